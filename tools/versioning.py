@@ -1,0 +1,145 @@
+"""The version scheme: HEAD's committer time in UTC, and its hash.
+
+Each package's setup.py runs this file by path inside an isolated build, so it imports nothing from `tools`.
+
+setuptools-scm knows a commit's date but not its time. We therefore hand it the Unix time in place of a tag, as the
+output of its describe command and in `.git_archival.txt`. Real tags and the depth of a clone play no part.
+"""
+
+import os
+import re
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import NamedTuple
+
+GENERATED_FILE = "_setup_info_generated.py"
+
+_OVERRIDE = "SETUPTOOLS_SCM_PRETEND_VERSION"
+_LONG_VERSION = re.compile(r"(1\.\d{8}\.(?:0|[1-9]\d{0,5}))\+git\.[0-9a-f]{7}(?:\.dirty)?")
+_SUBSTITUTED = re.compile(r"^describe-name: \d+-0-g[0-9a-f]{40,}\s*$", re.MULTILINE)
+# Git hooks export these, and they would point git at another repository.
+GIT_LOCATION_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY", "GIT_COMMON_DIR")
+
+
+class UnknownVersion(Exception):
+    """The tree does not say which commit it is. The message gives the remedy."""
+
+
+class Stamp(NamedTuple):
+    version: str
+    long_version: str
+
+    @classmethod
+    def of(cls, committed_at: int, commit: str, *, dirty: bool = False) -> "Stamp":
+        time = datetime.fromtimestamp(committed_at, timezone.utc)
+        # PEP 440 drops the leading zeros of 000507. The hash stays text, since there they matter.
+        version = f"1.{time:%Y%m%d}.{int(time.strftime('%H%M%S'))}"
+        return cls(version, f"{version}+git.{commit[:7]}{'.dirty' if dirty else ''}")
+
+    def source(self) -> str:
+        """The whole of the generated file."""
+        return f"version = {self.version!r}\nlong_version = {self.long_version!r}\n"
+
+
+def read_stamp(root: Path) -> Stamp:
+    """The version of the clone or unpacked `git archive` at `root`. Repositories further up are never asked."""
+    override = _read_override()
+    try:
+        stamp = _read_tree(root)
+    except UnknownVersion:
+        if override is None:
+            raise
+        return override
+    if override not in (None, stamp):
+        raise UnknownVersion(f"{_OVERRIDE} contradicts this tree, which is {stamp.long_version}. Unset the variable.")
+    return stamp
+
+
+def setup_package(package: Path) -> None:
+    """Stamp the package in `package` and run setuptools on it."""
+    from setuptools import setup
+
+    try:
+        stamp = read_stamp(package.parent.parent)
+    except UnknownVersion as error:
+        raise SystemExit(f"error: cannot tell the version of {package.name}: {error}") from None
+
+    import_packages = [init.parent for init in package.glob("src/*/__init__.py")]
+    if len(import_packages) != 1:
+        raise SystemExit(f"error: {package} needs exactly one src/NAME/__init__.py, and has {len(import_packages)}.")
+    generated = import_packages[0] / GENERATED_FILE
+    content = stamp.source().encode()
+    if not generated.is_file() or generated.read_bytes() != content:
+        generated.write_bytes(content)
+
+    # A build/lib left by an earlier build would ship modules that have since been deleted.
+    with tempfile.TemporaryDirectory(prefix="build-") as build_base:
+        setup(version=stamp.version, options={"build": {"build_base": build_base}})
+
+
+def _read_override() -> Stamp | None:
+    text = os.environ.get(_OVERRIDE)
+    if not text:
+        return None
+    match = _LONG_VERSION.fullmatch(text)
+    if match is None:
+        raise UnknownVersion(
+            f"{_OVERRIDE} is {text!r}, which is not a long version such as 1.20240715.135107+git.23d666c. "
+            "Unset the variable, or give it the time and hash of the commit that this tree came from."
+        )
+    return Stamp(match[1], text)
+
+
+def _read_tree(root: Path) -> Stamp:
+    from setuptools_scm import get_version
+
+    archival = root / ".git_archival.txt"
+    with _without_overrides():
+        if (root / ".git").exists():
+            _git(root, "rev-parse", "--verify", "HEAD")
+            # setuptools-scm's own check passes over untracked files, which a build does ship.
+            dirty = bool(_git(root, "status", "--porcelain", "--untracked-files=normal"))
+        elif archival.is_file() and _SUBSTITUTED.search(archival.read_text(encoding="utf-8")):
+            dirty = False
+        else:
+            raise UnknownVersion(
+                f"{root} is neither a git clone nor an unpacked `git archive`. Build from one of those or from an "
+                f"sdist, or set {_OVERRIDE} to the long version of the commit that this tree came from."
+            )
+        described = get_version(
+            root=root,
+            fallback_root=root,
+            version_scheme=lambda found: str(found.tag),
+            local_scheme=lambda found: f"+{(found.node or '').removeprefix('g')}",
+            scm={"git": {"describe_command": ["git", "log", "-1", "--no-show-signature", "--format=%ct-0-g%H"]}},
+        )
+    committed_at, _, commit = described.partition("+")
+    if not (committed_at.isdigit() and len(commit) >= 7):
+        raise UnknownVersion(f"setuptools-scm described {root} as {described!r}. Check that `git log -1` works there.")
+    return Stamp.of(int(committed_at), commit, dirty=dirty)
+
+
+def _git(root: Path, *args: str) -> str:
+    command = ["git", "--no-optional-locks", f"--git-dir={root / '.git'}", f"--work-tree={root}", *args]
+    try:
+        return subprocess.run(command, cwd=root, capture_output=True, check=True, text=True, errors="replace").stdout
+    except FileNotFoundError:
+        raise UnknownVersion("git is not on PATH. Install it, or build from an sdist.") from None
+    except subprocess.CalledProcessError as error:
+        raise UnknownVersion(
+            f"`git {args[0]}` failed in {root}: {error.stderr.strip()}\nBuild in an intact clone that has a commit."
+        ) from None
+
+
+@contextmanager
+def _without_overrides() -> Iterator[None]:
+    prefixes = ("SETUPTOOLS_SCM_PRETEND", "VCS_VERSIONING_PRETEND", *GIT_LOCATION_VARIABLES)
+    hidden = {name: os.environ.pop(name) for name in list(os.environ) if name.startswith(prefixes)}
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)
