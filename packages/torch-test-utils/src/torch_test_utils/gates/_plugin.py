@@ -1,0 +1,178 @@
+"""The pytest plugin that checks gates after collection and applies them to each test.
+
+It does not add pytest's own xfail marker, which heeds only the first of several, cannot match a message on every
+supported pytest, and has no place for advice after an unexpected pass.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Iterable
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import pytest
+
+from . import _devices, _verdict
+from ._build import installed_build
+from ._gate import Gate, GateError
+from ._markers import PURPOSES, SIGNATURES, gates_of, needs_of, registry_of
+from ._recorder import Recorder
+from ._registry import DEFAULT_NAME
+
+pytest_plugins = ["torch_test_utils.gates._devices"]
+
+
+@dataclass
+class _State:
+    """How one test stands with its gates."""
+
+    gates: list[Gate] = field(default_factory=list)
+    device: str | None = None
+    in_call: bool = False
+    """A report made meanwhile is a subtest's."""
+    subtest_failed: bool = False
+    subtest_gate: Gate | None = None
+
+
+_STATE = pytest.StashKey[_State]()
+_WORKER_ERROR = "torch_gate_error"
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("torch-test-utils")
+    group.addoption(
+        "--torch-results", metavar="PATH", help="write each test's outcome to this JSON file, for torch-compat report"
+    )
+    group.addoption(
+        "--torch-ignore-gates",
+        action="store_true",
+        help="run tests as if they had no torch_xfail, torch_skip or upstream marker",
+    )
+    parser.addini("torch_registry", f"registry of upstream issues, relative to the rootdir (default: {DEFAULT_NAME})")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    for name, signature in SIGNATURES.items():
+        config.addinivalue_line("markers", f"{signature}: {PURPOSES[name]}")
+    if not hasattr(config, "workerinput"):
+        config.pluginmanager.register(Recorder(config), "torch-test-utils-recorder")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_sessionstart(session: pytest.Session) -> None:
+    if not session.config.getoption("torch_ignore_gates"):
+        try:
+            registry_of(session.config)
+        except GateError as error:
+            raise pytest.UsageError(str(error)) from error
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> Generator[None, None, None]:
+    # Check the tests that get deselected too, and the markers that other plugins add.
+    collected = list(items)
+    yield
+    if faults := _faults(dict.fromkeys([*collected, *items])):
+        if not hasattr(config, "workeroutput"):
+            raise pytest.UsageError(faults)
+        # xdist would show a worker's UsageError as an internal error.
+        config.workeroutput[_WORKER_ERROR] = faults
+        items.clear()
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_testnodedown(node: Any) -> None:
+    if faults := getattr(node, "workeroutput", {}).get(_WORKER_ERROR):
+        raise pytest.UsageError(faults)
+
+
+def _faults(items: Iterable[pytest.Item]) -> str:
+    faults = []
+    has_torch = installed_build() is not None
+    for item in items:
+        try:
+            if has_torch:
+                _applicable(item)
+            else:
+                needs_of(item)
+                _declared(item)
+        except GateError as error:
+            faults.append(str(error))
+    return "\n".join(dict.fromkeys(faults))
+
+
+def _declared(item: pytest.Item) -> list[Gate]:
+    return [] if item.config.getoption("torch_ignore_gates") else gates_of(item)
+
+
+def _applicable(item: pytest.Item) -> list[Gate]:
+    device = _devices.device_of(item)
+    gates = [gate for gate in _declared(item) if gate.applies(device)]
+    for gate in gates:
+        gate.exception_types()  # a wrong name shows now, and not while a report is being made
+    return [gate for gate in gates if gate.action == "skip" or not item.config.getoption("runxfail", False)]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    state = item.stash[_STATE] = _State()
+    if reason := _devices.missing_hardware(item):
+        raise pytest.skip.Exception(reason, _use_item_location=True)
+    state.device = _devices.device_used(item)
+    state.gates = _applicable(item)
+    if skips := [gate for gate in state.gates if gate.action == "skip"]:
+        state.gates = skips
+        raise pytest.skip.Exception(_verdict.describe(skips[0]), _use_item_location=True)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+    state = item.stash.setdefault(_STATE, _State())
+    state.in_call = True
+    try:
+        yield
+    finally:
+        state.in_call = False
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(
+    item: pytest.Item, call: pytest.CallInfo[None]
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    if call.when == "teardown":
+        return report
+    if _STATE not in item.stash and not report.skipped:  # another plugin ran the test, in a process of its own
+        item.stash[_STATE] = _State(_applicable(item), _devices.device_used(item))
+    state = item.stash.get(_STATE, _State())
+    applied, unexpected_pass = _judge(report, call, state)
+    # Plain data, which xdist carries over to the controller.
+    vars(report).update(
+        torch_gates=[asdict(gate.record()) for gate in applied],
+        torch_device=state.device,
+        torch_unexpected_pass=unexpected_pass,
+    )
+    return report
+
+
+def _judge(report: pytest.TestReport, call: pytest.CallInfo[None], state: _State) -> tuple[list[Gate], bool]:
+    """Rewrite the report. Return the gates that had a say, and whether the test passed against them."""
+    xfails = [gate for gate in state.gates if gate.action == "xfail"]
+    if not xfails:
+        return (state.gates if report.skipped else []), False
+    if report.failed and call.excinfo is not None:
+        gate = _verdict.judge_failure(report, xfails, call.excinfo.value)
+        if state.in_call:
+            state.subtest_failed, state.subtest_gate = True, gate or state.subtest_gate
+        if gate is None:
+            return xfails, False
+    elif report.passed and call.when == "call" and not state.in_call:
+        if not state.subtest_failed:
+            _verdict.mark_unexpected_pass(report, xfails)
+            return xfails, True
+        gate = state.subtest_gate
+    else:
+        gate = None
+    if gate is not None:
+        _verdict.mark_expected(report, gate)
+    return ([gate] if gate else []), False

@@ -1,0 +1,97 @@
+"""Facts about the installed torch, read without importing it where that is possible."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import importlib.util
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Build:
+    """What ``torch.version`` says. The distribution's metadata lacks the ``+cu121`` part, so it will not do."""
+
+    version: str
+    cuda: str | None = None
+    hip: str | None = None
+    commit: str | None = None
+
+    def __str__(self) -> str:
+        labels = {"CUDA": self.cuda, "ROCm": self.hip, "git": self.commit and self.commit[:7]}
+        details = ", ".join(f"{label} {value}" for label, value in labels.items() if value)
+        return f"{self.version} ({details})" if details else self.version
+
+
+def installed_build() -> Build | None:
+    """Describe the torch that ``import torch`` gives, or return None if there is none."""
+    torch = sys.modules.get("torch")
+    if torch is not None and hasattr(torch, "__version__"):
+        details = getattr(torch, "version", None)
+        return Build(str(torch.__version__), *(getattr(details, name, None) for name in _DETAILS))
+    try:
+        spec = importlib.util.find_spec("torch")
+    except (ImportError, ValueError):
+        return None
+    # A plain folder named torch has no origin.
+    return _read_build(spec.origin) if spec is not None and spec.origin else None
+
+
+_DETAILS = ("cuda", "hip", "git_version")
+
+
+@functools.cache
+def _read_build(origin: str) -> Build | None:
+    for path in (Path(origin).with_name("version.py"), Path(origin)):
+        values = _string_constants(path)
+        if "__version__" in values:
+            return Build(values["__version__"], *(values.get(name) for name in _DETAILS))
+    from importlib import metadata  # slow to import, and rarely reached
+
+    try:
+        return Build(metadata.version("torch"))
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _string_constants(path: Path) -> dict[str, str]:
+    try:
+        statements = ast.parse(path.read_bytes()).body
+    except (OSError, SyntaxError, ValueError):
+        return {}
+    values = {}
+    for statement in statements:
+        match statement:
+            case (
+                ast.Assign(targets=[ast.Name(id=name)], value=ast.Constant(value=str(value)))
+                | ast.AnnAssign(target=ast.Name(id=name), value=ast.Constant(value=str(value)))
+            ):
+                values[name] = value
+    return values
+
+
+def gpu_count() -> int:
+    """Count the CUDA or ROCm devices that torch can use."""
+    if installed_build() is None:
+        return 0
+    import torch
+
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def working_gpu() -> str:
+    """Run a kernel on the current GPU and return its name, or raise RuntimeError saying why that is impossible."""
+    build = installed_build()
+    if build is None:
+        raise RuntimeError("torch is not installed")
+    if gpu_count() == 0:
+        if build.cuda or build.hip:
+            raise RuntimeError(f"torch {build} sees no GPU; check the driver and CUDA_VISIBLE_DEVICES")
+        raise RuntimeError(f"torch {build} was built without CUDA")
+    import torch
+
+    # A card that this build has no kernels for is still reported as available.
+    torch.ones(1, device="cuda").sum().item()
+    return str(torch.cuda.get_device_name())

@@ -1,0 +1,61 @@
+"""Turns the outcome of a test under an xfail gate into its verdict."""
+
+from __future__ import annotations
+
+import pytest
+
+from ._build import installed_build
+from ._gate import Gate
+from ._specifier import dotted, installed_release
+from ._text import command_line
+
+
+def judge_failure(report: pytest.TestReport, gates: list[Gate], error: BaseException) -> Gate | None:
+    """Return the gate that expects this error. If none does, say so below the traceback."""
+    for gate in gates:
+        if gate.expects(error):
+            return gate
+    lines = [f"{gate.place}: {gate.name} expects {gate.expectation}." for gate in gates]
+    lines.append(f"This {type(error).__name__} is something else, so the test fails.")
+    if hasattr(report.longrepr, "addsection"):
+        report.longrepr.addsection("torch gate", "\n".join(lines))  # type: ignore[union-attr]
+    else:
+        report.sections.append(("torch gate", "\n".join(lines)))
+    return None
+
+
+def mark_expected(report: pytest.TestReport, gate: Gate) -> None:
+    report.outcome = "skipped"
+    report.wasxfail = describe(gate)
+
+
+def mark_unexpected_pass(report: pytest.TestReport, gates: list[Gate]) -> None:
+    report.outcome = "failed"
+    report.longrepr = "\n\n".join(_narrowing_advice(gate, report.nodeid) for gate in gates)
+
+
+def describe(gate: Gate) -> str:
+    label = f"{gate.name}, {gate.scope}" if gate.issue else gate.scope
+    return f"{gate.reason} [{label}]" if gate.reason else label
+
+
+def _narrowing_advice(gate: Gate, test: str) -> str:
+    build, minor = installed_build(), installed_release()[:2]
+    assert build is not None and gate.torch is not None
+    lines = [f"[XPASS(strict)] {gate.name}: passes on torch {build.version}, but is expected to fail on {gate.scope}."]
+    if gate.reason or gate.url:
+        lines.append(" ".join(filter(None, [gate.reason, gate.url if gate.url != gate.issue else None])))
+    options = [
+        f'  "{narrowed}" if {condition}'
+        for narrowed, condition in [
+            (gate.torch.narrowed("<", minor), f"{dotted(minor)} fixed it"),
+            (gate.torch.narrowed(">", minor), f"it only broke after {dotted(minor)}"),
+        ]
+        if narrowed
+    ]
+    if options:
+        lines += [f"To narrow the gate, change its versions at {gate.place} to", *options]
+    else:
+        lines.append(f"Remove the gate at {gate.place}, or narrow it to the patch releases that fail.")
+    lines.append(f"To find the boundary: {command_line('torch-compat', 'bisect', test)} --between OLD NEW")
+    return "\n".join(lines)
