@@ -1,0 +1,149 @@
+"""A private subclass that stands in for an object's class while it is hooked.
+
+Python finds ``obj()`` and the other operators on the class, so hooking one object means giving it a class of its own.
+The alternatives are worse. Patching the shared class slows every sibling. A wrapper in the instance's ``__dict__``
+misses operators and slots, forms a reference cycle, and makes copies compute on the original.
+
+A stand-in tries not to be noticed. Making one runs neither ``__init_subclass__`` nor a metaclass's Python code, so it
+enters no registry. Code that gets hold of it through ``type(obj)`` and calls it, subclasses it, sets an attribute on it
+or tests an instance against it reaches the real class.
+"""
+
+import copyreg
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+from ._lookup import MISSING, class_attribute
+
+# What a class does not inherit from its base.
+_IDENTITY = ("__annotations__", "__firstlineno__", "__type_params__")
+
+
+class StandIn(type):
+    """The metaclass of stand-ins; it is combined with the metaclass of the real class."""
+
+    __hooks__: Any
+    """The object's table of hooks. It hears of patches to the class through ``class_patched(name)``."""
+    __displaced__: list[tuple[object, object]]
+
+    def __new__(mcs, name: str, bases: tuple[type, ...], namespace: dict[str, Any], /, **kwargs: Any) -> Any:
+        return types.new_class(name, tuple(map(real_class, bases)), kwargs, lambda body: body.update(namespace))
+
+    def __call__(cls, /, *args: Any, **kwargs: Any) -> Any:
+        return real_class(cls)(*args, **kwargs)
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, real_class(cls))
+
+    def __subclasscheck__(cls, subclass: type) -> bool:
+        # Not issubclass(): an abstract base class asks its subclasses in turn, and this is one.
+        return type.__subclasscheck__(real_class(cls), subclass)
+
+    def __setattr__(cls, name: str, value: object) -> None:
+        base = real_class(cls)
+        # A patch that found one of our attributes in vars(cls) puts it back when it ends.
+        value = next((theirs for ours, theirs in cls.__displaced__ if ours is value), value)
+        if name in vars(cls):
+            cls.__displaced__.append((vars(cls)[name], class_attribute(base, name)))
+        with cls.__hooks__.class_patched(name):
+            if value is MISSING:
+                delattr(base, name)
+            else:
+                setattr(base, name, value)
+
+    def __delattr__(cls, name: str) -> None:
+        setattr(cls, name, MISSING)
+
+
+class _RealClassMethod(classmethod):  # type: ignore[type-arg]
+    """A class method that is given the real class."""
+
+    name: str
+
+    def __get__(self, obj: object, cls: type | None = None, /) -> Any:
+        return getattr(real_class(cls or type(obj)), self.name)
+
+
+class _Silencer:
+    __slots__ = ()
+
+    def __init_subclass__(cls) -> None:
+        """Keep the real class's ``__init_subclass__`` from being reached."""
+
+
+def real_class(cls: Any) -> Any:
+    """Return the class that `cls` stands in for, or else `cls` itself."""
+    return cls.__base__ if isinstance(cls, StandIn) else cls
+
+
+def make_stand_in(base: type, attributes: dict[str, object]) -> StandIn:
+    """Make a subclass of `base` with the same name and memory layout, and with these attributes."""
+    namespace = {
+        **{name: vars(base)[name] for name in _IDENTITY if name in vars(base)},
+        "__module__": base.__module__,
+        "__qualname__": base.__qualname__,
+        "__doc__": base.__doc__,
+        "__slots__": (),
+        "__displaced__": [],
+        **_class_methods(base),
+        **attributes,
+    }
+    silence = class_attribute(base, "__init_subclass__") is not vars(object)["__init_subclass__"]
+    meta = _metaclass(type(base), silence)
+    cls: StandIn = _native(meta, "__new__")(meta, base.__name__, (base,), namespace)
+    _native(meta, "__init__")(cls, base.__name__, (base,), namespace)
+    remove_attribute(cls, "__slots__")  # methods that walk self.__slots__ must find the real ones
+    if silence:
+        set_attribute(cls, "__bases__", (base,))  # works out the MRO again, this time without _Silencer
+    return cls
+
+
+def set_attribute(cls: type, name: str, value: object) -> None:
+    """Set an attribute on the stand-in itself."""
+    _native(type(cls), "__setattr__")(cls, name, value)
+
+
+def remove_attribute(cls: type, name: str) -> None:
+    """Remove an attribute from the stand-in itself."""
+    _native(type(cls), "__delattr__")(cls, name)
+
+
+def set_class(obj: object, cls: type) -> None:
+    """Change the object's type, whatever its ``__setattr__`` and ``__class__`` say."""
+    vars(object)["__class__"].__set__(obj, cls)
+
+
+def _class_methods(base: type) -> dict[str, object]:
+    names = {name for cls in base.__mro__ for name, value in vars(cls).items() if isinstance(value, classmethod)}
+    methods: dict[str, object] = {}
+    for name in names - {"__init_subclass__"}:
+        if isinstance(original := class_attribute(base, name), classmethod):
+            methods[name] = method = _RealClassMethod(original.__func__)
+            method.name = name
+    return methods
+
+
+def _native(meta: type, name: str) -> Any:
+    """Return a method of a metaclass, passing over the overrides written in Python."""
+    found = (vars(cls)[name] for cls in meta.__mro__ if name in vars(cls))
+    return next(x for x in found if isinstance(x, (types.BuiltinFunctionType, types.WrapperDescriptorType)))
+
+
+def _mro_with_silencer(cls: type) -> list[type]:
+    # As a second base, _Silencer would change the memory layout. So it is in the MRO alone, while the class is made.
+    order = type.mro(cls)
+    return [cls, _Silencer, *order[1:]] if "__slots__" in vars(cls) else order
+
+
+@functools.cache
+def _metaclass(real: type, silence: bool) -> Any:
+    namespace = {"__module__": __name__, "mro": _mro_with_silencer} if silence else {"__module__": __name__}
+    meta: Any = type("StandIn", (StandIn, real), namespace)
+    copyreg.pickle(meta, _reduce_to_real_class)
+    return meta
+
+
+def _reduce_to_real_class(cls: StandIn) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    return real_class, (real_class(cls),)
