@@ -1,1 +1,20 @@
-__all__: list[str] = []
+"""Byte-exact, explained memory assertions that need no GPU."""
+
+from ._errors import MeasurementError, MemoryCheckError
+from ._events import Location
+from ._measure import MemoryMeasurement, measure_memory
+from ._report import report_profile
+from ._usage import Allocation, DeviceUsage
+from ._variants import assert_same_with_less_memory
+
+__all__ = [
+    "Allocation",
+    "DeviceUsage",
+    "Location",
+    "MeasurementError",
+    "MemoryCheckError",
+    "MemoryMeasurement",
+    "assert_same_with_less_memory",
+    "measure_memory",
+    "report_profile",
+]

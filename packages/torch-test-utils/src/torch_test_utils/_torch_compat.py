@@ -1,0 +1,112 @@
+"""Every private or version-dependent torch name that this package uses.
+
+This module imports torch, so other modules import it inside the functions that need it.
+"""
+
+from __future__ import annotations
+
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch._C import _profiler
+from torch.autograd import profiler as _autograd_profiler
+
+from .memory._events import Event, Location, MemoryEvent, OpEvent, PythonEvent
+
+_BACKWARD_PREFIX = "autograd::engine::evaluate_function: "
+
+
+def profiler_is_running() -> bool:
+    """Whether a profiler runs on this thread or, since all threads share one trace, on another."""
+    return bool(torch._C._autograd._profiler_enabled() or _autograd_profiler._is_profiler_enabled)
+
+
+def start_memory_profiler() -> None:
+    """Record ops and allocations on this thread."""
+    # torch.profiler.profile would import the compiler, which takes seconds, and from 2.10 it warns about cycles.
+    _autograd_profiler.profile(use_kineto=True, profile_memory=True).__enter__()
+
+
+def stop_memory_profiler() -> Any:
+    """Return the trace for `read_events`, or None if something else has stopped the profiler."""
+    # Up to 2.4 the profiler's own __exit__ also builds its summary table, which is slower than all our analysis.
+    try:
+        return torch._C._autograd._disable_profiler() if torch._C._autograd._profiler_enabled() else None
+    finally:
+        _autograd_profiler._run_on_profiler_stop()
+
+
+def marker(name: str) -> Any:
+    """A reusable context manager that shows as an op. Unlike `record_function`, no dispatch mode sees it."""
+    return _profiler._RecordFunctionFast(name)
+
+
+def backend_of(prof: object) -> Any:
+    """The object that holds a profile's flags and trace, or None if it has not started."""
+    if isinstance(prof, _autograd_profiler.profile):
+        return prof
+    if isinstance(prof, torch.profiler.profiler._KinetoProfile):
+        return prof.profiler
+    raise TypeError(f"expected a torch.profiler.profile, got {type(prof).__name__}")
+
+
+def trace_of(backend: Any) -> Any:
+    """The trace for `read_events`, or None if the profiler has not finished."""
+    return getattr(backend, "kineto_results", None)
+
+
+def read_events(trace: Any, *, with_inputs: bool = False) -> list[Event]:
+    """Read a trace into records, in time order. A parent comes before its children."""
+    events: list[Event] = []
+    # The experimental tree is the only view that has allocations, ops and Python calls together.
+    pending: list[tuple[Any, Event | None]] = [(node, None) for node in reversed(trace.experimental_event_tree())]
+    while pending:
+        node, parent = pending.pop()
+        event = _read_event(node, parent, with_inputs)
+        if event is not None:
+            events.append(event)
+        if type(event) is not MemoryEvent:
+            pending += [(child, event or parent) for child in reversed(node.children)]
+    events.sort(key=attrgetter("time_ns"))
+    return events
+
+
+def _read_event(node: Any, parent: Event | None, with_inputs: bool) -> Event | None:
+    fields = node.extra_fields
+    kind = type(fields)
+    if kind is _profiler._ExtraFields_TorchOp:
+        name, scope = fields.name, fields.scope
+        is_backward = name.startswith(_BACKWARD_PREFIX)
+        is_node_body = scope == _profiler.RecordScope.BACKWARD_FUNCTION
+        return OpEvent(
+            node.start_time_ns,
+            parent,
+            name=name,
+            backward_node=name.removeprefix(_BACKWARD_PREFIX) if is_backward else None,
+            is_label=scope == _profiler.RecordScope.USER_SCOPE,
+            sequence_number=-1 if is_node_body else fields.sequence_number,
+            thread=node.start_tid,
+            inputs=_describe(fields.inputs) if with_inputs else None,
+        )
+    if kind is _profiler._ExtraFields_Allocation:
+        return MemoryEvent(
+            node.start_time_ns, parent, str(fields.device), fields.ptr, fields.alloc_size, fields.allocation_id
+        )
+    if kind is _profiler._ExtraFields_PyCall:
+        return PythonEvent(node.start_time_ns, parent, _location(fields.caller), _location(fields.callsite))
+    if kind is _profiler._ExtraFields_PyCCall:
+        return PythonEvent(node.start_time_ns, parent, _location(fields.caller), None)
+    return None
+
+
+def _location(frame: Any) -> Location:
+    return Location(frame.file_name, frame.line_number, frame.function_name)
+
+
+def _describe(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_describe(item) for item in value]
+    if isinstance(value, _profiler._TensorMetadata):
+        return f"{str(value.dtype).removeprefix('torch.')}{value.sizes}"
+    return value

@@ -1,0 +1,27 @@
+"""The two ways in which a memory check ends badly, and the wording that their messages share."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Collection
+
+
+class MemoryCheckError(AssertionError):
+    """The code was measured and did not meet the check."""
+
+
+class MeasurementError(RuntimeError):
+    """Nothing could be measured, so the check has no verdict. An xfail on `AssertionError` does not hide this."""
+
+
+NOTHING_SEEN = (
+    "the profiler saw no torch op and no allocation, so there is nothing to check. It sees only torch's own memory, "
+    "on the thread that started it: not numpy's, and not that of other threads or processes."
+)
+
+
+def unknown_name(what: str, name: object, known: Collection[str]) -> str:
+    """Word the complaint about a misspelt name."""
+    close = difflib.get_close_matches(str(name), known, n=1)
+    hint = f" Did you mean {close[0]!r}?" if close else ""
+    return f"unknown {what} {name!r}.{hint} Choose from: {', '.join(known)}."

@@ -1,0 +1,150 @@
+"""Puts a marker into the profile whenever the user's code reaches another line.
+
+The profiler's own `with_stack` records calls, so it has no line for `a + b` or `x @ w`. A dispatch mode would see
+those, but it changes what torch allocates. A trace function does neither. One that is already installed, such as a
+coverage tool's, keeps receiving its events.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+from ._events import Location
+from ._user_code import is_test_runner
+
+# Each marker costs the profiler about a kilobyte, so a long loop of plain Python must not go on making them.
+MAX_MARKS_PER_LINE = 20_000
+
+_PREFIX = "torch_test_utils line "
+
+
+@dataclass(slots=True, eq=False)
+class _Site:
+    """A line, together with the lines that called it."""
+
+    stack: tuple[Location, ...]
+    marker: Any
+
+
+class LineTracer:
+    """Follows the user's lines on this thread between `start` and `stop`."""
+
+    def __init__(self, is_user: Callable[[str], bool], make_marker: Callable[[str], Any]) -> None:
+        self.stacks: dict[str, tuple[Location, ...]] = {}  # by marker name
+        self.displaced = False  # a debugger took over, so the last marker says nothing of what came after it
+        self.active = False
+        self.importing = 0
+        self._is_user = is_user
+        self._make_marker = make_marker
+        self._sites: dict[tuple[_Site, str, int, str], _Site] = {}
+        self._marks: Counter[tuple[str, int]] = Counter()
+        self._previous: Any = None
+        self._unknown = self._new_site(())
+        self._marked = self.current = self._unknown
+
+    def start(self) -> None:
+        self._previous = sys.gettrace()
+        frames = []
+        frame: FrameType | None = sys._getframe()
+        while frame is not None and not is_test_runner(frame.f_code.co_filename):
+            frames.append(frame)
+            frame = frame.f_back
+        for frame in reversed(frames):
+            if self._is_user(frame.f_code.co_filename):
+                frame.f_trace = _UserFrame(self, frame.f_trace)
+                self.reach_line(self.current, frame)
+        self.active = True
+        sys.settrace(self._on_call)
+
+    def stop(self) -> None:
+        self.active = False
+        self.displaced = sys.gettrace() != self._on_call
+        if not self.displaced:
+            sys.settrace(self._previous)
+        frame: FrameType | None = sys._getframe()
+        while frame is not None:
+            if isinstance(frame.f_trace, _UserFrame):
+                frame.f_trace = frame.f_trace.inner
+            frame = frame.f_back
+
+    def reach_line(self, caller: _Site, frame: FrameType) -> None:
+        code = frame.f_code
+        key = (caller, code.co_filename, frame.f_lineno, code.co_name)
+        site = self._sites.get(key)
+        if site is None:
+            site = self._sites[key] = self._new_site((*caller.stack, Location(*key[1:])))
+        self.move_to(site)
+
+    def move_to(self, site: _Site) -> None:
+        self.current = site
+        if site is self._marked:
+            return
+        if site.stack:
+            line = site.stack[-1][:2]
+            self._marks[line] += 1
+            if self._marks[line] > MAX_MARKS_PER_LINE:
+                site = self._unknown
+        if site is not self._marked:
+            self._marked = site
+            with site.marker:
+                pass
+
+    def _new_site(self, stack: tuple[Location, ...]) -> _Site:
+        name = f"{_PREFIX}{len(self.stacks)}"
+        self.stacks[name] = stack
+        return _Site(stack, self._make_marker(name))
+
+    def _on_call(self, frame: FrameType, event: str, arg: Any) -> Any:
+        inner = None
+        if self._previous is not None:
+            inner = self._previous(frame, event, arg)
+            if sys.gettrace() is self._previous:  # coverage.py's tracer installs itself whenever it is called
+                sys.settrace(self._on_call)
+        if self.importing:
+            return inner
+        code = frame.f_code
+        if code.co_name == "_find_and_load":
+            return _ImportFrame(self, inner)
+        return _UserFrame(self, inner) if self._is_user(code.co_filename) else inner
+
+
+class _UserFrame:
+    """The trace function of one running function of the user's."""
+
+    __slots__ = ("caller", "inner", "tracer")
+
+    def __init__(self, tracer: LineTracer, inner: Any) -> None:
+        self.tracer = tracer
+        self.caller = tracer.current
+        self.inner = inner
+
+    def __call__(self, frame: FrameType, event: str, arg: Any) -> Any:
+        if self.inner is not None:
+            self.inner = self.inner(frame, event, arg) or self.inner
+        if self.tracer.active:
+            if event == "line":
+                self.tracer.reach_line(self.caller, frame)
+            elif event == "return":
+                self.tracer.move_to(self.caller)
+        return self
+
+
+class _ImportFrame:
+    """Charges an import to the line that caused it. torch imports lazily, at times millions of lines at once."""
+
+    def __init__(self, tracer: LineTracer, inner: Any) -> None:
+        self.tracer = tracer
+        self.inner = inner
+        tracer.importing += 1
+
+    def __call__(self, frame: FrameType, event: str, arg: Any) -> Any:
+        if self.inner is not None:
+            self.inner = self.inner(frame, event, arg) or self.inner
+        if event == "return":
+            self.tracer.importing -= 1
+        return self

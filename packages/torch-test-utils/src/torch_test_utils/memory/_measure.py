@@ -1,0 +1,188 @@
+"""`measure_memory` and its result."""
+
+from __future__ import annotations
+
+import gc
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from ._errors import NOTHING_SEEN, MeasurementError
+from ._events import OpEvent, collector_paused
+from ._format import format_allocations
+from ._lines import LineTracer
+from ._sizes import format_exact
+from ._usage import Allocation, Analysis, DeviceUsage, analyse
+from ._user_code import UserCode, user_code_filter
+
+if TYPE_CHECKING:
+    import torch
+
+_START = "torch_test_utils start"
+
+
+class MemoryMeasurement:
+    """What `measure_memory` found. It can be read once the block has ended.
+
+    Devices are never added up. `peak` and `retained` are those of the device with the most, so a limit that holds
+    for them holds for every device. `on` and `devices` give each device's own figures.
+    """
+
+    def __init__(self, device: str | None = None) -> None:
+        self._device = device
+        self._analysis: Analysis | None = None
+
+    @property
+    def devices(self) -> Mapping[str, DeviceUsage]:
+        """The usage of each device that was allocated on, by names such as "cpu" and "cuda:0"."""
+        return {name: usage for name, usage in analysis_of(self).devices.items() if _selects(self._device, name)}
+
+    def on(self, device: str | torch.device) -> DeviceUsage:
+        """The usage of one device. "cuda" means the GPU with the highest peak."""
+        wanted = _device_name(device)
+        usages = [usage for name, usage in analysis_of(self).devices.items() if _selects(wanted, name)]
+        return max(usages, key=lambda usage: usage.peak, default=DeviceUsage(wanted))
+
+    @property
+    def peak(self) -> int:
+        """The most bytes, of those allocated in the block, that were alive at once."""
+        return self._most("peak").peak
+
+    @property
+    def retained(self) -> int:
+        """The bytes allocated in the block that were still alive at its end."""
+        return self._most("retained").retained
+
+    @property
+    def alive_at_peak(self) -> list[Allocation]:
+        """The allocations that make up `peak`, largest first."""
+        return self._most("peak").alive_at_peak
+
+    @property
+    def alive_at_end(self) -> list[Allocation]:
+        """The allocations that make up `retained`, largest first."""
+        return self._most("retained").alive_at_end
+
+    def report(self, top: int = 10) -> str:
+        """For each device, the `top` largest origins of the peak and of what was retained."""
+        parts = [
+            f"peak on {name}: {format_exact(usage.peak)}\n{format_allocations(usage.alive_at_peak, top)}\n"
+            f"retained on {name}: {format_exact(usage.retained)}\n{format_allocations(usage.alive_at_end, top)}"
+            for name, usage in self.devices.items()
+        ]
+        return "\n".join(parts) or "nothing was allocated"
+
+    def save_timeline(self, path: str | os.PathLike[str]) -> None:
+        """Draw the live bytes over the block, coloured by origin. `.svg` needs nothing; `.png` needs matplotlib."""
+        from ._timeline import save_timeline
+
+        if not self.devices:
+            raise MeasurementError("nothing was allocated, so there is no timeline to draw.")
+        save_timeline(list(self.devices.values()), path)
+
+    def __str__(self) -> str:
+        return repr(self) if self._analysis is None else self.report()
+
+    def __repr__(self) -> str:
+        state = "unfinished" if self._analysis is None else f"peak={self.peak}, retained={self.retained}"
+        return f"<MemoryMeasurement {state}>"
+
+    def _most(self, figure: str) -> DeviceUsage:
+        return max(self.devices.values(), key=lambda usage: getattr(usage, figure), default=DeviceUsage("cpu"))
+
+
+@contextmanager
+def measure_memory(
+    *, device: str | torch.device | None = None, user_code: UserCode = None
+) -> Iterator[MemoryMeasurement]:
+    """Measure the tensor memory that a block allocates on this thread, temporaries inside ops included.
+
+    Memory from before the block never counts, even if the block frees it. The cycle collector is paused, so that
+    the peak repeats; cycles made in the block are collected at its end, so they do not count as retained.
+
+    Args:
+        device: Count only this device, or with "cuda" only GPUs.
+        user_code: The files that allocations are blamed on: paths of files and folders, or a function of a file's
+            path. By default, all but torch, the standard library and pytest.
+
+    Raises:
+        MeasurementError: A profiler or another measurement is running, or the block started one.
+
+    >>> import torch
+    >>> with measure_memory() as m:
+    ...     kept = torch.ones(1000).exp()
+    >>> m.peak, m.retained
+    (8000, 4000)
+    """
+    from .. import _torch_compat as compat
+
+    measurement = MemoryMeasurement(None if device is None else _device_name(device))
+    tracer = LineTracer(user_code_filter(user_code), compat.marker)
+    if compat.profiler_is_running():
+        raise MeasurementError(
+            "a profiler is already running, and torch allows only one. End it first. measure_memory, the "
+            "torch_memory marker and the other memory checks each run one, so they cannot be nested."
+        )
+    with collector_paused():
+        gc.collect(0)  # from here on, the youngest generation holds exactly the block's objects
+        collections = _collections()
+        compat.start_memory_profiler()
+        try:
+            with compat.marker(_START):
+                pass
+            tracer.start()
+            try:
+                yield measurement
+            finally:
+                tracer.stop()
+            gc.collect(0 if _collections() == collections else 2)
+        finally:
+            trace = compat.stop_memory_profiler()
+        events = [] if trace is None else compat.read_events(trace)
+        if not any(isinstance(event, OpEvent) and event.name == _START for event in events):
+            raise MeasurementError(
+                "the measurement was lost, because the block started or stopped a profiler and torch allows only "
+                "one. Profile and measure in separate runs."
+            )
+        events = [event for event in events if not (isinstance(event, OpEvent) and event.name == _START)]
+        measurement._analysis = analyse(events, tracer.stacks, trust_last=not tracer.displaced)
+
+
+def analysis_of(measurement: MemoryMeasurement) -> Analysis:
+    if measurement._analysis is None:
+        raise MeasurementError("there is no result yet: read it after the `with` block has ended without an error.")
+    return measurement._analysis
+
+
+def checked_devices(measurement: MemoryMeasurement) -> Mapping[str, DeviceUsage]:
+    """The usages that a check has to judge: at least one. Ops that ran and allocated nothing are a result too."""
+    analysis = analysis_of(measurement)
+    if measurement.devices:
+        return measurement.devices
+    if not analysis.devices and not analysis.ran_ops:
+        raise MeasurementError(NOTHING_SEEN)
+    if analysis.devices or measurement._device not in (None, "cpu"):
+        raise MeasurementError(
+            f"nothing was allocated on {measurement._device}, so there is nothing to check. "
+            f"Devices that were allocated on: {', '.join(analysis.devices) or 'none'}."
+        )
+    return {"cpu": DeviceUsage("cpu")}
+
+
+def _collections() -> list[int]:
+    return [generation["collections"] for generation in gc.get_stats()]
+
+
+def _device_name(device: str | torch.device) -> str:
+    import torch
+
+    try:
+        parsed = torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise ValueError(f"device={device!r} is not a torch device such as 'cpu' or 'cuda:0'.") from error
+    return "cpu" if parsed.type == "cpu" else str(parsed)
+
+
+def _selects(wanted: str | None, name: str) -> bool:
+    return wanted in (None, name, name.partition(":")[0])

@@ -1,0 +1,127 @@
+"""Reads a user's profile into the events that `report_profile` prints and checks."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ._errors import NOTHING_SEEN, MeasurementError
+from ._events import Event, MemoryEvent, OpEvent, PythonEvent, pair_frees
+from ._user_code import is_test_runner
+
+FIELDS = {
+    "alloc": ("id", "name", "size", "total_alloc"),
+    "dealloc": ("id", "name", "size", "total_alloc"),
+    "torchop": ("name", "inputs"),
+    "pycall": ("caller_loc", "caller_name", "callsite_name"),
+    "pyccall": ("caller_loc", "caller_name"),
+}
+
+_RECIPE = "profile(activities=[ProfilerActivity.CPU], profile_memory=True, with_stack=True, record_shapes=True)"
+
+
+@dataclass(slots=True, eq=False)
+class ProfileEvent:
+    kind: str
+    fields: dict[str, Any]
+    depth: int
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.fields}"
+
+
+class Profile(NamedTuple):
+    events: list[ProfileEvent]
+    remaining: list[ProfileEvent]  # allocations that were never freed
+
+
+class _Context(NamedTuple):
+    """What an event hands down to its children."""
+
+    depth: int = 0
+    functions: str = ""  # the user's, each followed by a slash
+    op: str | None = None  # the outermost of an unbroken run of ops
+
+
+def read_profile(prof: object, is_user: Callable[[str], bool]) -> Profile:
+    """Read a finished `torch.profiler.profile`, or say why it cannot be checked."""
+    from .. import _torch_compat as compat
+
+    backend = compat.backend_of(prof)
+    trace = compat.trace_of(backend)
+    if trace is None:
+        raise MeasurementError(
+            "the profile has no results. Report it after its `with` block has ended; with a schedule, report it "
+            "from on_trace_ready."
+        )
+    missing = [
+        f"{flag}=True" for flag in ("profile_memory", "with_stack", "record_shapes") if not getattr(backend, flag)
+    ]
+    if not backend.use_cpu:
+        missing.append("ProfilerActivity.CPU")
+    if missing:
+        raise MeasurementError(f"the profile was taken without {' and '.join(missing)}. Take it with {_RECIPE}.")
+    events = compat.read_events(trace, with_inputs=True)
+    if not any(isinstance(e, MemoryEvent) or (isinstance(e, OpEvent) and not e.is_label) for e in events):
+        raise MeasurementError(NOTHING_SEEN)
+    alive: dict[MemoryEvent, ProfileEvent] = {}
+    return Profile(list(_translate(events, is_user, alive)), list(alive.values()))
+
+
+def _translate(
+    events: Sequence[Event], is_user: Callable[[str], bool], alive: dict[MemoryEvent, ProfileEvent]
+) -> Iterator[ProfileEvent]:
+    ended = pair_frees(events)
+    total: Counter[str] = Counter()
+    contexts: dict[Event | None, _Context] = {None: _Context()}
+    for event in events:
+        depth, functions, op = context = contexts[event.parent]
+        if isinstance(event, OpEvent):
+            contexts[event] = _Context(depth + 1, functions, op or event.name)
+            yield ProfileEvent("torchop", {"name": event.name, "inputs": event.inputs}, depth)
+        elif isinstance(event, PythonEvent):
+            call = _python_call(event, depth, is_user)
+            contexts[event] = _Context(depth + (call is not None), _functions_in(event, functions, is_user))
+            if call is not None:
+                yield call
+        elif isinstance(event, MemoryEvent):
+            if event in ended:
+                freed = alive.pop(ended[event]).fields
+                total[event.device] -= freed["size"]
+                yield ProfileEvent(
+                    "dealloc", freed | {"size": -freed["size"], "total_alloc": total[event.device]}, depth
+                )
+            if event.size > 0:
+                total[event.device] += event.size
+                name = _allocation_name(event, context)
+                fields = {"id": event.id, "name": name, "size": event.size, "total_alloc": total[event.device]}
+                alive[event] = ProfileEvent("alloc", fields, depth)
+                yield alive[event]
+
+
+def _python_call(event: PythonEvent, depth: int, is_user: Callable[[str], bool]) -> ProfileEvent | None:
+    """The event to show, if the user's code is on either end of the call."""
+    if not is_user(event.caller.file) and (event.callee is None or not is_user(event.callee.file)):
+        return None
+    fields = {"caller_loc": str(event.caller), "caller_name": event.caller.function}
+    if event.callee is None:
+        return ProfileEvent("pyccall", fields, depth)
+    return ProfileEvent("pycall", fields | {"callsite_name": event.callee.function}, depth)
+
+
+def _functions_in(event: PythonEvent, outer: str, is_user: Callable[[str], bool]) -> str:
+    callee = event.callee
+    if callee is None or callee.function == "__torch_dispatch__":
+        return outer
+    if is_user(callee.file) or (callee.function == "backward" and is_user(event.caller.file)):
+        return f"{outer}{callee.function}/"
+    return "" if is_test_runner(callee.file) else outer
+
+
+def _allocation_name(event: MemoryEvent, context: _Context) -> str:
+    last = context.op
+    if last is None and isinstance(event.parent, PythonEvent) and event.parent.callee is None:
+        last = event.parent.caller.function  # a C function that is no op, as in get_rng_state
+    return (context.functions + last if last else context.functions.removesuffix("/")) or "unknown"

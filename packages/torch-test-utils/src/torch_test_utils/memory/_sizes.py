@@ -1,0 +1,41 @@
+"""Byte counts as people write and read them."""
+
+from __future__ import annotations
+
+import math
+import re
+from fractions import Fraction
+
+_BINARY = {"KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "TiB": 2**40}
+_UNITS = {"B": 1, "kB": 10**3, "MB": 10**6, "GB": 10**9, "TB": 10**12, **_BINARY}
+_FACTORS = {"": 1} | {unit.lower(): factor for unit, factor in _UNITS.items()}
+_SIZE = re.compile(r"\s*(\d+(?:_\d+)*(?:\.\d*)?|\.\d+)\s*([a-z]*)\s*", re.IGNORECASE)
+
+
+def parse_size(size: object, name: str) -> int:
+    """The bytes in a number or in text such as "1.5 GiB", rounded down. `name` is the argument to blame."""
+    if isinstance(size, int | float) and not isinstance(size, bool) and 0 <= size < math.inf:
+        return int(size)
+    match = _SIZE.fullmatch(size) if isinstance(size, str) else None
+    if match and match[2].lower() in _FACTORS:
+        count = Fraction(match[1].replace("_", ""))
+        factor = _FACTORS[match[2].lower()]
+        if factor > 1 or count.denominator == 1:
+            return int(count * factor)
+    raise ValueError(
+        f"{name}={size!r} is not a size. Give a number of bytes, 0 or more, or text such as '64MiB' or '1.5 GB' "
+        f"(units: {', '.join(_UNITS)})."
+    )
+
+
+def format_size(size: int) -> str:
+    """A size to read at a glance: "1.50 MiB"."""
+    for unit, factor in reversed(_BINARY.items()):
+        if abs(size) >= factor:
+            return f"{size / factor:.2f} {unit}"
+    return f"{size} B"
+
+
+def format_exact(size: int) -> str:
+    """A size that differs from its neighbours: "1.50 MiB (1,572,864 B)"."""
+    return format_size(size) if abs(size) < _BINARY["KiB"] else f"{format_size(size)} ({size:,} B)"

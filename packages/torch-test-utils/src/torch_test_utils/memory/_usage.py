@@ -1,0 +1,145 @@
+"""Turns a profile with line markers into allocations, and those into each device's usage."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+
+from ._events import Event, Location, MemoryEvent, OpEvent, pair_frees
+
+
+@dataclass(slots=True, eq=False)
+class Allocation:
+    """One block of memory. `start` and `end` index its device's `DeviceUsage.levels`."""
+
+    size: int
+    device: str
+    op: str | None
+    """The outermost op that the line called, or the backward node. None if no op was running."""
+    stack: tuple[Location, ...] = field(repr=False)
+    """The user's lines, outermost first. Empty if they are not known."""
+    forward_stack: tuple[Location, ...] = field(repr=False)
+    """For memory that a backward node allocated: the `stack` of its forward op, if that ran in the block."""
+    start: int = field(repr=False)
+    end: int | None = field(default=None, repr=False)
+    """None if it outlived the block."""
+
+    @property
+    def location(self) -> Location | None:
+        """The user's innermost line."""
+        return self.stack[-1] if self.stack else None
+
+
+@dataclass(frozen=True, repr=False)
+class DeviceUsage:
+    """What a block allocated on one device."""
+
+    device: str
+    allocations: Sequence[Allocation] = ()
+    """Every allocation, in time order."""
+    levels: Sequence[int] = (0,)
+    """The bytes alive at the start, which are 0, and after each allocation or free."""
+
+    @property
+    def peak(self) -> int:
+        """The most bytes that were alive at once."""
+        return max(self.levels)
+
+    @property
+    def retained(self) -> int:
+        """The bytes still alive when the block ended."""
+        return self.levels[-1]
+
+    @property
+    def alive_at_peak(self) -> list[Allocation]:
+        """What made up `peak` when it was first reached, largest first."""
+        return alive_at(self, self.levels.index(self.peak))
+
+    @property
+    def alive_at_end(self) -> list[Allocation]:
+        """What makes up `retained`, largest first."""
+        return alive_at(self, len(self.levels) - 1)
+
+    def __repr__(self) -> str:
+        return f"<DeviceUsage {self.device}: peak={self.peak}, retained={self.retained}>"
+
+
+def alive_at(usage: DeviceUsage, index: int) -> list[Allocation]:
+    """What makes up `usage.levels[index]`, largest first."""
+    alive = [a for a in usage.allocations if a.start <= index and (a.end is None or index < a.end)]
+    return sorted(alive, key=lambda allocation: -allocation.size)
+
+
+@dataclass(frozen=True)
+class Analysis:
+    devices: dict[str, DeviceUsage]
+    ran_ops: bool
+    checkpoints: list[dict[str, int]]  # at each CHECKPOINT marker, the index into each device's levels
+
+
+CHECKPOINT = "torch_test_utils checkpoint"
+
+
+def analyse(events: Sequence[Event], stacks: Mapping[str, tuple[Location, ...]], *, trust_last: bool) -> Analysis:
+    """Replay the events. `stacks` gives the lines for each marker's name."""
+    ended = pair_frees(events)
+    origins = _Origins(stacks, untrusted=None if trust_last else _last_marker(events, stacks))
+    allocations: dict[MemoryEvent, Allocation] = {}
+    changes: dict[str, list[int]] = defaultdict(lambda: [0])
+    checkpoints = []
+    for event in events:
+        if isinstance(event, OpEvent):
+            if event.name == CHECKPOINT:
+                checkpoints.append({device: len(steps) - 1 for device, steps in changes.items()})
+            else:
+                origins.see(event)
+        elif isinstance(event, MemoryEvent):
+            if event in ended:
+                freed = allocations[ended[event]]
+                freed.end = len(changes[event.device])
+                changes[event.device].append(-freed.size)
+            if event.size > 0:
+                allocations[event] = origins.allocation(event, start=len(changes[event.device]))
+                changes[event.device].append(event.size)
+    devices = {
+        device: DeviceUsage(device, [a for a in allocations.values() if a.device == device], list(accumulate(steps)))
+        for device, steps in sorted(changes.items())
+    }
+    return Analysis(devices, origins.ran_ops, checkpoints)
+
+
+def _last_marker(events: Sequence[Event], stacks: Mapping[str, object]) -> Event | None:
+    return next((event for event in reversed(events) if isinstance(event, OpEvent) and event.name in stacks), None)
+
+
+class _Origins:
+    """Knows, as the ops go by in time order, which line and op are to blame for an allocation."""
+
+    def __init__(self, stacks: Mapping[str, tuple[Location, ...]], untrusted: Event | None) -> None:
+        self.ran_ops = False
+        self._stacks = stacks
+        self._untrusted = untrusted
+        self._stack: tuple[Location, ...] = ()
+        self._outermost: dict[Event | None, OpEvent] = {}  # for each op that began on the current line
+        self._forward: dict[int, tuple[int, tuple[Location, ...]]] = {}  # thread and stack, by sequence number
+
+    def see(self, op: OpEvent) -> None:
+        if op.name in self._stacks:
+            self._stack = () if op is self._untrusted else self._stacks[op.name]
+            self._outermost = {}
+        elif not op.is_label:
+            self.ran_ops = True
+            self._outermost[op] = self._outermost.get(op.parent, op)
+            if op.sequence_number >= 0 and op.backward_node is None:
+                # The last op with a number made the node. Each thread counts for itself, so a clash says nothing.
+                thread, _ = self._forward.get(op.sequence_number, (op.thread, ()))
+                self._forward[op.sequence_number] = (thread, self._stack if thread == op.thread else ())
+
+    def allocation(self, event: MemoryEvent, start: int) -> Allocation:
+        op = self._outermost.get(event.parent, event.parent)
+        if not isinstance(op, OpEvent):
+            return Allocation(event.size, event.device, None, self._stack, (), start)
+        forward = self._forward.get(op.sequence_number, (0, ()))[1] if op.backward_node else ()
+        return Allocation(event.size, event.device, op.backward_node or op.name, self._stack, forward, start)

@@ -1,0 +1,84 @@
+"""Which source files are the user's."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import os
+import sys
+import sysconfig
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TypeAlias
+
+UserCode: TypeAlias = "str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | Callable[[str], bool] | None"
+
+_SITE_FOLDERS = {"site-packages", "dist-packages"}
+_GENERATED = ("<frozen ", "<built-in", "<eval_with_key>")
+
+
+def user_code_filter(user_code: UserCode) -> Callable[[str], bool]:
+    """Turn a `user_code` argument into a cached test of file names, as Python or the profiler spell them."""
+    if user_code is None:
+        accepts: Callable[[str], bool] = _is_user_file
+    elif callable(user_code):
+        accepts = user_code
+    else:
+        paths = [user_code] if isinstance(user_code, str | os.PathLike) else list(user_code)
+        missing = [os.fspath(path) for path in paths if not os.path.exists(path)]
+        if missing or not paths:
+            problem = f"{missing[0]!r} does not exist in {os.getcwd()}" if missing else "it is empty"
+            raise ValueError(f"user_code takes files, folders or a function of a file's path, but {problem}.")
+        accepts = functools.partial(_is_under, roots=tuple(Path(path).resolve() for path in paths))
+    return functools.cache(lambda file: bool(accepts(_full_path(file))))
+
+
+@functools.cache
+def is_test_runner(file: str) -> bool:
+    """Whether the file belongs to pytest or unittest. Whatever called them is not the user's code."""
+    return _is_under(_full_path(file), _folders_of("_pytest", "pytest", "pluggy", "unittest")) and not file.endswith(
+        "mock.py"
+    )
+
+
+def is_installed(file: str) -> bool:
+    """Whether the file belongs to an installed library."""
+    return not _SITE_FOLDERS.isdisjoint(Path(file).parts)
+
+
+def _full_path(file: str) -> str:
+    """Undo the profiler's removal of a `sys.path` entry from the start of a file name."""
+    if os.path.isabs(file) or file.startswith("<"):
+        return file
+    prefixes = [*sys.path, *(str(folder.parent) for folder in _folders_of("torch"))]
+    candidates = (os.path.abspath(os.path.join(prefix, file)) for prefix in prefixes)
+    return next(filter(os.path.isfile, candidates), file)
+
+
+@functools.cache
+def _is_user_file(file: str) -> bool:
+    if file.startswith("<"):
+        return not file.startswith(_GENERATED)
+    if any(part.startswith("torchinductor_") for part in Path(file).parts):  # kernels that torch.compile wrote
+        return False
+    if not is_installed(file) and _is_under(file, _standard_library()):
+        return False
+    tools = _folders_of("torch", "functorch", "torchgen", "torch_test_utils", "_pytest", "pytest", "pluggy")
+    return not _is_under(file, tools)
+
+
+def _is_under(file: str, roots: tuple[Path, ...]) -> bool:
+    # Resolving the file itself would lead out of a package that is installed as a tree of links.
+    path = Path(file).parent.resolve() / Path(file).name
+    return os.path.isabs(file) and any(path.is_relative_to(root) for root in roots)
+
+
+@functools.cache
+def _standard_library() -> tuple[Path, ...]:
+    return Path(sysconfig.get_path("stdlib")).resolve(), Path(sysconfig.__file__).parent.resolve()
+
+
+@functools.cache
+def _folders_of(*packages: str) -> tuple[Path, ...]:
+    specs = filter(None, map(importlib.util.find_spec, packages))
+    return tuple(Path(folder).resolve() for spec in specs for folder in spec.submodule_search_locations or ())
