@@ -1,0 +1,118 @@
+"""What the parent and the child of an isolated test tell each other.
+
+All of it goes through files in one folder, which survive a crash, never fill up, and work alike on every platform.
+"""
+
+from __future__ import annotations
+
+import pickle
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import pytest
+
+CHILD_PLUGIN = "torch_test_utils.isolation._child"
+FOLDER_VARIABLE = "TORCH_TEST_UTILS_ISOLATION"
+STREAMS = ("stdout", "stderr")
+_HEADER_SIZE = 8
+
+EventKind = Literal["phase", "report", "subtest", "xfail marks", "warning", "debugger", "stop", "error"]
+
+
+@dataclass(frozen=True)
+class Address:
+    """Tells a test from the others in its file. Node ids will not do, since plugins such as xdist rewrite them."""
+
+    kind: str
+    names: tuple[str, ...]
+    # For parameter ids that differ from run to run, as those that show an address do.
+    function: str
+    indices: dict[str, int]
+
+    @classmethod
+    def of(cls, item: pytest.Item) -> Address:
+        chain = [node for node in item.listchain() if not isinstance(node, pytest.Session | pytest.Directory)]
+        callspec = getattr(item, "callspec", None)
+        return cls(
+            kind=type(item).__name__,
+            names=tuple(node.name for node in chain[1:]),
+            function=getattr(item, "originalname", item.name),
+            indices=dict(callspec.indices) if callspec else {},
+        )
+
+    def find(self, items: list[pytest.Item]) -> pytest.Item | None:
+        addresses = {item: Address.of(item) for item in items}
+        siblings = {
+            item: other
+            for item, other in addresses.items()
+            if (other.kind, other.names[:-1], other.function) == (self.kind, self.names[:-1], self.function)
+        }
+        by_name = [item for item, other in siblings.items() if other.names == self.names]
+        by_position = [item for item, other in siblings.items() if other.indices == self.indices]
+        return next(iter(by_name + by_position), None)
+
+
+@dataclass(frozen=True)
+class Job:
+    path: str
+    address: Address
+    timeout: float | None
+    basetemp: str
+    captured: bool
+    workerinput: dict[str, Any] | None
+    mark: int
+    parent_pid: int
+
+
+@dataclass(frozen=True)
+class Event:
+    kind: EventKind
+    data: Any
+    # How much the child had written to each of its streams.
+    offsets: tuple[int, ...]
+
+
+class Channel:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.job = folder / "job"
+        self.crash_stack = folder / "crash"
+        self.hang_stack = folder / "hang"
+        self.log = folder / "log"
+        self.terminal = folder / "terminal"
+        self.streams = [folder / name for name in STREAMS]
+        self._events = folder / "events"
+        self._position = 0
+
+    def create(self, job: Job) -> None:
+        self.job.write_bytes(pickle.dumps(job))
+        for path in (self.crash_stack, self.hang_stack, self.log, self.terminal, self._events, *self.streams):
+            path.touch()
+
+    def offsets(self) -> tuple[int, ...]:
+        return tuple(path.stat().st_size for path in self.streams)
+
+    def send(self, kind: EventKind, data: object = None) -> None:
+        body = pickle.dumps(Event(kind, data, self.offsets()))
+        with self._events.open("ab") as file:
+            file.write(len(body).to_bytes(_HEADER_SIZE, "big") + body)
+
+    def receive(self) -> list[Event]:
+        """Returns the events that have been written in full since the last call."""
+        events = []
+        with self._events.open("rb") as file:
+            file.seek(self._position)
+            while len(header := file.read(_HEADER_SIZE)) == _HEADER_SIZE:
+                size = int.from_bytes(header, "big")
+                if len(body := file.read(size)) < size:
+                    break
+                events.append(pickle.loads(body))
+                self._position = file.tell()
+        return events
+
+
+def read_text(path: Path, start: int = 0, stop: int | None = None) -> str:
+    with path.open("rb") as file:
+        file.seek(start)
+        return file.read(-1 if stop is None else max(stop - start, 0)).decode(errors="replace").replace("\r\n", "\n")

@@ -1,0 +1,78 @@
+"""Says what went wrong with a child, if anything did beyond what its reports tell."""
+
+from __future__ import annotations
+
+import re
+import signal
+import sys
+
+from ._channel import Channel, read_text
+from ._errors import Crashed, Hung, IsolationError
+from ._launch import ChildRun
+
+_PLACES = {
+    "start": "while it was starting",
+    "setup": "while the test's fixtures were set up",
+    "call": "during the test",
+    "teardown": "while the test's fixtures were torn down",
+    "exit": "at its exit, after the test",
+}
+# Windows has exit statuses in place of signals.
+_WINDOWS_STATUSES = {
+    3: "SIGABRT",
+    0xC0000005: "SIGSEGV (access violation)",
+    0xC000001D: "SIGILL (illegal instruction)",
+    0xC0000094: "SIGFPE (division by zero)",
+    0xC00000FD: "SIGSEGV (stack overflow)",
+    0xC0000374: "SIGABRT (heap corruption)",
+    0xC0000409: "SIGABRT (fail-fast exception)",
+}
+_HARNESS_FRAME = re.compile(r'\s+File ".*[\\/](_pytest|pluggy|torch_test_utils[\\/](isolation|gates))[\\/].*", line')
+_PREAMBLE = re.compile(r"Fatal Python error: |Timeout \(|Extension modules: ")
+
+
+def diagnose(run: ChildRun, channel: Channel) -> Exception | None:
+    place = _PLACES[run.phase]
+    if run.exceeded is not None and run.phase == "start":
+        return _not_run(f"It did not reach the test within {run.exceeded:g} s.", channel)
+    if run.exceeded is not None:
+        return Hung(
+            f"the interpreter ran past the timeout of {run.exceeded:g} s {place}, and was ended.\n"
+            "If it is only slow, raise the limit with @pytest.mark.isolated(timeout=SECONDS).\n\n"
+            + _stack(read_text(channel.hang_stack))
+        )
+    stack = _stack(read_text(channel.crash_stack))
+    if name := _signal_name(run.returncode):
+        hint = "\nThe system sends that when memory runs out." if name.startswith("SIGKILL") else ""
+        return Crashed(f"the interpreter was killed by {name} {place}.{hint}\n\n{stack}")
+    if errors := [event.data for event in run.events if event.kind == "error"]:
+        return IsolationError("pytest failed in the isolated interpreter:\n\n" + "\n".join(errors))
+    if run.phase == "start":
+        return _not_run("It must be possible to collect the test from its file alone, with the same name.", channel)
+    if any(event.kind == "stop" for event in run.events):
+        return None
+    if run.returncode != 0 or run.phase != "exit":
+        return Crashed(f"the interpreter ended abruptly with exit status {run.returncode} {place}.")
+    return None
+
+
+def _not_run(reason: str, channel: Channel) -> IsolationError:
+    output = "".join(read_text(path) for path in (channel.terminal, *channel.streams))
+    return IsolationError(f"The isolated interpreter did not run the test. {reason} Its output:\n\n{output}")
+
+
+def _signal_name(returncode: int) -> str | None:
+    if sys.platform == "win32":
+        return _WINDOWS_STATUSES.get(returncode)
+    if returncode >= 0:
+        return None
+    try:
+        return f"{signal.Signals(-returncode).name} ({signal.strsignal(-returncode)})"
+    except ValueError:
+        return f"signal {-returncode}"
+
+
+def _stack(dump: str) -> str:
+    """Returns faulthandler's dump without the frames of pytest and of its plugins."""
+    lines = [line for line in dump.splitlines() if not _HARNESS_FRAME.match(line) and not _PREAMBLE.match(line)]
+    return "\n".join(lines).strip() or "No Python stack was recorded."
