@@ -18,6 +18,7 @@ from ._gate import Gate, GateError
 from ._markers import PURPOSES, SIGNATURES, gates_of, needs_of, registry_of
 from ._recorder import Recorder
 from ._registry import DEFAULT_NAME
+from ._reports import error_of
 
 pytest_plugins = ["torch_test_utils.gates._devices"]
 
@@ -140,6 +141,8 @@ def pytest_runtest_makereport(
     item: pytest.Item, call: pytest.CallInfo[None]
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
+    if call.excinfo is not None:
+        vars(report)["torch_error"] = error_of(item, call.excinfo.value)
     if call.when == "teardown":
         return report
     if _STATE not in item.stash and not report.skipped:  # another plugin ran the test, in a process of its own

@@ -15,13 +15,13 @@ import pytest
 from ._build import installed_build
 from ._devices import GPU_NAME
 from ._gate import PLATFORM
+from ._reports import message_of, outcome_of
 from ._results import BAD_OUTCOMES, OUTCOMES, GateRecord, Result, Run, write_run
 from ._text import counted
 
 if TYPE_CHECKING:
     from _pytest.terminal import TerminalReporter  # public only from pytest 8.4
 
-_MESSAGE_LIMIT = 500
 _WORDING = {"xfailed": "failed as expected", "xpassed": "PASSED UNEXPECTEDLY", "skipped": "skipped"}
 
 
@@ -40,7 +40,7 @@ class Recorder:
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if not report.passed:
-            self.tests[report.nodeid] = Result("error" if report.failed else "skipped", _message(report))
+            self.tests[report.nodeid] = Result("error" if report.failed else "skipped", message_of(report))
         if report.failed:
             self.uncollected.append(report.nodeid)
 
@@ -59,9 +59,9 @@ class Recorder:
         if report.when == "setup":  # a test that is run again starts afresh
             self.running[report.nodeid] = Result()
         result = self.running.setdefault(report.nodeid, Result())
-        outcome = _outcome(report)
+        outcome = outcome_of(report)
         if outcome is not None and OUTCOMES.index(outcome) > OUTCOMES.index(result.outcome):
-            result.outcome, result.message = outcome, _message(report)
+            result.outcome, result.message = outcome, message_of(report)
             result.gates = [GateRecord(**gate) for gate in getattr(report, "torch_gates", [])] or result.gates
         if report.when == "call" and outcome != "skipped":
             result.device = getattr(report, "torch_device", None)
@@ -119,29 +119,3 @@ class Recorder:
             for detail in (gate.reason, gate.url):
                 if detail and detail != gate.issue:
                     terminalreporter.line(f"    {detail}")
-
-
-def _outcome(report: pytest.TestReport) -> str | None:
-    if getattr(report, "torch_unexpected_pass", False):
-        return "xpassed"
-    if report.failed:
-        if isinstance(report.longrepr, str) and report.longrepr.startswith("[XPASS(strict)]"):
-            return "xpassed"
-        return "error" if report.when in ("setup", "teardown") else "failed"
-    if report.skipped:
-        return "xfailed" if hasattr(report, "wasxfail") else "skipped"
-    return "passed" if report.passed and report.when == "call" else None
-
-
-def _message(report: pytest.TestReport | pytest.CollectReport) -> str:
-    if report.passed:
-        return ""
-    if crash := getattr(report.longrepr, "reprcrash", None):
-        text = str(crash.message)
-    elif isinstance(report.longrepr, tuple | list):
-        text = report.longrepr[2].removeprefix("Skipped: ")
-    else:
-        # The text of a collection error is a traceback, with the error itself marked by E.
-        lines = report.longreprtext.splitlines()
-        text = "\n".join([line[1:].strip() for line in lines if line.startswith("E  ")] or lines)
-    return text if len(text) <= _MESSAGE_LIMIT else text[: _MESSAGE_LIMIT - 3] + "..."

@@ -92,7 +92,7 @@ class Specifier:
             raise TypeError(f'a torch specifier must be a string such as "<=2.10", not {spec!r}{trap}')
         if spec.strip() == "*":
             return cls()
-        clauses = []
+        clauses: list[tuple[str, Release]] = []
         for text in map(str.strip, spec.split(",")):
             found = _CLAUSE.fullmatch(text)
             if found is None or (found[1] == "~=" and (found[3] or "." not in found[2])):

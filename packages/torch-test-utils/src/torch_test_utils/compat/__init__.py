@@ -1,0 +1,1 @@
+"""The torch-compat command. It has no Python API."""

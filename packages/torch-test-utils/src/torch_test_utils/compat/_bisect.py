@@ -1,0 +1,127 @@
+"""``torch-compat bisect``: find the release at which a test's outcome changes."""
+
+from __future__ import annotations
+
+import json
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ..gates._specifier import Release, dotted
+from ..gates._text import counted
+from ._children import scratch_folder
+from ._environment import Recipe, create_environment
+from ._errors import CommandError, NoResult
+from ._search import Search, minors
+from ._trial import Outcome, run_trial
+
+FOUND, ENDS_AGREE, INEXACT = 0, 1, 3
+
+
+@dataclass
+class Bisection:
+    test: str
+    recipe: Recipe
+    pytest_arguments: Sequence[str]
+    timeout: float
+    issue: str | None
+    outcomes: dict[Release, Outcome] = field(default_factory=dict)
+    installs: int = 0
+
+    def run(self, first: Release, last: Release) -> int:
+        """Report on standard error, print the gate alone on standard output, and return the exit status."""
+        path = self.test.partition("::")[0]
+        if not Path(path).exists() and "--pyargs" not in self.pytest_arguments:
+            raise CommandError(f"there is no {path}; give a pytest id such as tests/test_model.py::test_step")
+        count = len(minors(first, last))
+        _say(
+            f"Bisecting {self.test} over {counted(count, 'minor')} of torch with {'uv' if self.recipe.uv else 'pip'}: "
+            f"about {3 + max(count - 2, 0).bit_length()} installs."
+        )
+        old, new = self._end(first), self._end(last)
+        if self.outcomes[old].failed == self.outcomes[new].failed:
+            self._say_ends_agree(old, new)
+            return ENDS_AGREE
+
+        search = Search(old, new, old_ends_minor=len(first) == 2)
+        while (wanted := search.next()) is not None:
+            try:
+                got = self._try(wanted)
+            except NoResult as problem:
+                _say(f"  no result, so it is left out: {problem}")
+                search.unusable.add(wanted)
+            else:
+                search.record(wanted, got, like_old=self.outcomes[got].failed == self.outcomes[old].failed)
+        self._conclude(search)
+        return INEXACT if search.between() else FOUND
+
+    def _end(self, wanted: Release) -> Release:
+        try:
+            return self._try(wanted)
+        except NoResult as problem:
+            raise CommandError(
+                f"no result for torch {dotted(wanted)}, an end of the range: {problem}\n"
+                "If this release cannot work here, choose another end, or another interpreter with --python."
+            ) from problem
+
+    def _try(self, wanted: Release) -> Release:
+        self.installs += 1
+        started = time.monotonic()
+        _say(f"[{self.installs}] torch {dotted(wanted)}{'.*' if len(wanted) == 2 else ''}: installing")
+        with scratch_folder() as folder:
+            environment = create_environment(self.recipe, wanted, folder)
+            release = environment.release
+            if release not in self.outcomes:
+                _say(f"  {dotted(release)} is installed ({time.monotonic() - started:.0f} s), testing")
+                self.outcomes[release] = run_trial(environment, self.test, self.pytest_arguments, self.timeout)
+            _say(f"  {dotted(release)} {self.outcomes[release]}")
+        return release
+
+    def _say_ends_agree(self, old: Release, new: Release) -> None:
+        verb = "fails" if self.outcomes[old].failed else "passes"
+        _say(f"\nBoth ends agree: the test {verb} on torch {dotted(old)} and on {dotted(new)}.")
+        if self.outcomes[old].errors != self.outcomes[new].errors:
+            _say("It fails in different ways, though, so it may well pass in between. Try a narrower range.")
+        else:
+            _say("There is no boundary to look for. Releases in between were not tried.")
+
+    def _conclude(self, search: Search) -> None:
+        old, new = self.outcomes[search.old], self.outcomes[search.new]
+        _say(f"\nThe outcome changes between torch {dotted(search.old)} and {dotted(search.new)}:")
+        _say(f"  {dotted(search.old)} {old}\n  {dotted(search.new)} {new}")
+        if untested := search.between():
+            names = ", ".join(map(dotted, untested))
+            _say(f"The boundary is not exact: {names} gave no result. The gate leaves that out.")
+
+        failures = {release: outcome for release, outcome in sorted(self.outcomes.items()) if outcome.failed}
+        errors = list(dict.fromkeys(error for outcome in failures.values() for error in outcome.errors))
+        if len({outcome.errors for outcome in failures.values()}) > 1:
+            _say("The test does not always fail in the same way, so more than one change may be involved:")
+            for release, outcome in failures.items():
+                _say(f"  {dotted(release)} {outcome}")
+
+        spec = _failing_range(search, fixed=old.failed)
+        if old.registered and self.issue in (None, old.issue):
+            _say(f'In the registry, under {old.issue}:\n  torch = "{spec}"\n  raises = {json.dumps(errors)}')
+        _say("The gate:")
+        if any(outcome.needs_isolation for outcome in failures.values()):
+            print("@pytest.mark.isolated")
+        issue = json.dumps(self.issue or old.issue or "pytorch/pytorch#NUMBER", ensure_ascii=False)
+        # A class that is not built in goes by its name, so the line needs no import.
+        names = ", ".join(json.dumps(error) if "." in error else error for error in errors)
+        print(
+            f'@pytest.mark.torch_xfail("{spec}", issue={issue}, raises={names if len(errors) == 1 else f"({names})"})'
+        )
+
+
+def _failing_range(search: Search, fixed: bool) -> str:
+    if fixed:
+        whole_minor = search.old_ends_minor and search.old[:2] != search.new[:2]
+        return f"<={dotted(search.old[:2] if whole_minor else search.old)}"
+    return f">={dotted(search.new[:2] if search.new[2] == 0 else search.new)}"
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)

@@ -1,0 +1,59 @@
+"""Chooses which release to try next.
+
+No list of releases is needed, and so none can go stale: asking for a minor gets its last patch, which tells how many
+patches there are. The search goes over minors first, then over the patches that are left.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from ..gates._specifier import Release
+from ._errors import CommandError
+
+_LAST_MINOR = {1: 13}
+
+
+def minors(first: Release, last: Release) -> list[Release]:
+    """List the minors from that of ``first`` to that of ``last``, both included."""
+    found: list[Release] = []
+    for major in range(first[0], last[0] + 1):
+        if major != last[0] and major not in _LAST_MINOR:
+            raise CommandError(f"cannot tell which minor of torch {major} is the last; bisect each major apart")
+        end = last[1] if major == last[0] else _LAST_MINOR[major]
+        found += [(major, minor) for minor in range(first[1] if major == first[0] else 0, end + 1)]
+    return found
+
+
+@dataclass
+class Search:
+    """The outcome changes somewhere after ``old`` and no later than ``new``."""
+
+    old: Release
+    new: Release
+    old_ends_minor: bool
+    """Whether ``old`` is known to be the last patch of its minor."""
+    unusable: set[Release] = field(default_factory=set)
+
+    def between(self) -> list[Release]:
+        """List what may lie between the two: whole minors, then patches."""
+        if self.old[:2] == self.new[:2]:
+            return [(*self.new[:2], patch) for patch in range(self.old[2] + 1, self.new[2])]
+        patches = [(*self.new[:2], patch) for patch in range(self.new[2])]
+        return minors(self.old, self.new)[int(self.old_ends_minor) : -1] + patches
+
+    def next(self) -> Release | None:
+        usable = [release for release in self.between() if release not in self.unusable]
+        whole = [release for release in usable if len(release) == 2]
+        if whole:
+            return whole[len(whole) // 2]
+        if not usable:
+            return None
+        # Behaviour rarely changes in a patch, so x.y.0 usually settles it.
+        return usable[0] if usable[0][2] == 0 else usable[len(usable) // 2]
+
+    def record(self, asked: Release, got: Release, like_old: bool) -> None:
+        if like_old:
+            self.old, self.old_ends_minor = got, len(asked) == 2
+        else:
+            self.new = got

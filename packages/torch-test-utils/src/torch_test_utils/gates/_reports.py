@@ -1,0 +1,55 @@
+"""Reduces pytest's reports and exceptions to plain data."""
+
+from __future__ import annotations
+
+import sys
+
+import pytest
+
+_MESSAGE_LIMIT = 500
+
+
+def outcome_of(report: pytest.TestReport) -> str | None:
+    if getattr(report, "torch_unexpected_pass", False):
+        return "xpassed"
+    if report.failed:
+        if isinstance(report.longrepr, str) and report.longrepr.startswith("[XPASS(strict)]"):
+            return "xpassed"
+        return "error" if report.when in ("setup", "teardown") else "failed"
+    if report.skipped:
+        return "xfailed" if hasattr(report, "wasxfail") else "skipped"
+    return "passed" if report.passed and report.when == "call" else None
+
+
+def message_of(report: pytest.TestReport | pytest.CollectReport) -> str:
+    if report.passed:
+        return ""
+    if crash := getattr(report.longrepr, "reprcrash", None):
+        text = str(crash.message)
+    elif isinstance(report.longrepr, tuple | list):
+        text = report.longrepr[2].removeprefix("Skipped: ")
+    else:
+        # The text of a collection error is a traceback, with the error itself marked by E.
+        lines = report.longreprtext.splitlines()
+        text = "\n".join([line[1:].strip() for line in lines if line.startswith("E  ")] or lines)
+    return text if len(text) <= _MESSAGE_LIMIT else text[: _MESSAGE_LIMIT - 3] + "..."
+
+
+def error_of(item: pytest.Item, error: BaseException) -> dict[str, str | None]:
+    """Name the exception as a gate's ``raises`` would, and the module that failed to import if that is what it is."""
+    import_of = (error.name or "") if isinstance(error, ImportError) else None
+    return {"kind": _importable_name(type(error), item), "import_of": import_of}
+
+
+def _importable_name(kind: type[BaseException], item: pytest.Item) -> str:
+    if issubclass(kind, pytest.fail.Exception):
+        return "AssertionError"
+    if issubclass(kind, pytest.FixtureLookupError):
+        return "pytest.FixtureLookupError"
+    test_module = getattr(getattr(item, "module", None), "__name__", None)
+    for base in kind.__mro__:
+        # The top-level name, where there is one, is the likeliest to last.
+        for module in (base.__module__.partition(".")[0], base.__module__):
+            if module != test_module and getattr(sys.modules.get(module), base.__name__, None) is base:
+                return f"{module}.{base.__name__}".removeprefix("builtins.")
+    raise AssertionError("BaseException is built in")
