@@ -12,10 +12,16 @@ from pathlib import Path
 
 from .. import __long_version__
 from ..gates._specifier import Release, Specifier
+from ..gates._text import counted
+from . import _audit
 from ._bisect import Bisection
 from ._children import Stopped, stoppable
 from ._environment import Recipe, find_uv
 from ._errors import CommandError
+from ._html import render_html
+from ._inventory import collect_inventory, find_citations
+from ._markdown import render_markdown
+from ._matrix import build_matrix, load_runs
 
 _INDEX_OPTIONS = ("--index-url", "--extra-index-url", "--find-links")
 
@@ -54,14 +60,84 @@ def _parser() -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=description, epilog=epilog, allow_abbrev=False)
 
     to_pytest = "Arguments after -- go to pytest. "
-    _bisect_arguments(
-        command(
-            "bisect",
-            "find the torch release at which a test starts or stops failing",
-            f"{to_pytest}Exit status: 0 found, 1 both ends agree, 2 error, 3 found, but not exactly.",
-        )
-    )
+    summary = "list the gates, and flag those that no supported torch can hit and entries that nothing uses"
+    _gates_arguments(command("gates", summary, f"{to_pytest}Exit status: 0 no findings, 1 findings, 2 error."))
+    summary = "merge the results of many runs into a matrix of tests by torch version"
+    _report_arguments(command("report", summary, "Write the results with pytest --torch-results=FILE."))
+    summary = "find the torch release at which a test starts or stops failing"
+    statuses = "Exit status: 0 found, 1 both ends agree, 2 error, 3 found, but not exactly."
+    _bisect_arguments(command("bisect", summary, to_pytest + statuses))
     return parser
+
+
+def _gates_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=_gates)
+    add = parser.add_argument
+    add("paths", nargs="*", metavar="PATH", help="the tests (default: all that pytest finds)")
+    add(
+        "--supported",
+        type=_specifier,
+        metavar="SPEC",
+        help='the torch versions of the project, such as ">=2.3,<=2.16" (default: the dependency in ./pyproject.toml)',
+    )
+    add(
+        "--source",
+        action="append",
+        default=[],
+        type=Path,
+        metavar="PATH",
+        help="check the issues that workarounds in this file or folder cite; may be repeated",
+    )
+
+
+def _gates(options: argparse.Namespace) -> int:
+    supported = options.supported or _audit.declared_support(Path("pyproject.toml"))
+    inventory = collect_inventory([*options.paths, *options.pytest_arguments])
+    citations = find_citations(options.source, inventory.registry)
+    findings = _audit.findings(inventory, citations, supported)
+    for line in _audit.listing(inventory, citations):
+        print(line)
+    for module in inventory.skipped_modules:
+        print(f"Note: {module} was skipped while it was imported, so its gates were not seen.")
+    if supported is None:
+        print("Note: give --supported to find the gates that no supported torch can hit.")
+    tests = counted(len({test for tests in inventory.tests.values() for test in tests}), "test")
+    against = f", against torch {supported}" if supported else ""
+    verdict = f"{counted(len(findings), 'finding')}:" if findings else "no findings."
+    print(f"{counted(len(inventory.tests), 'gate')} on {tests}{against}: {verdict}")
+    for finding in findings:
+        print(finding)
+    return 1 if findings else 0
+
+
+def _report_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=_report)
+    add = parser.add_argument
+    add("paths", nargs="+", type=Path, metavar="PATH", help="a results file, or a folder to search for *.json")
+    add("--markdown", metavar="FILE", help="write Markdown here; - is standard output, the default without --html")
+    add("--html", metavar="FILE", help="write a self-contained page here")
+    add("--check", action="store_true", help="exit with status 1 if any run failed or did not finish")
+
+
+def _report(options: argparse.Namespace) -> int:
+    matrix = build_matrix(load_runs([*options.paths, *map(Path, options.pytest_arguments)]))
+    markdown = options.markdown or (None if options.html else "-")
+    for target, render in ((options.html, render_html), (markdown, render_markdown)):
+        if target == "-":
+            print(render(matrix), end="")
+        elif target:
+            _write(Path(target), render(matrix))
+    return 1 if options.check and not matrix.clean else 0
+
+
+def _write(path: Path, text: str) -> None:
+    if path.suffix == ".json":  # `--html results/*.json` would overwrite the first of them
+        raise CommandError(f"{path} looks like a results file; name the report *.md or *.html")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, encoding="utf-8", errors="backslashreplace", newline="\n")
+    except OSError as error:
+        raise CommandError(f"cannot write {path}: {error.strerror}") from error
 
 
 def _bisect_arguments(parser: argparse.ArgumentParser) -> None:
@@ -113,6 +189,16 @@ def _bisect(options: argparse.Namespace) -> int:
     arguments += ["--no-index"] * options.no_index
     recipe = Recipe(options.python, uv, tuple(arguments), options.cache_dir)
     return Bisection(options.test, recipe, options.pytest_arguments, options.timeout, options.issue).run(first, last)
+
+
+def _specifier(text: str) -> Specifier:
+    try:
+        specifier = Specifier.parse(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
+    if specifier.is_empty():
+        raise argparse.ArgumentTypeError(f"no version matches {text!r}")
+    return specifier
 
 
 def _release(text: str) -> Release:

@@ -8,7 +8,7 @@ import pkgutil
 import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pytest
@@ -59,8 +59,12 @@ class Gate:
 
     @property
     def expectation(self) -> str:
-        kinds = " or ".join(kind if isinstance(kind, str) else kind.__name__ for kind in self.raises)
+        kinds = " or ".join(map(_name_of, self.raises))
         return f"{kinds} matching {self.match.pattern!r}" if self.match else kinds
+
+    def portable(self) -> Gate:
+        """Return the gate with names in place of classes, for a process that cannot import them."""
+        return replace(self, raises=tuple(map(_name_of, self.raises)))
 
     def record(self) -> GateRecord:
         return GateRecord(self.action, self.issue and self.name, self.url, self.scope, self.reason)
@@ -91,6 +95,10 @@ class Gate:
         if not (isinstance(kind, type) and issubclass(kind, BaseException)):
             raise GateError(f"{self.place}: raises: {name} is not an exception class")
         return kind
+
+
+def _name_of(kind: type[BaseException] | str) -> str:
+    return kind if isinstance(kind, str) else kind.__name__
 
 
 def link_to(issue: str | None) -> str | None:

@@ -98,9 +98,9 @@ class _Reader:
     def _entry(self, issue: str, table: object) -> Entry:
         with self._at(issue):
             if not isinstance(table, dict):
-                raise GateError('expected one table for each issue, headed like ["pytorch/pytorch#130734"]')
+                raise GateError('expected one table for each issue, headed like ["owner/repository#123"]')
             if not (GITHUB_ISSUE.fullmatch(issue) or link_to(issue) or "url" in table):
-                raise GateError('name the entry like ["pytorch/pytorch#130734"], or give it a url')
+                raise GateError('name the entry like ["owner/repository#123"], or give it a url')
             cases = table.pop("cases", {})
             if not isinstance(cases, dict) or not all(isinstance(case, dict) for case in cases.values()):
                 raise GateError(f'expected one table for each case, headed like ["{issue}".cases.NAME]', "cases")
@@ -146,7 +146,7 @@ class _Reader:
         line = self.text.split("\n")[int(found[1]) - 1].strip()
         advice = ""
         if re.match(r"""\[[^"']*#""", line):
-            advice = '\nPut the issue in quotes, as in ["pytorch/pytorch#130734"].'
+            advice = '\nPut the issue in quotes, as in ["owner/repository#123"].'
         elif re.match(r"""torch\s*=\s*[^"'\s]""", line):
             advice = f'\nPut the versions in straight quotes, as in torch = "<=2.10": {NUMBER_TRAP}.'
         return f"{self.name}:{found[1]}: not valid TOML: {error}\n    {line}{advice}"

@@ -1,0 +1,135 @@
+"""``torch-compat gates``: list the gates, and find those that can go."""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.version import Version
+
+from ..gates._gate import Gate
+from ..gates._registry import Entry
+from ..gates._specifier import Specifier, dotted
+from ..gates._text import counted, read_text
+from ._errors import CommandError
+from ._inventory import Inventory
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+Citations = Mapping[str, list[str]]
+
+
+def declared_support(pyproject: Path) -> Specifier | None:
+    """Read the torch range from a project's dependencies, if they name torch just once and limit it."""
+    try:
+        dependencies = tomllib.loads(read_text(pyproject)).get("project", {}).get("dependencies", [])
+        found = [wanted for wanted in map(Requirement, dependencies) if wanted.name.lower() == "torch"]
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError) as error:
+        raise CommandError(f"cannot read the supported torch from {pyproject} ({error}); give --supported") from error
+    if len(found) != 1 or not found[0].specifier:
+        return None
+    clauses = []
+    for clause in sorted(found[0].specifier, key=lambda clause: clause.operator, reverse=True):
+        release = Version(clause.version.removesuffix(".*")).release[:3]
+        # To pip, `>2.7` admits 2.7.1 and `<=2.7` does not.
+        if not clause.version.endswith(".*") and clause.operator not in (">=", "<", "~="):
+            release = (*release, 0, 0)[:3]
+        clauses.append(clause.operator[:2] + dotted(release))
+    return Specifier.parse(",".join(clauses))
+
+
+def findings(inventory: Inventory, citations: Citations, supported: Specifier | None) -> list[str]:
+    def unreachable(gate: Gate) -> bool:
+        return bool(supported and gate.torch and (gate.torch & supported).is_empty())
+
+    found = []
+    for gate in _all_gates(inventory):
+        if unreachable(gate):
+            found.append(f"{gate.place}: {gate.name}: no supported torch ({supported}) matches {gate.torch}; remove it")
+
+    known = set()
+    for issue, entry in inventory.registry.entries.items():
+        known |= {issue, *entry.references}
+        gates = [entry.gate, *entry.cases.values()]
+        cited = _cited(entry, citations)
+        ranged = [gate for gate in gates if gate.torch]
+        if cited and ranged and all(map(unreachable, ranged)):
+            found += [f"{place}: {issue} affects no supported torch, so this workaround can go" for place in cited]
+        used = [gate for gate in gates if _is_used(gate, inventory)]
+        if not used and not cited:
+            found.append(f"{entry.gate.place}: {issue}: nothing uses this entry; remove it, or mark a test with it")
+        elif used:
+            unused = [gate for gate in gates if gate not in used and (gate.case or gate.torch)]
+            found += [f"{gate.place}: {gate.name}: no test uses this gate; remove it" for gate in unused]
+
+    for issue in citations:
+        if issue not in known:
+            found += [f"{place}: {issue} is not in {inventory.registry.name}; add it" for place in citations[issue]]
+    return list(dict.fromkeys(found))
+
+
+def listing(inventory: Inventory, citations: Citations) -> Iterator[str]:
+    by_issue: dict[str | None, list[Gate]] = {}
+    for gate in _all_gates(inventory):
+        by_issue.setdefault(gate.issue, []).append(gate)
+    for issue in sorted(by_issue, key=_natural):
+        entry = inventory.registry.entries.get(issue or "")
+        first = by_issue[issue][0]
+        yield "  ".join(filter(None, [issue or "(no issue)", entry.gate.reason if entry else None]))
+        if first.url and first.url != issue:
+            yield f"  {first.url}"
+        for gate in by_issue[issue]:
+            tests = inventory.tests.get(gate, [])
+            if tests or gate.torch or gate.case:
+                yield f"  {_described(gate, entry)}"
+                yield from (f"    {test}" for test in _without_parameters(tests) or ["(no test)"])
+        yield from (f"  cited at {place}" for place in (_cited(entry, citations) if entry else ()))
+        yield ""
+
+
+def _all_gates(inventory: Inventory) -> list[Gate]:
+    registered = [gate for entry in inventory.registry.entries.values() for gate in (entry.gate, *entry.cases.values())]
+    return list(dict.fromkeys([*(gate.portable() for gate in registered), *inventory.tests]))
+
+
+def _is_used(gate: Gate, inventory: Inventory) -> bool:
+    """A torch_xfail or torch_skip marker that names the issue uses an entry that only describes it."""
+    if gate.torch is None and gate.case is None and any(other.issue == gate.issue for other in inventory.tests):
+        return True
+    named = re.compile(re.escape(gate.issue or "") + r"(?![0-9])")
+    return gate.portable() in inventory.tests or any(map(named.search, inventory.skipped_modules.values()))
+
+
+def _cited(entry: Entry, citations: Citations) -> list[str]:
+    issues = (entry.gate.issue or "", *entry.references)
+    return list(dict.fromkeys(place for issue in issues for place in citations.get(issue, [])))
+
+
+def _described(gate: Gate, entry: Entry | None) -> str:
+    text = {"track": "tracked", "skip": f"skip on {gate.scope}"}.get(gate.action)
+    text = text or f"xfail on {gate.scope}, with {gate.expectation}"
+    reason = f": {gate.reason}" if gate.reason and not (entry and gate.reason == entry.gate.reason) else ""
+    return (f"[{gate.case}] " if gate.case else "") + f"{text}{reason} ({gate.place})"
+
+
+def _without_parameters(tests: list[str]) -> list[str]:
+    """List a few tests of one function by name, and count them where there are many."""
+    stems = Counter(test.partition("[")[0] for test in tests)
+    lines = []
+    for test in tests:
+        stem = test.partition("[")[0]
+        lines.append(test if stems[stem] <= 4 else f"{stem} ({counted(stems[stem], 'case')})")
+    return list(dict.fromkeys(lines))
+
+
+def _natural(issue: str | None) -> list[str]:
+    return [part.zfill(12) if part.isdigit() else part for part in re.split(r"([0-9]+)", issue or "~")]

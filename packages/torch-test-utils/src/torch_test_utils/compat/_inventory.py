@@ -1,0 +1,79 @@
+"""Finds a project's gates: those on its tests, and the issues that its source cites."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from ..gates._gate import GITHUB_ISSUE, Gate
+from ..gates._registry import Registry
+from ..gates._text import shown
+from ._children import run, scratch_folder
+from ._errors import CommandError, quoted
+
+FILE_VARIABLE = "TORCH_COMPAT_INVENTORY"
+_SOURCE_SUFFIXES = (".py", ".pyi", ".pyx", ".c", ".cc", ".cpp", ".h", ".hpp", ".cu", ".cuh")
+_CITATION = re.compile(rf"github\.com/([\w.-]+/[\w.-]+)/(?:issues|pull)/([0-9]+)|{GITHUB_ISSUE.pattern}", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Inventory:
+    registry: Registry
+    tests: dict[Gate, list[str]]
+    skipped_modules: dict[str, str]
+    """Their source, by name: pytest sees no gate in a module that skips itself, but an entry it names is in use."""
+
+
+def collect_inventory(pytest_arguments: Sequence[str]) -> Inventory:
+    """Let pytest collect the tests, since markers can be computed, inherited or added by a conftest file."""
+    with scratch_folder() as folder:
+        file = folder / "inventory.pickle"
+        command = [sys.executable, "-m", "pytest", "-p", "torch_test_utils.compat._inventory_plugin"]
+        command += ["--collect-only", "-qq", "--color=no", "--torch-results=", *pytest_arguments]
+        finished = run(command, os.environ | {FILE_VARIABLE: str(file)})
+        if finished.status not in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED) or not file.exists():
+            raise CommandError(f"pytest could not collect the tests:{quoted(finished.output, 40)}")
+        inventory: Inventory = pickle.loads(file.read_bytes())
+        return inventory
+
+
+def find_citations(sources: Sequence[Path], registry: Registry) -> dict[str, list[str]]:
+    """Map each issue that source files cite to its places. Only torch's repository and the registry's count."""
+    repositories = {"pytorch/pytorch", *(issue.partition("#")[0] for issue in registry.entries)}
+    places: dict[str, list[str]] = {}
+    for path in dict.fromkeys(path for source in sources for path in _source_files(source)):
+        try:
+            text = path.read_text(encoding="utf-8", errors="replace")
+        except OSError as error:
+            raise CommandError(f"cannot read {path}: {error.strerror}") from error
+        for number, line in enumerate(text.split("\n"), start=1):
+            for found in _CITATION.finditer(line) if "/" in line else ():
+                repository, issue = filter(None, found.groups())
+                if repository in repositories:
+                    places.setdefault(f"{repository}#{issue}", []).append(f"{shown(path, Path.cwd())}:{number}")
+    return places
+
+
+def _source_files(source: Path) -> Iterator[Path]:
+    if not source.exists():
+        raise CommandError(f"--source: there is no {source}")
+    if source.is_file():
+        yield source.absolute()
+    for parent, folders, files in os.walk(source.absolute()):
+        folders[:] = sorted(name for name in folders if not _is_foreign(Path(parent, name)))
+        yield from (Path(parent, name) for name in sorted(files) if name.endswith(_SOURCE_SUFFIXES))
+
+
+def _is_foreign(folder: Path) -> bool:
+    """Tell whether a folder holds an environment or build output, whose citations are not the project's."""
+    if (folder / "__init__.py").exists():
+        return False
+    named = folder.name.startswith(".") or folder.name in ("build", "dist", "node_modules", "site-packages")
+    return named or (folder / "pyvenv.cfg").exists() or (folder / "conda-meta").exists()
