@@ -1,0 +1,45 @@
+# Every torch minor and the nightly build, daily. Gates are strict, so an upstream fix fails this run as a break does.
+name: Upstream
+
+on:
+  schedule:
+    - cron: "43 13 * * *"
+  workflow_dispatch:
+
+permissions: {}
+
+concurrency:
+  group: upstream-${{ github.ref }}
+  cancel-in-progress: true
+
+jobs:
+  matrix:
+    name: Job lists
+    runs-on: ubuntu-latest
+    timeout-minutes: 5
+    permissions:
+      contents: read
+    outputs:
+      upstream: ${{ steps.lists.outputs.upstream }}
+    steps:
+      - uses: actions/checkout@v6
+        with:
+          persist-credentials: false
+      - uses: ./.github/actions/setup
+      - id: lists
+        run: nox -s github-matrix >> "$GITHUB_OUTPUT"
+
+  suite:
+    needs: matrix
+    uses: ./.github/workflows/suite.yml
+    permissions:
+      contents: read
+    with:
+      jobs: ${{ needs.matrix.outputs.upstream }}
+
+  report:
+    needs: suite
+    if: ${{ !cancelled() }}
+    uses: ./.github/workflows/report.yml
+    permissions:
+      contents: read

@@ -1,0 +1,7 @@
+rules:
+  unpinned-uses:
+    config:
+      policies:
+        # GitHub's own actions go by tag. Anyone else's needs a hash that you have verified.
+        actions/*: ref-pin
+        "*": hash-pin

@@ -1,0 +1,154 @@
+"""Entry points. The work is done in tools/."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import nox
+
+sys.path.insert(0, str(Path(__file__).resolve().parent))
+
+from tools import github, suite
+from tools.errors import ToolError
+from tools.matrix import TorchMinor, read_matrix
+from tools.workspace import ROOT, find_packages
+
+nox.needs_version = ">=2025.10.14"
+nox.options.sessions = ["lint", "packaging", "tests"]
+nox.options.error_on_missing_interpreters = True
+nox.options.download_python = "never"
+
+PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+try:
+    MATRIX, PACKAGES = read_matrix(), find_packages()
+    NEWEST = MATRIX.minors_for(PYTHON)[-1]
+except ToolError as error:
+    sys.exit(f"error: {error}")
+
+
+def install(session: nox.Session, *arguments: str) -> None:
+    """Install with uv, which shares torch's gigabytes between environments. It lives in the session's own."""
+    session.install(*suite.requirements("uv"))
+    session.run_install(
+        "python", "-m", "uv", "pip", "install", "--python", session.virtualenv.location, *arguments, silent=True
+    )
+
+
+def built_packages() -> list[str]:
+    wheels = os.environ.get("WHEELS_DIR")
+    return suite.package_arguments(PACKAGES, Path(wheels) if wheels else None)
+
+
+def install_without_torch(session: nox.Session, *arguments: str) -> None:
+    install(session, *suite.dependencies_but_torch(PACKAGES), *arguments)
+    install(session, "--no-deps", *built_packages())
+
+
+def run_suite(session: nox.Session, torch: TorchMinor) -> None:
+    install(session, *torch.requirements, *suite.requirements("tests"), *built_packages())
+    session.run("python", "-m", "tools.suite", torch.version, env=suite.VARIABLES)
+    session.run("python", *suite.pytest_arguments(session.posargs), env=suite.VARIABLES)
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """Run the suite on this Python and its newest torch."""
+    run_suite(session, NEWEST)
+
+
+# One session per Python, since `tests-3.11(torch='2.4')` resolves only while torch is the sole parameter.
+for python in MATRIX.pythons:
+
+    @nox.session(name=f"tests-{python}", python=python, tags=["matrix"])
+    @nox.parametrize("torch", [minor.version for minor in MATRIX.minors_for(python)])
+    def pair(session: nox.Session, torch: str) -> None:
+        """Run the suite on one Python and torch."""
+        run_suite(session, MATRIX.minors[torch])
+
+
+@nox.session
+def nightly(session: nox.Session) -> None:
+    """Run the suite on torch's nightly build."""
+    # uv's torch backend would choose a stable index over this one.
+    session.env["UV_TORCH_BACKEND"] = None
+    install(session, "--upgrade", "--prerelease=allow", "--default-index", MATRIX.nightly_index, "torch")
+    install(session, *suite.requirements("tests"), *built_packages())
+    session.run("python", *suite.pytest_arguments(session.posargs), env=suite.VARIABLES)
+
+
+@nox.session
+def packaging(session: nox.Session) -> None:
+    """Run the tests that do not depend on the torch version: builds, releases and the torch-compat command."""
+    install_without_torch(session, *suite.requirements("packaging"))
+    folders = f"testpaths={' '.join(suite.TORCH_FREE_TESTS)}"
+    session.run("python", *suite.PYTEST, "-o", folders, *session.posargs, env=suite.VARIABLES)
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Check style, types, workflows and version gates."""
+    install(session, *NEWEST.requirements, *suite.requirements("lint"), *built_packages())
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+    session.run("mypy", *(str(package.source) for package in PACKAGES), "tools", "benchmarks", "noxfile.py")
+    session.run("python", "-m", "tools.actionlint")
+    session.run("zizmor", "--offline", "--quiet", ".github")
+    ignored = [f"--ignore={folder}" for folder in suite.TORCH_FREE_TESTS]
+    session.run("torch-compat", "gates", "--supported", MATRIX.specifier, "--", *ignored, env=suite.VARIABLES)
+
+
+@nox.session
+def release(session: nox.Session) -> None:
+    """Build and check into dist/; publish with `-- --upload`. See `-- --help`."""
+    install(session, *suite.requirements("release"))
+    # nox prints a command's arguments, and a repository URL may hold a password.
+    session.run("python", "-m", "tools.release", env={"RELEASE_ARGUMENTS": json.dumps(session.posargs)})
+
+
+@nox.session
+def compat(session: nox.Session) -> None:
+    """Run the suite on every torch minor and write docs/compatibility.md. See `-- --help`."""
+    install_without_torch(session)
+    session.run("python", "-m", "tools.compat", *session.posargs)
+
+
+@nox.session
+def report(session: nox.Session) -> None:
+    """Merge result files with `torch-compat report`."""
+    install_without_torch(session)
+    session.run("torch-compat", "report", *(session.posargs or ["results"]))
+
+
+@nox.session
+def bench(session: nox.Session) -> None:
+    """Run every benchmark, or one: `-- NAME [OPTION...]`."""
+    known = sorted(main.parent.name for main in ROOT.glob("benchmarks/*/__main__.py"))
+    if session.posargs and session.posargs[0] not in known:
+        session.error(f"There is no benchmark {session.posargs[0]!r}. Name one of {', '.join(known)}.")
+    torch = f"torch=={os.environ.get('BENCH_TORCH', NEWEST.version)}.*"
+    for name in session.posargs[:1] or known:
+        install(session, torch, "setuptools", "-r", f"benchmarks/{name}/requirements.txt", *built_packages())
+        session.run("python", "-m", f"benchmarks.{name}", *session.posargs[1:], env=suite.VARIABLES)
+
+
+@nox.session
+def demo(session: nox.Session) -> None:
+    """Train a small model with and without checkpoint-scope."""
+    install(session, *NEWEST.requirements, "numpy", *built_packages())
+    session.run("python", "-m", "benchmarks.demo", *session.posargs)
+
+
+@nox.session(name="github-matrix", python=False)
+def github_matrix(session: nox.Session) -> None:
+    """Print the workflows' job lists."""
+    print(github.step_outputs(MATRIX), end="")
+
+
+@nox.session(name="github-verdict", python=False)
+def github_verdict(session: nox.Session) -> None:
+    """Fail unless the jobs in $NEEDS passed."""
+    try:
+        github.require_success(json.loads(os.environ.get("NEEDS", "{}")))
+    except ToolError as error:
+        session.error(str(error))

@@ -1,0 +1,259 @@
+"""Uploads, each to its own pypiserver on loopback."""
+
+import base64
+import json
+import subprocess
+import sys
+import threading
+from datetime import datetime, timedelta, timezone
+
+import pytest
+
+from tests.tools.repos import CORE, FIRST_DATE, FIRST_VERSION, SECOND_DATE, SECOND_VERSION, environment, run
+from tests.tools.servers import PASSWORD, USER
+
+LOGIN = {"TWINE_USERNAME": USER, "TWINE_PASSWORD": PASSWORD}
+FILES = [f"sample_{n}-{FIRST_VERSION}{end}" for n in ("one", "two") for end in ("-py3-none-any.whl", ".tar.gz")]
+TAGS = [f"sample-one-v{FIRST_VERSION}", f"sample-two-v{FIRST_VERSION}"]
+
+
+def upload(repo, index, *options, check=True, **variables):
+    done = repo.release("--upload", "--repository-url", index.url, *options, check=check, **LOGIN | variables)
+    for secret in (PASSWORD, base64.b64encode(f"{USER}:{PASSWORD}".encode()).decode(), "Traceback"):
+        assert secret not in done.stdout
+    return done
+
+
+def refusal(repo, index, *options, **variables):
+    tags = repo.tags
+    done = upload(repo, index, *options, check=False, **variables)
+    assert done.returncode == 1
+    assert (index.attempts, repo.tags) == ([], tags)
+    return done.stdout
+
+
+def assert_published(repo, index):
+    assert index.files == {name: repo.dist[name] for name in FILES}
+    assert repo.tags == TAGS
+
+
+def test_two_releases_in_a_row(repo, index):
+    upload(repo, index)
+    assert_published(repo, index)
+    assert repo.git("tag", "--list", TAGS[0], "--format=%(contents:body)") == "- The first greeting."
+
+    changelog = (repo.path / "CHANGELOG.md").read_text()
+    repo.write(
+        "CHANGELOG.md", changelog.replace("## ", "## 2024-08-01\n\n### sample-two\n\n- #1 is `$(text)`.\n\n## ", 1)
+    )
+    repo.write("packages/sample-two/src/sample_two/_core.py", CORE + "# changed\n")
+    repo.commit(SECOND_DATE)
+    upload(repo, index)
+    assert index.attempts == FILES + [name.replace(FIRST_VERSION, SECOND_VERSION) for name in FILES[2:]]
+    tag = f"sample-two-v{SECOND_VERSION}"
+    assert repo.tags == [*TAGS, tag]
+    assert repo.git("tag", "--list", tag, "--format=%(contents:body)") == "- #1 is `$(text)`."
+
+
+def test_a_killed_release_resumes(repo, index):
+    reached, killed = threading.Event(), threading.Event()
+
+    def hold_the_last_file(name, store):
+        if name == FILES[3]:
+            reached.set()
+            killed.wait(120)
+            return "503 Service Unavailable"
+
+    index.on_upload = hold_the_last_file
+    command = [sys.executable, "-m", "tools.release", "--upload", "--repository-url", index.url]
+    with subprocess.Popen(command, cwd=repo.path, env=environment(**LOGIN)) as process:
+        try:
+            assert reached.wait(300)
+        finally:
+            process.kill()
+    killed.set()
+    assert (sorted(index.files), repo.tags) == (FILES[:3], TAGS[:1])
+
+    index.on_upload, index.attempts = lambda *_: None, []
+    upload(repo, index)
+    assert index.attempts == FILES[3:]
+    assert_published(repo, index)
+
+
+@pytest.mark.parametrize("hash_algo", ["sha256", "md5", None])
+def test_a_server_error_resumes_whatever_hash_the_index_lists(built, start_index, hash_algo):
+    index = start_index(hash_algo=hash_algo)
+    index.on_upload = lambda name, store: "500 Broken" if name == FILES[1] else None
+    done = upload(built, index, "--prebuilt", check=False)
+    assert done.returncode == 1 and "HTTP 500" in done.stdout and "Run the same command again" in done.stdout
+    assert (list(index.files), built.tags) == (FILES[:1], [])
+
+    index.on_upload, index.attempts = lambda *_: None, []
+    upload(built, index, "--prebuilt")
+    upload(built, index, "--prebuilt")
+    assert index.attempts == FILES[1:]
+    assert_published(built, index)
+
+
+def test_a_file_stored_in_spite_of_an_error_counts(built, index):
+    def store_then_fail(name, store):
+        store()
+        return "502 Bad Gateway"
+
+    index.on_upload = store_then_fail
+    upload(built, index, "--prebuilt")
+    assert_published(built, index)
+
+
+def test_an_index_that_serves_other_bytes_gets_no_tag(built, index):
+    def corrupt(name, store):
+        (index.packages / name).write_bytes(b"truncated")
+        return "200 OK"
+
+    index.on_upload = corrupt
+    done = upload(built, index, "--prebuilt", check=False)
+    assert done.returncode == 1 and f"The index serves {FILES[0]} with sha256" in done.stdout
+    assert (index.attempts, built.tags) == (FILES[:2], [])
+
+
+def test_an_index_that_loses_files_gets_no_tag(built, index):
+    index.on_upload = lambda name, store: "200 OK"
+    done = upload(built, index, "--prebuilt", "--confirm-timeout=0.1", check=False)
+    assert done.returncode == 1 and f"does not list {FILES[0]}" in done.stdout
+    assert built.tags == []
+
+
+def test_a_release_to_a_test_index_does_not_block_the_real_one(built, start_index):
+    first, second = start_index(), start_index()
+    upload(built, first, "--prebuilt")
+    upload(built, second)
+    assert_published(built, second)
+
+
+def test_a_fallback_to_another_index_is_not_followed(built, start_index):
+    public = start_index()
+    private = start_index(disable_fallback=False, fallback_url=f"{public.url}simple/")
+    upload(built, private, "--prebuilt")
+    assert_published(built, private)
+    assert public.requests == []
+
+
+def test_a_named_repository_comes_from_pypirc_and_beats_the_environment(built, start_index, tmp_path):
+    index, other = start_index(), start_index()
+    section = f"[ours]\nrepository = {index.url}\nusername = {USER}\npassword = {PASSWORD}\n"
+    (tmp_path / ".pypirc").write_text(f"[distutils]\nindex-servers = ours\n{section}")
+    home = {"HOME": str(tmp_path), "USERPROFILE": str(tmp_path)}
+    done = built.release("--prebuilt", "--upload", "--repository", "ours", TWINE_REPOSITORY_URL=other.url, **home)
+    assert_published(built, index)
+    assert other.requests == [] and PASSWORD not in done.stdout
+
+
+def test_tags_are_pushed_only_for_what_the_index_serves(built, index, tmp_path):
+    origin = built.clone(tmp_path / "origin", "--bare")
+    built.git("remote", "add", "origin", origin.path)
+    publisher, retry = built.copy(tmp_path / "publisher"), built.copy(tmp_path / "retry")
+    push = ["--prebuilt", "--push-tags", "--confirm-timeout=0", "--repository-url", index.url]
+    assert built.release(*push, check=False, **LOGIN).returncode == 1
+    assert (index.attempts, origin.tags) == ([], [])
+
+    upload(publisher, index, "--prebuilt")
+    built.release(*push, **LOGIN)
+    retry.release(*push, **LOGIN, GIT_COMMITTER_DATE=SECOND_DATE)
+    assert origin.tags == TAGS
+
+
+def test_a_dry_run_shows_what_a_named_index_lacks(built, index):
+    (index.packages / FILES[0]).write_bytes(built.dist[FILES[0]])
+    output = built.release("--prebuilt", "--repository-url", index.url, **LOGIN).stdout
+    assert f"present {FILES[0]}" in output and f"upload  {FILES[1]}" in output
+    assert "warning: Reading" in built.release("--prebuilt", "--repository-url", index.url).stdout
+    assert (index.attempts, built.tags) == ([], [])
+
+
+@pytest.mark.parametrize("protected", [["update"], ["update", "download", "list"]])
+def test_a_wrong_password(built, start_index, protected):
+    index = start_index(authenticate=protected)
+    done = upload(built, index, "--prebuilt", check=False, TWINE_PASSWORD="wrong-horse-8")
+    assert done.returncode == 1 and "The index refused the credentials" in done.stdout
+    assert "wrong-horse-8" not in done.stdout
+    assert (index.files, built.tags) == ({}, [])
+
+
+def test_no_credentials_is_an_error_not_a_prompt(built, index):
+    done = built.release("--prebuilt", "--upload", "--repository-url", index.url, check=False)
+    assert done.returncode == 1 and "Set TWINE_USERNAME and TWINE_PASSWORD" in done.stdout
+
+
+def test_a_server_that_is_down(built, index):
+    index.close()
+    assert "Check the address and that the server is up" in refusal(built, index, "--prebuilt")
+
+
+def test_an_index_address_that_lists_nothing_is_not_taken_for_a_new_project(built, index):
+    index.url += "elsewhere/entirely/"
+    assert "--index-url" in refusal(built, index, "--prebuilt")
+
+
+def test_a_dirty_tree_is_refused(repo, index):
+    repo.write("LICENSE", "edited")
+    repo.write("staged.txt", "")
+    repo.git("add", "staged.txt")
+    repo.write("new/untracked é.txt", "")
+    output = refusal(repo, index)
+    assert all(text in output for text in ("LICENSE", "staged.txt", "new/untracked é.txt", "Commit, stash or remove"))
+
+
+def test_a_commit_from_the_future_is_refused(repo, index):
+    repo.commit((datetime.now(timezone.utc) + timedelta(hours=1)).isoformat(timespec="seconds"))
+    assert "dated in the future" in refusal(repo, index)
+
+
+def test_a_version_below_the_newest_published_is_refused_for_any_package(built, index):
+    (index.packages / "sample_one-1.20240715.90000.tar.gz").write_bytes(b"older, though later as text")
+    (index.packages / "sample_two-1.20240716.0.tar.gz").write_bytes(b"newer")
+    output = refusal(built, index, "--prebuilt")
+    assert f"sample-two {FIRST_VERSION} is below the newest published, 1.20240716.0. Make a new commit" in output
+    assert output.count("below the newest") == 1
+
+
+def test_a_version_below_the_newest_tag_is_refused(repo, index):
+    repo.git("tag", f"sample-two-v{SECOND_VERSION}")
+    assert f"below the newest published, sample-two-v{SECOND_VERSION}" in refusal(repo, index)
+
+
+@pytest.mark.parametrize("name", [FILES[3], f"sample_two-{FIRST_VERSION}-py2-none-any.whl"])
+@pytest.mark.parametrize("hash_algo", ["sha256", None])
+def test_a_file_published_with_other_contents_is_refused(built, start_index, name, hash_algo):
+    index = start_index(hash_algo=hash_algo)
+    (index.packages / name).write_bytes(b"other")
+    assert f"{name} is already published with other contents" in refusal(built, index, "--prebuilt")
+
+
+def test_a_version_taken_by_a_commit_of_the_same_second_is_refused(repo, index):
+    repo.git("tag", TAGS[0])
+    repo.commit(FIRST_DATE)
+    assert "made in the same second as HEAD" in refusal(repo, index)
+
+
+def test_a_fault_in_the_last_package_keeps_the_first_from_being_uploaded(repo, index):
+    repo.write("packages/sample-two/src/sample_two/_core.py", CORE.replace("Hello", "Bye"))
+    repo.commit(SECOND_DATE)
+    assert "The example in packages/sample-two/README.md failed" in refusal(repo, index)
+
+
+def test_prebuilt_files_must_be_untouched_and_of_this_commit(built, index):
+    manifest = json.loads(built.dist["manifest.json"])
+    (built.path / "dist" / FILES[3]).write_bytes(b"other")
+    assert f"{FILES[3]} is missing or has changed" in refusal(built, index, "--prebuilt")
+    built.commit(SECOND_DATE)
+    assert f"was built from commit {manifest['commit']}" in refusal(built, index, "--prebuilt")
+    built.write("dist/manifest.json", json.dumps(manifest | {"format_version": 2}))
+    assert "has format 2" in refusal(built, index, "--prebuilt")
+    built.write("dist/manifest.json", "[")
+    assert "cannot be read" in refusal(built, index, "--prebuilt")
+
+
+def test_nox_install_only_uploads_nothing(built, index):
+    command = ["-m", "nox", "--install-only", "-s", "release", "--", "--upload", "--repository-url", index.url]
+    run(sys.executable, *command, cwd=built.path, **LOGIN)
+    assert index.requests == []

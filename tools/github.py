@@ -1,0 +1,61 @@
+"""What the workflows need to know: their jobs, and whether a run passed."""
+
+import json
+from collections.abc import Mapping
+from typing import TypedDict
+
+from tools.errors import ToolError
+from tools.matrix import Matrix, session_name
+
+LINUX = "ubuntu-latest"
+OTHER_RUNNERS = ("macos-latest", "windows-latest")
+# Skipped on purpose where there is no CUDA runner, and for a fork's pull request.
+OPTIONAL_JOBS = ("cuda",)
+
+
+class Job(TypedDict):
+    session: str
+    python: str
+    runner: str
+    slug: str
+    """Unique within a list of jobs, and safe in a file name."""
+
+
+def job_lists(matrix: Matrix) -> dict[str, list[Job]]:
+    """The `include` list of each matrix job in the workflows."""
+
+    def job(python: str, torch: str, runner: str = LINUX) -> Job:
+        session = "nightly" if torch == "nightly" else session_name(python, torch)
+        return Job(session=session, python=python, runner=runner, slug=f"{runner}-{python}-{torch}")
+
+    python = matrix.ci_python
+    minors = [minor.version for minor in matrix.minors_for(python)]
+    pairs = [job(each, minor.version) for minor in matrix.ci_minors for each in minor.pythons]
+    # A minor without wheels for the usual Python gets its own oldest one.
+    daily = [
+        job(python if each.version in minors else each.pythons[0], each.version) for each in matrix.minors.values()
+    ]
+    return {
+        "cpu": [*pairs, *(job(python, minors[-1], runner) for runner in OTHER_RUNNERS)],
+        "cuda": [job(python, torch, "cuda") for torch in (minors[0], minors[-1])],
+        "upstream": [*daily, job(matrix.minors[list(matrix.minors)[-1]].pythons[0], "nightly")],
+        "release": [job(python, torch) for torch in (minors[0], minors[-1])],
+    }
+
+
+def step_outputs(matrix: Matrix) -> str:
+    """The job lists, in the format of the file that GITHUB_OUTPUT names."""
+    return "".join(f"{name}={json.dumps(jobs)}\n" for name, jobs in job_lists(matrix).items())
+
+
+def require_success(needs: Mapping[str, Mapping[str, object]]) -> None:
+    """Check a job's `needs` context. GitHub counts a skipped required check as passed, so this does not."""
+    if not needs:
+        raise ToolError("There are no job results. Pass `toJSON(needs)` in the NEEDS variable.")
+    bad = [
+        f"{name} ({job['result']})"
+        for name, job in needs.items()
+        if job["result"] != "success" and not (job["result"] == "skipped" and name in OPTIONAL_JOBS)
+    ]
+    if bad:
+        raise ToolError(f"These jobs did not pass: {', '.join(bad)}")

@@ -1,0 +1,1 @@
+"""`nox -s release`: build the committed tree, check it, and publish the right bytes or nothing."""

@@ -1,0 +1,112 @@
+"""What a release reads from and writes to the git repository."""
+
+import shutil
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from packaging.version import InvalidVersion, Version
+
+from tools.commands import git
+from tools.errors import ToolError
+from tools.versioning import Stamp
+
+
+@dataclass(frozen=True)
+class Commit:
+    hash: str
+    time: int
+
+    @property
+    def stamp(self) -> Stamp:
+        return Stamp.of(self.time, self.hash)
+
+
+@dataclass(frozen=True)
+class Tag:
+    name: str
+    version: Version
+    commit: str
+
+
+def tag_name(package: str, version: str) -> str:
+    return f"{package}-v{version}"
+
+
+class History:
+    def __init__(self, root: Path) -> None:
+        if not (root / ".git").exists():
+            raise ToolError(f"{root} is not a git clone. A release needs the history and its tags: use `git clone`.")
+        self.root = root
+        commit, time = git(root, "log", "-1", "--no-show-signature", "--format=%H %ct").split()
+        self.head = Commit(commit, int(time))
+
+    def uncommitted(self) -> list[str]:
+        """Changed, staged and untracked files, as lines of `git status --short`."""
+        return git(
+            self.root, "-c", "core.quotePath=false", "status", "--porcelain", "--untracked-files=all"
+        ).splitlines()
+
+    def export(self, commit: str, folder: Path) -> Path:
+        """Unpack a commit into `folder`, with the same bytes whatever this clone's settings are."""
+        settings = ["-c", "core.autocrlf=false", "-c", "core.eol=lf", "-c", "core.attributesFile="]
+        with tempfile.TemporaryDirectory() as scratch:
+            # A zip, since unpacking one gives no file a mode or time of its own.
+            archive = Path(scratch, "tree.zip")
+            git(self.root, *settings, "archive", "--format=zip", "--output", archive, commit)
+            shutil.unpack_archive(archive, folder)
+        return folder
+
+    def tags(self, package: str) -> list[Tag]:
+        """The package's release tags, oldest version first."""
+        prefix = tag_name(package, "")
+        listing = git(
+            self.root, "tag", "--list", f"{prefix}*", "--format=%(refname:strip=2) %(*objectname) %(objectname)"
+        )
+        found = []
+        for line in listing.splitlines():
+            name, commit, *_ = line.split()
+            try:
+                found.append(Tag(name, Version(name.removeprefix(prefix)), commit))
+            except InvalidVersion:
+                continue  # another package whose name starts with this prefix, such as "scope-viewer"
+        return sorted(found, key=lambda tag: tag.version)
+
+    def changed_since(self, tag: Tag, package: str) -> bool:
+        return bool(
+            git(self.root, "diff-tree", "-r", "--name-only", tag.commit, self.head.hash, "--", f"packages/{package}/")
+        )
+
+    def package_names(self) -> set[str]:
+        """The packages of HEAD and of its past, whose changelog items stay when they are removed."""
+        log = ("log", "--no-show-signature", "--format=", "--name-only", "--no-renames", self.head.hash)
+        return {path.split("/")[1] for path in git(self.root, *log, "--", ":(glob)packages/*/pyproject.toml").split()}
+
+    def read(self, commit: str, path: str) -> str:
+        """A committed file's text, or "" if that commit lacks it."""
+        exists = git(self.root, "ls-tree", commit, "--", path)
+        return git(self.root, "cat-file", "blob", f"{commit}:{path}") if exists else ""
+
+    def tag(self, name: str, notes: str) -> None:
+        """Put an annotated tag on HEAD unless it is there already."""
+        if git(self.root, "tag", "--list", name, "--points-at", self.head.hash):
+            return
+        command = ("tag", "--annotate", "--cleanup=whitespace", "--file=-", name, self.head.hash)
+        git(self.root, *command, stdin=f"{name}\n\n{notes}", env=self._tagger())
+
+    def push(self, tag: str) -> None:
+        """Push a tag, unless origin has one of that name on HEAD from an earlier attempt."""
+        ref = f"refs/tags/{tag}"
+        if self.head.hash not in git(self.root, "ls-remote", "origin", ref, f"{ref}^{{}}"):
+            git(self.root, "push", "origin", ref)
+
+    def _tagger(self) -> dict[str, str]:
+        try:
+            git(self.root, "var", "GIT_COMMITTER_IDENT")
+        except ToolError:
+            # A fresh CI machine has no identity, and by now the upload has happened.
+            name, email = git(self.root, "log", "-1", "--no-show-signature", "--format=%cn%n%ce", self.head.hash).split(
+                "\n"
+            )
+            return {"GIT_COMMITTER_NAME": name, "GIT_COMMITTER_EMAIL": email}
+        return {}

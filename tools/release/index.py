@@ -1,0 +1,184 @@
+"""A package index: reading what it has, and uploading to it through twine."""
+
+import argparse
+import base64
+import functools
+import hashlib
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import urljoin, urlsplit
+
+import pypi_simple
+import requests
+from packaging.version import InvalidVersion, Version
+from twine import repository as twine_repository
+from twine.exceptions import NonInteractive, TwineException
+from twine.package import PackageFile
+from twine.settings import Settings
+
+from tools.errors import ToolError
+from tools.release.console import keep_secret, quote_foreign
+
+_TIMEOUT = 120
+_CREDENTIALS = "Set TWINE_USERNAME and TWINE_PASSWORD, or use ~/.pypirc or keyring."
+
+
+@dataclass(frozen=True)
+class PublishedFile:
+    url: str
+    version: Version | None
+    sha256: str | None
+    """As the index lists it. Some list no hash, or another kind."""
+
+
+def simple_url(upload_url: str) -> str:
+    """Where an index with this upload address usually lists its projects."""
+    if upload_url.startswith(twine_repository.WAREHOUSE):
+        return f"{twine_repository.WAREHOUSE_WEB}simple/"
+    return upload_url.rstrip("/").removesuffix("/legacy").removesuffix("/simple") + "/simple/"
+
+
+class Index:
+    def __init__(self, name: str | None, url: str | None, index_url: str | None, *, may_prompt: bool) -> None:
+        self._settings = _twine_settings(name, url, may_prompt=may_prompt and sys.stdin.isatty())
+        self.upload_url = str(self._settings.repository_config["repository"])
+        self._guessed = index_url is None
+        self.index_url = index_url.rstrip("/") + "/" if index_url else simple_url(self.upload_url)
+
+    def log_in(self) -> None:
+        """Find the credentials now, so that their absence shows before anything is uploaded."""
+        self._uploader  # noqa: B018
+
+    def files(self, project: str) -> dict[str, PublishedFile]:
+        """The project's files by name. Empty only if this index really does not have the project."""
+        page = self._page(f"{self.index_url}{project}/")
+        if page is None:
+            if self._guessed and self._page(self.index_url) is None:
+                raise ToolError(f"{self.index_url} lists no projects. Pass the address that pip uses as --index-url.")
+            return {}
+        try:
+            listed = pypi_simple.ProjectPage.from_response(page, project).packages
+        except (ValueError, pypi_simple.UnsupportedRepoVersionError) as error:
+            raise ToolError(
+                f"{page.url} is not a project page ({quote_foreign(str(error))}). Pass --index-url."
+            ) from None
+        return {
+            each.filename: PublishedFile(each.url, _version(each.version), each.digests.get("sha256"))
+            for each in listed
+        }
+
+    def served_sha256(self, file: PublishedFile) -> str:
+        """The hash of the bytes that a download really gives."""
+        response = self._get(file.url, follow_redirects=True)
+        _require_ok(response, f"Downloading {file.url}")
+        return hashlib.sha256(response.content).hexdigest()
+
+    def upload(self, file: Path) -> None:
+        try:
+            response = self._uploader.upload(PackageFile.from_filename(str(file), comment=None))
+        except (OSError, TwineException) as error:
+            raise ToolError(f"Uploading {file.name} failed: {quote_foreign(str(error))}") from None
+        _require_ok(response, f"Uploading {file.name}")
+
+    @functools.cached_property
+    def _uploader(self) -> twine_repository.Repository:
+        try:
+            uploader = self._settings.create_repository()
+        except (OSError, TwineException) as error:
+            raise ToolError(
+                f"No credentials for {self.upload_url}: {quote_foreign(str(error))} {_CREDENTIALS}"
+            ) from None
+        _hide(self._settings.username, self._settings.password)
+        # twine sets no timeout, and an unattended release must end.
+        uploader.session.post = functools.partial(uploader.session.post, timeout=_TIMEOUT)  # type: ignore[method-assign]
+        return uploader
+
+    @functools.cached_property
+    def _reader_credentials(self) -> tuple[str, str] | None:
+        """Private indexes get credentials unasked, since some answer a stranger with 404."""
+        if self._settings.auth.is_pypi():
+            return None
+        try:
+            username, password = self._settings.username, self._settings.password
+        except NonInteractive:
+            return None
+        _hide(username, password)
+        return (username or "", password or "") if username or password else None
+
+    def _get(self, url: str, *, follow_redirects: bool) -> requests.Response:
+        ours = urlsplit(url)[:2] == urlsplit(self.upload_url)[:2]
+        try:
+            return requests.get(
+                url,
+                headers={"Accept": f"{pypi_simple.ACCEPT_JSON_PREFERRED}, */*;q=0.001", "Cache-Control": "no-cache"},
+                auth=self._reader_credentials if ours else None,
+                verify=self._settings.cacert or True,
+                cert=self._settings.client_cert,
+                allow_redirects=follow_redirects,
+                timeout=_TIMEOUT,
+            )
+        except OSError as error:
+            raise ToolError(
+                f"Cannot reach {url}: {quote_foreign(str(error))}\nCheck the address and that the server is up."
+            ) from None
+
+    def _page(self, url: str) -> requests.Response | None:
+        for _ in range(10):
+            response = self._get(url, follow_redirects=False)
+            if not response.is_redirect:
+                break
+            url = urljoin(url, response.headers["location"])
+            if urlsplit(url).netloc != urlsplit(response.url).netloc:
+                # pypiserver and others pass unknown projects on to a public index, whose files are not theirs.
+                return None
+        if response.status_code == 404:
+            return None
+        _require_ok(response, f"Reading {url}")
+        return response
+
+
+def _twine_settings(name: str | None, url: str | None, *, may_prompt: bool) -> Settings:
+    parser = argparse.ArgumentParser()
+    Settings.register_argparse_arguments(parser)
+    options = parser.parse_args(["--disable-progress-bar"])
+    if name or url:
+        # twine would let TWINE_REPOSITORY_URL beat a --repository given on the command line.
+        options.repository, options.repository_url = name or options.repository, url
+    options.non_interactive = options.non_interactive or not may_prompt
+    try:
+        settings = Settings.from_argparse(options)
+        settings.check_repository_url()
+    except KeyError:
+        raise ToolError(
+            f"The section {options.repository!r} of ~/.pypirc has no `repository` address. Add it."
+        ) from None
+    except (TwineException, ValueError) as error:
+        raise ToolError(quote_foreign(str(error))) from None
+    return settings
+
+
+def _hide(username: str | None, password: str | None) -> None:
+    keep_secret(password)
+    keep_secret(base64.b64encode(f"{username}:{password}".encode()).decode())
+
+
+def _version(text: str | None) -> Version | None:
+    try:
+        return Version(text or "")
+    except InvalidVersion:
+        return None
+
+
+def _require_ok(response: requests.Response, action: str) -> None:
+    if 200 <= response.status_code < 300:
+        return
+    if response.status_code in (401, 403):
+        remedy = f"The index refused the credentials. {_CREDENTIALS}"
+    elif response.is_redirect:
+        remedy = f"It points to {quote_foreign(response.headers['location'])}. If that is right, use that address."
+    else:
+        remedy = f"The index said: {quote_foreign(response.text)}"
+    raise ToolError(
+        f"{action} failed with HTTP {response.status_code} {quote_foreign(response.reason or '')}. {remedy}"
+    )

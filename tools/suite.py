@@ -1,0 +1,57 @@
+"""What a run of the test suite installs and how it calls pytest. Shared by the matrix and the compatibility sweep."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from packaging.requirements import Requirement
+
+from tools.errors import ToolError
+from tools.workspace import ROOT, Package
+
+TORCH_FREE_TESTS = ("tests/tools", "tests/torch_test_utils/compat")
+"""These do not depend on the torch version, so they run once, in `nox -s packaging`."""
+
+# One thread per xdist worker. Bytecode must be written, or each subprocess test compiles torch again.
+VARIABLES = {"OMP_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": ""}
+PYTEST = ("-m", "pytest", "--numprocesses=logical", "--maxprocesses=8", "--dist=loadfile")
+
+
+def requirements(name: str) -> list[str]:
+    return ["-r", str(ROOT / "tools" / "requirements" / f"{name}.txt")]
+
+
+def package_arguments(packages: Sequence[Package], wheels: Path | None = None) -> list[str]:
+    """uv arguments that install each package afresh: from its wheel in `wheels` if it has one, else newly built."""
+    if wheels is not None and not any(wheels.glob("*.whl")):
+        raise ToolError(f"{wheels} holds no wheels. Run `nox -s release` first.")
+    arguments = []
+    for package in packages:
+        built = sorted(wheels.glob(f"{package.file_prefix}-*.whl")) if wheels else []
+        # A dirty tree keeps its version while its code changes.
+        arguments += [f"--reinstall-package={package.name}", *map(str, built or [package.path])]
+    return arguments
+
+
+def dependencies_but_torch(packages: Sequence[Package]) -> list[str]:
+    skipped = {"torch", *(package.name for package in packages)}
+    return [line for package in packages for line in package.dependencies if Requirement(line).name not in skipped]
+
+
+def pytest_arguments(extra: Sequence[str]) -> list[str]:
+    return [*PYTEST, *(f"--ignore={folder}" for folder in TORCH_FREE_TESTS), *extra]
+
+
+def check_torch(minor: str) -> None:
+    """Exit unless the torch that this interpreter imports is of the given minor version."""
+    import torch
+
+    if torch.__version__.split(".")[:2] != minor.split("."):
+        sys.exit(
+            f"error: asked for torch {minor}, but {torch.__file__} is {torch.__version__}. "
+            "Unset PYTHONPATH and any uv override, and run again without reusing the environment."
+        )
+
+
+if __name__ == "__main__":
+    check_torch(sys.argv[1])

@@ -1,0 +1,51 @@
+"""The packages of this repository: whatever lies in packages/."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from packaging.utils import canonicalize_name
+
+from tools.errors import ToolError
+from tools.tomlfile import read_toml
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+@dataclass(frozen=True)
+class Package:
+    name: str
+    path: Path
+    import_name: str
+    dependencies: tuple[str, ...]
+
+    @property
+    def source(self) -> Path:
+        return self.path / "src" / self.import_name
+
+    @property
+    def file_prefix(self) -> str:
+        """The name as wheel and sdist file names spell it."""
+        return self.name.replace("-", "_")
+
+
+def find_packages(root: Path = ROOT) -> list[Package]:
+    # A folder with neither file is what git leaves of a removed package: its ignored build products.
+    folders = {file.parent for name in ("pyproject.toml", "setup.py") for file in root.glob(f"packages/*/{name}")}
+    return [read_package(folder) for folder in sorted(folders)]
+
+
+def read_package(folder: Path) -> Package:
+    where = f"packages/{folder.name}"
+    for required in ("pyproject.toml", "setup.py", "README.md"):
+        if not (folder / required).is_file():
+            raise ToolError(f"{where} has no {required}. Copy one from another package.")
+    project = read_toml(folder / "pyproject.toml").get("project", {})
+    if not (project.get("name") == folder.name == canonicalize_name(folder.name)):
+        raise ToolError(
+            f"{where} is named {project.get('name')!r} in its pyproject.toml. "
+            "Give folder and project the same name, in lower case with hyphens."
+        )
+    import_names = [init.parent.name for init in folder.glob("src/*/__init__.py")]
+    if len(import_names) != 1:
+        raise ToolError(f"{where} needs exactly one src/NAME/__init__.py, and has {len(import_names)}.")
+    return Package(folder.name, folder, import_names[0], tuple(project.get("dependencies", ())))
