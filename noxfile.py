@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -29,7 +30,8 @@ except ToolError as error:
 
 def install(session: nox.Session, *arguments: str) -> None:
     """Install with uv, which shares torch's gigabytes between environments. It lives in the session's own."""
-    session.install(*suite.requirements("uv"))
+    if shutil.which("uv", path=session.bin) is None:
+        session.install(*suite.requirements("uv"))
     session.run_install(
         "python", "-m", "uv", "pip", "install", "--python", session.virtualenv.location, *arguments, silent=True
     )

@@ -19,8 +19,9 @@ TAGS = [f"sample-one-v{FIRST_VERSION}", f"sample-two-v{FIRST_VERSION}"]
 
 def upload(repo, index, *options, check=True, **variables):
     done = repo.release("--upload", "--repository-url", index.url, *options, check=check, **LOGIN | variables)
-    for secret in (PASSWORD, base64.b64encode(f"{USER}:{PASSWORD}".encode()).decode(), "Traceback"):
+    for secret in (PASSWORD, base64.b64encode(f"{USER}:{PASSWORD}".encode()).decode()):
         assert secret not in done.stdout
+    assert "__main__.py" not in done.stdout, "the release ended in a traceback"
     return done
 
 
