@@ -97,7 +97,8 @@ def lint(session: nox.Session) -> None:
     session.run("python", "-m", "tools.actionlint")
     session.run("zizmor", "--offline", "--quiet", ".github")
     ignored = [f"--ignore={folder}" for folder in suite.TORCH_FREE_TESTS]
-    session.run("torch-compat", "gates", "--supported", MATRIX.specifier, "--", *ignored, env=suite.VARIABLES)
+    gates = ["gates", "--supported", MATRIX.specifier, "--source", "packages", "--", *ignored]
+    session.run("torch-compat", *gates, env=suite.VARIABLES)
 
 
 @nox.session

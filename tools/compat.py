@@ -77,7 +77,7 @@ def write_page(minors: Sequence[TorchMinor], folder: Path, page: Path) -> None:
     files = [_results(folder, minor) for minor in minors if _results(folder, minor).is_file()]
     if not files:
         raise ToolError(f"No run got as far as the tests, so {page.name} is left as it was. See the errors above.")
-    command = [Path(sys.executable).with_name("torch-compat"), "report", *files]
+    command = [sys.executable, "-m", "torch_test_utils.compat", "report", *files]
     run([*command, "--markdown", folder / "report.md", "--html", folder / "report.html"], failure="The report failed.")
     text = _PREAMBLE + (folder / "report.md").read_text(encoding="utf-8")
     if missing := [minor.version for minor in minors if not _results(folder, minor).is_file()]:

@@ -45,7 +45,7 @@ def environment(**extra):
         "GIT_CONFIG_NOSYSTEM": "1",
         "PYTHON_KEYRING_BACKEND": "keyring.backends.null.Keyring",
     }
-    return kept | isolated | extra
+    return {name: value for name, value in (kept | isolated | extra).items() if value is not None}
 
 
 def run(*command, cwd=None, check=True, umask=-1, **variables):
