@@ -8,7 +8,7 @@ from ._chain import Chain, Entry, is_async, name_of
 from ._handle import RemovableHandle, handle_for
 from ._lookup import hookable_method
 from ._stand_in import real_class
-from ._table import chains_of, edit_chain, lock, needs_descriptor, set_chains
+from ._table import chains_of, edit_chain, lock, needs_outermost, set_chains
 
 _T = TypeVar("_T")
 _Callable = TypeVar("_Callable", bound=Callable[..., Any])
@@ -129,7 +129,7 @@ def add_hook(obj: object, attr: str, entry: Entry, prepend: bool = False) -> Rem
 
     def add(chain: Chain) -> Chain:
         entries = (entry, *chain.entries) if prepend else (*chain.entries, entry)
-        return Chain(entries, chain.outermost or needs_descriptor(obj, real_class(type(obj)), attr))
+        return Chain(entries, chain.outermost or needs_outermost(obj, real_class(type(obj)), attr))
 
     try:
         edit_chain(obj, attr, add)

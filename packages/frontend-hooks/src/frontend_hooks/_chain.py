@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -67,16 +67,16 @@ def run(chain: Chain, obj: object, method: Callable[..., Any], bind: Args, args:
 
 
 async def run_async(
-    chain: Chain, obj: object, method: Callable[..., Awaitable[Any]], args: Args, kwargs: Kwargs
+    chain: Chain, obj: object, method: Callable[..., Any], bind: Args, args: Args, kwargs: Kwargs
 ) -> Any:
-    """Await ``method(*args, **kwargs)`` between the hooks, by the rules of `run`."""
+    """Await ``method(*bind, *args, **kwargs)`` between the hooks, by the rules of `run`."""
     result, started = None, 0
     try:
         for hook in chain.pre:
             changed = await _finish(hook, obj, args, kwargs)
             if changed is not None:
                 args, kwargs = _checked(hook, changed)
-        result = method(*args, **kwargs)
+        result = method(*bind, *args, **kwargs)
         if inspect.isawaitable(result):  # a patch may have put a plain function in the method's place
             pending, result = result, None
             result = await pending

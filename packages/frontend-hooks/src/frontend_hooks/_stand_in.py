@@ -15,6 +15,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from . import _torch
 from ._lookup import MISSING, class_attribute
 
 # What a class does not inherit from its base.
@@ -25,11 +26,18 @@ class StandIn(type):
     """The metaclass of stand-ins; it is combined with the metaclass of the real class."""
 
     __hooks__: Any
-    """The object's table of hooks. It hears of patches to the class through ``class_patched(name)``."""
+    """The object's table of hooks. Only its ``class_patched`` and ``wrappers`` are used here."""
     __displaced__: list[tuple[object, object]]
 
     def __new__(mcs, name: str, bases: tuple[type, ...], namespace: dict[str, Any], /, **kwargs: Any) -> Any:
+        if _torch.is_tracing_proxy(bases):  # it is to behave as the hooked object does
+            namespace = next(base for base in bases if isinstance(base, StandIn)).__hooks__.wrappers() | namespace
         return types.new_class(name, tuple(map(real_class, bases)), kwargs, lambda body: body.update(namespace))
+
+    @property
+    def __bases__(cls) -> tuple[type, ...]:  # type: ignore[override]
+        # ``obj.__class__ = obj.__class__.__bases__[0]`` is how torch's parametrize, for one, removes its own subclass.
+        return real_class(cls).__bases__  # type: ignore[no-any-return]
 
     def __call__(cls, /, *args: Any, **kwargs: Any) -> Any:
         return real_class(cls)(*args, **kwargs)
@@ -96,7 +104,7 @@ def make_stand_in(base: type, attributes: dict[str, object]) -> StandIn:
     _native(meta, "__init__")(cls, base.__name__, (base,), namespace)
     remove_attribute(cls, "__slots__")  # methods that walk self.__slots__ must find the real ones
     if silence:
-        set_attribute(cls, "__bases__", (base,))  # works out the MRO again, this time without _Silencer
+        vars(type)["__bases__"].__set__(cls, (base,))  # works out the MRO again, now without _Silencer
     return cls
 
 

@@ -7,26 +7,33 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from . import _copying
-from ._chain import NO_HOOKS, Chain
-from ._lookup import MISSING, class_attribute, is_overridden, is_plain_method
+from . import _copying, _torch
+from ._chain import NO_HOOKS, Chain, is_async
+from ._lookup import MISSING, class_attribute, is_overridden, is_plain_method, own_attributes
 from ._stand_in import StandIn, make_stand_in, real_class, remove_attribute, set_attribute, set_class
-from ._wrappers import Site, drop_leftover
+from ._wrappers import Site, Style, is_wrapped_in_dict, unwrap_in_dict, wrap_in_dict
 
 # Held to change hooks, never to run them. Re-entrant, since a finalizer may remove a hook at any moment.
 lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
+_WATCHED = ("__setattr__", "__delattr__")
+
 
 class Table:
     """The hooked methods of one object."""
 
     def __init__(self, obj: object, base: type) -> None:
+        self.base = base
         self.sites: dict[str, Site] = {}
         self._owner_id = id(obj)
+        self._watching = False
+        self._is_module = _torch.is_module(base)
         attributes = {"__hooks__": self, **_copying.protocol_for(base)}
-        if class_attribute(base, "__class__") is vars(object)["__class__"]:
+        if self._is_module:
+            attributes.update(_torch.class_attributes(base), __class__=property(type, _change_class))
+        elif class_attribute(base, "__class__") is vars(object)["__class__"]:
             attributes["__class__"] = property(lambda _: base, _change_class)
         self.cls = make_stand_in(base, attributes)
         # A class is only ever freed by the cycle collector. The hooks, and what they hold, should not wait for that.
@@ -42,46 +49,93 @@ class Table:
         """Tell the object that this table was made for from others made by ``object.__new__(type(obj))``."""
         return id(obj) == self._owner_id
 
-    def put(self, name: str, chain: Chain) -> None:
-        """Make a method run these hooks."""
-        old = self.sites.get(name)
-        if old is not None and old.chain.outermost == chain.outermost:
-            old.update(chain)
-        else:
-            self._install(name, chain)
-
-    def _install(self, name: str, chain: Chain) -> None:
-        old, site = self.sites.get(name), Site(self.cls, name, chain)
-        self.sites[name] = site
-        set_attribute(self.cls, name, site.wrapper)
-        if old is not None:
-            old.retire()
-
-    def drop(self, name: str) -> None:
-        """Stop hooking a method."""
-        remove_attribute(self.cls, name)
-        self.sites.pop(name).retire()
+    def apply(self, obj: object, chains: Mapping[str, Chain]) -> None:
+        """Bring the wrappers in line with these hooks, leaving alone those that are right."""
+        for name in self.sites.keys() - chains.keys():
+            self._drop(name)
+        for name, chain in chains.items():
+            slot, style = self._place(obj, name, chains)
+            site = self.sites.get(name)
+            if site is None or (site.slot, site.style) != (slot, style):
+                self._install(obj, name, slot, style, chain)
+            elif style == "in_dict" and not is_wrapped_in_dict(obj, site):
+                self._install(obj, name, slot, style, chain)  # the old site is left to pass calls on
+            else:
+                site.update(chain)
+        self._watch(any(site.style == "in_dict" for site in self.sites.values()))
 
     def close(self) -> None:
         """Let go of every hook, since the object has died or has another class now."""
         self._owner_id = 0
         for name in list(self.sites):
-            self.drop(name)
+            self._drop(name)
+
+    def wrappers(self) -> dict[str, object]:
+        """Return the attributes with which another class would run these same hooks."""
+        return {"__hooks__": self, **{site.slot: site.wrapper for site in self.sites.values()}}
 
     @contextlib.contextmanager
-    def class_patched(self, name: str) -> Iterator[None]:
+    def class_patched(self, slot: str) -> Iterator[None]:
         """Keep a method's hooks outside a patch made through ``type(obj)``, which may call our wrapper."""
-        base = real_class(self.cls)
         with lock:
-            before = class_attribute(base, name)
+            before = class_attribute(self.base, slot)
             yield
-            if (site := self.sites.get(name)) is None:
-                return
-            if class_attribute(base, name) is MISSING and before is not MISSING:
-                self.drop(name)
-            else:
-                site.pinned = before
-                self._install(name, Chain(site.chain.entries, site.chain.outermost or not is_plain_method(base, name)))
+            for site in [site for site in self.sites.values() if site.slot == slot and site.style != "descriptor"]:
+                if class_attribute(self.base, slot) is MISSING:
+                    self._drop(site.name)
+                elif site.style == "function":
+                    site.pinned = before
+                    self._install(None, site.name, slot, "function", site.chain)
+
+    def _place(self, obj: object, name: str, chains: Mapping[str, Chain]) -> tuple[str, Style]:
+        if not chains[name].outermost:
+            redirect = name == "__call__" and self._is_module and _torch.CALL_IMPL not in chains
+            return _torch.CALL_IMPL if redirect and _torch.can_hook_call_impl(obj, self.base) else name, "function"
+        in_dict = self._is_module and is_plain_method(self.base, name) and chains.keys().isdisjoint(_WATCHED)
+        return name, "in_dict" if in_dict and not is_async(own_attributes(obj).get(name)) else "descriptor"
+
+    def _install(self, obj: object, name: str, slot: str, style: Style, chain: Chain) -> None:
+        # The new wrapper is complete before the old one stands down, since other threads may be calling.
+        old, site = self.sites.get(name), Site(self.cls, self.base, name, slot, style)
+        site.update(chain)
+        self.sites[name] = site
+        set_attribute(self.cls, slot, site.wrapper)
+        if style == "in_dict":
+            wrap_in_dict(obj, site)
+        elif old is not None and old.style == "in_dict":
+            unwrap_in_dict(obj, name)
+        if old is not None:
+            self._retire(old)
+
+    def _drop(self, name: str) -> None:
+        self._retire(self.sites.pop(name))
+
+    def _retire(self, site: Site) -> None:
+        site.retire()
+        if vars(self.cls).get(site.slot) is site.wrapper:
+            remove_attribute(self.cls, site.slot)
+
+    def _watch(self, wanted: bool) -> None:
+        """While a wrapper lies in the instance's ``__dict__``, put it back around whatever is assigned there."""
+        if wanted != self._watching:
+            self._watching = wanted
+            for name in _WATCHED:
+                if wanted:
+                    set_attribute(self.cls, name, _watcher(self, name))
+                elif name not in self.sites:
+                    remove_attribute(self.cls, name)
+
+
+def _watcher(table: Table, method: str) -> Callable[..., None]:
+    base = table.base
+
+    def watch(self: object, name: str, /, *value: object) -> None:
+        getattr(base, method)(self, name, *value)
+        if name in table.sites:
+            with lock:
+                set_chains(self, chains_of(self))
+
+    return watch
 
 
 def _table_of(obj: object) -> Table | None:
@@ -101,29 +155,22 @@ def set_chains(obj: object, chains: Mapping[str, Chain], base: type | None = Non
     with lock:
         table = _table_of(obj)
         owned = table if table is not None and table.owns(obj) else None
-        gone = [name for name in chains_of(obj) if name not in chains]
+        # Held to the end: freeing a hook may run a finalizer that changes hooks, which must find the work done.
+        before = chains_of(obj)
         base = base or real_class(type(obj))
         if not chains:
             if type(obj) is not base:
                 set_class(obj, base)
-        elif owned is not None and real_class(owned.cls) is base:
-            for name in gone:
-                owned.drop(name)
-            for name, chain in chains.items():
-                owned.put(name, chain)
+        elif owned is not None and owned.base is base:
+            owned.apply(obj, chains)
         else:
-            _move_to_new_table(obj, base, chains)
+            table = Table(obj, base)
+            table.apply(obj, chains)
+            set_class(obj, table.cls)
         if owned is not None and type(obj) is not owned.cls:
             owned.close()
-        for name in gone:
-            drop_leftover(obj, name)
-
-
-def _move_to_new_table(obj: object, base: type, chains: Mapping[str, Chain]) -> None:
-    table = Table(obj, base)
-    for name, chain in chains.items():
-        table.put(name, chain)
-    set_class(obj, table.cls)
+        for name in before.keys() - chains.keys():
+            unwrap_in_dict(obj, name)
 
 
 def edit_chain(obj: object, name: str, edit: Callable[[Chain], Chain]) -> None:
@@ -134,7 +181,7 @@ def edit_chain(obj: object, name: str, edit: Callable[[Chain], Chain]) -> None:
         set_chains(obj, {name: chain for name, chain in chains.items() if chain.entries})
 
 
-def needs_descriptor(obj: object, base: type, name: str) -> bool:
+def needs_outermost(obj: object, base: type, name: str) -> bool:
     """Tell whether a function on the class would miss or garble calls of this method."""
     return is_overridden(obj, name) or not is_plain_method(base, name)
 
@@ -146,7 +193,7 @@ def _change_class(obj: object, cls: Any) -> None:
     with lock:
         old, new = real_class(type(obj)), real_class(cls)
         chains = {
-            name: Chain(chain.entries, chain.outermost or needs_descriptor(obj, new, name))
+            name: Chain(chain.entries, chain.outermost or needs_outermost(obj, new, name))
             for name, chain in chains_of(obj).items()
             if class_attribute(new, name) is not MISSING or class_attribute(old, name) is MISSING
         }

@@ -1,8 +1,9 @@
-"""What a stand-in class holds in place of a hooked method.
+"""What takes the place of a hooked method.
 
-An ordinary method gets an ordinary function, which is quick and which tracers understand. Everything else gets a data
-descriptor: class and static methods, callable objects, and methods that the instance overrides in its ``__dict__``.
-That leaves the ``__dict__`` as its other users expect to find it, so they can undo their patches in any order.
+An ordinary method gets an ordinary function on the stand-in class, which is quick and which tracers understand.
+Everything else gets a data descriptor: class and static methods, callable objects, and methods that the instance
+overrides in its ``__dict__``. That leaves the ``__dict__`` as its other users expect to find it. Only for a torch
+module is such an override wrapped where it lies.
 
 Other libraries keep the ``obj.method`` that they found and call it from their own wrapper, perhaps long after the hooks
 have gone, or on a copy. So a wrapper that is out of date still calls the method, and runs the hooks that its object has
@@ -12,59 +13,76 @@ now, unless a newer wrapper further out is running them.
 import functools
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
-from ._chain import NO_HOOKS, Chain, is_async, run, run_async
-from ._lookup import MISSING, bind, class_attribute, inherited, own_attributes
-from ._stand_in import StandIn, real_class
+from . import _torch
+from ._chain import NO_HOOKS, Args, Chain, is_async, run, run_async
+from ._lookup import MISSING, bind, inherited, own_attributes
 
-
-def current_chain(obj: object, name: str) -> Chain:
-    """Return the hooks that one method of the object has now."""
-    cls: Any = type(obj)
-    site = cls.__hooks__.sites.get(name) if isinstance(cls, StandIn) else None
-    return NO_HOOKS if site is None else site.chain
+Style = Literal["function", "descriptor", "in_dict"]
 
 
 class Site:
     """One hooked method of one stand-in class."""
 
-    def __init__(self, cls: StandIn, name: str, chain: Chain) -> None:
-        self.base: type = real_class(cls)
+    def __init__(self, cls: type, base: type, name: str, slot: str, style: Style) -> None:
+        self.base = base
         self.name = name
-        # What the wrapper is to call from now on, once a patch on the class has taken it as the original.
-        self.pinned = MISSING
-        self.update(chain)
-        self.wrapper = Descriptor(self.base, name) if chain.outermost else _function(self, cls)
+        self.slot = slot  # the attribute that is wrapped, which is `name` except in a torch module
+        self.style = style
+        self.chain = NO_HOOKS
+        # The same, but only while the class's function is the one to run it.
+        self.direct: Chain | None = None
+        # What the function is to call from now on, once a patch on the class has taken it as the original.
+        self.pinned: Any = None
+        self.is_patched: Callable[[], bool]
+        self.wrapper = Descriptor(base, name) if style == "descriptor" else _function(self, cls)
 
     def update(self, chain: Chain) -> None:
         """Make calls run these hooks."""
         self.chain = chain
-        self.live: Chain | None = chain
+        self.direct = chain if self.style == "function" else None
 
     def retire(self) -> None:
         """Note that the wrapper is no longer on the class."""
-        self.live = None
+        self.direct = None
         self.chain = NO_HOOKS
 
-    def resolve(self, obj: object) -> tuple[Chain, Any]:
-        """Return the hooks and the bound method for a call that may have come through an outdated function."""
-        if self.pinned is not MISSING:
-            return NO_HOOKS, bind(self.pinned, obj, self.base)
-        chain = current_chain(obj, self.name)
-        overridden = class_attribute(real_class(type(obj)), self.name) is not class_attribute(self.base, self.name)
-        return NO_HOOKS if chain.outermost or overridden else chain, inherited(obj, self.base, self.name)
+    def resolve(self, obj: object, original: Any) -> tuple[Chain, Any, Args]:
+        """Return the hooks, the method and its leading arguments, for a function that may be out of date."""
+        if self.pinned is not None:
+            return NO_HOOKS, bind(self.pinned, obj, self.base), ()
+        chain = self._hooks_due(obj)
+        if getattr(self.base, self.slot) is original or not self.is_patched():
+            return chain, original, (obj,)
+        return chain, inherited(obj, self.base, self.slot), ()
+
+    def _hooks_due(self, obj: object) -> Chain:
+        now = _current_site(obj, self.name)
+        if now is None or now.slot != self.slot or now.style == "descriptor":
+            return NO_HOOKS
+        if now.style == "in_dict" and self.name in obj.__dict__:
+            return NO_HOOKS
+        if now.base is not self.base and getattr(now.base, self.slot) is not getattr(self.base, self.slot):
+            return NO_HOOKS  # the object has a new class, whose override is calling us
+        return now.chain
+
+
+def _current_site(obj: object, name: str) -> Site | None:
+    table = getattr(type(obj), "__hooks__", None)
+    return None if table is None else table.sites.get(name)
 
 
 def _function(site: Site, cls: type) -> Callable[..., Any]:
-    base, name = site.base, site.name
-    original = getattr(base, name)
+    base, slot = site.base, site.slot
+    original = getattr(base, slot)
+    is_patched = site.is_patched = _torch.constant_while_tracing(lambda: getattr(base, slot) is not original)
 
     def hooked(self: object, /, *args: Any, **kwargs: Any) -> Any:
-        chain = site.live
-        if chain is None or type(self) is not cls or getattr(base, name) is not original:
-            chain, method = site.resolve(self)
-            return run(chain, self, method, (), args, kwargs)
+        chain = site.direct
+        if chain is None or type(self) is not cls or (getattr(base, slot) is not original and is_patched()):
+            chain, method, leading = site.resolve(self, original)
+            return run(chain, self, method, leading, args, kwargs)
         if not chain.post_only:
             return run(chain, self, original, (self,), args, kwargs)
         # The usual case is spelled out to save a call.
@@ -76,15 +94,13 @@ def _function(site: Site, cls: type) -> Callable[..., Any]:
         return result
 
     async def hooked_async(self: object, /, *args: Any, **kwargs: Any) -> Any:
-        chain, method = site.resolve(self)
-        return await run_async(chain, self, method, args, kwargs)
+        chain, method, leading = site.resolve(self, original)
+        return await run_async(chain, self, method, leading, args, kwargs)
 
     wrapper: Any = hooked_async if is_async(original) else hooked
     # torch.compile caches and counts recompilations by code object, so unrelated methods must not share one.
-    wrapper.__code__ = wrapper.__code__.replace(co_name=f"hooked_{name}")
-    functools.update_wrapper(wrapper, original)
-    wrapper.__hooked__ = name
-    return wrapper  # type: ignore[no-any-return]
+    wrapper.__code__ = wrapper.__code__.replace(co_name=f"hooked_{slot}")
+    return functools.update_wrapper(wrapper, original)
 
 
 class Descriptor:
@@ -97,66 +113,104 @@ class Descriptor:
     def __get__(self, obj: object, cls: type | None = None) -> Any:
         if obj is None:
             return getattr(self.base, self.name)
-        override = own_attributes(obj).get(self.name)
-        method = inherited(obj, self.base, self.name) if override is None else override
-        return (AsyncHookedMethod if is_async(method) else HookedMethod)(obj, self.name, override, method)
+        override = own_attributes(obj).get(self.name, MISSING)
+        if override is MISSING:
+            return _hooked_method(obj, self.name, None, inherited(obj, self.base, self.name))
+        return _hooked_method(obj, self.name, override, override) if callable(override) else override
 
     def __set__(self, obj: object, value: object) -> None:
-        if isinstance(value, HookedMethod) and value.__self__ is obj and value._name == self.name:
+        attributes = own_attributes(obj)
+        if attributes is not own_attributes(obj):
+            raise AttributeError(f"{self.base.__name__!r} object attribute {self.name!r} is read-only")
+        if isinstance(value, HookedMethod) and value.args[0] is obj and value.args[1] == self.name:
             value = value.__wrapped__
-        vars(obj)[self.name] = value
+        attributes[self.name] = value
 
     def __delete__(self, obj: object) -> None:
         if own_attributes(obj).pop(self.name, MISSING) is MISSING:
             raise AttributeError(self.name)
 
 
-class HookedMethod:
-    """What a `Descriptor` gives: the method with its hooks. Other attributes are those of the method."""
+class HookedMethod(functools.partial[Any]):
+    """A callable with hooks around it. Its last argument is the callable, whose attributes it shows as its own."""
 
-    def __init__(self, obj: object, name: str, override: object, method: Callable[..., Any]) -> None:
-        self.__self__ = obj
-        self.__wrapped__ = method
-        self.__doc__ = method.__doc__
-        self._name = name
-        self._override = override
+    @property
+    def __wrapped__(self) -> Any:
+        return self.args[-1]
 
-    def _chain(self) -> Chain:
-        if own_attributes(self.__self__).get(self._name) is not self._override:
-            return NO_HOOKS  # a later patch is calling us, and the hooks are running around that
-        return current_chain(self.__self__, self._name)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return run(self._chain(), self.__self__, self.__wrapped__, (), args, kwargs)
+    @property
+    def __doc__(self) -> str | None:  # type: ignore[override]
+        return self.args[-1].__doc__  # type: ignore[no-any-return]
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("__wrapped__", "__func__", "__deepcopy__", "__setstate__"):
+        if name in ("__func__", "__copy__", "__deepcopy__") or not self.args:  # these would lead around the hooks
             raise AttributeError(name)
-        return getattr(self.__wrapped__, name)
+        return getattr(self.args[-1], name)
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, HookedMethod):
-            return NotImplemented
-        return self.__self__ is other.__self__ and self.__wrapped__ == other.__wrapped__
+        return isinstance(other, HookedMethod) and self.args[0] is other.args[0] and self.args[1:] == other.args[1:]
 
     def __hash__(self) -> int:
-        return hash((id(self.__self__), self._name))
+        return id(self.args[0])
 
     def __repr__(self) -> str:
-        return f"<hooked {self.__wrapped__!r}>"
+        return f"<hooked {self.args[-1]!r}>"
 
 
-class AsyncHookedMethod(HookedMethod):
-    """A `HookedMethod` whose hooks see the awaited result."""
-
-    async def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return await run_async(self._chain(), self.__self__, self.__wrapped__, args, kwargs)
+def _hooked_method(obj: object, name: str, override: object, method: Any) -> HookedMethod:
+    return HookedMethod(call_bound_async if is_async(method) else call_bound, obj, name, override, method)
 
 
-def drop_leftover(obj: object, name: str) -> None:
-    """Where a library has undone its patch by assigning our wrapper back, give it the method that it took that for."""
-    value = own_attributes(obj).get(name)
+def _bound_chain(obj: object, name: str, override: object) -> Chain:
+    site = _current_site(obj, name)
+    # With another override in place, a later patch is calling us, and the hooks are running around that.
+    return NO_HOOKS if site is None or own_attributes(obj).get(name) is not override else site.chain
+
+
+def call_bound(obj: object, name: str, override: object, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Make a call that came through a `Descriptor`. Pickles may name this function."""
+    return run(_bound_chain(obj, name, override), obj, method, (), args, kwargs)
+
+
+async def call_bound_async(obj: object, name: str, override: object, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Do as `call_bound`, for an ``async`` method."""
+    return await run_async(_bound_chain(obj, name, override), obj, method, (), args, kwargs)
+
+
+class InDict(HookedMethod):
+    """Hooks around an override, in its place in the instance's ``__dict__``. Copies get the bare override."""
+
+    __doc__ = vars(HookedMethod)["__doc__"]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return next, (iter([self.__wrapped__]),)
+
+
+def _call_in_dict(site: Site, owner: Callable[[], object], method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return run(site.chain, owner(), method, (), args, kwargs)
+
+
+def is_wrapped_in_dict(obj: object, site: Site) -> bool:
+    """Tell whether the override that the object has now is wrapped for this site."""
+    value = own_attributes(obj).get(site.name)
+    return isinstance(value, InDict) and value.args[0] is site
+
+
+def wrap_in_dict(obj: object, site: Site) -> None:
+    """Put the site's hooks around the object's override, if it has one."""
+    attributes = own_attributes(obj)
+    if callable(override := attributes.get(site.name)):
+        bare = override.__wrapped__ if isinstance(override, InDict) else override
+        attributes[site.name] = InDict(_call_in_dict, site, _torch.traceable_ref(obj), bare)
+
+
+def unwrap_in_dict(obj: object, name: str) -> None:
+    """Take our wrappers out of the instance's ``__dict__``, also one that a library put back as the original."""
+    attributes = own_attributes(obj)
+    value = attributes.get(name)
+    if isinstance(value, InDict):
+        value = attributes[name] = value.__wrapped__
     if isinstance(value, types.MethodType) and value.__self__ is obj:
-        function = value.__func__
-        if getattr(function, "__hooked__", None) == name and function.__code__.co_name == f"hooked_{name}":
-            own_attributes(obj)[name] = types.MethodType(function.__wrapped__, obj)  # type: ignore[attr-defined]
+        function: Any = value.__func__
+        if isinstance(function, types.FunctionType) and function.__globals__ is globals():
+            attributes[name] = types.MethodType(vars(function)["__wrapped__"], obj)
