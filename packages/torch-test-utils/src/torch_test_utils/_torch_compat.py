@@ -5,14 +5,18 @@ This module imports torch, so other modules import it inside the functions that 
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from operator import attrgetter
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch._C import _profiler
 from torch.autograd import profiler as _autograd_profiler
 
 from .memory._events import Event, Location, MemoryEvent, OpEvent, PythonEvent
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 _BACKWARD_PREFIX = "autograd::engine::evaluate_function: "
 
@@ -40,6 +44,28 @@ def stop_memory_profiler() -> Any:
 def marker(name: str) -> Any:
     """A reusable context manager that shows as an op. Unlike `record_function`, no dispatch mode sees it."""
     return _profiler._RecordFunctionFast(name)
+
+
+def hidden_from_compiler(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Like `torch.compiler.disable`, without the seconds that it spends on importing the compiler.
+
+    While a compiled function runs, the compiler takes on every new Python frame, even that of a trace function.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+
+    def hidden(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        previous = frames.set_eval_frame(None)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            frames.set_eval_frame(previous)
+
+    if hasattr(frames, "set_code_exec_strategy"):  # from 2.7
+        skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+        frames.set_code_exec_strategy(hidden.__code__, frames._FrameExecStrategy(skip, default))
+    else:
+        frames.skip_code(hidden.__code__)
+    return hidden
 
 
 def backend_of(prof: object) -> Any:

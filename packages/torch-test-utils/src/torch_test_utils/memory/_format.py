@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ._events import Location
 from ._sizes import format_size
-from ._usage import Allocation
+from ._usage import Allocation, DeviceUsage
 from ._user_code import is_installed
 
 
@@ -45,6 +45,13 @@ def group(allocations: Iterable[Allocation]) -> dict[Origin, list[Allocation]]:
 def totals(allocations: Iterable[Allocation]) -> Counter[Origin]:
     """The bytes of each origin."""
     return Counter({origin: sum(a.size for a in members) for origin, members in group(allocations).items()})
+
+
+def format_figure(usage: DeviceUsage, figure: str) -> str:
+    """Explain a device's "peak" or "retained"."""
+    if figure == "peak":
+        return f"Largest allocations alive at the peak:\n{format_allocations(usage.alive_at_peak)}"
+    return f"Largest allocations still alive at the end:\n{format_allocations(usage.alive_at_end)}"
 
 
 def format_allocations(allocations: Iterable[Allocation], top: int = 10) -> str:

@@ -3,10 +3,13 @@
 The profiler's own `with_stack` records calls, so it has no line for `a + b` or `x @ w`. A dispatch mode would see
 those, but it changes what torch allocates. A trace function does neither. One that is already installed, such as a
 coverage tool's, keeps receiving its events.
+
+This module imports torch, so other modules import it inside the functions that need it.
 """
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections import Counter
 from collections.abc import Callable
@@ -14,6 +17,7 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
+from .._torch_compat import hidden_from_compiler, marker
 from ._events import Location
 from ._user_code import is_test_runner
 
@@ -34,13 +38,12 @@ class _Site:
 class LineTracer:
     """Follows the user's lines on this thread between `start` and `stop`."""
 
-    def __init__(self, is_user: Callable[[str], bool], make_marker: Callable[[str], Any]) -> None:
+    def __init__(self, is_user: Callable[[str], bool]) -> None:
         self.stacks: dict[str, tuple[Location, ...]] = {}  # by marker name
         self.displaced = False  # a debugger took over, so the last marker says nothing of what came after it
         self.active = False
         self.importing = 0
         self._is_user = is_user
-        self._make_marker = make_marker
         self._sites: dict[tuple[_Site, str, int, str], _Site] = {}
         self._marks: Counter[tuple[str, int]] = Counter()
         self._previous: Any = None
@@ -70,6 +73,7 @@ class LineTracer:
         while frame is not None:
             if isinstance(frame.f_trace, _UserFrame):
                 frame.f_trace = frame.f_trace.inner
+                _drop_copied_locals(frame)
             frame = frame.f_back
 
     def reach_line(self, caller: _Site, frame: FrameType) -> None:
@@ -97,8 +101,9 @@ class LineTracer:
     def _new_site(self, stack: tuple[Location, ...]) -> _Site:
         name = f"{_PREFIX}{len(self.stacks)}"
         self.stacks[name] = stack
-        return _Site(stack, self._make_marker(name))
+        return _Site(stack, marker(name))
 
+    @hidden_from_compiler
     def _on_call(self, frame: FrameType, event: str, arg: Any) -> Any:
         inner = None
         if self._previous is not None:
@@ -113,6 +118,15 @@ class LineTracer:
         return _UserFrame(self, inner) if self._is_user(code.co_filename) else inner
 
 
+def _drop_copied_locals(frame: FrameType) -> None:
+    """Python 3.10 copies a traced function's variables at every line. The last copy would keep its tensors alive."""
+    code = frame.f_code
+    if sys.version_info < (3, 11) and code.co_flags & inspect.CO_OPTIMIZED:
+        copied = frame.f_locals
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            copied.pop(name, None)
+
+
 class _UserFrame:
     """The trace function of one running function of the user's."""
 
@@ -123,6 +137,7 @@ class _UserFrame:
         self.caller = tracer.current
         self.inner = inner
 
+    @hidden_from_compiler
     def __call__(self, frame: FrameType, event: str, arg: Any) -> Any:
         if self.inner is not None:
             self.inner = self.inner(frame, event, arg) or self.inner
@@ -142,6 +157,7 @@ class _ImportFrame:
         self.inner = inner
         tracer.importing += 1
 
+    @hidden_from_compiler
     def __call__(self, frame: FrameType, event: str, arg: Any) -> Any:
         if self.inner is not None:
             self.inner = self.inner(frame, event, arg) or self.inner

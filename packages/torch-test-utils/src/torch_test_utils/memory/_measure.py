@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 from ._errors import NOTHING_SEEN, MeasurementError
 from ._events import OpEvent, collector_paused
 from ._format import format_allocations
-from ._lines import LineTracer
 from ._sizes import format_exact
 from ._usage import Allocation, Analysis, DeviceUsage, analyse
 from ._user_code import UserCode, user_code_filter
@@ -116,9 +115,10 @@ def measure_memory(
     (8000, 4000)
     """
     from .. import _torch_compat as compat
+    from ._lines import LineTracer
 
     measurement = MemoryMeasurement(None if device is None else _device_name(device))
-    tracer = LineTracer(user_code_filter(user_code), compat.marker)
+    tracer = LineTracer(user_code_filter(user_code))
     if compat.profiler_is_running():
         raise MeasurementError(
             "a profiler is already running, and torch allows only one. End it first. measure_memory, the "
@@ -160,7 +160,7 @@ def checked_devices(measurement: MemoryMeasurement) -> Mapping[str, DeviceUsage]
     analysis = analysis_of(measurement)
     if measurement.devices:
         return measurement.devices
-    if not analysis.devices and not analysis.ran_ops:
+    if not analysis.devices and not analysis.op_count:
         raise MeasurementError(NOTHING_SEEN)
     if analysis.devices or measurement._device not in (None, "cpu"):
         raise MeasurementError(

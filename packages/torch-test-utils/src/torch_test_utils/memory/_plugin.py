@@ -1,0 +1,116 @@
+"""The `torch_memory` marker, the `torch_memory_baseline` fixture and their settings."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+
+import pytest
+
+from ._baselines import UPDATE_FLAG, MemoryBaseline, Tolerance
+from ._budget import budget_problems, parse_limits
+from ._errors import MemoryCheckError, unknown_name
+from ._measure import MemoryMeasurement, measure_memory
+from ._user_code import user_code_filter
+
+_ARGUMENTS = ("peak", "retained", "baseline", "tolerance", "device", "user_code")
+_DEFAULT_FILE = "torch-memory-baselines.json"
+_DEFAULT_TOLERANCE = "2%"
+
+
+@dataclass
+class _Check:
+    block: AbstractContextManager[MemoryMeasurement]
+    limits: dict[str, int]
+
+
+_CHECK = pytest.StashKey[_Check]()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.getgroup("torch-test-utils").addoption(
+        UPDATE_FLAG, action="store_true", help="record the memory baselines of the tests that run, for this torch minor"
+    )
+    parser.addini(
+        "torch_memory_baselines",
+        f"file of memory baselines, relative to the rootdir (default: {_DEFAULT_FILE})",
+        default=_DEFAULT_FILE,
+    )
+    parser.addini(
+        "torch_memory_tolerance",
+        "how far memory may be from its baseline: a percentage or a size (default: 2 percent)",
+        default=_DEFAULT_TOLERANCE,
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers",
+        "torch_memory(*, peak=None, retained=None, baseline=False, tolerance=None, device=None, user_code=None): "
+        "fail if the test's tensors exceed a limit such as '64MiB', or their stored baseline",
+    )
+    try:
+        Tolerance(config.getini("torch_memory_tolerance"))
+    except ValueError as error:
+        raise pytest.UsageError(f"torch_memory_tolerance: {error}") from None
+
+
+@pytest.fixture
+def torch_memory_baseline(request: pytest.FixtureRequest) -> MemoryBaseline:
+    """`with torch_memory_baseline():` compares a block's memory with the figures stored for this test."""
+    return _baseline_of(request.node)
+
+
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    if mark := item.get_closest_marker("torch_memory"):
+        try:
+            item.stash[_CHECK] = _parse(mark, item)
+        except (TypeError, ValueError) as error:
+            raise pytest.fail.Exception(f"torch_memory: {error}", pytrace=False) from None
+
+
+# Innermost of the wrappers, so that the others' work is not measured and they see a failure as the test's own.
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+    __tracebackhide__ = True
+    check = item.stash.get(_CHECK, None)
+    if check is None:
+        return (yield)
+    del item.stash[_CHECK]  # the measurement would live as long as the session
+    with check.block as measurement:
+        yield
+    if problems := budget_problems(measurement, check.limits):
+        raise MemoryCheckError("\n".join(problems))
+
+
+def _parse(mark: pytest.Mark, item: pytest.Item) -> _Check:
+    if mark.args:
+        raise ValueError(f"arguments need names, as in peak={mark.args[0]!r}.")
+    for name in mark.kwargs:
+        if name not in _ARGUMENTS:
+            raise ValueError(unknown_name("argument", name, _ARGUMENTS))
+    peak, retained, baseline, tolerance, device, user_code = (mark.kwargs.get(name) for name in _ARGUMENTS)
+    limits = parse_limits(peak, retained)
+    user_code_filter(user_code)
+    if baseline:
+        if tolerance is not None:
+            Tolerance(tolerance)
+        return _Check(_baseline_of(item)(tolerance=tolerance, device=device, user_code=user_code), limits)
+    if tolerance is not None:
+        raise ValueError("tolerance applies only to a baseline. Add baseline=True, or raise the limit.")
+    if not limits:
+        raise ValueError("there is nothing to check. Give peak='64MiB', retained=0 or baseline=True.")
+    return _Check(measure_memory(device=device, user_code=user_code), limits)
+
+
+def _baseline_of(item: pytest.Item) -> MemoryBaseline:
+    config = item.config
+    # With --dist=loadgroup, xdist appends "@group" to the id, but not to the name.
+    head, name, _ = item.nodeid.rpartition(item.name)
+    return MemoryBaseline(
+        config.rootpath / config.getini("torch_memory_baselines"),
+        head + name or item.nodeid,
+        tolerance=Tolerance(config.getini("torch_memory_tolerance")),
+        update=config.getoption(UPDATE_FLAG),
+    )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from fractions import Fraction
+from numbers import Real
 
 _BINARY = {"KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "TiB": 2**40}
 _UNITS = {"B": 1, "kB": 10**3, "MB": 10**6, "GB": 10**9, "TB": 10**12, **_BINARY}
@@ -14,8 +15,9 @@ _SIZE = re.compile(r"\s*(\d+(?:_\d+)*(?:\.\d*)?|\.\d+)\s*([a-z]*)\s*", re.IGNORE
 
 def parse_size(size: object, name: str) -> int:
     """The bytes in a number or in text such as "1.5 GiB", rounded down. `name` is the argument to blame."""
-    if isinstance(size, int | float) and not isinstance(size, bool) and 0 <= size < math.inf:
-        return int(size)
+    # A number between 0 and 1 was surely meant as a share of something.
+    if isinstance(size, Real) and not isinstance(size, bool) and (size == 0 or 1 <= float(size) < math.inf):
+        return int(float(size))
     match = _SIZE.fullmatch(size) if isinstance(size, str) else None
     if match and match[2].lower() in _FACTORS:
         count = Fraction(match[1].replace("_", ""))

@@ -122,7 +122,9 @@ def _leaves(name: str, value: object) -> Iterator[tuple[str, object]]:
         for field in dataclasses.fields(value):
             yield from _leaves(f"{name}.{field.name}", getattr(value, field.name))
     elif value is not None and type(value).__eq__ is object.__eq__ and not callable(value):
-        raise TypeError(f"{name} is a {type(value).__name__}, which cannot be compared. Return its tensors instead.")
+        raise TypeError(
+            f"{name} has type {type(value).__name__}, which cannot be compared. Return its tensors instead."
+        )
     else:
         yield name, copy.copy(value)
 
@@ -133,6 +135,8 @@ def _owners(params: Params, argument: str) -> dict[str, nn.Module | Tensor]:
         owners = {"params": params}
     else:
         owners = {f"params[{index}]": owner for index, owner in enumerate(params)}
+    if not owners and isinstance(params, Iterator):
+        raise ValueError(f"{argument} is an empty iterator, perhaps a used one. For no gradients, pass ().")
     for owner in owners.values():
         if not isinstance(owner, nn.Module | Tensor):
             raise TypeError(f"{argument} takes modules and tensors, but holds a {type(owner).__name__}.")

@@ -73,10 +73,18 @@ def alive_at(usage: DeviceUsage, index: int) -> list[Allocation]:
 
 
 @dataclass(frozen=True)
+class Checkpoint:
+    """How far the block had come at a CHECKPOINT marker."""
+
+    op_count: int
+    positions: dict[str, int]  # the index into each device's levels
+
+
+@dataclass(frozen=True)
 class Analysis:
     devices: dict[str, DeviceUsage]
-    ran_ops: bool
-    checkpoints: list[dict[str, int]]  # at each CHECKPOINT marker, the index into each device's levels
+    op_count: int
+    checkpoints: list[Checkpoint]
 
 
 CHECKPOINT = "torch_test_utils checkpoint"
@@ -92,7 +100,8 @@ def analyse(events: Sequence[Event], stacks: Mapping[str, tuple[Location, ...]],
     for event in events:
         if isinstance(event, OpEvent):
             if event.name == CHECKPOINT:
-                checkpoints.append({device: len(steps) - 1 for device, steps in changes.items()})
+                positions = {device: len(steps) - 1 for device, steps in changes.items()}
+                checkpoints.append(Checkpoint(origins.op_count, positions))
             else:
                 origins.see(event)
         elif isinstance(event, MemoryEvent):
@@ -107,7 +116,7 @@ def analyse(events: Sequence[Event], stacks: Mapping[str, tuple[Location, ...]],
         device: DeviceUsage(device, [a for a in allocations.values() if a.device == device], list(accumulate(steps)))
         for device, steps in sorted(changes.items())
     }
-    return Analysis(devices, origins.ran_ops, checkpoints)
+    return Analysis(devices, origins.op_count, checkpoints)
 
 
 def _last_marker(events: Sequence[Event], stacks: Mapping[str, object]) -> Event | None:
@@ -118,7 +127,7 @@ class _Origins:
     """Knows, as the ops go by in time order, which line and op are to blame for an allocation."""
 
     def __init__(self, stacks: Mapping[str, tuple[Location, ...]], untrusted: Event | None) -> None:
-        self.ran_ops = False
+        self.op_count = 0
         self._stacks = stacks
         self._untrusted = untrusted
         self._stack: tuple[Location, ...] = ()
@@ -130,7 +139,7 @@ class _Origins:
             self._stack = () if op is self._untrusted else self._stacks[op.name]
             self._outermost = {}
         elif not op.is_label:
-            self.ran_ops = True
+            self.op_count += 1
             self._outermost[op] = self._outermost.get(op.parent, op)
             if op.sequence_number >= 0 and op.backward_node is None:
                 # The last op with a number made the node. Each thread counts for itself, so a clash says nothing.

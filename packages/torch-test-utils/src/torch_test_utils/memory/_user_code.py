@@ -36,9 +36,8 @@ def user_code_filter(user_code: UserCode) -> Callable[[str], bool]:
 @functools.cache
 def is_test_runner(file: str) -> bool:
     """Whether the file belongs to pytest or unittest. Whatever called them is not the user's code."""
-    return _is_under(_full_path(file), _folders_of("_pytest", "pytest", "pluggy", "unittest")) and not file.endswith(
-        "mock.py"
-    )
+    runners = _folders_of("_pytest", "pytest", "pluggy", "unittest")
+    return _is_under(_full_path(file), runners) and Path(file).name != "mock.py"
 
 
 def is_installed(file: str) -> bool:
@@ -68,9 +67,11 @@ def _is_user_file(file: str) -> bool:
 
 
 def _is_under(file: str, roots: tuple[Path, ...]) -> bool:
-    # Resolving the file itself would lead out of a package that is installed as a tree of links.
-    path = Path(file).parent.resolve() / Path(file).name
-    return os.path.isabs(file) and any(path.is_relative_to(root) for root in roots)
+    if not os.path.isabs(file):
+        return False
+    # In a package that is installed as a tree of links, resolving the file itself leads out of the package.
+    spellings = (Path(file).resolve(), Path(file).parent.resolve() / Path(file).name)
+    return any(path.is_relative_to(root) for path in spellings for root in roots)
 
 
 @functools.cache

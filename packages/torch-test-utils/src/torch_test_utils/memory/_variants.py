@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -63,8 +62,9 @@ def assert_same_with_less_memory(
     __tracebackhide__ = True
     from ._step_state import StepState, differences
 
-    if isinstance(fraction, bool) or not isinstance(fraction, int | float) or not 0 < fraction < math.inf:
-        raise ValueError(f"fraction={fraction!r} must be a number above 0, such as 0.7 for 70% of the peak of a.")
+    # A little above 1 bounds an overhead. Far above, it is a percentage, and the check could not fail.
+    if isinstance(fraction, bool) or not isinstance(fraction, int | float) or not 0 < fraction <= 2:
+        raise ValueError(f"fraction={fraction!r} must be a share of the peak of a, such as 0.7 for 70%, and at most 2.")
     if warmup < 0:
         raise ValueError(f"warmup={warmup!r} must be 0 or more.")
     state = StepState(params, params_b, generators)

@@ -1,0 +1,22 @@
+import inspect
+
+import torch
+
+N = 1024
+T = 4 * N  # the bytes of one float32 tensor of N elements, a multiple of every allocator's block size
+
+
+def tensor(count=1, **options):
+    """A tensor of `count * T` bytes, made without temporaries."""
+    return torch.empty(count * N, **options)
+
+
+def next_line():
+    """The number of the line after the caller's."""
+    return inspect.currentframe().f_back.f_lineno + 1
+
+
+def profile(**flags):
+    """A profiler with all that report_profile needs. Unlike torch.profiler.profile, it does not import the compiler."""
+    flags = {"profile_memory": True, "with_stack": True, "record_shapes": True} | flags
+    return torch.autograd.profiler.profile(use_kineto=True, **flags)
