@@ -1,3 +1,4 @@
+import psutil  # noqa: F401  pytester would unload it after the isolated run, and it is needed again at exit
 import pytest
 
 from tests.torch_test_utils.memory.helpers import T, tensor
@@ -89,3 +90,39 @@ def test_a_wrong_marker_is_an_error_of_its_test(pytester):
     for report, message in zip(run(pytester, source).values(), messages.values(), strict=True):
         assert (report.when, report.outcome) == ("setup", "failed")
         assert message in report.longreprtext
+
+
+def test_a_gate_expects_an_exceeded_budget_but_not_a_check_that_measured_nothing(pytester):
+    reports = run(
+        pytester,
+        """
+pytestmark = [pytest.mark.torch_xfail(">=2", issue="pytorch/pytorch#115255"), pytest.mark.torch_memory(peak=4)]
+def test_over(): torch.empty(2)
+def test_within(): torch.empty(1)
+def test_nothing(): pass
+
+@pytest.mark.torch_skip(">=2", reason="not here")
+def test_skipped(): pass
+""",
+    )
+    assert [report.outcome for report in reports.values()] == ["skipped", "failed", "failed", "skipped"]
+    assert hasattr(reports["test_over"], "wasxfail")
+    assert "saw no torch op" in reports["test_nothing"].longreprtext
+
+
+def test_an_isolated_test_is_measured_in_its_own_process(pytester):
+    pytester.makepyfile(
+        """
+        import pytest
+
+        @pytest.mark.isolated
+        @pytest.mark.torch_memory(peak=3, baseline=True)
+        def test_it():
+            import torch
+            torch.empty(1)
+        """
+    )
+    result = pytester.runpytest("--torch-memory-update")
+    result.assert_outcomes(failed=1)
+    result.stdout.fnmatch_lines(["*over budget: limit 3 B, actual 4 B*", "*aten::empty at *.py:7"])
+    assert '"peak": 4' in (pytester.path / "torch-memory-baselines.json").read_text()

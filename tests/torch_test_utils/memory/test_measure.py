@@ -201,7 +201,10 @@ def test_a_running_profiler_is_refused_on_any_thread():
 
 
 def test_a_profiler_started_in_the_block_is_an_error():
-    with pytest.raises(RuntimeError, match=r"measurement was lost|already enabled"), measure_memory():
+    with (
+        pytest.raises((MeasurementError, RuntimeError), match=r"measurement was lost|already enabled"),
+        measure_memory(),
+    ):
         tensor()
         with profile(with_stack=False):
             tensor()

@@ -10,8 +10,11 @@ class MemoryCheckError(AssertionError):
     """The code was measured and did not meet the check."""
 
 
-class MeasurementError(RuntimeError):
-    """Nothing could be measured, so the check has no verdict. An xfail on `AssertionError` does not hide this."""
+class MeasurementError(Exception):
+    """Nothing could be measured, so the check has no verdict.
+
+    It is neither an `AssertionError` nor a `RuntimeError`, so that an xfail for a bug in torch does not hide it.
+    """
 
 
 NOTHING_SEEN = (

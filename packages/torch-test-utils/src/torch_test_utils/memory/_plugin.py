@@ -10,7 +10,7 @@ import pytest
 
 from ._baselines import UPDATE_FLAG, MemoryBaseline, Tolerance
 from ._budget import budget_problems, parse_limits
-from ._errors import MemoryCheckError, unknown_name
+from ._errors import MeasurementError, MemoryCheckError, unknown_name
 from ._measure import MemoryMeasurement, measure_memory
 from ._user_code import user_code_filter
 
@@ -26,6 +26,7 @@ class _Check:
 
 
 _CHECK = pytest.StashKey[_Check]()
+_TEST_RETURNED = pytest.StashKey[bool]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -80,8 +81,20 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     del item.stash[_CHECK]  # the measurement would live as long as the session
     with check.block as measurement:
         yield
+        item.stash[_TEST_RETURNED] = True
     if problems := budget_problems(measurement, check.limits):
         raise MemoryCheckError("\n".join(problems))
+
+
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_runtest_makereport(
+    item: pytest.Item, call: pytest.CallInfo[None]
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    is_verdict = call.when == "call" and item.stash.get(_TEST_RETURNED, False)
+    if is_verdict and call.excinfo and call.excinfo.errisinstance((MemoryCheckError, MeasurementError)):
+        report.longrepr = call.excinfo.getrepr(style="value", chain=False)  # the traceback shows only plugins
+    return report
 
 
 def _parse(mark: pytest.Mark, item: pytest.Item) -> _Check:
