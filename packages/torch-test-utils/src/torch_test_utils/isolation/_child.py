@@ -136,7 +136,7 @@ class _Reporter:
         self._raised = call.excinfo is not None
         return report
 
-    @pytest.hookimpl(tryfirst=True)
+    @pytest.hookimpl(trylast=True)  # the terminal is what fails a test for its subtests
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         data = self._config.hook.pytest_report_to_serializable(config=self._config, report=report)
         data["user_properties"] = [(name, _portable(value)) for name, value in data.get("user_properties", [])]
