@@ -1,10 +1,11 @@
+from importlib.util import find_spec
+
 import pytest
 
 from tests.torch_test_utils.processes.children import notes
 
-pytest.importorskip("torch")
 
-
+@pytest.mark.skipif(find_spec("torch") is None, reason="needs torch")
 def test_workers_may_have_children_and_end_with_a_program_that_leaves_its_loader_open(stage):
     """Also with the sharing strategy of macOS, whose manager process descends from a worker and must outlive it."""
     program = stage.launch(

@@ -53,7 +53,7 @@ def default_timeout(config: pytest.Config) -> float | None:
     try:
         value = config.getini(TIMEOUT_OPTION)
         number = float(value)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, pytest.UsageError) as error:
         raise IsolationError(f"{TIMEOUT_OPTION} must be a number of seconds, or 0 for no limit: {error}") from None
     return _seconds(number, TIMEOUT_OPTION)
 
