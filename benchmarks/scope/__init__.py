@@ -1,0 +1,1 @@
+"""checkpoint-scope against no checkpointing and against its peers."""

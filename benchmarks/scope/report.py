@@ -1,0 +1,104 @@
+"""Words the results as Markdown and draws them."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import importlib.metadata
+import platform
+import re
+import statistics
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import torch
+
+from benchmarks.scope.measure import Comparison
+from benchmarks.scope.methods import BASELINE, METHODS
+from benchmarks.scope.targets import MIB, Verdict
+from benchmarks.scope.workloads import NETWORKS
+
+START, END = "<!-- scope results: start -->", "<!-- scope results: end -->"
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join("| " + " | ".join(cell.replace("|", r"\|") for cell in line) + " |" for line in lines)
+
+
+def _quartiles(values: list[float]) -> list[float]:
+    return statistics.quantiles(values, n=4, method="inclusive")
+
+
+def hardware(devices: Sequence[str], rounds: int) -> str:
+    cpu = platform.processor()
+    with contextlib.suppress(OSError):
+        if found := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
+            cpu = found[1]
+    gpu = torch.cuda.get_device_name() if "cuda" in devices else "no GPU"
+    versions = [f"Python {platform.python_version()}", f"torch {torch.__version__}"]
+    for name in ("transformers", "torch-remat", "returnn"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions.append(f"{name} {importlib.metadata.version(name)}")
+    machine = f"{platform.system()} {platform.machine()}"
+    return f"Measured on {cpu} ({machine}), one thread, {gpu}, in {rounds} rounds, with {', '.join(versions)}."
+
+
+def comparison_table(comparison: Comparison) -> str:
+    rows = []
+    for name, result in comparison.results.items():
+        low, middle, high = _quartiles(result.ratios(comparison.results[BASELINE]))
+        fast, median, slow = (1000 * seconds for seconds in _quartiles(result.seconds))
+        digits = 0 if median >= 100 else 1 if median >= 10 else 2
+        rows.append(
+            [
+                METHODS[name].label,
+                f"{result.held / MIB:.2f}",
+                f"{result.peak / MIB:.2f}",
+                f"{median:.{digits}f} ({fast:.{digits}f} to {slow:.{digits}f})",
+                "1" if name == BASELINE else f"{middle:.2f} ({low:.2f} to {high:.2f})",
+                f"no: {', '.join(result.differs)}" if result.differs else "yes",
+            ]
+        )
+    rows += [[METHODS[name].label, *"----", f"fails: `{error[:100]}`"] for name, error in comparison.errors.items()]
+    header = ["Method", "Held, MiB", "Peak, MiB", "Step, ms", "Relative time", "Exact"]
+    return f"### {comparison.case}\n\n{_table(header, rows)}"
+
+
+def target_table(verdicts: Iterable[Verdict]) -> str:
+    rows = [[v.case, v.target, v.measured, "met" if v.met else "**missed**"] for v in verdicts]
+    return f"### Targets\n\n{_table(['Case', 'Target', 'Measured', 'Verdict'], rows)}"
+
+
+def plot(comparisons: list[Comparison], path: Path) -> None:
+    """One panel for each network at full size: peak memory against relative step time."""
+    shown = [c for c in comparisons if c.case.model in NETWORKS and not c.case.small]
+    rows = -(-len(shown) // 3)
+    figure = importlib.import_module("matplotlib.figure").Figure(figsize=(12, 3.6 * rows + 1), layout="constrained")
+    colours = {"checkpoint-scope": "#0072b2", "torch": "#d55e00", "torch-remat": "#009e73", "returnn": "#cc79a7"}
+    legend = {}
+    for position, comparison in enumerate(shown, start=1):
+        axes = figure.add_subplot(rows, min(len(shown), 3), position)
+        for (name, method), marker in zip(METHODS.items(), "Xos^soDv^", strict=True):
+            if result := comparison.results.get(name):
+                low, middle, high = _quartiles(result.ratios(comparison.results[BASELINE]))
+                colour = "black" if name == BASELINE else colours[method.distribution]
+                peak, style = result.peak / MIB, {"marker": marker, "color": colour, "markersize": 8, "linestyle": ""}
+                axes.plot([low, high], [peak, peak], color=colour, linewidth=1, alpha=0.5)
+                axes.plot(middle, peak, markerfacecolor="white" if result.differs else colour, **style)
+                (legend[method.label],) = axes.plot([], [], **style)
+        axes.set(title=str(comparison.case), xlabel="step time, relative to no checkpointing", ylabel="peak, MiB")
+        axes.set_ylim(bottom=0)
+        axes.grid(alpha=0.25)
+    note = "Lower left is better. Lines span the quartiles. A hollow marker is not bit-exact."
+    figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=5, frameon=False, title=note)
+    figure.savefig(path, dpi=100)
+
+
+def rewrite(page: Path, results: str) -> None:
+    """Replace what stands between the page's two markers."""
+    before, start, rest = page.read_text(encoding="utf-8").partition(START)
+    _, end, after = rest.partition(END)
+    if not (start and end):
+        raise SystemExit(f"{page} has no place for the results: put {START} and {END} in it.")
+    page.write_text(f"{before}{START}\n{results}\n{END}{after}", encoding="utf-8")
