@@ -1,9 +1,24 @@
 """Name the PyTorch tensors to recompute in backward instead of storing them."""
 
+from ._apply import ApplyHandle, apply
+from ._errors import RecomputeError
+from ._report import Report, ScopeReport, report
+from ._scope import gradient_checkpoint_scope
+
 try:
     from ._setup_info_generated import long_version as __long_version__
     from ._setup_info_generated import version as __version__
 except ModuleNotFoundError:  # a source tree that was never built
     __version__ = __long_version__ = "unknown"
 
-__all__ = ["__long_version__", "__version__"]
+__all__ = [
+    "ApplyHandle",
+    "RecomputeError",
+    "Report",
+    "ScopeReport",
+    "__long_version__",
+    "__version__",
+    "apply",
+    "gradient_checkpoint_scope",
+    "report",
+]

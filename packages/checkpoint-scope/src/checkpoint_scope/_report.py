@@ -1,0 +1,145 @@
+"""What the scopes of a forward pass saved, as data and as a table."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from . import _tracking
+from ._ledger import Ledger
+
+
+@dataclass(frozen=True)
+class ScopeReport:
+    """The bytes of one scope, summed over its calls. Nested scopes count towards the outermost."""
+
+    name: str | None
+    #: The file and line of the scope, or of the call of `apply`.
+    location: str
+    calls: int
+    #: Tensors that autograd would have stored.
+    dropped: int
+    #: Tensors that only recomputation keeps alive. Parameters, and what autograd stores anyway, do not count.
+    pinned: int
+    #: Tensors that were made in the scope and are held for backward all the same, by the reason.
+    stored: Mapping[str, int]
+    #: The part of `dropped` that the program itself still referred to at the end of the block.
+    referenced: int
+    #: Why the scope did nothing, if on some call it could not work.
+    idle: str | None
+
+    @property
+    def net(self) -> int:
+        """The saving: `dropped - pinned`. Negative if the scope costs memory."""
+        return self.dropped - self.pinned
+
+    @property
+    def warning(self) -> str | None:
+        """Says so if the scope saves nothing or costs memory."""
+        if self.net < 0:
+            return "costs memory: it pins more than it drops"
+        if self.net > 0:
+            return None
+        if self.dropped:
+            return "saves nothing: it pins as much as it drops"
+        if self.idle:
+            return f"saves nothing: {self.idle}"
+        return f"saves nothing: {'all was stored' if self.stored else 'autograd saved none of its tensors'}"
+
+
+class Report:
+    """The result of `report()`. Print it, or read `scopes` and the totals, after the block."""
+
+    def __init__(self) -> None:
+        self._scopes: tuple[ScopeReport, ...] | None = None
+
+    @property
+    def scopes(self) -> tuple[ScopeReport, ...]:
+        """One entry for each scope, in the order in which they first ran."""
+        if self._scopes is None:
+            raise RuntimeError("the report is still counting: read it after its `with` block")
+        return self._scopes
+
+    @property
+    def dropped(self) -> int:
+        return sum(scope.dropped for scope in self.scopes)
+
+    @property
+    def pinned(self) -> int:
+        return sum(scope.pinned for scope in self.scopes)
+
+    @property
+    def net(self) -> int:
+        return self.dropped - self.pinned
+
+    def as_dict(self) -> dict[str, Any]:
+        """The same figures in types that `json.dumps` takes."""
+        scopes = [{**asdict(scope), "net": scope.net, "warning": scope.warning} for scope in self.scopes]
+        return {"dropped": self.dropped, "pinned": self.pinned, "net": self.net, "scopes": scopes}
+
+    def __repr__(self) -> str:
+        if self._scopes is None:
+            return "<checkpoint_scope report, still counting>"
+        if not self.scopes:
+            return "No scope ran in this thread. Scopes that are disabled or compiled are not counted."
+        rows = [("scope", "calls", "dropped", "pinned", "net saving")]
+        rows += [(s.name or s.location, str(s.calls), *map(_size, (s.dropped, s.pinned, s.net))) for s in self.scopes]
+        rows += [("total", "", *map(_size, (self.dropped, self.pinned, self.net)))]  # type: ignore[list-item]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        notes = [[], *map(_notes, self.scopes), []]
+        lines = []
+        for (label, *figures), row_notes in zip(rows, notes, strict=True):
+            lines.append("  ".join([label.ljust(widths[0]), *map(str.rjust, figures, widths[1:])]))
+            lines += [f"  {note}" for note in row_notes]
+        return "\n".join(lines)
+
+
+def _notes(scope: ScopeReport) -> list[str]:
+    notes = [f"! {scope.warning}"] if scope.warning else []
+    notes += [f"stored {_size(size)}: {reason}" for reason, size in scope.stored.items()]
+    if scope.referenced:
+        notes.append(f"{_size(scope.referenced)} of the dropped is freed only once the program lets go of it")
+    return notes
+
+
+def _size(nbytes: int) -> str:
+    for unit, power in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
+        if abs(nbytes) >= 1 << power:
+            return f"{nbytes / (1 << power):.1f} {unit}"
+    return f"{nbytes} B"
+
+
+@contextlib.contextmanager
+def report() -> Iterator[Report]:
+    """Count what each scope that this thread opens in the block drops, pins and stores.
+
+        with checkpoint_scope.report() as r:
+            loss = model(batch)
+        print(r)
+
+    Raises:
+        RuntimeError: If a report is already open in this thread.
+    """
+    tracker = _tracking.this_thread()
+    if tracker.ledger is not None:
+        raise RuntimeError("a checkpoint_scope.report() is already open in this thread; reports cannot be nested")
+    result = Report()
+    ledger = tracker.ledger = Ledger()
+    try:
+        yield result
+    finally:
+        tracker.ledger, ledger.is_open = None, False
+        ledger.settle()
+        result._scopes = tuple(
+            ScopeReport(
+                site.name,
+                site.location,
+                t.calls,
+                t.dropped,
+                t.pinned,
+                dict(t.stored.most_common()),
+                t.referenced,
+                t.idle,
+            )
+            for site, t in ledger.tallies.items()
+        )

@@ -1,0 +1,158 @@
+"""The scope as users write it: a context manager and a decorator."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+
+from . import _compat, _tracking
+from ._hooks import Hooks
+from ._options import Keep, Options, Through, caller_location
+from ._recorder import Recorder
+from ._tracking import Region, Tracker
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+class gradient_checkpoint_scope:
+    """Recompute the tensors made in this block during backward instead of storing them.
+
+    That holds even when an op after the block saves them. Outputs, gradients, buffers and random numbers are the
+    same, bit for bit, as without the scope. Python code is not run again: the recorded ATen ops are.
+
+        with gradient_checkpoint_scope():
+            noisy = weight + 0.1 * torch.randn_like(weight)
+        y = x @ noisy  # stores a recipe for `noisy`
+
+    It can also decorate a function. Under `no_grad`, `torch.compile` and `torch.func` it does nothing.
+
+    Args:
+        enabled: If false, the scope does nothing.
+        keep: Ops whose results are stored where backward needs them: `"expensive"` for matmul, convolution and
+            attention, ops such as `torch.ops.aten.mm`, a predicate `keep(op)` or `keep(op, *args, **kwargs)`, or a
+            list of these.
+        name: Shown in errors and reports, next to the scope's file and line.
+        verify: Compare every recomputed tensor with the original, and name the first op that differs. For
+            debugging: it reads all results and waits for the device.
+        through: Custom `torch.autograd.Function` classes and custom ops that are known to be plain, pure torch code.
+            Their results are recomputed; those of all others are stored.
+
+    Raises:
+        RecomputeError: In backward, if a tensor that recomputation needs was changed or freed.
+    """
+
+    @_compat.never_compiled
+    def __init__(
+        self,
+        *,
+        enabled: bool = True,
+        keep: Keep = None,
+        name: str | None = None,
+        verify: bool = False,
+        through: Through = None,
+    ) -> None:
+        self._enabled = enabled
+        self._arguments = (keep, name, verify, through)
+        # Dynamo traces these methods, and may hand the object back to eager code after a graph break.
+        self._options: Options | None = None
+        if not torch.compiler.is_dynamo_compiling():
+            self._options = _options_of(self._arguments)
+
+    @_compat.never_compiled
+    def __enter__(self) -> None:
+        if self._enabled and not torch.compiler.is_dynamo_compiling():
+            open_scope(self, self._options or _options_of(self._arguments))
+
+    @_compat.never_compiled
+    def __exit__(self, exc_type: object, exc_value: object, traceback: object) -> None:
+        if self._enabled and not torch.compiler.is_dynamo_compiling():
+            close_scope(self)
+
+    def __call__(self, function: _F) -> _F:
+        """Run each call of `function` in this scope."""
+        if not torch.compiler.is_dynamo_compiling():
+            _check_decorated(function)
+
+        @functools.wraps(function)
+        def scoped(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                return function(*args, **kwargs)
+
+        return cast(_F, scoped)
+
+
+def _check_decorated(function: object) -> None:
+    if isinstance(function, (type, torch.nn.Module)) or not callable(function):
+        raise TypeError(
+            f"gradient_checkpoint_scope decorates functions and methods, not {function!r}. "
+            "For modules, decorate forward or use checkpoint_scope.apply(model, to)"
+        )
+    lazy = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
+    if any(test(function) for test in lazy):
+        raise TypeError(
+            f"the body of {function!r} runs after the call has returned, and so after the scope has closed. "
+            "Use `with gradient_checkpoint_scope():` inside it, around code that neither yields nor awaits"
+        )
+
+
+@_compat.hidden_from_dynamo
+def _options_of(arguments: tuple[Keep, str | None, bool, Through]) -> Options:
+    return Options(caller_location(), *arguments)
+
+
+@_compat.hidden_from_dynamo
+def open_scope(owner: object, options: Options) -> None:
+    """Start or join this thread's recording, unless a scope can do nothing here. `owner` must close it."""
+    tracker = _tracking.this_thread()
+    if tracker.recorder is None:
+        # The region comes first: while the thread has none, a freed tensor would take the hooks off again.
+        region = Region(tracker, options.site, options.verify)
+        reason = _why_idle() or tracker.hooks.install(functools.partial(Hooks, tracker))
+        if tracker.ledger is not None:
+            tracker.ledger.opened(options.site, reason)
+        if reason is not None:
+            region.close()
+            return
+        tracker.recorder = Recorder(region)
+        tracker.recorder.start()
+    elif _why_idle() is None:
+        tracker.hooks.install(functools.partial(Hooks, tracker))  # someone may have pushed theirs since
+    tracker.recorder.scopes.append((owner, options))
+    tracker.recorder.scopes_changed()
+
+
+@_compat.hidden_from_dynamo
+def close_scope(owner: object) -> None:
+    tracker = _tracking.this_thread()
+    recorder: Recorder | None = tracker.recorder
+    if recorder is None:
+        return
+    for index in reversed(range(len(recorder.scopes))):
+        if recorder.scopes[index][0] is owner:
+            del recorder.scopes[index]
+            break
+    if recorder.scopes:
+        recorder.scopes_changed()
+    else:
+        _stop_recording(tracker, recorder)
+
+
+def _stop_recording(tracker: Tracker, recorder: Recorder) -> None:
+    recorder.stop()
+    tracker.recorder = None
+    try:
+        recorder.results.mark_survivors(recorder.region)
+    finally:
+        recorder.region.close()
+
+
+def _why_idle() -> str | None:
+    if not torch.is_grad_enabled() or torch.is_inference_mode_enabled():
+        return "gradients are off"
+    if _compat.in_transform():
+        return "inside a torch.func transform"
+    if torch.jit.is_tracing():
+        return "being traced"
+    return None

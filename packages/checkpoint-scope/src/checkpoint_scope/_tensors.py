@@ -1,0 +1,128 @@
+"""Tensors seen as a storage and a geometry: describing, rebuilding and fingerprinting them."""
+
+import ctypes
+import sys
+import zlib
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from . import _compat
+
+#: dtype, shape, strides, storage offset, conjugate bit and negative bit. Not a NamedTuple: one is made for each op.
+Geometry = tuple[torch.dtype, torch.Size, tuple[int, ...], int, bool, bool]
+
+#: Subclasses can give their data any meaning, so only these are dropped or read by a recipe.
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+_WHOLLY_READ_BYTES = 1 << 15
+_SAMPLED_WORDS = 1 << 10
+_Memory = ctypes.c_char * (sys.maxsize >> 1)
+_EMPTY: dict[torch.device, Tensor] = {}
+
+
+def geometry_of(tensor: Tensor) -> Geometry:
+    return tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.is_conj(), tensor.is_neg()
+
+
+def describe(geometry: Geometry) -> str:
+    return f"{str(geometry[0]).removeprefix('torch.')}{list(geometry[1])}"
+
+
+def storage_of(tensor: Tensor) -> UntypedStorage | None:
+    """The storage of a plain tensor; None for a subclass, a sparse tensor or one that torch.func has wrapped."""
+    if type(tensor) not in PLAIN_TYPES:
+        return None
+    try:
+        return tensor.untyped_storage()
+    except RuntimeError:  # includes NotImplementedError
+        return None
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    """Whether storage and geometry say all there is about a tensor for which `storage_of` found a storage."""
+    if tensor.is_quantized or tensor.is_nested:
+        return False
+    return tensor.is_cpu or tensor.device.type not in ("meta", "xla", "lazy")
+
+
+def span_of(geometry: Geometry) -> int:
+    """How many elements of the storage lie between the first and the last of the tensor, both included."""
+    _, shape, strides, *_ = geometry
+    return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def covers(tensor: Tensor, storage: UntypedStorage) -> bool:
+    """Whether writing every element of the tensor writes every byte of the storage."""
+    if tensor.nbytes != storage.nbytes():
+        return False
+    expected = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size != 1 and stride != expected:
+            return False
+        expected *= size
+    return True
+
+
+def view_of(storage: UntypedStorage, geometry: Geometry) -> Tensor:
+    """A tensor on `storage`, with a version counter of its own."""
+    dtype, shape, strides, offset, conjugate, negative = geometry
+    with _compat.unobserved():
+        tensor = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, strides)
+        if conjugate:
+            tensor = tensor.conj()
+        return _compat.negated_view(tensor) if negative else tensor
+
+
+def copy_of(storage: UntypedStorage, start: int = 0, stop: int | None = None) -> UntypedStorage:
+    length = (storage.nbytes() if stop is None else stop) - start
+    part = view_of(storage, (torch.uint8, torch.Size([length]), (1,), start, False, False))
+    with _compat.unobserved():
+        return part.clone().untyped_storage()
+
+
+def witness_of(tensor: Tensor) -> Tensor:
+    """An empty tensor that shares the version counter of `tensor`: it sees writes and holds no memory."""
+    device = tensor.device
+    empty = _EMPTY.get(device)
+    if empty is None:
+        with _compat.unobserved(), torch.inference_mode(False):
+            empty = _EMPTY[device] = torch.empty(0, device=device)
+    witness = _compat.alias_of(tensor)
+    witness.data = empty
+    return witness
+
+
+def with_counter_of(witness: Tensor, tensor: Tensor) -> Tensor:
+    """An alias of `tensor` whose writes `witness` sees."""
+    with _compat.unobserved():
+        alias = _compat.alias_of(witness)
+        alias.data = tensor
+    return alias
+
+
+def share_counter(witness: Tensor, tensor: Tensor) -> bool:
+    """Whether the two have one version counter. torch has no way to ask, so advance one and look at the other."""
+    before = _compat.version_of(tensor)
+    with _compat.keeping_version(witness):
+        torch.autograd.graph.increment_version(witness)
+        return _compat.version_of(tensor) != before
+
+
+def fingerprint(storage: UntypedStorage) -> int:
+    """A cheap hash of a CPU storage: of all of a small one, and of evenly spread words of a large one."""
+    size = storage.nbytes()
+    memory: Any = _Memory.from_address(storage.data_ptr())
+    if size <= _WHOLLY_READ_BYTES:
+        return zlib.crc32(memory[:size])
+    words = memoryview(memory).cast("B")[: size & ~7].cast("Q")
+    # An odd step does not keep to a few columns of a matrix.
+    return zlib.crc32(words[:: len(words) // _SAMPLED_WORDS | 1].tobytes())
+
+
+def checksum(storage: UntypedStorage) -> int:
+    """A hash of every byte of a storage on any device. It waits for the device."""
+    with _compat.unobserved():
+        host = storage.cpu()
+    return zlib.crc32(memoryview(_Memory.from_address(host.data_ptr())).cast("B")[: host.nbytes()])
