@@ -102,10 +102,10 @@ class Bisection:
             for release, outcome in failures.items():
                 _say(f"  {dotted(release)} {outcome}")
 
-        spec = _failing_range(search, fixed=old.failed)
+        spec = failing_range(search, fixed=old.failed)
         if old.registered and self.issue in (None, old.issue):
             _say(f'In the registry, under {old.issue}:\n  torch = "{spec}"\n  raises = {json.dumps(errors)}')
-        _say("The gate:")
+        _say(f"The gate, which takes it that nothing changes {'before' if old.failed else 'after'} the range:")
         if any(outcome.needs_isolation for outcome in failures.values()):
             print("@pytest.mark.isolated")
         issue = json.dumps(self.issue or old.issue or "pytorch/pytorch#NUMBER", ensure_ascii=False)
@@ -116,7 +116,7 @@ class Bisection:
         )
 
 
-def _failing_range(search: Search, fixed: bool) -> str:
+def failing_range(search: Search, fixed: bool) -> str:
     if fixed:
         whole_minor = search.old_ends_minor and search.old[:2] != search.new[:2]
         return f"<={dotted(search.old[:2] if whole_minor else search.old)}"

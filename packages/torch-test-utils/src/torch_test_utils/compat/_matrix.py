@@ -52,7 +52,11 @@ def version_of(run: Run) -> str:
 
 
 def setup_of(run: Run) -> str:
-    return ", ".join(facet(run) for facet in _FACETS[:3])
+    return f"{_python_of(run)}, {run.platform}, {run.device}"
+
+
+def _python_of(run: Run) -> str:
+    return "Python " + ".".join(run.python.split(".")[:2])
 
 
 def name_of(run: Run) -> str:
@@ -66,11 +70,12 @@ def devices_of(run: Run) -> dict[str, int]:
 
 
 _FACETS: Sequence[Callable[[Run], str]] = (
-    lambda run: "Python " + ".".join(run.python.split(".")[:2]),
-    lambda run: run.platform,
     lambda run: run.device,
+    lambda run: run.platform,
+    _python_of,
     lambda run: run.machine,
-    lambda run: f"torch {run.torch.version}" if run.torch else NO_TORCH,
+    lambda run: f"+{run.torch.version.partition('+')[2]}" if run.torch and "+" in run.torch.version else "plain builds",
+    setup_of,
 )
 
 Cell = list[tuple[Run, Result]]
@@ -126,13 +131,19 @@ class Row:
     @cached_property
     def differences(self) -> tuple[str, ...]:
         """Say what sets the runs apart where one version has several outcomes, as in "skipped on windows"."""
-        mixed = [pair for cell in self.cells.values() if len(outcomes_in(cell)) > 1 for pair in cell]
+        mixed = {version: cell for version, cell in self.cells.items() if len(outcomes_in(cell)) > 1}
         notes = []
-        for outcome in outcomes_in(mixed):
-            if outcome != "passed":
-                these = [run for run, result in mixed if result.outcome == outcome]
-                others = [run for run, result in mixed if result.outcome != outcome]
-                notes.append(f"{WORDS[outcome]} on {_distinction(these, others)}")
+        for outcome in reversed(OUTCOMES):
+            versions = [version for version, cell in mixed.items() if outcome in outcomes_in(cell)]
+            if outcome == "passed" or not versions:
+                continue
+            where = _distinction(self.results, outcome)
+            if where is None:
+                where = (
+                    _distinction([pair for version in versions for pair in mixed[version]], outcome) or "some setups"
+                )
+                where += f" with {', '.join(versions)}" if len(versions) <= 3 else f" with {len(versions)} versions"
+            notes.append(f"{WORDS[outcome]} on {where}")
         return tuple(notes)
 
 
@@ -145,12 +156,13 @@ def _change(before: Cell, after: Cell) -> tuple[str, str] | None:
     return max((pair for pair in pairs if pair[0] != pair[1]), key=lambda pair: OUTCOMES.index(pair[1]), default=None)
 
 
-def _distinction(these: list[Run], others: list[Run]) -> str:
-    for facet in (_FACETS[2], _FACETS[1], _FACETS[0], *_FACETS[3:], setup_of):
-        values = dict.fromkeys(map(facet, these))
-        if not values.keys() & set(map(facet, others)):
+def _distinction(results: Cell, outcome: str) -> str | None:
+    """Name what the runs with this outcome have that no other run has."""
+    for facet in _FACETS:
+        values = dict.fromkeys(facet(run) for run, result in results if result.outcome == outcome)
+        if not any(facet(run) in values for run, result in results if result.outcome != outcome):
             return " and ".join(values)
-    return name_of(these[0]) + (f" and {len(these) - 1} more" if len(these) > 1 else "")
+    return None
 
 
 @dataclass(frozen=True)
@@ -158,7 +170,7 @@ class Matrix:
     runs: list[Run]
     versions: list[str]
     rows: list[Row]
-    """Failures first, then by name."""
+    """Failures first, then by the version of the first change, then by name."""
     test_count: int
 
     @property
@@ -180,8 +192,12 @@ def build_matrix(runs: Iterable[Run]) -> Matrix:
         first = rows.setdefault((test if row.bad else test.partition("[")[0], pattern, row.gates), row)
         if first is not row:
             first.alike.append(test)
-    ordered = sorted(rows.values(), key=lambda row: (not (row.bad and row.notable), row.test))
-    return Matrix(merged, list(dict.fromkeys(map(version_of, merged))), ordered, len(tests))
+    versions = list(dict.fromkeys(map(version_of, merged)))
+
+    def position(row: Row) -> tuple[bool, int, str]:
+        return not (row.bad and row.notable), min(map(versions.index, row.changes), default=len(versions)), row.test
+
+    return Matrix(merged, versions, sorted(rows.values(), key=position), len(tests))
 
 
 def _of_uncollected_module(run: Run, test: str) -> Result | None:

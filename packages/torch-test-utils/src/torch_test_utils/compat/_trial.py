@@ -14,7 +14,7 @@ from ._errors import CommandError, NoResult, quoted
 
 LOG_VARIABLE = "TORCH_COMPAT_TRIAL_LOG"
 CRASH = "torch_test_utils.Crashed"
-HANG = "torch_test_utils.TimedOut"
+HANG = "torch_test_utils.Hung"
 _WITH = "Give what the test needs with --with or --requirements."
 
 Event = dict[str, Any]
@@ -103,8 +103,10 @@ def _why_nothing_ran(events: list[Event], finished: Finished, timeout: float) ->
 
 def _failure(report: Event) -> Outcome:
     error = report["error"]
+    if report["when"] == "teardown" or (report["when"] == "setup" and error is None):
+        raise NoResult(f"the test's {report['when']} failed:{quoted(report['message'])}")
     if error is None:
-        if report["when"] in ("setup", "call", "teardown"):
+        if report["when"] == "call":
             return Outcome(("AssertionError",), report["message"])
         return Outcome((CRASH,), report["message"], needs_isolation=True)  # an xdist worker died
     # That torch itself has lost or gained a module is a result.

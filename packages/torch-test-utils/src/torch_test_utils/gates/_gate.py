@@ -13,6 +13,7 @@ from typing import Any
 
 import pytest
 
+from ._build import installed_build
 from ._results import GateRecord
 from ._specifier import Specifier, installed_release
 
@@ -74,6 +75,7 @@ class Gate:
             self.torch is not None
             and (not self.device or device in self.device)
             and (not self.platform or PLATFORM in self.platform)
+            and installed_build() is not None
             and self.torch.matches(installed_release())
         )
 

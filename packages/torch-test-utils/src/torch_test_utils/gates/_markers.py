@@ -31,6 +31,7 @@ PURPOSES = {
     "skip_on_rocm": "skip the test on a ROCm build of torch.",
 }
 _REGISTRY = pytest.StashKey[Registry]()
+_PLACE = pytest.StashKey[str]()
 
 
 @dataclass(frozen=True)
@@ -111,12 +112,16 @@ def _arguments(mark: pytest.Mark, first: str) -> dict[str, Any]:
 @contextmanager
 def _reading(node: Any, mark: pytest.Mark) -> Iterator[str]:
     """Yield the place of the test, class or module that carries a marker, and add it to any error."""
-    place = shown(node.path, node.config.invocation_params.dir)
-    if isinstance(node, pytest.Item | pytest.Class):
-        line = (node.location if isinstance(node, pytest.Item) else node.reportinfo())[1]
-        if line is not None and line >= 0:
-            place += f":{line + 1}"
+    place = _place_of(node)
     try:
         yield place
     except GateError as error:
         raise GateError(f"{place}: {mark.name} on {getattr(node, 'originalname', node.name)}: {error}") from error
+
+
+def _place_of(node: Any) -> str:
+    if _PLACE not in node.stash:  # finding the line of a class parses its whole file
+        line = node.reportinfo()[1] if isinstance(node, pytest.Item | pytest.Class) else None
+        path = shown(node.path, node.config.invocation_params.dir)
+        node.stash[_PLACE] = path if line is None or line < 0 else f"{path}:{line + 1}"
+    return str(node.stash[_PLACE])

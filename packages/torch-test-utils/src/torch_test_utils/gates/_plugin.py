@@ -13,7 +13,6 @@ from typing import Any
 import pytest
 
 from . import _devices, _verdict
-from ._build import installed_build
 from ._gate import Gate, GateError
 from ._markers import PURPOSES, SIGNATURES, gates_of, needs_of, registry_of
 from ._recorder import Recorder
@@ -28,7 +27,8 @@ class _State:
     """How one test stands with its gates."""
 
     gates: list[Gate] = field(default_factory=list)
-    device: str | None = None
+    dormant: list[Gate] = field(default_factory=list)
+    """The test's gates that do not apply here."""
     in_call: bool = False
     """A report made meanwhile is a subtest's."""
     subtest_failed: bool = False
@@ -89,29 +89,29 @@ def pytest_testnodedown(node: Any) -> None:
 
 def _faults(items: Iterable[pytest.Item]) -> str:
     faults = []
-    has_torch = installed_build() is not None
     for item in items:
         try:
-            if has_torch:
-                _applicable(item)
-            else:
-                needs_of(item)
-                _declared(item)
+            _choose_gates(item, _State())
         except GateError as error:
             faults.append(str(error))
     return "\n".join(dict.fromkeys(faults))
 
 
-def _declared(item: pytest.Item) -> list[Gate]:
-    return [] if item.config.getoption("torch_ignore_gates") else gates_of(item)
-
-
-def _applicable(item: pytest.Item) -> list[Gate]:
+def _choose_gates(item: pytest.Item, state: _State) -> None:
     device = _devices.device_of(item)
-    gates = [gate for gate in _declared(item) if gate.applies(device)]
-    for gate in gates:
+    declared = [] if item.config.getoption("torch_ignore_gates") else gates_of(item)
+    state.dormant = [gate for gate in declared if not gate.applies(device)]
+    applicable = [gate for gate in declared if gate not in state.dormant]
+    for gate in applicable:
         gate.exception_types()  # a wrong name shows now, and not while a report is being made
-    return [gate for gate in gates if gate.action == "skip" or not item.config.getoption("runxfail", False)]
+    skips = [gate for gate in applicable if gate.action == "skip"]
+    state.gates = skips if skips or item.config.getoption("runxfail", False) else applicable
+
+
+def _skip_if_gated(item: pytest.Item, state: _State) -> None:
+    _choose_gates(item, state)
+    if state.gates and state.gates[0].action == "skip":
+        raise pytest.skip.Exception(_verdict.describe(state.gates[0]), _use_item_location=True)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -119,21 +119,20 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
     state = item.stash[_STATE] = _State()
     if reason := _devices.missing_hardware(item):
         raise pytest.skip.Exception(reason, _use_item_location=True)
-    state.device = _devices.device_used(item)
-    state.gates = _applicable(item)
-    if skips := [gate for gate in state.gates if gate.action == "skip"]:
-        state.gates = skips
-        raise pytest.skip.Exception(_verdict.describe(skips[0]), _use_item_location=True)
+    _skip_if_gated(item, state)
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+    # The gates are chosen afresh, since a fixture or the test itself may call `request.applymarker`.
     state = item.stash.setdefault(_STATE, _State())
+    _skip_if_gated(item, state)
     state.in_call = True
     try:
         yield
     finally:
         state.in_call = False
+        _choose_gates(item, state)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -145,14 +144,12 @@ def pytest_runtest_makereport(
         vars(report)["torch_error"] = error_of(item, call.excinfo.value)
     if call.when == "teardown":
         return report
-    if _STATE not in item.stash and not report.skipped:  # another plugin ran the test, in a process of its own
-        item.stash[_STATE] = _State(_applicable(item), _devices.device_used(item))
     state = item.stash.get(_STATE, _State())
     applied, unexpected_pass = _judge(report, call, state)
     # Plain data, which xdist carries over to the controller.
     vars(report).update(
         torch_gates=[asdict(gate.record()) for gate in applied],
-        torch_device=state.device,
+        torch_device=_devices.device_used(item) if call.when == "call" else None,
         torch_unexpected_pass=unexpected_pass,
     )
     return report
@@ -162,6 +159,8 @@ def _judge(report: pytest.TestReport, call: pytest.CallInfo[None], state: _State
     """Rewrite the report. Return the gates that had a say, and whether the test passed against them."""
     xfails = [gate for gate in state.gates if gate.action == "xfail"]
     if not xfails:
+        if report.failed and state.dormant:
+            _verdict.note_dormant(report, state.dormant)
         return (state.gates if report.skipped else []), False
     if report.failed and call.excinfo is not None:
         gate = _verdict.judge_failure(report, xfails, call.excinfo.value)

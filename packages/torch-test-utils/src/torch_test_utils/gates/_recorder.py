@@ -16,7 +16,7 @@ from ._build import installed_build
 from ._devices import GPU_NAME
 from ._gate import PLATFORM
 from ._reports import message_of, outcome_of
-from ._results import BAD_OUTCOMES, OUTCOMES, GateRecord, Result, Run, write_run
+from ._results import BAD_OUTCOMES, OUTCOMES, GateRecord, Result, Run, is_replaceable, write_run
 from ._text import counted
 
 if TYPE_CHECKING:
@@ -34,6 +34,10 @@ class Recorder:
         self.uncollected: list[str] = []
         chosen = config.getoption("torch_results")
         self.path: Path | None = config.invocation_params.dir / os.path.expanduser(chosen) if chosen else None
+        if self.path is not None and not is_replaceable(self.path):
+            raise pytest.UsageError(
+                f"--torch-results: {chosen} exists and is no results file; give a name like RUN.json"
+            )
         # Written before anything can go wrong, so that neither a crash nor an earlier run's file reads as success.
         if not config.getoption("help", False):
             self._write(["pytest did not finish: it crashed, was killed or could not start"])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import types
@@ -65,8 +66,19 @@ class Run:
         return not self.problems and not any(result.outcome in BAD_OUTCOMES for result in self.tests.values())
 
 
+def is_replaceable(path: Path) -> bool:
+    """Guard against `pytest --torch-results tests/test_model.py`, where the value was forgotten."""
+    if not path.is_file():
+        return not path.exists()
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        start = file.read(100)
+        return path.suffix == ".json" or not start or KIND.encode() in start
+    return False
+
+
 def write_run(run: Run, path: Path) -> None:
     document = {"kind": KIND, "format": FORMAT, "clean": run.clean, **asdict(run)}
+    path = path.resolve()  # write through a link
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:

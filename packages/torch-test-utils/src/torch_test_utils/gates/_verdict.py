@@ -17,11 +17,24 @@ def judge_failure(report: pytest.TestReport, gates: list[Gate], error: BaseExcep
             return gate
     lines = [f"{gate.place}: {gate.name} expects {gate.expectation}." for gate in gates]
     lines.append(f"This {type(error).__name__} is something else, so the test fails.")
+    _add_note(report, lines)
+    return None
+
+
+def note_dormant(report: pytest.TestReport, gates: list[Gate]) -> None:
+    """Name the issues of a test that fails outside its gates: one of them may be back."""
+    lines = []
+    for gate in gates:
+        state = f"is gated only on {gate.scope}" if gate.torch else "is tracked by this test"
+        lines += [f"{gate.place}: {gate.name if gate.issue else gate.reason} {state}.", *filter(None, [gate.url])]
+    _add_note(report, lines)
+
+
+def _add_note(report: pytest.TestReport, lines: list[str]) -> None:
     if hasattr(report.longrepr, "addsection"):
         report.longrepr.addsection("torch gate", "\n".join(lines))  # type: ignore[union-attr]
     else:
         report.sections.append(("torch gate", "\n".join(lines)))
-    return None
 
 
 def mark_expected(report: pytest.TestReport, gate: Gate) -> None:

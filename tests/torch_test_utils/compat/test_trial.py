@@ -1,0 +1,68 @@
+"""What counts as a result when bisect runs the test, and what does not."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from torch_test_utils.compat._environment import Environment
+from torch_test_utils.compat._errors import CommandError, NoResult
+from torch_test_utils.compat._trial import run_trial
+
+
+@pytest.fixture
+def trial(project, tmp_path):
+    def trial(source, timeout=300):
+        project("test_it.py", "import os, pytest\n" + source)
+        environment = Environment(tmp_path, Path(sys.executable), dict(os.environ), (2, 7, 0))
+        return run_trial(environment, "test_it.py", [], timeout)
+
+    return trial
+
+
+def test_errors_are_named_as_a_gate_can_name_them(trial):
+    outcome = trial(
+        "import json\n"
+        "class Own(KeyError): pass\n"
+        "def test_own(): raise Own\n"
+        "def test_library(): json.loads('')\n"
+        "def test_fail(): pytest.fail('no')\n"
+        "def test_lost_module(): raise ModuleNotFoundError(name='torch._deploy')\n"
+        "@pytest.mark.isolated\n"
+        "def test_crash(): os.abort()\n"
+        "def test_skipped(): pytest.skip()\n"
+    )
+    expected = ("KeyError", "json.JSONDecodeError", "AssertionError", "ModuleNotFoundError", "torch_test_utils.Crashed")
+    assert (outcome.errors, outcome.needs_isolation) == (expected, False)
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("import no_such_module", "test_it.py could not be imported"),
+        ("def test_it(): import no_such_module", "an import failed in the test"),
+        ("def test_it(no_such_fixture): pass", "a fixture is missing"),
+        ("def test_it(): pytest.skip('not today')", "the test was skipped: not today"),
+        ("def test_it(): pytest.exit('enough')", "pytest stopped early"),
+        ("os.abort()", "pytest ran no test"),
+    ],
+)
+def test_a_run_that_proves_nothing(trial, source, message):
+    with pytest.raises(NoResult, match=message):
+        trial(source)
+
+
+def test_tests_that_disagree_are_listed(trial):
+    with pytest.raises(CommandError, match=r"name one of them:\n +test_it.py::test_it\[0\] fails .*\n.*\[1\] passes"):
+        trial("@pytest.mark.parametrize('x', [0, 1])\ndef test_it(x): assert x")
+
+
+def test_a_hang_is_a_failure(trial):
+    for timeout in (2, 8, 32, 128):  # on a loaded machine, the time can run out before the test starts
+        try:
+            outcome = trial("def test_it(): __import__('time').sleep(600)", timeout)
+            break
+        except NoResult as problem:
+            assert "did not reach the test" in str(problem)
+    assert (outcome.errors, outcome.needs_isolation) == (("torch_test_utils.Hung",), True)
