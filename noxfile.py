@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 import nox
@@ -12,7 +13,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent))
 
 from tools import github, suite
 from tools.errors import ToolError
-from tools.matrix import TorchMinor, read_matrix
+from tools.matrix import read_matrix
 from tools.workspace import ROOT, find_packages
 
 nox.needs_version = ">=2025.10.14"
@@ -37,26 +38,28 @@ def install(session: nox.Session, *arguments: str) -> None:
     )
 
 
-def built_packages() -> list[str]:
+def built_packages(session: nox.Session) -> list[str]:
     wheels = os.environ.get("WHEELS_DIR")
+    if wheels and not any(Path(wheels).glob("*.whl")):
+        session.error(f"WHEELS_DIR is {wheels}, which holds no wheels. Did `nox -s release` find a changed package?")
     return suite.package_arguments(PACKAGES, Path(wheels) if wheels else None)
 
 
 def install_without_torch(session: nox.Session, *arguments: str) -> None:
     install(session, *suite.dependencies_but_torch(PACKAGES), *arguments)
-    install(session, "--no-deps", *built_packages())
+    install(session, "--no-deps", *built_packages(session))
 
 
-def run_suite(session: nox.Session, torch: TorchMinor) -> None:
-    install(session, *torch.requirements, *suite.requirements("tests"), *built_packages())
-    session.run("python", "-m", "tools.suite", torch.version, env=suite.VARIABLES)
+def run_suite(session: nox.Session, torch: str, requirements: Sequence[str] = ()) -> None:
+    install(session, *requirements, *suite.requirements("tests"), *built_packages(session))
+    session.run("python", "-m", "tools.suite", torch, env=suite.VARIABLES)
     session.run("python", *suite.pytest_arguments(session.posargs), env=suite.VARIABLES)
 
 
 @nox.session
 def tests(session: nox.Session) -> None:
     """Run the suite on this Python and its newest torch."""
-    run_suite(session, NEWEST)
+    run_suite(session, NEWEST.version, NEWEST.requirements)
 
 
 # One session per Python, since `tests-3.11(torch='2.4')` resolves only while torch is the sole parameter.
@@ -66,7 +69,7 @@ for python in MATRIX.pythons:
     @nox.parametrize("torch", [minor.version for minor in MATRIX.minors_for(python)])
     def pair(session: nox.Session, torch: str) -> None:
         """Run the suite on one Python and torch."""
-        run_suite(session, MATRIX.minors[torch])
+        run_suite(session, torch, MATRIX.minors[torch].requirements)
 
 
 @nox.session
@@ -75,8 +78,7 @@ def nightly(session: nox.Session) -> None:
     # uv's torch backend would choose a stable index over this one.
     session.env["UV_TORCH_BACKEND"] = None
     install(session, "--upgrade", "--prerelease=allow", "--default-index", MATRIX.nightly_index, "torch")
-    install(session, *suite.requirements("tests"), *built_packages())
-    session.run("python", *suite.pytest_arguments(session.posargs), env=suite.VARIABLES)
+    run_suite(session, "nightly")
 
 
 @nox.session
@@ -90,7 +92,7 @@ def packaging(session: nox.Session) -> None:
 @nox.session
 def lint(session: nox.Session) -> None:
     """Check style, types, workflows and version gates."""
-    install(session, *NEWEST.requirements, *suite.requirements("lint"), *built_packages())
+    install(session, *NEWEST.requirements, *suite.requirements("lint"), *built_packages(session))
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
     session.run("mypy", *(str(package.source) for package in PACKAGES), "tools", "benchmarks", "noxfile.py")
@@ -131,14 +133,14 @@ def bench(session: nox.Session) -> None:
         session.error(f"There is no benchmark {session.posargs[0]!r}. Name one of {', '.join(known)}.")
     torch = f"torch=={os.environ.get('BENCH_TORCH', NEWEST.version)}.*"
     for name in session.posargs[:1] or known:
-        install(session, torch, "setuptools", "-r", f"benchmarks/{name}/requirements.txt", *built_packages())
+        install(session, torch, "setuptools", "-r", f"benchmarks/{name}/requirements.txt", *built_packages(session))
         session.run("python", "-m", f"benchmarks.{name}", *session.posargs[1:], env=suite.VARIABLES)
 
 
 @nox.session
 def demo(session: nox.Session) -> None:
     """Train a small model with and without checkpoint-scope."""
-    install(session, *NEWEST.requirements, "numpy", *built_packages())
+    install(session, *NEWEST.requirements, "numpy", *built_packages(session))
     session.run("python", "-m", "benchmarks.demo", *session.posargs)
 
 

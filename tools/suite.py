@@ -6,7 +6,6 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from tools.errors import ToolError
 from tools.workspace import ROOT, Package
 
 TORCH_FREE_TESTS = ("tests/tools", "tests/torch_test_utils/compat")
@@ -23,8 +22,6 @@ def requirements(name: str) -> list[str]:
 
 def package_arguments(packages: Sequence[Package], wheels: Path | None = None) -> list[str]:
     """uv arguments that install each package afresh: from its wheel in `wheels` if it has one, else newly built."""
-    if wheels is not None and not any(wheels.glob("*.whl")):
-        raise ToolError(f"{wheels} holds no wheels. Run `nox -s release` first.")
     arguments = []
     for package in packages:
         built = sorted(wheels.glob(f"{package.file_prefix}-*.whl")) if wheels else []
@@ -42,13 +39,14 @@ def pytest_arguments(extra: Sequence[str]) -> list[str]:
     return [*PYTEST, *(f"--ignore={folder}" for folder in TORCH_FREE_TESTS), *extra]
 
 
-def check_torch(minor: str) -> None:
-    """Exit unless the torch that this interpreter imports is of the given minor version."""
+def check_torch(wanted: str) -> None:
+    """Exit unless the torch that this interpreter imports is of the wanted minor version, or "nightly"."""
     import torch
 
-    if torch.__version__.split(".")[:2] != minor.split("."):
+    found = str(torch.__version__)
+    if not (".dev" in found if wanted == "nightly" else found.startswith(f"{wanted}.")):
         sys.exit(
-            f"error: asked for torch {minor}, but {torch.__file__} is {torch.__version__}. "
+            f"error: asked for torch {wanted}, but {torch.__file__} is {found}. "
             "Unset PYTHONPATH and any uv override, and run again without reusing the environment."
         )
 

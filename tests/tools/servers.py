@@ -1,6 +1,8 @@
 """A real pypiserver on loopback, with a password for every request and a layer in front that can misbehave."""
 
+import hashlib
 import io
+import json
 import re
 import threading
 from socketserver import ThreadingMixIn
@@ -22,7 +24,8 @@ class _Quiet(WSGIRequestHandler):
 
 
 class LoopbackIndex:
-    def __init__(self, folder, **options):
+    def __init__(self, folder, *, json_pages=False, **options):
+        self.json_pages = json_pages
         self.packages = folder / "packages"
         self.packages.mkdir(parents=True)
         passwords = HtpasswdFile(str(folder / "htpasswd"), new=True)
@@ -61,4 +64,16 @@ class LoopbackIndex:
                 start_response(status, [("Content-Type", "text/plain")])
                 # Some error pages repeat the request.
                 return [f"failed for {PASSWORD} with {environ['HTTP_AUTHORIZATION']}".encode()]
+        elif self.json_pages and (project := re.fullmatch(r"/simple/([\w-]+)/", environ["PATH_INFO"])):
+            start_response("200 OK", [("Content-Type", "application/vnd.pypi.simple.v1+json")])
+            return [self._json_page(project[1]).encode()]
         return self._app(environ, start_response)
+
+    def _json_page(self, project):
+        """pypiserver has only HTML pages. Large indexes answer like this."""
+        files = [
+            {"filename": name, "url": f"/packages/{name}", "hashes": {"sha256": hashlib.sha256(data).hexdigest()}}
+            for name, data in self.files.items()
+            if name.startswith(f"{project.replace('-', '_')}-")
+        ]
+        return json.dumps({"meta": {"api-version": "1.0"}, "name": project, "files": files})

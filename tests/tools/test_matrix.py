@@ -100,11 +100,19 @@ def test_a_missing_interpreter_is_an_error(repo):
     assert done.returncode and "3.99 not found" in done.stdout
 
 
-@pytest.mark.parametrize(("installed", "passes"), [("2.1.2+cpu", True), ("2.10.0", False)])
-def test_the_torch_that_imports_must_be_the_one_asked_for(tmp_path, installed, passes):
+@pytest.mark.parametrize(
+    ("wanted", "installed", "passes"),
+    [
+        ("2.1", "2.1.2+cpu", True),
+        ("2.1", "2.10.0", False),
+        ("nightly", "2.17.0.dev20261224+cpu", True),
+        ("nightly", "2.16.0", False),
+    ],
+)
+def test_the_torch_that_imports_must_be_the_one_asked_for(tmp_path, wanted, installed, passes):
     (tmp_path / "torch.py").write_text(f"__version__ = {installed!r}")
-    done = run(sys.executable, "-m", "tools.suite", "2.1", cwd=ROOT, check=False, PYTHONPATH=str(tmp_path))
-    assert (done.returncode == 0, "asked for torch 2.1" not in done.stdout) == (passes, passes)
+    done = run(sys.executable, "-m", "tools.suite", wanted, cwd=ROOT, check=False, PYTHONPATH=str(tmp_path))
+    assert (done.returncode == 0, f"asked for torch {wanted}" not in done.stdout) == (passes, passes)
 
 
 def test_package_metadata_admits_the_whole_matrix_and_nothing_older():

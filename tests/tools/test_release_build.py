@@ -72,6 +72,20 @@ def test_a_faulty_package_stops_the_release_and_leaves_nothing_to_upload(built, 
     assert built.dist == {}
 
 
+def test_a_symbolic_link_is_not_shipped_as_the_text_of_its_target(repo):
+    (repo.path / ONE / "LICENSE").unlink()
+    (repo.path / ONE / "LICENSE").symlink_to("../../LICENSE")
+    repo.commit(SECOND_DATE)
+    assert f"{ONE}/LICENSE is a symbolic link" in repo.release(check=False).stdout
+
+
+def test_a_local_export_ignore_cannot_drop_a_module(repo):
+    repo.write(".git/info/attributes", "_core.py export-ignore\n")
+    assert (
+        f"{SOURCE}/_core.py is a symbolic link, a submodule or marked export-ignore" in repo.release(check=False).stdout
+    )
+
+
 @pytest.fixture
 def released(repo):
     repo.git("tag", f"sample-one-v{FIRST_VERSION}")

@@ -81,9 +81,9 @@ def test_a_killed_release_resumes(repo, index):
     assert_published(repo, index)
 
 
-@pytest.mark.parametrize("hash_algo", ["sha256", "md5", None])
-def test_a_server_error_resumes_whatever_hash_the_index_lists(built, start_index, hash_algo):
-    index = start_index(hash_algo=hash_algo)
+@pytest.mark.parametrize("pages", [{}, {"hash_algo": "md5"}, {"hash_algo": None}, {"json_pages": True}], ids=str)
+def test_a_server_error_resumes_however_the_index_lists_its_files(built, start_index, pages):
+    index = start_index(**pages)
     index.on_upload = lambda name, store: "500 Broken" if name == FILES[1] else None
     done = upload(built, index, "--prebuilt", check=False)
     assert done.returncode == 1 and "HTTP 500" in done.stdout and "Run the same command again" in done.stdout

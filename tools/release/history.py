@@ -55,6 +55,13 @@ class History:
             archive = Path(scratch, "tree.zip")
             git(self.root, *settings, "archive", "--format=zip", "--output", archive, commit)
             shutil.unpack_archive(archive, folder)
+        for line in filter(None, git(self.root, "ls-tree", "-r", "-z", commit, "--", "packages/").split("\0")):
+            path = line.partition("\t")[2]
+            if not (line.startswith("100") and (folder / path).is_file()):
+                raise ToolError(
+                    f"{path} is a symbolic link, a submodule or marked export-ignore, so a build would get it wrong. "
+                    "Commit it as a plain file."
+                )
         return folder
 
     def tags(self, package: str) -> list[Tag]:
