@@ -151,11 +151,13 @@ def is_lazy_zero(tensor: Tensor) -> bool:
 
 
 def revive(reference: Callable[[], _Held | None]) -> _Held | None:
-    """Follow a weak reference. Older versions leave the Python object owned by C++ unless told otherwise."""
-    found = reference()
-    if found is not None:
-        cast(Any, found)._fix_weakref()
-    return found
+    """Follow a weak reference to a tensor or a storage."""
+    found: Any = reference()
+    # Up to 2.9, a StorageWeakRef elsewhere keeps the Python object of a freed storage, and using that crashes.
+    if found is None or (type(found) is UntypedStorage and not _C._storage_Use_Count(found._cdata)):
+        return None
+    found._fix_weakref()  # in those versions C++ may own the object, and must hand it back
+    return cast(_Held, found)
 
 
 def dense_parts(tensor: Any) -> Iterator[Tensor]:

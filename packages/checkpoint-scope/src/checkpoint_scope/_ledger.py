@@ -82,7 +82,7 @@ class Ledger:
                 memory.counted = True
                 tally = self.tallies[slot.buffer.region.site]
                 tally.dropped += memory.nbytes
-                if slot.buffer() is not None:
+                if _compat.revive(slot.buffer) is not None:
                     tally.referenced += memory.nbytes
         held, self._held = self._held, []
         for memory in held:

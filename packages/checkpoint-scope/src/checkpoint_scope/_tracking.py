@@ -106,7 +106,7 @@ class Lease:
     def __del__(self) -> None:
         region = self.region
         if not region.is_open:
-            if region.buffers:
+            if region.survivors():
                 region.loosen_inputs(larger_than=0)
             region.tracker.settle()
 
@@ -151,13 +151,22 @@ class Region:
         if self.ledger is not None:
             self.ledger.stored(self.site, storage, reason)
 
+    def survivors(self) -> list[tuple[Buffer, UntypedStorage]]:
+        """The tracked storages. Forgets those that were freed without a callback, which `revive` explains."""
+        found = []
+        for buffer in list(self.buffers.values()):
+            if (storage := _compat.revive(buffer)) is None:
+                buffer.untrack()
+            else:
+                found.append((buffer, storage))
+        return found
+
     def close(self) -> None:
         """End the recording. The results that are still alive stay tracked, for consumers after the scope."""
         self.is_open = False
         self.epoch += 1
-        for buffer in list(self.buffers.values()):
-            if (storage := _compat.revive(buffer)) is not None:
-                buffer.seal(storage)
+        for buffer, storage in self.survivors():
+            buffer.seal(storage)
         if not self.buffers:
             self.tracker.release(self)
         elif self.lease is None or self.lease() is None:
@@ -204,9 +213,8 @@ class Tracker:
         if self.ledger is not None:
             self.ledger.settle()
         for region in list(self.regions):
-            for buffer in list(region.buffers.values()):
-                if (storage := _compat.revive(buffer)) is not None:
-                    self._stragglers.append(weakref.ref(storage, self.settle))
+            for buffer, storage in region.survivors():
+                self._stragglers.append(weakref.ref(storage, self.settle))
                 buffer.untrack()
 
 
