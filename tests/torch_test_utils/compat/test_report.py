@@ -71,7 +71,7 @@ def test_real_runs_on_two_versions(project, torch_compat):
         "| Test | 2.9.1 | 2.10.0 | Notes |",
         "| --- | :-: | :-: | --- |",
         "| `test_it.py::test_broken` | ✓ | **F** | `AssertionError: new` |",
-        "| `test_it.py::test_gated[…]` (2 cases) | x | ✓ | [a/b#1](https://github.com/a/b/issues/1), torch ==2.9: Leaks |",
+        f"| `test_it.py::test_gated[…]` (2 cases) | x | ✓ | [a/b#1]({GATE.url}), torch ==2.9: Leaks |",
     ]
     assert torch_compat("report", "runs", "--check")[0] == 1
     assert torch_compat("report", "runs/2.9.1+cpu.json", "--check")[0] == 0

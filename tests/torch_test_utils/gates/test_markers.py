@@ -1,5 +1,7 @@
 """`torch_xfail` and `torch_skip`, driven through real pytest runs."""
 
+import sys
+
 import pytest
 
 from torch_test_utils.gates._gate import PLATFORM
@@ -165,7 +167,7 @@ def test_gates_on_modules_classes_and_parameters_with_limits(run, results):
             "*= torch gates =*",
             "a/b#1, torch ==2.7: 2 failed as expected",
             "    https://github.com/a/b/issues/1",
-            "a/b#2, torch * on cpu or cuda: 1 failed as expected",
+            "a/b#2, every torch on cpu or cuda: 1 failed as expected",
             "https://example.org/9, torch >=2.7.1: 2 skipped",
             "    hangs",
             "SKIPPED * test_it.py:*: hangs *",
@@ -190,6 +192,26 @@ def test_a_gate_holds_if_any_subtest_fails_as_expected(run, results):
     )
     expected = {"test_it[None]": "xpassed", "test_it[RuntimeError]": "xfailed", "test_it[KeyError]": "failed"}
     assert outcomes(results) == expected
+
+
+def test_a_lenient_xfail_marker_does_not_excuse_an_unexpected_pass(run):
+    result = run("import pytest\n@pytest.mark.xfail\n@pytest.mark.torch_xfail('*', issue='i')\ndef test_it(): pass")
+    assert result.ret == pytest.ExitCode.TESTS_FAILED
+
+
+def test_without_torch_no_gate_applies(run, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    result = run(
+        """
+        import pytest
+        @pytest.mark.torch_xfail("*", issue="i")
+        def test_gated(): pytest.importorskip("torch")
+        @pytest.mark.requires_cuda
+        def test_cuda(): pass
+        """
+    )
+    result.assert_outcomes(skipped=2)
+    result.stdout.fnmatch_lines(["torch: not installed, device: cpu"])
 
 
 def test_gates_can_be_switched_off(run):

@@ -45,8 +45,8 @@ def test_gates_summary_and_results_under_xdist(run, results):
             "torch: 2.*, device: cpu",
             "a/b#1, torch >=2.3: 1 PASSED UNEXPECTEDLY, 1 failed as expected",
             "    https://github.com/a/b/issues/1",
-            "a/b#2, torch *: 1 failed as expected",
-            "torch *: 1 skipped",
+            "a/b#2, every torch: 1 failed as expected",
+            "every torch: 1 skipped",
         ]
     )
     assert {name.partition("::")[2]: test["outcome"] for name, test in results()["tests"].items()} == {

@@ -119,6 +119,7 @@ def test_the_way_it_was_saved_makes_no_difference(tmp_path, encoding, newline):
         ('"skip"', '"ignore"', 18, "expected one of xfail, skip"),
         ('"skip"', '"skip"\nmatch = "x"', 19, "match has no effect on a test that is skipped"),
         ("https://example", "javascript:example", 22, "starts with https://"),
+        ("format = 1", "format =\N{NO-BREAK SPACE}1", 1, "no-break space"),
         ("format = 1", "format = 2", 1, "newer than 1: upgrade torch-test-utils"),
         ("format = 1", 'format = "1"', 1, "expected the number 1"),
         ("format = 1", 'name = "mine"', 1, "one table for each issue"),

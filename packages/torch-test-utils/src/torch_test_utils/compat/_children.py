@@ -89,8 +89,10 @@ class Finished:
     output: str
 
 
-def run(command: Sequence[str | Path], env: Mapping[str, str], timeout: float | None = None) -> Finished:
-    """Run a command to its end, then end whatever it left running."""
+def run(
+    command: Sequence[str | Path], env: Mapping[str, str], timeout: float | None = None, doing: str = ""
+) -> Finished:
+    """Run a command to its end, then end whatever it left running. If it takes long, say what it is ``doing``."""
     # A file rather than a pipe, which a grandchild could hold open for ever.
     with tempfile.TemporaryFile() as log:
         child = None
@@ -104,7 +106,7 @@ def run(command: Sequence[str | Path], env: Mapping[str, str], timeout: float | 
                     stderr=log,
                     start_new_session=True,
                 )
-            status = _wait(child, timeout)
+            status = _wait(child, timeout, doing)
         finally:
             if child is not None:
                 with _uninterrupted():
@@ -113,13 +115,15 @@ def run(command: Sequence[str | Path], env: Mapping[str, str], timeout: float | 
         return Finished(status, log.read().decode("utf-8", "replace"))
 
 
-def _wait(child: subprocess.Popen[bytes], timeout: float | None) -> int | None:
+def _wait(child: subprocess.Popen[bytes], timeout: float | None, doing: str) -> int | None:
     waited = 0.0
     while timeout is None or waited < timeout:
         # In steps, because Ctrl-C does not interrupt a wait on Windows.
         with contextlib.suppress(subprocess.TimeoutExpired):
             return child.wait(0.25)
         waited += 0.25
+        if doing and waited % 30 == 0:
+            print(f"  still {doing} after {waited:.0f} s", file=sys.stderr, flush=True)
     return None
 
 

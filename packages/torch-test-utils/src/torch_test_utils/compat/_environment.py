@@ -62,7 +62,9 @@ def create_environment(recipe: Recipe, wanted: Release, folder: Path) -> Environ
         raise CommandError(f"cannot create an environment for {recipe.python}:{quoted(created.output)}")
     pin = f"torch=={dotted(wanted)}" + (".*" if len(wanted) == 2 else "")
     # torch.compile imports setuptools, which old releases do not declare.
-    installed = run([*install, pin, "setuptools", build_own_wheel(folder), *recipe.arguments], variables)
+    installed = run(
+        [*install, pin, "setuptools", build_own_wheel(folder), *recipe.arguments], variables, doing="installing"
+    )
     if installed.status != 0:
         raise NoResult(f"the install failed:{quoted(installed.output)}")
 

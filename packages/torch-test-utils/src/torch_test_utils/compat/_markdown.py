@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import html
 import re
 from collections.abc import Iterable, Iterator
 
@@ -12,6 +11,8 @@ from . import _wording
 from ._matrix import SYMBOLS, WORDS, Matrix, Row, outcomes_in
 
 _ROW_LIMIT = 150
+# A comparison such as <=2.4 opens no tag, and an underscore inside a word is no emphasis.
+_MARKUP = re.compile(r"[\\`*\[\]|~$@&]|<(?![=0-9])|(?<![^\W_])_|_(?![^\W_])")
 
 
 def render_markdown(matrix: Matrix) -> str:
@@ -75,9 +76,7 @@ def _line(cells: Iterable[str]) -> str:
 
 def _text(text: str) -> str:
     """Keep text from becoming markup, or from ending its table cell."""
-    escaped = html.escape(" ".join(text.split()), quote=False)
-    # An underscore inside a word is no markup.
-    return re.sub(r"[\\`*\[\]|~$@]|(?<![^\W_])_|_(?![^\W_])", lambda found: f"&#{ord(found[0])};", escaped)
+    return _MARKUP.sub(lambda found: f"&#{ord(found[0])};", " ".join(text.split()))
 
 
 def _code(text: str) -> str:

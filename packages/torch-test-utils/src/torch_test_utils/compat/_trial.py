@@ -45,7 +45,7 @@ def run_trial(environment: Environment, test: str, arguments: Sequence[str], tim
     command = [str(environment.python), "-m", "pytest", test, "-p", "torch_test_utils.compat._trial_plugin"]
     command += ["--torch-ignore-gates", "--runxfail", "--torch-results=", "--color=no", "--tb=short"]
     command += ["-o", f"cache_dir={environment.folder / 'pytest-cache'}", f"--basetemp={environment.folder / 't'}"]
-    finished = run([*command, *arguments], environment.variables | {LOG_VARIABLE: str(log)}, timeout)
+    finished = run([*command, *arguments], environment.variables | {LOG_VARIABLE: str(log)}, timeout, "testing")
     events = [json.loads(line) for line in log.read_text(encoding="utf-8").splitlines() if line.endswith("}")]
     return _outcome(events, finished, timeout)
 

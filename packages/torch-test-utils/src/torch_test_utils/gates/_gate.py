@@ -55,8 +55,8 @@ class Gate:
 
     @property
     def scope(self) -> str:
-        limits = "".join(f" on {' or '.join(names)}" for names in (self.device, self.platform) if names)
-        return f"torch {self.torch}{limits}" if self.torch else "no versions"
+        versions = f"torch {self.torch}" if self.torch and self.torch.clauses else "every torch"
+        return versions + "".join(f" on {' or '.join(names)}" for names in (self.device, self.platform) if names)
 
     @property
     def expectation(self) -> str:

@@ -14,7 +14,7 @@ import pytest
 
 from . import _devices, _verdict
 from ._gate import Gate, GateError
-from ._markers import PURPOSES, SIGNATURES, gates_of, needs_of, registry_of
+from ._markers import PURPOSES, SIGNATURES, gates_of, registry_of
 from ._recorder import Recorder
 from ._registry import DEFAULT_NAME
 from ._reports import error_of

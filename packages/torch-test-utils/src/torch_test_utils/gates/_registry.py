@@ -145,7 +145,9 @@ class _Reader:
             return f"{self.name}: not valid TOML: {error}"
         line = self.text.split("\n")[int(found[1]) - 1].strip()
         advice = ""
-        if re.match(r"""\[[^"']*#""", line):
+        if "\N{NO-BREAK SPACE}" in line:
+            advice = "\nThe line has a no-break space, as text copied from a web page may. Type a plain one."
+        elif re.match(r"""\[[^"']*#""", line):
             advice = '\nPut the issue in quotes, as in ["owner/repository#123"].'
         elif re.match(r"""torch\s*=\s*[^"'\s]""", line):
             advice = f'\nPut the versions in straight quotes, as in torch = "<=2.10": {NUMBER_TRAP}.'

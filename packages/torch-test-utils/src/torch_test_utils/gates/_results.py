@@ -90,7 +90,10 @@ def write_run(run: Run, path: Path) -> None:
 
 def read_run(path: Path) -> Run:
     """Raise ValueError, or its subclass NotResults, if the file is not what `write_run` writes."""
-    document = json.loads(read_text(path))
+    try:
+        document = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise ValueError(f"it is empty, cut short or not JSON ({error}); run the tests again or remove it") from error
     if not isinstance(document, dict) or document.get("kind") != KIND:
         raise NotResults("it was not written by pytest --torch-results")
     version = _typed(document.get("format"), int, "format")

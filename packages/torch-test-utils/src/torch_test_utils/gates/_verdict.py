@@ -44,6 +44,7 @@ def mark_expected(report: pytest.TestReport, gate: Gate) -> None:
 
 def mark_unexpected_pass(report: pytest.TestReport, gates: list[Gate]) -> None:
     report.outcome = "failed"
+    vars(report).pop("wasxfail", None)  # from a lenient xfail marker; it would keep the exit status at 0
     report.longrepr = "\n\n".join(_narrowing_advice(gate, report.nodeid) for gate in gates)
 
 
