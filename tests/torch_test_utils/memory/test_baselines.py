@@ -148,7 +148,7 @@ def test_xdist_workers_record_under_the_plain_test_ids(pytester, file):
         import pytest, torch
 
         @pytest.mark.torch_memory(baseline=True)
-        @pytest.mark.parametrize("n", [pytest.param(n, marks=pytest.mark.xdist_group(str(n % 2))) for n in range(1, 21)])
+        @pytest.mark.parametrize("n", [pytest.param(n, marks=pytest.mark.xdist_group(str(n))) for n in range(1, 21)])
         def test_step(n):
             torch.empty(n)
         """

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.torch_test_utils.memory import helpers
-from tests.torch_test_utils.memory.helpers import N, T, next_line, tensor
+from tests.torch_test_utils.memory.helpers import N, T, next_line, profile, tensor
 from torch_test_utils import measure_memory
 from torch_test_utils.memory import _lines
 
@@ -156,7 +156,7 @@ def test_an_import_is_charged_to_its_line(tmp_path, monkeypatch):
 
 
 def test_a_line_that_runs_too_often_is_called_unknown_and_never_taken_for_another(monkeypatch):
-    monkeypatch.setattr(_lines, "MAX_MARKS_PER_LINE", 3)
+    monkeypatch.setattr(_lines, "MAX_VISITS_PER_LINE", 3)
     with measure_memory() as m:
         for _ in range(5):
             line = next_line()
@@ -164,6 +164,20 @@ def test_a_line_that_runs_too_often_is_called_unknown_and_never_taken_for_anothe
         torch.empty(N)
     lines = [a.location and a.location.line for a in m.on("cpu").allocations]
     assert lines == [line, line, line, None, None, line + 1]
+
+
+def test_plain_python_makes_a_bounded_number_of_markers(monkeypatch):
+    def fibonacci(n):
+        return n if n < 2 else sum(fibonacci(n - back) for back in (1, 2))
+
+    monkeypatch.setattr(_lines, "MAX_VISITS_PER_LINE", 10)
+    with profile(with_stack=False) as prof:
+        tracer = _lines.LineTracer(lambda file: file == __file__)
+        tracer.start()
+        sum(fibonacci(n % 10) for n in range(200))
+        tracer.stop()
+    assert 10 < len(prof.function_events) < 50
+    assert len(tracer.stacks) < 50
 
 
 @contextlib.contextmanager

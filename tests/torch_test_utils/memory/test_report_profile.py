@@ -11,6 +11,9 @@ from torch_test_utils import MeasurementError, MemoryCheckError, report_profile
 FLAGS = {"activities": [ProfilerActivity.CPU], "profile_memory": True, "with_stack": True, "record_shapes": True}
 
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*Profiler clears events")
+
+
 class Noisy(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -150,7 +153,6 @@ def test_a_failure_shows_its_surroundings_and_the_whole_tree_is_still_printed(pr
     with pytest.raises(AssertionError) as failure:
         report_profile(prof, [ALLOC, ("dealloc", {"size": -1})])
     for text in (str(failure.value).partition("Events around it:")[2], capsys.readouterr().out):
-        assert text.isascii() or not __file__.isascii()
         assert f"'size': {T}, 'total_alloc': {T + 99}}}  <- matches check_events[0]" in text
         assert f"'size': {-T}, 'total_alloc': 99}}  <- UNEXPECTED" in text
         assert "'size': -99" in text

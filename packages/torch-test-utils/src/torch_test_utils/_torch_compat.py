@@ -5,7 +5,8 @@ This module imports torch, so other modules import it inside the functions that 
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
 from operator import attrgetter
 from typing import Any, ParamSpec, TypeVar
 
@@ -19,6 +20,8 @@ _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 _BACKWARD_PREFIX = "autograd::engine::evaluate_function: "
+_BACKWARD_SCOPE = _profiler.RecordScope.BACKWARD_FUNCTION.value
+_LABEL_SCOPE = _profiler.RecordScope.USER_SCOPE.value
 
 
 def profiler_is_running() -> bool:
@@ -86,14 +89,18 @@ def read_events(trace: Any, *, with_inputs: bool = False) -> list[Event]:
     """Read a trace into records, in time order. A parent comes before its children."""
     events: list[Event] = []
     # The experimental tree is the only view that has allocations, ops and Python calls together.
-    pending: list[tuple[Any, Event | None]] = [(node, None) for node in reversed(trace.experimental_event_tree())]
+    pending: list[tuple[Iterator[Any], Event | None]] = [(iter(trace.experimental_event_tree()), None)]
     while pending:
-        node, parent = pending.pop()
-        event = _read_event(node, parent, with_inputs)
-        if event is not None:
-            events.append(event)
-        if type(event) is not MemoryEvent:
-            pending += [(child, event or parent) for child in reversed(node.children)]
+        siblings, parent = pending[-1]
+        for node in siblings:
+            event = _read_event(node, parent, with_inputs)
+            if event is not None:
+                events.append(event)
+            if type(event) is not MemoryEvent and (children := node.children):
+                pending.append((iter(children), event or parent))
+                break
+        else:
+            pending.pop()
     events.sort(key=attrgetter("time_ns"))
     return events
 
@@ -101,23 +108,20 @@ def read_events(trace: Any, *, with_inputs: bool = False) -> list[Event]:
 def _read_event(node: Any, parent: Event | None, with_inputs: bool) -> Event | None:
     fields = node.extra_fields
     kind = type(fields)
+    if kind is _profiler._ExtraFields_Allocation:
+        device = _name_of(fields.device)
+        return MemoryEvent(node.start_time_ns, parent, device, fields.ptr, fields.alloc_size, fields.allocation_id)
     if kind is _profiler._ExtraFields_TorchOp:
-        name, scope = fields.name, fields.scope
-        is_backward = name.startswith(_BACKWARD_PREFIX)
-        is_node_body = scope == _profiler.RecordScope.BACKWARD_FUNCTION
+        name, scope = fields.name, fields.scope.value
         return OpEvent(
             node.start_time_ns,
             parent,
-            name=name,
-            backward_node=name.removeprefix(_BACKWARD_PREFIX) if is_backward else None,
-            is_label=scope == _profiler.RecordScope.USER_SCOPE,
-            sequence_number=-1 if is_node_body else fields.sequence_number,
-            thread=node.start_tid,
-            inputs=_describe(fields.inputs) if with_inputs else None,
-        )
-    if kind is _profiler._ExtraFields_Allocation:
-        return MemoryEvent(
-            node.start_time_ns, parent, str(fields.device), fields.ptr, fields.alloc_size, fields.allocation_id
+            name,
+            name.removeprefix(_BACKWARD_PREFIX) if name.startswith(_BACKWARD_PREFIX) else None,
+            scope == _LABEL_SCOPE,
+            -1 if scope == _BACKWARD_SCOPE else fields.sequence_number,
+            node.start_tid,
+            _describe(fields.inputs) if with_inputs else None,
         )
     if kind is _profiler._ExtraFields_PyCall:
         return PythonEvent(node.start_time_ns, parent, _location(fields.caller), _location(fields.callsite))
@@ -131,8 +135,12 @@ def _location(frame: Any) -> Location:
 
 
 def _describe(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_describe(item) for item in value]
-    if isinstance(value, _profiler._TensorMetadata):
-        return f"{str(value.dtype).removeprefix('torch.')}{value.sizes}"
-    return value
+    kind = type(value)
+    if kind is _profiler._TensorMetadata:
+        return f"{_name_of(value.dtype)}{value.sizes}"
+    return list(map(_describe, value)) if kind is list else value
+
+
+@functools.cache
+def _name_of(device_or_dtype: object) -> str:
+    return str(device_or_dtype).removeprefix("torch.")

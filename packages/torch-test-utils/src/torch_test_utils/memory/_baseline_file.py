@@ -35,7 +35,7 @@ def write_baseline(path: Path, name: str, minor: str, baseline: Baseline) -> Non
         baselines = _load(path)
         baselines.setdefault(name, {}).setdefault(minor, {}).update(baseline)
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_name(f".{path.name}.tmp")
+        draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
         draft.write_text(_dump(baselines), encoding="utf-8", newline="\n")
         os.replace(draft, path)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import glob
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
@@ -32,7 +31,7 @@ def parse_expectations(check_events: Iterable[Any]) -> list[Expectation]:
 
 
 def _parse(entry: Any, where: str) -> Expectation:
-    if not (isinstance(entry, tuple | list) and len(entry) == 2 and isinstance(entry[1], Mapping)):
+    if not (isinstance(entry, (tuple, list)) and len(entry) == 2 and isinstance(entry[1], (dict, Mapping))):
         raise ValueError(f"{where} is {entry!r}, but must be a pair such as ('alloc', {{'size': 400}}).")
     kind, fields = entry
     if not isinstance(kind, str) or kind not in FIELDS:
@@ -65,8 +64,9 @@ def differing_fields(entry: Expectation, event: ProfileEvent, threshold: int) ->
     differing = []
     for name, wanted in entry.fields.items():
         actual = event.fields[name]
-        is_close = name == "total_alloc" and not _is_pattern(wanted) and abs(actual - wanted) < threshold
-        if not is_close and not _fits(actual, wanted):
+        if actual == wanted or _fits(actual, wanted):
+            continue
+        if name != "total_alloc" or _is_pattern(wanted) or abs(actual - wanted) >= threshold:
             differing.append(name)
     return differing
 
@@ -78,8 +78,7 @@ def _is_pattern(value: object) -> bool:
 def _fits(actual: Any, wanted: Any) -> bool:
     if _is_pattern(wanted):
         # Brackets may be a shell-style set of characters, or the brackets of a shape such as "float32[*, 3]".
-        literal = "*".join(map(glob.escape, wanted.split("*")))
-        return fnmatchcase(str(actual), wanted) or fnmatchcase(str(actual), literal)
+        return fnmatchcase(str(actual), wanted) or fnmatchcase(str(actual), wanted.replace("[", "[[]"))
     if isinstance(actual, list) and isinstance(wanted, list | tuple):
         return len(actual) == len(wanted) and all(map(_fits, actual, wanted))
     return bool(actual == wanted)

@@ -28,7 +28,7 @@ class Origin(NamedTuple):
 
     def source(self) -> str:
         stack = self.forward_stack or self.stack
-        return linecache.getline(stack[-1].file, stack[-1].line or 0).strip() if stack else ""
+        return linecache.getline(stack[-1].file, stack[-1].line).strip() if stack else ""
 
 
 def group(allocations: Iterable[Allocation]) -> dict[Origin, list[Allocation]]:

@@ -22,7 +22,7 @@ from ._events import Location
 from ._user_code import is_test_runner
 
 # Each marker costs the profiler about a kilobyte, so a long loop of plain Python must not go on making them.
-MAX_MARKS_PER_LINE = 20_000
+MAX_VISITS_PER_LINE = 20_000
 
 _PREFIX = "torch_test_utils line "
 
@@ -45,10 +45,9 @@ class LineTracer:
         self.importing = 0
         self._is_user = is_user
         self._sites: dict[tuple[_Site, str, int, str], _Site] = {}
-        self._marks: Counter[tuple[str, int]] = Counter()
+        self._visits: Counter[tuple[str, int]] = Counter()
         self._previous: Any = None
-        self._unknown = self._new_site(())
-        self._marked = self.current = self._unknown
+        self.current = self._unknown = self._new_site(())
 
     def start(self) -> None:
         self._previous = sys.gettrace()
@@ -67,7 +66,7 @@ class LineTracer:
     def stop(self) -> None:
         self.active = False
         self.displaced = sys.gettrace() != self._on_call
-        if not self.displaced:
+        if not self.displaced or sys.gettrace() is None:
             sys.settrace(self._previous)
         frame: FrameType | None = sys._getframe()
         while frame is not None:
@@ -78,23 +77,27 @@ class LineTracer:
 
     def reach_line(self, caller: _Site, frame: FrameType) -> None:
         code = frame.f_code
-        key = (caller, code.co_filename, frame.f_lineno, code.co_name)
+        file, line = code.co_filename, frame.f_lineno or code.co_firstlineno  # generated code may have no line
+        if self._is_worn_out(file, line):
+            self._move_to(self._unknown)
+            return
+        key = (caller, file, line, code.co_name)
         site = self._sites.get(key)
         if site is None:
             site = self._sites[key] = self._new_site((*caller.stack, Location(*key[1:])))
-        self.move_to(site)
+        self._move_to(site)
 
-    def move_to(self, site: _Site) -> None:
-        self.current = site
-        if site is self._marked:
-            return
-        if site.stack:
-            line = site.stack[-1][:2]
-            self._marks[line] += 1
-            if self._marks[line] > MAX_MARKS_PER_LINE:
-                site = self._unknown
-        if site is not self._marked:
-            self._marked = site
+    def return_to(self, caller: _Site) -> None:
+        worn_out = caller.stack and self._is_worn_out(*caller.stack[-1][:2])
+        self._move_to(self._unknown if worn_out else caller)
+
+    def _is_worn_out(self, file: str, line: int) -> bool:
+        self._visits[file, line] += 1
+        return self._visits[file, line] > MAX_VISITS_PER_LINE
+
+    def _move_to(self, site: _Site) -> None:
+        if site is not self.current:
+            self.current = site
             with site.marker:
                 pass
 
@@ -145,7 +148,7 @@ class _UserFrame:
             if event == "line":
                 self.tracer.reach_line(self.caller, frame)
             elif event == "return":
-                self.tracer.move_to(self.caller)
+                self.tracer.return_to(self.caller)
         return self
 
 

@@ -140,12 +140,13 @@ def measure_memory(
         finally:
             trace = compat.stop_memory_profiler()
         events = [] if trace is None else compat.read_events(trace)
-        if not any(isinstance(event, OpEvent) and event.name == _START for event in events):
+        start = next((event for event in events if isinstance(event, OpEvent) and event.name == _START), None)
+        if start is None:
             raise MeasurementError(
                 "the measurement was lost, because the block started or stopped a profiler and torch allows only "
                 "one. Profile and measure in separate runs."
             )
-        events = [event for event in events if not (isinstance(event, OpEvent) and event.name == _START)]
+        events.remove(start)
         measurement._analysis = analyse(events, tracer.stacks, trust_last=not tracer.displaced)
 
 

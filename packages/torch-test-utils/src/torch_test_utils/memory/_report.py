@@ -48,8 +48,8 @@ def report_profile(
     """
     __tracebackhide__ = True
     threshold = parse_size(size_threshold if _size_threshold is None else _size_threshold, "size_threshold")
-    expected = None if check_events is None else parse_expectations(check_events)
     with collector_paused():  # it would walk the growing pile of records again and again
+        expected = None if check_events is None else parse_expectations(check_events)
         events, remaining = read_profile(prof, user_code_filter(user_code))
         outcome = None if expected is None else match(events, expected, threshold)
         print("\n".join(_tree(events, outcome)))
@@ -76,9 +76,9 @@ def _tree(
     if outcome is not None:
         marks = {index: f"  <- matches check_events[{entry}]" for entry, index in enumerate(outcome.matched)}
         marks[outcome.unexpected] = "  <- UNEXPECTED"
-    shown = list(enumerate(events[start:stop], start))
-    indent = min((event.depth for _, event in shown), default=0)
-    return [f"{'  ' * (event.depth - indent)}{event}{marks.get(index, '')}" for index, event in shown]
+    shown = events[start:stop]
+    indent = min((event.depth for event in shown), default=0)
+    return [f"{'  ' * (event.depth - indent)}{event!s}{marks.get(i, '')}" for i, event in enumerate(shown, start)]
 
 
 def _unexpected_event(

@@ -57,8 +57,10 @@ class StepState:
             for module, name, buffer in self._buffers:  # a step may have assigned a new tensor
                 setattr(module, name, buffer)
             for (tensor, value), gradient in zip(self._saved, gradients, strict=True):
-                if not _equal(tensor, value):
-                    tensor.data.resize_as_(value).copy_(value)
+                if (tensor.shape, tensor.dtype) != (value.shape, value.dtype):
+                    tensor.data = value.clone()
+                elif not _equal(tensor, value):
+                    tensor.data.copy_(value)
                 tensor.grad = gradient
             for (_, put), state in zip(self._sources.values(), states, strict=True):
                 put(state)
@@ -92,7 +94,7 @@ def differences(a: Mapping[str, object], b: Mapping[str, object], *, rtol: float
 
 def _difference(a: Any, b: Any, rtol: float, atol: float) -> str | None:
     if not all(isinstance(value, float | complex) or hasattr(value, "__array__") for value in (a, b)):
-        same = not isinstance(a, Tensor) and not isinstance(b, Tensor) and a == b
+        same = not hasattr(a, "__array__") and not hasattr(b, "__array__") and a == b
         return None if same else f"a gives {_brief(a)}, b gives {_brief(b)}"
     try:
         torch.testing.assert_close(b, a, rtol=rtol, atol=atol, equal_nan=True)
