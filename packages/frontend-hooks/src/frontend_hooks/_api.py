@@ -6,9 +6,10 @@ from typing import Any, Literal, TypeAlias, TypeVar
 
 from ._chain import Chain, Entry, is_async, name_of
 from ._handle import RemovableHandle, handle_for
+from ._lock import lock
 from ._lookup import hookable_method
 from ._stand_in import real_class
-from ._table import chains_of, edit_chain, lock, needs_outermost, set_chains
+from ._table import chains_of, edit_chain, needs_outermost, set_chains
 
 _T = TypeVar("_T")
 _Callable = TypeVar("_Callable", bound=Callable[..., Any])

@@ -78,8 +78,11 @@ def _recording(modules: dict[str, object], inputs: bool, transform: Callable[[An
             entries = [Entry("post", _output_recorder(record.outputs[name], transform), copied=False)]
             if inputs:
                 entries.append(Entry("pre", _input_recorder(record.inputs[name], transform), copied=False))
-            for entry in entries:
-                stack.enter_context(add_hook(module, "__call__", entry))
+            try:
+                for entry in entries:
+                    stack.enter_context(add_hook(module, "__call__", entry))
+            except TypeError as error:
+                raise TypeError(f"Cannot capture {name!r}; narrow the patterns to leave it out. {error}") from error
         yield record
 
 

@@ -8,6 +8,7 @@ Pickles name `rebuild`, `State` and `Entry`, so those must stay where they are.
 
 import copy
 import copyreg
+import functools
 import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from typing import Any, SupportsIndex
 
 from . import _table
 from ._chain import Chain, Entry
-from ._lookup import MISSING, class_attribute, inherited, own_attributes
+from ._lookup import MISSING, class_attribute, inherited, is_plain_method, own_attributes
 from ._stand_in import StandIn, real_class, remove_attribute, set_attribute
 
 _FORMAT = 1
@@ -39,7 +40,7 @@ def protocol_for(base: type) -> dict[str, object]:
         # ``self.__new__(type(self))`` starts a clone by hand, as in DataParallel's replicas.
         clone = base.__new__(real_class(cls), *args, **kwargs)
         if isinstance(cls, StandIn) and type(clone) is base:
-            _table.set_chains(clone, cls.__hooks__.chains())
+            _table.set_chains(clone, cls.__frontend_hooks__.chains())
         return clone
 
     def __copy__(self: object) -> Any:
@@ -69,7 +70,12 @@ def _hooks_of(obj: object) -> Hooks:
 
 
 def _set_hooks(obj: object, hooks: Hooks) -> None:
-    _table.set_chains(obj, {name: Chain(entries, outermost) for name, (entries, outermost) in hooks.items()})
+    base = real_class(type(obj))  # which may have changed since the hooks were saved
+    chains = {
+        name: Chain(entries, outermost or not is_plain_method(base, name))
+        for name, (entries, outermost) in hooks.items()
+    }
+    _table.set_chains(obj, chains)
 
 
 def _is_same_kind(clone: object, base: type) -> bool:
@@ -91,8 +97,9 @@ def _reduce(obj: object, base: type, protocol: SupportsIndex) -> Any:
     state, items, pairs, setter = (*reduced[2:], None, None, None, None)[:4]
     create, args = real_class(reduced[0]), tuple(map(real_class, reduced[1]))
     hooks = _hooks_of(obj)
-    if not hooks:  # with nothing to carry, the pickle need not depend on this package
-        return create, args, *reduced[2:]
+    if not hooks or (isinstance(create, type) and not issubclass(create, base)):  # or it turns into something else
+        # The partial keeps pickle from checking the class to be made against __class__, where that is the stand-in.
+        return create if obj.__class__ is base else functools.partial(create), args, *reduced[2:]
     modes = {name: outermost for name, (_, outermost) in hooks.items()}
     return rebuild, (_FORMAT, create, args, modes), State(state, setter, hooks), items, pairs
 
@@ -104,27 +111,30 @@ def rebuild(version: int, create: Callable[..., Any], args: tuple[Any, ...], mod
             f"This object's hooks were saved in format {version}, and this frontend-hooks reads up to format "
             f"{_FORMAT}. Upgrade frontend-hooks to load it."
         )
+    started = next(_table.clock)
     obj = create(*args)
-    # The wrappers come first, since the state may hold bound methods, which are pickled as getattr(obj, name).
-    # An object that has hooks already is a singleton, or was hooked by its constructor.
-    _table.set_chains(obj, {name: Chain((), outermost) for name, outermost in modes.items()} | _table.chains_of(obj))
-    set_attribute(type(obj), "__setstate__", _set_state)
+    table = _table.table_of(obj)
+    # A singleton that is hooked already, such as an enum member, keeps the hooks that its handles know.
+    is_new = table is None or table.born > started or not table.sites
+    if is_new:
+        # The wrappers come first, since the state may hold bound methods, which are pickled as getattr(obj, name).
+        _set_hooks(obj, {name: ((), outermost) for name, outermost in modes.items()})
+
+    def __setstate__(self: Any, saved: State) -> None:
+        remove_attribute(type(self), "__setstate__")
+        if saved.state is not None:
+            (saved.setter or _set_state)(self, saved.state)
+        if is_new:
+            _set_hooks(self, saved.hooks)
+
+    set_attribute(type(obj), "__setstate__", __setstate__)
     return obj
 
 
-def _set_state(obj: Any, saved: State) -> None:
-    remove_attribute(type(obj), "__setstate__")
-    if saved.state is not None:
-        if saved.setter is not None:
-            saved.setter(obj, saved.state)
-        elif hasattr(type(obj), "__setstate__"):
-            obj.__setstate__(saved.state)
-        else:
-            _set_default_state(obj, saved.state)
-    _set_hooks(obj, saved.hooks)
-
-
-def _set_default_state(obj: object, state: Any) -> None:
+def _set_state(obj: Any, state: Any) -> None:
+    if hasattr(type(obj), "__setstate__"):
+        obj.__setstate__(state)
+        return
     attributes, slots = state if isinstance(state, tuple) and len(state) == 2 else (state, None)
     own_attributes(obj).update(attributes or {})
     for name, value in (slots or {}).items():

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from ._chain import Chain, Entry
+from ._lock import lock
 from ._table import edit_chain
 
 _Handle = TypeVar("_Handle", bound="RemovableHandle")
@@ -24,8 +25,7 @@ class RemovableHandle:
         """Remove the hook, if it is still there. A call that has already begun still runs it."""
         found, self._target = self._resolve(), None
         if found is not None:
-            obj, name, entry = found
-            edit_chain(obj, name, lambda chain: Chain((e for e in chain.entries if e is not entry), chain.outermost))
+            lock.when_free(lambda: _remove(*found))
 
     def __enter__(self: _Handle) -> _Handle:
         return self
@@ -43,6 +43,10 @@ class RemovableHandle:
             return None
         obj, name, entry = target[0](), target[1], target[2]()
         return None if obj is None or entry is None else (obj, name, entry)
+
+
+def _remove(obj: object, name: str, entry: Entry) -> None:
+    edit_chain(obj, name, lambda chain: Chain((e for e in chain.entries if e is not entry), chain.outermost))
 
 
 def handle_for(obj: object, name: str, entry: Entry) -> RemovableHandle:

@@ -11,6 +11,7 @@ or tests an instance against it reaches the real class.
 
 import copyreg
 import functools
+import sys
 import types
 from collections.abc import Callable
 from typing import Any
@@ -25,13 +26,17 @@ _IDENTITY = ("__annotations__", "__firstlineno__", "__type_params__")
 class StandIn(type):
     """The metaclass of stand-ins; it is combined with the metaclass of the real class."""
 
-    __hooks__: Any
+    __frontend_hooks__: Any
     """The object's table of hooks. Only its ``class_patched`` and ``wrappers`` are used here."""
     __displaced__: list[tuple[object, object]]
+    __shadowed__: dict[str, object]
 
     def __new__(mcs, name: str, bases: tuple[type, ...], namespace: dict[str, Any], /, **kwargs: Any) -> Any:
         if _torch.is_tracing_proxy(bases):  # it is to behave as the hooked object does
-            namespace = next(base for base in bases if isinstance(base, StandIn)).__hooks__.wrappers() | namespace
+            namespace = (
+                next(base for base in bases if isinstance(base, StandIn)).__frontend_hooks__.wrappers() | namespace
+            )
+        namespace = {"__module__": sys._getframe(1).f_globals.get("__name__"), **namespace}  # as type() would set it
         return types.new_class(name, tuple(map(real_class, bases)), kwargs, lambda body: body.update(namespace))
 
     @property
@@ -50,19 +55,25 @@ class StandIn(type):
         return type.__subclasscheck__(real_class(cls), subclass)
 
     def __setattr__(cls, name: str, value: object) -> None:
-        base = real_class(cls)
-        # A patch that found one of our attributes in vars(cls) puts it back when it ends.
+        # A patch judges by vars(cls) how it will undo itself: by putting back what it found there, which is ours, or
+        # else by deleting. Either way the real class has to get back what it had.
+        had = vars(real_class(cls)).get(name, MISSING)
         value = next((theirs for ours, theirs in cls.__displaced__ if ours is value), value)
         if name in vars(cls):
-            cls.__displaced__.append((vars(cls)[name], class_attribute(base, name)))
-        with cls.__hooks__.class_patched(name):
-            if value is MISSING:
-                delattr(base, name)
-            else:
-                setattr(base, name, value)
+            cls.__displaced__.append((vars(cls)[name], had))
+        cls.__shadowed__.setdefault(name, had)
+        _patch_real_class(cls, name, value)
 
     def __delattr__(cls, name: str) -> None:
-        setattr(cls, name, MISSING)
+        _patch_real_class(cls, name, cls.__shadowed__.get(name, MISSING))
+
+
+def _patch_real_class(cls: StandIn, name: str, value: object) -> None:
+    with cls.__frontend_hooks__.class_patched(name):
+        if value is MISSING:
+            delattr(real_class(cls), name)
+        else:
+            setattr(real_class(cls), name, value)
 
 
 class _RealClassMethod(classmethod):  # type: ignore[type-arg]
@@ -95,6 +106,7 @@ def make_stand_in(base: type, attributes: dict[str, object]) -> StandIn:
         "__doc__": base.__doc__,
         "__slots__": (),
         "__displaced__": [],
+        "__shadowed__": {},
         **_class_methods(base),
         **attributes,
     }
@@ -147,8 +159,9 @@ def _mro_with_silencer(cls: type) -> list[type]:
 
 @functools.cache
 def _metaclass(real: type, silence: bool) -> Any:
-    namespace = {"__module__": __name__, "mro": _mro_with_silencer} if silence else {"__module__": __name__}
-    meta: Any = type("StandIn", (StandIn, real), namespace)
+    # A metaclass written in C has to be the first base, so our methods are repeated here to stay ahead of its own.
+    namespace = {**vars(StandIn), "mro": _mro_with_silencer} if silence else dict(vars(StandIn))
+    meta: Any = type("StandIn", (StandIn,) if real is type else (real, StandIn), namespace)
     copyreg.pickle(meta, _reduce_to_real_class)
     return meta
 

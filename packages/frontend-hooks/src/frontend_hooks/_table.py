@@ -1,24 +1,22 @@
 """The hooks of one object: kept on its stand-in class, and changed only here."""
 
 import contextlib
-import os
-import threading
+import itertools
+import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from . import _copying, _torch
 from ._chain import NO_HOOKS, Chain, is_async
+from ._lock import lock
 from ._lookup import MISSING, class_attribute, is_overridden, is_plain_method, own_attributes
 from ._stand_in import StandIn, make_stand_in, real_class, remove_attribute, set_attribute, set_class
 from ._wrappers import Site, Style, is_wrapped_in_dict, unwrap_in_dict, wrap_in_dict
 
-# Held to change hooks, never to run them. Re-entrant, since a finalizer may remove a hook at any moment.
-lock = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
-
 _WATCHED = ("__setattr__", "__delattr__")
+
+clock = itertools.count()
 
 
 class Table:
@@ -28,17 +26,20 @@ class Table:
         self.base = base
         self.sites: dict[str, Site] = {}
         self._owner_id = id(obj)
+        self._owner: weakref.ref[object] | None = None
+        self.born = next(clock)
         self._watching = False
         self._is_module = _torch.is_module(base)
-        attributes = {"__hooks__": self, **_copying.protocol_for(base)}
+        attributes = {"__frontend_hooks__": self, **_copying.protocol_for(base)}
         if self._is_module:
             attributes.update(_torch.class_attributes(base), __class__=property(type, _change_class))
         elif class_attribute(base, "__class__") is vars(object)["__class__"]:
             attributes["__class__"] = property(lambda _: base, _change_class)
         self.cls = make_stand_in(base, attributes)
         # A class is only ever freed by the cycle collector. The hooks, and what they hold, should not wait for that.
+        exiting = sys.is_finalizing  # by then this module's globals may be gone
         with contextlib.suppress(TypeError):
-            self._owner = weakref.ref(obj, lambda _: self.close())
+            self._owner = weakref.ref(obj, lambda _: None if exiting() else self.close())
 
     def chains(self) -> dict[str, Chain]:
         """Return the hooks by method name."""
@@ -66,13 +67,14 @@ class Table:
 
     def close(self) -> None:
         """Let go of every hook, since the object has died or has another class now."""
-        self._owner_id = 0
+        self._owner_id, self._owner = 0, None
         for name in list(self.sites):
             self._drop(name)
 
     def wrappers(self) -> dict[str, object]:
         """Return the attributes with which another class would run these same hooks."""
-        return {"__hooks__": self, **{site.slot: site.wrapper for site in self.sites.values()}}
+        wrappers = {site.slot: site.wrapper for site in self.sites.values() if site.wrapper is not None}
+        return {"__frontend_hooks__": self, **wrappers}
 
     @contextlib.contextmanager
     def class_patched(self, slot: str) -> Iterator[None]:
@@ -80,10 +82,8 @@ class Table:
         with lock:
             before = class_attribute(self.base, slot)
             yield
-            for site in [site for site in self.sites.values() if site.slot == slot and site.style != "descriptor"]:
-                if class_attribute(self.base, slot) is MISSING:
-                    self._drop(site.name)
-                elif site.style == "function":
+            for site in list(self.sites.values()):
+                if site.slot == slot and site.style == "function" and hasattr(self.base, slot):
                     site.pinned = before
                     self._install(None, site.name, slot, "function", site.chain)
 
@@ -91,15 +91,17 @@ class Table:
         if not chains[name].outermost:
             redirect = name == "__call__" and self._is_module and _torch.CALL_IMPL not in chains
             return _torch.CALL_IMPL if redirect and _torch.can_hook_call_impl(obj, self.base) else name, "function"
-        in_dict = self._is_module and is_plain_method(self.base, name) and chains.keys().isdisjoint(_WATCHED)
-        return name, "in_dict" if in_dict and not is_async(own_attributes(obj).get(name)) else "descriptor"
+        if not self._is_module or not chains.keys().isdisjoint(_WATCHED) or is_async(own_attributes(obj).get(name)):
+            return name, "descriptor"
+        return name, "in_dict" if is_overridden(obj, name) or is_plain_method(self.base, name) else "descriptor"
 
     def _install(self, obj: object, name: str, slot: str, style: Style, chain: Chain) -> None:
         # The new wrapper is complete before the old one stands down, since other threads may be calling.
         old, site = self.sites.get(name), Site(self.cls, self.base, name, slot, style)
         site.update(chain)
         self.sites[name] = site
-        set_attribute(self.cls, slot, site.wrapper)
+        if site.wrapper is not None:
+            set_attribute(self.cls, slot, site.wrapper)
         if style == "in_dict":
             wrap_in_dict(obj, site)
         elif old is not None and old.style == "in_dict":
@@ -112,7 +114,7 @@ class Table:
 
     def _retire(self, site: Site) -> None:
         site.retire()
-        if vars(self.cls).get(site.slot) is site.wrapper:
+        if vars(self.cls).get(site.slot, MISSING) is site.wrapper:
             remove_attribute(self.cls, site.slot)
 
     def _watch(self, wanted: bool) -> None:
@@ -138,22 +140,22 @@ def _watcher(table: Table, method: str) -> Callable[..., None]:
     return watch
 
 
-def _table_of(obj: object) -> Table | None:
+def table_of(obj: object) -> Table | None:
     cls: Any = type(obj)
-    return cls.__hooks__ if isinstance(cls, StandIn) else None
+    return cls.__frontend_hooks__ if isinstance(cls, StandIn) else None
 
 
 def chains_of(obj: object) -> dict[str, Chain]:
     """Return the object's hooks by method name."""
     with lock:
-        table = _table_of(obj)
+        table = table_of(obj)
         return {} if table is None else table.chains()
 
 
 def set_chains(obj: object, chains: Mapping[str, Chain], base: type | None = None) -> None:
     """Give the object exactly these hooks, and if asked another class. With no hooks it has its real class again."""
     with lock:
-        table = _table_of(obj)
+        table = table_of(obj)
         owned = table if table is not None and table.owns(obj) else None
         # Held to the end: freeing a hook may run a finalizer that changes hooks, which must find the work done.
         before = chains_of(obj)

@@ -11,13 +11,14 @@ now, unless a newer wrapper further out is running them.
 """
 
 import functools
+import operator
 import types
 from collections.abc import Callable
 from typing import Any, Literal
 
 from . import _torch
 from ._chain import NO_HOOKS, Args, Chain, is_async, run, run_async
-from ._lookup import MISSING, bind, inherited, own_attributes
+from ._lookup import MISSING, bind, inherited, is_plain_method, own_attributes
 
 Style = Literal["function", "descriptor", "in_dict"]
 
@@ -26,39 +27,46 @@ class Site:
     """One hooked method of one stand-in class."""
 
     def __init__(self, cls: type, base: type, name: str, slot: str, style: Style) -> None:
+        self.cls = cls
         self.base = base
         self.name = name
         self.slot = slot  # the attribute that is wrapped, which is `name` except in a torch module
         self.style = style
         self.chain = NO_HOOKS
-        # The same, but only while the class's function is the one to run it.
-        self.direct: Chain | None = None
+        # The post hooks, while they are all there is and the class's function is the one to run them.
+        self.only_post: tuple[Callable[..., Any], ...] | None = None
         # What the function is to call from now on, once a patch on the class has taken it as the original.
         self.pinned: Any = None
-        self.is_patched: Callable[[], bool]
-        self.wrapper = Descriptor(base, name) if style == "descriptor" else _function(self, cls)
+        self.wrapper: object = None  # stays so for a callable that only the instance has
+        if style == "descriptor":
+            self.wrapper = Descriptor(base, name)
+        elif style == "function" or is_plain_method(base, slot):
+            # A patch may have put something there that is not called as a function is; it then never matches.
+            original = self.original = getattr(base, slot) if is_plain_method(base, slot) else MISSING
+            self.is_patched = _torch.constant_while_tracing(lambda: getattr(base, slot) is not original)
+            self.wrapper = _function(self)
 
     def update(self, chain: Chain) -> None:
         """Make calls run these hooks."""
         self.chain = chain
-        self.direct = chain if self.style == "function" else None
+        self.only_post = chain.post if chain.post_only and self.style == "function" else None
 
     def retire(self) -> None:
         """Note that the wrapper is no longer on the class."""
-        self.direct = None
+        self.only_post = None
         self.chain = NO_HOOKS
 
-    def resolve(self, obj: object, original: Any) -> tuple[Chain, Any, Args]:
+    def resolve(self, obj: object) -> tuple[Chain, Any, Args]:
         """Return the hooks, the method and its leading arguments, for a function that may be out of date."""
         if self.pinned is not None:
             return NO_HOOKS, bind(self.pinned, obj, self.base), ()
         chain = self._hooks_due(obj)
-        if getattr(self.base, self.slot) is original or not self.is_patched():
-            return chain, original, (obj,)
+        if getattr(self.base, self.slot) is self.original or not self.is_patched():
+            return chain, self.original, (obj,)
         return chain, inherited(obj, self.base, self.slot), ()
 
     def _hooks_due(self, obj: object) -> Chain:
-        now = _current_site(obj, self.name)
+        now = self if type(obj) is self.cls and self.chain is not NO_HOOKS else _current_site(obj, self.name)
         if now is None or now.slot != self.slot or now.style == "descriptor":
             return NO_HOOKS
         if now.style == "in_dict" and self.name in obj.__dict__:
@@ -69,38 +77,37 @@ class Site:
 
 
 def _current_site(obj: object, name: str) -> Site | None:
-    table = getattr(type(obj), "__hooks__", None)
+    table = getattr(type(obj), "__frontend_hooks__", None)
     return None if table is None else table.sites.get(name)
 
 
-def _function(site: Site, cls: type) -> Callable[..., Any]:
-    base, slot = site.base, site.slot
-    original = getattr(base, slot)
-    is_patched = site.is_patched = _torch.constant_while_tracing(lambda: getattr(base, slot) is not original)
+def _function(site: Site) -> Callable[..., Any]:
+    cls, base, slot, original = site.cls, site.base, site.slot, site.original
 
     def hooked(self: object, /, *args: Any, **kwargs: Any) -> Any:
-        chain = site.direct
-        if chain is None or type(self) is not cls or (getattr(base, slot) is not original and is_patched()):
-            chain, method, leading = site.resolve(self, original)
+        hooks = site.only_post
+        if hooks is None or type(self) is not cls or (getattr(base, slot) is not original and site.is_patched()):
+            chain, method, leading = site.resolve(self)
             return run(chain, self, method, leading, args, kwargs)
-        if not chain.post_only:
-            return run(chain, self, original, (self,), args, kwargs)
-        # The usual case is spelled out to save a call.
-        result = original(self, *args, **kwargs)
-        for hook in chain.post:
+        # The usual case is spelled out, as a call with a star costs about as much as all the rest.
+        if kwargs or len(args) > 1:
+            result = original(self, *args, **kwargs)
+        else:
+            result = original(self, args[0]) if args else original(self)
+        for hook in hooks:
             changed = hook(self, args, kwargs, result)
             if changed is not None:
                 result = changed
         return result
 
     async def hooked_async(self: object, /, *args: Any, **kwargs: Any) -> Any:
-        chain, method, leading = site.resolve(self, original)
+        chain, method, leading = site.resolve(self)
         return await run_async(chain, self, method, leading, args, kwargs)
 
-    wrapper: Any = hooked_async if is_async(original) else hooked
+    wrapper: Any = hooked_async if is_async(getattr(base, slot)) else hooked
     # torch.compile caches and counts recompilations by code object, so unrelated methods must not share one.
     wrapper.__code__ = wrapper.__code__.replace(co_name=f"hooked_{slot}")
-    return functools.update_wrapper(wrapper, original)
+    return functools.update_wrapper(wrapper, getattr(base, slot))
 
 
 class Descriptor:
@@ -147,6 +154,9 @@ class HookedMethod(functools.partial[Any]):
             raise AttributeError(name)
         return getattr(self.args[-1], name)
 
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self.args[-1], name, value)
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, HookedMethod) and self.args[0] is other.args[0] and self.args[1:] == other.args[1:]
 
@@ -183,7 +193,7 @@ class InDict(HookedMethod):
     __doc__ = vars(HookedMethod)["__doc__"]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return next, (iter([self.__wrapped__]),)
+        return operator.getitem, ((self.__wrapped__,), 0)
 
 
 def _call_in_dict(site: Site, owner: Callable[[], object], method: Any, /, *args: Any, **kwargs: Any) -> Any:

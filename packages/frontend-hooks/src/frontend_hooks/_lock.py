@@ -1,0 +1,41 @@
+"""The lock that is held to change hooks, and never to run them."""
+
+import os
+import threading
+from collections.abc import Callable
+
+
+class _Lock:
+    """A re-entrant lock that can put work off until its outermost holder is done.
+
+    A finalizer can remove a hook at any moment, also in the middle of another change in the same thread. That change
+    has read the old hooks already, and would write the removed one back.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._depth = 0
+        self._postponed: list[Callable[[], None]] = []
+        if hasattr(os, "register_at_fork"):  # a child must not inherit the lock from a thread that it does not have
+            release = self._lock.release
+            os.register_at_fork(before=self._lock.acquire, after_in_parent=release, after_in_child=release)
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+        self._depth += 1
+
+    def __exit__(self, *exc_info: object) -> None:
+        try:
+            while self._depth == 1 and self._postponed:
+                self._postponed.pop(0)()
+        finally:
+            self._depth -= 1
+            self._lock.release()
+
+    def when_free(self, change: Callable[[], None]) -> None:
+        """Make a change under the lock: now, or if this thread is in the middle of another, right after that."""
+        with self:
+            self._postponed.append(change)
+
+
+lock = _Lock()

@@ -1,0 +1,85 @@
+"""The ways in which other libraries patch a method. Each logs "patch" on a call, and returns how to undo itself."""
+
+import functools
+from unittest import mock
+
+from frontend_hooks import setup_post_hook_on_method
+from tests.frontend_hooks.samples import logger
+
+
+def _wrap(function, log):
+    @functools.wraps(function)
+    def wrapper(*args, **kwargs):
+        log.append("patch")
+        return function(*args, **kwargs)
+
+    return wrapper
+
+
+def assigned_back(obj, attr, log):
+    """As accelerate does."""
+    old = getattr(obj, attr)
+    setattr(obj, attr, _wrap(old, log))
+    return lambda: setattr(obj, attr, old)
+
+
+def deleted(obj, attr, log):
+    setattr(obj, attr, _wrap(getattr(obj, attr), log))
+    return lambda: delattr(obj, attr)
+
+
+def through_vars(obj, attr, log):
+    vars(obj)[attr] = _wrap(getattr(obj, attr), log)
+    return lambda: vars(obj).pop(attr)
+
+
+def mocked(obj, attr, log):
+    patch = mock.patch.object(obj, attr, _wrap(getattr(obj, attr), log))
+    patch.start()
+    return patch.stop
+
+
+def on_the_class(obj, attr, log):
+    cls = type(obj)
+    old = getattr(cls, attr)
+    setattr(cls, attr, _wrap(old, log))
+    return lambda: setattr(cls, attr, old)
+
+
+def subclassed(obj, attr, log):
+    cls = type(obj)
+    obj.__class__ = type("Patched", (cls,), {attr: _wrap(getattr(cls, attr), log)})
+    return lambda: setattr(obj, "__class__", cls)
+
+
+def subclassed_and_stepped_back(obj, attr, log):
+    """As torch.nn.utils.parametrize does."""
+    subclassed(obj, attr, log)
+    return lambda: setattr(obj, "__class__", obj.__class__.__bases__[0])
+
+
+PATCHES = [assigned_back, deleted, through_vars, mocked, on_the_class, subclassed, subclassed_and_stepped_back]
+ORDERS = [
+    "+hook +patch -patch -hook",
+    "+hook +patch -hook -patch",
+    "+patch +hook -patch -hook",
+    "+patch +hook -hook -patch",
+    "+hook +patch +other -patch -hook -other",
+    "+hook +patch -hook +other -other -patch",
+]
+
+
+def play(order, obj, attr, patch, call):
+    """Take the steps, and check after each that a call runs exactly what is in place, once."""
+    log, undo, expected = [], {}, call()
+    for step in order.split():
+        name = step[1:]
+        if step[0] == "-":
+            undo.pop(name)()
+        elif name == "patch":
+            undo[name] = patch(obj, attr, log)
+        else:
+            undo[name] = setup_post_hook_on_method(obj, attr, logger(log, name)).remove
+        log.clear()
+        assert call() == expected
+        assert sorted(log) == sorted(undo), f"after {step}"
