@@ -1,0 +1,286 @@
+"""One rank of test_distributed.py. Each scenario runs with and without the scope, and the two runs must agree."""
+
+import datetime
+import functools
+import gc
+import importlib
+import json
+import sys
+import traceback
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
+
+import checkpoint_scope
+from tests.checkpoint_scope.program_runtime import describe, hooks_are_on
+
+WIDTH = 8
+SCENARIOS = {}
+
+
+class Trial:
+    """One run of a scenario, with the scope on or off."""
+
+    def __init__(self, enabled):
+        self.scope = functools.partial(checkpoint_scope.gradient_checkpoint_scope, enabled=enabled)
+        self.apply = functools.partial(checkpoint_scope.apply, enabled=enabled)
+        self.watched, self.stored, self.seen = [], [], []
+
+    def watch(self, tensor):
+        self.watched.append(StorageWeakRef(tensor.untyped_storage()))
+        return tensor
+
+    def backward(self, output):
+        self.stored += [not ref.expired() for ref in self.watched]
+        self.watched.clear()
+        output.float().square().mean().backward()
+        self.note(output)
+
+    def note(self, *tensors):
+        self.seen.append(describe([t.to_local() if hasattr(t, "to_local") else t for t in tensors]))
+
+    def train(self, model, forward=None):
+        torch.manual_seed(1 + dist.get_rank())
+        for _ in range(3):
+            self.backward((forward or model)(torch.randn(4, WIDTH)))
+            self.note(*(parameter.grad for parameter in model.parameters()), *model.buffers())
+            with torch.no_grad():
+                for parameter in model.parameters():
+                    if parameter.grad is not None:
+                        parameter.sub_(parameter.grad, alpha=0.1)
+            model.zero_grad()
+
+
+class Block(nn.Module):
+    def __init__(self, trial, norm=nn.LayerNorm):
+        super().__init__()
+        self.watch = trial.watch
+        self.norm, self.up, self.down = norm(WIDTH), nn.Linear(WIDTH, 4 * WIDTH), nn.Linear(4 * WIDTH, WIDTH)
+
+    def forward(self, x):
+        return x + self.down(self.watch(F.dropout(F.gelu(self.up(self.norm(x))), 0.25)))
+
+
+def blocks(trial, **options):
+    return nn.Sequential(*(Block(trial, **options) for _ in range(3)))
+
+
+def scenario(function=None, *, saves=True, **variants):
+    """Register a scenario, once for each named set of arguments."""
+    if function is None:
+        return functools.partial(scenario, saves=saves, **variants)
+    for name, arguments in (variants or {"": {}}).items():
+        SCENARIOS[f"{function.__name__}_{name}".rstrip("_")] = functools.partial(function, **arguments), saves
+    return function
+
+
+@scenario(
+    default={},
+    expensive={"keep": "expensive"},
+    verify={"verify": True},
+)
+def ddp_blocks(trial, **options):
+    model = blocks(trial)
+    trial.apply(model, Block, **options)
+    trial.train(nn.parallel.DistributedDataParallel(model))
+
+
+@scenario(static_graph={"static_graph": True}, bucket_view={"gradient_as_bucket_view": True, "bucket_cap_mb": 0.001})
+def ddp_with(trial, **options):
+    model = nn.parallel.DistributedDataParallel(blocks(trial), **options)
+    trial.apply(model, Block)
+    trial.train(model)
+
+
+@scenario
+def ddp_shared_and_unused(trial):
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.blocks = blocks(trial)
+
+        def forward(self, x):
+            block = self.blocks[dist.get_rank()]
+            return block(block(x))
+
+    model = Net()
+    trial.apply(model, Block)
+    trial.train(nn.parallel.DistributedDataParallel(model, find_unused_parameters=True))
+
+
+@scenario
+def ddp_batch_norm_and_accumulation(trial):
+    """DDP overwrites the buffers at the start of each synchronised forward."""
+    model = nn.parallel.DistributedDataParallel(blocks(trial, norm=nn.BatchNorm1d))
+    trial.apply(model, Block)
+
+    def forward(x):
+        with model.no_sync():
+            trial.backward(model(x.flip(0) * 2))
+        return model(x)
+
+    trial.train(model, forward)
+
+
+@scenario
+def ddp_inside_scope(trial):
+    model = nn.parallel.DistributedDataParallel(blocks(trial, norm=nn.BatchNorm1d))
+    trial.train(model, trial.scope()(model.__call__))
+
+
+def all_reduce(x):
+    dist.all_reduce(x)
+    return x
+
+
+def all_reduce_later(x):
+    work = dist.all_reduce(x, async_op=True)
+    work.wait()
+    return x
+
+
+def broadcast(x):
+    dist.broadcast(x[:2], src=1)
+    return x
+
+
+def all_gather(x):
+    parts = [torch.zeros_like(x) for _ in range(2)]
+    dist.all_gather(parts, x)
+    return parts[0] - parts[1]
+
+
+def send_and_receive(x):
+    received, other = torch.zeros_like(x), 1 - dist.get_rank()
+    for work in [dist.isend(x, other), dist.irecv(received, other)]:
+        work.wait()
+    return received
+
+
+def functional_all_reduce(x):
+    collectives = importlib.import_module("torch.distributed._functional_collectives")
+    return collectives.all_reduce(x, "sum", dist.group.WORLD) + 0
+
+
+EXCHANGES = all_reduce, all_reduce_later, broadcast, all_gather, send_and_receive, functional_all_reduce
+
+
+@scenario(**{exchange.__name__: {"exchange": exchange} for exchange in EXCHANGES})
+def collective(trial, exchange):
+    """What is computed from a collective's result is still dropped, and the collective is not repeated."""
+    torch.manual_seed(dist.get_rank())
+    weight, data = torch.randn(4, WIDTH, requires_grad=True), torch.randn(4, WIDTH)
+    with trial.scope():
+        local = data.sin()
+        before = local.cos()
+        received = exchange(local)
+        after = trial.watch(received.tanh())
+    output = before * weight + received * weight + after * weight
+    del local, before, received, after
+    trial.backward(output)
+    trial.note(weight.grad)
+
+
+@scenario(saves=False)
+def collective_after_scope(trial):
+    """A collective writes to a result without raising its version counter."""
+    torch.manual_seed(dist.get_rank())
+    weight = torch.randn(4, WIDTH, requires_grad=True)
+    with trial.scope():
+        local = torch.randn(4, WIDTH).sin()
+    output = all_reduce(local) * weight
+    del local
+    trial.backward(output)
+    trial.note(weight.grad)
+
+
+def fsdp():
+    public = importlib.import_module("torch.distributed.fsdp")
+    return public if hasattr(public, "fully_shard") else importlib.import_module("torch.distributed._composable.fsdp")
+
+
+def shard(model, **options):
+    mesh = importlib.import_module("torch.distributed.device_mesh").init_device_mesh("cpu", (2,))
+    for module in [*model, model]:
+        fsdp().fully_shard(module, mesh=mesh, **options)
+    return model
+
+
+@scenario(default={}, expensive={"keep": "expensive"}, verify={"verify": True})
+def fsdp_blocks(trial, **options):
+    model = blocks(trial)
+    trial.apply(model, Block, **options)
+    trial.train(shard(model))
+
+
+@scenario(resharded={}, kept_gathered={"reshard_after_forward": False})
+def fsdp_applied_after_sharding(trial, **options):
+    model = shard(blocks(trial), **options)
+    trial.apply(model, Block)
+    trial.train(model)
+
+
+@scenario
+def fsdp_mixed_precision(trial):
+    model = blocks(trial)
+    trial.apply(model, Block)
+    trial.train(shard(model, mp_policy=fsdp().MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32)))
+
+
+@scenario(saves=False)
+def fsdp_inside_scope(trial):
+    """The weights are gathered and freed while the scope is open."""
+    model = shard(blocks(trial))
+    trial.train(model, trial.scope()(model.__call__))
+
+
+@scenario(saves=False)
+def fsdp_result_used_by_next_unit(trial):
+    """Each layer saves the result of the one before, whose weights are not gathered when its backward runs."""
+    model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(4)))
+    trial.apply(model, nn.Linear)
+    trial.train(shard(model))
+
+
+def observe(function, enabled):
+    torch.manual_seed(0)
+    trial, start = Trial(enabled), dist.group.WORLD._get_sequence_number_for_group()
+    function(trial)
+    trial.note(torch.get_rng_state())
+    return trial, dist.group.WORLD._get_sequence_number_for_group() - start
+
+
+def check(function, saves):
+    plain, collectives = observe(function, enabled=False)
+    scoped, scoped_collectives = observe(function, enabled=True)
+    assert scoped_collectives == collectives > 0, f"{scoped_collectives} collectives against {collectives}"
+    assert scoped.seen == plain.seen, "outputs, gradients, buffers or RNG state differ"
+    if saves:
+        assert plain.stored and all(plain.stored), "plain autograd must store what the scenario watches"
+        assert not any(scoped.stored), f"{sum(scoped.stored)} of {len(scoped.stored)} tensors were not dropped"
+    assert not hooks_are_on(), "saved-tensor hooks were left on"
+
+
+def main(rank, folder, *names):
+    torch.set_num_threads(1)
+    gc.disable()
+    store = dist.FileStore(str(Path(folder, "store")), 2)
+    dist.init_process_group("gloo", store=store, rank=int(rank), world_size=2, timeout=datetime.timedelta(seconds=120))
+    failures = {}
+    for name in names:
+        try:
+            check(*SCENARIOS[name])
+            failures[name] = None
+        except Exception:
+            failures[name] = traceback.format_exc()
+        Path(folder, f"rank{rank}.json").write_text(json.dumps(failures))
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

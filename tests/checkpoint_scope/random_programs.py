@@ -1,0 +1,198 @@
+"""Compares random programs with and without the scope, bit for bit.
+
+    python -m tests.checkpoint_scope.random_programs --count 20000
+
+A program that fails is shrunk and printed as a script, to be run from the repository's root.
+"""
+
+import argparse
+import contextlib
+import re
+import sys
+from collections import Counter
+from dataclasses import dataclass
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import checkpoint_scope
+from tests.checkpoint_scope.program_generator import VARIABLE, Statement, flatten, generate, render, substitute
+from tests.checkpoint_scope.program_runtime import FILENAME, no_scope, run
+
+NAMES_THE_SCOPE = re.compile(rf"^RuntimeError: .*{FILENAME}\D{{1,8}}\d+", re.DOTALL)
+IN_PLACE_ERROR = re.compile(r"^RuntimeError: .*modified by an in-?place operation", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    kind: str
+    detail: str = ""
+
+    @property
+    def failed(self):
+        return self.kind not in ("recomputed", "stored", "same error", "refused")
+
+
+class InputWatcher(TorchDispatchMode):
+    """Finds out, on plain autograd, whether memory that a scope read from outside is written after that scope."""
+
+    def __init__(self):
+        super().__init__()
+        self.depth = 0
+        self.made, self.read, self.inputs = set(), set(), set()
+        self.changed = False
+
+    @contextlib.contextmanager
+    def scope(self, enabled=True, **options):
+        self.depth += enabled
+        try:
+            yield
+        finally:
+            self.depth -= enabled
+            if not self.depth:
+                self.inputs |= self.read - self.made
+                self.made, self.read = set(), set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
+        written = [given.get(a.name) for a in func._schema.arguments if a.alias_info and a.alias_info.is_write]
+        if given.get("training"):
+            written += [given.get("running_mean"), given.get("running_var")]
+        self.changed |= bool(self.storages(written) & self.inputs)
+        read = self.storages(given)
+        result = func(*args, **kwargs)
+        if self.depth:
+            self.read |= read
+            self.made |= self.storages(result) - read
+        return result
+
+    @staticmethod
+    def storages(values):
+        tensors = [value for value in tree_leaves(values) if isinstance(value, torch.Tensor)]
+        return {StorageWeakRef(tensor.untyped_storage()) for tensor in tensors}
+
+
+def an_input_changes(source):
+    watcher = InputWatcher()
+    run(source, watcher.scope, around=lambda: watcher)
+    return watcher.changed
+
+
+def error_kind(outcome):
+    """The line and the error, less the addresses and counters in its text."""
+    if outcome.error is None:
+        return None
+    if IN_PLACE_ERROR.match(outcome.error):
+        return outcome.error_line, "in-place error"
+    return outcome.error_line, re.sub(r"\d+", "N", outcome.error.splitlines()[0])
+
+
+def judge(source, scope=None):
+    """Run a program both ways and say how the runs compare."""
+    want = run(source, no_scope)
+    got = run(source, scope or checkpoint_scope.gradient_checkpoint_scope)
+    if any(a != b for a, b in zip(want.shown, got.shown, strict=False)):
+        return Verdict("different value", "a value given to show() differs")
+    if error_kind(got) != error_kind(want):
+        detail = f"line {want.error_line} without the scope: {want.error}\nline {got.error_line} with it: {got.error}"
+        if not (got.error and got.in_backward and NAMES_THE_SCOPE.match(got.error)):
+            return Verdict("different error" if got.error else "missing error", detail)
+        if want.error and got.error_line == want.error_line:
+            return Verdict("same error")
+        return Verdict("refused") if an_input_changes(source) else Verdict("needless refusal", detail)
+    if want.in_backward:
+        # The gradients are partial, and the engine keeps the rest of a failed pass in its queue.
+        return Verdict("same error")
+    if different := [name for name in want.state if want.state[name] != got.state[name]]:
+        return Verdict("different value", f"{', '.join(different)}: value or gradient differs")
+    if got.leaked > want.leaked:
+        return Verdict("leak", f"{got.leaked - want.leaked} more storages outlive the program")
+    if got.hooks_left:
+        return Verdict("hooks left", "saved-tensor hooks are still on after the program")
+    if want.error:
+        return Verdict("same error")
+    dropped = any(a < b for a, b in zip(got.alive_at_backward, want.alive_at_backward, strict=True))
+    return Verdict("recomputed" if dropped else "stored")
+
+
+def simplifications(statement):
+    yield []
+    if statement.text.startswith("with "):
+        yield list(statement.body)
+    if statement.text.startswith("with scope(") and statement.text != "with scope():":
+        yield [Statement("with scope():", statement.body)]
+    name, _, expression = statement.text.partition(" = watch(")
+    if expression and expression != "p1 + 1)":
+        yield [Statement(f"{name} = watch(p1 + 1)")]
+    if not statement.body:
+        for name in list(VARIABLE.finditer(statement.text))[bool(expression) :]:
+            if not statement.text.startswith("del "):
+                yield [Statement(f"{statement.text[: name.start()]}p1{statement.text[name.end() :]}")]
+
+
+def shrink(statements, kind, scope=None):
+    """Simplify one statement at a time for as long as the verdict stays of this kind."""
+    while True:
+        before = statements
+        for position in reversed(range(len(list(flatten(statements))))):
+            lines = list(flatten(statements))
+            if position >= len(lines):
+                continue
+            statement = lines[position][1]
+            for simpler in simplifications(statement):
+                candidate = substitute(statements, statement, simpler)
+                if candidate != statements and judge(render(candidate), scope).kind == kind:
+                    statements = candidate
+                    break
+        if statements == before:
+            return statements
+
+
+def reproducer(seed, statements, verdict, scope=None):
+    """A script that fails for as long as the fault is there."""
+    source = render(shrink(statements, verdict.kind, scope))
+    detail = "".join(f"# {line}\n" for line in judge(source, scope).detail.splitlines())
+    return (
+        f"# Seed {seed} on torch {torch.__version__}: {verdict.kind}\n{detail}"
+        f"from tests.checkpoint_scope.random_programs import check\n\ncheck('''\\\n{source}''')\n"
+    )
+
+
+def check(source, scope=None):
+    verdict = judge(source, scope)
+    assert not verdict.failed, f"{verdict.kind}: {verdict.detail}"
+    return verdict
+
+
+def survey(seeds, scope=None, max_reports=1):
+    """Count the verdicts on these programs, and shrink the first failures of each kind."""
+    counts, reports = Counter(), []
+    for seed in seeds:
+        statements = generate(seed)
+        verdict = judge(render(statements), scope)
+        counts[verdict.kind] += 1
+        if verdict.failed and counts[verdict.kind] <= max_reports:
+            reports.append(reproducer(seed, statements, verdict, scope))
+    return counts, reports
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--count", type=int, default=1000, help="how many programs to run")
+    parser.add_argument("--seed", type=int, default=0, help="the seed of the first program")
+    parser.add_argument("--reports", type=int, default=3, help="how many failures of each kind to shrink and print")
+    options = parser.parse_args()
+    if options.count < 1 or options.reports < 1:
+        parser.error("--count and --reports must be at least 1")
+    torch.set_num_threads(1)
+    counts, reports = survey(range(options.seed, options.seed + options.count), max_reports=options.reports)
+    print(*reports, sep="\n")
+    print(f"torch {torch.__version__}:", ", ".join(f"{count} {kind}" for kind, count in counts.most_common()))
+    return bool(reports)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
