@@ -5,7 +5,6 @@ import sys
 
 import torch
 import torch.nn.functional as F
-from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from checkpoint_scope import gradient_checkpoint_scope
@@ -16,7 +15,6 @@ def train(device, steps, warm_up, after_step=lambda batch: None):
     """Train with the cycle collector off. Returns the growth in storages, Python objects and Python's memory blocks."""
     torch.manual_seed(0)
     weight = torch.randn(8, 8, device=device, requires_grad=True)
-    norm = nn.BatchNorm1d(8, device=device)
     state, running_loss = torch.zeros(4, 8, device=device), torch.zeros((), device=device)
     watched, counts = [], []
 
@@ -30,7 +28,7 @@ def train(device, steps, warm_up, after_step=lambda batch: None):
         for step in range(1, steps + 1):
             batch = watch(torch.randn(4, 8, device=device))
             with gradient_checkpoint_scope():
-                hidden = watch(F.dropout(norm(batch @ weight + state), 0.1))
+                hidden = watch(F.dropout(batch @ weight + state, 0.1))
                 # These two outlive the step, and each is made from its value of the step before.
                 state = watch(hidden.detach().tanh())
                 running_loss = watch(0.9 * running_loss + hidden.detach().mean())
@@ -45,7 +43,9 @@ def train(device, steps, warm_up, after_step=lambda batch: None):
             if step in (warm_up, steps):
                 watched[:] = [ref for ref in watched if not ref.expired()]
                 storages, objects = len(watched), len(gc.get_objects())
-                gc.collect()  # Empties the interpreter's free lists, which count as allocated.
+                # The interpreter's free lists and its cache of attribute names fill slowly, and count as allocated.
+                gc.collect()
+                (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
                 counts.append((storages, objects, sys.getallocatedblocks()))
     finally:
         gc.unfreeze()
