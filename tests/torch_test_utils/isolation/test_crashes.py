@@ -1,11 +1,15 @@
 """Crashes and hangs become failures that say what happened, and that markers can expect."""
 
+import signal
+import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
 import pytest
+
+from tests.torch_test_utils.processes.children import wait_until
 
 needs_torch = pytest.mark.skipif(find_spec("torch") is None, reason="gates need torch")
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
@@ -172,3 +176,45 @@ def test_what_a_crashed_test_started_is_gone_before_the_next_test(run):
     )
     assert "SIGKILL" in result.failure("test_crash").longreprtext
     assert is_gone("grandchild")
+
+
+def test_a_report_hook_that_needs_the_tests_fixtures_does_not_stop_the_run(run, pytester):
+    pytester.makeconftest(
+        """
+        def pytest_runtest_makereport(item):
+            item.funcargs["tmp_path"]
+        """
+    )
+    result = run(
+        """
+        @pytest.mark.isolated
+        @pytest.mark.xfail(raises=Crashed)
+        def test_crash(tmp_path): segfault()
+        """
+    )
+    assert result.outcomes() == {"test_crash": "xfailed"}
+
+
+@posix
+@pytest.mark.parametrize("name", ["SIGINT", "SIGKILL"])
+def test_an_isolated_test_is_torn_down_when_pytest_is_stopped(pytester, monkeypatch, name):
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    pytester.makeconftest("import signal; signal.signal(signal.SIGINT, signal.default_int_handler)")
+    pytester.makepyfile(
+        f"""
+        import os, pathlib, signal, time, pytest
+        from torch_test_utils import ShutdownWaits
+
+        @pytest.mark.isolated(waits=ShutdownWaits(sigint=60))
+        def test_long(request):
+            request.addfinalizer(pathlib.Path("torn-down").touch)
+            pathlib.Path("child").write_text(str(os.getpid()))
+            os.killpg(0, signal.SIGINT) if "{name}" == "SIGINT" else os.kill(os.getppid(), signal.SIGKILL)
+            time.sleep(600)
+        """
+    )
+    command = [sys.executable, "-m", "pytest", "-p", "torch_test_utils._plugin"]
+    status = subprocess.run(command, start_new_session=True, capture_output=True, timeout=300).returncode
+    assert status == (pytest.ExitCode.INTERRUPTED if name == "SIGINT" else -signal.SIGKILL)
+    wait_until(lambda: is_gone("child"))
+    assert Path("torn-down").exists()

@@ -33,7 +33,8 @@ def test_fails(noisy, record_property):
 def test_raises(n):
     raise Unpicklable(1, 2)
 
-def test_skips_itself(capfd):
+def test_skips_itself(capfd, monkeypatch):
+    monkeypatch.setattr(Path, "open", None)
     os.write(1, b"mine")
     pytest.skip(capfd.readouterr().out)
 """
@@ -41,11 +42,9 @@ def test_skips_itself(capfd):
 
 def test_reports_are_those_of_a_run_in_process(run):
     def summary(result):
-        return [
-            (each.nodeid, each.when, each.outcome, hasattr(each, "wasxfail"), each.user_properties)
-            + (sorted(each.sections), each.longreprtext)
-            for each in result.reports
-        ], [(each.category, str(each.message), each.lineno) for each in result.warnings]
+        fields = ("nodeid", "when", "outcome", "wasxfail", "user_properties", "longreprtext")
+        reports = [([getattr(each, name, None) for name in fields], sorted(each.sections)) for each in result.reports]
+        return reports, [(each.category, str(each.message), each.lineno) for each in result.warnings]
 
     options = ("--tb=short", "-W", "default::FutureWarning")
     isolated = run(ORDINARY + "pytestmark = pytest.mark.isolated", *options)
@@ -146,7 +145,13 @@ def test_wider_fixtures_are_set_up_and_torn_down_in_each_process_that_needs_them
         """
     )
     assert result.status == 0
-    assert Path("log").read_text().splitlines() == ["setup here", "setup there", "teardown there", "teardown here", "later"]
+    assert Path("log").read_text().splitlines() == [
+        "setup here",
+        "setup there",
+        "teardown there",
+        "teardown here",
+        "later",
+    ]
 
 
 @needs_torch

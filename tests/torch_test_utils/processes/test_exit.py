@@ -62,15 +62,22 @@ def test_a_child_whose_target_returns_ends_its_own_stubborn_child(stage):
     assert "Sending SIGKILL" in stage.finish(program)
 
 
-def test_a_join_in_an_atexit_handler_does_not_hang(stage):
+def test_a_join_in_an_atexit_handler_or_a_late_destructor_does_not_hang(stage):
     program = stage.launch(
         """
         import atexit
-        atexit.register(start(stubborn, folder, "child").join)
+        child = start(stubborn, folder, "child")
+        atexit.register(child.join)
+
+        class Owner:
+            def __del__(self, child=child):  # runs while the modules are being cleared
+                child.terminate(), child.kill(), child.join()
+
+        owner = Owner()
         wait_for(folder, "exit")
         """
     )
-    assert "Sending SIGKILL" in stage.finish(program, "child")
+    assert stage.finish(program, "child").splitlines()[-1].startswith("Sending SIGKILL")
 
 
 def test_an_atexit_handler_may_end_a_child_its_own_way(stage):

@@ -23,7 +23,7 @@ def main() -> None:
         child = sys.modules.get(launch["child_plugin"])
         if child is None:
             raise
-        child.channel.send("error", traceback.format_exc())
+        child.send("error", traceback.format_exc())
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ All of it goes through files in one folder, which survive a crash, never fill up
 
 from __future__ import annotations
 
+import os
 import pickle
 from dataclasses import dataclass
 from pathlib import Path
@@ -82,26 +83,21 @@ class Channel:
         self.log = folder / "log"
         self.terminal = folder / "terminal"
         self.streams = [folder / name for name in STREAMS]
-        self._events = folder / "events"
+        self.events = folder / "events"
         self._position = 0
 
     def create(self, job: Job) -> None:
         self.job.write_bytes(pickle.dumps(job))
-        for path in (self.crash_stack, self.hang_stack, self.log, self.terminal, self._events, *self.streams):
+        for path in (self.crash_stack, self.hang_stack, self.log, self.terminal, self.events, *self.streams):
             path.touch()
 
     def offsets(self) -> tuple[int, ...]:
         return tuple(path.stat().st_size for path in self.streams)
 
-    def send(self, kind: EventKind, data: object = None) -> None:
-        body = pickle.dumps(Event(kind, data, self.offsets()))
-        with self._events.open("ab") as file:
-            file.write(len(body).to_bytes(_HEADER_SIZE, "big") + body)
-
     def receive(self) -> list[Event]:
         """Returns the events that have been written in full since the last call."""
         events = []
-        with self._events.open("rb") as file:
+        with self.events.open("rb") as file:
             file.seek(self._position)
             while len(header := file.read(_HEADER_SIZE)) == _HEADER_SIZE:
                 size = int.from_bytes(header, "big")
@@ -110,6 +106,18 @@ class Channel:
                 events.append(pickle.loads(body))
                 self._position = file.tell()
         return events
+
+
+class Sender:
+    """The child's end. Its files are opened beforehand, since a test may patch the functions that open files."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._events = os.open(channel.events, os.O_WRONLY | os.O_APPEND | getattr(os, "O_BINARY", 0))
+        self._streams = [os.open(path, os.O_RDONLY) for path in channel.streams]
+
+    def send(self, kind: EventKind, data: object = None) -> None:
+        body = pickle.dumps(Event(kind, data, tuple(os.fstat(stream).st_size for stream in self._streams)))
+        os.write(self._events, len(body).to_bytes(_HEADER_SIZE, "big") + body)
 
 
 def read_text(path: Path, start: int = 0, stop: int | None = None) -> str:

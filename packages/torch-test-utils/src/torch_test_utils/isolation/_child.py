@@ -16,7 +16,7 @@ from typing import Any
 import pytest
 
 from ..processes._family import join_family
-from ._channel import FOLDER_VARIABLE, Channel, Job
+from ._channel import FOLDER_VARIABLE, Channel, Job, Sender
 from ._pytest_internals import terminal_output_to
 
 # What is the business of the run as a whole: distributing, choosing tests, and writing reports.
@@ -31,6 +31,7 @@ _OPTIONS_OFF: dict[str, object] = {
 }
 
 channel = Channel(Path(os.environ.pop(FOLDER_VARIABLE)))
+send = Sender(channel).send
 _job: Job = pickle.loads(channel.job.read_bytes())
 # Plain descriptors, which stay open to the very end of the interpreter.
 _crash_fd = os.open(channel.crash_stack, os.O_WRONLY)
@@ -106,7 +107,7 @@ class _Reporter:
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
         # The parent needs those that fixtures and hooks have added, to judge a crash.
         marks = [mark for mark in item.own_markers[self._known_marks :] if mark.name == "xfail"]
-        channel.send("xfail marks", [(mark.args, mark.kwargs) for mark in marks if _travels(mark)])
+        send("xfail marks", [(mark.args, mark.kwargs) for mark in marks if _travels(mark)])
         self._begin("call")
         self._in_call = True
         try:
@@ -123,7 +124,7 @@ class _Reporter:
         if restart_clock and self._timeout is not None:
             self._deadline = time.monotonic() + self._timeout
         self._arm()
-        channel.send("phase", (phase, restart_clock))
+        send("phase", (phase, restart_clock))
 
     def _arm(self) -> None:
         """Has the stack written at the deadline, even if C code holds the GIL. pytest cancels this at each failure."""
@@ -141,13 +142,13 @@ class _Reporter:
         data = self._config.hook.pytest_report_to_serializable(config=self._config, report=report)
         data["user_properties"] = [(name, _portable(value)) for name, value in data.get("user_properties", [])]
         data = {name: _portable(value) for name, value in data.items()}
-        channel.send("subtest" if self._in_call else "report", (data, self._raised))
+        send("subtest" if self._in_call else "report", (data, self._raised))
 
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
         if when == "runtest":  # the parent has seen the others for itself
             category = warning_message.category
             place = (warning_message.filename, warning_message.lineno)
-            channel.send("warning", (str(warning_message.message), category.__module__, category.__name__, *place))
+            send("warning", (str(warning_message.message), category.__module__, category.__name__, *place))
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_exception_interact(self) -> Generator[None, None, None]:
@@ -163,15 +164,15 @@ class _Reporter:
         if _job.captured:
             pytest.fail("The debugger needs the terminal. Run an isolated test with -s or --pdb.", pytrace=False)
         self._timeout = None
-        channel.send("debugger")
+        send("debugger")
 
     def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
         if self._started:
             error = excinfo.value
-            channel.send("stop", (getattr(error, "msg", excinfo.typename), getattr(error, "returncode", None)))
+            send("stop", (getattr(error, "msg", excinfo.typename), getattr(error, "returncode", None)))
 
     def pytest_internalerror(self, excrepr: object) -> None:
-        channel.send("error", str(excrepr))
+        send("error", str(excrepr))
 
     @pytest.hookimpl(trylast=True)
     def pytest_unconfigure(self) -> None:

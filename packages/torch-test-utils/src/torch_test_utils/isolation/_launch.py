@@ -68,6 +68,7 @@ def run_child(item: pytest.Item, limits: Limits, environment: dict[str, str], ch
                 child.wait(1)
         else:
             wait_for_descendants(family, total_wait(limits.waits) + WATCHDOG_DELAY)
+        supervisor.forget(family)
 
 
 def _job(item: pytest.Item, limits: Limits, family: Family, channel: Channel) -> Job:

@@ -37,7 +37,7 @@ def run_isolated(item: pytest.Item, nextitem: pytest.Item | None, environment: d
     ihook = item.ihook
     ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
     setup = _call("setup", lambda: _hook(item, "pytest_runtest_setup", *_JUDGES, *_CAPTURE)(item=item))
-    reports = [ihook.pytest_runtest_makereport(item=item, call=setup)] if setup.excinfo else _run(item, environment)
+    reports = [_make_report(item, setup)] if setup.excinfo else _run(item, environment)
     teardowns: list[pytest.TestReport] = []
     while reports and reports[-1].when == "teardown":
         teardowns.insert(0, reports.pop())
@@ -50,7 +50,7 @@ def run_isolated(item: pytest.Item, nextitem: pytest.Item | None, environment: d
     hook = _hook(item, "pytest_runtest_teardown", "runner", *_CAPTURE)
     teardown = _call("teardown", lambda: hook(item=item, nextitem=nextitem))
     if teardown.excinfo or not teardowns:
-        own = ihook.pytest_runtest_makereport(item=item, call=teardown)
+        own = _make_report(item, teardown)
         own.sections[:0] = (teardowns or reports)[-1].sections
         teardowns = [*(report for report in teardowns if not report.passed), own]
     for report in teardowns:
@@ -62,6 +62,17 @@ def _hook(item: pytest.Item, name: str, *plugins: str) -> Callable[..., Any]:
     manager = item.config.pluginmanager
     others = [plugin for plugin_name, plugin in manager.list_name_plugin() if plugin and plugin_name not in plugins]
     return manager.subset_hook_caller(name, remove_plugins=others)
+
+
+def _make_report(item: pytest.Item, call: pytest.CallInfo[None]) -> pytest.TestReport:
+    report: pytest.TestReport
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "A plugin raised an exception during an old-style hookwrapper")
+            report = item.ihook.pytest_runtest_makereport(item=item, call=call)
+    except Exception:  # a plugin has counted on its setup hook or on a fixture, and those ran in the child
+        report = _hook(item, "pytest_runtest_makereport", "runner", *_JUDGES)(item=item, call=call)
+    return report
 
 
 def _call(when: _When, function: Callable[[], Any]) -> pytest.CallInfo[Any]:
@@ -88,7 +99,7 @@ def _failure(item: pytest.Item, when: _When, error: BaseException) -> pytest.Tes
     if isinstance(error, IsolationError):  # no marker gets to turn this into an expected failure
         report = pytest.TestReport.from_item_and_call(item, call)
     else:
-        report = item.ihook.pytest_runtest_makereport(item=item, call=call)
+        report = _make_report(item, call)
     if hasattr(report.longrepr, "reprcrash"):
         # The traceback would show this function. The stack that matters is in the message.
         longrepr: Any = call.excinfo.getrepr(style="value")

@@ -88,6 +88,8 @@ class NonDaemonicSpawnProcess(SpawnProcess):
 
         This sends no signal, unless the interpreter is exiting and there is no timeout to end the wait.
         """
+        if sys.is_finalizing():  # a late __del__: the children have been ended, and nothing can be imported
+            return
         from ._escalation import wait_for_descendants
         from ._supervisor import WATCHDOG_DELAY, supervisor
 
@@ -110,14 +112,16 @@ class NonDaemonicSpawnProcess(SpawnProcess):
     def terminate(self) -> None:
         """Sends SIGTERM to the process. The descendants that it leaves behind are ended once it is gone."""
         family = self._family_to_signal()
-        if family.child_is_alive():
+        if self.exitcode is None and family.child_is_alive():
             super().terminate()
 
     def kill(self) -> None:
         """Sends SIGKILL to the process and to all its descendants."""
-        from ._escalation import kill_families
+        family = self._family_to_signal()
+        if not sys.is_finalizing():
+            from ._escalation import kill_families
 
-        kill_families([self._family_to_signal()])
+            kill_families([family])
 
     def _family_to_signal(self) -> Family:
         if self.pid is None or self._family is None:

@@ -48,6 +48,10 @@ class Supervisor:
                 self._families.append(family)
                 self._announce(family, starting=False)
 
+    def forget(self, family: Family) -> None:
+        with self._lock:
+            self._families = [known for known in self._families if known is not family]
+
     def end_children(self, *, only_terminated: bool = False) -> None:
         families = [family for family in self._families if family.terminated or not only_terminated]
         end_families(family for family in families if family.child_is_alive())
