@@ -34,6 +34,8 @@ def test_recomputed_outputs_of_a_final_custom_function_are_freed():
 
 @pytest.mark.upstream("pytorch/pytorch#124788")
 def test_the_recompute_has_the_default_device_of_the_forward():
+    import torch._dynamo  # or else checkpoint imports it under the meta device, which fails
+
     devices = []
 
     def function(x):

@@ -100,7 +100,7 @@ def nested(folder, depth):
 # Every way to descend from a process that we know of.
 DESCENDANTS = ["spawned", "program"]
 if sys.platform != "win32":
-    DESCENDANTS += ["gil-holder", "new-session"]
+    DESCENDANTS += ["new-session"]
 if sys.platform == "linux":
     DESCENDANTS += ["daemon-with-own-environment", "fork"]
 
@@ -111,10 +111,9 @@ def founds_a_family(folder):
 
     if "fork" in DESCENDANTS and os.fork() == 0:
         stubborn(folder, "fork")
-    start(stubborn, folder, "spawned")
+    start(stubborn if sys.platform == "win32" else holds_the_gil, folder, "spawned")
     programs = [subprocess.Popen(command("program"))]
     if "new-session" in DESCENDANTS:
-        start(holds_the_gil, folder, "gil-holder")
         programs.append(subprocess.Popen(command("new-session"), start_new_session=True))
     if "daemon-with-own-environment" in DESCENDANTS:  # an orphan from the start
         environment = {name: value for name, value in os.environ.items() if name == "LD_LIBRARY_PATH"}

@@ -1,0 +1,43 @@
+"""Changes that a compiled module should notice."""
+
+import pytest
+import torch
+
+
+@pytest.fixture(autouse=True)
+def fresh_caches():
+    """Other tests may have used up the recompilations of code that they share with these."""
+    torch.compiler.reset()
+
+
+class Double(torch.nn.Module):
+    def forward(self, x):
+        return 2 * x
+
+
+class Triple(Double):
+    def forward(self, x):
+        return 3 * x
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        pytest.param(
+            lambda module: module.register_forward_hook(lambda module, args, output: output + 1),
+            id="forward hook",
+            marks=pytest.mark.upstream("pytorch/pytorch#117758"),
+        ),
+        pytest.param(
+            lambda module: setattr(module, "__class__", Triple),
+            id="class",
+            marks=pytest.mark.upstream("pytorch/pytorch#117758", case="class"),
+        ),
+    ],
+)
+def test_a_change_to_a_submodule_after_the_first_call_takes_effect(change):
+    module, x = Double(), torch.ones(1)
+    compiled = torch.compile(torch.nn.Sequential(module), backend="eager")
+    assert compiled(x).item() == 2
+    change(module)
+    assert compiled(x).item() == 3, "change missed"
