@@ -136,7 +136,7 @@ class World:
     """The parameters, buffers and helpers of one run; `names` are a program's globals."""
 
     def __init__(self, scope):
-        torch.manual_seed(0)
+        torch.default_generator.manual_seed(0)
         self.outcome = Outcome()
         self.watched, self.watched_in_backward, self.packed_by = [], [], set()
         self.outsider = torch.ones(3, requires_grad=True)

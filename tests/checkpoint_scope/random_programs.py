@@ -167,16 +167,14 @@ def check(source, scope=None):
     return verdict
 
 
-def survey(seeds, scope=None, max_reports=1):
-    """Count the verdicts on these programs, and shrink the first failures of each kind."""
-    counts, reports = Counter(), []
+def survey(seeds, counts, max_reports=1):
+    """Add the verdicts on these programs to `counts`, and yield a script for the first failures of each kind."""
     for seed in seeds:
         statements = generate(seed)
-        verdict = judge(render(statements), scope)
+        verdict = judge(render(statements))
         counts[verdict.kind] += 1
         if verdict.failed and counts[verdict.kind] <= max_reports:
-            reports.append(reproducer(seed, statements, verdict, scope))
-    return counts, reports
+            yield reproducer(seed, statements, verdict)
 
 
 def main():
@@ -188,10 +186,13 @@ def main():
     if options.count < 1 or options.reports < 1:
         parser.error("--count and --reports must be at least 1")
     torch.set_num_threads(1)
-    counts, reports = survey(range(options.seed, options.seed + options.count), max_reports=options.reports)
-    print(*reports, sep="\n")
-    print(f"torch {torch.__version__}:", ", ".join(f"{count} {kind}" for kind, count in counts.most_common()))
-    return bool(reports)
+    counts, seeds = Counter(), range(options.seed, options.seed + options.count)
+    for start in range(0, len(seeds), 500):
+        for report in survey(seeds[start : start + 500], counts, options.reports):
+            print(report, flush=True)
+        summary = ", ".join(f"{count} {kind}" for kind, count in counts.most_common())
+        print(f"# torch {torch.__version__}, {counts.total()} programs: {summary}", flush=True)
+    return any(Verdict(kind).failed for kind in counts)
 
 
 if __name__ == "__main__":
