@@ -31,7 +31,7 @@ def profiler_is_running() -> bool:
 
 def start_memory_profiler() -> None:
     """Record ops and allocations on this thread."""
-    # torch.profiler.profile would import the compiler, which takes seconds, and from 2.10 it warns about cycles.
+    # torch.profiler.profile would spend seconds on importing the compiler, and may warn (pytorch/pytorch#180348).
     _autograd_profiler.profile(use_kineto=True, profile_memory=True).__enter__()
 
 
