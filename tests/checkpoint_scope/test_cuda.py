@@ -1,0 +1,79 @@
+"""What only a GPU can show: its generators, its autocast, its allocator, and that nothing waits for it."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import checkpoint_scope
+from checkpoint_scope import gradient_checkpoint_scope
+from tests.checkpoint_scope.oracle import check, finish, leaves
+
+pytestmark = pytest.mark.requires_cuda
+
+
+@pytest.mark.parametrize("explicit", [False, True])
+def test_random_numbers(explicit):
+    def program(scope, probe):
+        a, c = (torch.randn(64, 64, device="cuda", requires_grad=True) for _ in range(2))
+        generator = torch.Generator("cuda").manual_seed(3)
+        with scope():
+            noise = torch.randn(64, 64, device="cuda", generator=generator if explicit else None)
+            x = probe.watch(F.dropout(a + noise + torch.rand_like(a), 0.5))
+        y = F.dropout(x * c, 0.5)
+        del x, noise
+        probe.expect_dropped()
+        return finish(y, a, c), generator.get_state()
+
+    check(program)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_weight_noise_under_autocast(dtype):
+    held = []
+
+    def program(scope, probe):
+        w, x = (torch.randn(rows, 1024, device="cuda", requires_grad=True) for rows in (1024, 1))
+        before = torch.cuda.memory_allocated()
+        with torch.autocast("cuda", dtype=dtype):
+            with scope():
+                noisy = (w + torch.randn_like(w)) / 1024
+            y = F.linear(x, noisy)
+        del noisy
+        held.append((torch.cuda.memory_allocated() - before) / w.nbytes)
+        return finish(y, w, x)
+
+    check(program)
+    assert held[1] < 0.02 < held[0]
+
+
+def test_allocator_peak():
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(64, 512), nn.GELU(), nn.Linear(512, 64)) for _ in range(12))).cuda()
+    x = torch.randn(4096, 64, device="cuda")
+
+    def peak():
+        model(x).sum().backward()  # allocates gradients and workspaces
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        model(x).sum().backward()
+        return torch.cuda.max_memory_allocated() - before
+
+    plain = peak()
+    checkpoint_scope.apply(model, ["?", "??"])
+    assert peak() < 0.35 * plain
+
+
+def test_nothing_waits_for_the_device():
+    (a,) = (leaf.cuda().detach().requires_grad_() for leaf in leaves(1))
+    with gradient_checkpoint_scope():
+        picked = (a.detach()[a > 0].sum() + torch.ones(6).cuda()) * a  # these wait in forward, with or without us
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        with gradient_checkpoint_scope():
+            x = F.dropout((a @ a).relu_(), 0.5)
+        y = x.sin() + picked
+        del x, picked
+        y.sum().backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert a.grad is not None

@@ -1,0 +1,398 @@
+"""What is dropped, and that everything is given back."""
+
+import contextlib
+import copy
+import gc
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import parametrize
+
+from tests.checkpoint_scope.oracle import (
+    Square,
+    check,
+    finish,
+    hooks_are_on,
+    leaves,
+    modes_are_on,
+)
+
+pytestmark = pytest.mark.usefixtures("on_each_device")
+
+
+def test_saved_after_scope():
+    """The headline example drops x. https://github.com/pytorch/pytorch/issues/129867"""
+
+    def program(scope, probe):
+        a, b, c = leaves(3)
+        with scope():
+            x = probe.watch(a + b)
+        y = x * c
+        del x
+        probe.expect_dropped()
+        return finish(y, a, b, c)
+
+    check(program)
+
+
+def test_weight_noise_on_linear():
+    """A noisy nn.Linear weight is not stored. https://github.com/rwth-i6/returnn/issues/1552"""
+
+    def program(scope, probe):
+        class Noisy(nn.Module):
+            def forward(self, weight):
+                with scope():
+                    return probe.watch(weight + 0.1 * torch.randn_like(weight), "noisy weight")
+
+        layer, (x,) = nn.Linear(6, 6), leaves(1)
+        parametrize.register_parametrization(layer, "weight", Noisy(), unsafe=True)
+        y = layer(x)
+        probe.expect_dropped()
+        return finish(y, x, layer)
+
+    check(program)
+
+
+def test_saved_by_custom_function_after_scope():
+    """Fused attention and linear kernels save their inputs through ctx.save_for_backward."""
+
+    def program(scope, probe):
+        (a,) = leaves(1)
+        with scope():
+            x = probe.watch(a.sin())
+        y = Square.apply(x, lambda _: None)
+        del x
+        probe.expect_dropped()
+        return finish(y, a)
+
+    check(program)
+
+
+def test_two_scopes_feed_one_op():
+    """Results of two scopes are both dropped. https://github.com/rwth-i6/returnn/issues/1583"""
+
+    def program(scope, probe):
+        a, b = leaves(2)
+        with scope():
+            left = probe.watch(a.sin(), "left")
+        with scope():
+            right = probe.watch(b.cos(), "right")
+        y = left * right
+        del left, right
+        probe.expect_dropped()
+        return finish(y, a, b)
+
+    check(program)
+
+
+def test_recomputed_released_during_backward():
+    """A layer's recomputed tensor is gone before the next is used. https://github.com/pytorch/pytorch/issues/82482"""
+
+    def program(scope, probe):
+        def on_unpack(tensor):
+            if probe.refs:
+                probe.expect_released()
+            probe.watch(tensor, "unpacked")
+
+        (a,) = leaves(1)
+        h = a
+        for _ in range(4):
+            with scope():
+                x = h.sin()
+            h = Square.apply(x, on_unpack)
+            del x
+        state = finish(h, a)
+        probe.expect_released()
+        return state
+
+    check(program)
+
+
+def test_forward_without_backward():
+    """An abandoned graph frees its activations. https://github.com/pytorch/pytorch/issues/115255"""
+
+    def program(scope, probe):
+        (a,) = leaves(1)
+        with scope():
+            x = a + 1
+        y = probe.watch((x * a).exp(), "output saved after the scope")
+        del x, y
+        gc.collect()
+        probe.expect_released()
+
+    check(program)
+
+
+def test_training_loop_keeps_nothing():
+    """Steps leave no tensors behind, even with a logged metric. https://github.com/rwth-i6/returnn/issues/1582"""
+
+    def program(scope, probe):
+        (w,) = leaves(1)
+        optimizer, log = torch.optim.SGD([w], lr=0.01), []
+        for _ in range(10):
+            batch = probe.watch(torch.randn(6, 6), "batch")
+            with scope():
+                h = batch @ w
+                log.append(h.detach().mean())
+            Square.apply(h, lambda t: probe.watch(t, "unpacked")).mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            del batch, h
+        probe.expect_released()
+        return w.detach(), log
+
+    check(program)
+
+
+def test_frozen_input_and_passthrough():
+    """No input needs grad, and one result aliases the input.
+
+    https://github.com/huggingface/transformers/issues/26221
+    """
+
+    def program(scope, probe):
+        (w, c), data = leaves(2), torch.randn(6, 6)
+        with scope():
+            x, alias = probe.watch(data.sin()), data.view(6, 6)
+        y = x @ w + alias * c
+        flag = x.requires_grad
+        del x, alias
+        probe.expect_dropped()
+        return finish(y, w, c), data, flag
+
+    check(program)
+
+
+def test_exception_inside_scope():
+    """A skipped batch frees its tensors and the next works. https://github.com/pytorch/pytorch/pull/184018"""
+
+    def program(scope, probe):
+        a, c = leaves(2)
+
+        def step(fail):
+            batch = probe.watch(torch.randn(6, 6), "batch")
+            with scope():
+                x = a * batch
+                if fail:
+                    raise MemoryError
+            return x * c
+
+        with contextlib.suppress(MemoryError):
+            step(True)
+        probe.expect_released()
+        return finish(step(False), a, c)
+
+    check(program)
+
+
+@pytest.mark.parametrize("inside", [True, False])
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda t: t.t(),
+        lambda t: t[1:5:2, 3:],
+        lambda t: t[2].expand(4, 6),
+        lambda t: t.unfold(0, 3, 1),
+        lambda t: t.chunk(2)[1],
+        lambda t: t.unsafe_chunk(2)[1],
+        lambda t: t.detach().view(torch.int32),
+        lambda t: torch.view_as_complex(t.view(6, 3, 2)).conj(),
+        lambda t: torch.view_as_complex(t.view(6, 3, 2)).conj().imag,
+    ],
+)
+def test_views_of_a_result_are_dropped(view, inside):
+    def program(scope, probe):
+        a, c = leaves(1)[0], leaves(1, ())[0]
+        with scope():
+            x = probe.watch(a.sin())
+            x = view(x) if inside else x
+        y = ((x if inside else view(x)) * c).abs()
+        del x
+        probe.expect_dropped()
+        return finish(y, a, c)
+
+    check(program)
+
+
+def test_tensors_are_dropped_while_the_scope_is_still_open():
+    def program(scope, probe):
+        a, c = leaves(2)
+        with scope():
+            y = probe.watch(a + c).sin()
+            probe.expect_dropped()
+        return finish(y, a, c)
+
+    check(program)
+
+
+def test_nested_scopes_act_as_one():
+    def program(scope, probe):
+        a, c = leaves(2)
+        with scope():
+            x = probe.watch(a.sin(), "before")
+            with scope():
+                x = probe.watch(x.cos(), "within")
+            x = probe.watch(x.exp(), "after")
+        y = x * c
+        del x
+        probe.expect_dropped()
+        return finish(y, a, c)
+
+    check(program)
+
+
+def test_result_read_by_a_later_scope_is_stored_and_ends_the_recipe():
+    def program(scope, probe):
+        (a,) = leaves(1)
+        with scope():
+            x = (a + probe.watch(torch.randn(6, 6), "first input")).tanh()
+        with scope():
+            y = (x + 1).sin()
+        del x
+        probe.expect_released()
+        return finish(y, a)
+
+    check(program)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_nothing_is_pinned_without_gradients(mode):
+    def program(scope, probe):
+        (w,) = leaves(1)
+        with mode():
+            batch = probe.watch(torch.randn(6, 6))
+            with scope():
+                assert not modes_are_on()
+                x = (batch @ w).relu_()
+        del batch
+        probe.expect_released()
+        assert not hooks_are_on()
+        return x
+
+    check(program)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_gradients_switched_off_within_a_scope(mode):
+    def program(scope, probe):
+        a, c = leaves(2)
+        with scope():
+            x = a.sin()
+            with mode():
+                shift = (x * 2).softmax(0).add_(1)
+            x = x + shift
+        y = x * c
+        del x, shift
+        return finish(y, a, c)
+
+    check(program)
+
+
+@pytest.mark.parametrize(
+    ("compute", "metric"),
+    [
+        (torch.matmul, lambda h: h.detach().mean()),
+        (torch.add, lambda h: h.detach().mean()),
+        (torch.add, lambda h: h.argmax(1)),
+        (lambda batch, w: (batch + w).tanh(), lambda h: h.detach() + 1),
+    ],
+)
+def test_metric_of_an_abandoned_graph_does_not_pin_its_batch(compute, metric):
+    def program(scope, probe):
+        (w,), log = leaves(1), []
+        for _ in range(3):
+            batch = probe.watch(torch.randn(6, 6), "batch")
+            with scope():
+                log.append(metric(compute(batch, w)))
+            del batch
+        probe.expect_released()
+        return log
+
+    check(program)
+
+
+def test_result_that_outlives_its_larger_input_is_stored():
+    def program(scope, probe):
+        (c,), batch = leaves(1), probe.watch(torch.randn(50, 6, 6))
+        with scope():
+            x = batch.sum(0)
+        del batch
+        y = x * c
+        del x
+        probe.expect_released()
+        return finish(y, c)
+
+    check(program)
+
+
+def test_result_is_dropped_again_after_a_discarded_consumer():
+    def program(scope, probe):
+        a, c = leaves(2)
+        with scope():
+            x = probe.watch(a + c)
+        logged = x.norm().item()
+        y = x * c
+        del x
+        probe.expect_dropped()
+        return finish(y, a, c), logged
+
+    check(program)
+
+
+def test_tensor_cached_by_the_first_step_serves_later_ones():
+    def program(scope, probe):
+        (w,), cache, states = leaves(1), {}, []
+        for _ in range(3):
+            with scope():
+                if not cache:
+                    cache["table"] = probe.watch(torch.randn(6, 6)).cos()
+                x = w * cache["table"]
+            states.append(copy.deepcopy(finish(x * x, w)))
+        probe.expect_released()
+        return states
+
+    check(program)
+
+
+def test_scope_around_a_whole_training_loop_keeps_no_old_steps():
+    def program(scope, probe):
+        (w,) = leaves(1)
+        optimizer = torch.optim.SGD([w], lr=0.01, momentum=0.9)
+        batches = [probe.watch(torch.randn(6, 6), "batch") for _ in range(4)]
+        with scope():
+            while batches:
+                (batches.pop() @ w).tanh().square().sum().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+            probe.expect_released()
+        return w.detach()
+
+    check(program)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.Sequential(nn.Conv1d(6, 6, 3), nn.GroupNorm(2, 6), nn.SiLU(inplace=True), nn.MaxPool1d(2)),
+        lambda: nn.Sequential(nn.InstanceNorm1d(6, track_running_stats=True), nn.Dropout1d(), nn.PReLU()),
+        lambda: nn.Sequential(nn.utils.spectral_norm(nn.Linear(6, 6)), nn.LayerNorm(6), nn.AlphaDropout()),
+        lambda: nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(6, 6)), nn.GLU(), nn.LogSigmoid()),
+        lambda: nn.Sequential(nn.LazyLinear(6), nn.BatchNorm1d(6, momentum=None), nn.Hardswish()),
+        lambda: nn.TransformerEncoderLayer(6, 2, 8),
+        lambda: nn.LSTM(6, 6, 2, dropout=0.3),
+        lambda: nn.GRU(6, 6),
+    ],
+)
+def test_standard_layers(make):
+    def program(scope, probe):
+        layer, (x,), (c,) = make(), leaves(1, (3, 6, 6)), leaves(1, ())
+        with scope():
+            h = layer(x)
+            h = probe.watch((h[0] if isinstance(h, tuple) else h) * 2)
+        y = h * c
+        del h
+        probe.expect_dropped()
+        return finish(y, x, c, layer)
+
+    check(program)
