@@ -112,12 +112,13 @@ def check(program, may_refuse=None, **options):
 
 
 def hooks_are_on():
-    """Asks torch itself, which refuses to disable saved-tensor hooks while any are on."""
+    """Asks torch itself, which lets a saved tensor have only one pair of hooks."""
+    node = torch.ones(1, requires_grad=True).sin().grad_fn
     try:
-        with torch.autograd.graph.disable_saved_tensors_hooks("hooks are on"):
-            return False
+        node._raw_saved_self.register_hooks(torch.detach, torch.detach)
     except RuntimeError:
         return True
+    return False
 
 
 def modes_are_on():

@@ -115,7 +115,7 @@ def test_weight_freed_like_fsdp():
         w.untyped_storage().resize_(0)
         return finish(x * c, a, w, c)
 
-    check(program, may_refuse=MUTATED + ("freed", "resized"))
+    check(program, may_refuse=(*MUTATED, "freed", "resized"))
 
 
 def test_python_state_is_not_rerun():

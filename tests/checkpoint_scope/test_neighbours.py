@@ -64,7 +64,6 @@ def test_inside_torch_checkpoint():
     check(program)
 
 
-@pytest.mark.torch_xfail(">=2.3", issue="pytorch/pytorch#141845", raises=RuntimeError)
 def test_torch_func_after_scope():
     """torch.func.grad on other data works while a result lives. https://github.com/pytorch/pytorch/issues/146036"""
 

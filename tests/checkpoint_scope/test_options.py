@@ -24,7 +24,7 @@ def kept_and_dropped(**options):
             h = probe.watch(h.sin(), "sin")
             h = probe.watch(F.scaled_dot_product_attention(h, h, h), "attention")
             h = probe.watch(F.linear(h, a[0, 0]), "linear")
-            y = probe.watch(h.cos() @ a, "unneeded") + 1
+            y = probe.watch(h.cos() @ a, "unneeded").sum()
         del h
         alive[:] = probe._survivors()
         return finish(y, a, kernel)

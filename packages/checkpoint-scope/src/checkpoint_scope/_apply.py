@@ -99,11 +99,13 @@ def _choose(model: nn.Module, selectors: tuple[Any, ...]) -> dict[str, nn.Module
             raise ValueError(_no_match(selector, modules))
         matched |= paths
     chosen: dict[nn.Module, str] = {}
+    within: tuple[str, ...] = ()
     for path, module in modules.items():
         # A container is never called, so it would hide its children and do nothing itself.
-        if path in matched and type(module).forward is not nn.Module.forward:
-            if not any(outer == "" or path.startswith(f"{outer}.") for outer in chosen.values()):
-                chosen.setdefault(module, path)
+        callable_match = path in matched and type(module).forward is not nn.Module.forward
+        if callable_match and not path.startswith(within):
+            chosen.setdefault(module, path)
+            within = (f"{path}." if path else "",)  # descendants follow their ancestor directly
     if not chosen:
         first = next(path for path in modules if path in matched)
         children = f"{first}.*" if first else "*"
@@ -225,7 +227,7 @@ class _TrainingHooks(OrderedDict[int, Any]):
     nn.TransformerEncoderLayer gives up its fused inference kernel, and so changes its results, if it finds any hook.
     """
 
-    def __bool__(self) -> bool:
-        if torch.is_grad_enabled():
-            return len(self) > 0
-        return not all(isinstance(getattr(hook, "__self__", None), _ModuleScope) for hook in self.values())
+    def __len__(self) -> int:
+        hooks = [hook for _, hook in self.items()]
+        only_ours = all(isinstance(getattr(hook, "__self__", None), _ModuleScope) for hook in hooks)
+        return 0 if only_ours and not torch.is_grad_enabled() else len(hooks)

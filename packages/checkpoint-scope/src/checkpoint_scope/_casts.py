@@ -32,38 +32,44 @@ _VIEWS: dict[str, Callable[[Any, Tensor], Tensor]] = {
 
 
 class Results:
-    """The tensors of an open scope that may be cast after it."""
+    """The tensors of an open scope that may be cast after it: the last, and under autocast all."""
 
     def __init__(self) -> None:
-        #: A weak reference to a tensor blocks swap_tensors, so all are watched only under autocast.
+        #: A weak reference to a tensor blocks swap_tensors, so there are as few as possible.
         self.watch_all = False
-        self.last: Any = None
         self._watched: list[weakref.ref[Tensor]] = []
 
-    def add(self, result: Any) -> None:
-        self.last = result
-        if self.watch_all:
-            self._watched += map(weakref.ref, _ops.tensors_in(result))
+    def watch(self, result: Any) -> None:
+        """Call this once autograd has seen the result."""
+        for tensor in _ops.tensors_in(result):
+            if type(tensor) is Tensor and tensor.requires_grad:
+                self._watched.append(weakref.ref(tensor))
 
-    def mark_survivors(self, region: Region) -> None:
-        last, self.last = [weakref.ref(tensor) for tensor in _ops.tensors_in(self.last)], None
-        watched, self._watched = self._watched + last, []
+    def mark_survivors(self, region: Region) -> list[Any]:
+        """Returns the nodes that were marked."""
+        self.watch(region.last)
+        region.last = region.newest = None
+        watched, self._watched, nodes = self._watched, [], []
         for reference in watched:
             tensor = _compat.revive(reference)
             if tensor is not None and (storage := _tensors.storage_of(tensor)) is not None:
                 buffer = region.buffers.get(id(storage))
-                if buffer is not None and not tensor.is_nested and not tensor.is_inference():
-                    _mark(tensor, storage, buffer)
-                    if (root := _compat.root_of(tensor)) is not tensor:
-                        _mark(root, storage, buffer)
+                if buffer is not None and not tensor.is_nested:
+                    root = _compat.root_of(tensor)
+                    # Asking a view for its node after a write to its base can raise.
+                    candidates = [root] if root is tensor or buffer.version else [root, tensor]
+                    nodes += [_mark(candidate, storage, buffer) for candidate in candidates]
+        return [node for node in nodes if node is not None]
 
 
-def _mark(tensor: Tensor, storage: UntypedStorage, buffer: Buffer) -> None:
-    # Asking a view for its node after a write to its base can raise.
-    if tensor.requires_grad and (not buffer.version or _compat.root_of(tensor) is tensor):
-        if _compat.version_of(tensor) == buffer.version and (node := tensor.grad_fn) is not None:
-            origin = (weakref.ref(storage), _tensors.geometry_of(tensor), _tensors.witness_of(tensor))
-            node.metadata.setdefault(_KEY, {})[tensor.output_nr] = origin
+def _mark(tensor: Tensor, storage: UntypedStorage, buffer: Buffer) -> Any:
+    if _compat.version_of(tensor) != buffer.version or tensor.untyped_storage() is not storage:
+        return None
+    node: Any = tensor.grad_fn
+    if node is not None and (_compat.root_of(tensor) is tensor or not isinstance(node, _compat.CustomNode)):
+        origin = (weakref.ref(storage), _tensors.geometry_of(tensor), _tensors.witness_of(tensor))
+        node.metadata.setdefault(_KEY, {})[tensor.output_nr] = origin
+    return node
 
 
 def track_cast(tensor: Tensor, storage: UntypedStorage) -> Buffer | None:
@@ -80,11 +86,11 @@ def track_cast(tensor: Tensor, storage: UntypedStorage) -> Buffer | None:
     buffer.value.readers += 1
     copy = _ops.describe(torch.ops.aten.copy_.default)
     sources: list[Source] = [
-        ((0, None), Scratch(cast.device), _tensors.geometry_of(cast)),
-        ((1, None), buffer.value, _tensors.geometry_of(source)),
+        (0, Scratch.like(cast), None),
+        (1, buffer.value, _tensors.geometry_of(source)),
     ]
     step = Step(copy, [None, None], {}, sources, _settings.current(copy.uses_libraries), buffer.region.site)
-    step.target = sources[0][0]
+    step.target = 0
     return buffer.region.track(storage, Value(step))
 
 

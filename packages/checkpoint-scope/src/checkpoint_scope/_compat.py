@@ -62,8 +62,11 @@ def in_inductor_code() -> bool:
 
 
 def in_transform() -> bool:
-    """Whether torch.func, or anything else that forbids saved-tensor hooks, is running."""
-    return _C._functorch.peek_interpreter_stack() is not None or not hooks_allowed()
+    """Whether torch.func, a tracer, or anything else that forbids saved-tensor hooks is running."""
+    if _C._functorch.peek_interpreter_stack() is not None or not hooks_allowed() or torch.jit.is_tracing():
+        return True
+    keys = _C._TorchDispatchModeKey
+    return any(_C._get_dispatch_mode(key) is not None for key in (keys.PROXY, keys.FAKE, keys.FUNCTIONAL))
 
 
 # ---- the dispatcher ----
@@ -128,6 +131,22 @@ unobserved = functools.partial(_C._ForceDispatchKeyGuard, _PLAIN_KEYS, _AUTOGRAD
 def below_autograd() -> Any:
     """Like `unobserved`, but dispatch modes, such as a FLOP counter, still see the ops."""
     return _C._ForceDispatchKeyGuard(_MODE_KEYS if _C._len_torch_dispatch_stack() else _PLAIN_KEYS, _AUTOGRAD_KEYS)
+
+
+def with_keys_restored(call: Callable[..., Any], *, for_writes: bool) -> Callable[..., Any]:
+    """Undo, for the ops that a kernel calls, what torch switches off within every dispatch mode.
+
+    Otherwise complex `linalg.pinv` ignores conjugate views, and `_foreach_mul_` advances no version counter.
+    """
+    keys = _C.DispatchKeySet(_Key.Conjugate).add(_Key.Negative).add(_Key.ZeroTensor)
+    keys = keys.add(_Key.ADInplaceOrView) if for_writes else keys
+
+    def restored(*args: Any, **kwargs: Any) -> Any:
+        included, excluded = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
+        with _C._ForceDispatchKeyGuard(included, excluded - keys):
+            return call(*args, **kwargs)
+
+    return restored
 
 
 # ---- tensors and storages ----
@@ -226,6 +245,28 @@ def hooks_allowed() -> bool:
     return _autograd._saved_tensors_hooks_get_disabled_error_message() is None
 
 
+def around_disabling_hooks(before: Callable[[], None], after: Callable[[], None]) -> None:
+    """Call back around each period in which torch.func forbids hooks, since it raises if any are on.
+
+    torch offers no other way to learn of that in time (pytorch/pytorch#141845).
+    """
+    disable, enable = _autograd._saved_tensors_hooks_disable, _autograd._saved_tensors_hooks_enable
+
+    @never_compiled
+    @functools.wraps(disable)
+    def noted_disable(*args: Any, **kwargs: Any) -> None:
+        before()
+        disable(*args, **kwargs)
+
+    @never_compiled
+    @functools.wraps(enable)
+    def noted_enable() -> None:
+        enable()
+        after()
+
+    _autograd._saved_tensors_hooks_disable, _autograd._saved_tensors_hooks_enable = noted_disable, noted_enable
+
+
 def is_checkpoint(pair: HookPair) -> bool:
     """Whether the hooks are those of torch.utils.checkpoint, in forward or while it recomputes."""
     return getattr(pair[1], "__module__", None) == "torch.utils.checkpoint"
@@ -321,4 +362,4 @@ def library_settings() -> Sequence[Setting]:
 
 def empty_hook_tables(module: torch.nn.Module) -> list[str]:
     """The names of those of the module's tables of forward hooks that have no entry."""
-    return [name for name in ("_forward_pre_hooks", "_forward_hooks") if len(getattr(module, name)) == 0]
+    return [name for name in ("_forward_pre_hooks", "_forward_hooks") if not list(getattr(module, name))]

@@ -35,6 +35,7 @@ class HookStack:
         self.installed = False
         # A collection can free a result, and so call `remove`, at any point of the methods below.
         self._busy = False
+        self._aside: HookPair | None = None
 
     def install(self, make: Callable[[HookPair | None], OwnHooks]) -> str | None:
         """Have a pair of ours on top. Returns the reason if that cannot be done."""
@@ -59,6 +60,18 @@ class HookStack:
         finally:
             self._busy = False
         return None
+
+    def step_aside(self) -> None:
+        """Leave the stack empty until `come_back`, if it would be empty without us."""
+        top = _compat.top_hooks()
+        if top is not None and (owner := _owner(top)) is not None and owner.outer is None:
+            _compat.pop_hooks()
+            self._aside = top
+
+    def come_back(self) -> None:
+        pair, self._aside = self._aside, None
+        if pair is not None:
+            _compat.push_hooks(pair)
 
     def remove(self) -> None:
         """Take every pair of ours off the stack, unless now is not the time."""

@@ -8,14 +8,13 @@ from . import _casts, _compat, _errors, _recipes, _tensors
 from ._compat import HookPair
 from ._hook_stack import OwnHooks
 from ._inputs import Input
-from ._recorder import LATER_SCOPE
+from ._recorder import LATER_SCOPE, NOT_PLAIN
 from ._slots import Slot
 from ._tracking import BUFFERS, Buffer, Tracker
 
 #: Why a tensor is stored. The report shows these words.
 INPUT_GONE = "an input was changed or freed before it was saved"
 OTHER_STREAM = "saved on a second CUDA stream"
-THROUGH_FUNCTION = "passed through a custom Function after the scope"
 
 
 class Hooks(OwnHooks):
@@ -34,12 +33,14 @@ class Hooks(OwnHooks):
             buffer = BUFFERS.get(id(storage))
             if buffer is None and tracker.recorder is None:
                 buffer = _casts.track_cast(tensor, storage)
-            if buffer is not None and buffer.region.tracker is tracker and not tensor.is_nested:
-                reason = self._why_stored(buffer, tensor, storage)
+            if buffer is not None and (region := buffer.region).tracker is tracker:
+                is_whole = buffer is region.newest and tensor is region.last and not _compat.version_of(tensor)
+                needs_no_check = is_whole and self.outer is None and tensor.is_cpu
+                reason = None if needs_no_check else self._why_stored(buffer, tensor, storage)
                 if reason is None:
-                    slot = Slot(buffer, tensor, storage, frozen=self.outer is not None)
-                    if buffer.region.ledger is not None:
-                        buffer.region.ledger.dropped(slot, storage)
+                    slot = Slot(buffer, tensor, storage, is_whole, self.outer is not None)
+                    if region.ledger is not None:
+                        region.ledger.dropped(slot, storage)
                     return slot
                 buffer.store(storage, reason)
         if tracker.ledger is not None and storage is not None:
@@ -58,7 +59,7 @@ class Hooks(OwnHooks):
         backward = _compat.backward_id()
         if backward != tracker.last_backward and backward != _compat.NO_BACKWARD:
             tracker.last_backward = backward
-            tracker.end_recipes()
+            tracker.backward_began()
             _compat.after_backward(_SettleAfterBackward(tracker))
         if type(packed) is tuple:
             assert self.outer is not None
@@ -69,15 +70,14 @@ class Hooks(OwnHooks):
         region = buffer.region
         if not region.is_open and self.tracker.recorder is not None:
             return LATER_SCOPE
+        if tensor.is_nested:
+            return NOT_PLAIN
         if reason := buffer.doubt(tensor, storage):
             return reason
-        if not tensor.is_cpu:
-            if tensor.is_cuda:
-                stream = _compat.stream_of(tensor)
-                if region.streams.setdefault(tensor.get_device(), stream) != stream:
-                    return OTHER_STREAM
-            if not region.is_open and _passed_through_function(tensor):
-                return THROUGH_FUNCTION
+        if tensor.is_cuda:
+            stream = _compat.stream_of(tensor)
+            if region.streams.setdefault(tensor.get_device(), stream) != stream:
+                return OTHER_STREAM
         if region.is_open and self.outer is None:
             return None
         assert buffer.value is not None
@@ -91,19 +91,6 @@ class Hooks(OwnHooks):
             held.offload(self.outer)
         finally:
             self.tracker.paused = was_paused
-
-
-def _passed_through_function(tensor: Tensor) -> bool:
-    """Whether a custom Function returned its input, which is how tensor parallelism all-reduces in place.
-
-    That advances no version counter. On the CPU the fingerprint notices; elsewhere this is the only sign.
-    """
-    last, node = _compat.root_of(tensor).grad_fn, tensor.grad_fn
-    while node is not None and node is not last:
-        if isinstance(node, _compat.CustomNode):
-            return True
-        node = node.next_functions[0][0] if node.next_functions else None
-    return False
 
 
 class _Stored:

@@ -4,6 +4,7 @@ import copy
 import weakref
 from typing import Any
 
+import torch
 from torch import Tensor, UntypedStorage, nn
 
 from . import _compat, _errors, _tensors
@@ -92,7 +93,7 @@ class Input:
         assert tensor is not None, "a saved tensor claims its inputs"
         storage = tensor.untyped_storage()
         if storage is self.storage():  # and not a hook's own copy
-            if self._is_modified():
+            if _compat.version_of(self._witness) != self._version:
                 raise _errors.input_modified(site, str(op), _tensors.describe(self._geometry))
             if storage.nbytes() < self.nbytes:
                 raise _errors.input_freed(site, str(op), _tensors.describe(self._geometry))
@@ -113,16 +114,17 @@ class Input:
     def _is_modified(self) -> bool:
         return _compat.version_of(self._witness) != self._version
 
-    def _preserve(self, storage: UntypedStorage) -> None:
+    def preserve(self, storage: UntypedStorage) -> None:
         """Switch to a private copy of the part of `storage` that the tensor covers."""
-        if self._is_modified() or storage.nbytes() < self.nbytes:
+        if self._is_modified() or storage.nbytes() < self.nbytes or storage is not self.storage():
             return
         dtype, shape, strides, offset, conjugate, negative = self._geometry
         padding = offset % (_ALIGNMENT // dtype.itemsize)  # some kernels are chosen by alignment
         start, stop = offset - padding, offset + _tensors.span_of(self._geometry)
-        private = _tensors.copy_of(storage, start * dtype.itemsize, stop * dtype.itemsize)
         self._geometry = (dtype, shape, strides, padding, conjugate, negative)
-        self._tensor = self._witness = _tensors.view_of(private, self._geometry)
+        with torch.inference_mode(False):
+            private = _tensors.copy_of(storage, start * dtype.itemsize, stop * dtype.itemsize)
+            self._tensor = self._witness = _tensors.view_of(private, self._geometry)
         self._version = _compat.version_of(self._witness)
         self._packed = self._loaded = self._readers = None
         self.storage, self.nbytes, self.is_weight = weakref.ref(private), private.nbytes(), False
@@ -153,4 +155,4 @@ def before_write(storage: UntypedStorage) -> None:
     readers = _READERS.pop(id(storage), None)
     if readers is not None and readers.storage() is storage:
         for reader in list(readers):
-            reader._preserve(storage)
+            reader.preserve(storage)

@@ -8,7 +8,6 @@ from torch import UntypedStorage
 
 from . import _compat, _recipes
 from ._errors import Site
-from ._inputs import Input
 from ._slots import Slot
 
 
@@ -91,19 +90,12 @@ class Ledger:
                 self.tallies[site].stored[reason] += memory.nbytes
 
     def _pin_inputs(self, value: _recipes.Value, tally: Tally, visited: set[_recipes.Step]) -> None:
-        for ancestor in _recipes.ancestors([value], visited.__contains__):
-            assert ancestor.step is not None
-            visited.add(ancestor.step)
-            for _, source, _ in ancestor.step.sources or ():
-                if (
-                    type(source) is Input
-                    and not source.is_weight
-                    and (storage := _compat.revive(source.storage)) is not None
-                ):
-                    memory = self._memory(storage)
-                    if not memory.saved and not memory.held:
-                        tally.pinned += memory.nbytes
-                    self._hold(memory)
+        for source in _recipes.inputs_of([value], visited):
+            if not source.is_weight and (storage := _compat.revive(source.storage)) is not None:
+                memory = self._memory(storage)
+                if not memory.saved and not memory.held:
+                    tally.pinned += memory.nbytes
+                self._hold(memory)
 
     def _hold(self, memory: _Memory) -> None:
         if not memory.held:

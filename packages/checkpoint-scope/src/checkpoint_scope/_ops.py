@@ -1,5 +1,6 @@
 """What recording needs to know about an op, worked out once from its schema and from lists of exceptions."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -31,6 +32,8 @@ ATTENTIONS = _names(
     "_scaled_dot_product_attention_math_for_mps"
 )
 
+#: Their kernels may pass conjugate views to other ops.
+_CALLS_OPS = re.compile("linalg|cholesky|lu_|ormqr|geqrf|_solve|fft|conv|trilinear|_backward|sparse")
 #: These return an alias without declaring it.
 _UNDECLARED_VIEWS = _names("_unsafe_view unsafe_split unsafe_split_with_sizes")
 #: In training these update arguments 3 and 4, mostly without declaring it, and their results do not depend on them.
@@ -94,15 +97,16 @@ class Op:
         if not self.is_aten:
             name = ""
         self.name = name
-        self.call: Callable[..., Any] = _compat.kernel_of(func) if self.is_aten else func
         self.signature = {argument.name: str(argument.type) for argument in arguments}
         self._argument_names = list(self.signature)
 
         declared = [i for i, a in enumerate(arguments) if a.alias_info is not None and a.alias_info.is_write]
-        #: Positions of the arguments that the op may write. Collectives declare none.
+        #: Positions of the arguments that the op may write. Collectives declare none, nor need an op without results.
         self.writes: Sequence[int] = sorted({*declared, *_UNDECLARED_WRITES.get(name, ())})
-        if namespace == "c10d":
+        if namespace == "c10d" or not (self.is_aten or returns or declared or namespace == "profiler"):
             self.writes = range(len(arguments))
+        elif name == "record_stream":
+            self.writes = ()
         self.is_batch_norm = name in _BATCH_NORMS and "running_mean" in self._argument_names and len(declared) < 3
         if self.is_batch_norm:
             self.writes = (3, 4)
@@ -114,6 +118,9 @@ class Op:
         is_view = name in _UNDECLARED_VIEWS or (self.is_aten and all(r.alias_info is not None for r in returns))
         #: Neither makes nor changes data.
         self.is_inert = schema is not None and not self.writes and (is_view or not returns_tensors)
+        self.call: Callable[..., Any] = _compat.kernel_of(func) if self.is_aten else func
+        if schema is not None and (not self.is_aten or (self.writes and not returns) or _CALLS_OPS.search(name)):
+            self.call = _compat.with_keys_restored(self.call, for_writes=bool(declared) and not returns)
         self.is_uninitialised = name in _UNINITIALISED
         self.makes_buffer = name in _BUFFER_MAKERS
         self.is_random = torch.Tag.nondeterministic_seeded in tags or "generator" in self._argument_names
@@ -136,6 +143,9 @@ class Op:
         self._sized_by_data = torch.Tag.dynamic_output_shape in tags
         #: Whether `refusal_for` has anything to look at.
         self.depends_on_device = self._races_on_accelerators or self._sized_by_data or name in ("_to_copy", "copy_")
+        special = self.writes or self.is_random or self.is_uninitialised or self.fill or self.makes_buffer
+        #: One new tensor as a pure function of the arguments, as most ops are.
+        self.is_simple = not special and [str(r.type) for r in returns] == ["Tensor"]
 
     def __str__(self) -> str:
         return str(self.func)

@@ -7,7 +7,7 @@ recomputed tensor, at the moment when no saved tensor can need it any more.
 import copy
 import itertools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -19,11 +19,12 @@ from ._inputs import Input
 from ._ops import Op
 from ._random import Draw
 from ._settings import Settings
-from ._tensors import Geometry
+from ._tensors import Geometry, geometry_of
 
-#: Where a tensor goes in a call: an index of `args` or a keyword, and its index in the list there, if that is one.
-Place = tuple[int | str, int | None]
-Source = tuple[Place, "Value | Input | Scratch", Geometry]
+#: Where a tensor goes in a call: an index of `args`, a keyword, or either and an index in the list found there.
+Place = int | str | tuple[int | str, int]
+#: A geometry of None stands for a value as its op returned it.
+Source = tuple[Place, "Value | Input | Scratch", Geometry | None]
 
 _order = itertools.count()
 
@@ -32,6 +33,15 @@ class Scratch(NamedTuple):
     """A tensor whose contents do not matter to the op, such as the target of a fill."""
 
     device: torch.device
+    geometry: Geometry
+
+    @classmethod
+    def like(cls, tensor: Tensor) -> "Scratch":
+        return cls(tensor.device, geometry_of(tensor))
+
+    def allocate(self) -> Tensor:
+        dtype, shape, strides, *_ = self.geometry
+        return torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
 
 
 class Step:
@@ -57,16 +67,17 @@ class Step:
 class Value:
     """The contents of one storage between two writes."""
 
-    __slots__ = ("__weakref__", "checksum", "data", "geometry", "op", "order", "readers", "step")
+    __slots__ = ("__weakref__", "checksum", "data", "lent", "op", "order", "readers", "step")
 
     def __init__(self, step: Step) -> None:
         #: How to compute it. None once `data` is there.
         self.step: Step | None = step
         self.op = step.op
         self.order = next(_order)
-        #: A tensor on the recomputed storage, and its geometry.
+        #: A tensor on the recomputed storage.
         self.data: Tensor | None = None
-        self.geometry: Geometry | None = None
+        #: What custom Functions were given in its place, which their backward may overwrite.
+        self.lent: Tensor | None = None
         #: At least the number of uses that steps yet to run will make of it.
         self.readers = 0
         #: With verify=True, of the value in forward, and the line that made it.
@@ -87,6 +98,15 @@ def ancestors(values: Iterable[Value], skip: Callable[[Step], bool] | None = Non
             if type(source) is Value:
                 stack.append(source)
     return sorted(found, key=attrgetter("order"))
+
+
+def inputs_of(values: Iterable[Value], visited: set[Step] | None = None) -> Iterator[Input]:
+    """The inputs that `values` need, other than through the `visited` steps, to which this adds."""
+    visited = set() if visited is None else visited
+    for ancestor in ancestors(values, visited.__contains__):
+        if (step := ancestor.step) is not None:
+            visited.add(step)
+            yield from (source for _, source, _ in step.sources or () if type(source) is Input)
 
 
 def claim_inputs(value: Value, epoch: int, on_claim: Callable[[Input], None] | None = None) -> bool:

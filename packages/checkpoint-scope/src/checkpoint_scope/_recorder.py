@@ -11,7 +11,7 @@ from . import _casts, _compat, _inputs, _ops, _random, _settings, _tensors, _tra
 from ._inputs import Input
 from ._ops import Op
 from ._options import Options, caller_location
-from ._recipes import Place, Scratch, Source, Step, Value
+from ._recipes import Scratch, Source, Step, Value
 from ._tracking import BUFFERS, Buffer, Region
 
 #: Why a tensor is stored. The report shows these words.
@@ -51,22 +51,31 @@ class Recorder(_compat.DispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         op = _ops.KNOWN.get(id(func)) or _ops.describe(func)
         kwargs = kwargs or {}
-        if self.region.tracker.paused:
+        region = self.region
+        if region.tracker.paused:
             return op.call(*args, **kwargs)
+        if self.results.watch_all:
+            self.results.watch(region.last)
         if op.is_inert:
+            region.newest = None
+            result = region.last = op.call(*args, **kwargs)
+            return result
+
+        step = reason = None
+        try:
+            self._check(op, args, kwargs)
+            step = self._plan_write(op, args, kwargs) if op.writes else self._plan(op, args, kwargs)
+        except _Unrecordable as refusal:  # the op runs outside this handler, so that its errors are not chained
+            reason = refusal.args[0]
+        region.last = region.newest = None  # it must not add to the op's peak
+        if reason is not None:
+            result = self._store(op, args, kwargs, reason)
+        elif op.is_simple:
             result = op.call(*args, **kwargs)
+            region.newest = self._track(op, step, result)
         else:
-            self.results.last = None  # it must not add to the op's peak
-            try:
-                self._check(op, args, kwargs)
-                plan = self._plan_write(op, args, kwargs) if op.writes else self._plan(op, args, kwargs)
-            except _Unrecordable as refusal:
-                reason = refusal.args[0]
-            else:
-                reason = None
-            # Outside the handler, so that the op's own error is not chained to ours.
-            result = self._record(op, args, kwargs, plan) if reason is None else self._store(op, args, kwargs, reason)
-        self.results.add(result)
+            result = self._record(op, args, kwargs, step)
+        region.last = result
         return result
 
     def _check(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
@@ -96,48 +105,57 @@ class Recorder(_compat.DispatchMode):
             return None
         sources: list[Source] = []
         gapped, gapped_kwargs = list(args), dict(kwargs)
-        holder: Any = gapped
-        for pairs in (enumerate(args), kwargs.items()):
-            for key, argument in pairs:
-                if isinstance(argument, Tensor):
-                    holder[key] = None
-                    if key in unread:
-                        sources.append(((key, None), Scratch(argument.device), _tensors.geometry_of(argument)))
-                    else:
-                        sources.append(self._source((key, None), argument))
-                elif type(argument) is list:
-                    holder[key] = argument = argument.copy()
-                    for index, item in enumerate(argument):
-                        if isinstance(item, Tensor):
-                            argument[index] = None
-                            sources.append(self._source((key, index), item))
-            holder = gapped_kwargs
+        for index, argument in enumerate(args):
+            if isinstance(argument, (Tensor, list)):
+                gapped[index] = self._take(index, argument, sources, unread)
+        for keyword, argument in kwargs.items():
+            if isinstance(argument, (Tensor, list)):
+                gapped_kwargs[keyword] = self._take(keyword, argument, sources, unread)
         return Step(op, gapped, gapped_kwargs, sources, _settings.current(op.uses_libraries), self._site)
 
-    def _source(self, place: Place, tensor: Tensor) -> Source:
-        storage = _tensors.storage_of(tensor)
-        if storage is None or tensor.is_nested or tensor.is_inference():
-            raise _Unrecordable(NOT_PLAIN)
-        geometry = _tensors.geometry_of(tensor)
+    def _take(self, place: Any, argument: Any, sources: list[Source], unread: Sequence[Any]) -> Any:
+        """Move the tensors of an argument to `sources`, and return what is left of it."""
+        if type(argument) is list:
+            return tuple(
+                self._take((place, index), item, sources, ()) if isinstance(item, Tensor) else item
+                for index, item in enumerate(argument)
+            )
+        if place in unread:
+            sources.append((place, Scratch.like(argument), None))
+            return None
         region = self.region
+        storage = _tensors.storage_of(argument)
+        if storage is None:
+            raise _Unrecordable(NOT_PLAIN)
         buffer = BUFFERS.get(id(storage))
         if buffer is not None:
-            # Storing the results of earlier scopes bounds each replay to one scope.
-            reason = buffer.doubt(tensor, storage) if buffer.region is region else LATER_SCOPE
-            if reason is None:
-                value = buffer.value
-                assert value is not None
+            if buffer is region.newest and argument is region.last and not _compat.version_of(argument):
+                reason, geometry = None, None
+            elif argument.is_nested or argument.is_inference():
+                raise _Unrecordable(NOT_PLAIN)
+            else:
+                # Storing the results of earlier scopes bounds each replay to one scope.
+                reason = buffer.doubt(argument, storage) if buffer.region is region else LATER_SCOPE
+                geometry = _tensors.geometry_of(argument)
+            if reason is None and (value := buffer.value) is not None:
                 value.readers += 1
-                return place, value, geometry
-            buffer.store(storage, reason)
+                sources.append((place, value, geometry))
+                return None
+            buffer.store(storage, reason or _tracking.CHANGED)
+        sources.append((place, self._input(argument, storage), None))
+        return None
 
+    def _input(self, tensor: Tensor, storage: torch.UntypedStorage) -> Input:
+        if tensor.is_nested:
+            raise _Unrecordable(NOT_PLAIN)
         if id(storage) in self._gathered:
             raise _Unrecordable(GATHERED)
+        region, geometry = self.region, _tensors.geometry_of(tensor)
         key = (id(storage), _compat.identity_of(_compat.root_of(tensor)), geometry)
         reference = region.inputs.get(key)
         held = None if reference is None else reference()
         if held is None or not held.still_is(tensor, storage):
-            if not _tensors.is_ordinary(tensor) or _compat.is_lazy_zero(tensor):
+            if not _tensors.is_ordinary(tensor) or tensor.is_inference() or _compat.is_lazy_zero(tensor):
                 raise _Unrecordable(NOT_PLAIN)
             if held is not None:  # it still has to be found when inputs are loosened
                 region.inputs[key, id(held)] = weakref.ref(held)
@@ -145,18 +163,20 @@ class Recorder(_compat.DispatchMode):
             region.inputs[key] = weakref.ref(held)
             if region.ledger is not None and _compat.saves_own_result(tensor):
                 region.ledger.saved(storage)
-        return place, held, geometry
+        return held
 
     def _plan_write(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Step | None:
         written = op.written(args, kwargs)
         if op.is_batch_norm:
             step = self._plan(op, args, kwargs, op.writes if written else ())
-            self._before_unrecorded_write(op, written, _ops.SIDE_EFFECTS)
+            # In eval mode too, recipes get a copy of the statistics: a later update advances no version counter.
+            statistics = [op.argument(position, args, kwargs) for position in op.writes]
+            self._before_unrecorded_write(op, list(_ops.tensors_in(statistics)), _ops.SIDE_EFFECTS)
             return step
         (target,) = written
         storage = _tensors.storage_of(target)
         buffer = BUFFERS.get(id(storage))
-        if storage is None or buffer is None or buffer.region is not self.region:
+        if storage is None or target.is_inference() or buffer is None or buffer.region is not self.region:
             raise _Unrecordable(LATER_SCOPE if buffer else _ops.SIDE_EFFECTS)
         key = op.place(op.writes[0], args)
         replaces = op.overwrites and _tensors.covers(target, storage) and not (target.is_conj() or target.is_neg())
@@ -171,7 +191,7 @@ class Recorder(_compat.DispatchMode):
         elif not _tensors.share_counter(buffer.witness, target):
             raise _Unrecordable(_tracking.CHANGED)
         if step is not None:
-            step.target = (key, None)
+            step.target = key
         return step
 
     # ---- running the op and tracking its results ----
@@ -197,8 +217,8 @@ class Recorder(_compat.DispatchMode):
         elif step is not None and isinstance(result, (tuple, list)):
             step.siblings = {}
             for position, output in enumerate(result[: op.droppable]):
-                if isinstance(output, Tensor) and (value := self._track(op, step, output)):
-                    step.siblings[position] = weakref.ref(value)
+                if isinstance(output, Tensor) and (buffer := self._track(op, step, output)) and buffer.value:
+                    step.siblings[position] = weakref.ref(buffer.value)
             self._note_stored(result[op.droppable :], _ops.NOT_REPEATABLE)
         return result
 
@@ -207,12 +227,12 @@ class Recorder(_compat.DispatchMode):
         if storage is None or not _tensors.is_ordinary(result) or result.is_conj() or result.is_neg():
             return None
         fill, fill_args, fill_kwargs = op.as_fill(args, kwargs)
-        target: Source = ((0, None), Scratch(result.device), _tensors.geometry_of(result))
+        target: Source = (0, Scratch.like(result), None)
         step = Step(fill, fill_args, fill_kwargs, [target], _settings.current(fill.uses_libraries), self._site)
-        step.target = target[0]
+        step.target = 0
         return step
 
-    def _track(self, op: Op, step: Step | None, output: Tensor) -> Value | None:
+    def _track(self, op: Op, step: Step | None, output: Tensor) -> Buffer | None:
         storage = _tensors.storage_of(output)
         if storage is None or id(storage) in BUFFERS:  # the latter is a view, whatever the schema says
             return None
@@ -220,16 +240,15 @@ class Recorder(_compat.DispatchMode):
             self.region.note_stored(storage, NOT_PLAIN)
             return None
         if step is None:
-            self.region.track(storage, None)
-            return None
+            return self.region.track(storage, None)
         for _, source, _ in step.sources or ():
-            if type(source) is Input and source.storage() is storage:
+            if type(source) is Input and source.storage() is storage:  # a view of an input
                 return None
         value = Value(step)
         buffer = self.region.track(storage, value)
         if op.makes_buffer or self.region.verify:
             self._watch(op, buffer, value, storage)
-        return value
+        return buffer
 
     def _record_write(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], step: Step | None) -> Any:
         (target,) = op.written(args, kwargs)

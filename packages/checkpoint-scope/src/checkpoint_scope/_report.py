@@ -130,6 +130,7 @@ def report() -> Iterator[Report]:
     finally:
         tracker.ledger, ledger.is_open = None, False
         ledger.settle()
+        tracker.settle()
         result._scopes = tuple(
             ScopeReport(
                 site.name,

@@ -77,6 +77,8 @@ class gradient_checkpoint_scope:
 
         @functools.wraps(function)
         def scoped(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_dynamo_compiling():  # it cannot enter an object that it did not see made
+                return function(*args, **kwargs)
             with self:
                 return function(*args, **kwargs)
 
@@ -113,8 +115,9 @@ def open_scope(owner: object, options: Options) -> None:
         if tracker.ledger is not None:
             tracker.ledger.opened(options.site, reason)
         if reason is not None:
-            region.close()
+            region.close([])
             return
+        _tracking.yield_to_transforms()
         tracker.recorder = Recorder(region)
         tracker.recorder.start()
     elif _why_idle() is None:
@@ -142,17 +145,12 @@ def close_scope(owner: object) -> None:
 def _stop_recording(tracker: Tracker, recorder: Recorder) -> None:
     recorder.stop()
     tracker.recorder = None
-    try:
-        recorder.results.mark_survivors(recorder.region)
-    finally:
-        recorder.region.close()
+    recorder.region.close(recorder.results.mark_survivors(recorder.region))
 
 
 def _why_idle() -> str | None:
     if not torch.is_grad_enabled() or torch.is_inference_mode_enabled():
         return "gradients are off"
     if _compat.in_transform():
-        return "inside a torch.func transform"
-    if torch.jit.is_tracing():
-        return "being traced"
+        return "inside torch.func or a tracer"
     return None

@@ -1,7 +1,7 @@
 """What autograd holds in place of a dropped tensor, and turning it back into that tensor."""
 
 import weakref
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor, UntypedStorage
 
@@ -13,42 +13,64 @@ from ._tracking import Buffer, Region
 class Slot:
     """A saved view of a tracked storage."""
 
-    __slots__ = ("__weakref__", "buffer", "geometry", "lease", "version", "witness")
+    __slots__ = ("__weakref__", "buffer", "geometry", "is_whole", "lease", "version", "witness")
 
-    def __init__(self, buffer: Buffer, tensor: Tensor, storage: UntypedStorage, *, frozen: bool) -> None:
-        """A `frozen` slot stands for the present value, as a hook's copy would, and allows later writes."""
+    def __init__(self, buffer: Buffer, tensor: Tensor, storage: UntypedStorage, is_whole: bool, frozen: bool) -> None:
+        """`is_whole` says that the tensor is the result as its op returned it.
+
+        A `frozen` slot stands for the present value, as a hook's copy would, and allows later writes.
+        """
         if buffer.fingerprint is None and tensor.is_cpu:
-            buffer.fingerprint = _tensors.fingerprint(storage)
+            buffer.fingerprint = _tensors.fingerprint(storage, buffer.nbytes)
         region = buffer.region
         self.buffer = _snapshot(buffer, storage) if frozen else buffer
-        self.geometry = _tensors.geometry_of(tensor)
+        self.geometry, self.is_whole = _tensors.geometry_of(tensor), is_whole
         # Hooks switch off autograd's check for in-place changes, so we make it.
         self.witness = None if frozen else _tensors.witness_of(tensor)
-        self.version = _compat.version_of(tensor)
+        self.version = buffer.version
         self.lease = region.take_lease()
         region.slots.append(weakref.ref(self))
 
     def unpack(self, backward: int) -> Tensor:
         buffer, witness = self.buffer, self.witness
-        region = buffer.region
+        region, value = buffer.region, buffer.value
+        if region.buffers and backward != _compat.NO_BACKWARD:
+            region.end_recipes()
         if witness is not None:
             if (version := _compat.version_of(witness)) != self.version:
                 raise _errors.result_modified(region.site, _tensors.describe(self.geometry), version, self.version)
-            storage = _compat.revive(buffer)
-            usable = storage is not None and storage.nbytes() >= buffer.nbytes
-            if storage is not None and usable and (buffer.value is None or not region.verify):
-                return _tensors.with_counter_of(witness, _tensors.view_of(storage, self.geometry))
-        if buffer.value is None:
+            if buffer() is not None and (value is None or not region.verify):
+                storage = _compat.revive(buffer)
+                if storage is not None and storage.nbytes() >= buffer.nbytes:  # still in memory
+                    return _tensors.with_counter_of(witness, _tensors.view_of(storage, self.geometry))
+        if value is None:
             raise _errors.input_freed(region.site, "a saved tensor", _tensors.describe(self.geometry))
 
         node = _compat.running_node()
-        with region.lock:
+        if value.data is None:
+            value = self._recompute(value, backward, node)
+        data = value.lent
+        if data is None:
+            data, expected = value.data, buffer.fingerprint
+            assert data is not None
+            if expected is not None and expected != _tensors.fingerprint(data.untyped_storage(), buffer.nbytes):
+                described = _tensors.describe(self.geometry)
+                raise _errors.result_differs(region.site, str(value.op), described, verified=region.verify)
+        if not isinstance(node, _compat.CustomNode):
+            return data if self.is_whole and not buffer.version else _tensors.view_like(data, self.geometry)
+
+        if value.lent is None and value.readers:
+            data = _tensors.view_of(_tensors.copy_of(data.untyped_storage()), _tensors.geometry_of(data))
+        value.lent = data
+        tensor = _tensors.view_like(data, self.geometry)
+        return tensor if witness is None else _tensors.with_counter_of(witness, tensor)
+
+    def _recompute(self, value: Value, backward: int, node: Any) -> Value:
+        with self.buffer.region.lock:
             if backward == _compat.NO_BACKWARD:
-                value = _recipes.duplicate([buffer.value]).get(buffer.value, buffer.value)
+                value = _recipes.duplicate([value]).get(value, value)
             elif _compat.retains_graph():
-                value = _RetainedPass.of(backward).value_for(self, node)
-            else:
-                value = buffer.value
+                value = _RetainedPass.of(backward).value_for(self, value, node)
             if value.data is None:
                 tracker = _tracking.this_thread()
                 was_paused, tracker.paused = tracker.paused, True
@@ -56,17 +78,7 @@ class Slot:
                     _replay.compute(value)
                 finally:
                     tracker.paused = was_paused
-            tensor = _replay.view(value, self.geometry)
-
-        if buffer.fingerprint is not None and buffer.fingerprint != _tensors.fingerprint(tensor.untyped_storage()):
-            described = _tensors.describe(self.geometry)
-            raise _errors.result_differs(region.site, str(value.op), described, verified=region.verify)
-        if isinstance(node, _compat.CustomNode):  # its backward may overwrite what it saved
-            if value.readers:
-                tensor = _tensors.view_of(_tensors.copy_of(tensor.untyped_storage()), self.geometry)
-            if witness is not None:
-                tensor = _tensors.with_counter_of(witness, tensor)
-        return tensor
+        return value
 
 
 def _snapshot(buffer: Buffer, storage: UntypedStorage) -> Buffer:
@@ -74,7 +86,7 @@ def _snapshot(buffer: Buffer, storage: UntypedStorage) -> Buffer:
     buffer.value.readers += 1  # a later in-place op must not reuse the recomputed memory
     frozen = Buffer(storage)
     frozen.region, frozen.value, frozen.stored = buffer.region, buffer.value, None
-    frozen.nbytes, frozen.fingerprint = buffer.nbytes, buffer.fingerprint
+    frozen.nbytes, frozen.fingerprint, frozen.version = buffer.nbytes, buffer.fingerprint, buffer.version
     return frozen
 
 
@@ -84,7 +96,7 @@ class _RetainedPass:
     Slots outlive such a pass, so the copy behind a slot is released when the pass moves on to another node.
     """
 
-    _running: "weakref.WeakValueDictionary[int, _RetainedPass]" = weakref.WeakValueDictionary()
+    _running: "ClassVar[weakref.WeakValueDictionary[int, _RetainedPass]]" = weakref.WeakValueDictionary()
 
     def __init__(self) -> None:
         self._regions: weakref.WeakSet[Region] = weakref.WeakSet()
@@ -100,7 +112,7 @@ class _RetainedPass:
             _compat.after_backward(found._finish)  # the engine holds the only reference, also if the pass fails
         return found
 
-    def value_for(self, slot: Slot, node: Any) -> Value:
+    def value_for(self, slot: Slot, value: Value, node: Any) -> Value:
         if node is not self._node:
             passed, self._in_use, self._node = self._in_use, [], node
             for reference in passed:
@@ -109,14 +121,13 @@ class _RetainedPass:
         region = slot.buffer.region
         if region not in self._regions:
             self._regions.add(region)
-            self._copy([other for reference in region.slots if (other := reference()) is not None])
+            self._copy(region.saved_values())
         if slot not in self._values:
-            self._copy([slot])
+            self._copy([(slot, value)])
         self._in_use.append(weakref.ref(slot))
         return self._values[slot]
 
-    def _copy(self, slots: list[Slot]) -> None:
-        wanted = [(slot, value) for slot in slots if (value := slot.buffer.value) is not None]
+    def _copy(self, wanted: list[tuple[Slot, Value]]) -> None:
         copies = _recipes.duplicate(value for _, value in wanted)
         for slot, value in wanted:
             self._values[slot] = twin = copies.get(value, value)

@@ -1,6 +1,7 @@
 """Tensors seen as a storage and a geometry: describing, rebuilding and fingerprinting them."""
 
 import ctypes
+import functools
 import sys
 import zlib
 from typing import Any
@@ -16,10 +17,9 @@ Geometry = tuple[torch.dtype, torch.Size, tuple[int, ...], int, bool, bool]
 #: Subclasses can give their data any meaning, so only these are dropped or read by a recipe.
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
-_WHOLLY_READ_BYTES = 1 << 15
-_SAMPLED_WORDS = 1 << 10
+_SMALL_BYTES = 1 << 15
+_SAMPLED_WORDS = 1 << 8
 _Memory = ctypes.c_char * (sys.maxsize >> 1)
-_EMPTY: dict[torch.device, Tensor] = {}
 
 
 def geometry_of(tensor: Tensor) -> Geometry:
@@ -75,6 +75,13 @@ def view_of(storage: UntypedStorage, geometry: Geometry) -> Tensor:
         return _compat.negated_view(tensor) if negative else tensor
 
 
+def view_like(tensor: Tensor, geometry: Geometry | None) -> Tensor:
+    """A tensor with this geometry on the storage of `tensor`, which None stands for."""
+    if geometry is None or geometry == geometry_of(tensor):
+        return tensor
+    return view_of(tensor.untyped_storage(), geometry)
+
+
 def copy_of(storage: UntypedStorage, start: int = 0, stop: int | None = None) -> UntypedStorage:
     length = (storage.nbytes() if stop is None else stop) - start
     part = view_of(storage, (torch.uint8, torch.Size([length]), (1,), start, False, False))
@@ -84,14 +91,18 @@ def copy_of(storage: UntypedStorage, start: int = 0, stop: int | None = None) ->
 
 def witness_of(tensor: Tensor) -> Tensor:
     """An empty tensor that shares the version counter of `tensor`: it sees writes and holds no memory."""
-    device = tensor.device
-    empty = _EMPTY.get(device)
-    if empty is None:
-        with _compat.unobserved(), torch.inference_mode(False):
-            empty = _EMPTY[device] = torch.empty(0, device=device)
     witness = _compat.alias_of(tensor)
-    witness.data = empty
+    witness.data = _EMPTY_ON_CPU if tensor.is_cpu else _empty_on(tensor.device)
     return witness
+
+
+@functools.cache
+def _empty_on(device: torch.device) -> Tensor:
+    with torch.inference_mode(False), _compat.unobserved():
+        return torch.empty(0, device=device)
+
+
+_EMPTY_ON_CPU = _empty_on(torch.device("cpu"))
 
 
 def with_counter_of(witness: Tensor, tensor: Tensor) -> Tensor:
@@ -110,19 +121,21 @@ def share_counter(witness: Tensor, tensor: Tensor) -> bool:
         return _compat.version_of(tensor) != before
 
 
-def fingerprint(storage: UntypedStorage) -> int:
-    """A cheap hash of a CPU storage: of all of a small one, and of evenly spread words of a large one."""
-    size = storage.nbytes()
+def fingerprint(storage: UntypedStorage, size: int) -> int:
+    """A hash of all `size` bytes of a CPU storage, at the speed of memory."""
     memory: Any = _Memory.from_address(storage.data_ptr())
-    if size <= _WHOLLY_READ_BYTES:
+    if size <= _SMALL_BYTES:
         return zlib.crc32(memory[:size])
-    words = memoryview(memory).cast("B")[: size & ~7].cast("Q")
-    # An odd step does not keep to a few columns of a matrix.
-    return zlib.crc32(words[:: len(words) // _SAMPLED_WORDS | 1].tobytes())
+    count: Any = (size // 8,)
+    with _compat.unobserved():
+        total = view_of(storage, (torch.int64, count, (1,), 0, False, False)).sum().item()
+    # A sum misses a change of order, which a sample finds. An odd step does not keep to a few columns of a matrix.
+    sample = memoryview(memory).cast("B")[: size & ~7].cast("Q")[:: size // 8 // _SAMPLED_WORDS | 1]
+    return hash((total, sample.tobytes(), memory[size & ~7 : size]))
 
 
 def checksum(storage: UntypedStorage) -> int:
-    """A hash of every byte of a storage on any device. It waits for the device."""
+    """A stronger and slower hash, of a storage on any device. It waits for the device."""
     with _compat.unobserved():
         host = storage.cpu()
     return zlib.crc32(memoryview(_Memory.from_address(host.data_ptr())).cast("B")[: host.nbytes()])

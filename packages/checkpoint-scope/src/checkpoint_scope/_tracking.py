@@ -1,5 +1,6 @@
 """Which live storages have a recipe, and for how long."""
 
+import functools
 import threading
 import weakref
 from collections.abc import Hashable
@@ -11,13 +12,14 @@ from . import _compat, _tensors
 from ._errors import Site
 from ._hook_stack import HookStack
 from ._inputs import Input
-from ._recipes import Value
+from ._recipes import Value, inputs_of
 
 if TYPE_CHECKING:
     from ._ledger import Ledger
 
 #: Why a tensor is stored. The report shows these words.
 CHANGED = "changed by something that the scope did not record"
+THROUGH_FUNCTION = "passed through a custom Function, which may have changed it"
 UNINITIALISED = "uninitialised memory that no single op filled"
 
 
@@ -58,44 +60,56 @@ class Buffer(weakref.ref[UntypedStorage]):
             if version and tensor.requires_grad and not _tensors.share_counter(witness, tensor):
                 return CHANGED
         # numpy() marks a storage as not resizable.
-        if not storage.resizable() or (self.sealed and _tensors.fingerprint(storage) != self.fingerprint):
+        if not storage.resizable() or (self.sealed and _tensors.fingerprint(storage, self.nbytes) != self.fingerprint):
             return CHANGED
-        return None
+        return THROUGH_FUNCTION if _passed_through_function(tensor) else None
 
     def seal(self, storage: UntypedStorage) -> None:
         """Watch a CPU storage for writes that advance no version counter."""
         if storage.device.type == "cpu":
             if self.fingerprint is None:
-                self.fingerprint = _tensors.fingerprint(storage)
+                self.fingerprint = _tensors.fingerprint(storage, self.nbytes)
             self.sealed = True
 
     def store(self, storage: UntypedStorage, reason: str) -> None:
         """Give up the recipe. Tensors that were saved by it now keep the storage, as autograd's would."""
-        self.stored, self.value = storage, None
+        self.stored, self.value, self.region.newest = storage, None, None
         self.region.note_stored(storage, reason)
         self.untrack()
 
+    @_compat.hidden_from_dynamo
     def untrack(self) -> None:
         """From now on, treat the storage like any outside tensor."""
-        region = self.region
-        if region.buffers.get(self.key) is self:
-            BUFFERS.pop(self.key, None)
-            region.buffers.pop(self.key, None)
-            if not region.buffers and not region.is_open:
+        region, key = self.region, self.key
+        if region.buffers.get(key) is self:
+            BUFFERS.pop(key, None)
+            region.buffers.pop(key, None)
+            if not region.is_open and not region.buffers:
                 region.tracker.release(region)
+
+
+def _passed_through_function(tensor: Tensor) -> bool:
+    """Whether a custom Function returned its input, as fused kernels and all-reduces that work in place do."""
+    root = _compat.root_of(tensor)
+    if root is tensor or not tensor.requires_grad:
+        return False
+    try:
+        last, node = root.grad_fn, tensor.grad_fn
+    except RuntimeError:  # a view that autograd will refuse; leave the error to it
+        return True
+    while node is not None and node is not last:
+        if isinstance(node, _compat.CustomNode):
+            return True
+        node = node.next_functions[0][0] if node.next_functions else None
+    return False
 
 
 #: The tracked buffers of all threads, by the id of their storage.
 BUFFERS: dict[int, Buffer] = {}
 
 
-@_compat.hidden_from_dynamo
-def _storage_freed(buffer: Buffer) -> None:
-    buffer.untrack()
-
-
 class Lease:
-    """Shared by a region's saved tensors. When the last goes, surviving results stop keeping inputs alive."""
+    """Held by a region's autograd graph. When that goes, surviving results stop keeping inputs alive."""
 
     __slots__ = ("__weakref__", "region")
 
@@ -123,6 +137,11 @@ class Region:
         #: The saved tensors that were dropped.
         self.slots: list[weakref.ref[Any]] = []
         self.lease: weakref.ref[Lease] | None = None
+        #: The result of the latest op, and its buffer if nothing can have happened to that yet.
+        self.last: Any = None
+        self.newest: Buffer | None = None
+        #: Whether a result is known to be waiting for its consumer, which spares it one unrelated backward pass.
+        self.awaited = False
         #: Advances whenever inputs have to be claimed anew.
         self.epoch = 0
         #: For each CUDA device, the one stream on which backward may recompute.
@@ -132,7 +151,7 @@ class Region:
         tracker.regions.add(self)
 
     def track(self, storage: UntypedStorage, value: Value | None) -> Buffer:
-        buffer = Buffer(storage, _storage_freed)
+        buffer = Buffer(storage, Buffer.untrack)
         buffer.region, buffer.value, buffer.nbytes = self, value, storage.nbytes()
         buffer.stored = buffer.witness = buffer.fingerprint = None
         buffer.version, buffer.sealed = 0, False
@@ -161,23 +180,41 @@ class Region:
                 found.append((buffer, storage))
         return found
 
-    def close(self) -> None:
-        """End the recording. The results that are still alive stay tracked, for consumers after the scope."""
-        self.is_open = False
+    def close(self, awaited: list[Any]) -> None:
+        """End the recording. Live results stay tracked for later consumers; `awaited` has the nodes of some."""
+        self.is_open, self.awaited = False, bool(awaited)
         self.epoch += 1
+        sizes = []
         for buffer, storage in self.survivors():
             buffer.seal(storage)
-        if not self.buffers:
+            sizes.append(buffer.nbytes)
+        if not sizes:
             self.tracker.release(self)
-        elif self.lease is None or self.lease() is None:
-            # Nothing is saved yet, and perhaps nothing will be: a logged metric must not pin its batch.
-            self.loosen_inputs(larger_than=sum(buffer.nbytes for buffer in list(self.buffers.values())))
+        else:  # they may never be saved: a logged metric must not pin its batch
+            self.loosen_inputs(larger_than=sum(sizes) if awaited else min(sizes) - 1)
+        for node in awaited:
+            node.metadata[Lease] = self.take_lease()
+
+    def end_recipes(self) -> None:
+        """Stop tracking the results, so that those that outlive a training step pin nothing."""
+        for buffer, storage in self.survivors():
+            self.tracker.stragglers.append(weakref.ref(storage, self.tracker.settle))
+            buffer.untrack()
 
     def loosen_inputs(self, larger_than: int) -> None:
+        """Stop keeping alive the large inputs that no saved tensor needs so far."""
         self.epoch += 1
-        for reference in list(self.inputs.values()):
-            if (held := reference()) is not None and held.nbytes > larger_than:
+        inputs = (reference() for reference in list(self.inputs.values()))
+        large = {held for held in inputs if held is not None and held.nbytes > larger_than and not held.is_weight}
+        if large:
+            large.difference_update(inputs_of(value for _, value in self.saved_values()))
+            for held in large:
                 held.loosen()
+
+    def saved_values(self) -> list[tuple[Any, Value]]:
+        """Each live slot that has a recipe, and the value that it stands for."""
+        slots = (reference() for reference in self.slots)
+        return [(slot, slot.buffer.value) for slot in slots if slot is not None and slot.buffer.value is not None]
 
 
 class Tracker:
@@ -194,7 +231,8 @@ class Tracker:
         self.paused = False
         self.ledger: Ledger | None = None
         self.last_backward = _compat.NO_BACKWARD
-        self._stragglers: list[weakref.ref[UntypedStorage]] = []
+        #: Results that outlived backward. Their end is one more chance to settle on the owning thread.
+        self.stragglers: list[weakref.ref[UntypedStorage]] = []
 
     def release(self, region: Region) -> None:
         self.regions.discard(region)
@@ -203,19 +241,19 @@ class Tracker:
     @_compat.hidden_from_dynamo
     def settle(self, _: object = None) -> None:
         """Take our hooks off if nothing needs them. Only the owning thread can, so all likely moments call this."""
-        if self.hooks.installed and not self.regions and threading.get_ident() == self.thread:
+        needed = self.regions or self.ledger is not None
+        if self.hooks.installed and not needed and threading.get_ident() == self.thread:
             self.hooks.remove()
             if not self.hooks.installed:
-                self._stragglers.clear()
+                self.stragglers.clear()
 
-    def end_recipes(self) -> None:
-        """Stop tracking all results, so that those that outlive a training step pin nothing."""
+    def backward_began(self) -> None:
         if self.ledger is not None:
             self.ledger.settle()
         for region in list(self.regions):
-            for buffer, storage in region.survivors():
-                self._stragglers.append(weakref.ref(storage, self.settle))
-                buffer.untrack()
+            if not region.awaited:
+                region.end_recipes()
+            region.awaited = False
 
 
 class _ThreadEnd:
@@ -241,3 +279,19 @@ _local = _Local()
 
 def this_thread() -> Tracker:
     return _local.tracker
+
+
+@functools.cache
+def yield_to_transforms() -> None:
+    """From now on, take our hooks off for as long as torch.func runs, instead of making it raise."""
+
+    @_compat.hidden_from_dynamo
+    def before() -> None:
+        _local.tracker.hooks.step_aside()
+
+    @_compat.hidden_from_dynamo
+    def after() -> None:
+        _local.tracker.hooks.come_back()
+        _local.tracker.settle()
+
+    _compat.around_disabling_hooks(before, after)
