@@ -157,7 +157,10 @@ def test_next_step_works_while_an_interrupt_is_remembered():
     with pytest.raises(KeyboardInterrupt) as remembered:
         model(torch.ones(6))
     model.layers[1].error = None
-    assert scopes_of(model) == BLOCKS
+    with checkpoint_scope.report() as report:
+        model(torch.ones(6))
+    assert [scope.name for scope in report.scopes] == BLOCKS
+    assert not modes_are_on()
     assert remembered.tb is not None
 
 

@@ -1,5 +1,6 @@
 """torch.compile around, inside and after a scope."""
 
+import contextlib
 import gc
 
 import pytest
@@ -78,7 +79,7 @@ def test_graph_break_within_a_scope():
             return x * c
 
         torch.compiler.reset()
-        enabled, (a, c) = isinstance(scope(), gradient_checkpoint_scope), leaves(2)
+        enabled, (a, c) = not isinstance(scope(), contextlib.nullcontext), leaves(2)
         return finish(torch.compile(model, backend="eager")(a, c), a, c)
 
     check(program)

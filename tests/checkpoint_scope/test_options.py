@@ -84,7 +84,7 @@ def test_decorator_drops_keeps_the_signature_and_can_recurse():
         def power(x, n):
             return x if n == 0 else probe.watch(power(x, n - 1) * x)
 
-        if isinstance(decorator := scope(), gradient_checkpoint_scope):
+        if callable(decorator := scope()):
             power = decorator(power)
         assert power.__name__ == "power"
         (a,) = leaves(1)

@@ -88,6 +88,22 @@ def is_decomposed(overload: Any) -> bool:
     return has_kernel(name, "CompositeImplicitAutograd") and not has_kernel(name, "CPU")
 
 
+_HIGHER_ORDER_OPS: dict[str, Any] = torch._ops._higher_order_ops
+
+
+@functools.cache
+def _allow_higher_order_ops(mode: type, count: int) -> None:
+    """Older versions refuse cond and flex_attention under a mode that has no rule for them. `count` keys the cache."""
+    for op in list(_HIGHER_ORDER_OPS.values()):
+        if mode not in vars(op).get("python_key_table", vars(op).get("python_key_mode_table")):
+            op.py_impl(mode)(functools.partial(_call_without_mode, op))
+
+
+@never_compiled
+def _call_without_mode(op: Any, mode: object, /, *args: Any, **kwargs: Any) -> Any:
+    return op(*args, **kwargs)
+
+
 class DispatchMode(TorchDispatchMode):
     """A dispatch mode that neither imports dynamo nor switches it off."""
 
@@ -102,6 +118,8 @@ class DispatchMode(TorchDispatchMode):
         return True
 
     def start(self) -> None:
+        if not hasattr(TorchDispatchMode, "supports_higher_order_operators"):
+            _allow_higher_order_ops(type(self), len(_HIGHER_ORDER_OPS))
         # __enter__ also sets flags for all threads, under which a compiled function stays eager for good
         # (pytorch/pytorch#190286).
         _C._push_on_torch_dispatch_stack(self)

@@ -16,7 +16,52 @@ from ._tracking import Region, Tracker
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 
-class gradient_checkpoint_scope:
+class _Idle:
+    """A scope that does nothing. It takes no arguments, so that every version of dynamo can trace it."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, exc_type: object, exc_value: object, traceback: object) -> None:
+        pass
+
+    def __call__(self, function: _F) -> _F:
+        return function
+
+
+class _Scope(_Idle):
+    """Holds no state of its own, so it can be reused, nested and shared by threads."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+
+    @_compat.never_compiled
+    def __enter__(self) -> None:
+        if not torch.compiler.is_dynamo_compiling():
+            open_scope(self, self._options)
+
+    @_compat.never_compiled
+    def __exit__(self, exc_type: object, exc_value: object, traceback: object) -> None:
+        if not torch.compiler.is_dynamo_compiling():
+            close_scope(self)
+
+    def __call__(self, function: _F) -> _F:
+        _check_decorated(function)
+
+        @functools.wraps(function)
+        def scoped(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_dynamo_compiling():  # it cannot enter an object that it did not see made
+                return function(*args, **kwargs)
+            with self:
+                return function(*args, **kwargs)
+
+        return cast(_F, scoped)
+
+
+@_compat.never_compiled
+def gradient_checkpoint_scope(
+    *, enabled: bool = True, keep: Keep = None, name: str | None = None, verify: bool = False, through: Through = None
+) -> _Idle:
     """Recompute the tensors made in this block during backward instead of storing them.
 
     That holds even when an op after the block saves them. Outputs, gradients, buffers and random numbers are the
@@ -42,47 +87,15 @@ class gradient_checkpoint_scope:
     Raises:
         RecomputeError: In backward, if a tensor that recomputation needs was changed or freed.
     """
+    if torch.compiler.is_dynamo_compiling():
+        return _Idle()
+    return _make_scope(enabled, keep, name, verify, through)
 
-    @_compat.never_compiled
-    def __init__(
-        self,
-        *,
-        enabled: bool = True,
-        keep: Keep = None,
-        name: str | None = None,
-        verify: bool = False,
-        through: Through = None,
-    ) -> None:
-        self._enabled = enabled
-        self._arguments = (keep, name, verify, through)
-        # Dynamo traces these methods, and may hand the object back to eager code after a graph break.
-        self._options: Options | None = None
-        if not torch.compiler.is_dynamo_compiling():
-            self._options = _options_of(self._arguments)
 
-    @_compat.never_compiled
-    def __enter__(self) -> None:
-        if self._enabled and not torch.compiler.is_dynamo_compiling():
-            open_scope(self, self._options or _options_of(self._arguments))
-
-    @_compat.never_compiled
-    def __exit__(self, exc_type: object, exc_value: object, traceback: object) -> None:
-        if self._enabled and not torch.compiler.is_dynamo_compiling():
-            close_scope(self)
-
-    def __call__(self, function: _F) -> _F:
-        """Run each call of `function` in this scope."""
-        if not torch.compiler.is_dynamo_compiling():
-            _check_decorated(function)
-
-        @functools.wraps(function)
-        def scoped(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_dynamo_compiling():  # it cannot enter an object that it did not see made
-                return function(*args, **kwargs)
-            with self:
-                return function(*args, **kwargs)
-
-        return cast(_F, scoped)
+@_compat.hidden_from_dynamo
+def _make_scope(enabled: bool, keep: Keep, name: str | None, verify: bool, through: Through) -> _Idle:
+    options = Options(caller_location(), keep, name, verify, through)
+    return _Scope(options) if enabled else _Idle()
 
 
 def _check_decorated(function: object) -> None:
@@ -97,11 +110,6 @@ def _check_decorated(function: object) -> None:
             f"the body of {function!r} runs after the call has returned, and so after the scope has closed. "
             "Use `with gradient_checkpoint_scope():` inside it, around code that neither yields nor awaits"
         )
-
-
-@_compat.hidden_from_dynamo
-def _options_of(arguments: tuple[Keep, str | None, bool, Through]) -> Options:
-    return Options(caller_location(), *arguments)
 
 
 @_compat.hidden_from_dynamo
