@@ -85,7 +85,7 @@ class Bisection:
         if self.outcomes[old].errors != self.outcomes[new].errors:
             _say("It fails in different ways, though, so it may well pass in between. Try a narrower range.")
         else:
-            _say("There is no boundary to look for. Releases in between were not tried.")
+            _say("Releases in between were not tried. If the outcome may have changed and changed back, move one end.")
 
     def _conclude(self, search: Search) -> None:
         old, new = self.outcomes[search.old], self.outcomes[search.new]

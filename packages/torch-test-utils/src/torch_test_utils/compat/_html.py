@@ -57,8 +57,8 @@ def _table_head(matrix: Matrix, rows: list[Row]) -> Iterator[str]:
     for version in matrix.versions:
         changed = sum(1 + len(row.alike) for row in rows if version in row.changes)
         badge = f'<small title="{counted(changed, "test")} changed here">{changed} Δ</small>' if changed else ""
-        label = escape(version).replace(".dev", "<wbr>.dev")
-        yield f'<th scope="col">{badge}{label}</th>'
+        label = escape(version).replace(".dev", "<br>.dev")
+        yield f'<th scope="col"><span>{label}</span>{badge or "<small></small>"}</th>'
     yield "</tr></thead><tbody>"
 
 
