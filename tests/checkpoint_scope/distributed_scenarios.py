@@ -16,7 +16,8 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import checkpoint_scope
-from tests.checkpoint_scope.program_runtime import describe, hooks_are_on
+from tests.checkpoint_scope.oracle import hooks_are_on
+from tests.checkpoint_scope.program_runtime import describe
 
 WIDTH = 8
 SCENARIOS = {}

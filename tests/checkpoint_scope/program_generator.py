@@ -67,7 +67,7 @@ torch.empty(4, 4).fill_({n}) + {a}
 torch.empty_like({a}).copy_({b})
 torch.where({a} > 0, {b}, {c})
 torch.addcmul({a}, {b}, {c})
-torch.stack([{a}, {b}]).prod(0)
+torch.stack([{a}, {b}]).amax(0)
 torch.mul(*torch.var_mean({a}, 0))
 torch.einsum("ij,kj->ik", {a}, {b})
 torch.mul(*torch._foreach_sin([{a}, {b}]))
@@ -105,6 +105,8 @@ F.instance_norm({a}[None], mean, var)[0]
 """
 # Autograd saves RReLU's noise before it is drawn, so a hook that copies it gets uninitialised memory.
 RRELU = "F.rrelu({a}, training=True)"
+# A backward pass under any dispatch mode, and so in an open scope, uses another formula for this.
+PRODUCT = "torch.stack([{a}, {b}]).prod(0)"
 WRITES = """
 {a}.add_({b})
 {a}.mul_({b})
@@ -312,7 +314,7 @@ class Writer:
         return [Statement(f"with {manager}:", tuple(body))]
 
     def compute(self, depth):
-        return self.assign(self.fill(self.pick(PURE)))
+        return self.assign(self.fill(self.pick(PURE + ("" if "differentiate" in self.kinds else PRODUCT))))
 
     def view(self, depth):
         return self.assign(self.fill(self.pick(VIEWS)))

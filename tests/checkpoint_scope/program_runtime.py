@@ -6,13 +6,15 @@ import gc
 import threading
 import traceback
 import warnings
+import weakref
 from dataclasses import dataclass, field
 
 import torch
 import torch.nn.functional as F
-from torch.autograd.graph import disable_saved_tensors_hooks, saved_tensors_hooks
-from torch.multiprocessing.reductions import StorageWeakRef
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
+
+from tests.checkpoint_scope.oracle import hooks_are_on
 
 FILENAME = "<random program>"
 
@@ -138,7 +140,7 @@ class World:
     def __init__(self, scope):
         torch.default_generator.manual_seed(0)
         self.outcome = Outcome()
-        self.watched, self.watched_in_backward, self.packed_by = [], [], set()
+        self.watched, self.watched_in_backward, self.packed_by = weakref.WeakSet(), weakref.WeakSet(), set()
         self.outsider = torch.ones(3, requires_grad=True)
         self.generator = torch.Generator().manual_seed(1)
         self.tensors = {
@@ -174,7 +176,7 @@ class World:
         }
 
     def watch(self, tensor):
-        self.watched.append(StorageWeakRef(tensor.untyped_storage()))
+        self.watched.add(tensor.untyped_storage())
         return tensor
 
     def show(self, *values):
@@ -184,7 +186,7 @@ class World:
         watched = self.watched_in_backward
 
         def watch(tensor):
-            watched.append(StorageWeakRef(tensor.untyped_storage()))
+            watched.add(tensor.untyped_storage())
             return tensor
 
         return Product.apply(*torch.broadcast_tensors(a, b), watch)
@@ -221,12 +223,12 @@ class World:
 
     @contextlib.contextmanager
     def _differentiating(self):
-        self.outcome.alive_at_backward.append(sum(not ref.expired() for ref in self.watched))
+        self.outcome.alive_at_backward.append(len(self.watched))
         self.outcome.in_backward = True
         yield
         self.outcome.in_backward = False
 
-    def execute(self, code):
+    def execute(self, code, threaded):
         outcome = self.outcome
         try:
             exec(code, self.names)
@@ -243,17 +245,11 @@ class World:
             self.watch(self.tensors[name])
         self.names.clear()
         self.tensors.clear()
-        outcome.leaked = sum(not ref.expired() for ref in self.watched + self.watched_in_backward)
+        outcome.leaked = len(self.watched) + len(self.watched_in_backward)
+        if threaded:  # A thread cannot pop another's hooks, so they go with the owner's next saved tensor.
+            self.outsider.sin()
         outcome.hooks_left = hooks_are_on()
         return outcome
-
-
-def hooks_are_on():
-    try:
-        with disable_saved_tensors_hooks("hooks are on"):
-            return False
-    except RuntimeError:
-        return True
 
 
 def run(source, scope, around=contextlib.nullcontext):
@@ -264,7 +260,7 @@ def run(source, scope, around=contextlib.nullcontext):
     try:
         with warnings.catch_warnings(), around():
             warnings.simplefilter("ignore")
-            return World(scope).execute(code)
+            return World(scope).execute(code, threaded="in_thread(backward" in source)
     finally:
         while hooks_are_on():  # They are reported, and must not harm the next run.
             saved_tensors_hooks(None, None).__exit__()

@@ -22,7 +22,8 @@ from tests.checkpoint_scope.program_generator import VARIABLE, Statement, flatte
 from tests.checkpoint_scope.program_runtime import FILENAME, no_scope, run
 
 NAMES_THE_SCOPE = re.compile(rf"^RuntimeError: .*{FILENAME}\D{{1,8}}\d+", re.DOTALL)
-IN_PLACE_ERROR = re.compile(r"^RuntimeError: .*modified by an in-?place operation", re.DOTALL)
+NEVER_REPLAYED = re.compile(r"aten\.(_foreach_\w+_|resize_|set_|rrelu\w+|\w+_backward)\.|aten\.(sort\.values|mul\.out)")
+IN_PLACE_ERROR = re.compile(r"^RuntimeError: .*modified (by an )?inplace", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -40,17 +41,19 @@ class InputWatcher(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.depth = 0
+        self.depth = self.keeping = 0
         self.made, self.read, self.inputs = set(), set(), set()
         self.changed = False
 
     @contextlib.contextmanager
-    def scope(self, enabled=True, **options):
+    def scope(self, enabled=True, keep=None, **options):
         self.depth += enabled
+        self.keeping += keep is not None
         try:
             yield
         finally:
             self.depth -= enabled
+            self.keeping -= keep is not None
             if not self.depth:
                 self.inputs |= self.read - self.made
                 self.made, self.read = set(), set()
@@ -66,7 +69,11 @@ class InputWatcher(TorchDispatchMode):
         result = func(*args, **kwargs)
         if self.depth:
             self.read |= read
-            self.made |= self.storages(result) - read
+            # What a scope stores is an input of the ops that follow, like a tensor from outside.
+            if self.keeping or not torch._C._is_fwd_grad_enabled() or NEVER_REPLAYED.match(str(func)):
+                self.made -= self.storages(written)
+            else:
+                self.made |= self.storages(result) - read
         return result
 
     @staticmethod

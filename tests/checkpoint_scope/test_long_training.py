@@ -2,13 +2,13 @@
 
 import gc
 import sys
+import weakref
 
 import torch
 import torch.nn.functional as F
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from checkpoint_scope import gradient_checkpoint_scope
-from tests.checkpoint_scope.program_runtime import hooks_are_on
+from tests.checkpoint_scope.oracle import hooks_are_on
 
 
 def train(device, steps, warm_up, after_step=lambda batch: None):
@@ -16,10 +16,10 @@ def train(device, steps, warm_up, after_step=lambda batch: None):
     torch.manual_seed(0)
     weight = torch.randn(8, 8, device=device, requires_grad=True)
     state, running_loss = torch.zeros(4, 8, device=device), torch.zeros((), device=device)
-    watched, counts = [], []
+    watched, counts = weakref.WeakSet(), []
 
     def watch(tensor):
-        watched.append(StorageWeakRef(tensor.untyped_storage()))
+        watched.add(tensor.untyped_storage())
         return tensor
 
     gc.disable()
@@ -32,16 +32,15 @@ def train(device, steps, warm_up, after_step=lambda batch: None):
                 # These two outlive the step, and each is made from its value of the step before.
                 state = watch(hidden.detach().tanh())
                 running_loss = watch(0.9 * running_loss + hidden.detach().mean())
-            loss, dropped = (hidden @ weight).mean(), watched[-3]
+            loss, dropped = (hidden @ weight).mean(), weakref.ref(hidden.untyped_storage())
             del hidden
-            assert dropped.expired()
+            assert dropped() is None
             if step % 10 != 5:  # A batch is skipped now and then, and its graph abandoned.
                 loss.backward()
                 with torch.no_grad():
                     weight -= 0.01 * weight.grad
             after_step(batch)
             if step in (warm_up, steps):
-                watched[:] = [ref for ref in watched if not ref.expired()]
                 storages, objects = len(watched), len(gc.get_objects())
                 # The interpreter's free lists and its cache of attribute names fill slowly, and count as allocated.
                 gc.collect()
