@@ -1,6 +1,7 @@
 """Apart from surviving crashes, an isolated test behaves as it would in the main process."""
 
 import os
+import sys
 from importlib.util import find_spec
 from pathlib import Path
 from xml.etree import ElementTree
@@ -212,3 +213,11 @@ def test_under_xdist_with_every_installed_plugin(pytester):
     result.assert_outcomes(passed=1, failed=1)
     result.stdout.fnmatch_lines(["*Crashed: the interpreter was killed by SIGSEGV*"])
     assert len(ElementTree.parse("junit.xml").findall(".//testcase")) == 2
+
+
+def test_the_post_mortem_debugger_opens_in_the_child(pytester, monkeypatch):
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    pytester.makepyfile("import pytest\n@pytest.mark.isolated\ndef test_fails(number=41): assert not number")
+    command = [sys.executable, "-m", "pytest", "-p", "torch_test_utils._plugin", "--pdb"]
+    result = pytester.run(*command, stdin=b"p number + 1000\ncontinue\n")
+    result.stdout.fnmatch_lines(["(Pdb) 1041", "*1 failed*"])

@@ -11,6 +11,7 @@ def test_workers_may_have_children_and_end_with_a_program_that_leaves_its_loader
     program = stage.launch(
         """
         import torch
+        from multiprocessing.util import Finalize
         from tests.torch_test_utils.processes.datasets import Squares, share_by_file
         from torch_test_utils import NonDaemonicSpawnContext
 
@@ -18,10 +19,12 @@ def test_workers_may_have_children_and_end_with_a_program_that_leaves_its_loader
         context = NonDaemonicSpawnContext(process_pre_init_func=share_by_file, waits=QUICK)
         loader = torch.utils.data.DataLoader(Squares(folder), 2, num_workers=1, multiprocessing_context=context)
         batches = iter(loader)
-        first = next(batches)
-        note(folder, "batch", first.sum().item())
+        held = [next(batches)]
+        note(folder, "batch", held[0].sum().item())
+        Finalize(None, held.clear, exitpriority=-1)  # after the worker has ended; this needs the manager
         wait_for(folder, "exit")
         """
     )
-    assert "Traceback" not in stage.finish(program, "worker", "grandchild")
+    stderr = stage.finish(program, "worker", "grandchild")
+    assert "Traceback" not in stderr, stderr
     assert notes(stage.folder, "batch") == ["13"]

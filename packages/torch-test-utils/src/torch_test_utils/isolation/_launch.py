@@ -43,6 +43,8 @@ def run_child(item: pytest.Item, limits: Limits, environment: dict[str, str], ch
     family = Family(item.nodeid, limits.waits)
     job = _job(item, limits, family, channel)
     channel.create(job)
+    if not job.captured and (capture := item.config.pluginmanager.get_plugin("capturemanager")):
+        capture.suspend_global_capture(in_=True)  # between tests pytest gives back the output, but not the input
     with ExitStack() as files, supervisor.starting(family):
         stdout, stderr = (files.enter_context(path.open("ab")) if job.captured else None for path in channel.streams)
         child = subprocess.Popen(

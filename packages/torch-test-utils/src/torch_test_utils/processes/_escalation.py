@@ -42,11 +42,6 @@ def end_families(families: Iterable[Family], *, interrupt_orphans: bool = False)
         except KeyboardInterrupt:
             kill_families([ending.family for ending in endings])
             raise
-        except RuntimeError as error:
-            # A DataLoader's SIGCHLD handler raises this in the main thread, wherever that is, when a worker dies.
-            if "DataLoader worker" not in str(error):
-                raise
-            logger.info("%s", error)
 
 
 def kill_families(families: list[Family]) -> None:

@@ -6,12 +6,14 @@ import json
 import multiprocessing.spawn
 import multiprocessing.util
 import os
+import signal
 import subprocess
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
+from types import FrameType
 
 from ._escalation import WATCHDOG_ARGUMENT, end_families, logger
 from ._family import Family
@@ -53,6 +55,8 @@ class Supervisor:
             self._families = [known for known in self._families if known is not family]
 
     def end_children(self, *, only_terminated: bool = False) -> None:
+        """For use while the interpreter exits."""
+        _expect_deaths()
         families = [family for family in self._families if family.terminated or not only_terminated]
         end_families(family for family in families if family.child_is_alive())
 
@@ -104,6 +108,20 @@ class Supervisor:
         self._lock = threading.RLock()
         self._families = []
         self._watchdog = None
+
+
+def _expect_deaths() -> None:
+    """Disarms a DataLoader's SIGCHLD handler, which raises in the main thread, wherever it is, when a worker dies."""
+    if sys.platform == "win32" or threading.current_thread() is not threading.main_thread():
+        return
+    handler = signal.getsignal(signal.SIGCHLD)
+    if callable(handler):
+
+        def quiet_handler(number: int, frame: FrameType | None) -> None:
+            with suppress(RuntimeError):
+                handler(number, frame)
+
+        signal.signal(signal.SIGCHLD, quiet_handler)
 
 
 supervisor = Supervisor()
