@@ -31,7 +31,7 @@ class Triple(Double):
         pytest.param(
             lambda module: setattr(module, "__class__", Triple),
             id="class",
-            marks=pytest.mark.upstream("pytorch/pytorch#117758", case="class"),
+            marks=[pytest.mark.upstream("pytorch/pytorch#117758", case=case) for case in ("class", "class-again")],
         ),
     ],
 )
