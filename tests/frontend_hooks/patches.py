@@ -28,6 +28,25 @@ def deleted(obj, attr, log):
     return lambda: delattr(obj, attr)
 
 
+class _Proxy:
+    def __init__(self, function, log):
+        self.function, self.call = function, _wrap(function, log)
+
+    __class__ = property(lambda self: self.function.__class__)
+
+    def __getattr__(self, name):
+        return getattr(self.function, name)
+
+    def __call__(self, *args, **kwargs):
+        return self.call(*args, **kwargs)
+
+
+def proxied(obj, attr, log):
+    """As wrapt does, with an object that passes for what it wraps."""
+    setattr(obj, attr, _Proxy(getattr(obj, attr), log))
+    return lambda: delattr(obj, attr)
+
+
 def through_vars(obj, attr, log):
     vars(obj)[attr] = _wrap(getattr(obj, attr), log)
     return lambda: vars(obj).pop(attr)
@@ -58,7 +77,7 @@ def subclassed_and_stepped_back(obj, attr, log):
     return lambda: setattr(obj, "__class__", obj.__class__.__bases__[0])
 
 
-PATCHES = [assigned_back, deleted, through_vars, mocked, on_the_class, subclassed, subclassed_and_stepped_back]
+PATCHES = [assigned_back, deleted, proxied, through_vars, mocked, on_the_class, subclassed, subclassed_and_stepped_back]
 ORDERS = [
     "+hook +patch -patch -hook",
     "+hook +patch -hook -patch",

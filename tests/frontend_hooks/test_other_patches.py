@@ -7,7 +7,7 @@ import pytest
 
 from frontend_hooks import list_hooks
 from frontend_hooks import setup_post_hook_on_method as post
-from tests.frontend_hooks.patches import ORDERS, PATCHES, play
+from tests.frontend_hooks.patches import ORDERS, PATCHES, assigned_back, play, proxied
 from tests.frontend_hooks.samples import plus1, times2
 
 
@@ -97,3 +97,13 @@ def test_moving_between_unrelated_classes(cls):
     for handle in handles:
         handle.remove()
     assert type(a) is Other
+
+
+@pytest.mark.parametrize("patch", [assigned_back, proxied])
+def test_patches_on_both_sides_of_a_hook(cls, patch):
+    a, log = cls(), []
+    patch(a, "run", log)
+    with post(a, "run", plus1):
+        patch(a, "run", log)
+        assert (a.run(1), len(log)) == (11, 2)
+    assert (a.run(1), len(log)) == (10, 4)

@@ -9,7 +9,7 @@ import pytest
 
 from frontend_hooks import capture, list_hooks, register_forward_hook, remove_hooks
 from frontend_hooks import setup_post_hook_on_method as post
-from tests.frontend_hooks.patches import ORDERS, PATCHES, play
+from tests.frontend_hooks.patches import ORDERS, PATCHES, assigned_back, play, proxied
 from tests.frontend_hooks.samples import logger, plus1, plus_k, times2
 
 torch = pytest.importorskip("torch")
@@ -108,6 +108,18 @@ def test_patch_of_forward_in_any_order(patch, order):
     net = Local()
     play(order, net, "forward", patch, lambda: net(ONE).item())
     assert list_hooks(net) == []
+
+
+@pytest.mark.parametrize("patch", [assigned_back, proxied])
+def test_patches_on_both_sides_of_a_hook(patch):
+    net, log = Net(), []
+    patch(net, "forward", log)
+    with post(net, "forward", plus1):
+        undo = patch(net, "forward", log)
+        assert (net(ONE).item(), len(log)) == (11, 2)
+        undo()
+        assert net(ONE).item() == 11
+    assert net(ONE).item() == 10
 
 
 def test_patched_forward_keeps_its_signature_and_comes_back():

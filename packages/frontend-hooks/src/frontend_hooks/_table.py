@@ -32,9 +32,9 @@ class Table:
         self._is_module = _torch.is_module(base)
         attributes = {"__frontend_hooks__": self, **_copying.protocol_for(base)}
         if self._is_module:
-            attributes.update(_torch.class_attributes(base), __class__=property(type, _change_class))
+            attributes.update(_torch.class_attributes(base), __class__=property(lambda self: type(self), _change_class))
         elif class_attribute(base, "__class__") is vars(object)["__class__"]:
-            attributes["__class__"] = property(lambda _: base, _change_class)
+            attributes["__class__"] = property(lambda self: type(self).__base__, _change_class)
         self.cls = make_stand_in(base, attributes)
         # A class is only ever freed by the cycle collector. The hooks, and what they hold, should not wait for that.
         exiting = sys.is_finalizing  # by then this module's globals may be gone

@@ -71,7 +71,7 @@ def traceable_ref(module: object) -> Callable[[], object]:
 
 
 def _force_dynamic(module: object) -> bool:
-    """Keep Dynamo from treating the module as a constant, as torch.compile does up to 2.4 and strict export up to 2.7.
+    """Keep Dynamo from treating the module as a constant, as torch.compile does up to 2.4 and strict export for longer.
 
     It would unroll a Sequential past its hooks, run a torch.nn layer's hooks on fake tensors, and miss later changes.
     Export needs a root with parameters of its own to stay a constant, and of those faults only the first concerns it.

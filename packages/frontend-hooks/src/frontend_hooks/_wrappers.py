@@ -7,7 +7,8 @@ module is such an override wrapped where it lies.
 
 Other libraries keep the ``obj.method`` that they found and call it from their own wrapper, perhaps long after the hooks
 have gone, or on a copy. So a wrapper that is out of date still calls the method, and runs the hooks that its object has
-now, unless a newer wrapper further out is running them.
+now, unless a newer wrapper further out is running them. Wrappers are known by ``type(x) is``, since another library's
+proxy around one, such as wrapt's, passes ``isinstance``.
 """
 
 import functools
@@ -18,7 +19,8 @@ from typing import Any, Literal
 
 from . import _torch
 from ._chain import NO_HOOKS, Args, Chain, is_async, run, run_async
-from ._lookup import MISSING, bind, inherited, is_plain_method, own_attributes
+from ._function import is_our_function, make_function
+from ._lookup import MISSING, bind, class_attribute, inherited, is_plain_method, own_attributes
 
 Style = Literal["function", "descriptor", "in_dict"]
 
@@ -44,7 +46,7 @@ class Site:
             # A patch may have put something there that is not called as a function is; it then never matches.
             original = self.original = getattr(base, slot) if is_plain_method(base, slot) else MISSING
             self.is_patched = _torch.constant_while_tracing(lambda: getattr(base, slot) is not original)
-            self.wrapper = _function(self)
+            self.wrapper = make_function(self)
 
     def update(self, chain: Chain) -> None:
         """Make calls run these hooks."""
@@ -81,55 +83,32 @@ def _current_site(obj: object, name: str) -> Site | None:
     return None if table is None else table.sites.get(name)
 
 
-def _function(site: Site) -> Callable[..., Any]:
-    cls, base, slot, original = site.cls, site.base, site.slot, site.original
-
-    def hooked(self: object, /, *args: Any, **kwargs: Any) -> Any:
-        hooks = site.only_post
-        if hooks is None or type(self) is not cls or (getattr(base, slot) is not original and site.is_patched()):
-            chain, method, leading = site.resolve(self)
-            return run(chain, self, method, leading, args, kwargs)
-        # The usual case is spelled out, as a call with a star costs about as much as all the rest.
-        if kwargs or len(args) > 1:
-            result = original(self, *args, **kwargs)
-        else:
-            result = original(self, args[0]) if args else original(self)
-        for hook in hooks:
-            changed = hook(self, args, kwargs, result)
-            if changed is not None:
-                result = changed
-        return result
-
-    async def hooked_async(self: object, /, *args: Any, **kwargs: Any) -> Any:
-        chain, method, leading = site.resolve(self)
-        return await run_async(chain, self, method, leading, args, kwargs)
-
-    wrapper: Any = hooked_async if is_async(getattr(base, slot)) else hooked
-    # torch.compile caches and counts recompilations by code object, so unrelated methods must not share one.
-    wrapper.__code__ = wrapper.__code__.replace(co_name=f"hooked_{slot}")
-    return functools.update_wrapper(wrapper, getattr(base, slot))
-
-
 class Descriptor:
     """Runs the hooks around whatever the attribute would otherwise be."""
+
+    __code__ = None  # Dynamo in torch 2.3 reads this of whatever it finds in a method's place
 
     def __init__(self, base: type, name: str) -> None:
         self.base = base
         self.name = name
+        # Known beforehand, since Dynamo in torch 2.7 would bind a static method as if it were an ordinary one.
+        self.static = getattr(base, name) if isinstance(class_attribute(base, name), staticmethod) else None
 
     def __get__(self, obj: object, cls: type | None = None) -> Any:
         if obj is None:
             return getattr(self.base, self.name)
         override = own_attributes(obj).get(self.name, MISSING)
         if override is MISSING:
-            return _hooked_method(obj, self.name, None, inherited(obj, self.base, self.name))
+            is_static = self.static is not None and getattr(self.base, self.name) is self.static
+            method = self.static if is_static else inherited(obj, self.base, self.name)
+            return _hooked_method(obj, self.name, None, method)
         return _hooked_method(obj, self.name, override, override) if callable(override) else override
 
     def __set__(self, obj: object, value: object) -> None:
         attributes = own_attributes(obj)
         if attributes is not own_attributes(obj):
             raise AttributeError(f"{self.base.__name__!r} object attribute {self.name!r} is read-only")
-        if isinstance(value, HookedMethod) and value.args[0] is obj and value.args[1] == self.name:
+        if type(value) is HookedMethod and value.args[0] is obj and value.args[1] == self.name:
             value = value.__wrapped__
         attributes[self.name] = value
 
@@ -203,14 +182,14 @@ def _call_in_dict(site: Site, owner: Callable[[], object], method: Any, /, *args
 def is_wrapped_in_dict(obj: object, site: Site) -> bool:
     """Tell whether the override that the object has now is wrapped for this site."""
     value = own_attributes(obj).get(site.name)
-    return isinstance(value, InDict) and value.args[0] is site
+    return type(value) is InDict and value.args[0] is site
 
 
 def wrap_in_dict(obj: object, site: Site) -> None:
     """Put the site's hooks around the object's override, if it has one."""
     attributes = own_attributes(obj)
     if callable(override := attributes.get(site.name)):
-        bare = override.__wrapped__ if isinstance(override, InDict) else override
+        bare = override.__wrapped__ if type(override) is InDict else override
         attributes[site.name] = InDict(_call_in_dict, site, _torch.traceable_ref(obj), bare)
 
 
@@ -218,9 +197,7 @@ def unwrap_in_dict(obj: object, name: str) -> None:
     """Take our wrappers out of the instance's ``__dict__``, also one that a library put back as the original."""
     attributes = own_attributes(obj)
     value = attributes.get(name)
-    if isinstance(value, InDict):
+    if type(value) is InDict:
         value = attributes[name] = value.__wrapped__
-    if isinstance(value, types.MethodType) and value.__self__ is obj:
-        function: Any = value.__func__
-        if isinstance(function, types.FunctionType) and function.__globals__ is globals():
-            attributes[name] = types.MethodType(vars(function)["__wrapped__"], obj)
+    if type(value) is types.MethodType and value.__self__ is obj and is_our_function(value.__func__):
+        attributes[name] = types.MethodType(vars(value.__func__)["__wrapped__"], obj)
