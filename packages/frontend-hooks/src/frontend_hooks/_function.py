@@ -9,6 +9,7 @@ import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, cast
 
+from . import _torch
 from ._chain import is_async, run, run_async
 
 if TYPE_CHECKING:
@@ -50,7 +51,7 @@ def make_function(site: "Site") -> Callable[..., Any]:
     # torch.compile caches and counts recompilations by code object, so unrelated methods must not share one.
     code = template.__code__.replace(co_name=f"hooked_{site.slot}")
     scope: dict[str, object] = {"__builtins__": __builtins__, "run": run, "run_async": run_async, "site": site}
-    scope.update(cls=site.cls, base=site.base, slot=site.slot, original=site.original)
+    scope.update(cls=site.cls, base=site.base, slot=site.slot, original=site.original, **_torch.expected_globals())
     return functools.update_wrapper(types.FunctionType(code, scope), method)
 
 

@@ -65,6 +65,11 @@ def constant_while_tracing(function: Callable[[], bool]) -> Callable[[], bool]:
     return function
 
 
+def expected_globals() -> dict[str, object]:
+    """Return the globals that a compiled function needs: the bytecode that Dynamo makes in 2.5 may use ``torch``."""
+    return {"torch": sys.modules.get("torch")}
+
+
 def traceable_ref(module: object) -> Callable[[], object]:
     """Return a weak reference to the module, or a strong one up to 2.4, where Dynamo cannot call a weak one."""
     return (lambda: module) if sys.modules["torch"].__version__.startswith(("2.3.", "2.4.")) else weakref.ref(module)

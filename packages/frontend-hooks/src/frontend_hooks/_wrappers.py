@@ -91,16 +91,17 @@ class Descriptor:
     def __init__(self, base: type, name: str) -> None:
         self.base = base
         self.name = name
-        # Known beforehand, since Dynamo in torch 2.7 would bind a static method as if it were an ordinary one.
-        self.static = getattr(base, name) if isinstance(class_attribute(base, name), staticmethod) else None
+        # These are bound beforehand, since Dynamo in torch 2.3 and 2.7 gets that step wrong when it traces it.
+        same_for_all = type(class_attribute(base, name)) in (staticmethod, classmethod)
+        self.shared = getattr(base, name) if same_for_all else None
 
     def __get__(self, obj: object, cls: type | None = None) -> Any:
         if obj is None:
             return getattr(self.base, self.name)
         override = own_attributes(obj).get(self.name, MISSING)
         if override is MISSING:
-            is_static = self.static is not None and getattr(self.base, self.name) is self.static
-            method = self.static if is_static else inherited(obj, self.base, self.name)
+            unchanged = self.shared is not None and getattr(self.base, self.name) == self.shared
+            method = self.shared if unchanged else inherited(obj, self.base, self.name)
             return _hooked_method(obj, self.name, None, method)
         return _hooked_method(obj, self.name, override, override) if callable(override) else override
 
