@@ -114,14 +114,14 @@ def test_later_changes_to_a_hooked_module_reach_the_compiled_one(attr):
     assert model(ONE).item() == 10
 
 
-@pytest.mark.torch_xfail("<2.5", issue="pytorch/pytorch#117758", raises=AssertionError)
+@pytest.mark.upstream("pytorch/pytorch#117758", case="class")
 @either_method
 def test_first_hook_after_compiling(attr):
     net = Net()
     model = compiled(torch.nn.Sequential(net))
     assert model(ONE).item() == 10
     with post(net, attr, plus1):
-        assert model(ONE).item() == 11
+        assert model(ONE).item() == 11, "change missed"
     assert model(ONE).item() == 10
 
 

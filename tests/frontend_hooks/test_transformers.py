@@ -77,7 +77,7 @@ def test_capture_agrees_with_the_hidden_states(models):
     assert record["lm_head"][0] is output.logits
 
 
-@pytest.mark.torch_skip("<2.4", reason="Dynamo cannot make the output class of transformers, hooks or no hooks")
+@pytest.mark.torch_skip("<2.5", reason="Dynamo cannot make the output class of transformers, hooks or no hooks")
 @pytest.mark.parametrize("models", [llama], indirect=True)
 def test_compile(models):
     model, reference = models
