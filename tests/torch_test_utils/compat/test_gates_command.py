@@ -124,6 +124,8 @@ def test_an_entry_that_a_skipped_module_names_is_in_use(project, torch_compat):
         ("import pytest\n@pytest.mark.upstream('a/b#9')\ndef test_it(): pass", [], "unknown issue a/b#9"),
         ("", ["--supported", "2.3"], "bad torch specifier '2.3'"),
         ("", ["--supported", ">=2.10,<2.3"], "no version matches"),
+        ("", ["src"], "there are no tests here"),
+        ("import no_such_module", ["tests/test_c.py"], "No module named 'no_such_module'"),
         ("", ["--source", "gone"], "there is no gone"),
     ],
 )

@@ -21,8 +21,10 @@ def pytest_configure(config: pytest.Config) -> None:
 class _Collector:
     def __init__(self) -> None:
         self.skipped: list[str] = []
+        self.failed = False
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        self.failed |= report.failed
         if report.skipped:
             self.skipped.append(report.nodeid)
 
@@ -32,6 +34,8 @@ class _Collector:
     ) -> Generator[None, None, None]:
         collected = list(items)  # a test that the configuration deselects still uses its gates
         yield
+        if not (collected or self.skipped or self.failed):
+            raise pytest.UsageError("there are no tests here; run this in the project's folder, or name the tests")
         paths = {name: config.rootpath / name for name in self.skipped}
         sources = {name: path.read_text("utf-8", "replace") if path.is_file() else "" for name, path in paths.items()}
         inventory = Inventory(registry_of(config), {}, sources)
