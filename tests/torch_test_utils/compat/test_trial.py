@@ -43,6 +43,7 @@ def test_errors_are_named_as_a_gate_can_name_them(trial):
         ("import no_such_module", "test_it.py could not be imported"),
         ("def test_it(): import no_such_module", "an import failed in the test"),
         ("def test_it(no_such_fixture): pass", "a fixture is missing"),
+        ("@pytest.fixture(scope='module')\ndef big(tmp_path): pass\ndef test_it(big): pass", "as it is written"),
         ("def test_it(): pytest.skip('not today')", "the test was skipped: not today"),
         ("def test_it(): pytest.exit('enough')", "pytest stopped early"),
         ("os.abort()", "pytest ran no test"),
@@ -66,3 +67,16 @@ def test_a_hang_is_a_failure(trial):
         except NoResult as problem:
             assert "did not reach the test" in str(problem)
     assert (outcome.errors, outcome.needs_isolation) == (("torch_test_utils.Hung",), True)
+
+
+@pytest.mark.parametrize(
+    ("marker", "table"),
+    [
+        ("upstream('a/b#1')", '["a/b#1"]'),
+        ("upstream('a/b#1', case='under vmap')", '["a/b#1".cases."under vmap"]'),
+        ("torch_xfail('*', issue='a/b#1')", None),
+    ],
+)
+def test_the_registry_table_to_edit_is_that_of_the_case(trial, marker, table):
+    outcome = trial(f"@pytest.mark.{marker}\ndef test_it(): pass")
+    assert (outcome.issue, outcome.table) == ("a/b#1", table)

@@ -271,3 +271,41 @@ def test_a_bad_marker_on_a_class_is_named_once(run):
     )
     (line,) = filter(None, result.errlines)
     assert "test_it.py:2: torch_skip on TestIt: spec: bad torch specifier 'new'" in line
+
+
+def test_a_test_that_pytest_refuses_is_not_the_expected_failure(run, pretend, results):
+    pretend()
+    run(
+        """
+        import pytest
+        pytestmark = pytest.mark.torch_xfail("*", issue="i")
+        @pytest.fixture(scope="module")
+        def model(torch_device): pass
+
+        def test_scope_mismatch(model): pass
+        def test_fixture_called(): model(None)
+        def test_own_failure(): pytest.fail("wrong", pytrace=False)
+        def test_did_not_raise():
+            with pytest.raises(KeyError): pass
+        def test_did_not_warn():
+            with pytest.warns(UserWarning): pass
+        """,
+        "--torch-results=run.json",
+    )
+    assert {name.partition("::test_")[2]: test["outcome"] for name, test in results()["tests"].items()} == {
+        "scope_mismatch": "error",
+        "fixture_called": "failed",
+        "own_failure": "xfailed",
+        "did_not_raise": "xfailed",
+        "did_not_warn": "xfailed",
+    }
+
+
+def test_an_error_from_a_package_with_lazy_attributes_is_an_ordinary_failure(run, pytester):
+    sources = {
+        "lazy/__init__": "def __getattr__(name): raise ImportError(name)",
+        "lazy/errors": "class Moved(OSError): ...",
+    }
+    pytester.makepyfile(**sources)
+    result = run("from lazy.errors import Moved\ndef test_a(): raise Moved\ndef test_b(): pass")
+    result.assert_outcomes(failed=1, passed=1)

@@ -103,8 +103,8 @@ class Bisection:
                 _say(f"  {dotted(release)} {outcome}")
 
         spec = failing_range(search, fixed=old.failed)
-        if old.registered and self.issue in (None, old.issue):
-            _say(f'In the registry, under {old.issue}:\n  torch = "{spec}"\n  raises = {json.dumps(errors)}')
+        if old.table and self.issue in (None, old.issue):
+            _say(f'In the registry, under {old.table}:\n  torch = "{spec}"\n  raises = {json.dumps(errors)}')
         _say(f"The gate, which takes it that nothing changes {'before' if old.failed else 'after'} the range:")
         if any(outcome.needs_isolation for outcome in failures.values()):
             print("@pytest.mark.isolated")

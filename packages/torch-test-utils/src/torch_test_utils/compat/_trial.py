@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ..gates._reports import MISUSE
 from ._children import Finished, run
 from ._environment import Environment
 from ._errors import CommandError, NoResult, quoted
@@ -27,8 +28,9 @@ class Outcome:
     message: str = ""
     needs_isolation: bool = False
     issue: str | None = None
-    """What the test's present gate names, and whether that is a registry entry."""
-    registered: bool = False
+    """What the test's present gate names."""
+    table: str | None = None
+    """The heading of that gate in the registry, if it is there."""
 
     @property
     def failed(self) -> bool:
@@ -84,7 +86,7 @@ def _outcome(events: list[Event], finished: Finished, timeout: float) -> Outcome
         message=failed[0].message if failed else "",
         needs_isolation=any(outcome.needs_isolation for outcome in failed),
         issue=gate.get("issue"),
-        registered=gate.get("registered", False),
+        table=gate.get("table"),
     )
 
 
@@ -114,6 +116,8 @@ def _failure(report: Event) -> Outcome:
         raise NoResult(f"an import failed in the test:{quoted(report['message'])}\n  {_WITH}")
     if error["kind"] == "pytest.FixtureLookupError":
         raise NoResult(f"a fixture is missing:{quoted(report['message'])}\n  {_WITH}")
+    if error["kind"] == MISUSE:
+        raise NoResult(f"pytest cannot run the test as it is written:{quoted(report['message'])}")
     return Outcome((error["kind"],), report["message"])
 
 

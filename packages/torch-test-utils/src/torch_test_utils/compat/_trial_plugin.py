@@ -20,7 +20,12 @@ def pytest_itemcollected(item: pytest.Item) -> None:
     for mark in item.iter_markers():
         issue = mark.args[0] if mark.name == "upstream" and mark.args else mark.kwargs.get("issue")
         if mark.name in ("torch_xfail", "torch_skip", "upstream") and isinstance(issue, str):
-            _log("gate", item.nodeid, issue=issue, registered=mark.name == "upstream")
+            _log("gate", item.nodeid, issue=issue, table=_table(issue, mark) if mark.name == "upstream" else None)
+
+
+def _table(issue: str, mark: pytest.Mark) -> str:
+    entry, case = (json.dumps(str(key), ensure_ascii=False) for key in (issue, mark.kwargs.get("case")))
+    return f"[{entry}]" if mark.kwargs.get("case") is None else f"[{entry}.cases.{case}]"
 
 
 def pytest_collectreport(report: pytest.CollectReport) -> None:

@@ -14,6 +14,7 @@ from typing import Any
 import pytest
 
 from ._build import installed_build
+from ._reports import is_misuse
 from ._results import GateRecord
 from ._specifier import Specifier, installed_release
 
@@ -87,7 +88,9 @@ class Gate:
         return tuple(kinds)
 
     def expects(self, error: BaseException) -> bool:
-        return isinstance(error, self.exception_types()) and (not self.match or bool(self.match.search(str(error))))
+        if is_misuse(error) or not isinstance(error, self.exception_types()):
+            return False
+        return not self.match or bool(self.match.search(str(error)))
 
     def _imported(self, name: str) -> type[BaseException]:
         try:

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
+import traceback
 
 import pytest
 
+MISUSE = "pytest.UsageError"
+"""The kind of an error that `is_misuse`."""
 _MESSAGE_LIMIT = 500
 
 
@@ -38,7 +42,19 @@ def message_of(report: pytest.TestReport | pytest.CollectReport) -> str:
 def error_of(item: pytest.Item, error: BaseException) -> dict[str, str | None]:
     """Name the exception as a gate's ``raises`` would, and the module that failed to import if that is what it is."""
     import_of = (error.name or "") if isinstance(error, ImportError) else None
-    return {"kind": _importable_name(type(error), item), "import_of": import_of}
+    return {"kind": MISUSE if is_misuse(error) else _importable_name(type(error), item), "import_of": import_of}
+
+
+def is_misuse(error: BaseException) -> bool:
+    """Tell whether pytest refused the test as it is written, say for a fixture's scope.
+
+    That has the class of a `pytest.raises` that saw no error. It differs in that pytest hides its own traceback.
+    """
+    if not isinstance(error, pytest.fail.Exception) or error.pytrace:
+        return False
+    modules = [str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_tb(error.__traceback__)]
+    callers = [module for module in modules if module != pytest.fail.__module__]
+    return bool(callers) and callers[-1].startswith("_pytest.")
 
 
 def _importable_name(kind: type[BaseException], item: pytest.Item) -> str:
@@ -50,6 +66,7 @@ def _importable_name(kind: type[BaseException], item: pytest.Item) -> str:
     for base in kind.__mro__:
         # The top-level name, where there is one, is the likeliest to last.
         for module in (base.__module__.partition(".")[0], base.__module__):
-            if module != test_module and getattr(sys.modules.get(module), base.__name__, None) is base:
+            # A module's __getattr__ may import, warn or raise, and here that would end the whole run.
+            if module != test_module and inspect.getattr_static(sys.modules.get(module), base.__name__, None) is base:
                 return f"{module}.{base.__name__}".removeprefix("builtins.")
     raise AssertionError("BaseException is built in")
