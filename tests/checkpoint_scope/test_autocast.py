@@ -139,6 +139,13 @@ def test_cast_of_a_changed_result_is_stored(change, of_the_cast):
     check(program, may_refuse=MUTATED if of_the_cast else None)
 
 
+def test_swap_tensors_within_a_scope_under_autocast():
+    with torch.autocast("cpu"), gradient_checkpoint_scope():
+        mask, other = torch.ones(6), torch.zeros(6)
+        torch.utils.swap_tensors(mask, other)
+    assert (mask.sum(), other.sum()) == (0, 6)
+
+
 def test_default_dtype_of_the_forward_pass_is_used():
     def program(scope, probe):
         (a,) = leaves(1)

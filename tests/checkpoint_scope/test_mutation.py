@@ -407,3 +407,87 @@ def test_assigning_to_data_of_an_input():
         return finish(y, a, c)
 
     check(program)
+
+
+def test_foreach_op_advances_versions_as_without_the_scope():
+    a, c = leaves(2)
+    x = a + 1
+    loss = (x * c).sum()
+    with gradient_checkpoint_scope():
+        torch._foreach_mul_([x], 0.5)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_input_written_under_inference_mode_within_the_scope():
+    def program(scope, probe):
+        (a,), shift = leaves(1), torch.randn(6, 6)
+        with scope():
+            y = (a + shift).sin()
+            with torch.inference_mode():
+                torch._foreach_mul_([shift], 0.5)
+                torch.arange(4)
+        return finish(y, a), shift
+
+    check(program)
+
+
+def poke(tensor):
+    """Changes one element, by pointer."""
+    ctypes.c_float.from_address(tensor.data_ptr() + 28).value = 9
+
+
+class PokeThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        poke(x)
+        return x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad
+
+
+library = torch.library.Library("checkpoint_scope_mutation_tests", "DEF")
+library.define("poke(Tensor x) -> ()")
+library.impl("poke", poke, "CompositeExplicitAutograd")
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda a: PokeThrough.apply(a + 1),
+        lambda a: (x := a.detach() + 1, torch.ops.checkpoint_scope_mutation_tests.poke(x), a + x)[2],
+        lambda a: (x := torch.zeros(256, 256), poke(x), a + x)[2],
+    ],
+    ids=["function returns its input", "op without results", "zeros"],
+)
+def test_kernel_changes_one_element_of_a_large_result(make):
+    def program(scope, probe):
+        (a,) = leaves(1, (256, 256))
+        with scope():
+            y = make(a).sin()
+        return finish(y, a)
+
+    check(program)
+
+
+@pytest.mark.parametrize("change", [poke, lambda t: t.data.copy_(t.flip(0))], ids=["one element", "order"])
+def test_small_unseen_change_of_a_large_input_is_refused(change):
+    (c,), data = leaves(1, ()), torch.randn(256, 256)
+    with gradient_checkpoint_scope():
+        y = (data + 1) * c
+    change(data)
+    with pytest.raises(RecomputeError, match="differs from the forward pass"):
+        y.sum().backward()
+
+
+def test_batchnorm_in_eval_within_the_scope_and_in_training_after_it():
+    def program(scope, probe):
+        norm, (a, c) = nn.BatchNorm1d(6), leaves(2)
+        with scope():
+            y = norm.eval()(a.detach()) * c
+        norm.train()(a)
+        return finish(y, c)
+
+    check(program)

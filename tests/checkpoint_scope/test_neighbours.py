@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 from checkpoint_scope import gradient_checkpoint_scope
@@ -354,3 +355,40 @@ print("torch._dynamo" in sys.modules)
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
     assert done.stdout.split() == ["False"]
     assert "Traceback" not in done.stderr
+
+
+def test_torch_func_within_a_scope_and_in_backward():
+    def program(scope, probe):
+        def slope(tensor):
+            return torch.func.grad(lambda t: t.sin().sum())(tensor.detach())
+
+        (a,), seen = leaves(1), []
+        with scope():
+            x = probe.watch(a + torch.vmap(slope)(a))
+        y = Square.apply(x, lambda saved: seen.append(slope(saved)))
+        del x
+        probe.expect_dropped()
+        return finish(y, a), seen
+
+    check(program)
+    assert not hooks_are_on()
+
+
+def test_kernels_that_pass_conjugate_views_to_other_ops():
+    def program(scope, probe):
+        (c,), data = leaves(1), torch.randn(6, 6, dtype=torch.complex64)
+        with scope():
+            y = torch.linalg.pinv(data).abs() * c
+        return finish(y, c)
+
+    check(program)
+
+
+def test_traced_graph_works_on_other_data():
+    def slope(a):
+        with gradient_checkpoint_scope():
+            y = (a + 1).sin()
+        return torch.autograd.grad(y.sum(), a)[0]
+
+    example, other = leaves(2)
+    assert torch.equal(make_fx(slope)(example)(other), (other + 1).cos())

@@ -396,3 +396,44 @@ def test_standard_layers(make):
         return finish(y, x, c, layer)
 
     check(program)
+
+
+def test_unrelated_backward_before_the_consumer():
+    def program(scope, probe):
+        a, b, c = leaves(3)
+        with scope():
+            x = probe.watch(a + 1)
+        b.sin().sum().backward()
+        y = x * c
+        del x
+        probe.expect_dropped()
+        return finish(y, a, b, c)
+
+    check(program)
+
+
+def test_logged_result_of_a_scope_that_saves_nothing_pins_no_batch():
+    def program(scope, probe):
+        (w,), log = leaves(1), []
+        for _ in range(3):
+            batch = probe.watch(torch.randn(6, 6), "batch")
+            with scope():
+                h = batch + w
+                log.append(h.detach())
+            h.sum().backward()
+            del batch, h
+        probe.expect_released()
+        return log
+
+    check(program)
+
+
+def test_unused_result_leaves_no_input_behind():
+    def program(scope, probe):
+        a = probe.watch(leaves(1)[0], "input")
+        with scope():
+            x = probe.watch(a + 1)
+        del a, x
+        probe.expect_released()
+
+    check(program)

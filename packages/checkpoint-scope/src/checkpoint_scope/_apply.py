@@ -10,6 +10,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any
 
 import torch
@@ -80,10 +81,10 @@ def apply(
             if module in fused:
                 for table in _compat.empty_hook_tables(module):
                     setattr(module, table, _TrainingHooks())
-            scope = _ModuleScope(options.named(":".join(filter(None, [name, path or type(module).__name__]))))
+            named = options.named(":".join(filter(None, [name, path or type(module).__name__])))
             # Innermost, so that other hooks, such as FSDP's gather and release, stay outside the scope.
-            hooks.append(module.register_forward_pre_hook(scope.enter))
-            hooks.append(module.register_forward_hook(scope.exit, prepend=True, always_call=True))
+            hooks.append(module.register_forward_pre_hook(partial(_before_forward, named)))
+            hooks.append(module.register_forward_hook(partial(_after_forward, named), prepend=True, always_call=True))
     return ApplyHandle(tuple(chosen), hooks)
 
 
@@ -143,28 +144,23 @@ def _no_match(selector: Any, modules: dict[str, nn.Module]) -> str:
     return f"{wanted!r} matches no submodule of {classes[0]}. {hint}"
 
 
-class _ModuleScope:
-    """The pair of hooks on one module."""
+@_compat.never_compiled
+def _before_forward(options: Options, module: nn.Module, args: object) -> None:
+    if not torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled():
+        _begin_call(options, module)
 
-    def __init__(self, options: Options) -> None:
-        self.options = options
 
-    @_compat.never_compiled
-    def enter(self, module: nn.Module, args: object) -> None:
-        if not torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled():
-            _begin_call(self, module)
-
-    @_compat.never_compiled
-    def exit(self, module: nn.Module, args: object, output: object) -> None:
-        if not torch.compiler.is_dynamo_compiling():
-            _end_call(self, module)
+@_compat.never_compiled
+def _after_forward(options: Options, module: nn.Module, args: object, output: object) -> None:
+    if not torch.compiler.is_dynamo_compiling():
+        _end_call(options, module)
 
 
 class _Call:
     """One running forward, and the owner of its scope."""
 
-    def __init__(self, scope: _ModuleScope, module: nn.Module, frame: object) -> None:
-        self.key = (id(scope), id(module))
+    def __init__(self, options: Options, module: nn.Module, frame: object) -> None:
+        self.key = (id(options), id(module))
         self.frame = id(frame)
 
 
@@ -189,23 +185,23 @@ class _FrameGuard:
 
 
 @_compat.hidden_from_dynamo
-def _begin_call(scope: _ModuleScope, module: nn.Module) -> None:
+def _begin_call(options: Options, module: nn.Module) -> None:
     frame: Any = sys._getframe()
     while frame.f_globals.get("__package__") == __package__:
         frame = frame.f_back
     # A stored traceback, as in a notebook, keeps an interrupted frame and its guard alive.
     while _calls.running and not _is_running(_calls.running[-1], frame):
         _close(_calls.running[-1])
-    call = _Call(scope, module, frame)
+    call = _Call(options, module, frame)
     _calls.running.append(call)
     frame.f_locals[f"checkpoint_scope_{id(call)}"] = _FrameGuard(call)
-    _scope.open_scope(call, scope.options)
+    _scope.open_scope(call, options)
 
 
 @_compat.hidden_from_dynamo
-def _end_call(scope: _ModuleScope, module: nn.Module) -> None:
+def _end_call(options: Options, module: nn.Module) -> None:
     for call in reversed(_calls.running):
-        if call.key == (id(scope), id(module)):
+        if call.key == (id(options), id(module)):
             _close(call)
             break
 
@@ -229,5 +225,5 @@ class _TrainingHooks(OrderedDict[int, Any]):
 
     def __len__(self) -> int:
         hooks = [hook for _, hook in self.items()]
-        only_ours = all(isinstance(getattr(hook, "__self__", None), _ModuleScope) for hook in hooks)
+        only_ours = all(getattr(hook, "func", None) in (_before_forward, _after_forward) for hook in hooks)
         return 0 if only_ours and not torch.is_grad_enabled() else len(hooks)

@@ -95,7 +95,7 @@ def track_cast(tensor: Tensor, storage: UntypedStorage) -> Buffer | None:
 
 
 def _find_source(node: Any, cast: Tensor) -> tuple[Buffer, Tensor] | None:
-    views = []
+    views: list[Any] = []
     while True:
         node, output = node.next_functions[0]
         origin = None if node is None else node.metadata.get(_KEY, {}).get(output)

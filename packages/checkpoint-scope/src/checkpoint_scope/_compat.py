@@ -63,7 +63,7 @@ def in_inductor_code() -> bool:
 
 def in_transform() -> bool:
     """Whether torch.func, a tracer, or anything else that forbids saved-tensor hooks is running."""
-    if _C._functorch.peek_interpreter_stack() is not None or not hooks_allowed() or torch.jit.is_tracing():
+    if _C._functorch.peek_interpreter_stack() is not None or not hooks_allowed() or _C._is_tracing():
         return True
     keys = _C._TorchDispatchModeKey
     return any(_C._get_dispatch_mode(key) is not None for key in (keys.PROXY, keys.FAKE, keys.FUNCTIONAL))
@@ -109,6 +109,9 @@ class DispatchMode(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
+    def __init__(self) -> None:
+        pass  # the base class only prepares for __enter__
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:  # from 2.11, True makes the first op import dynamo
         return False
@@ -118,14 +121,24 @@ class DispatchMode(TorchDispatchMode):
         return True
 
     def start(self) -> None:
-        if not hasattr(TorchDispatchMode, "supports_higher_order_operators"):
-            _allow_higher_order_ops(type(self), len(_HIGHER_ORDER_OPS))
+        if _GUARDS_SEE_MODES:
+            _Placeholder.register()
+            _Placeholder.state.wanted = True
         # __enter__ also sets flags for all threads, under which a compiled function stays eager for good
         # (pytorch/pytorch#190286).
+        self._join_stack()
+
+    def _join_stack(self) -> None:
+        if not hasattr(TorchDispatchMode, "supports_higher_order_operators"):  # up to 2.8
+            _allow_higher_order_ops(cast(Any, type(self)), len(_HIGHER_ORDER_OPS))
         _C._push_on_torch_dispatch_stack(self)
 
     def stop(self) -> None:
-        """Leave the stack of modes, also from under modes that were entered later."""
+        _Placeholder.state.wanted = False
+        self._leave_stack()
+
+    def _leave_stack(self) -> None:
+        """Also from under modes that were entered later."""
         stack = [_C._get_dispatch_stack_at(i) for i in range(_C._len_torch_dispatch_stack())]
         if self in stack:
             later = stack[stack.index(self) + 1 :]
@@ -133,6 +146,44 @@ class DispatchMode(TorchDispatchMode):
                 _C._pop_torch_dispatch_stack(None)
             for mode in later:
                 _C._push_on_torch_dispatch_stack(mode)
+
+
+_GUARDS_SEE_MODES = not hasattr(_C._dynamo.guards, "set_is_in_mode_without_ignore_compile_internals")  # up to 2.9
+
+
+class _Placeholder(DispatchMode):
+    """Stands in for our mode while dynamo compiles.
+
+    Dynamo takes all modes off to compile. Its guards then fail under a mode, and it would compile each call anew
+    until it gave up on the function for good.
+    """
+
+    state = threading.local()
+
+    @hidden_from_dynamo
+    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        return func(*args, **(kwargs or {}))
+
+    @classmethod
+    def register(cls) -> None:
+        """Call this often: `torch.compiler.reset()` drops the callbacks."""
+        handler = getattr(sys.modules.get("torch._dynamo"), "callback_handler", None)
+        if handler is not None and cls._compile_began not in handler.start_callbacks:
+            handler.register_start_callback(cls._compile_began)
+            handler.register_end_callback(cls._compile_ended)
+
+    @classmethod
+    def _compile_began(cls, *_: object) -> None:
+        mode = cls() if getattr(cls.state, "wanted", False) else None
+        vars(cls.state).setdefault("modes", []).append(mode)
+        if mode is not None:
+            mode._join_stack()
+
+    @classmethod
+    def _compile_ended(cls, *_: object) -> None:
+        modes = getattr(cls.state, "modes", None)
+        if modes and (mode := modes.pop()) is not None:
+            mode._leave_stack()
 
 
 _Key = _C.DispatchKey
@@ -173,7 +224,7 @@ version_of: Callable[[Tensor], int] = attrgetter("_version")
 identity_of: Callable[[Tensor], int] = attrgetter("_cdata")
 #: A detached alias that shares the version counter and that no mode sees. Within a mode, use it `unobserved`.
 alias_of: Callable[[Tensor], Tensor] = functools.partial(Tensor._make_subclass, Tensor)
-keeping_version: Any = torch.autograd._unsafe_preserve_version_counter
+keeping_version: Any = torch.autograd.grad_mode._unsafe_preserve_version_counter
 negated_view: Callable[[Tensor], Tensor] = torch._neg_view
 
 

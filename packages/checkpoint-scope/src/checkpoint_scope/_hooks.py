@@ -59,7 +59,8 @@ class Hooks(OwnHooks):
         backward = _compat.backward_id()
         if backward != tracker.last_backward and backward != _compat.NO_BACKWARD:
             tracker.last_backward = backward
-            tracker.backward_began()
+            if not _compat.in_transform():  # the compiler runs a backward pass of its own on fake tensors
+                tracker.backward_began()
             _compat.after_backward(_SettleAfterBackward(tracker))
         if type(packed) is tuple:
             assert self.outer is not None

@@ -49,6 +49,7 @@ class Draw:
 def run(op: _ops.Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Draw | None]:
     """Run a random op. Returns its result, and what repeats it unless that cannot be known."""
     generator = op.argument(op.position("generator"), args, kwargs)
+    state: _State | None
     if generator is not None:
         device, state = generator.device, (generator.get_state, generator.set_state)
     else:

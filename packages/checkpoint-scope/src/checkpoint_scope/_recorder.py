@@ -23,6 +23,8 @@ LATER_SCOPE = "input of a later scope"
 GATHERED = "made from a weight that FSDP gathered within the scope"
 UNKNOWN_DRAW = "random numbers whose generator state could not be captured"
 
+_HOLDS_TENSORS = (Tensor, list)
+
 
 class _Unrecordable(Exception):
     """Carries the reason why a call's results are stored."""
@@ -58,7 +60,8 @@ class Recorder(_compat.DispatchMode):
             self.results.watch(region.last)
         if op.is_inert:
             region.newest = None
-            result = region.last = op.call(*args, **kwargs)
+            result = op.call(*args, **kwargs)
+            region.last = result if _compat.outside_custom_function() else None
             return result
 
         step = reason = None
@@ -69,8 +72,8 @@ class Recorder(_compat.DispatchMode):
             reason = refusal.args[0]
         region.last = region.newest = None  # it must not add to the op's peak
         if reason is not None:
-            result = self._store(op, args, kwargs, reason)
-        elif op.is_simple:
+            return self._store(op, args, kwargs, reason)
+        if op.is_simple:
             result = op.call(*args, **kwargs)
             region.newest = self._track(op, step, result)
         else:
@@ -106,10 +109,10 @@ class Recorder(_compat.DispatchMode):
         sources: list[Source] = []
         gapped, gapped_kwargs = list(args), dict(kwargs)
         for index, argument in enumerate(args):
-            if isinstance(argument, (Tensor, list)):
+            if isinstance(argument, _HOLDS_TENSORS):
                 gapped[index] = self._take(index, argument, sources, unread)
         for keyword, argument in kwargs.items():
-            if isinstance(argument, (Tensor, list)):
+            if isinstance(argument, _HOLDS_TENSORS):
                 gapped_kwargs[keyword] = self._take(keyword, argument, sources, unread)
         return Step(op, gapped, gapped_kwargs, sources, _settings.current(op.uses_libraries), self._site)
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from . import _compat, _errors, _settings, _tensors
 from ._inputs import Input
 from ._recipes import Place, Source, Step, Value, ancestors
+from ._settings import Settings
 
 
 def compute(value: Value) -> None:
@@ -15,11 +16,13 @@ def compute(value: Value) -> None:
     pending = ancestors([value])
     pending.reverse()
     with _compat.below_autograd(), _compat.no_torch_function():
+        needs_all = any(value.op.uses_libraries for value in pending)
+        settings = _settings.current(False), _settings.current(needs_all)
         while pending:
-            _run(pending.pop())
+            _run(pending.pop(), settings)
 
 
-def _run(value: Value) -> None:
+def _run(value: Value, settings: tuple[Settings, Settings]) -> None:
     step = value.step
     if step is None:  # came with a sibling
         return
@@ -32,7 +35,7 @@ def _run(value: Value) -> None:
         if type(source) is Value:
             source.readers -= 1
             assert source.data is not None
-            tensor = _tensors.view_like(source.data, geometry)
+            tensor = source.data if geometry is None else _tensors.view_like(source.data, geometry)
         else:
             tensor = source.read(step.site, op) if type(source) is Input else source.allocate()  # type: ignore[union-attr]
         if type(place) is int:
@@ -42,7 +45,7 @@ def _run(value: Value) -> None:
         if target is None and place == step.target:
             target = tensor
 
-    now = _settings.current(op.uses_libraries)
+    now = settings[op.uses_libraries]
     if now == step.settings and step.draw is None:
         result = op.call(*args, **kwargs)
     else:

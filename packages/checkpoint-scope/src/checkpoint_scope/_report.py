@@ -82,9 +82,9 @@ class Report:
             return "<checkpoint_scope report, still counting>"
         if not self.scopes:
             return "No scope ran in this thread. Scopes that are disabled or compiled are not counted."
-        rows = [("scope", "calls", "dropped", "pinned", "net saving")]
+        rows: list[tuple[str, ...]] = [("scope", "calls", "dropped", "pinned", "net saving")]
         rows += [(s.name or s.location, str(s.calls), *map(_size, (s.dropped, s.pinned, s.net))) for s in self.scopes]
-        rows += [("total", "", *map(_size, (self.dropped, self.pinned, self.net)))]  # type: ignore[list-item]
+        rows += [("total", "", *map(_size, (self.dropped, self.pinned, self.net)))]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         notes = [[], *map(_notes, self.scopes), []]
         lines = []

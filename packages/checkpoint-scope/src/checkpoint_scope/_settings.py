@@ -13,7 +13,12 @@ Settings = tuple[Any, ...]
 
 _SMALLEST_NORMAL = sys.float_info.min
 _LIBRARY_READERS, _LIBRARY_WRITERS = zip(*_compat.library_settings(), strict=True)
-_WRITERS = (torch.set_default_dtype, torch.set_num_threads, torch.set_flush_denormal, *_LIBRARY_WRITERS)
+_WRITERS: tuple[Any, ...] = (
+    torch.set_default_dtype,
+    torch.set_num_threads,
+    torch.set_flush_denormal,
+    *_LIBRARY_WRITERS,
+)
 
 
 def current(with_libraries: bool) -> Settings:

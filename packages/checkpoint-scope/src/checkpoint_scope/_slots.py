@@ -96,7 +96,7 @@ class _RetainedPass:
     Slots outlive such a pass, so the copy behind a slot is released when the pass moves on to another node.
     """
 
-    _running: "ClassVar[weakref.WeakValueDictionary[int, _RetainedPass]]" = weakref.WeakValueDictionary()
+    _running: ClassVar[weakref.WeakValueDictionary[int, "_RetainedPass"]] = weakref.WeakValueDictionary()
 
     def __init__(self) -> None:
         self._regions: weakref.WeakSet[Region] = weakref.WeakSet()

@@ -12,7 +12,7 @@ from torch import Tensor, UntypedStorage
 from . import _compat
 
 #: dtype, shape, strides, storage offset, conjugate bit and negative bit. Not a NamedTuple: one is made for each op.
-Geometry = tuple[torch.dtype, torch.Size, tuple[int, ...], int, bool, bool]
+Geometry = tuple[torch.dtype, torch.Size, tuple[int, ...], Any, bool, bool]
 
 #: Subclasses can give their data any meaning, so only these are dropped or read by a recipe.
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)

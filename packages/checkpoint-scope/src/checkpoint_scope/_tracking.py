@@ -205,7 +205,9 @@ class Region:
         """Stop keeping alive the large inputs that no saved tensor needs so far."""
         self.epoch += 1
         inputs = (reference() for reference in list(self.inputs.values()))
-        large = {held for held in inputs if held is not None and held.nbytes > larger_than and not held.is_weight}
+        large = {held for held in inputs if held is not None and held.nbytes > larger_than}
+        if self.awaited and larger_than:  # the graph keeps them anyway
+            large = {held for held in large if not held.is_weight}
         if large:
             large.difference_update(inputs_of(value for _, value in self.saved_values()))
             for held in large:
