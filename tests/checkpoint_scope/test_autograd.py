@@ -105,7 +105,7 @@ def test_gradient_penalty(inside):
 def test_gradcheck():
     @gradient_checkpoint_scope()
     def function(a):
-        return (a.sin() @ a).tanh() * 2
+        return (a.sin() @ a).tanh() * a
 
     a = torch.randn(2, 2, dtype=torch.float64, requires_grad=True)
     assert torch.autograd.gradcheck(function, a, check_forward_ad=True)

@@ -21,6 +21,7 @@ from torch.utils.checkpoint import checkpoint
 from checkpoint_scope import gradient_checkpoint_scope
 from tests.checkpoint_scope.oracle import (
     CountOps,
+    Square,
     check,
     finish,
     hooks_are_on,
