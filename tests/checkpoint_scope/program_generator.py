@@ -34,6 +34,7 @@ aten._unsafe_view({a} + 1, (4, 4))
 torch.view_as_complex({a}.view(4, 2, 2)).conj().imag.repeat(1, 2)
 torch.cat([{a}, {b}])[{n}:{n} + 4]
 """
+# Keys and values get one shape, because torch corrupts its heap if their lengths differ.
 PURE = """
 {a} + {b}
 {a} - 0.5 * {b}
@@ -78,7 +79,7 @@ F.linear({a}, p{k})
 F.linear({a}.view(2, 2, 4), p{k}, bias).view(4, 4)
 F.layer_norm({a}, (4,), bias)
 F.conv1d({a}[None], {b}[..., None], bias)[0]
-F.scaled_dot_product_attention({a}[None, None], {b}[None, None], {c}[None, None])[0, 0]
+F.scaled_dot_product_attention({a}[None, None], {b}.expand(1, 1, 4, 4), {c}.expand(1, 1, 4, 4))[0, 0]
 product({a}, {b})
 Tanh.apply({a})
 ByPointer.apply({a})
