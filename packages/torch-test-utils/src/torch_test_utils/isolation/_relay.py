@@ -65,13 +65,13 @@ def _hook(item: pytest.Item, name: str, *plugins: str) -> Callable[..., Any]:
 
 
 def _make_report(item: pytest.Item, call: pytest.CallInfo[None]) -> pytest.TestReport:
-    report: pytest.TestReport
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "A plugin raised an exception during an old-style hookwrapper")
             report = item.ihook.pytest_runtest_makereport(item=item, call=call)
     except Exception:  # a plugin has counted on its setup hook or on a fixture, and those ran in the child
         report = _hook(item, "pytest_runtest_makereport", "runner", *_JUDGES)(item=item, call=call)
+    assert isinstance(report, pytest.TestReport)
     return report
 
 
