@@ -491,3 +491,13 @@ def test_batchnorm_in_eval_within_the_scope_and_in_training_after_it():
         return finish(y, c)
 
     check(program)
+
+
+def test_saved_result_written_through_an_alias_that_outlives_it():
+    with gradient_checkpoint_scope():
+        x = leaves(1)[0] + 1
+        y, alias = x.sin(), x.detach()
+        del x
+        alias.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()

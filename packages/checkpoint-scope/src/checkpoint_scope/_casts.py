@@ -91,7 +91,7 @@ def track_cast(tensor: Tensor, storage: UntypedStorage) -> Buffer | None:
     ]
     step = Step(copy, [None, None], {}, sources, _settings.current(copy.uses_libraries), buffer.region.site)
     step.target = 0
-    return buffer.region.track(storage, Value(step))
+    return buffer.region.track(storage, storage.nbytes(), Value(step))
 
 
 def _find_source(node: Any, cast: Tensor) -> tuple[Buffer, Tensor] | None:

@@ -107,7 +107,7 @@ class Recorder(_compat.DispatchMode):
         if op.is_uninitialised or op.fill is not None:
             return None
         sources: list[Source] = []
-        gapped, gapped_kwargs = list(args), dict(kwargs)
+        gapped, gapped_kwargs = [*args], {**kwargs}
         for index, argument in enumerate(args):
             if isinstance(argument, _HOLDS_TENSORS):
                 gapped[index] = self._take(index, argument, sources, unread)
@@ -239,16 +239,18 @@ class Recorder(_compat.DispatchMode):
         storage = _tensors.storage_of(output)
         if storage is None or id(storage) in BUFFERS:  # the latter is a view, whatever the schema says
             return None
-        if not _tensors.is_ordinary(output) or not 0 < output.nbytes == storage.nbytes():
+        nbytes = storage.nbytes()
+        ordinary = (op.is_simple and output.is_cpu) or _tensors.is_ordinary(output)
+        if not ordinary or not 0 < output.nbytes == nbytes:
             self.region.note_stored(storage, NOT_PLAIN)
             return None
         if step is None:
-            return self.region.track(storage, None)
+            return self.region.track(storage, nbytes, None)
         for _, source, _ in step.sources or ():
             if type(source) is Input and source.storage() is storage:  # a view of an input
                 return None
         value = Value(step)
-        buffer = self.region.track(storage, value)
+        buffer = self.region.track(storage, nbytes, value)
         if op.makes_buffer or self.region.verify:
             self._watch(op, buffer, value, storage)
         return buffer

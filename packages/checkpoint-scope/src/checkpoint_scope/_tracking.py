@@ -150,9 +150,9 @@ class Region:
         self.lock = threading.RLock()
         tracker.regions.add(self)
 
-    def track(self, storage: UntypedStorage, value: Value | None) -> Buffer:
+    def track(self, storage: UntypedStorage, nbytes: int, value: Value | None) -> Buffer:
         buffer = Buffer(storage, Buffer.untrack)
-        buffer.region, buffer.value, buffer.nbytes = self, value, storage.nbytes()
+        buffer.region, buffer.value, buffer.nbytes = self, value, nbytes
         buffer.stored = buffer.witness = buffer.fingerprint = None
         buffer.version, buffer.sealed = 0, False
         buffer.key = key = id(storage)
