@@ -96,6 +96,8 @@ def lint(session: nox.Session) -> None:
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
     session.run("mypy", *(str(package.source) for package in PACKAGES), "tools", "benchmarks", "noxfile.py")
+    # Not tests but a caller's code, which shows what the published annotations accept and reject.
+    session.run("mypy", *map(str, ROOT.glob("tests/*/typing_api.py")))
     session.run("python", "-m", "tools.actionlint")
     session.run("zizmor", "--offline", "--quiet", ".github")
     ignored = [f"--ignore={folder}" for folder in suite.TORCH_FREE_TESTS]

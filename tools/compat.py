@@ -3,6 +3,7 @@
 import argparse
 import hashlib
 import os
+import signal
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
@@ -15,8 +16,12 @@ from tools.errors import ToolError
 from tools.matrix import TorchMinor, read_matrix
 from tools.workspace import ROOT, find_packages
 
+PAGE = "docs/compatibility.md"
 # What an outcome can depend on. The page itself is left out, or writing it would void the results.
-_INPUTS = ("packages", "tests", "tools/requirements/tests.txt", "tools/suite.py", "*.toml")
+_INPUTS = (
+    *("packages", "tests", "benchmarks/*.py", "*.toml", "*.md", f":!{PAGE}"),
+    *("tools/requirements/tests.txt", "tools/suite.py", "tools/examples.py"),
+)
 
 _PREAMBLE = """\
 <!-- Written by `nox -s compat`. Do not edit. -->
@@ -73,17 +78,18 @@ def sweep(minors: Sequence[TorchMinor], folder: Path, test: Callable[[TorchMinor
 
 
 def write_page(minors: Sequence[TorchMinor], folder: Path, page: Path) -> None:
-    """Merge the results. A minor that has none is named, so that the page cannot look complete when it is not."""
-    files = [_results(folder, minor) for minor in minors if _results(folder, minor).is_file()]
+    """Merge the results of all devices. A minor that has none is named, so that a gap cannot look like a pass."""
+    files = sorted(folder.parent.glob("*/torch-*.json"))
     if not files:
         raise ToolError(f"No run got as far as the tests, so {page.name} is left as it was. See the errors above.")
+    markdown, html = folder.parent / "report.md", folder.parent / "report.html"
     command = [sys.executable, "-m", "torch_test_utils.compat", "report", *files]
-    run([*command, "--markdown", folder / "report.md", "--html", folder / "report.html"], failure="The report failed.")
-    text = _PREAMBLE + (folder / "report.md").read_text(encoding="utf-8")
+    run([*command, "--markdown", markdown, "--html", html], failure="The report failed.")
+    text = _PREAMBLE + markdown.read_text(encoding="utf-8")
     if missing := [minor.version for minor in minors if not _results(folder, minor).is_file()]:
         text += f"\n**No results for torch {', '.join(missing)}.**\n"
     page.write_text(text, encoding="utf-8", newline="\n")
-    print(f"Wrote {page} and {folder / 'report.html'}")
+    print(f"Wrote {page} and {html}")
 
 
 def _results(folder: Path, minor: TorchMinor) -> Path:
@@ -98,7 +104,7 @@ def _passed(folder: Path, minor: TorchMinor) -> bool:
 def main() -> None:
     matrix = read_matrix()
     parser = argparse.ArgumentParser(prog="nox -s compat --", description=__doc__)
-    parser.add_argument("torch", nargs="*", help="run only these minors now; the page keeps the others' results")
+    parser.add_argument("torch", nargs="*", help="run only these minors now")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--fresh", action="store_true", help="also run minors that have passed on these sources")
     options = parser.parse_args()
@@ -107,18 +113,24 @@ def main() -> None:
     if unknown := [version for version in options.torch if version not in available]:
         parser.error(f"torch {', '.join(unknown)} is not supported on this Python. Choose from {', '.join(available)}.")
     chosen = [matrix.minors[version] for version in options.torch or available]
-    folder = ROOT / "results" / f"compat-{options.device}-{fingerprint(ROOT)}"
+    folder = ROOT / "results" / f"compat-{fingerprint(ROOT)}" / options.device
     if options.fresh:
         for minor in chosen:
             _results(folder, minor).with_suffix(".passed").unlink(missing_ok=True)
 
     sweep(chosen, folder, lambda minor, results: run_minor(minor, options.device, results))
-    write_page(list(matrix.minors.values()), folder, ROOT / "docs" / "compatibility.md")
+    others = [matrix.minors[version] for version in available if matrix.minors[version] not in chosen]
+    if all(_results(folder, minor).is_file() for minor in others):
+        write_page(list(matrix.minors.values()), folder, ROOT / PAGE)
+    else:
+        print(f"{PAGE} is left as it was until the other minors have run on these sources.")
     if failed := [minor.version for minor in chosen if not _passed(folder, minor)]:
         raise ToolError(f"The suite did not pass on torch {', '.join(failed)}. Run the command again to retry those.")
 
 
 if __name__ == "__main__":
+    # So that a cancelled job also deletes its environment.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         main()
     except ToolError as error:

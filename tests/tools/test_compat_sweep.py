@@ -65,5 +65,5 @@ def test_the_sweep_goes_on_past_failures_resumes_and_cleans_up(tmp_path):
     assert "No results" not in page and "test_example" not in page.replace("\\", "")
 
     repo.write("tests/test_example.py", TEST + "# changed\n")
-    status, output, page = sweep("90.3")
-    assert status == 0 and "passed earlier" not in output and "No results for torch 90.1, 90.2." in page
+    status, output, after_one_minor = sweep("90.3")
+    assert status == 0 and "passed earlier" not in output and after_one_minor == page

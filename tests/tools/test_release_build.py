@@ -72,6 +72,14 @@ def test_a_faulty_package_stops_the_release_and_leaves_nothing_to_upload(built, 
     assert built.dist == {}
 
 
+def test_a_sibling_that_a_package_needs_comes_from_the_commit(repo):
+    repo.write(f"{ONE}/pyproject.toml", PYPROJECT.format(name="sample-one") + 'dependencies = ["Sample_Two"]\n')
+    repo.write(f"{SOURCE}/_core.py", f"import sample_two\nassert sample_two.__version__ == {SECOND_VERSION!r}\n{CORE}")
+    repo.commit(SECOND_DATE)
+    repo.release("sample-one")
+    assert sorted(repo.dist) == ["manifest.json", *archives("sample_one", SECOND_VERSION)]
+
+
 def test_a_symbolic_link_is_not_shipped_as_the_text_of_its_target(repo):
     (repo.path / ONE / "LICENSE").unlink()
     (repo.path / ONE / "LICENSE").symlink_to("../../LICENSE")

@@ -195,6 +195,37 @@ def test_an_index_address_that_lists_nothing_is_not_taken_for_a_new_project(buil
     assert "--index-url" in refusal(built, index, "--prebuilt")
 
 
+def test_a_mistyped_index_url_is_not_taken_for_a_new_project_unless_told(built, index):
+    mistyped = ["--prebuilt", "--index-url", f"{index.url}simpel/x", "--confirm-timeout=0"]
+    assert "pass --new-project" in refusal(built, index, *mistyped)
+    assert "Is that the right --index-url?" in upload(built, index, *mistyped, "--new-project", check=False).stdout
+
+
+def test_a_password_that_was_not_percent_encoded_is_not_printed(built, index):
+    index.url = f"{index.url}{PASSWORD}@127.0.0.1/"
+    assert "Percent-encode" in refusal(built, index, "--prebuilt")
+    assert index.requests == []
+
+
+def test_a_clone_without_tags_compares_its_api_with_the_published_wheel(built, index, tmp_path):
+    upload(built, index, "--prebuilt")
+    built.write("packages/sample-one/src/sample_one/_core.py", CORE.replace("name", "who"))
+    built.commit(SECOND_DATE)
+    index.attempts = []
+    output = refusal(built.clone(tmp_path / "shallow", "--depth=1"), index, "sample-one")
+    assert f"breaks the public API of {FILES[0]}" in output and "git fetch --tags" in output
+
+
+def test_skipping_a_package_that_this_index_lacks_is_pointed_out(built, index):
+    for tag in TAGS:
+        built.git("tag", tag)
+    (index.packages / FILES[0]).write_bytes(built.dist[FILES[0]])
+    built.commit(SECOND_DATE)
+    output = upload(built, index).stdout
+    assert f"does not have {TAGS[1]}" in output and f"does not have {TAGS[0]}" not in output
+    assert index.attempts == []
+
+
 def test_a_dirty_tree_is_refused(repo, index):
     repo.write("LICENSE", "edited")
     repo.write("staged.txt", "")

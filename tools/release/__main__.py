@@ -24,7 +24,7 @@ def main(options: Options) -> None:
     history = History(ROOT)
     index = _open_index(options)
     releases = _load(history, options) if options.prebuilt else _build(history, options)
-    missing = _compare(index, releases, options)
+    missing = _compare(index, history, releases, options)
     _print_plan(releases, missing, index)
     if not (options.upload or options.push_tags):
         say("Nothing was uploaded. Add --upload to publish.")
@@ -48,7 +48,13 @@ def _open_index(options: Options) -> Index | None:
     """A dry run looks at an index only if one is named."""
     if not (options.upload or options.repository or options.repository_url):
         return None
-    return Index(options.repository, options.repository_url, options.index_url, may_prompt=options.upload)
+    return Index(
+        options.repository,
+        options.repository_url,
+        options.index_url,
+        may_prompt=options.upload,
+        new_project=options.new_project,
+    )
 
 
 def _build(history: History, options: Options) -> list[Release]:
@@ -68,7 +74,7 @@ def _load(history: History, options: Options) -> list[Release]:
     return releases
 
 
-def _compare(index: Index | None, releases: list[Release], options: Options) -> dict[str, list[str]]:
+def _compare(index: Index | None, history: History, releases: list[Release], options: Options) -> dict[str, list[str]]:
     """The files that each package has yet to upload."""
     everything = {release.name: list(release.files) for release in releases}
     if index is None:
@@ -77,6 +83,12 @@ def _compare(index: Index | None, releases: list[Release], options: Options) -> 
         if options.upload and releases:
             index.log_in()
         comparisons = {release.name: publish.compare(index, release) for release in releases}
+        for release in releases:
+            publish.check_untagged_api(index, release, DIST, history.tags(release.name), options.accept_api_change)
+        if not options.packages:
+            for skipped in sorted({package.name for package in find_packages()} - everything.keys()):
+                for tag in history.tags(skipped)[-1:]:
+                    publish.warn_if_absent(index, skipped, tag)
     except ToolError as error:
         _refuse([str(error)], options)
         return everything

@@ -3,7 +3,7 @@
 import sys
 import tarfile
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from email.parser import BytesHeaderParser
 
 from tools.commands import run
@@ -31,10 +31,11 @@ def check_archives(package: Package, committed: Files, archives: Archives, stamp
     run(command, failure=f"An index would not show {package.name} properly. Fix its README or metadata.")
 
 
-def check_install(package: Package, archives: Archives, stamp: Stamp) -> None:
-    """Install the wheel alone, outside the checkout, and run its README's example."""
+def check_install(package: Package, archives: Archives, stamp: Stamp, siblings: Sequence[Package]) -> None:
+    """Install the wheel outside the checkout, with only what it depends on, and run its README's example."""
     with temporary_environment() as environment:
-        environment.install(archives.wheel)
+        # By path, since on an index a sibling's name may belong to a stranger.
+        environment.install(archives.wheel, *(sibling.path for sibling in siblings))
         code = f"import {package.import_name} as p; print(p.__version__, p.__long_version__)"
         failure = f"{package.name} must import when installed alone, and have __version__ and __long_version__."
         command = [environment.python, "-c", code]

@@ -3,7 +3,7 @@
 import re
 import sys
 
-_USERINFO = re.compile(r"(?<=://)[^/\s]*@")
+_USERINFO = re.compile(r"(?<=://)\S*@")
 _secrets: set[str] = set()
 
 

@@ -40,11 +40,22 @@ def simple_url(upload_url: str) -> str:
 
 
 class Index:
-    def __init__(self, name: str | None, url: str | None, index_url: str | None, *, may_prompt: bool) -> None:
+    def __init__(
+        self, name: str | None, url: str | None, index_url: str | None, *, may_prompt: bool, new_project: bool
+    ) -> None:
         self._settings = _twine_settings(name, url, may_prompt=may_prompt and sys.stdin.isatty())
         self.upload_url = str(self._settings.repository_config["repository"])
-        self._guessed = index_url is None
+        self._new_project = new_project
         self.index_url = index_url.rstrip("/") + "/" if index_url else simple_url(self.upload_url)
+
+        if any("@" in "".join(urlsplit(address)[2:]) for address in (self.upload_url, self.index_url)):
+            raise ToolError(
+                "The index's address has an @ after its host. Percent-encode any password in it, and that @."
+            )
+
+    @property
+    def is_test_pypi(self) -> bool:
+        return self.upload_url.startswith(twine_repository.TEST_WAREHOUSE)
 
     def log_in(self) -> None:
         """Find the credentials now, so that their absence shows before anything is uploaded."""
@@ -54,8 +65,12 @@ class Index:
         """The project's files by name. Empty only if this index really does not have the project."""
         page = self._page(f"{self.index_url}{project}/")
         if page is None:
-            if self._guessed and self._page(self.index_url) is None:
-                raise ToolError(f"{self.index_url} lists no projects. Pass the address that pip uses as --index-url.")
+            # A wrong address must not pass for a new project, or nothing would be refused.
+            if not self._new_project and self._page(self.index_url) is None:
+                raise ToolError(
+                    f"{self.index_url} lists no projects. Pass the address that pip uses as --index-url. "
+                    f"If this is it, and {project} is new there, pass --new-project."
+                )
             return {}
         try:
             listed = pypi_simple.ProjectPage.from_response(page, project).packages
@@ -68,11 +83,14 @@ class Index:
             for each in listed
         }
 
-    def served_sha256(self, file: PublishedFile) -> str:
-        """The hash of the bytes that a download really gives."""
+    def download(self, file: PublishedFile) -> bytes:
         response = self._get(file.url, follow_redirects=True)
         _require_ok(response, f"Downloading {file.url}")
-        return hashlib.sha256(response.content).hexdigest()
+        return response.content
+
+    def served_sha256(self, file: PublishedFile) -> str:
+        """The hash of the bytes that a download really gives."""
+        return hashlib.sha256(self.download(file)).hexdigest()
 
     def upload(self, file: Path) -> None:
         try:

@@ -15,6 +15,7 @@ class Options:
     repository: str | None
     repository_url: str | None
     index_url: str | None
+    new_project: bool
     prebuilt: bool
     push_tags: bool
     accept_api_change: list[str]
@@ -37,6 +38,7 @@ def parse_options(arguments: Sequence[str]) -> Options:
     target("--repository", metavar="NAME", type=_filled, help="a section of ~/.pypirc (default: as for twine)")
     target("--repository-url", metavar="URL", type=_filled, help="the index's upload address")
     add("--index-url", metavar="URL", type=_filled, help="its address for pip (default: the upload address + simple/)")
+    add("--new-project", action="store_true", help="for a first upload to an index that has no list of projects")
     add("--prebuilt", action="store_true", help="use the checked files in dist/ instead of building")
     add("--push-tags", action="store_true", help="tag what the index serves, and push the tags to origin")
     add("--accept-api-change", metavar="NAME", action="append", default=[], help="pass a reported change as harmless")

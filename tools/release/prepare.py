@@ -13,7 +13,7 @@ from tools.release.console import say, warn
 from tools.release.history import History
 from tools.release.manifest import Release, sha256, write_manifest
 from tools.release.plan import Decision
-from tools.workspace import read_package
+from tools.workspace import find_packages, needed_siblings
 
 
 def prepare(history: History, decisions: Sequence[Decision], dist: Path, accepted: Collection[str]) -> list[Release]:
@@ -45,14 +45,16 @@ def _prepare_one(history: History, decision: Decision, scratch: Path, accepted: 
         warn(f"CHANGELOG.md lists nothing new for {package.name}.")
     if previous:
         old_tree = history.export(previous.commit, scratch / previous.name)
-        check_api(read_package(old_tree / "packages" / package.name), package, previous.name, accepted)
+        check_api(old_tree / "packages" / package.name / "src", package.source.parent, previous.name, accepted)
 
     say(f"Building {package.name} {head.stamp.long_version}")
     committed = committed_files(package)
     archives = build(package, head.time, scratch)
     check_archives(package, committed, archives, head.stamp)
     say(f"Running the example of {package.name} from a clean install")
-    check_install(package, archives, head.stamp)
+    # From a tree of their own, since a build leaves files behind.
+    siblings = needed_siblings(package, find_packages(history.export(head.hash, scratch / f"for-{package.name}")))
+    check_install(package, archives, head.stamp, siblings)
     return Release(
         package.name, *head.stamp, {file.name: sha256(file) for file in (archives.wheel, archives.sdist)}, notes
     )

@@ -1,13 +1,16 @@
 """Bringing an index in line with a build. The index is the only record of progress, so any run can resume another."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from packaging.version import Version
 
 from tools.errors import ToolError
+from tools.release.api import check_wheel_api
+from tools.release.console import warn
+from tools.release.history import Tag
 from tools.release.index import Index, PublishedFile
 from tools.release.manifest import Release
 from tools.release.plan import NEW_COMMIT
@@ -25,6 +28,29 @@ def compare(index: Index, release: Release) -> Comparison:
     published = index.files(release.name)
     missing = [name for name in release.files if name not in published]
     return Comparison(missing, list(_refusals(index, release, published)))
+
+
+def check_untagged_api(index: Index, release: Release, dist: Path, tags: list[Tag], accepted: Collection[str]) -> None:
+    """Tags are local, so this clone may lack that of the index's last release. Its wheel then stands in for it."""
+    if index.is_test_pypi:  # rehearsals promise nothing
+        return
+    newest_tagged = max((tag.version for tag in tags if tag.version < Version(release.version)), default=Version("0"))
+    wheels = [
+        (file.version, name, file)
+        for name, file in index.files(release.name).items()
+        if name.endswith(".whl") and file.version and newest_tagged < file.version < Version(release.version)
+    ]
+    if wheels:
+        _, name, file = max(wheels)
+        warn(f"This clone has no tag for {name}. The release notes may repeat old items; try `git fetch --tags`.")
+        (ours,) = (dist / each for each in release.files if each.endswith(".whl"))
+        check_wheel_api(index.download(file), ours.read_bytes(), name, accepted)
+
+
+def warn_if_absent(index: Index, package: str, tag: Tag) -> None:
+    """A tag does not say which index its release went to."""
+    if all(file.version != tag.version for file in index.files(package).values()):
+        warn(f"{package} is skipped, but this index does not have {tag.name}. Name the package to publish it here.")
 
 
 def _refusals(index: Index, release: Release, published: dict[str, PublishedFile]) -> Iterator[str]:
