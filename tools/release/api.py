@@ -16,7 +16,7 @@ def check_api(old: Path, new: Path, release: str, accepted: Collection[str]) -> 
 
     `old` and `new` are folders that hold import packages. Their code is read, not run.
     """
-    breaks = []
+    breaks: list[tuple[str, str]] = []
     for name in sorted(init.parent.name for init in old.glob("*/__init__.py")):
         if (new / name).is_dir():
             breaks += map(_describe, griffe.find_breaking_changes(_load(name, old), _load(name, new)))
