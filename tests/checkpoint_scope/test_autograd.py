@@ -231,3 +231,15 @@ def test_result_that_is_still_alive_is_not_replayed():
         (x * c).sum().backward()
     assert ops.counts["erf"] == 0
     assert torch.equal(c.grad, x)
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_backward_under_inference_mode(create_graph):
+    def program(scope, probe):
+        (a,) = leaves(1)
+        with scope():
+            loss = Square.apply(a + 1, lambda _: None).sin().sum()
+        with torch.inference_mode():
+            return torch.autograd.grad(loss, a, create_graph=create_graph)[0].tolist()
+
+    check(program)

@@ -393,3 +393,17 @@ def test_traced_graph_works_on_other_data():
 
     example, other = leaves(2)
     assert torch.equal(make_fx(slope)(example)(other), (other + 1).cos())
+
+
+def test_transposed_input_reaches_an_enclosing_hook_after_the_scope():
+    def program(scope, probe):
+        (c,), data = leaves(1), torch.randn(6, 6)
+        with copying_hooks():
+            with scope():
+                x = probe.watch(data.t() + 1)
+            y = x * c
+        del x
+        probe.expect_dropped()
+        return finish(y, c)
+
+    check(program)

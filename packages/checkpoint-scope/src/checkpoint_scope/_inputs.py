@@ -76,7 +76,8 @@ class Input:
         tensor = self._tensor
         if tensor is None:
             return
-        if not self._is_simple():  # hooks need not keep strides, and strides can change a result's last bit
+        # Hooks need not keep strides, and strides can change a result's last bit.
+        if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
             dtype, _, _, offset, *_ = self._geometry
             span: Any = (_tensors.span_of(self._geometry),)
             tensor = _tensors.view_of(tensor.untyped_storage(), (dtype, span, (1,), offset, False, False))
@@ -107,9 +108,6 @@ class Input:
             geometry = (dtype, shape, strides, tensor.storage_offset(), conjugate, negative)
             self._loaded = _tensors.view_of(tensor.untyped_storage(), geometry)
         return self._loaded
-
-    def _is_simple(self) -> bool:
-        return self._witness.is_contiguous() and not any(self._geometry[4:])
 
     def _is_modified(self) -> bool:
         return _compat.version_of(self._witness) != self._version

@@ -3,6 +3,7 @@
 import weakref
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor, UntypedStorage
 
 from . import _compat, _errors, _recipes, _replay, _tensors, _tracking
@@ -32,6 +33,9 @@ class Slot:
         region.slots.append(weakref.ref(self))
 
     def unpack(self, backward: int) -> Tensor:
+        if torch.is_inference_mode_enabled():  # a saved tensor needs a version counter
+            with torch.inference_mode(False):
+                return self.unpack(backward)
         buffer, witness = self.buffer, self.witness
         region, value = buffer.region, buffer.value
         if region.buffers and backward != _compat.NO_BACKWARD:
