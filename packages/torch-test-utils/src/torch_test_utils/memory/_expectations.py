@@ -39,10 +39,10 @@ def _parse(entry: Any, where: str) -> Expectation:
     for name, value in fields.items():
         if name not in FIELDS[kind]:
             raise ValueError(f"{where}: {unknown_name(f'{kind} field', name, FIELDS[kind])}")
-        if name in _NUMBERS and not _is_pattern(value) and not hasattr(type(value), "__float__"):
+        if name in _NUMBERS and not hasattr(type(value), "__float__") and not _is_pattern(value):
             raise ValueError(f"{where}: {name} is {value!r}, but must be a number.")
     size = fields.get("size", "*")
-    if not _is_pattern(size) and (size <= 0 if kind == "alloc" else size >= 0):
+    if not isinstance(size, str) and (size <= 0 if kind == "alloc" else size >= 0):
         raise ValueError(f"{where}: size is {size}, but is positive for an alloc and negative for a dealloc.")
     return Expectation(kind, fields)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -37,14 +37,6 @@ class Profile(NamedTuple):
     remaining: list[ProfileEvent]  # allocations that were never freed
 
 
-class _Context(NamedTuple):
-    """What an event hands down to its children."""
-
-    depth: int = 0
-    functions: str = ""  # the user's, each followed by a slash
-    op: str | None = None  # the outermost of an unbroken run of ops
-
-
 def read_profile(prof: object, is_user: Callable[[str], bool]) -> Profile:
     """Read a finished `torch.profiler.profile`, or say why it cannot be checked."""
     from .. import _torch_compat as compat
@@ -74,16 +66,18 @@ def _translate(
     events: Sequence[Event], is_user: Callable[[str], bool], alive: dict[MemoryEvent, ProfileEvent]
 ) -> Iterator[ProfileEvent]:
     ended = pair_frees(events)
-    total: Counter[str] = Counter()
-    contexts: dict[Event | None, _Context] = {None: _Context()}
+    total: defaultdict[str, int] = defaultdict(int)
+    # What an event hands down to its children: their depth, the user's functions with a slash after each, and the
+    # outermost of an unbroken run of ops.
+    contexts: dict[Event | None, tuple[int, str, str | None]] = {None: (0, "", None)}
     for event in events:
-        depth, functions, op = context = contexts[event.parent]
+        depth, functions, op = contexts[event.parent]
         if isinstance(event, OpEvent):
-            contexts[event] = _Context(depth + 1, functions, op or event.name)
+            contexts[event] = (depth + 1, functions, op or event.name)
             yield ProfileEvent("torchop", {"name": event.name, "inputs": event.inputs}, depth)
         elif isinstance(event, PythonEvent):
             call = _python_call(event, depth, is_user)
-            contexts[event] = _Context(depth + (call is not None), _functions_in(event, functions, is_user))
+            contexts[event] = (depth + (call is not None), _functions_in(event, functions, is_user), None)
             if call is not None:
                 yield call
         elif isinstance(event, MemoryEvent):
@@ -95,7 +89,7 @@ def _translate(
                 )
             if event.size > 0:
                 total[event.device] += event.size
-                name = _allocation_name(event, context)
+                name = _allocation_name(event, functions, op)
                 fields = {"id": event.id, "name": name, "size": event.size, "total_alloc": total[event.device]}
                 alive[event] = ProfileEvent("alloc", fields, depth)
                 yield alive[event]
@@ -120,8 +114,8 @@ def _functions_in(event: PythonEvent, outer: str, is_user: Callable[[str], bool]
     return "" if is_test_runner(callee.file) else outer
 
 
-def _allocation_name(event: MemoryEvent, context: _Context) -> str:
-    last = context.op
+def _allocation_name(event: MemoryEvent, functions: str, op: str | None) -> str:
+    last = op
     if last is None and isinstance(event.parent, PythonEvent) and event.parent.callee is None:
         last = event.parent.caller.function  # a C function that is no op, as in get_rng_state
-    return (context.functions + last if last else context.functions.removesuffix("/")) or "unknown"
+    return (functions + last if last else functions.removesuffix("/")) or "unknown"
