@@ -75,3 +75,29 @@ def test_steps_that_do_nothing_after_the_warmup_never_pass():
 def test_bad_options_are_refused(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         assert_no_growth(tensor, **options)
+
+
+def test_state_that_happens_to_shrink_does_not_hide_a_leak():
+    state, losses = {}, []
+    line = next_line() + 3
+
+    def step():
+        state["batch"] = tensor(next(lengths))
+        losses.append(state["batch"].sum())
+
+    lengths = itertools.count(20, -1)
+    with pytest.raises(MemoryCheckError, match=rf"actual 40 B in 10 steps(.|\n)*aten::sum at .*:{line} \(4 B per"):
+        assert_no_growth(step)
+    lengths = itertools.count(20, -1)
+    assert_no_growth(step, tolerance=40)
+
+
+def test_a_queue_whose_first_entries_are_replaced_from_another_line_is_no_growth():
+    queue = collections.deque(maxlen=20)
+
+    def step():
+        if not queue:
+            queue.extend(torch.zeros(N) for _ in range(20))
+        queue.append(torch.ones(N))
+
+    assert assert_no_growth(step).retained == 20 * T

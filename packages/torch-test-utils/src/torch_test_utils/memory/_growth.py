@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from ._errors import NOTHING_SEEN, MeasurementError, MemoryCheckError
-from ._format import format_totals, totals
+from ._format import Origin, format_totals, group, totals
 from ._measure import MemoryMeasurement, analysis_of, checked_devices, measure_memory
 from ._sizes import format_exact, format_size, parse_size
-from ._usage import CHECKPOINT, DeviceUsage, alive_at
+from ._usage import CHECKPOINT, Allocation, alive_at
 from ._user_code import UserCode
 
 if TYPE_CHECKING:
@@ -65,21 +66,40 @@ def assert_no_growth(
         raise MeasurementError(f"after the warm-up, {NOTHING_SEEN}")
     problems = []
     for name, usage in usages.items():
-        indexes = [checkpoint.positions.get(name, 0) for checkpoint in checkpoints]
-        start, middle, end = (usage.levels[index] for index in indexes)
-        if end - start > allowed and end > middle:
-            problems.append(_describe_growth(usage, indexes[0], indexes[-1], steps, allowed))
+        start, middle, end = (alive_at(usage, checkpoint.positions.get(name, 0)) for checkpoint in checkpoints)
+        by_origin = totals(end) - totals(start)
+        growth = _bytes(end) - _bytes(start)
+        if growth <= allowed or _bytes(end) <= _bytes(middle):
+            # State of varying size, such as the last batch, can hide a leak in the bytes, but not in the count.
+            by_origin = _piling_up(by_origin, start, middle, end)
+            growth = by_origin.total()
+        if growth > allowed:
+            problems.append(_describe_growth(name, growth, by_origin, steps, allowed))
     if problems:
         raise MemoryCheckError("\n".join(problems))
     return measurement
 
 
-def _describe_growth(usage: DeviceUsage, start: int, end: int, steps: int, allowed: int) -> str:
-    growth = usage.levels[end] - usage.levels[start]
-    by_origin = totals(alive_at(usage, end)) - totals(alive_at(usage, start))
+def _bytes(allocations: Sequence[Allocation]) -> int:
+    return sum(allocation.size for allocation in allocations)
+
+
+def _piling_up(gains: Counter[Origin], *alive: Sequence[Allocation]) -> Counter[Origin]:
+    """The gains of the origins whose live allocations became more in both halves, if those of the device did too."""
+
+    def rises(start: Sequence[Allocation], middle: Sequence[Allocation], end: Sequence[Allocation]) -> bool:
+        return len(start) < len(middle) < len(end)
+
+    if not rises(*alive):
+        return Counter()
+    groups = [group(allocations) for allocations in alive]
+    return Counter({origin: size for origin, size in gains.items() if rises(*(g.get(origin, []) for g in groups))})
+
+
+def _describe_growth(device: str, growth: int, by_origin: Counter[Origin], steps: int, allowed: int) -> str:
     notes = {origin: f" ({format_size(round(size / steps))} per step)" for origin, size in by_origin.items()}
     return (
-        f"memory on {usage.device} keeps growing: limit {format_exact(allowed)}, actual {format_exact(growth)} "
+        f"memory on {device} keeps growing: limit {format_exact(allowed)}, actual {format_exact(growth)} "
         f"in {steps} steps after the warm-up\nWhat accumulated:\n{format_totals(by_origin, notes)}\n"
         "A kept tensor with a grad_fn also keeps its graph: detach it. For a cache that fills slowly, raise warmup."
     )
