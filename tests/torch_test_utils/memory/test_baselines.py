@@ -6,6 +6,9 @@ import sys
 import pytest
 import torch
 
+from torch_test_utils import _torch_compat as compat
+from torch_test_utils.memory._events import MemoryEvent
+
 MINOR = ".".join(torch.__version__.split(".")[:2])
 UPDATE = "--torch-memory-update"
 NAME = "test_it.py::test_step"
@@ -84,6 +87,35 @@ def test_an_update_leaves_other_tests_minors_and_devices_alone(pytester, file):
     baselines[NAME][MINOR]["cpu"] = figures(1000)
     assert json.loads(file.read_text()) == document(baselines)
     assert list(json.loads(file.read_text())["baselines"][NAME]) == ["1.9", "1.10", MINOR]
+
+
+def test_runs_of_one_test_on_the_cpu_and_on_a_gpu_keep_their_own_figures(pytester, file, monkeypatch):
+    pytester.runpytest(UPDATE).assert_outcomes(passed=1)
+    read_events = compat.read_events
+    with monkeypatch.context() as patch:
+        on_gpu = MemoryEvent(0, None, "cuda:1", pointer=1, size=512, id=1)
+        patch.setattr(compat, "read_events", lambda trace: [*read_events(trace), on_gpu])
+        patch.setenv("STEP_BYTES", "8")
+        pytester.runpytest(UPDATE).assert_outcomes(passed=1)
+        pytester.runpytest().assert_outcomes(passed=1, warnings=0)
+    stored = {"cpu": figures(1000), "cpu with cuda": figures(8), "cuda": figures(512, 512)}
+    assert json.loads(file.read_text()) == document({NAME: {MINOR: stored}})
+
+
+def test_a_unittest_case_that_failed_or_skipped_records_nothing(pytester, file):
+    pytester.makepyfile(
+        test_it="""
+        import pytest, torch, unittest
+
+        @pytest.mark.torch_memory(baseline=True)
+        class TestIt(unittest.TestCase):
+            def test_fails(self): self.fail(torch.empty(1).shape)
+            def test_skips(self): self.skipTest(str(torch.empty(1).shape))
+            def test_passes(self): torch.empty(1)
+        """
+    )
+    pytester.runpytest(UPDATE).assert_outcomes(passed=1, failed=1, skipped=1)
+    assert list(json.loads(file.read_text())["baselines"]) == ["test_it.py::TestIt::test_passes"]
 
 
 def test_the_fixture_measures_named_blocks_and_a_failed_block_records_nothing(pytester):

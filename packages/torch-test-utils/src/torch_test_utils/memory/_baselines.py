@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from ._baseline_file import FIGURES, read_baseline, write_baseline
 from ._errors import MeasurementError, MemoryCheckError
 from ._format import format_figure
-from ._measure import MemoryMeasurement, checked_devices, measure_memory
+from ._measure import MemoryMeasurement, analysis_of, checked_devices, measure_memory
 from ._sizes import format_exact, parse_size
 from ._usage import DeviceUsage
 from ._user_code import UserCode
@@ -115,13 +115,21 @@ class MemoryBaseline:
 
 
 def _by_kind(measurement: MemoryMeasurement) -> dict[str, DeviceUsage]:
-    """Which GPU a test gets is chance, so a sole GPU is stored as plain "cuda"."""
+    """The usages by the names that they are stored under.
+
+    Which GPU a test gets is chance, so a sole GPU is plain "cuda". A run on a GPU needs a little of the CPU too, which
+    is "cpu with cuda", so that it does not replace the figures of the same test's run on the CPU.
+    """
     usages = checked_devices(measurement)
     kinds = [name.partition(":")[0] for name in usages]
-    return {
+    by_kind = {
         kind if kinds.count(kind) == 1 else name: usage
         for kind, (name, usage) in zip(kinds, usages.items(), strict=True)
     }
+    accelerators = sorted({name.partition(":")[0] for name in analysis_of(measurement).devices} - {"cpu"})
+    if accelerators and "cpu" in by_kind:
+        by_kind[f"cpu with {', '.join(accelerators)}"] = by_kind.pop("cpu")
+    return by_kind
 
 
 def _torch_minor() -> str:

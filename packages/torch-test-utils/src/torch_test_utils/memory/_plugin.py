@@ -25,6 +25,10 @@ class _Check:
     limits: dict[str, int]
 
 
+class _CutShort(Exception):
+    """The test did not run to its end, so its figures are neither judged nor recorded."""
+
+
 _CHECK = pytest.StashKey[_Check]()
 _TEST_RETURNED = pytest.StashKey[bool]()
 
@@ -79,9 +83,14 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     if check is None:
         return (yield)
     del item.stash[_CHECK]  # the measurement would live as long as the session
-    with check.block as measurement:
-        yield
-        item.stash[_TEST_RETURNED] = True
+    try:
+        with check.block as measurement:
+            yield
+            if getattr(item, "_excinfo", None):  # where pytest keeps a unittest.TestCase's failure or skip
+                raise _CutShort
+            item.stash[_TEST_RETURNED] = True
+    except _CutShort:
+        return None
     if problems := budget_problems(measurement, check.limits):
         raise MemoryCheckError("\n".join(problems))
 
