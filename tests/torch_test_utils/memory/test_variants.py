@@ -221,3 +221,15 @@ def test_parameters_from_an_exhausted_iterator_are_refused():
 def test_bad_arguments_are_refused(options, error, message):
     with pytest.raises(error, match=message):
         assert_same_with_less_memory(wasteful(object), wasteful(object), **{"params": ()} | options)
+
+
+def test_a_buffer_registered_by_a_run_does_not_push_a_gradient_out_of_the_comparison():
+    module, x = nn.Linear(1, 1), torch.ones(1, requires_grad=True)
+
+    def step(factor, count):
+        module.register_buffer("cache", torch.ones(1))
+        tensor(count)
+        (module.weight + factor * x).sum().backward()
+
+    with pytest.raises(MemoryCheckError, match=r"gradient of params\[1\] differs"):
+        assert_same_with_less_memory(lambda: step(1, 2), lambda: step(2, 1), params=[module, x])

@@ -33,7 +33,7 @@ class StepState:
         if len(a) != len(b):
             raise ValueError(f"params holds {len(a)} parameters and buffers, but params_b holds {len(b)}.")
         self.has_params = bool(first)
-        self._names = list(a)
+        self._names = (list(a), list(b))
         self._saved = [(tensor, tensor.detach().clone()) for tensor in {*a.values(), *b.values()}]
         self._buffers = [
             (module, name, buffer)
@@ -69,9 +69,10 @@ class StepState:
         """Copies of a run's outputs, gradients, parameters and buffers."""
         values = dict(_leaves("output", output))
         # A run may register more buffers. They have no value from before it, so they are left out.
-        tensors = _named_tensors(self._owners[variant]).values()
-        for name, tensor in zip(self._names, tensors, strict=False):
-            values.update(_leaves(f"gradient of {name}", tensor.grad))
+        tensors = _named_tensors(self._owners[variant])
+        for name, own_name in zip(self._names[0], self._names[variant], strict=True):
+            tensor = tensors.get(own_name)
+            values.update(_leaves(f"gradient of {name}", None if tensor is None else tensor.grad))
             values.update(_leaves(f"value of {name}", tensor))
         return values
 
