@@ -166,6 +166,14 @@ def test_a_line_that_runs_too_often_is_called_unknown_and_never_taken_for_anothe
     assert lines == [line, line, line, None, None, line + 1]
 
 
+def test_a_loop_on_one_line_keeps_its_line_however_long_it_is(monkeypatch):
+    monkeypatch.setattr(_lines, "MAX_VISITS_PER_LINE", 3)
+    with measure_memory() as m:
+        line = next_line()
+        [torch.empty(N) for _ in range(10)]
+    assert [a.location and a.location.line for a in m.on("cpu").allocations] == [line] * 10
+
+
 def test_plain_python_makes_a_bounded_number_of_markers(monkeypatch):
     def fibonacci(n):
         return n if n < 2 else sum(fibonacci(n - back) for back in (1, 2))

@@ -78,11 +78,13 @@ class LineTracer:
     def reach_line(self, caller: _Site, frame: FrameType) -> None:
         code = frame.f_code
         file, line = code.co_filename, frame.f_lineno or code.co_firstlineno  # generated code may have no line
+        key = (caller, file, line, code.co_name)
+        site = self._sites.get(key)
+        if site is self.current:  # a loop on one line, which needs no marker
+            return
         if self._is_worn_out(file, line):
             self._move_to(self._unknown)
             return
-        key = (caller, file, line, code.co_name)
-        site = self._sites.get(key)
         if site is None:
             site = self._sites[key] = self._new_site((*caller.stack, Location(*key[1:])))
         self._move_to(site)
