@@ -211,3 +211,28 @@ def test_a_profiler_started_in_the_block_is_an_error():
     with measure_memory() as m:
         tensor()
     assert m.peak == T
+
+
+def test_the_figures_of_a_chosen_gpu_that_was_not_used_are_refused():
+    with measure_memory(device="cuda") as m:
+        tensor()
+    for figure in ("peak", "retained"):
+        with pytest.raises(MeasurementError, match=r"nothing was allocated on cuda.*: cpu"):
+            getattr(m, figure)
+    assert m.on("cuda").peak == 0
+    assert "peak=0" in repr(m)
+
+
+@pytest.mark.filterwarnings("ignore:.*Profiler clears events")
+def test_a_scheduled_profiler_is_refused_in_its_warmup_and_not_while_it_waits():
+    schedule = torch.profiler.schedule(wait=1, warmup=1, active=1, repeat=1)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], schedule=schedule) as prof:
+        with measure_memory() as m:
+            tensor()
+        assert m.peak == T
+        prof.step()
+        with pytest.raises(MeasurementError, match="already running"), measure_memory():
+            pass
+        prof.step()
+        tensor()
+    assert "aten::empty" in [event.name for event in prof.events()]

@@ -6,6 +6,7 @@ This module imports torch, so other modules import it inside the functions that 
 from __future__ import annotations
 
 import functools
+import gc
 from collections.abc import Callable, Iterator
 from operator import attrgetter
 from typing import Any, ParamSpec, TypeVar
@@ -26,7 +27,20 @@ _LABEL_SCOPE = _profiler.RecordScope.USER_SCOPE.value
 
 def profiler_is_running() -> bool:
     """Whether a profiler runs on this thread or, since all threads share one trace, on another."""
-    return bool(torch._C._autograd._profiler_enabled() or _autograd_profiler._is_profiler_enabled)
+    return torch._C._autograd._profiler_enabled() or _autograd_profiler._is_profiler_enabled or _one_is_warming_up()
+
+
+def _one_is_warming_up() -> bool:
+    """A scheduled profiler sets no flag in its warm-up, yet segfaults later if another has run in the meantime."""
+    if torch.profiler.profiler.PROFILER_STEP_NAME not in _autograd_profiler.KinetoStepTracker._step_dict:
+        return False  # none is open, which saves the search of the heap
+    return any(
+        type(prof) is torch.profiler.profile
+        and getattr(prof, "current_action", None) is torch.profiler.ProfilerAction.WARMUP
+        and prof.profiler is not None
+        and trace_of(prof.profiler) is None
+        for prof in gc.get_referrers(torch.profiler.profile)
+    )
 
 
 def start_memory_profiler() -> None:

@@ -84,10 +84,14 @@ class MemoryMeasurement:
         return repr(self) if self._analysis is None else self.report()
 
     def __repr__(self) -> str:
-        state = "unfinished" if self._analysis is None else f"peak={self.peak}, retained={self.retained}"
-        return f"<MemoryMeasurement {state}>"
+        if self._analysis is None:
+            return "<MemoryMeasurement unfinished>"
+        peak, retained = (self.peak, self.retained) if self.devices else (0, 0)
+        return f"<MemoryMeasurement peak={peak}, retained={retained}>"
 
     def _most(self, figure: str) -> DeviceUsage:
+        if self._device not in (None, "cpu"):
+            checked_devices(self)  # or a limit for the GPU would hold for code that never reached it
         return max(self.devices.values(), key=lambda usage: getattr(usage, figure), default=DeviceUsage("cpu"))
 
 
@@ -101,7 +105,8 @@ def measure_memory(
     the peak repeats; cycles made in the block are collected at its end, so they do not count as retained.
 
     Args:
-        device: Count only this device, or with "cuda" only GPUs.
+        device: Count only this device, or with "cuda" only GPUs. If it is not the CPU and nothing is allocated on
+            it, reading `peak` or `retained` raises `MeasurementError`; `on(device)` gives zeros.
         user_code: The files that allocations are blamed on: paths of files and folders, or a function of a file's
             path. By default, all but torch, the standard library and pytest.
 
