@@ -74,7 +74,7 @@ def plot(comparisons: list[Comparison], path: Path) -> None:
     """One panel for each network at full size: peak memory against relative step time."""
     shown = [c for c in comparisons if c.case.model in NETWORKS and not c.case.small]
     rows = -(-len(shown) // 3)
-    figure = importlib.import_module("matplotlib.figure").Figure(figsize=(12, 3.6 * rows + 1), layout="constrained")
+    figure = importlib.import_module("matplotlib.figure").Figure(figsize=(12, 3.6 * rows + 1.2), layout="constrained")
     colours = {"checkpoint-scope": "#0072b2", "torch": "#d55e00", "torch-remat": "#009e73", "returnn": "#cc79a7"}
     legend = {}
     for position, comparison in enumerate(shown, start=1):
@@ -88,10 +88,10 @@ def plot(comparisons: list[Comparison], path: Path) -> None:
                 axes.plot(middle, peak, markerfacecolor="white" if result.differs else colour, **style)
                 (legend[method.label],) = axes.plot([], [], **style)
         axes.set(title=str(comparison.case), xlabel="step time, relative to no checkpointing", ylabel="peak, MiB")
-        axes.set_ylim(bottom=0)
+        axes.set_ylim(0, 1.08 * max(result.peak for result in comparison.results.values()) / MIB)
         axes.grid(alpha=0.25)
     note = "Lower left is better. Lines span the quartiles. A hollow marker is not bit-exact."
-    figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=5, frameon=False, title=note)
+    figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=3, frameon=False, title=note)
     figure.savefig(path, dpi=100)
 
 

@@ -152,7 +152,7 @@ def broadcast(x):
 def all_gather(x):
     parts = [torch.zeros_like(x) for _ in range(2)]
     dist.all_gather(parts, x)
-    return parts[0] - parts[1]
+    return parts[1 - dist.get_rank()]
 
 
 def send_and_receive(x):
