@@ -8,6 +8,7 @@ import hashlib
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,6 +34,10 @@ def _digest(tensors: Iterable[Tensor | None]) -> str:
             dense = tensor.detach().cpu().contiguous()
             digest.update(ctypes.string_at(dense.data_ptr(), dense.numel() * dense.element_size()))
     return digest.hexdigest()
+
+
+def _start(event: Any) -> int:
+    return int(event.start_ns() if hasattr(event, "start_ns") else event.start_us())  # torch 2.3 has only the latter
 
 
 class Trainer:
@@ -76,7 +81,7 @@ class Trainer:
                 loss.backward()
         assert profile.kineto_results is not None
         total = held = peak = 0
-        for event in sorted(profile.kineto_results.events(), key=lambda event: event.start_ns()):
+        for event in sorted(profile.kineto_results.events(), key=_start):
             if event.name() == "[memory]":
                 total += event.nbytes()
                 peak = max(peak, total)
