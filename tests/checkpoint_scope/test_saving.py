@@ -437,3 +437,17 @@ def test_unused_result_leaves_no_input_behind():
         probe.expect_released()
 
     check(program)
+
+
+def test_result_is_dropped_when_the_scope_ends_with_a_metric():
+    def program(scope, probe):
+        (w,), state = leaves(1), torch.randn(6, 6)
+        with scope():
+            h = probe.watch((w + state) * torch.rand(6))
+            state, metric = h.detach().tanh(), h.detach().mean()
+        y = h @ w
+        del h
+        probe.expect_dropped()
+        return finish(y, w), state, metric
+
+    check(program)

@@ -144,9 +144,9 @@ class Op:
         #: Whether `refusal_for` has anything to look at.
         self.depends_on_device = self._races_on_accelerators or self._sized_by_data or name in ("_to_copy", "copy_")
         special = self.writes or self.is_random or self.is_uninitialised or self.fill or self.makes_buffer
-        special = special or not self.is_aten or re.search("quant|nested|jagged", name)
+        exotic = not self.is_aten or re.search("quant|nested|jagged", name)
         #: One new ordinary tensor as a pure function of the arguments, as most ops are.
-        self.is_simple = not special and [str(r.type) for r in returns] == ["Tensor"]
+        self.is_simple = not (special or exotic) and [str(r.type) for r in returns] == ["Tensor"]
 
     def __str__(self) -> str:
         return str(self.func)

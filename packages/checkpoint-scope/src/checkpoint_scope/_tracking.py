@@ -191,7 +191,8 @@ class Region:
         if not sizes:
             self.tracker.release(self)
         else:  # they may never be saved: a logged metric must not pin its batch
-            self.loosen_inputs(larger_than=sum(sizes) if awaited else min(sizes) - 1)
+            has_graph = awaited or (self.lease is not None and self.lease() is not None)  # its end loosens the rest
+            self.loosen_inputs(larger_than=sum(sizes) if has_graph else min(sizes) - 1)
         for node in awaited:
             node.metadata[Lease] = self.take_lease()
 
