@@ -40,6 +40,38 @@ def test_a_file_that_the_child_cannot_import(run):
     assert "did not run the test" in text and "FileExistsError" in text
 
 
+def test_a_crash_at_import_is_not_the_crash_that_a_gate_expects(run):
+    result = run(
+        """
+        if Path("collected").exists():
+            segfault()
+        Path("collected").touch()
+
+        @pytest.mark.isolated
+        @pytest.mark.xfail(raises=Crashed, strict=True)
+        def test_fixed(): pass
+        """
+    )
+    assert result.outcomes() == {"test_fixed": "setup failed"}
+    assert "SIGSEGV" in result.failure("test_fixed").longreprtext
+
+
+@pytest.mark.parametrize(("here", "there"), [(["broken"], ["good"]), ([1, 2], [2, 3]), ([1, 2], [3])])
+def test_another_parameter_is_never_run_in_place_of_a_missing_one(run, here, there):
+    result = run(
+        f"""
+        names = {there} if Path("collected").exists() else {here}
+        Path("collected").touch()
+
+        @pytest.mark.isolated
+        @pytest.mark.parametrize("name", names)
+        def test_it(name): pass
+        """,
+        f"test_sample.py::test_it[{here[0]}]",
+    )
+    assert result.outcomes() == {f"test_it[{here[0]}]": "setup failed"}
+
+
 def test_a_breakpoint_asks_for_the_terminal(run):
     result = run("@pytest.mark.isolated\ndef test_debug(): pytest.set_trace()")
     assert "Run an isolated test with -s or --pdb" in result.failure("test_debug").longreprtext

@@ -36,6 +36,20 @@ def test_pool_workers_may_have_children():
         assert pool.map(children.square_in_a_grandchild, [3]) == [9]
 
 
+def test_leaving_a_pool_ends_a_worker_that_ignores_sigterm(stage):
+    program = stage.launch(
+        """
+        from torch_test_utils import NonDaemonicSpawnContext
+
+        with NonDaemonicSpawnContext(waits=QUICK).Pool(1) as pool:
+            pool.apply_async(stubborn, (folder, "worker"))
+            wait_for(folder, "exit")
+        """
+    )
+    stage.finish(program, "worker")
+    assert stage.survivors() == []
+
+
 def test_an_executor_takes_the_context_and_its_pre_init_function():
     context = NonDaemonicSpawnContext(process_pre_init_func=children.prepare)
     with ProcessPoolExecutor(1, mp_context=context) as executor:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 import pickle
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -17,6 +18,9 @@ CHILD_PLUGIN = "torch_test_utils.isolation._child"
 FOLDER_VARIABLE = "TORCH_TEST_UTILS_ISOLATION"
 STREAMS = ("stdout", "stderr")
 _HEADER_SIZE = 8
+_NUMBER = re.compile(r"[0-9a-fA-F]{4,}|\d+")
+#: On a module or class: the names of its tests, selected or not.
+COLLECTED_NAMES = pytest.StashKey[list[str]]()
 
 EventKind = Literal["phase", "report", "subtest", "xfail marks", "warning", "debugger", "stop", "error"]
 
@@ -30,16 +34,20 @@ class Address:
     # For parameter ids that differ from run to run, as those that show an address do.
     function: str
     indices: dict[str, int]
+    variants: tuple[str, ...]
 
     @classmethod
     def of(cls, item: pytest.Item) -> Address:
         chain = [node for node in item.listchain() if not isinstance(node, pytest.Session | pytest.Directory)]
         callspec = getattr(item, "callspec", None)
+        function = getattr(item, "originalname", item.name)
+        collected = item.parent.stash.get(COLLECTED_NAMES, []) if item.parent else []
         return cls(
             kind=type(item).__name__,
             names=tuple(node.name for node in chain[1:]),
-            function=getattr(item, "originalname", item.name),
+            function=function,
             indices=dict(callspec.indices) if callspec else {},
+            variants=tuple(name for name in collected if name.startswith(f"{function}[")),
         )
 
     def find(self, items: list[pytest.Item]) -> pytest.Item | None:
@@ -50,8 +58,17 @@ class Address:
             if (other.kind, other.names[:-1], other.function) == (self.kind, self.names[:-1], self.function)
         }
         by_name = [item for item, other in siblings.items() if other.names == self.names]
-        by_position = [item for item, other in siblings.items() if other.indices == self.indices]
+        by_position = [item for item, other in siblings.items() if self._was_renamed_to(other)]
         return next(iter(by_name + by_position), None)
+
+    def _was_renamed_to(self, other: Address) -> bool:
+        """Position alone will not do: a fresh interpreter may have another list of parameters altogether."""
+        return (
+            self.indices == other.indices
+            and len(self.variants) == len(other.variants)
+            and other.names[-1] not in self.variants
+            and _NUMBER.sub("0", self.names[-1]) == _NUMBER.sub("0", other.names[-1])
+        )
 
 
 @dataclass(frozen=True)

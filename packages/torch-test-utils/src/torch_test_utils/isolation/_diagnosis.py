@@ -43,6 +43,8 @@ def diagnose(run: ChildRun, channel: Channel) -> Exception | None:
         )
     stack = _stack(read_text(channel.crash_stack))
     if name := _signal_name(run.returncode):
+        if run.phase == "start":  # not the test's own crash, so no gate may take it for the one it expects
+            return _not_run(f"It was killed by {name} {place}.\n\n{stack}\n\n", channel)
         hint = "\nThe system sends that when memory runs out." if name.startswith("SIGKILL") else ""
         return Crashed(f"the interpreter was killed by {name} {place}.{hint}\n\n{stack}")
     if errors := [event.data for event in run.events if event.kind == "error"]:

@@ -8,11 +8,12 @@ a report made here.
 from __future__ import annotations
 
 import os
+from collections.abc import Generator
 from typing import Any
 
 import pytest
 
-from ._channel import CHILD_PLUGIN
+from ._channel import CHILD_PLUGIN, COLLECTED_NAMES
 from ._errors import IsolationError
 from ._marker import DEFAULT_TIMEOUT, TIMEOUT_OPTION, USAGE, default_timeout
 
@@ -41,6 +42,15 @@ def pytest_sessionstart(session: pytest.Session) -> None:
         raise pytest.UsageError(str(error)) from None
     # What earlier tests and their fixtures do to the environment is not to reach an isolated test.
     session.config.stash[_ENVIRONMENT] = dict(os.environ)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(
+    collector: pytest.Collector,
+) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+    report = yield
+    collector.stash[COLLECTED_NAMES] = [node.name for node in report.result]
+    return report
 
 
 @pytest.hookimpl(tryfirst=True)

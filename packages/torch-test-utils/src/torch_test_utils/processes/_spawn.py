@@ -41,6 +41,7 @@ class NonDaemonicSpawnProcess(SpawnProcess):
     waits: ShutdownWaits = ShutdownWaits()
     _family: Family | None = None
     _parent_pid: int
+    _is_worker = False
 
     def __init__(
         self,
@@ -63,12 +64,12 @@ class NonDaemonicSpawnProcess(SpawnProcess):
 
     @property
     def daemon(self) -> bool:
-        """Always false. Setting it, as `Pool` and `DataLoader` do, has no effect."""
+        """Always false. Setting it, as `Pool` and `DataLoader` do, only marks the process as their worker."""
         return False
 
     @daemon.setter
     def daemon(self, value: bool) -> None:
-        pass
+        self._is_worker = value
 
     @staticmethod
     def _Popen(process_obj: NonDaemonicSpawnProcess) -> Any:  # type: ignore[override]
@@ -86,7 +87,8 @@ class NonDaemonicSpawnProcess(SpawnProcess):
     def join(self, timeout: float | None = None) -> None:
         """Waits for the process and, if it was terminated or failed, for its descendants.
 
-        This sends no signal, unless the interpreter is exiting and there is no timeout to end the wait.
+        This sends no signal, unless there is no timeout to end the wait, and either the interpreter is exiting or the
+        process is a pool's worker that was terminated.
         """
         if sys.is_finalizing():  # a late __del__: the children have been ended, and nothing can be imported
             return
@@ -103,6 +105,11 @@ class NonDaemonicSpawnProcess(SpawnProcess):
                 # that is killed may take a queue's lock with it.
                 supervisor.end_children(only_terminated=family.terminated)
             timeout = family.waits.sigkill
+        elif family is not None and timeout is None and family.terminated and self._is_worker:
+            # Leaving `with Pool()` would otherwise wait for ever on a worker that ignores SIGTERM.
+            super().join(family.waits.sigterm)
+            if self.exitcode is None:
+                self.kill()
         started = time.monotonic()
         super().join(timeout)
         if family is not None and self.exitcode is not None and (self.exitcode != 0 or family.terminated):
