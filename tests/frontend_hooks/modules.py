@@ -21,6 +21,20 @@ class Inheriting(Net):
     pass
 
 
+class OwnCall(nn.Module):
+    """Overrides __call__, as the decoder layers of transformers do."""
+
+    def __init__(self):
+        super().__init__()
+        self.k = nn.Parameter(torch.tensor(10.0))
+
+    def __call__(self, *args, **kwargs):
+        return super().__call__(*args, **kwargs)
+
+    def forward(self, x):
+        return self.k * x
+
+
 class Parent(nn.Module):
     def __init__(self, child):
         super().__init__()

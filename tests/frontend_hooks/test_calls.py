@@ -202,6 +202,16 @@ class TestAsync:
         assert results == [None]
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_warning_that_is_an_error_stops_no_always_call_hook(cls):
+    a, log = cls(), []
+    post(a, "run", lambda *_: 1 / 0, always_call=True)
+    post(a, "run", logger(log, "cleanup"), always_call=True)
+    with pytest.raises(RuntimeWarning, match="ZeroDivisionError"):
+        a.run(None)
+    assert log == ["cleanup"]
+
+
 def test_forward_hooks_as_functions_and_as_a_mixin():
     class Module(ForwardHooksMixin):
         __slots__ = ()

@@ -14,7 +14,7 @@ from tests.frontend_hooks.modules import ONE, linear  # noqa: E402
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="uses gloo on the loopback interface of Linux"),
-    pytest.mark.torch_skip("<2.6", reason="fully_shard is public from 2.6"),
+    pytest.mark.torch_skip("<2.7", reason="fully_shard is public from 2.6, and runs on the CPU from 2.7"),
 ]
 
 

@@ -81,6 +81,27 @@ def test_frozen_dataclass(slots):
     assert type(a) is Point
 
 
+def test_frozen_dataclass_takes_no_new_attributes():
+    @dataclasses.dataclass(frozen=True)
+    class Point:
+        def get(self):
+            return 10
+
+    class Thawed(Point):
+        pass
+
+    a, b = Point(), Thawed()
+    for obj in (a, b):
+        post(obj, "get", plus1)
+    post(a, "__setattr__", plus1).remove()
+    with pytest.raises(dataclasses.FrozenInstanceError, match="cannot assign to field 'new'"):
+        a.new = 1
+    with pytest.raises(dataclasses.FrozenInstanceError, match="cannot delete field 'new'"):
+        del a.new
+    b.new = 1
+    assert (vars(a), vars(b)) == ({}, {"new": 1})
+
+
 def test_namedtuple():
     Pair = collections.namedtuple("Pair", "x y")
     a = Pair(1, 1)

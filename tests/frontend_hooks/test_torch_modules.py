@@ -91,6 +91,18 @@ def test_a_data_parallel_replica_acts_on_its_own_state(attr):
     assert (net(ONE).item(), replica(ONE).item()) == (20, 100)
 
 
+@pytest.mark.parametrize("attr", ["forward", "activation"])
+def test_a_replica_runs_the_hooks_on_an_assigned_function_once_and_as_its_own(attr):
+    net = Net()
+    setattr(net, attr, torch.relu)
+    post(net, attr, plus_k)
+    replica = net._replicate_for_data_parallel()
+    replica.k = torch.tensor(50.0)
+    assert (getattr(net, attr)(ONE).item(), getattr(replica, attr)(ONE).item()) == (11, 51)
+    remove_hooks(replica)
+    assert (getattr(net, attr)(ONE).item(), getattr(replica, attr)) == (11, torch.relu)
+
+
 @pytest.mark.requires_gpus(2)
 @either_method
 def test_data_parallel(attr):
@@ -213,6 +225,17 @@ def test_capture_before_an_in_place_change():
     with capture(model, "?", inputs=True, transform=lambda x: x.item()) as record:
         model(-ONE)
     assert (dict(record), record.inputs["1"]) == ({"0": [-10], "1": [0]}, [((-10,), {})])
+
+
+def test_capture_inside_a_layer_that_would_run_as_one_kernel():
+    layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True).eval()
+    x = torch.arange(8.0).reshape(1, 2, 4)
+    with torch.no_grad():
+        with capture(layer, "linear1") as record:
+            output = layer(x)
+        torch.testing.assert_close(output, layer(x))
+    assert [x.shape for x in record["linear1"]] == [(1, 2, 8)]
+    assert (type(layer), layer.activation_relu_or_gelu) == (nn.TransformerEncoderLayer, 1)
 
 
 def test_capture_finds_a_shared_module_under_either_name():

@@ -15,6 +15,7 @@ from tests.frontend_hooks.modules import (  # noqa: E402
     ONE,
     Inheriting,
     Net,
+    OwnCall,
     Parent,
     linear,
     patch_forward,
@@ -63,18 +64,19 @@ class SideBySide(torch.nn.Module):
 def test_hooks_on_submodules(trace):
     """https://github.com/pytorch/pytorch/issues/91665"""
     children = []
-    for make in (Net, Inheriting, linear, sequential, patched):
+    for make in (Net, Inheriting, OwnCall, linear, sequential, patched):
         for attr in ("forward", "__call__"):
             simple, full = make(), make()
             post(simple, attr, plus1)
             pre(full, attr, next_argument)
             post(full, attr, times2, always_call=True)
             children += [simple, full]
-    assert trace(SideBySide([*children, Net()]))(ONE).tolist() == [11, 40] * 10 + [10]
+    assert trace(SideBySide([*children, Net()]))(ONE).tolist() == [11, 40] * 12 + [10]
 
 
 @pytest.mark.parametrize(
-    ("make", "attr"), [(Net, "forward"), (linear, "forward"), (linear, "__call__"), (sequential, "__call__")]
+    ("make", "attr"),
+    [(Net, "forward"), (linear, "forward"), (linear, "__call__"), (sequential, "__call__"), (OwnCall, "__call__")],
 )
 @pytest.mark.parametrize("trace", [compiled, exported, exported_strictly])
 def test_hook_on_the_root(trace, make, attr):
@@ -89,6 +91,15 @@ def test_module_that_is_used_twice(trace):
     post(shared, "forward", plus1)
     register_forward_hook(shared, times2)
     assert trace(torch.nn.Sequential(shared, shared))(ONE).item() == 10
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("make", [OwnCall, sequential])
+def test_exported_parameters_keep_their_names(make, strict):
+    model = Parent(make())
+    register_forward_hook(model.child, plus1)
+    program = torch.export.export(model, (ONE,), strict=strict)
+    assert list(program.graph_signature.parameters) == list(model.state_dict())
 
 
 def test_patch_that_outlives_the_hooks_under_it():
@@ -149,8 +160,9 @@ def test_more_hooked_modules_than_the_recompile_limit():
         assert compiled(net.forward)(ONE).item() == 11
 
 
-def test_capture_inside_a_compiled_model():
-    model = Parent(linear())
+@pytest.mark.parametrize("make", [linear, OwnCall])
+def test_capture_inside_a_compiled_model(make):
+    model = Parent(make())
     with capture(model, "child", inputs=True) as record:
         assert compiled(model)(ONE).item() == 10
     assert [x.item() for x in record["child"]] == [10]

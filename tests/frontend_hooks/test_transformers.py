@@ -78,11 +78,14 @@ def test_capture_agrees_with_the_hidden_states(models):
 
 
 @pytest.mark.torch_skip("<2.5", reason="Dynamo cannot make the output class of transformers, hooks or no hooks")
+@pytest.mark.torch_skip("==2.6", reason="Dynamo cannot trace the decorators of transformers 5, hooks or no hooks")
 @pytest.mark.parametrize("models", [llama], indirect=True)
 def test_compile(models):
     model, reference = models
     torch.compiler.reset()
-    logits = torch.compile(model, backend="eager", fullgraph=True)(TOKENS, attention_mask=MASK).logits
+    with capture(model, "model.layers.0") as record:  # its class overrides __call__
+        logits = torch.compile(model, backend="eager", fullgraph=True)(TOKENS, attention_mask=MASK).logits
+    assert len(record["model.layers.0"]) == 1
     torch.testing.assert_close(logits, reference(TOKENS, attention_mask=MASK).logits)
 
 

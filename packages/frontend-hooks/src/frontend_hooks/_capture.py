@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
+from . import _torch
 from ._api import add_hook
 from ._chain import Args, Entry, Kwargs
 
@@ -67,11 +68,13 @@ def capture(
     """
     if transform is not None and not callable(transform):
         raise TypeError(f"transform must be callable, but it is of type {type(transform).__name__}.")
-    return _recording(_select(root, patterns), inputs, transform or _unchanged)
+    return _recording(root, _select(root, patterns), inputs, transform or _unchanged)
 
 
 @contextlib.contextmanager
-def _recording(modules: dict[str, object], inputs: bool, transform: Callable[[Any], Any]) -> Iterator[Capture]:
+def _recording(
+    root: _HasNamedModules, modules: dict[str, object], inputs: bool, transform: Callable[[Any], Any]
+) -> Iterator[Capture]:
     record = Capture(list(modules), inputs)
     with contextlib.ExitStack() as stack:
         for name, module in modules.items():
@@ -83,7 +86,20 @@ def _recording(modules: dict[str, object], inputs: bool, transform: Callable[[An
                     stack.enter_context(add_hook(module, "__call__", entry))
             except TypeError as error:
                 raise TypeError(f"Cannot capture {name!r}; narrow the patterns to leave it out. {error}") from error
+        for layer in _fused_parents(root, modules):
+            stack.enter_context(add_hook(layer, "__call__", Entry("post", _keep_unfused, copied=False)))
         yield record
+
+
+def _fused_parents(root: _HasNamedModules, modules: dict[str, object]) -> list[object]:
+    """Return the layers that, unless hooked themselves, might not call these modules of theirs."""
+    chosen = set(map(id, modules.values()))
+    layers = [module for _, module in root.named_modules() if _torch.fuses_submodules(type(module))]
+    return [layer for layer in layers if not chosen.isdisjoint(map(id, layer.modules()))]
+
+
+def _keep_unfused(module: object, args: Args, kwargs: Kwargs, result: Any) -> None:
+    """Do nothing: that the layer has a hook is enough."""
 
 
 def _unchanged(value: Any) -> Any:

@@ -57,11 +57,13 @@ def run(chain: Chain, obj: object, method: Callable[..., Any], bind: Args, args:
             if changed is not None:
                 result = changed
     except BaseException:
+        failures = []
         for hook in _still_due(chain, started):
             try:
                 hook(obj, args, kwargs, result)
             except Exception as error:
-                _warn_of(hook, error)
+                failures.append((name_of(hook), repr(error)))
+        _warn_of(failures)
         raise
     return result
 
@@ -86,11 +88,13 @@ async def run_async(
             if changed is not None:
                 result = changed
     except BaseException:
+        failures = []
         for hook in _still_due(chain, started):
             try:
                 await _finish(hook, obj, args, kwargs, result)
             except Exception as error:
-                _warn_of(hook, error)
+                failures.append((name_of(hook), repr(error)))
+        _warn_of(failures)
         raise
     return result
 
@@ -116,13 +120,15 @@ def _still_due(chain: Chain, started: int) -> list[Callable[..., Any]]:
     return [chain.post[i] for i in range(started, len(chain.post)) if chain.always[i]]
 
 
-def _warn_of(hook: object, error: Exception) -> None:
-    warnings.warn(
-        f"The always_call hook {name_of(hook)} raised {error!r} after the call had already failed. "
-        "The first error is the one that the caller gets.",
-        RuntimeWarning,
-        stacklevel=4,
-    )
+def _warn_of(failures: list[tuple[str, str]]) -> None:
+    # Only once every hook has run, since a filter may turn the warning into an error.
+    for hook, error in failures:
+        warnings.warn(
+            f"The always_call hook {hook} raised {error} after the call had already failed. "
+            "The first error is the one that the caller gets.",
+            RuntimeWarning,
+            stacklevel=4,
+        )
 
 
 def name_of(hook: object) -> str:

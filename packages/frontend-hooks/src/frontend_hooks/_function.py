@@ -26,12 +26,14 @@ def _hooked(self: object, /, *args: Any, **kwargs: Any) -> Any:
         chain, method, leading = site.resolve(self)
         return run(chain, self, method, leading, args, kwargs)
     # The usual case is spelled out, as a call with a star costs about as much as all the rest.
-    if kwargs or (count := len(args)) > 2:
-        result = original(self, *args, **kwargs)
-    elif count == 1:
+    if kwargs:
+        result = original(self, *args, **kwargs) if args else original(self, **kwargs)
+    elif (count := len(args)) == 1:
         result = original(self, args[0])
+    elif count == 2:
+        result = original(self, args[0], args[1])
     else:
-        result = original(self, args[0], args[1]) if count else original(self)
+        result = original(self, *args) if count else original(self)
     for hook in hooks:
         changed = hook(self, args, kwargs, result)
         if changed is not None:

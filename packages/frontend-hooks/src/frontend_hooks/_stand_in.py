@@ -10,6 +10,7 @@ or tests an instance against it reaches the real class.
 """
 
 import copyreg
+import dataclasses
 import functools
 import sys
 import types
@@ -111,7 +112,7 @@ def make_stand_in(base: type, attributes: dict[str, object]) -> StandIn:
         **attributes,
     }
     silence = class_attribute(base, "__init_subclass__") is not vars(object)["__init_subclass__"]
-    meta = _metaclass(type(base), silence)
+    meta = _metaclass(type(base), silence, _torch.compiler_skips_call(base))
     cls: StandIn = _native(meta, "__new__")(meta, base.__name__, (base,), namespace)
     _native(meta, "__init__")(cls, base.__name__, (base,), namespace)
     remove_attribute(cls, "__slots__")  # methods that walk self.__slots__ must find the real ones
@@ -133,6 +134,20 @@ def remove_attribute(cls: type, name: str) -> None:
 def set_class(obj: object, cls: type) -> None:
     """Change the object's type, whatever its ``__setattr__`` and ``__class__`` say."""
     vars(object)["__class__"].__set__(obj, cls)
+
+
+def frozen_guards(base: type) -> dict[str, object]:
+    """Return what keeps a frozen dataclass frozen: for a subclass, its own methods refuse only the fields."""
+    if not getattr(vars(base).get("__dataclass_params__"), "frozen", False):
+        return {}
+
+    def __setattr__(self: object, name: str, value: object) -> None:
+        raise dataclasses.FrozenInstanceError(f"cannot assign to field {name!r}")
+
+    def __delattr__(self: object, name: str) -> None:
+        raise dataclasses.FrozenInstanceError(f"cannot delete field {name!r}")
+
+    return {"__setattr__": __setattr__, "__delattr__": __delattr__}
 
 
 def _class_methods(base: type) -> dict[str, object]:
@@ -158,9 +173,11 @@ def _mro_with_silencer(cls: type) -> list[type]:
 
 
 @functools.cache
-def _metaclass(real: type, silence: bool) -> Any:
+def _metaclass(real: type, silence: bool, lead_to_call: bool) -> Any:
     # A metaclass written in C has to be the first base, so our methods are repeated here to stay ahead of its own.
     namespace = {**vars(StandIn), "mro": _mro_with_silencer} if silence else dict(vars(StandIn))
+    if lead_to_call:
+        namespace["__getattribute__"] = _torch.lookup_that_leads_to_call(real)
     meta: Any = type("StandIn", (StandIn,) if real is type else (real, StandIn), namespace)
     copyreg.pickle(meta, _reduce_to_real_class)
     return meta

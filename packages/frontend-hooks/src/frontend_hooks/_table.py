@@ -11,7 +11,7 @@ from . import _copying, _torch
 from ._chain import NO_HOOKS, Chain, is_async
 from ._lock import lock
 from ._lookup import MISSING, class_attribute, is_overridden, is_plain_method, own_attributes
-from ._stand_in import StandIn, make_stand_in, real_class, remove_attribute, set_attribute, set_class
+from ._stand_in import StandIn, frozen_guards, make_stand_in, real_class, remove_attribute, set_attribute, set_class
 from ._wrappers import Site, Style, is_wrapped_in_dict, unwrap_in_dict, wrap_in_dict
 
 _WATCHED = ("__setattr__", "__delattr__")
@@ -30,7 +30,8 @@ class Table:
         self.born = next(clock)
         self._watching = False
         self._is_module = _torch.is_module(base)
-        attributes = {"__frontend_hooks__": self, **_copying.protocol_for(base)}
+        self._guards = frozen_guards(base)
+        attributes = {"__frontend_hooks__": self, **self._guards, **_copying.protocol_for(base)}
         if self._is_module:
             attributes.update(_torch.class_attributes(base), __class__=property(lambda self: type(self), _change_class))
         elif class_attribute(base, "__class__") is vars(object)["__class__"]:
@@ -63,7 +64,8 @@ class Table:
                 self._install(obj, name, slot, style, chain)  # the old site is left to pass calls on
             else:
                 site.update(chain)
-        self._watch(any(site.style == "in_dict" for site in self.sites.values()))
+        outermost = any(chain.outermost for chain in chains.values())
+        self._watch(self._is_module and outermost and chains.keys().isdisjoint(_WATCHED))
 
     def close(self) -> None:
         """Let go of every hook, since the object has died or has another class now."""
@@ -114,11 +116,15 @@ class Table:
 
     def _retire(self, site: Site) -> None:
         site.retire()
-        if vars(self.cls).get(site.slot, MISSING) is site.wrapper:
+        if vars(self.cls).get(site.slot, MISSING) is not site.wrapper:
+            return
+        if site.slot in self._guards:
+            set_attribute(self.cls, site.slot, self._guards[site.slot])
+        else:
             remove_attribute(self.cls, site.slot)
 
     def _watch(self, wanted: bool) -> None:
-        """While a wrapper lies in the instance's ``__dict__``, put it back around whatever is assigned there."""
+        """While a wrapper belongs in the instance's ``__dict__``, put it back around whatever is assigned there."""
         if wanted != self._watching:
             self._watching = wanted
             for name in _WATCHED:
@@ -133,7 +139,7 @@ def _watcher(table: Table, method: str) -> Callable[..., None]:
 
     def watch(self: object, name: str, /, *value: object) -> None:
         getattr(base, method)(self, name, *value)
-        if name in table.sites:
+        if name in table.sites or name == "__dict__":  # a DataParallel replica gets the original's wrappers that way
             with lock:
                 set_chains(self, chains_of(self))
 
@@ -173,6 +179,8 @@ def set_chains(obj: object, chains: Mapping[str, Chain], base: type | None = Non
             owned.close()
         for name in before.keys() - chains.keys():
             unwrap_in_dict(obj, name)
+        if _torch.is_module(base):
+            _torch.note_change(obj)
 
 
 def edit_chain(obj: object, name: str, edit: Callable[[Chain], Chain]) -> None:
