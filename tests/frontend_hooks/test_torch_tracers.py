@@ -169,6 +169,13 @@ def test_capture_inside_a_compiled_model(make):
     assert [call.args[0].item() for call in record.inputs["child"]] == [1]
 
 
+def test_capture_inside_a_compiled_layer_that_would_run_as_one_kernel():
+    model = Parent(torch.nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)).eval()
+    with torch.no_grad(), capture(model, "child.linear1") as record:
+        torch.compile(model, backend="eager")(torch.ones(1, 2, 4))
+    assert [x.shape for x in record["child.linear1"]] == [(1, 2, 8)]
+
+
 class Plain:
     def __call__(self, x):
         return 10 * x

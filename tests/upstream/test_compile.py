@@ -41,3 +41,14 @@ def test_a_change_to_a_submodule_after_the_first_call_takes_effect(change):
     assert compiled(x).item() == 2
     change(module)
     assert compiled(x).item() == 3, "change missed"
+
+
+class Shifted(Double):
+    def __call__(self, x):
+        return super().__call__(x) + 1
+
+
+@pytest.mark.upstream("pytorch/pytorch#138619")
+def test_a_submodule_s_own_call_runs():
+    compiled = torch.compile(torch.nn.Sequential(Shifted()), backend="eager")
+    assert compiled(torch.ones(1)).item() == 3, "override skipped"
