@@ -5,6 +5,8 @@ import re
 import warnings
 from dataclasses import dataclass, replace
 
+import torch
+
 from tests.checkpoint_scope.program_runtime import World, no_scope, run
 
 # In a template, {a}, {b} and {c} are tensors, {n} is a small number and p{k} is a parameter.
@@ -290,6 +292,8 @@ class Writer:
         return template.format(**drawn | given, n=self.rng.randrange(4), k=self.rng.randrange(3))
 
     def attempt(self, text, writes=False):
+        if ".view(torch." in text and torch.is_inference_mode_enabled():
+            return []  # On torch 2.4 this raises under any dispatch mode.
         try:
             exec(text, self.names)
         except (RuntimeError, IndexError, ValueError, TypeError):
