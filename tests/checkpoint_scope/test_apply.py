@@ -204,3 +204,12 @@ def test_encoder_layer_keeps_its_fused_inference_kernel(to):
     assert scopes_of(pickle.loads(pickle.dumps(layer.train())))
     handle.remove()
     assert not scopes_of(layer)
+
+
+def test_pickle_does_not_need_the_package_after_remove():
+    model = nn.Sequential(nn.TransformerEncoderLayer(8, 2, 8))
+    first, second = (checkpoint_scope.apply(model, "0") for _ in range(2))
+    first.remove()
+    assert b"checkpoint_scope" in pickle.dumps(model)
+    second.remove()
+    assert b"checkpoint_scope" not in pickle.dumps(model)

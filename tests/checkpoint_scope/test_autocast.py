@@ -213,3 +213,93 @@ def test_default_device_of_the_backward_pass_is_ignored():
         return a.grad
 
     check(program)
+
+
+@pytest.mark.parametrize("view", [lambda t: t, lambda t: t.t()])
+@pytest.mark.parametrize("width", [16, 300])
+@pytest.mark.parametrize("trained", [True, False], ids=["trained", "frozen"])
+@pytest.mark.parametrize("scope_in_autocast", [True, False])
+def test_casts_of_all_noisy_weights_are_dropped(scope_in_autocast, trained, width, view):
+    held = []
+
+    def program(scope, probe):
+        weights = [torch.randn(width, width, requires_grad=trained) for _ in range(3)]
+        (x,), noise = leaves(1, (1, width)), torch.randn(width, width)
+        with measure_memory() as memory:
+            with torch.autocast("cpu", enabled=scope_in_autocast), scope():
+                noisy = [(w + noise).div_(width) for w in weights]
+            with torch.autocast("cpu"):
+                y = functools.reduce(F.linear, map(view, noisy), x)
+            del noisy
+        held.append(memory.retained)
+        return finish(y, x, *weights)
+
+    check(program)
+    cast_bytes = 2 * width * width
+    assert held[1] < cast_bytes / 2
+    assert held[0] >= 3 * cast_bytes
+
+
+@pytest.mark.parametrize("trained", [True, False], ids=["trained", "frozen"])
+def test_cast_of_a_reordered_result_is_stored(trained):
+    def program(scope, probe):
+        w, (x,) = torch.randn(512, 512, requires_grad=trained), leaves(1, (1, 512))
+        with scope():
+            noisy, other = w + 1, w + 2
+        with torch.no_grad():
+            noisy[0, [2, 4]] = noisy[0, [4, 2]]
+        with torch.autocast("cpu"):
+            y = F.linear(x, noisy)
+        del noisy, other
+        return finish(y, w, x)
+
+    check(program)
+
+
+def test_frozen_weight_is_not_mistaken_for_one_that_differs_in_one_element():
+    def program(scope, probe):
+        w, (x,) = torch.randn(300, 300), leaves(1, (1, 300))
+        with scope():
+            noisy = w + 1
+        other = w + 1
+        other[-1, -1] = 100
+        with torch.autocast("cpu"):
+            y = F.linear(x, other)
+        del noisy, other
+        return finish(y, x)
+
+    check(program)
+
+
+def test_kept_cast_of_an_earlier_value_is_stored():
+    def program(scope, probe):
+        a, c = leaves(2)
+        with scope():
+            x = a + 1
+            cast = x.bfloat16()
+            with torch.no_grad():
+                x.mul_(2)
+        y = cast * c
+        del x, cast
+        return finish(y, a, c)
+
+    check(program, keep=torch.ops.aten._to_copy)
+
+
+@pytest.mark.parametrize("within", [True, False])
+def test_cast_of_a_result_whose_data_was_replaced_is_stored(within):
+    def program(scope, probe):
+        a, c = leaves(2, (64, 64))
+        signs = a.detach().sign()
+        with scope():
+            x = a + 1
+            original = x.data
+            if within:
+                x.data = signs
+        x.data = signs
+        with torch.autocast("cpu"):
+            y = F.linear(c, x)
+        del x, original
+        return finish(y, a, c)
+
+    check(program)

@@ -77,3 +77,33 @@ def test_nothing_waits_for_the_device():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert a.grad is not None
+
+
+@pytest.mark.parametrize(
+    ("convolve", "flags", "stored"),
+    [
+        (F.conv2d, {}, False),
+        (F.conv2d, {"benchmark": True}, True),
+        (F.conv_transpose2d, {}, True),
+        (F.conv_transpose2d, {"deterministic": True}, False),
+    ],
+)
+def test_convolution_that_cudnn_may_not_repeat_is_stored(convolve, flags, stored):
+    x, kernel = (torch.randn(8, 8, size, size, device="cuda", requires_grad=True) for size in (16, 3))
+    flags = {"enabled": True, "benchmark": False, "deterministic": False, **flags}
+    with torch.backends.cudnn.flags(**flags), checkpoint_scope.report() as report, gradient_checkpoint_scope():
+        convolve(x, kernel).sin()
+    assert bool(report.scopes[0].stored) == stored
+    assert bool(report.dropped) != stored
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_verify_sees_a_write_between_the_scope_and_the_consumer(dtype):
+    a = torch.randn(6, 6, device="cuda", requires_grad=True)
+    with gradient_checkpoint_scope(verify=True):
+        x = a + 1
+    x.data.mul_(2)
+    y = x.to(dtype).sin()
+    del x
+    with pytest.raises(checkpoint_scope.RecomputeError, match="differs"):
+        y.sum().backward()

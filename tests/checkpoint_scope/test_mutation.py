@@ -501,3 +501,31 @@ def test_saved_result_written_through_an_alias_that_outlives_it():
         alias.mul_(2)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.sum().backward()
+
+
+@pytest.mark.parametrize("width", [6, 512])
+def test_result_freed_within_the_scope_stays_freed(width):
+    def program(scope, probe):
+        (a,) = leaves(1, (width, width))
+        with scope():
+            x = a + 1
+            y = x * 2
+            x.untyped_storage().resize_(0)
+        return finish(y, a), x.untyped_storage().nbytes()
+
+    check(program)
+
+
+@pytest.mark.parametrize("op", [torch.mm, torch.add])
+def test_out_argument_that_is_also_an_input(op):
+    def program(scope, probe):
+        a, c = leaves(2)
+        with scope():
+            x = probe.watch(a + 1)
+            op(c.detach(), x.detach(), out=x.detach())
+        y = x * c
+        del x
+        probe.expect_dropped()
+        return finish(y, a, c)
+
+    check(program)

@@ -7,6 +7,7 @@ DataParallel replicas work, and they leave the class to parametrize and FSDP2, w
 import difflib
 import sys
 import threading
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
@@ -27,15 +28,21 @@ Selector = type[nn.Module] | str | Callable[..., Any]
 class ApplyHandle:
     """What `apply` returns. As a context manager, it calls `remove` on exit."""
 
-    def __init__(self, names: tuple[str, ...], hooks: list[RemovableHandle]) -> None:
+    def __init__(self, names: tuple[str, ...], hooks: list[RemovableHandle], modules: Iterable[nn.Module] = ()) -> None:
         #: The names of the chosen submodules.
         self.names = names
         self._hooks = hooks
+        self._modules = [weakref.ref(module) for module in modules]
 
     def remove(self) -> None:
         """Take the scopes off. Calling it again does nothing. Copies of the model keep theirs."""
         while self._hooks:
             self._hooks.pop().remove()
+        while self._modules:
+            if (module := self._modules.pop()()) is not None:
+                for table in _compat.empty_hook_tables(module):
+                    if type(getattr(module, table)) is _TrainingHooks:  # a pickle would still need this package
+                        setattr(module, table, OrderedDict())
 
     def __enter__(self) -> "ApplyHandle":
         return self
@@ -73,10 +80,8 @@ def apply(
     options = Options(caller_location(), keep, name, verify, through)
     chosen = _choose(model, as_tuple(to))
     hooks = []
+    fused = {m for layer in model.modules() if isinstance(layer, nn.TransformerEncoderLayer) for m in layer.modules()}
     if enabled:
-        fused = {
-            m for layer in model.modules() if isinstance(layer, nn.TransformerEncoderLayer) for m in layer.modules()
-        }
         for path, module in chosen.items():
             if module in fused:
                 for table in _compat.empty_hook_tables(module):
@@ -85,7 +90,7 @@ def apply(
             # Innermost, so that other hooks, such as FSDP's gather and release, stay outside the scope.
             hooks.append(module.register_forward_pre_hook(partial(_before_forward, named)))
             hooks.append(module.register_forward_hook(partial(_after_forward, named), prepend=True, always_call=True))
-    return ApplyHandle(tuple(chosen), hooks)
+    return ApplyHandle(tuple(chosen), hooks, [m for m in chosen.values() if m in fused])
 
 
 def _choose(model: nn.Module, selectors: tuple[Any, ...]) -> dict[str, nn.Module]:

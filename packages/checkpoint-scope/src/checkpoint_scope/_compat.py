@@ -4,7 +4,7 @@ import functools
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from operator import attrgetter
+from operator import attrgetter, methodcaller
 from typing import Any, TypeVar, cast
 
 import torch
@@ -275,6 +275,9 @@ outside_custom_function: Callable[[], bool] = _C._is_fwd_grad_enabled
 backward_id: Callable[[], int] = _C._current_graph_task_id
 NO_BACKWARD = -1
 running_node: Callable[[], Any] = _C._current_autograd_node
+#: Autograd numbers the nodes of a thread in the order in which it makes them.
+next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
+number_of: Callable[[Any], int] = methodcaller("_sequence_nr")
 CustomNode: type = _C._FunctionBase
 #: Whether the running backward pass retains its graph. Old versions cannot tell, so assume that it does.
 retains_graph: Callable[[], bool] = getattr(_C._autograd, "_get_current_graph_task_keep_graph", lambda: True)

@@ -13,6 +13,7 @@ from . import _compat
 NOT_ATEN = "made by a custom op or a collective"
 NOT_REPEATABLE = "made by an op that may not repeat bit for bit"
 WOULD_SYNCHRONISE = "recomputing it would wait for the device"
+TUNED = "made by a convolution under cudnn.benchmark, which may choose another algorithm in backward"
 SIDE_EFFECTS = "made by an op with side effects"
 
 
@@ -55,7 +56,7 @@ _UNREPEATABLE = _names(
 #: On an accelerator these use atomics, or let any of several writes to one element win.
 _RACY_ON_ACCELERATORS = _names(
     "index_add index_copy index_reduce scatter scatter_add scatter_reduce cumsum bincount histc median nanmedian "
-    "kthvalue max_unpool2d max_unpool3d nll_loss2d_forward"
+    "cumprod logcumsumexp kthvalue max_unpool2d max_unpool3d nll_loss2d_forward"
 )
 #: These race on the CPU too, once there is enough work for several threads.
 _RACY = _names("index_put _index_put_impl _unsafe_index_put put")
@@ -142,7 +143,8 @@ class Op:
         self._races_on_accelerators = self._races or name.rstrip("_") in _RACY_ON_ACCELERATORS
         self._sized_by_data = torch.Tag.dynamic_output_shape in tags
         #: Whether `refusal_for` has anything to look at.
-        self.depends_on_device = self._races_on_accelerators or self._sized_by_data or name in ("_to_copy", "copy_")
+        by_name = name in CONVOLUTIONS or name in ("_to_copy", "copy_")
+        self.depends_on_device = self._races_on_accelerators or self._sized_by_data or by_name
         special = self.writes or self.is_random or self.is_uninitialised or self.fill or self.makes_buffer
         exotic = not self.is_aten or re.search("quant|nested|jagged", name)
         #: One new ordinary tensor as a pure function of the arguments, as most ops are.
@@ -176,6 +178,9 @@ class Op:
         if self.name in ("_to_copy", "copy_"):
             devices = {tensor.device for tensor in tensors} | {kwargs.get("device") or tensors[0].device}
             return WOULD_SYNCHRONISE if len(devices) > 1 else None
+        if self.name in CONVOLUTIONS:
+            transposed = self.argument(self.position("transposed"), args, kwargs)
+            return _cudnn_refusal(transposed) if tensors[0].is_cuda else None
         if all(tensor.is_cpu for tensor in tensors):
             parallel = self._races and torch.get_num_threads() > 1
             return NOT_REPEATABLE if parallel and max(t.numel() for t in tensors) > _SERIAL_ELEMENTS else None
@@ -191,6 +196,16 @@ class Op:
         if name == "fill_":
             return describe(torch.ops.aten.fill_.Scalar), [None, 1 if position is None else args[position]], {}
         return describe(getattr(torch.ops.aten, name).default), [None], {}
+
+
+def _cudnn_refusal(transposed: bool) -> str | None:
+    cudnn = torch.backends.cudnn
+    if not cudnn.enabled:
+        return None
+    if cudnn.benchmark:  # each thread times the algorithms for itself, and backward has its own threads
+        return TUNED
+    deterministic = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
+    return NOT_REPEATABLE if transposed and not deterministic else None
 
 
 def tensors_in(nest: Any) -> Iterator[Tensor]:

@@ -77,6 +77,8 @@ def run(op: _ops.Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[An
 def _default_state(device: torch.device) -> _State | None:
     if device.type == "cpu":
         return torch.default_generator.get_state, torch.default_generator.set_state
+    if device.type == "mps":  # torch 2.3 takes no device here
+        return torch.mps.get_rng_state, torch.mps.set_rng_state
     module: Any = getattr(torch, device.type, None)
     if not hasattr(module, "get_rng_state"):
         return None

@@ -58,6 +58,8 @@ class Recorder(_compat.DispatchMode):
             return op.call(*args, **kwargs)
         if self.results.watch_all:
             self.results.watch(region.last)
+        if self.results.is_unmarked:
+            self.results.mark_last(region, args)
         if op.is_inert:
             region.newest = None
             result = op.call(*args, **kwargs)
@@ -78,7 +80,7 @@ class Recorder(_compat.DispatchMode):
             region.newest = self._track(op, step, result)
         else:
             result = self._record(op, args, kwargs, step)
-        region.last = result
+        region.last, self.results.is_unmarked = result, True
         return result
 
     def _check(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
@@ -183,6 +185,8 @@ class Recorder(_compat.DispatchMode):
             raise _Unrecordable(LATER_SCOPE if buffer else _ops.SIDE_EFFECTS)
         key = op.place(op.writes[0], args)
         replaces = op.overwrites and _tensors.covers(target, storage) and not (target.is_conj() or target.is_neg())
+        if replaces:  # a kernel that reads its own target sees what it has written so far
+            replaces = sum(_tensors.storage_of(t) is storage for t in _ops.tensors_in([args, *kwargs.values()])) == 1
         if not (replaces and buffer.value is None) and (reason := buffer.doubt(target, storage)):
             raise _Unrecordable(reason)
         step = None if op.reshapes else self._plan(op, args, kwargs, (key,) if replaces else ())

@@ -21,9 +21,11 @@ class Slot:
 
         A `frozen` slot stands for the present value, as a hook's copy would, and allows later writes.
         """
-        if buffer.fingerprint is None and tensor.is_cpu:
-            buffer.fingerprint = _tensors.fingerprint(storage, buffer.nbytes)
         region = buffer.region
+        if not tensor.is_cpu:
+            buffer.fingerprint = _tensors.checksum(storage) if region.verify else None
+        elif buffer.fingerprint is None:
+            buffer.fingerprint = _tensors.fingerprint(storage, buffer.nbytes)
         self.buffer = _snapshot(buffer, storage) if frozen else buffer
         self.geometry, self.is_whole = _tensors.geometry_of(tensor), is_whole
         # Hooks switch off autograd's check for in-place changes, so we make it.
@@ -57,7 +59,7 @@ class Slot:
         if data is None:
             data, expected = value.data, buffer.fingerprint
             assert data is not None
-            if expected is not None and expected != _tensors.fingerprint(data.untyped_storage(), buffer.nbytes):
+            if expected is not None and expected != _hash_of(data, buffer.nbytes):
                 described = _tensors.describe(self.geometry)
                 raise _errors.result_differs(region.site, str(value.op), described, verified=region.verify)
         if not isinstance(node, _compat.CustomNode):
@@ -83,6 +85,11 @@ class Slot:
                 finally:
                     tracker.paused = was_paused
         return value
+
+
+def _hash_of(data: Tensor, nbytes: int) -> int:
+    storage = data.untyped_storage()
+    return _tensors.fingerprint(storage, nbytes) if data.is_cpu else _tensors.checksum(storage)
 
 
 def _snapshot(buffer: Buffer, storage: UntypedStorage) -> Buffer:

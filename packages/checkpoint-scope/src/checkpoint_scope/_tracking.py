@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor, UntypedStorage
+from torch import Tensor, UntypedStorage, dtype
 
 from . import _compat, _tensors
 from ._errors import Site
@@ -29,7 +29,7 @@ class Buffer(weakref.ref[UntypedStorage]):
     The reference is to the storage, not to a tensor: it then covers all views, and does not block swap_tensors.
     """
 
-    __slots__ = ("fingerprint", "key", "nbytes", "region", "sealed", "stored", "value", "version", "witness")
+    __slots__ = ("fingerprint", "key", "nbytes", "no_grad", "region", "sealed", "stored", "value", "version", "witness")
 
     region: "Region"
     key: int
@@ -41,9 +41,11 @@ class Buffer(weakref.ref[UntypedStorage]):
     #: What the version counter reads after the recorded writes, and a witness of the counter that they advanced.
     version: int
     witness: Tensor | None
-    #: Of the present value, on the CPU. If `sealed`, it is compared before each use and not only after a replay.
+    #: Of the present value; off the CPU only with verify=True. If `sealed`, it is also compared before each use.
     fingerprint: int | None
     sealed: bool
+    #: The dtype of a result that needs no gradient, and a witness of its counter, so that its casts can be found.
+    no_grad: tuple[dtype, Tensor] | None
 
     def doubt(self, tensor: Tensor, storage: UntypedStorage) -> str | None:
         """Why the recipe may not describe what `tensor`, a view of the storage, holds now."""
@@ -66,7 +68,7 @@ class Buffer(weakref.ref[UntypedStorage]):
 
     def seal(self, storage: UntypedStorage) -> None:
         """Watch a CPU storage for writes that advance no version counter."""
-        if storage.device.type == "cpu":
+        if storage.device.type == "cpu" and storage.nbytes() == self.nbytes:  # the program may have freed it
             if self.fingerprint is None:
                 self.fingerprint = _tensors.fingerprint(storage, self.nbytes)
             self.sealed = True
@@ -132,6 +134,8 @@ class Region:
         self.tracker, self.site, self.verify = tracker, site, verify
         self.ledger = tracker.ledger
         self.is_open = True
+        #: The number of the first autograd node made after it closed.
+        self.closed_at = 0
         self.buffers: dict[int, Buffer] = {}
         self.inputs: dict[Hashable, weakref.ref[Input]] = {}
         #: The saved tensors that were dropped.
@@ -153,7 +157,7 @@ class Region:
     def track(self, storage: UntypedStorage, nbytes: int, value: Value | None) -> Buffer:
         buffer = Buffer(storage, Buffer.untrack)
         buffer.region, buffer.value, buffer.nbytes = self, value, nbytes
-        buffer.stored = buffer.witness = buffer.fingerprint = None
+        buffer.stored = buffer.witness = buffer.fingerprint = buffer.no_grad = None
         buffer.version, buffer.sealed = 0, False
         buffer.key = key = id(storage)
         BUFFERS[key] = self.buffers[key] = buffer
@@ -183,6 +187,7 @@ class Region:
     def close(self, awaited: list[Any]) -> None:
         """End the recording. Live results stay tracked for later consumers; `awaited` has the nodes of some."""
         self.is_open, self.awaited = False, bool(awaited)
+        self.closed_at = _compat.next_node_number()
         self.epoch += 1
         sizes = []
         for buffer, storage in self.survivors():
