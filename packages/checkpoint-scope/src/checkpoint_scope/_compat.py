@@ -218,6 +218,36 @@ def with_keys_restored(call: Callable[..., Any], *, for_writes: bool) -> Callabl
     return restored
 
 
+_AUTOCAST_KEYS = [key for name, key in _Key.__members__.items() if name.startswith("Autocast")]
+
+
+def whole_if_composite(func: Any, call: Callable[..., Any]) -> Callable[..., Any]:
+    """Under inference_mode a composite op reaches a mode whole, so the ops that it calls need their keys back too.
+
+    Otherwise `flatten` gives a view with a version counter of its own, and `einsum` escapes autocast.
+    """
+    has_kernel = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, func.name())
+    if not (_C._dispatch_has_kernel(func.name()) and has_kernel(_Key.CompositeImplicitAutograd)):
+        return call
+    # A key for which the op has a kernel of its own has done its work already.
+    pending = [key for key in (_Key.ADInplaceOrView, *_AUTOCAST_KEYS) if not has_kernel(key)]
+    restored = with_keys_restored(call, for_writes=False)
+
+    def whole(*args: Any, **kwargs: Any) -> Any:
+        if not torch.is_inference_mode_enabled():
+            return call(*args, **kwargs)
+        with torch.overrides.enable_reentrant_dispatch():
+            at_entry = _C._dispatch_tls_local_exclude_set()
+        excluded = _C._dispatch_tls_local_exclude_set()
+        for key in pending:
+            if not at_entry.has(key):
+                excluded = excluded.remove(key)
+        with _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), excluded):
+            return restored(*args, **kwargs)
+
+    return whole
+
+
 # ---- tensors and storages ----
 
 version_of: Callable[[Tensor], int] = attrgetter("_version")

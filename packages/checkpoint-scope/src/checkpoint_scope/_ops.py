@@ -122,6 +122,8 @@ class Op:
         self.call: Callable[..., Any] = _compat.kernel_of(func) if self.is_aten else func
         if schema is not None and (not self.is_aten or (self.writes and not returns) or _CALLS_OPS.search(name)):
             self.call = _compat.with_keys_restored(self.call, for_writes=bool(declared) and not returns)
+        if schema is not None:
+            self.call = _compat.whole_if_composite(func, self.call)
         self.is_uninitialised = name in _UNINITIALISED
         self.makes_buffer = name in _BUFFER_MAKERS
         self.is_random = torch.Tag.nondeterministic_seeded in tags or "generator" in self._argument_names
