@@ -243,3 +243,17 @@ def test_backward_under_inference_mode(create_graph):
             return torch.autograd.grad(loss, a, create_graph=create_graph)[0].tolist()
 
     check(program)
+
+
+@pytest.mark.parametrize("view", [torch.real, torch.view_as_real, torch.conj, torch.t], ids=lambda view: view.__name__)
+@pytest.mark.parametrize("read", [torch.no_grad()(torch.neg), lambda t: t == 0], ids=["no_grad", "comparison"])
+def test_a_written_view_that_is_read_without_autograd_keeps_its_gradient(view, read):
+    def program(scope, probe):
+        a, b = leaves(2)
+        with scope():
+            x = view(torch.complex(a, b) * 2)
+            x.detach().mul_(0.5)
+            read(x)
+        return finish(x.abs(), a, b)
+
+    check(program)

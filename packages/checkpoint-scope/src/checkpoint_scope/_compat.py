@@ -190,6 +190,8 @@ _Key = _C.DispatchKey
 _PYTHON_KEYS = _C.DispatchKeySet(_Key.Python).add(_Key.PythonTLSSnapshot)
 _PLAIN_KEYS = _C.DispatchKeySet(_Key.BackendSelect).add(_Key.ADInplaceOrView)
 _MODE_KEYS = _PLAIN_KEYS | _PYTHON_KEYS
+_AUTOCAST_KEYS = [key for name, key in _Key.__members__.items() if name.startswith("Autocast")]
+_AUTOCAST_AND_PYTHON_KEYS = functools.reduce(_C.DispatchKeySet.add, _AUTOCAST_KEYS, _PYTHON_KEYS)
 with _C._DisableAutocast(), _C._AutoDispatchBelowAutograd():
     _AUTOGRAD_KEYS = _C._dispatch_tls_local_exclude_set().remove(_Key.ADInplaceOrView) - _PYTHON_KEYS
 
@@ -216,9 +218,6 @@ def with_keys_restored(call: Callable[..., Any], *, for_writes: bool) -> Callabl
             return call(*args, **kwargs)
 
     return restored
-
-
-_AUTOCAST_KEYS = [key for name, key in _Key.__members__.items() if name.startswith("Autocast")]
 
 
 def whole_if_composite(func: Any, call: Callable[..., Any]) -> Callable[..., Any]:
@@ -262,6 +261,17 @@ def root_of(tensor: Tensor) -> Tensor:
     """The tensor that `tensor` is a view of, or itself."""
     base = tensor._base
     return tensor if base is None else base
+
+
+def node_of_view(view: Tensor) -> Any:
+    """After a write, asking for a view's `grad_fn` rebuilds it, for some views by running their ops again.
+
+    Within a dispatch mode autograd would not see those, and the view would be cut off from its base for good.
+    """
+    if not version_of(view):
+        return view.grad_fn
+    with _C._ForceDispatchKeyGuard(_PLAIN_KEYS, _AUTOCAST_AND_PYTHON_KEYS):
+        return view.grad_fn
 
 
 def is_lazy_zero(tensor: Tensor) -> bool:

@@ -96,7 +96,7 @@ def _passed_through_function(tensor: Tensor) -> bool:
     if root is tensor or not tensor.requires_grad:
         return False
     try:
-        last, node = root.grad_fn, tensor.grad_fn
+        last, node = root.grad_fn, _compat.node_of_view(tensor)
     except RuntimeError:  # a view that autograd will refuse; leave the error to it
         return True
     while node is not None and node is not last:
