@@ -1,0 +1,95 @@
+"""The user's side of the stored pickles. They name these classes and functions, so none may be renamed."""
+
+import dataclasses
+
+import torch
+from torch import nn
+
+from frontend_hooks import ForwardHooksMixin
+
+
+def network():
+    torch.manual_seed(0)
+    return nn.Sequential(*(nn.Sequential(nn.Linear(4, 8), nn.GELU(), nn.Dropout(), nn.Linear(8, 4)) for _ in range(2)))
+
+
+def encoder_layer():
+    torch.manual_seed(0)
+    return nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+
+
+class Twice(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return 2 * x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad
+
+
+def is_gelu(op):
+    return "gelu" in str(op)
+
+
+def add_one(obj, args, kwargs, result):
+    return result + 1
+
+
+def double(obj, args, kwargs, result):
+    return result * 2
+
+
+def negate_argument(obj, args, kwargs):
+    return (-args[0],), kwargs
+
+
+def count_call(obj, args, kwargs, result):
+    obj.calls += 1
+
+
+def hundredfold(x):
+    return 100 * x
+
+
+class Scaler(ForwardHooksMixin):
+    calls = 0
+
+    def __call__(self, x):
+        return 10 * x
+
+    def scale(self, x):
+        return 10 * x
+
+    @staticmethod
+    async def scale_later(x):
+        return 10 * x
+
+    @staticmethod
+    def scale_static(x):
+        return 10 * x
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Frozen:
+    factor: int
+
+    def scale(self, x):
+        return self.factor * x
+
+
+class Stack(list):
+    def total(self):
+        return sum(self)
+
+
+def prepare_child():
+    import os
+
+    os.environ["PREPARED"] = "yes"
+
+
+def exit_with_seven_if_prepared():
+    import os
+
+    raise SystemExit(7 if os.environ.get("PREPARED") else 1)
