@@ -47,6 +47,11 @@ class Stage:
         wait_for(self.folder, *names)
         self._seen.update({name: psutil.Process(int(notes(self.folder, name)[0])) for name in names})
 
+    def watchdog_of(self, program):
+        children = psutil.Process(program.pid).children()
+        [watchdog] = [child for child in children if "--torch-test-utils-watchdog" in child.cmdline()]
+        return watchdog
+
     def tell(self, word):
         (self.folder / word).write_text("now")
 

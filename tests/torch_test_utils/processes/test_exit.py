@@ -108,6 +108,44 @@ def test_open_pools_with_stubborn_workers_do_not_hold_up_the_exit(stage):
     assert [line for name in "ab" for line in stage.history(name) if line.isdigit()] == []  # no worker was replaced
 
 
+@pytest.mark.parametrize("task", ["sleeper", "stubborn"])
+def test_an_executor_with_a_hung_task_does_not_hold_up_the_exit(stage, task):
+    program = stage.launch(
+        f"""
+        from concurrent.futures import ProcessPoolExecutor
+        from torch_test_utils import NonDaemonicSpawnContext
+
+        waits = ShutdownWaits(sigint=0.05, sigterm=0.05, sigkill=0.1)
+        executor = ProcessPoolExecutor(1, mp_context=NonDaemonicSpawnContext(waits=waits))
+        executor.submit({task}, folder, "worker")
+        for _ in range(5):
+            executor.submit(time.sleep, 600)
+        wait_for(folder, "exit")
+        """
+    )
+    stderr = stage.finish(program, "worker")
+    assert "call the executor's shutdown()" in stderr
+
+
+def test_an_executor_whose_tasks_keep_finishing_gets_to_finish_them_all(stage):
+    """Together the tasks take longer than the 2 s that the exit waits for any one of them."""
+    program = stage.launch(
+        """
+        from concurrent.futures import ProcessPoolExecutor
+        from torch_test_utils import NonDaemonicSpawnContext
+
+        waits = ShutdownWaits(sigint=0, sigterm=0, sigkill=2)
+        executor = ProcessPoolExecutor(1, mp_context=NonDaemonicSpawnContext(waits=waits))
+        executor.submit(square, 1).result()
+        for _ in range(15):
+            executor.submit(time.sleep, 0.2)
+        executor.submit(note, folder, "last", "done")
+        """
+    )
+    assert stage.finish(program) == ""
+    assert (stage.folder / "last").read_text() == "done\n"
+
+
 @posix
 def test_ctrl_c_during_the_waits_goes_straight_to_sigkill(stage):
     program = stage.launch(

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import re
-import signal
-import sys
 
+from ..processes._crashes import name_crash
 from ._channel import Channel, read_text
 from ._errors import Crashed, Hung, IsolationError
 from ._launch import ChildRun
@@ -16,16 +15,6 @@ _PLACES = {
     "call": "during the test",
     "teardown": "while the test's fixtures were torn down",
     "exit": "at its exit, after the test",
-}
-# Windows has exit statuses in place of signals.
-_WINDOWS_STATUSES = {
-    3: "SIGABRT",
-    0xC0000005: "SIGSEGV (access violation)",
-    0xC000001D: "SIGILL (illegal instruction)",
-    0xC0000094: "SIGFPE (division by zero)",
-    0xC00000FD: "SIGSEGV (stack overflow)",
-    0xC0000374: "SIGABRT (heap corruption)",
-    0xC0000409: "SIGABRT (fail-fast exception)",
 }
 _HARNESS_FRAME = re.compile(r'\s+File ".*[\\/](_pytest|pluggy|torch_test_utils[\\/](isolation|gates))[\\/].*", line')
 _PREAMBLE = re.compile(r"Fatal Python error: |Timeout \(|Extension modules: ")
@@ -41,12 +30,13 @@ def diagnose(run: ChildRun, channel: Channel) -> Exception | None:
             "If it is only slow, raise the limit with @pytest.mark.isolated(timeout=SECONDS).\n\n"
             + _stack(read_text(channel.hang_stack))
         )
-    stack = _stack(read_text(channel.crash_stack))
-    if name := _signal_name(run.returncode):
+    dump = read_text(channel.crash_stack)
+    stack = _stack(dump)
+    if crash := name_crash(run.returncode, dump):
         if run.phase == "start":  # not the test's own crash, so no gate may take it for the one it expects
-            return _not_run(f"It was killed by {name} {place}.\n\n{stack}\n\n", channel)
-        hint = "\nThe system sends that when memory runs out." if name.startswith("SIGKILL") else ""
-        return Crashed(f"the interpreter was killed by {name} {place}.{hint}\n\n{stack}")
+            return _not_run(f"It was killed by {crash} {place}.\n\n{stack}\n\n", channel)
+        hint = "\nThe system sends that when memory runs out." if crash.name == "SIGKILL" else ""
+        return Crashed(f"the interpreter was killed by {crash} {place}.{hint}\n\n{stack}")
     if errors := [event.data for event in run.events if event.kind == "error"]:
         return IsolationError("pytest failed in the isolated interpreter:\n\n" + "\n".join(errors))
     if run.phase == "start":
@@ -61,17 +51,6 @@ def diagnose(run: ChildRun, channel: Channel) -> Exception | None:
 def _not_run(reason: str, channel: Channel) -> IsolationError:
     output = "".join(read_text(path) for path in (channel.terminal, *channel.streams))
     return IsolationError(f"The isolated interpreter did not run the test. {reason} Its output:\n\n{output}")
-
-
-def _signal_name(returncode: int) -> str | None:
-    if sys.platform == "win32":
-        return _WINDOWS_STATUSES.get(returncode)
-    if returncode >= 0:
-        return None
-    try:
-        return f"{signal.Signals(-returncode).name} ({signal.strsignal(-returncode)})"
-    except ValueError:
-        return f"signal {-returncode}"
 
 
 def _stack(dump: str) -> str:

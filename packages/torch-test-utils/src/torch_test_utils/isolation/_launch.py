@@ -13,10 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from ..processes._escalation import end_families, wait_for_descendants
-from ..processes._family import MARK_VARIABLE, Family
-from ..processes._supervisor import WATCHDOG_DELAY, supervisor
-from ..processes._waits import total_wait
+from ..processes._tree import ProcessTree
 from ._channel import CHILD_PLUGIN, FOLDER_VARIABLE, Address, Channel, Event, Job
 from ._marker import Limits
 from ._pytest_internals import interpreter_flags, new_temporary_folder
@@ -40,22 +37,21 @@ class ChildRun:
 
 
 def run_child(item: pytest.Item, limits: Limits, environment: dict[str, str], channel: Channel) -> ChildRun:
-    family = Family(item.nodeid, limits.waits)
-    job = _job(item, limits, family, channel)
+    tree = ProcessTree(item.nodeid, limits.waits)
+    job = _job(item, limits, tree.mark, channel)
     channel.create(job)
     if not job.captured and (capture := item.config.pluginmanager.get_plugin("capturemanager")):
         capture.suspend_global_capture(in_=True)  # between tests pytest gives back the output, but not the input
-    with ExitStack() as files, supervisor.starting(family):
+    with ExitStack() as files:
         stdout, stderr = (files.enter_context(path.open("ab")) if job.captured else None for path in channel.streams)
-        child = subprocess.Popen(
+        child = tree.start(
             _command(item.config, channel),
             cwd=item.config.invocation_params.dir,
-            env=_environment(item.config, environment, family, channel),
+            env=_environment(item.config, environment, tree.mark, channel),
             stdin=subprocess.DEVNULL if job.captured else None,
             stdout=stdout,
             stderr=stderr,
         )
-        family.set_child(child.pid, parent_pid=os.getpid())
     try:
         return _follow(child, limits, channel)
     except KeyboardInterrupt:
@@ -64,16 +60,10 @@ def run_child(item: pytest.Item, limits: Limits, environment: dict[str, str], ch
             child.wait(limits.waits.sigint)
         raise
     finally:
-        if child.poll() is None:
-            end_families([family])
-            with suppress(subprocess.TimeoutExpired):
-                child.wait(1)
-        else:
-            wait_for_descendants(family, total_wait(limits.waits) + WATCHDOG_DELAY)
-        supervisor.forget(family)
+        tree.end()
 
 
-def _job(item: pytest.Item, limits: Limits, family: Family, channel: Channel) -> Job:
+def _job(item: pytest.Item, limits: Limits, mark: int, channel: Channel) -> Job:
     config = item.config
     path = str(item.path)
     if "[" in path:  # which pytest would take for the start of a parameter id
@@ -88,7 +78,7 @@ def _job(item: pytest.Item, limits: Limits, family: Family, channel: Channel) ->
         # The streams of an xdist worker lead nowhere, even with -s.
         captured=workerinput is not None or not (debugging or config.getoption("capture", "no") == "no"),
         workerinput=workerinput,
-        mark=family.mark,
+        mark=mark,
         parent_pid=os.getpid(),
     )
 
@@ -116,12 +106,12 @@ def _command(config: pytest.Config, channel: Channel) -> list[str]:
     ]
 
 
-def _environment(config: pytest.Config, base: dict[str, str], family: Family, channel: Channel) -> dict[str, str]:
-    environment = {**base, FOLDER_VARIABLE: str(channel.folder), MARK_VARIABLE: str(family.mark)}
+def _environment(config: pytest.Config, base: dict[str, str], mark: int, channel: Channel) -> dict[str, str]:
+    environment = {**base, FOLDER_VARIABLE: str(channel.folder)}
     if config.getoption("cov_source", None):
         # pytest-cov erases its data file at the start, and at the end merges all whose names begin like it.
         data_file = os.path.join(config.invocation_params.dir, base.get("COVERAGE_FILE", ".coverage"))
-        environment["COVERAGE_FILE"] = f"{data_file}.isolated-{family.mark}"
+        environment["COVERAGE_FILE"] = f"{data_file}.isolated-{mark}"
     return environment
 
 

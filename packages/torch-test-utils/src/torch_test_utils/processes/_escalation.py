@@ -11,7 +11,7 @@ from contextlib import suppress
 
 import psutil
 
-from ._family import Family, is_alive, refresh
+from ._family import PSUTIL_ERRORS, Family, is_alive, refresh
 from ._waits import SIGINT_COUNT
 
 logger = logging.getLogger("torch_test_utils.processes")
@@ -19,18 +19,23 @@ logger = logging.getLogger("torch_test_utils.processes")
 WATCHDOG_ARGUMENT = "--torch-test-utils-watchdog"
 _TRACKER_PROGRAM = "from multiprocessing.resource_tracker import main"
 _POLL_INTERVAL = 0.02
-# SIGKILL takes a moment, however short a wait was asked for.
+# A process needs a moment to disappear after SIGKILL, even if the user has set that wait to zero.
 _SHORTEST_KILL_WAIT = 0.5
 
 
-def end_families(families: Iterable[Family], *, interrupt_orphans: bool = False) -> None:
+def end_families(families: Iterable[Family], *, interrupt_orphans: bool = False, kill_at_once: bool = False) -> None:
     """Signals all the families together, and returns once they are gone or their last wait is over.
 
-    SIGINT goes to the child alone, which can then close down its own children in order; a second SIGINT from another
-    sender would break into that. For the same reason only the watchdog interrupts orphans. SIGTERM and SIGKILL go to
-    all members.
+    SIGINT goes to the child alone, so that the child can shut down its own children in order. SIGTERM and SIGKILL go to
+    all members. Ctrl-C during the waits skips to SIGKILL.
+
+    Args:
+        families: the families to end.
+        interrupt_orphans: also send SIGINT to members whose parent is gone. Only the watchdog sets this, because a
+            second SIGINT from another sender would interrupt the cleanup that the first one began.
+        kill_at_once: begin with SIGKILL.
     """
-    endings = [_Ending(family, interrupt_orphans) for family in families]
+    endings = [_Ending(family, interrupt_orphans, kill_at_once) for family in families]
     while endings:
         try:
             due = [ending for ending in endings if ending.is_due()]
@@ -45,6 +50,7 @@ def end_families(families: Iterable[Family], *, interrupt_orphans: bool = False)
 
 
 def kill_families(families: list[Family]) -> None:
+    """Sends SIGKILL to every member, and does not wait."""
     refresh(families)
     for family in families:
         _send("SIGKILL", family, family.members)
@@ -61,19 +67,20 @@ def wait_for_descendants(family: Family, timeout: float) -> None:
 
 
 class _Ending:
-    """How far one family has come through the signals."""
+    """The signals that one family has yet to get, and when the next one is due."""
 
-    def __init__(self, family: Family, interrupt_orphans: bool) -> None:
+    def __init__(self, family: Family, interrupt_orphans: bool, kill_at_once: bool) -> None:
         self.family = family
         self._interrupt_orphans = interrupt_orphans
+        self._log = not kill_at_once  # a SIGKILL that the caller asked for is no news
         self._next_step_at = time.monotonic()
         waits = family.waits
         self._steps = [("SIGKILL", max(waits.sigkill, _SHORTEST_KILL_WAIT))]
-        if sys.platform != "win32":  # Windows cannot ask a single process to stop
+        if sys.platform != "win32" and not kill_at_once:  # Windows cannot ask a single process to stop
             self._steps[:0] = [("SIGINT", waits.sigint)] * SIGINT_COUNT + [("SIGTERM", waits.sigterm)]
 
     def is_due(self) -> bool:
-        """Whether a fresh look at the system's processes is worth its cost."""
+        """Whether to list the system's processes again, which is slow: a signal is due, or all seem to be gone."""
         return not self._steps or time.monotonic() >= self._next_step_at or not any(map(is_alive, self.family.members))
 
     def advance(self) -> bool:
@@ -91,7 +98,7 @@ class _Ending:
         name, wait = self._steps.pop(0)
         self._next_step_at = time.monotonic() + wait
         if name != "SIGINT":
-            _send(name, family, family.members)
+            _send(name, family, family.members, log=self._log)
         else:
             targets = {family.child} if family.child else set()
             _send(name, family, targets | family.orphans if self._interrupt_orphans else targets)
@@ -103,9 +110,9 @@ def _send(name: str, family: Family, processes: set[psutil.Process], *, log: boo
     if targets and log:
         level = logging.INFO if name == "SIGINT" else logging.WARNING
         logger.log(level, "Sending %s to %s (pid %s)", name, family.name, _pids(targets))
-    # The child comes first, or it might outlive its own children for long enough to replace them.
+    # Signal the child first. If its own children died before it, it might start new ones, as a Pool does.
     for process in sorted(targets, key=lambda process: process != family.child):
-        with suppress(psutil.Error):
+        with suppress(*PSUTIL_ERRORS):
             if name == "SIGKILL":
                 process.kill()
             else:
@@ -116,7 +123,7 @@ def _cleans_up(process: psutil.Process) -> bool:
     """Whether this is a descendant's watchdog or resource tracker, which tidies up after the others and then leaves."""
     try:
         arguments = process.cmdline()
-    except psutil.Error:
+    except PSUTIL_ERRORS:
         return False
     return WATCHDOG_ARGUMENT in arguments or any(argument.startswith(_TRACKER_PROGRAM) for argument in arguments)
 

@@ -73,9 +73,11 @@ class NonDaemonicSpawnProcess(SpawnProcess):
 
     @staticmethod
     def _Popen(process_obj: NonDaemonicSpawnProcess) -> Any:  # type: ignore[override]
+        from ._executors import watch_executors
         from ._family import Family
         from ._supervisor import supervisor
 
+        watch_executors()
         _check_options(process_obj.pre_init_func, process_obj.waits)
         family = Family(process_obj.name, process_obj.waits or ShutdownWaits())
         with supervisor.starting(family):
@@ -87,10 +89,10 @@ class NonDaemonicSpawnProcess(SpawnProcess):
     def join(self, timeout: float | None = None) -> None:
         """Waits for the process and, if it was terminated or failed, for its descendants.
 
-        This sends no signal, unless there is no timeout to end the wait, and either the interpreter is exiting or the
-        process is a pool's worker that was terminated.
+        A join without a timeout could wait for ever, so in two cases it also ends the process: while the interpreter
+        exits, and when the process is a pool's worker that has been terminated. Otherwise it sends no signal.
         """
-        if sys.is_finalizing():  # a late __del__: the children have been ended, and nothing can be imported
+        if sys.is_finalizing():  # called from a late __del__: the children are gone, and imports no longer work
             return
         from ._escalation import wait_for_descendants
         from ._supervisor import WATCHDOG_DELAY, supervisor
@@ -101,8 +103,8 @@ class NonDaemonicSpawnProcess(SpawnProcess):
                 return  # a fork inherits multiprocessing's list of children, and joins them all at its exit
             super().join(family.waits.sigint)  # the caller may just have asked the child to finish
             if family.child_is_alive():
-                # A Pool terminates and joins its workers. Those of a Pool that is still open must be left alone: one
-                # that is killed may take a queue's lock with it.
+                # If a closing Pool has terminated this worker, end only terminated children. Another Pool may still be
+                # open, and killing one of its workers could leave that Pool's queue locked for ever.
                 supervisor.end_children(only_terminated=family.terminated)
             timeout = family.waits.sigkill
         elif family is not None and timeout is None and family.terminated and self._is_worker:
@@ -139,7 +141,7 @@ class NonDaemonicSpawnProcess(SpawnProcess):
         return self._family
 
     def __getstate__(self) -> dict[str, Any]:
-        # The function travels ahead of the rest, and a pipe or queue that it holds can be handed over only once.
+        # _Launch pickles pre_init_func separately. A pipe or queue that the function holds can be pickled only once.
         return {name: value for name, value in vars(self).items() if name != "pre_init_func"}
 
     def _bootstrap(self, *args: Any, **kwargs: Any) -> Any:
@@ -183,10 +185,10 @@ class NonDaemonicSpawnContext(SpawnContext):
 
 
 class _Launch:
-    """Is pickled in place of a process, and unpickles as that process once the child is prepared.
+    """What multiprocessing pickles in place of the process. Unpickling it prepares the child, then gives the process.
 
-    The parts travel as bytes, so the child has emptied the pipe before any of them can fail or take long. The parent
-    would otherwise be stuck in `start()`, writing the rest.
+    The pre-init function and the process are nested as bytes, so the child reads the whole pipe before it unpickles
+    either. If one failed or took long with the pipe half read, the parent would be stuck writing in `start()`.
     """
 
     def __init__(self, process: NonDaemonicSpawnProcess, mark: int) -> None:

@@ -1,4 +1,4 @@
-"""What a process keeps about the children that it created: their families, and its watchdog."""
+"""Keeps the list of this process's children, tells the watchdog about each, and ends them when this process exits."""
 
 from __future__ import annotations
 
@@ -28,6 +28,8 @@ WATCHDOG_DELAY = 10.0
 
 
 class Supervisor:
+    """The only owner of the list of families and of the pipe to the watchdog. Each process has one."""
+
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._families: list[Family] = []
@@ -36,7 +38,11 @@ class Supervisor:
 
     @contextmanager
     def starting(self, family: Family) -> Iterator[None]:
-        """Watches over the child that the block starts and hands to `family.set_child`."""
+        """Wraps the code that starts a child and calls `family.set_child`.
+
+        The watchdog learns the mark before the child exists, so it can find the child even if this process dies inside
+        the block.
+        """
         with self._lock:
             self._families = [known for known in self._families if known.child_is_alive()]
             self._longest_wait = max(self._longest_wait, total_wait(family.waits))
@@ -55,7 +61,7 @@ class Supervisor:
             self._families = [known for known in self._families if known is not family]
 
     def end_children(self, *, only_terminated: bool = False) -> None:
-        """For use while the interpreter exits."""
+        """Ends the children that are still alive. Call it only while the interpreter exits."""
         _expect_deaths()
         families = [family for family in self._families if family.terminated or not only_terminated]
         end_families(family for family in families if family.child_is_alive())
@@ -66,23 +72,24 @@ class Supervisor:
         search_path = [os.path.abspath(entry) for entry in sys.path]
         self._watchdog = subprocess.Popen(
             [executable, "-c", _WATCHDOG_PROGRAM, WATCHDOG_ARGUMENT, str(os.getpid()), *search_path],
-            cwd=os.path.abspath(os.sep),  # keeps no folder from being deleted or unmounted
+            cwd=os.path.abspath(os.sep),  # so that it never keeps a folder from being deleted or unmounted
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             bufsize=0,
-            # What is sent to the whole job must not reach it.
+            # Signals for our whole process group, such as Ctrl-C, must not reach the watchdog.
             start_new_session=True,
             creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
         )
-        # multiprocessing runs this from atexit or, in a child up to Python 3.12, before it. A plain atexit handler
-        # would be too late in such a child, and elsewhere too early: a Pool still open would replace its workers.
+        # multiprocessing runs this finalizer after it has closed open pools, and before it joins the children. A plain
+        # atexit handler has neither guarantee. It could run while a Pool still replaces the workers that we end, and up
+        # to Python 3.12 a spawned process joins its children before atexit runs at all (python/cpython#114220).
         multiprocessing.util.Finalize(None, self._shut_down, exitpriority=0)
-        for family in self._families:  # left by a watchdog that was killed
+        for family in self._families:  # not empty if an earlier watchdog was killed
             self._announce(family, starting=False)
 
     def _announce(self, family: Family, *, starting: bool) -> None:
         pid = family.child.pid if family.child else None
-        message = {"name": family.name, "waits": asdict(family.waits), "mark": family.mark}
+        message = {"name": family.name, "waits": asdict(family.waits), "mark": family.mark, "session": family.session}
         assert self._watchdog is not None and self._watchdog.stdin is not None
         try:
             self._watchdog.stdin.write(json.dumps({**message, "starting": starting, "pid": pid}).encode() + b"\n")
@@ -94,7 +101,7 @@ class Supervisor:
             self._watchdog.stdin.close()
 
     def _shut_down(self) -> None:
-        # After another Ctrl-C the children have been killed, and the rest of the exit should go on.
+        # On Ctrl-C, end_families kills the children and raises again. The rest of the exit should still run.
         with suppress(KeyboardInterrupt, subprocess.TimeoutExpired):
             self.end_children()
             self._close_pipe()
@@ -111,7 +118,7 @@ class Supervisor:
 
 
 def _expect_deaths() -> None:
-    """Disarms a DataLoader's SIGCHLD handler, which raises in the main thread, wherever it is, when a worker dies."""
+    """Silences a DataLoader's SIGCHLD handler, which would raise RuntimeError in our code as we end its workers."""
     if sys.platform == "win32" or threading.current_thread() is not threading.main_thread():
         return
     handler = signal.getsignal(signal.SIGCHLD)

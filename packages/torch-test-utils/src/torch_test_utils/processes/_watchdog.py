@@ -1,7 +1,8 @@
-"""The watchdog process, which acts where a dead process cannot.
+"""The watchdog: a small process that cleans up after processes that have died.
 
-It ends a child's descendants when the child dies, and all children when their creator dies. A thread in the child
-could do neither after SIGKILL or a segfault, nor while C code holds the GIL.
+The process that starts children, called the *creator* here, also starts one watchdog. When a child dies, the watchdog
+ends that child's descendants. When the creator dies, it ends all the children. A thread could not do this job: it dies
+with its process on SIGKILL or a segfault, and cannot run while C code holds the GIL.
 
 The creator writes a line of JSON to the watchdog's standard input before it starts a child, and one with the pid after.
 """
@@ -15,21 +16,23 @@ import queue
 import signal
 import sys
 import threading
+import time
 from contextlib import suppress
 
 import psutil
 
 from ._escalation import end_families, logger
-from ._family import Family, is_alive
+from ._family import Family, is_alive, marks_can_be_hidden, refresh
 from ._waits import ShutdownWaits
 
 _POLL_INTERVAL = 0.1
+_CENSUS_INTERVAL = 0.5
 
 
 def main(creator_pid: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    # The creator's logging configuration is out of reach, and its standard error is not ours to write to.
+    # Stay silent. Without a handler, logging would print warnings to the standard error that we share with the creator.
     logger.addHandler(logging.NullHandler())
     for ending in _watch(creator_pid):
         ending.join()
@@ -37,6 +40,7 @@ def main(creator_pid: int) -> None:
 
 
 def _watch(creator_pid: int) -> list[threading.Thread]:
+    """Runs until the creator is gone, and returns the threads that are still ending families."""
     lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_read, args=(lines,), daemon=True).start()
     creator = None
@@ -45,11 +49,12 @@ def _watch(creator_pid: int) -> list[threading.Thread]:
     starting: dict[int, Family] = {}
     running: list[Family] = []
     endings: list[threading.Thread] = []
+    next_census = 0.0
     while True:
         try:
             line = lines.get(timeout=_POLL_INTERVAL)
         except queue.Empty:
-            # The end of the input is not proof enough: a fork made by C code holds the pipe open.
+            # The pipe does not always close when the creator dies: a fork made by C code may still hold it open.
             if creator is None or not is_alive(creator):
                 break
         else:
@@ -57,6 +62,7 @@ def _watch(creator_pid: int) -> list[threading.Thread]:
                 break
             message = json.loads(line)
             family = Family(message["name"], ShutdownWaits(**message["waits"]), message["mark"])
+            family.session = message["session"]
             if message["starting"]:
                 starting[family.mark] = family
             else:
@@ -64,9 +70,13 @@ def _watch(creator_pid: int) -> list[threading.Thread]:
                 if message["pid"] is not None:
                     family.set_child(message["pid"], parent_pid=creator_pid)
                 running.append(family)
-        if bereaved := [family for family in running if not family.child_is_alive()]:
-            running = [family for family in running if family not in bereaved]
-            endings = [*(ending for ending in endings if ending.is_alive()), _start_ending(bereaved)]
+        if running and marks_can_be_hidden() and time.monotonic() >= next_census:
+            # A descendant without a visible mark can be found only while its parent lives. Once found, it is kept.
+            refresh(running)
+            next_census = time.monotonic() + _CENSUS_INTERVAL
+        if childless := [family for family in running if not family.child_is_alive()]:
+            running = [family for family in running if family not in childless]
+            endings = [*(ending for ending in endings if ending.is_alive()), _start_ending(childless)]
     return [*endings, _start_ending([*running, *starting.values()])]
 
 
