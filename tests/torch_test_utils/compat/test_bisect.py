@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from tests.torch_test_utils.compat import wheelhouse
-from torch_test_utils.compat._own_wheel import REQUIREMENTS
+from torch_test_utils.compat._envs.own_wheel import REQUIREMENTS
 
 
 @pytest.fixture(scope="module")

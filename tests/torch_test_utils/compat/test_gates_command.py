@@ -2,7 +2,7 @@
 
 import pytest
 
-from torch_test_utils.compat._audit import declared_support
+from torch_test_utils.compat._audit.findings import declared_support
 
 
 @pytest.fixture(autouse=True)

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from torch_test_utils.gates._build import Build
-from torch_test_utils.gates._results import GateRecord, Result, Run, write_run
+from torch_test_utils._core.build import Build
+from torch_test_utils._core.results import GateRecord, Result, Run, write_run
 
 GATE = GateRecord("xfail", "a/b#1", "https://github.com/a/b/issues/1", "torch ==2.9", "Leaks")
 

@@ -6,9 +6,9 @@ import math
 import pytest
 
 from torch_test_utils import torch_matches
-from torch_test_utils.compat._bisect import failing_range
-from torch_test_utils.compat._search import Search
-from torch_test_utils.gates._specifier import dotted
+from torch_test_utils._core.versions import dotted
+from torch_test_utils.compat._bisect.bisection import failing_range
+from torch_test_utils.compat._bisect.search import Search
 
 PATCHES = {(1, 13): 2} | {(2, minor): [2, 3, 3, 2, 2, 2, 1, 5][minor % 8] for minor in range(17)}
 RELEASES = [(*minor, patch) for minor, count in PATCHES.items() for patch in range(count)]

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from torch_test_utils.compat._environment import Environment
+from torch_test_utils.compat._bisect.trial import run_trial
+from torch_test_utils.compat._envs.environment import Environment
 from torch_test_utils.compat._errors import CommandError, NoResult
-from torch_test_utils.compat._trial import run_trial
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ from importlib import metadata
 
 from packaging.requirements import Requirement
 
-from torch_test_utils.compat._own_wheel import REQUIREMENTS
+from torch_test_utils.compat._envs.own_wheel import REQUIREMENTS
 
 RELEASES = ["2.3.0", "2.3.1", "2.4.0", "2.4.1", "2.5.0", "2.5.1", "2.6.0", "2.7.0", "2.9.0", "2.10.0"]
 BROKEN = "2.7.0"

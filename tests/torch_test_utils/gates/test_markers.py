@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from torch_test_utils.gates._gate import PLATFORM
+from torch_test_utils._core.gate import PLATFORM
 
 
 @pytest.fixture(autouse=True)

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from ._build import gpu_count, installed_build, working_gpu
-from ._gate import DEVICES
+from .._core.build import installed_build
+from .._core.gate import DEVICES
+from .._core.text import counted
+from ._hardware import gpu_count, working_gpu
 from ._markers import needs_of
-from ._text import counted
 
 if TYPE_CHECKING:
     import torch

@@ -9,9 +9,9 @@ from typing import Any
 
 import pytest
 
-from ._gate import Gate, GateError, link_to, read_settings
-from ._registry import DEFAULT_NAME, Registry, load_registry
-from ._text import shown
+from .._core.gate import Gate, GateError, link_to, read_settings
+from .._core.registry import DEFAULT_NAME, Registry, load_registry
+from .._core.text import shown
 
 SIGNATURES = {
     "torch_xfail": "torch_xfail(spec, *, issue, raises=(AssertionError, RuntimeError), match=None, reason=None, "

@@ -12,11 +12,11 @@ from typing import Any
 
 import pytest
 
+from .._core.gate import Gate, GateError
+from .._core.registry import DEFAULT_NAME
 from . import _devices, _verdict
-from ._gate import Gate, GateError
 from ._markers import PURPOSES, SIGNATURES, gates_of, registry_of
 from ._recorder import Recorder
-from ._registry import DEFAULT_NAME
 from ._reports import error_of
 
 pytest_plugins = ["torch_test_utils.gates._devices"]

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from ._build import installed_build
+from .._core.build import installed_build
+from .._core.gate import PLATFORM
+from .._core.results import BAD_OUTCOMES, OUTCOMES, GateRecord, Result, Run, is_replaceable, write_run
+from .._core.text import counted
 from ._devices import GPU_NAME
-from ._gate import PLATFORM
 from ._reports import message_of, outcome_of
-from ._results import BAD_OUTCOMES, OUTCOMES, GateRecord, Result, Run, is_replaceable, write_run
-from ._text import counted
 
 if TYPE_CHECKING:
     from _pytest.terminal import TerminalReporter  # public only from pytest 8.4

@@ -8,8 +8,8 @@ import traceback
 
 import pytest
 
-MISUSE = "pytest.UsageError"
-"""The kind of an error that `is_misuse`."""
+from .._core.results import MISUSE
+
 _MESSAGE_LIMIT = 500
 
 

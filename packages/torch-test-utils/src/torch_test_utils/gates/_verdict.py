@@ -4,16 +4,26 @@ from __future__ import annotations
 
 import pytest
 
-from ._build import installed_build
-from ._gate import Gate
-from ._specifier import dotted, installed_release
-from ._text import command_line
+from .._core.build import installed_build
+from .._core.gate import Gate
+from .._core.text import command_line
+from .._core.versions import dotted, installed_release
+from ._reports import is_misuse
+
+
+def expects(gate: Gate, error: BaseException) -> bool:
+    kinds = gate.exception_types()
+    if AssertionError in kinds:
+        kinds += (pytest.fail.Exception,)  # how `pytest.raises` and `pytest.warns` fail
+    if is_misuse(error) or not isinstance(error, kinds):
+        return False
+    return not gate.match or bool(gate.match.search(str(error)))
 
 
 def judge_failure(report: pytest.TestReport, gates: list[Gate], error: BaseException) -> Gate | None:
     """Return the gate that expects this error. If none does, say so below the traceback."""
     for gate in gates:
-        if gate.expects(error):
+        if expects(gate, error):
             return gate
     lines = [f"{gate.place}: {gate.name} expects {gate.expectation}." for gate in gates]
     lines.append(f"This {type(error).__name__} is something else, so the test fails.")

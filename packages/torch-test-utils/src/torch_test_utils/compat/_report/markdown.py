@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator
 
-from ..gates._results import BAD_OUTCOMES, GateRecord
-from ..gates._text import counted
-from . import _wording
-from ._matrix import SYMBOLS, WORDS, Matrix, Row, outcomes_in
+from ..._core.results import BAD_OUTCOMES, GateRecord
+from ..._core.text import counted
+from . import wording
+from .matrix import SYMBOLS, WORDS, Matrix, Row, outcomes_in
 
 _ROW_LIMIT = 150
 # A comparison such as <=2.4 opens no tag, and an underscore inside a word is no emphasis.
@@ -16,18 +16,18 @@ _MARKUP = re.compile(r"[\\`*\[\]|~$@&]|<(?![=0-9])|(?<![^\W_])_|_(?![^\W_])")
 
 
 def render_markdown(matrix: Matrix) -> str:
-    lines = [f"# {_wording.TITLE}", "", f"**{_wording.verdict(matrix)}** {_text(_wording.extent(matrix))}", ""]
-    if problems := _wording.problems(matrix):
+    lines = [f"# {wording.TITLE}", "", f"**{wording.verdict(matrix)}** {_text(wording.extent(matrix))}", ""]
+    if problems := wording.problems(matrix):
         lines += [*(f"- {_text(problem)}" for problem in problems), ""]
     lines += ["## Runs", "", *_runs(matrix), "", "## Tests that are gated, fail or differ", "", *_tests(matrix)]
     return "\n".join(lines) + "\n"
 
 
 def _runs(matrix: Matrix) -> Iterator[str]:
-    yield _line(_wording.RUN_HEADINGS)
-    yield _line("--:" if heading in _wording.TOTALS else "---" for heading in _wording.RUN_HEADINGS)
+    yield _line(wording.RUN_HEADINGS)
+    yield _line("--:" if heading in wording.TOTALS else "---" for heading in wording.RUN_HEADINGS)
     for run in matrix.runs:
-        *cells, verdict = map(_text, _wording.run_cells(run))
+        *cells, verdict = map(_text, wording.run_cells(run))
         yield _line([*cells, verdict if run.clean else f"**{verdict}**"])
 
 
@@ -45,7 +45,7 @@ def _tests(matrix: Matrix) -> Iterator[str]:
     yield _line(["---", *[":-:"] * len(versions), "---"])
     for row in shown:
         cells = [" ".join(map(_symbol, outcomes_in(row.cells.get(version, [])))) for version in versions]
-        yield _line([_code(_wording.test_name(row)) + _wording.case_count(row), *cells, "; ".join(_notes(row))])
+        yield _line([_code(wording.test_name(row)) + wording.case_count(row), *cells, "; ".join(_notes(row))])
     if len(rows) > len(shown):
         yield ""
         yield f"The HTML report has {counted(len(rows) - len(shown), 'more row')}."
@@ -54,14 +54,14 @@ def _tests(matrix: Matrix) -> Iterator[str]:
 def _notes(row: Row) -> Iterator[str]:
     yield from map(_gate, row.gates)
     yield from map(_text, row.differences)
-    if reason := _wording.skip_reason(row):
+    if reason := wording.skip_reason(row):
         yield _text(reason)
-    if failure := _wording.first_failure(row):
+    if failure := wording.first_failure(row):
         yield _code(failure)
 
 
 def _gate(gate: GateRecord) -> str:
-    issue, link = _text(gate.issue or ""), _wording.link_of(gate)
+    issue, link = _text(gate.issue or ""), wording.link_of(gate)
     label = ", ".join(filter(None, [f"[{issue}]({link})" if link and issue else issue, _text(gate.scope)]))
     return f"{label}: {_text(gate.reason)}" if gate.reason else label
 

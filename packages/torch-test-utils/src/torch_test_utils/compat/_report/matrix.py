@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
-from ..gates._results import BAD_OUTCOMES, OUTCOMES, GateRecord, NotResults, Result, Run, read_run
-from ..gates._specifier import release_of
-from ._errors import CommandError
+from ..._core.results import BAD_OUTCOMES, OUTCOMES, GateRecord, NotResults, Result, Run, read_run
+from ..._core.versions import release_of
+from .._errors import CommandError
 
 NO_TORCH = "no torch"
 SYMBOLS = {"passed": "✓", "xfailed": "x", "skipped": "s", "failed": "F", "error": "E", "xpassed": "X", "not run": "?"}

@@ -9,13 +9,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..gates._specifier import Release, dotted
-from ..gates._text import counted
-from ._children import scratch_folder
-from ._environment import Recipe, create_environment
-from ._errors import CommandError, NoResult
-from ._search import Search, minors
-from ._trial import Outcome, run_trial
+from ..._core.text import counted
+from ..._core.versions import Release, dotted
+from .._children import scratch_folder
+from .._envs.environment import Recipe, create_environment
+from .._errors import CommandError, NoResult
+from .search import Search, minors
+from .trial import Outcome, run_trial
 
 FOUND, ENDS_AGREE, INEXACT = 0, 1, 3
 

@@ -10,15 +10,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import pytest
-
-from ..gates._gate import GITHUB_ISSUE, Gate
-from ..gates._registry import Registry
-from ..gates._text import shown
-from ._children import run, scratch_folder
-from ._errors import CommandError, quoted
+from ..._core.gate import GITHUB_ISSUE, Gate
+from ..._core.registry import Registry
+from ..._core.text import shown
+from .._children import run, scratch_folder
+from .._errors import CommandError, quoted
 
 FILE_VARIABLE = "TORCH_COMPAT_INVENTORY"
+_OK, _NO_TESTS_COLLECTED = 0, 5  # pytest's exit statuses
 _SOURCE_SUFFIXES = (".py", ".pyi", ".pyx", ".c", ".cc", ".cpp", ".h", ".hpp", ".cu", ".cuh")
 _CITATION = re.compile(rf"github\.com/([\w.-]+/[\w.-]+)/(?:issues|pull)/([0-9]+)|{GITHUB_ISSUE.pattern}", re.ASCII)
 
@@ -35,10 +34,10 @@ def collect_inventory(pytest_arguments: Sequence[str]) -> Inventory:
     """Let pytest collect the tests, since markers can be computed, inherited or added by a conftest file."""
     with scratch_folder() as folder:
         file = folder / "inventory.pickle"
-        command = [sys.executable, "-m", "pytest", "-p", "torch_test_utils.compat._inventory_plugin"]
+        command = [sys.executable, "-m", "pytest", "-p", "torch_test_utils.compat._audit.plugin"]
         command += ["--collect-only", "-qq", "--color=no", "--torch-results=", *pytest_arguments]
         finished = run(command, os.environ | {FILE_VARIABLE: str(file)})
-        if finished.status not in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED) or not file.exists():
+        if finished.status not in (_OK, _NO_TESTS_COLLECTED) or not file.exists():
             raise CommandError(f"pytest could not collect the tests:{quoted(finished.output, 40)}")
         inventory: Inventory = pickle.loads(file.read_bytes())
         return inventory

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from html import escape
 from importlib import resources
 
-from ..gates._results import GateRecord
-from ..gates._text import counted
-from . import _wording
-from ._matrix import SYMBOLS, WORDS, Matrix, Row, name_of, outcomes_in
+from ..._core.results import GateRecord
+from ..._core.text import counted
+from . import wording
+from .matrix import SYMBOLS, WORDS, Matrix, Row, name_of, outcomes_in
 
 _CHANGES_LISTED = 6
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
@@ -23,10 +23,10 @@ def render_html(matrix: Matrix) -> str:
         '<!doctype html>\n<html lang="en">\n<head>\n<meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
-        f"<title>{_wording.TITLE}</title>\n<style>\n{style}</style>\n</head>\n<body>\n<h1>{_wording.TITLE}</h1>",
-        f'<p class="verdict {"good" if matrix.clean else "bad"}"><strong>{_wording.verdict(matrix)}</strong>',
-        f"{escape(_wording.extent(matrix))}</p>",
-        *(f'<p class="problem">{escape(problem)}</p>' for problem in _wording.problems(matrix)),
+        f"<title>{wording.TITLE}</title>\n<style>\n{style}</style>\n</head>\n<body>\n<h1>{wording.TITLE}</h1>",
+        f'<p class="verdict {"good" if matrix.clean else "bad"}"><strong>{wording.verdict(matrix)}</strong>',
+        f"{escape(wording.extent(matrix))}</p>",
+        *(f'<p class="problem">{escape(problem)}</p>' for problem in wording.problems(matrix)),
         "<h2>Tests that are gated, fail or differ</h2>",
         *(_matrix(matrix, notable) if notable else ["<p>None.</p>"]),
         *_changes(matrix, notable),
@@ -46,8 +46,8 @@ def _matrix(matrix: Matrix, rows: list[Row]) -> Iterator[str]:
     yield from _table_head(matrix, rows)
     for number, row in enumerate(rows):
         yield f'<tr id="t{number}"><th scope="row"><details><summary>{_name(row)}</summary>{_details(row)}</details>'
-        notes = [*map(_gate, row.gates), *map(escape, row.differences), escape(_wording.skip_reason(row))]
-        notes.append(escape(_wording.first_failure(row)))
+        notes = [*map(_gate, row.gates), *map(escape, row.differences), escape(wording.skip_reason(row))]
+        notes.append(escape(wording.first_failure(row)))
         yield f'<div class="note">{"; ".join(filter(None, notes))}</div></th>{_cells(matrix, row)}</tr>'
     yield "</tbody></table>"
 
@@ -63,9 +63,9 @@ def _table_head(matrix: Matrix, rows: list[Row]) -> Iterator[str]:
 
 
 def _name(row: Row) -> str:
-    module, separator, test = _wording.test_name(row).partition("::")
+    module, separator, test = wording.test_name(row).partition("::")
     name = f"<i>{escape(module)}::</i><wbr>{escape(test)}" if separator else escape(module)
-    return f"<code>{name}</code>{_wording.case_count(row)}"
+    return f"<code>{name}</code>{wording.case_count(row)}"
 
 
 def _cells(matrix: Matrix, row: Row) -> str:
@@ -92,7 +92,7 @@ def _details(row: Row) -> str:
 
 
 def _gate(gate: GateRecord) -> str:
-    issue, link = escape(gate.issue or ""), _wording.link_of(gate)
+    issue, link = escape(gate.issue or ""), wording.link_of(gate)
     issue = f'<a href="{escape(link)}">{issue}</a>' if link and issue else issue
     label = ", ".join(filter(None, [issue, escape(gate.scope)]))
     return f"{label}: {escape(gate.reason)}" if gate.reason else label
@@ -104,7 +104,7 @@ def _changes(matrix: Matrix, rows: list[Row]) -> Iterator[str]:
     yield '<h2>What changed in each version</h2>\n<dl class="changes">'
     for version in matrix.versions:
         items = [
-            f'<li><a href="#t{number}">{_name(row)}</a> {_wording.change_text(row.changes[version])}</li>'
+            f'<li><a href="#t{number}">{_name(row)}</a> {wording.change_text(row.changes[version])}</li>'
             for number, row in enumerate(rows)
             if version in row.changes
         ]
@@ -117,10 +117,10 @@ def _changes(matrix: Matrix, rows: list[Row]) -> Iterator[str]:
 
 
 def _runs(matrix: Matrix) -> Iterator[str]:
-    headings = "".join(f'<th scope="col">{heading}</th>' for heading in _wording.RUN_HEADINGS)
+    headings = "".join(f'<th scope="col">{heading}</th>' for heading in wording.RUN_HEADINGS)
     yield f'<table class="runs"><thead><tr>{headings}</tr></thead><tbody>'
     for run in matrix.runs:
-        *cells, verdict = map(escape, _wording.run_cells(run))
+        *cells, verdict = map(escape, wording.run_cells(run))
         style = "passed" if run.clean else "failed"
         yield f'<tr>{"".join(f"<td>{cell}</td>" for cell in cells)}<td class="{style}">{verdict}</td></tr>'
     yield "</tbody></table>"
@@ -134,7 +134,7 @@ def _other_tests(matrix: Matrix) -> Iterator[str]:
     yield f"<h2>The other tests</h2>\n<details><summary>{count} with the same outcome wherever they ran</summary>"
     yield from _table_head(matrix, rows)
     for row in rows:
-        note = f'<div class="note">{escape(reason)}</div>' if (reason := _wording.skip_reason(row)) else ""
+        note = f'<div class="note">{escape(reason)}</div>' if (reason := wording.skip_reason(row)) else ""
         yield f'<tr><th scope="row">{_name(row)}{note}</th>{_cells(matrix, row)}</tr>'
     yield "</tbody></table></details>"
 

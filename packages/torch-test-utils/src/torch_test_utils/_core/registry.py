@@ -3,21 +3,16 @@
 from __future__ import annotations
 
 import re
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ._gate import GITHUB_ISSUE, Gate, GateError, link_to, read_settings, suggestion
-from ._specifier import NUMBER_TRAP
-from ._text import read_text
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
+from .files import TOMLDecodeError, parse_toml, read_text
+from .gate import GITHUB_ISSUE, Gate, GateError, link_to, read_settings
+from .text import suggestion
+from .versions import NUMBER_TRAP
 
 FORMAT = 1
 DEFAULT_NAME = "upstream-issues.toml"
@@ -66,27 +61,20 @@ def load_registry(path: Path, name: str) -> Registry:
     return _Reader(text, name).registry()
 
 
-class _Unquoted(float):
-    """A TOML float that remembers its spelling, so that the message can say 2.10."""
-
-    def __init__(self, spelling: str) -> None:
-        self.spelling = spelling
-
-    def __repr__(self) -> str:
-        return self.spelling
-
-
 class _Reader:
     def __init__(self, text: str, name: str) -> None:
         self.text = text
         self.name = name
-        self.lines = _key_lines(text)
+        self.lines: dict[tuple[str, ...], int] = {}
 
     def registry(self) -> Registry:
         try:
-            document = tomllib.loads(self.text, parse_float=_Unquoted)
-        except tomllib.TOMLDecodeError as error:
+            document = parse_toml(self.text)
+        except TOMLDecodeError as error:
             raise GateError(self._syntax_message(error)) from error
+        except ValueError as error:
+            raise GateError(f"{self.name}: cannot read the registry: {error}") from error
+        self.lines = _key_lines(self.text)
         with self._at("format"):
             version = document.pop("format", FORMAT)
             if type(version) is not int or version < 1:
@@ -161,8 +149,8 @@ def _key_lines(text: str) -> dict[tuple[str, ...], int]:
     for number, line in enumerate(map(str.strip, text.split("\n")), start=1):
         is_header = line.startswith("[")
         try:
-            node: object = tomllib.loads(line if is_header else line.partition("=")[0] + "= 0")
-        except tomllib.TOMLDecodeError:
+            node: object = parse_toml(line if is_header else line.partition("=")[0] + "= 0")
+        except ValueError:
             continue
         keys = () if is_header else table
         while isinstance(node, dict) and node:

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from ..gates._specifier import Release
-from ._errors import CommandError
+from ..._core.versions import Release
+from .._errors import CommandError
 
 _LAST_MINOR = {1: 13}
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
 import types
 import typing
 from collections import Counter
@@ -12,14 +11,17 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ._build import Build
-from ._text import read_text
+from .build import Build
+from .files import MIB, read_json, write_atomically
 
 FORMAT = 1
 KIND = "torch-test-utils results"
 OUTCOMES = ("not run", "skipped", "passed", "xfailed", "xpassed", "error", "failed")
 """Of the outcomes of a test's phases and subtests, the last in this list is the test's."""
 BAD_OUTCOMES = ("failed", "error", "xpassed", "not run")
+MISUSE = "pytest.UsageError"
+"""Stands for the exception class when pytest refuses a test as it is written. No gate can expect that."""
+MAX_BYTES = 256 * MIB
 
 
 class NotResults(ValueError):
@@ -78,20 +80,13 @@ def is_replaceable(path: Path) -> bool:
 
 def write_run(run: Run, path: Path) -> None:
     document = {"kind": KIND, "format": FORMAT, "clean": run.clean, **asdict(run)}
-    path = path.resolve()  # write through a link
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        partial.write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    write_atomically(path, json.dumps(document, indent=1) + "\n")
 
 
 def read_run(path: Path) -> Run:
     """Raise ValueError, or its subclass NotResults, if the file is not what `write_run` writes."""
     try:
-        document = json.loads(read_text(path))
+        document = read_json(path, MAX_BYTES)
     except json.JSONDecodeError as error:
         raise ValueError(f"it is empty, cut short or not JSON ({error}); run the tests again or remove it") from error
     if not isinstance(document, dict) or document.get("kind") != KIND:

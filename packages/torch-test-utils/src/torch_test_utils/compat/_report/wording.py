@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 
-from ..gates._results import GateRecord, Run
-from ..gates._text import counted
-from ._matrix import NO_TORCH, WORDS, Matrix, Row, devices_of, name_of
+from ..._core.results import GateRecord, Run
+from ..._core.text import counted
+from .matrix import NO_TORCH, WORDS, Matrix, Row, devices_of, name_of
 
 TITLE = "PyTorch compatibility"
 TOTALS = {

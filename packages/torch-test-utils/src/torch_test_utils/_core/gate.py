@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import builtins
-import difflib
 import pkgutil
 import re
 import sys
@@ -11,12 +10,10 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-import pytest
-
-from ._build import installed_build
-from ._reports import is_misuse
-from ._results import GateRecord
-from ._specifier import Specifier, installed_release
+from .build import installed_build
+from .results import GateRecord
+from .text import suggestion
+from .versions import Specifier, installed_release
 
 DEVICES = ("cpu", "cuda")
 _PLATFORMS = {"linux": "linux", "macos": "macos", "darwin": "macos", "windows": "windows", "win32": "windows"}
@@ -82,15 +79,7 @@ class Gate:
 
     def exception_types(self) -> tuple[type[BaseException], ...]:
         """Import what ``raises`` names. Call it only where the gate applies: other releases may lack the class."""
-        kinds = [self._imported(kind) if isinstance(kind, str) else kind for kind in self.raises]
-        if AssertionError in kinds:
-            kinds.append(pytest.fail.Exception)  # how `pytest.raises` and `pytest.warns` fail
-        return tuple(kinds)
-
-    def expects(self, error: BaseException) -> bool:
-        if is_misuse(error) or not isinstance(error, self.exception_types()):
-            return False
-        return not self.match or bool(self.match.search(str(error)))
+        return tuple(self._imported(kind) if isinstance(kind, str) else kind for kind in self.raises)
 
     def _imported(self, name: str) -> type[BaseException]:
         try:
@@ -110,11 +99,6 @@ def link_to(issue: str | None) -> str | None:
     if found := GITHUB_ISSUE.fullmatch(issue or ""):
         return f"https://github.com/{found[1]}/issues/{found[2]}"  # GitHub redirects for a pull request
     return issue if issue and issue.startswith(("https://", "http://")) else None
-
-
-def suggestion(word: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(word, list(known), n=1)
-    return f" (did you mean {close[0]}?)" if close else ""
 
 
 def read_settings(settings: Mapping[str, object], allowed: Iterable[str]) -> dict[str, Any]:

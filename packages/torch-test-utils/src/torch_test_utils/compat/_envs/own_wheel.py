@@ -11,7 +11,7 @@ import hashlib
 import zipfile
 from pathlib import Path
 
-from .. import __version__
+from ... import __version__
 
 # As in pyproject.toml, less torch. A test keeps the two alike.
 REQUIREMENTS = (
@@ -24,7 +24,7 @@ REQUIREMENTS = (
 
 
 def build_own_wheel(folder: Path) -> Path:
-    package = Path(__file__).resolve().parent.parent
+    package = Path(__file__).resolve().parents[2]
     version = "0" if __version__ == "unknown" else __version__
     info = f"torch_test_utils-{version}.dist-info"
     files = {

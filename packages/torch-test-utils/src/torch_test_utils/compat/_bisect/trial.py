@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..gates._reports import MISUSE
-from ._children import Finished, run
-from ._environment import Environment
-from ._errors import CommandError, NoResult, quoted
+from ..._core.results import MISUSE
+from .._children import Finished, run
+from .._envs.environment import Environment
+from .._errors import CommandError, NoResult, quoted
 
 LOG_VARIABLE = "TORCH_COMPAT_TRIAL_LOG"
 CRASH = "torch_test_utils.Crashed"
@@ -44,7 +44,7 @@ class Outcome:
 def run_trial(environment: Environment, test: str, arguments: Sequence[str], timeout: float) -> Outcome:
     log = environment.folder / "trial.jsonl"
     log.touch()
-    command = [str(environment.python), "-m", "pytest", test, "-p", "torch_test_utils.compat._trial_plugin"]
+    command = [str(environment.python), "-m", "pytest", test, "-p", "torch_test_utils.compat._bisect.plugin"]
     command += ["--torch-ignore-gates", "--runxfail", "--torch-results=", "--color=no", "--tb=short"]
     command += ["-o", f"cache_dir={environment.folder / 'pytest-cache'}", f"--basetemp={environment.folder / 't'}"]
     finished = run([*command, *arguments], environment.variables | {LOG_VARIABLE: str(log)}, timeout, "testing")

@@ -1,9 +1,8 @@
-"""``torch-compat gates``: list the gates, and find those that can go."""
+"""Lists the gates, and finds those that can go."""
 
 from __future__ import annotations
 
 import re
-import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -11,17 +10,13 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from ..gates._gate import Gate
-from ..gates._registry import Entry
-from ..gates._specifier import Specifier, dotted
-from ..gates._text import counted, read_text
-from ._errors import CommandError
-from ._inventory import Inventory
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
+from ..._core.files import read_toml
+from ..._core.gate import Gate
+from ..._core.registry import Entry
+from ..._core.text import counted
+from ..._core.versions import Specifier, dotted
+from .._errors import CommandError
+from .inventory import Inventory
 
 Citations = Mapping[str, list[str]]
 
@@ -29,7 +24,7 @@ Citations = Mapping[str, list[str]]
 def declared_support(pyproject: Path) -> Specifier | None:
     """Read the torch range from a project's dependencies, if they name torch just once and limit it."""
     try:
-        dependencies = tomllib.loads(read_text(pyproject)).get("project", {}).get("dependencies", [])
+        dependencies = read_toml(pyproject).get("project", {}).get("dependencies", [])
         found = [wanted for wanted in map(Requirement, dependencies) if wanted.name.lower() == "torch"]
     except FileNotFoundError:
         return None

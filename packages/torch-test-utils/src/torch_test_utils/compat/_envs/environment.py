@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
-from ..gates._specifier import Release, dotted, release_of
-from ._children import run
-from ._errors import CommandError, NoResult, quoted
-from ._own_wheel import build_own_wheel
+from ..._core.versions import Release, dotted, release_of
+from .._children import run
+from .._errors import CommandError, NoResult, quoted
+from .own_wheel import build_own_wheel
 
 _IMPORT_TORCH = "import torch; print('\\ntorch-compat:', torch.__version__, torch.__file__)"
 _IMPORT_TIMEOUT = 600

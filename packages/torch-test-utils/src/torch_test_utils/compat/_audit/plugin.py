@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from ..gates._gate import GateError
-from ..gates._markers import gates_of, registry_of
-from ._inventory import FILE_VARIABLE, Inventory
+from ..._core.gate import GateError
+from ...gates._markers import gates_of, registry_of
+from .inventory import FILE_VARIABLE, Inventory
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -7,8 +7,8 @@ import os
 
 import pytest
 
-from ..gates._reports import message_of
-from ._trial import LOG_VARIABLE
+from ...gates._reports import message_of
+from .trial import LOG_VARIABLE
 
 
 def _log(event: str, test: str, **details: object) -> None:

@@ -1,0 +1,1 @@
+"""What the pytest plugin and the commands share. Nothing here imports torch or pytest."""

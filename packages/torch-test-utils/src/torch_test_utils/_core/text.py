@@ -1,0 +1,38 @@
+"""Small helpers for the text that people type and read."""
+
+from __future__ import annotations
+
+import difflib
+import os
+import shlex
+import subprocess
+from collections.abc import Iterable
+from pathlib import Path
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" + ("" if number == 1 else "s")
+
+
+def shown(path: Path, base: Path) -> str:
+    """Spell a path relative to ``base`` if it lies below it."""
+    return path.relative_to(base).as_posix() if path.is_relative_to(base) else str(path)
+
+
+def command_line(*words: str) -> str:
+    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+
+
+def closest(word: str, known: Iterable[str]) -> str | None:
+    """Return the known word that ``word`` is probably a misspelling of, if there is one."""
+    return next(iter(difflib.get_close_matches(word, list(known), n=1)), None)
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """Word a hint to put after an unknown name. It is empty if no known name is close.
+
+    >>> suggestion("raise", ["raises", "match"])
+    ' (did you mean raises?)'
+    """
+    close = closest(word, known)
+    return f" (did you mean {close}?)" if close else ""

@@ -1,0 +1,128 @@
+"""Ranges of torch releases.
+
+PEP 440 is the wrong tool here: a nightly ``2.5.0.dev20240801`` is neither ``<2.5`` nor ``>=2.5``, vendor builds are
+not valid versions at all, and ``<=2.7`` leaves out 2.7.1. Instead, a clause compares as many numbers as it spells.
+"""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from .build import installed_build
+
+Release = tuple[int, ...]
+"""Major, minor and patch, or the first one or two of them."""
+
+_COMPARISONS: dict[str, Callable[[Release, Release], bool]] = {
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<=": operator.le,
+    ">=": operator.ge,
+    "<": operator.lt,
+    ">": operator.gt,
+}
+_CLAUSE = re.compile(r"(==|!=|<=|>=|<|>|~=)\s*([0-9]+(?:\.[0-9]+){0,2})(\.\*)?")
+_RELEASE = re.compile(r"\s*v?([0-9]+\.[0-9]+(?:\.[0-9]+)?)")
+NUMBER_TRAP = "as a number, 2.10 would be read as 2.1"
+
+
+def installed_release() -> Release:
+    build = installed_build()
+    if build is None:
+        raise ModuleNotFoundError("cannot compare torch versions: torch is not installed", name="torch")
+    return release_of(build.version)
+
+
+def release_of(version: object) -> Release:
+    """Return the major, minor and patch numbers that a version starts with."""
+    if isinstance(version, int | float):
+        raise TypeError(f"the torch version must be a string, not {version!r}: {NUMBER_TRAP}")
+    found = _RELEASE.match(str(version))
+    if found is None:
+        raise ValueError(f"{version!r} is not a torch version: it must start with numbers such as 2.7 or 2.7.1")
+    return _padded(_numbers(found[1]))
+
+
+def parse_release(text: str) -> Release:
+    """Read a release as a user names one: ``2.7`` is the whole minor, and ``2.7.1`` is one patch of it.
+
+    >>> parse_release("2.10"), parse_release("2.7.1")
+    ((2, 10), (2, 7, 1))
+    """
+    if not re.fullmatch(r"[0-9]+\.[0-9]+(\.[0-9]+)?", text):
+        raise ValueError(f"expected a release such as 2.7 or 2.7.1, got {text!r}")
+    return _numbers(text)
+
+
+def dotted(release: Release) -> str:
+    return ".".join(map(str, release))
+
+
+def _numbers(text: str) -> Release:
+    return tuple(map(int, text.split(".")))
+
+
+def _padded(prefix: Release) -> Release:
+    return (*prefix, 0, 0, 0)[:3]
+
+
+@dataclass(frozen=True)
+class Specifier:
+    """Comparisons that must all hold."""
+
+    clauses: tuple[tuple[str, Release], ...] = ()
+
+    @classmethod
+    def parse(cls, spec: object) -> Specifier:
+        if not isinstance(spec, str):
+            trap = f": {NUMBER_TRAP}" if isinstance(spec, int | float) else ""
+            raise TypeError(f'a torch specifier must be a string such as "<=2.10", not {spec!r}{trap}')
+        if spec.strip() == "*":
+            return cls()
+        clauses: list[tuple[str, Release]] = []
+        for text in map(str.strip, spec.split(",")):
+            found = _CLAUSE.fullmatch(text)
+            if found is None or (found[1] == "~=" and (found[3] or "." not in found[2])):
+                raise ValueError(f"bad torch specifier {spec!r}: {_advice(text)}")
+            prefix = _numbers(found[2])
+            clauses += [(">=", prefix), ("==", prefix[:-1])] if found[1] == "~=" else [(found[1], prefix)]
+        return cls(tuple(clauses))
+
+    def __str__(self) -> str:
+        return ",".join(sign + dotted(prefix) for sign, prefix in self.clauses) or "*"
+
+    def __and__(self, other: Specifier) -> Specifier:
+        return Specifier(self.clauses + other.clauses)
+
+    def matches(self, release: Release) -> bool:
+        return all(_COMPARISONS[sign](release[: len(prefix)], prefix) for sign, prefix in self.clauses)
+
+    def is_empty(self) -> bool:
+        """Tell whether no release at all, present or future, can match."""
+        # The lowest match, if there is one, lies where some clause starts to hold.
+        edges: list[Release] = [(0,)]
+        for _, prefix in self.clauses:
+            edges += [prefix, (*prefix[:-1], prefix[-1] + 1)]
+        return not any(self.matches(_padded(edge)) for edge in edges)
+
+    def narrowed(self, sign: str, prefix: Release) -> Specifier | None:
+        """Add one clause and drop those that it makes redundant. Return None if nothing is left to match."""
+        bound = Specifier(((sign, prefix),))
+        if (self & bound).is_empty():
+            return None
+        opposite = {"==": "!=", "!=": "==", "<": ">=", ">=": "<", ">": "<=", "<=": ">"}
+        kept = [(old, at) for old, at in self.clauses if not (bound & Specifier(((opposite[old], at),))).is_empty()]
+        return Specifier(tuple(sorted([*kept, (sign, prefix)], key=lambda clause: clause[1])))
+
+
+def _advice(clause: str) -> str:
+    if not clause:
+        return 'a clause is empty; write "*" for every version'
+    if re.fullmatch(r"[0-9]+(\.[0-9]+)*(\.\*)?", clause):
+        return f'say how to compare, as in "=={clause}" or "<={clause}"'
+    if re.fullmatch(r"[=!<>]=?\s*[0-9][0-9.]*[a-z+][\w.+]*", clause):
+        return "give release numbers only, such as 2.7 or 2.7.1; a nightly or vendor build counts as its release"
+    return 'expected comparisons (==, !=, <, <=, >, >=, ~=) joined by commas, such as ">=2.4,<2.7"'

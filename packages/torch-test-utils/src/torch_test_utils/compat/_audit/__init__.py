@@ -1,0 +1,1 @@
+"""``torch-compat gates``: list the gates, and find those that can go."""

@@ -1,0 +1,62 @@
+"""The options and the steps of ``torch-compat gates``."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from ..._core.text import counted
+from ..._core.versions import Specifier
+from .findings import declared_support, findings, listing
+from .inventory import collect_inventory, find_citations
+
+EPILOG = "Arguments after -- go to pytest. Exit status: 0 no findings, 1 findings, 2 error."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("paths", nargs="*", metavar="PATH", help="the tests (default: all that pytest finds)")
+    add(
+        "--supported",
+        type=_specifier,
+        metavar="SPEC",
+        help='the torch versions of the project, such as ">=2.3,<=2.16" (default: the dependency in ./pyproject.toml)',
+    )
+    add(
+        "--source",
+        action="append",
+        default=[],
+        type=Path,
+        metavar="PATH",
+        help="check the issues that workarounds in this file or folder cite; may be repeated",
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    supported = options.supported or declared_support(Path("pyproject.toml"))
+    inventory = collect_inventory([*options.paths, *options.pytest_arguments])
+    citations = find_citations(options.source, inventory.registry)
+    found = findings(inventory, citations, supported)
+    for line in listing(inventory, citations):
+        print(line)
+    for module in inventory.skipped_modules:
+        print(f"Note: {module} was skipped while it was imported, so its gates were not seen.")
+    if supported is None:
+        print("Note: give --supported to find the gates that no supported torch can hit.")
+    tests = counted(len({test for tests in inventory.tests.values() for test in tests}), "test")
+    against = f", against torch {supported}" if supported else ""
+    verdict = f"{counted(len(found), 'finding')}:" if found else "no findings."
+    print(f"{counted(len(inventory.tests), 'gate')} on {tests}{against}: {verdict}")
+    for finding in found:
+        print(finding)
+    return 1 if found else 0
+
+
+def _specifier(text: str) -> Specifier:
+    try:
+        specifier = Specifier.parse(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
+    if specifier.is_empty():
+        raise argparse.ArgumentTypeError(f"no version matches {text!r}")
+    return specifier

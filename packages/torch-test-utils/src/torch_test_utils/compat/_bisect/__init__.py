@@ -1,0 +1,1 @@
+"""``torch-compat bisect``: find the release at which a test's outcome changes."""

@@ -1,0 +1,1 @@
+"""Makes virtual environments that hold one torch release each."""

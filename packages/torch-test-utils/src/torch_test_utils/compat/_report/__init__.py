@@ -1,0 +1,1 @@
+"""``torch-compat report``: merge the results of many runs into one page."""

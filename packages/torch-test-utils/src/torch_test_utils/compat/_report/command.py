@@ -1,0 +1,42 @@
+"""The options and the steps of ``torch-compat report``."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from .._errors import CommandError
+from .html import render_html
+from .markdown import render_markdown
+from .matrix import build_matrix, load_runs
+
+EPILOG = "Write the results with pytest --torch-results=FILE."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("paths", nargs="+", type=Path, metavar="PATH", help="a results file, or a folder to search for *.json")
+    add("--markdown", metavar="FILE", help="write Markdown here; - is standard output, the default without --html")
+    add("--html", metavar="FILE", help="write a self-contained page here")
+    add("--check", action="store_true", help="exit with status 1 if any run failed or did not finish")
+
+
+def run(options: argparse.Namespace) -> int:
+    matrix = build_matrix(load_runs([*options.paths, *map(Path, options.pytest_arguments)]))
+    markdown = options.markdown or (None if options.html else "-")
+    for target, render in ((options.html, render_html), (markdown, render_markdown)):
+        if target == "-":
+            print(render(matrix), end="")
+        elif target:
+            _write(Path(target), render(matrix))
+    return 1 if options.check and not matrix.clean else 0
+
+
+def _write(path: Path, text: str) -> None:
+    if path.suffix == ".json":  # `--html results/*.json` would overwrite the first of them
+        raise CommandError(f"{path} looks like a results file; name the report *.md or *.html")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, encoding="utf-8", errors="backslashreplace", newline="\n")
+    except OSError as error:
+        raise CommandError(f"cannot write {path}: {error.strerror}") from error
