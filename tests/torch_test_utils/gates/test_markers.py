@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from torch_test_utils._core.gate import PLATFORM
+from torch_test_utils._core.build import PLATFORM
 
 
 @pytest.fixture(autouse=True)

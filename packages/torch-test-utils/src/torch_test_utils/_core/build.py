@@ -9,6 +9,10 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+PLATFORMS = {"linux": "linux", "macos": "macos", "darwin": "macos", "windows": "windows", "win32": "windows"}
+"""Our name for each spelling of a platform."""
+PLATFORM = PLATFORMS.get(sys.platform, sys.platform)
+
 
 @dataclass(frozen=True)
 class Build:

@@ -5,19 +5,16 @@ from __future__ import annotations
 import builtins
 import pkgutil
 import re
-import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .build import installed_build
+from .build import PLATFORM, PLATFORMS, installed_build
 from .results import GateRecord
 from .text import suggestion
 from .versions import Specifier, installed_release
 
 DEVICES = ("cpu", "cuda")
-_PLATFORMS = {"linux": "linux", "macos": "macos", "darwin": "macos", "windows": "windows", "win32": "windows"}
-PLATFORM = _PLATFORMS.get(sys.platform, sys.platform)
 GITHUB_ISSUE = re.compile(r"([\w.-]+/[\w.-]+)#([0-9]+)", re.ASCII)
 
 
@@ -184,7 +181,7 @@ _READERS: dict[str, Callable[[object], object]] = {
     "fixed_by": _one_or_more(_issue),
     "issue": _issue,
     "match": _pattern,
-    "platform": _one_or_more(_choice(_PLATFORMS)),
+    "platform": _one_or_more(_choice(PLATFORMS)),
     "raises": _one_or_more(_exception),
     "related": _one_or_more(_issue),
     "spec": _range,

@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from .._core.build import installed_build
-from .._core.gate import PLATFORM
+from .._core.build import PLATFORM, installed_build
 from .._core.results import BAD_OUTCOMES, OUTCOMES, GateRecord, Result, Run, is_replaceable, write_run
 from .._core.text import counted
 from ._devices import GPU_NAME

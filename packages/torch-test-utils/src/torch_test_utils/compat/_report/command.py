@@ -5,10 +5,10 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from .._errors import CommandError
 from .html import render_html
 from .markdown import render_markdown
 from .matrix import build_matrix, load_runs
+from .output import write_report
 
 EPILOG = "Write the results with pytest --torch-results=FILE."
 
@@ -28,15 +28,5 @@ def run(options: argparse.Namespace) -> int:
         if target == "-":
             print(render(matrix), end="")
         elif target:
-            _write(Path(target), render(matrix))
+            write_report(Path(target), render(matrix))
     return 1 if options.check and not matrix.clean else 0
-
-
-def _write(path: Path, text: str) -> None:
-    if path.suffix == ".json":  # `--html results/*.json` would overwrite the first of them
-        raise CommandError(f"{path} looks like a results file; name the report *.md or *.html")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text, encoding="utf-8", errors="backslashreplace", newline="\n")
-    except OSError as error:
-        raise CommandError(f"cannot write {path}: {error.strerror}") from error

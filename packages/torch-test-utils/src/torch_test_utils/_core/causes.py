@@ -1,0 +1,96 @@
+"""Reduces an error message to its cause: what is left without the addresses, shapes, numbers and temporary paths."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import re
+from dataclasses import dataclass
+
+_LINE_LIMIT = 200
+_LITERALS_IN_PATTERN = 4
+_NUMBER = r"[-+]?\d+(?:\.\d*)?(?:[eE][-+]?\d+)?"
+_VARYING = re.compile(
+    "|".join(
+        [
+            r"(?<![\w/.:])(?:[A-Za-z]:\\|/)[^\s'\",:()]*[/\\][^\s'\",:()]*",  # an absolute path
+            r"\b0x[0-9a-fA-F]+\b",  # an address
+            r"\b[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b",  # a UUID
+            r"\b(?=[a-f]*\d)[0-9a-f]{12,}\b",  # a hash
+            r"\btmp(?=[a-z_]*\d|[a-z_]{8}\b)\w+",  # a name from `tempfile`
+            r"\btensor\([^()]*\)?",
+            r"(?<![^\W\d])\([-+\d\s.,e]*\)|\[[-+\d\s.,e\[\]]*\]",  # a shape, or a list of numbers
+            rf"(?<![\w.]){_NUMBER}(?:[x.]\d+)*",  # a number, unless it ends a name such as float16
+            r"(?<![\w.])-?(?:nan|inf)\b",
+        ]
+    )
+)
+# What pytest prints for the operands of a bare `assert` depends on their values and on its verbosity.
+_OPERAND = re.compile(r"""b?'[^']*'|b?"[^"]*"|<[^\s=].*>|[\w.]*[(\[{].*[)\]}]|\S*\.\.\.\S*""")
+_NEIGHBOURING_GAPS = re.compile(r"\0(?:[\s,]*\0)+")
+_CLASS_PREFIX = re.compile(r"((?:[\w<>]+\.)*[^\W\d]\w*)(?:: ?|\n|$)")
+_CLASS_ENDINGS = ("Error", "Exception", "Warning")
+
+
+@dataclass(frozen=True)
+class Cause:
+    """Failures with equal causes are taken for one problem."""
+
+    error_class: str
+    """The exception class as a gate's ``raises`` names it. It is empty if the test did not end in an exception."""
+    literals: tuple[str, ...]
+    """The parts of the message's first line that do not vary, in order."""
+
+    @property
+    def pattern(self) -> str:
+        """A regular expression that finds the cause in an error's text. It is empty if there is nothing to find."""
+        # Each `.*` multiplies the time that a failing search takes, so their number is limited.
+        literals = [text.strip() for text in self.literals if re.search(r"\w|[=<>]", text)][:_LITERALS_IN_PATTERN]
+        return ".*".join(re.sub(r"[\\.^$*+?{}\[\]|()]", r"\\\g<0>", text) for text in literals)
+
+
+def cause_of(message: str, error_class: str | None = None) -> Cause:
+    """Find the cause of a message in pytest's form, ``Class: text``. Give ``error_class`` if it is known.
+
+    >>> cause_of("RuntimeError: shape [2, 3] is invalid for input of size 5")
+    Cause(error_class='RuntimeError', literals=('shape ', ' is invalid for input of size '))
+    >>> _.pattern
+    'shape.*is invalid for input of size'
+    """
+    named, text = split_message(message, error_class)
+    return Cause(named, literals_of(first_line(text)))
+
+
+def split_message(message: str, error_class: str | None = None) -> tuple[str, str]:
+    """Split a message in pytest's form into the name of the exception class and the exception's own text.
+
+    >>> split_message("torch.jit.Error: bad"), split_message("assert 1 == 2"), split_message("worker crashed")
+    (('torch.jit.Error', 'bad'), ('AssertionError', 'assert 1 == 2'), ('', 'worker crashed'))
+    """
+    if message.startswith("assert "):
+        return error_class or "AssertionError", message
+    found = _CLASS_PREFIX.match(message)
+    if found is None:
+        return error_class or "", message
+    name, text = found[1], message[found.end() :]
+    if error_class:
+        return error_class, text
+    if name == "Failed":  # from `pytest.fail` and `pytest.raises`
+        return "AssertionError", text
+    if "." in name or name.endswith(_CLASS_ENDINGS) or isinstance(getattr(builtins, name, None), type):
+        return name, text
+    return "", message
+
+
+def first_line(text: str) -> str:
+    """Return the first line that is not blank."""
+    return text.lstrip().partition("\n")[0].rstrip()
+
+
+@functools.lru_cache(maxsize=4096)
+def literals_of(line: str) -> tuple[str, ...]:
+    """Return the parts of one line of a message that do not vary."""
+    if line.startswith("assert "):
+        line = _OPERAND.sub("\0", line)
+    marked = _NEIGHBOURING_GAPS.sub("\0", _VARYING.sub("\0", line.removesuffix("...")))
+    return tuple(filter(None, marked[:_LINE_LIMIT].split("\0")))

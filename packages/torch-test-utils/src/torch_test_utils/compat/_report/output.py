@@ -1,0 +1,34 @@
+"""What other commands use of the report: the summary for a terminal, and the files."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from ..._core.files import write_atomically
+from ..._core.results import Run
+from .._errors import CommandError
+from . import wording
+from .html import render_html
+from .matrix import build_matrix
+
+
+def summary(runs: Iterable[Run]) -> str:
+    matrix = build_matrix(runs)
+    return "\n".join([wording.verdict(matrix), *wording.problems(matrix)]) + "\n"
+
+
+def write_page(runs: Iterable[Run], path: Path) -> None:
+    write_report(path, render_html(build_matrix(runs)))
+
+
+def write_report(path: Path, text: str) -> None:
+    if path.suffix == ".json":  # `--html results/*.json` would overwrite the first of them
+        raise CommandError(f"{path} looks like a results file; name the report *.md or *.html")
+    try:
+        if path.exists() and not path.is_file():  # such as /dev/stdout, which cannot be replaced
+            path.write_text(text, encoding="utf-8", errors="backslashreplace")
+        else:
+            write_atomically(path, text)
+    except OSError as error:
+        raise CommandError(f"cannot write {path}: {error.strerror}") from error
