@@ -166,7 +166,7 @@ def _typed(value: object, kind: Any, where: str) -> Any:
         return value
     if kind in _FIELDS and isinstance(value, dict):
         return kind(*[_typed(value.get(key), hint, f"{where}.{key}") for key, hint in _FIELDS[kind].items()])
-    origin, arguments = typing.get_origin(kind), getattr(kind, "__args__", ())
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin in (types.UnionType, typing.Union):
         return None if value is None else _typed(value, arguments[0], where)
     if origin is list and isinstance(value, list):
