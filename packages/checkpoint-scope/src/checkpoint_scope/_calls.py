@@ -1,0 +1,83 @@
+"""Keeping a scope open for exactly one call of a module, also if that call is interrupted.
+
+A forward pre-hook opens the scope and a forward hook closes it. torch runs that second hook after an `Exception`, but
+not after a `KeyboardInterrupt`. Two fallbacks close the scope then:
+
+- A guard object is stored among the local variables of the frame in which torch calls the hooks. Python frees the
+  guard with that frame, and the guard closes the scope.
+- A stored traceback, as in a notebook, keeps the frame alive. So each new call first closes the scopes of those
+  earlier calls whose frames are no longer on the stack.
+"""
+
+import sys
+import threading
+from typing import Any
+
+from torch import nn
+
+from . import _compat, _scope
+from ._options import Options
+
+
+class _Call:
+    """One running forward. It is the owner of its scope."""
+
+    def __init__(self, options: Options, module: nn.Module, frame: object) -> None:
+        self.key = (id(options), id(module))
+        self.frame = id(frame)
+
+
+class _Calls(threading.local):
+    def __init__(self) -> None:
+        #: This thread's calls whose scopes may be open, outermost first. A call leaves after its scope has closed.
+        self.running: list[_Call] = []
+
+
+_calls = _Calls()
+
+
+class _FrameGuard:
+    """Closes the scope of a call when the frame that holds this object is freed."""
+
+    def __init__(self, call: _Call) -> None:
+        self.call = call
+
+    @_compat.hidden_from_dynamo
+    def __del__(self) -> None:
+        if self.call in _calls.running:
+            _close(self.call)
+
+
+@_compat.hidden_from_dynamo
+def begin_call(options: Options, module: nn.Module) -> None:
+    """Open a scope for the call of `module` whose pre-hooks are running."""
+    frame: Any = sys._getframe()
+    while str(frame.f_globals.get("__package__")).partition(".")[0] == __package__:
+        frame = frame.f_back
+    while _calls.running and not _is_running(_calls.running[-1], frame):
+        _close(_calls.running[-1])
+    call = _Call(options, module, frame)
+    frame.f_locals[f"checkpoint_scope_{id(call)}"] = _FrameGuard(call)
+    _calls.running.append(call)
+    _scope.open_scope(call, options)
+
+
+@_compat.hidden_from_dynamo
+def end_call(options: Options, module: nn.Module) -> None:
+    """Close the scope that `begin_call` last opened with these arguments, if there is one."""
+    for call in reversed(_calls.running):
+        if call.key == (id(options), id(module)):
+            _close(call)
+            break
+
+
+def _close(call: _Call) -> None:
+    _scope.close_scope(call)
+    _calls.running.remove(call)
+
+
+def _is_running(call: _Call, frame: Any) -> bool:
+    """Whether the frame of `call` is `frame` or one of its callers."""
+    while frame is not None and id(frame) != call.frame:
+        frame = frame.f_back
+    return frame is not None
