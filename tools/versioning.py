@@ -20,7 +20,11 @@ GENERATED_FILE = "_setup_info_generated.py"
 
 _OVERRIDE = "SETUPTOOLS_SCM_PRETEND_VERSION"
 _LONG_VERSION = re.compile(r"(1\.\d{8}\.(?:0|[1-9]\d{0,5}))\+git\.[0-9a-f]{7}(?:\.dirty)?")
-_SUBSTITUTED = re.compile(r"^describe-name: \d+-0-g[0-9a-f]{40,}\s*$", re.MULTILINE)
+# Our .git_archival.txt once `git archive` has filled it in. The first line tells it from another project's.
+_OUR_ARCHIVAL = re.compile(
+    rb"project: torch-infra\s+node: [0-9a-f]+\s+node-date: \S+\s+describe-name: \d+-0-g[0-9a-f]{40,}\s*"
+)
+_MAX_ARCHIVAL_BYTES = 4096
 # Git hooks export these, and they would point git at another repository.
 GIT_LOCATION_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY", "GIT_COMMON_DIR")
 
@@ -97,18 +101,17 @@ def _read_override() -> Stamp | None:
 def _read_tree(root: Path) -> Stamp:
     from setuptools_scm import get_version
 
-    archival = root / ".git_archival.txt"
     with _without_overrides():
         if (root / ".git").exists():
             _git(root, "rev-parse", "--verify", "HEAD")
             # setuptools-scm's own check passes over untracked files, which a build does ship.
             dirty = bool(_git(root, "status", "--porcelain", "--untracked-files=normal"))
-        elif archival.is_file() and _SUBSTITUTED.search(archival.read_text(encoding="utf-8")):
+        elif _is_our_archive(root):
             dirty = False
         else:
             raise UnknownVersion(
-                f"{root} is neither a git clone nor an unpacked `git archive`. Build from one of those or from an "
-                f"sdist, or set {_OVERRIDE} to the long version of the commit that this tree came from."
+                f"{root} is neither a git clone nor an unpacked `git archive` of this project. Build from one of those "
+                f"or from an sdist, or set {_OVERRIDE} to the long version of the commit that this tree came from."
             )
         described = get_version(
             root=root,
@@ -121,6 +124,12 @@ def _read_tree(root: Path) -> Stamp:
     if not (committed_at.isdigit() and len(commit) >= 7):
         raise UnknownVersion(f"setuptools-scm described {root} as {described!r}. Check that `git log -1` works there.")
     return Stamp.of(int(committed_at), commit, dirty=dirty)
+
+
+def _is_our_archive(root: Path) -> bool:
+    archival = root / ".git_archival.txt"
+    is_small = archival.is_file() and archival.stat().st_size <= _MAX_ARCHIVAL_BYTES
+    return is_small and _OUR_ARCHIVAL.fullmatch(archival.read_bytes()) is not None
 
 
 def _git(root: Path, *args: str) -> str:

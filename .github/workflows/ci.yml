@@ -8,9 +8,10 @@ on:
 
 permissions: {}
 
+# A group keeps one waiting run and cancels any other, so only the runs of one pull request share a group.
 concurrency:
-  group: ci-${{ github.ref }}
-  cancel-in-progress: ${{ github.event_name == 'pull_request' }}
+  group: ci-${{ github.event.pull_request.number || github.run_id }}
+  cancel-in-progress: true
 
 jobs:
   matrix:

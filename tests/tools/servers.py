@@ -34,6 +34,8 @@ class LoopbackIndex:
         defaults = {"authenticate": ["update", "download", "list"], "disable_fallback": True}
         self._app = pypiserver.app(roots=[self.packages], password_file=str(folder / "htpasswd"), **defaults | options)
         self.attempts, self.requests = [], []
+        # File names that the JSON pages show as yanked, and WSGI applications that answer in place of some paths.
+        self.yanked, self.pages = set(), {}
         # Called with each upload's file name and a function that stores it. May return a status to answer with.
         self.on_upload = lambda name, store: None
         self._server = make_server("127.0.0.1", 0, self._serve, server_class=_Server, handler_class=_Quiet)
@@ -64,6 +66,8 @@ class LoopbackIndex:
                 start_response(status, [("Content-Type", "text/plain")])
                 # Some error pages repeat the request.
                 return [f"failed for {PASSWORD} with {environ['HTTP_AUTHORIZATION']}".encode()]
+        elif page := self.pages.get(environ["PATH_INFO"]):
+            return page(environ, start_response)
         elif self.json_pages and (project := re.fullmatch(r"/simple/([\w-]+)/", environ["PATH_INFO"])):
             start_response("200 OK", [("Content-Type", "application/vnd.pypi.simple.v1+json")])
             return [self._json_page(project[1]).encode()]
@@ -73,6 +77,7 @@ class LoopbackIndex:
         """pypiserver has only HTML pages. Large indexes answer like this."""
         files = [
             {"filename": name, "url": f"/packages/{name}", "hashes": {"sha256": hashlib.sha256(data).hexdigest()}}
+            | {"yanked": name in self.yanked}
             for name, data in self.files.items()
             if name.startswith(f"{project.replace('-', '_')}-")
         ]

@@ -110,6 +110,15 @@ def test_an_unchanged_package_is_skipped_unless_named(released):
     assert sorted(released.dist) == ["manifest.json", *archives("sample_two", SECOND_VERSION)]
 
 
+def test_a_repository_without_packages_is_an_error(built):
+    before = built.dist
+    built.git("rm", "-r", "--quiet", "packages")
+    built.commit(SECOND_DATE)
+    done = built.release(check=False)
+    assert done.returncode == 1 and "HEAD has no packages" in done.stdout
+    assert built.dist == before
+
+
 def test_nothing_changed(released):
     released.commit(SECOND_DATE)
     assert "No package has changed" in released.release().stdout

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import shlex
 import subprocess
 import sys
 import threading
@@ -96,6 +97,67 @@ def test_a_server_error_resumes_however_the_index_lists_its_files(built, start_i
     assert_published(built, index)
 
 
+@pytest.mark.parametrize(
+    ("status", "may_pass_later"),
+    [("400 Invalid classifier", False), ("413 Too Large", False), ("429 Too Many Requests", True)],
+)
+def test_only_an_error_that_may_pass_is_answered_with_retry(built, index, status, may_pass_later):
+    index.on_upload = lambda name, store: status
+    done = upload(built, index, "--prebuilt", check=False)
+    assert done.returncode == 1 and status in done.stdout
+    assert ("Run the same command again" in done.stdout) == may_pass_later
+    assert ("will refuse this upload every time" in done.stdout) != may_pass_later
+
+
+def test_a_file_that_the_index_has_but_does_not_list_yet_is_waited_for(built, index):
+    def list_it_later(name, store):
+        threading.Timer(0.5, (index.packages / name).write_bytes, [built.dist[name]]).start()
+        return "400 File already exists"
+
+    index.on_upload = lambda name, store: list_it_later(name, store) if name == FILES[1] else None
+    upload(built, index, "--prebuilt")
+    assert_published(built, index)
+
+
+def test_a_yanked_release_is_neither_outranking_nor_resumed(built, start_index):
+    index = start_index(json_pages=True)
+    newer = "sample_two-1.20990101.0.tar.gz"
+    (index.packages / newer).write_bytes(b"dated in the future by mistake")
+    (index.packages / FILES[0]).write_bytes(built.dist[FILES[0]])
+    index.yanked = {newer, FILES[0]}
+    output = refusal(built, index, "--prebuilt")
+    assert f"sample-one {FIRST_VERSION} was yanked" in output and "below the newest" not in output
+
+
+def endless_page(sent):
+    def page(environ, start_response):
+        start_response("200 OK", [("Content-Type", "text/html")])
+        for _ in range(200):
+            sent.append(2**20)
+            yield b" " * 2**20
+
+    return page
+
+
+def test_the_list_of_projects_is_not_downloaded(built, index):
+    sent = []
+    index.pages["/simple/"] = endless_page(sent)
+    upload(built, index, "--prebuilt")
+    assert 0 < sum(sent) < 50 * 2**20
+
+
+def test_a_huge_or_deep_project_page_gets_one_line(built, index):
+    index.pages["/simple/sample-one/"] = endless_page([])
+    assert "larger than the limit of 128 MiB" in refusal(built, index, "--prebuilt")
+
+    def deep(environ, start_response):
+        start_response("200 OK", [("Content-Type", "application/vnd.pypi.simple.v1+json")])
+        return [b"[" * 100_000]
+
+    index.pages["/simple/sample-one/"] = deep
+    assert "is not a project page" in refusal(built, index, "--prebuilt")
+
+
 def test_a_file_stored_in_spite_of_an_error_counts(built, index):
     def store_then_fail(name, store):
         store()
@@ -114,6 +176,7 @@ def test_an_index_that_serves_other_bytes_gets_no_tag(built, index):
     index.on_upload = corrupt
     done = upload(built, index, "--prebuilt", check=False)
     assert done.returncode == 1 and f"The index serves {FILES[0]} with sha256" in done.stdout
+    assert f"Yank the whole release sample-one {FIRST_VERSION}" in done.stdout
     assert (index.attempts, built.tags) == (FILES[:2], [])
 
 
@@ -161,6 +224,47 @@ def test_tags_are_pushed_only_for_what_the_index_serves(built, index, tmp_path):
     built.release(*push, **LOGIN)
     retry.release(*push, **LOGIN, GIT_COMMITTER_DATE=SECOND_DATE)
     assert origin.tags == TAGS
+
+
+@pytest.fixture
+def unpushed(built, index, tmp_path):
+    """Origin, and the output of a release that was published and whose tags origin refused."""
+    origin = built.clone(tmp_path / "origin", "--bare")
+    built.git("remote", "add", "origin", origin.path)
+    origin.write("hooks/pre-receive", "#!/bin/sh\necho lacks the workflows permission; exit 1\n")
+    (origin.path / "hooks/pre-receive").chmod(0o755)
+    done = upload(built, index, "--prebuilt", "--push-tags", check=False)
+    assert done.returncode == 1 and "lacks the workflows permission" in done.stdout
+    assert_published(built, index)
+    (origin.path / "hooks/pre-receive").unlink()
+    index.attempts = []
+    return origin, done.stdout
+
+
+def test_tags_that_origin_refused_can_be_pushed_from_any_clone_as_the_error_says(unpushed, index, tmp_path):
+    origin, output = unpushed
+    clone = origin.clone(tmp_path / "clone")
+    clone.commit(SECOND_DATE)
+    switch, release = map(shlex.split, output.splitlines()[-2:])
+    clone.git(*switch[1:])
+    clone.release(*release[release.index("--") + 1 :], **LOGIN)
+    assert (origin.tags, index.attempts) == (TAGS, [])
+
+
+def test_a_later_release_pushes_those_tags_but_none_from_another_index(unpushed, built, index):
+    built.git("tag", "sample-one-v1.20240101.0")
+    built.commit(SECOND_DATE)
+    upload(built, index, "--push-tags")
+    assert (unpushed[0].tags, index.attempts) == (TAGS, [])
+
+
+def test_tags_that_could_not_be_pushed_stop_the_upload(built, index, tmp_path):
+    assert "--push-tags cannot read origin" in refusal(built, index, "--prebuilt", "--push-tags")
+    origin = built.clone(tmp_path / "origin")
+    origin.commit(FIRST_DATE)
+    origin.git("tag", "--annotate", "--message=Theirs", TAGS[1])
+    built.git("remote", "add", "origin", origin.path)
+    assert f"origin has {TAGS[1]} on another commit" in refusal(built, index, "--prebuilt", "--push-tags")
 
 
 def test_a_dry_run_shows_what_a_named_index_lacks(built, index):
@@ -283,6 +387,10 @@ def test_prebuilt_files_must_be_untouched_and_of_this_commit(built, index):
     assert "has format 2" in refusal(built, index, "--prebuilt")
     built.write("dist/manifest.json", "[")
     assert "cannot be read" in refusal(built, index, "--prebuilt")
+    built.write("dist/manifest.json", "[" * 100_000)
+    assert "levels deep" in refusal(built, index, "--prebuilt")
+    built.write("dist/manifest.json", " " * 5 * 2**20)
+    assert "larger than the limit of 4 MiB" in refusal(built, index, "--prebuilt")
 
 
 def test_nox_install_only_uploads_nothing(built, index):

@@ -130,6 +130,26 @@ def test_a_copy_without_git_says_what_to_do(repo, tmp_path, copied, package, rem
     assert done.returncode and "cannot tell the version" in done.stdout and remedy in done.stdout
 
 
+def test_another_projects_archive_does_not_stamp_a_vendored_copy(repo, tmp_path):
+    outer = Repo(tmp_path / "outer")
+    shutil.copytree(repo.path, outer.path / "vendor", ignore=shutil.ignore_patterns(".git"))
+    outer.git("init", "--quiet")
+    outer.commit(SECOND_DATE)
+    outer.git("archive", "--output", tmp_path / "outer.zip", "HEAD")
+    shutil.unpack_archive(tmp_path / "outer.zip", tmp_path / "unpacked")
+    with pytest.raises(UnknownVersion, match="of this project"):
+        read_stamp(tmp_path / "unpacked/vendor")
+
+
+@pytest.mark.parametrize("first_line", ["", "project: another\n", "project: torch-infra" + "\n" * 5000])
+def test_a_foreign_or_huge_archival_file_is_not_used(tmp_path, first_line):
+    commit = "1" * 40
+    text = f"{first_line}node: {commit}\nnode-date: 2020-01-01T00:00:00+00:00\ndescribe-name: 7-0-g{commit}\n"
+    (tmp_path / ".git_archival.txt").write_text(text)
+    with pytest.raises(UnknownVersion, match="of this project"):
+        read_stamp(tmp_path)
+
+
 def test_no_commit_means_no_version(tmp_path):
     with pytest.raises(UnknownVersion, match="clone that has a commit"):
         read_stamp(Repo.create(tmp_path).path)

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from tools.errors import ToolError
-from tools.release import plan, publish
+from tools.release import plan, publish, sharing
 from tools.release.console import redact, say, warn
 from tools.release.history import History
 from tools.release.index import Index
@@ -24,6 +24,8 @@ def main(options: Options) -> None:
     history = History(ROOT)
     index = _open_index(options)
     releases = _load(history, options) if options.prebuilt else _build(history, options)
+    if options.push_tags and (reasons := list(sharing.refusals(history, releases))):
+        raise ToolError("\n\n".join([*reasons, "Nothing was uploaded."]))
     missing = _compare(index, history, releases, options)
     _print_plan(releases, missing, index)
     if not (options.upload or options.push_tags):
@@ -38,9 +40,9 @@ def main(options: Options) -> None:
         say(f"Confirmed the sha256 of each file of {release.name} that the index serves")
         history.tag(release.tag, release.notes)
         say(f"Tagged {release.tag}")
-        if options.push_tags:
-            history.push(release.tag)
-    if releases and not options.push_tags:
+    if options.push_tags:
+        sharing.push_tags(history, index, releases)
+    elif releases:
         say(f"Share the tags with: git push origin {' '.join(release.tag for release in releases)}")
 
 
@@ -84,7 +86,8 @@ def _compare(index: Index | None, history: History, releases: list[Release], opt
             index.log_in()
         comparisons = {release.name: publish.compare(index, release) for release in releases}
         for release in releases:
-            publish.check_untagged_api(index, release, DIST, history.tags(release.name), options.accept_api_change)
+            published, tags = comparisons[release.name].published, history.tags(release.name)
+            publish.check_untagged_api(index, release, published, DIST, tags, options.accept_api_change)
         if not options.packages:
             for skipped in sorted({package.name for package in find_packages()} - everything.keys()):
                 for tag in history.tags(skipped)[-1:]:

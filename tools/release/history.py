@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from packaging.version import InvalidVersion, Version
 
 from tools.commands import git
 from tools.errors import ToolError
+from tools.tomlfile import MAX_BYTES
 from tools.versioning import Stamp
 
 
@@ -91,8 +93,11 @@ class History:
 
     def read(self, commit: str, path: str) -> str:
         """A committed file's text, or "" if that commit lacks it."""
-        exists = git(self.root, "ls-tree", commit, "--", path)
-        return git(self.root, "cat-file", "blob", f"{commit}:{path}") if exists else ""
+        if not git(self.root, "ls-tree", commit, "--", path):
+            return ""
+        if int(git(self.root, "cat-file", "-s", f"{commit}:{path}")) > MAX_BYTES:
+            raise ToolError(f"{path} in commit {commit[:7]} is larger than the limit of {MAX_BYTES >> 20} MiB.")
+        return git(self.root, "cat-file", "blob", f"{commit}:{path}")
 
     def tag(self, name: str, notes: str) -> None:
         """Put an annotated tag on HEAD unless it is there already."""
@@ -101,11 +106,14 @@ class History:
         command = ("tag", "--annotate", "--cleanup=whitespace", "--file=-", name, self.head.hash)
         git(self.root, *command, stdin=f"{name}\n\n{notes}", env=self._tagger())
 
-    def push(self, tag: str) -> None:
-        """Push a tag, unless origin has one of that name on HEAD from an earlier attempt."""
-        ref = f"refs/tags/{tag}"
-        if self.head.hash not in git(self.root, "ls-remote", "origin", ref, f"{ref}^{{}}"):
-            git(self.root, "push", "origin", ref)
+    def tags_on_origin(self) -> dict[str, str]:
+        """The commit of each tag that origin has."""
+        listing = (line.split("\t") for line in git(self.root, "ls-remote", "--tags", "origin").splitlines())
+        # An annotated tag has two lines. The later one, NAME^{}, gives its commit.
+        return {ref.removeprefix("refs/tags/").removesuffix("^{}"): commit for commit, ref in listing}
+
+    def push(self, tags: Sequence[Tag]) -> None:
+        git(self.root, "push", "origin", *(f"refs/tags/{tag.name}" for tag in tags))
 
     def _tagger(self) -> dict[str, str]:
         try:

@@ -4,6 +4,7 @@ import argparse
 import base64
 import functools
 import hashlib
+import json
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +22,16 @@ from tools.errors import ToolError
 from tools.release.console import keep_secret, quote_foreign
 
 _TIMEOUT = 120
+_MAX_BYTES = 128 * 2**20
 _CREDENTIALS = "Set TWINE_USERNAME and TWINE_PASSWORD, or use ~/.pypirc or keyring."
+
+
+class Rejected(ToolError):
+    """The index will give the same answer however often it is asked."""
+
+
+class AlreadyThere(ToolError):
+    """The index says that it has a file of that name, though its pages may not show it yet."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +40,7 @@ class PublishedFile:
     version: Version | None
     sha256: str | None
     """As the index lists it. Some list no hash, or another kind."""
+    yanked: bool
 
 
 def simple_url(upload_url: str) -> str:
@@ -66,27 +77,27 @@ class Index:
         page = self._page(f"{self.index_url}{project}/")
         if page is None:
             # A wrong address must not pass for a new project, or nothing would be refused.
-            if not self._new_project and self._page(self.index_url) is None:
+            if not self._new_project and not self._lists_projects:
                 raise ToolError(
                     f"{self.index_url} lists no projects. Pass the address that pip uses as --index-url. "
                     f"If this is it, and {project} is new there, pass --new-project."
                 )
             return {}
         try:
-            listed = pypi_simple.ProjectPage.from_response(page, project).packages
-        except (ValueError, pypi_simple.UnsupportedRepoVersionError) as error:
+            listed = _parse_project_page(page, project).packages
+        except (ValueError, RecursionError, pypi_simple.UnsupportedRepoVersionError) as error:
             raise ToolError(
                 f"{page.url} is not a project page ({quote_foreign(str(error))}). Pass --index-url."
             ) from None
         return {
-            each.filename: PublishedFile(each.url, _version(each.version), each.digests.get("sha256"))
+            each.filename: PublishedFile(each.url, _version(each.version), each.digests.get("sha256"), each.is_yanked)
             for each in listed
         }
 
     def download(self, file: PublishedFile) -> bytes:
         response = self._get(file.url, follow_redirects=True)
         _require_ok(response, f"Downloading {file.url}")
-        return response.content
+        return _body(response)
 
     def served_sha256(self, file: PublishedFile) -> str:
         """The hash of the bytes that a download really gives."""
@@ -97,7 +108,21 @@ class Index:
             response = self._uploader.upload(PackageFile.from_filename(str(file), comment=None))
         except (OSError, TwineException) as error:
             raise ToolError(f"Uploading {file.name} failed: {quote_foreign(str(error))}") from None
-        _require_ok(response, f"Uploading {file.name}")
+        status, said = response.status_code, f"{response.reason} {response.text}".lower()
+        kind = ToolError
+        if status == 409 or (status == 400 and "already exist" in said):
+            kind = AlreadyThere
+        elif 400 <= status < 500 and status not in (401, 403, 408, 429):
+            kind = Rejected
+        _require_ok(response, f"Uploading {file.name}", kind)
+
+    @functools.cached_property
+    def _lists_projects(self) -> bool:
+        """Only the status is read, since a public index's list runs to tens of megabytes."""
+        page = self._page(self.index_url)
+        if page is not None:
+            page.close()
+        return page is not None
 
     @functools.cached_property
     def _uploader(self) -> twine_repository.Repository:
@@ -135,11 +160,10 @@ class Index:
                 cert=self._settings.client_cert,
                 allow_redirects=follow_redirects,
                 timeout=_TIMEOUT,
+                stream=True,
             )
         except OSError as error:
-            raise ToolError(
-                f"Cannot reach {url}: {quote_foreign(str(error))}\nCheck the address and that the server is up."
-            ) from None
+            raise _unreachable(url, error) from None
 
     def _page(self, url: str) -> requests.Response | None:
         for _ in range(10):
@@ -154,6 +178,33 @@ class Index:
             return None
         _require_ok(response, f"Reading {url}")
         return response
+
+
+def _body(response: requests.Response) -> bytes:
+    body = bytearray()
+    try:
+        for chunk in response.iter_content(2**16):
+            body += chunk
+            if len(body) > _MAX_BYTES:
+                raise ToolError(
+                    f"{response.url} is larger than the limit of {_MAX_BYTES >> 20} MiB. Check the address."
+                )
+    except OSError as error:
+        raise _unreachable(response.url, error) from None
+    return bytes(body)
+
+
+def _unreachable(url: str, error: OSError) -> ToolError:
+    return ToolError(f"Cannot reach {url}: {quote_foreign(str(error))}\nCheck the address and that the server is up.")
+
+
+def _parse_project_page(response: requests.Response, project: str) -> pypi_simple.ProjectPage:
+    kind = response.headers.get("content-type", "text/html")
+    if "json" in kind:
+        return pypi_simple.ProjectPage.from_json_data(json.loads(_body(response)), response.url)
+    if "html" in kind:
+        return pypi_simple.ProjectPage.from_html(project, _body(response), response.url)
+    raise ValueError(f"its type is {kind}")
 
 
 def _twine_settings(name: str | None, url: str | None, *, may_prompt: bool) -> Settings:
@@ -188,7 +239,7 @@ def _version(text: str | None) -> Version | None:
         return None
 
 
-def _require_ok(response: requests.Response, action: str) -> None:
+def _require_ok(response: requests.Response, action: str, kind: type[ToolError] = ToolError) -> None:
     if 200 <= response.status_code < 300:
         return
     if response.status_code in (401, 403):
@@ -197,6 +248,4 @@ def _require_ok(response: requests.Response, action: str) -> None:
         remedy = f"It points to {quote_foreign(response.headers['location'])}. If that is right, use that address."
     else:
         remedy = f"The index said: {quote_foreign(response.text)}"
-    raise ToolError(
-        f"{action} failed with HTTP {response.status_code} {quote_foreign(response.reason or '')}. {remedy}"
-    )
+    raise kind(f"{action} failed with HTTP {response.status_code} {quote_foreign(response.reason or '')}. {remedy}")

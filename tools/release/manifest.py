@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tools.errors import ToolError
 from tools.release.history import tag_name
+from tools.tomlfile import read_json
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -42,11 +43,14 @@ def read_manifest(dist: Path, commit: str) -> list[Release]:
     remedy = "Run `nox -s release` on this commit to build it again."
     path = dist / MANIFEST
     try:
-        data = json.loads(path.read_bytes())
+        data = read_json(path)
+    except ToolError as error:
+        raise ToolError(f"{error} {remedy}") from None
+    try:
         if data["format_version"] != FORMAT_VERSION:
             raise ToolError(f"{path} has format {data['format_version']!r}, not {FORMAT_VERSION}. {remedy}")
         built_from, releases = data["commit"], [Release(**entry) for entry in data["packages"]]
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (KeyError, TypeError) as error:
         raise ToolError(f"{path} cannot be read ({error!r}). {remedy}") from None
     if built_from != commit:
         raise ToolError(f"{dist} was built from commit {built_from}, but HEAD is {commit}. {remedy}")

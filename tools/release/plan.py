@@ -28,6 +28,8 @@ class Decision:
 def decide(history: History, packages: Sequence[Package], named: Sequence[str]) -> list[Decision]:
     """One decision for each package that was named, or for all if none was."""
     known = [package.name for package in packages]
+    if not known:
+        raise ToolError("HEAD has no packages, so there is nothing to release. Commit a folder under packages/.")
     if unknown := [name for name in named if canonicalize_name(name) not in known]:
         raise ToolError(f"HEAD has no package {', '.join(unknown)}. Choose from {', '.join(known)}, or commit it.")
     wanted = {canonicalize_name(name) for name in named}

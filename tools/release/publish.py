@@ -11,33 +11,45 @@ from tools.errors import ToolError
 from tools.release.api import check_wheel_api
 from tools.release.console import warn
 from tools.release.history import Tag
-from tools.release.index import Index, PublishedFile
+from tools.release.index import AlreadyThere, Index, PublishedFile, Rejected
 from tools.release.manifest import Release
 from tools.release.plan import NEW_COMMIT
 
 _RESUME = "Run the same command again: it uploads only what is missing."
+_CORRECT = (
+    "The index will refuse this upload every time. If the fault is in the package, commit a fix and release that. "
+    "If it is in the address or in the project's settings on the index, correct that first."
+)
 
 
 @dataclass(frozen=True)
 class Comparison:
     missing: list[str]
     refusals: list[str]
+    published: dict[str, PublishedFile]
 
 
 def compare(index: Index, release: Release) -> Comparison:
     published = index.files(release.name)
     missing = [name for name in release.files if name not in published]
-    return Comparison(missing, list(_refusals(index, release, published)))
+    return Comparison(missing, list(_refusals(index, release, published)), published)
 
 
-def check_untagged_api(index: Index, release: Release, dist: Path, tags: list[Tag], accepted: Collection[str]) -> None:
+def check_untagged_api(
+    index: Index,
+    release: Release,
+    published: dict[str, PublishedFile],
+    dist: Path,
+    tags: list[Tag],
+    accepted: Collection[str],
+) -> None:
     """Tags are local, so this clone may lack that of the index's last release. Its wheel then stands in for it."""
     if index.is_test_pypi:  # rehearsals promise nothing
         return
     newest_tagged = max((tag.version for tag in tags if tag.version < Version(release.version)), default=Version("0"))
     wheels = [
         (file.version, name, file)
-        for name, file in index.files(release.name).items()
+        for name, file in published.items()
         if name.endswith(".whl") and file.version and newest_tagged < file.version < Version(release.version)
     ]
     if wheels:
@@ -55,7 +67,10 @@ def warn_if_absent(index: Index, package: str, tag: Tag) -> None:
 
 def _refusals(index: Index, release: Release, published: dict[str, PublishedFile]) -> Iterator[str]:
     version = Version(release.version)
-    newest = max((file.version for file in published.values() if file.version), default=version)
+    # Installers pass over a yanked release, so it cannot outrank this one.
+    newest = max((file.version for file in published.values() if file.version and not file.yanked), default=version)
+    if any(file.yanked and file.version == version for file in published.values()):
+        yield f"{release.name} {version} was yanked, so installers would pass over it. {NEW_COMMIT}"
     if newest > version:
         yield f"{release.name} {version} is below the newest published, {newest}. {NEW_COMMIT}"
     for name, file in published.items():
@@ -67,9 +82,11 @@ def upload(index: Index, release: Release, dist: Path, missing: list[str]) -> No
     for name in missing:
         try:
             index.upload(dist / name)
+        except AlreadyThere:
+            continue  # `confirm` finds out whether those are our bytes
         except ToolError as error:
             if not _arrived(index, release, name):
-                raise ToolError(f"{error}\n{_RESUME}") from None
+                raise ToolError(f"{error}\n{_CORRECT if isinstance(error, Rejected) else _RESUME}") from None
 
 
 def _arrived(index: Index, release: Release, name: str) -> bool:
@@ -96,7 +113,7 @@ def confirm(index: Index, release: Release, patience: float) -> None:
         if wrong := digests - {release.files[name]}:
             raise ToolError(
                 f"The index serves {name} with sha256 {min(wrong)}, but {release.files[name]} was built. "
-                f"Yank or delete that file. {NEW_COMMIT}"
+                f"Yank the whole release {release.name} {release.version} there. {NEW_COMMIT}"
             )
 
 
