@@ -17,7 +17,7 @@ from tools.matrix import read_matrix
 from tools.workspace import ROOT, find_packages
 
 nox.needs_version = ">=2025.10.14"
-nox.options.sessions = ["lint", "packaging", "tests"]
+nox.options.sessions = ["lint", "docs", "packaging", "tests"]
 nox.options.error_on_missing_interpreters = True
 nox.options.download_python = "never"
 
@@ -98,11 +98,26 @@ def lint(session: nox.Session) -> None:
     session.run("mypy", *(str(package.source) for package in PACKAGES), "tools", "benchmarks", "noxfile.py")
     # Not tests but a caller's code, which shows what the published annotations accept and reject.
     session.run("mypy", *map(str, ROOT.glob("tests/*/typing_api.py")))
+    session.run("python", "-m", "tools.interface", "--check")
     session.run("python", "-m", "tools.actionlint")
     session.run("zizmor", "--offline", "--quiet", ".github")
     ignored = [f"--ignore={folder}" for folder in suite.TORCH_FREE_TESTS]
     gates = ["gates", "--supported", MATRIX.specifier, "--source", "packages", "--", *ignored]
     session.run("torch-compat", *gates, env=suite.VARIABLES)
+
+
+@nox.session
+def interface(session: nox.Session) -> None:
+    """Add new commands, options, markers, fixtures and sessions to the snapshots in interface/."""
+    install_without_torch(session, *suite.requirements("release"), *suite.requirements("nox"))
+    session.run("python", "-m", "tools.interface", *session.posargs)
+
+
+@nox.session
+def docs(session: nox.Session) -> None:
+    """Build the manual into site/. A broken link is an error."""
+    install(session, *suite.requirements("docs"))
+    session.run("mkdocs", *(session.posargs or ["build", "--strict"]))
 
 
 @nox.session

@@ -40,7 +40,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        session: [lint, packaging, release]
+        session: [lint, docs, packaging, release]
     steps:
       - uses: actions/checkout@v6
         with:

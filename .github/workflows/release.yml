@@ -16,7 +16,7 @@ permissions: {}
 
 concurrency:
   group: release
-  cancel-in-progress: false
+  queue: max # by default, a third run would cancel the one that is waiting
 
 jobs:
   matrix:

@@ -8,10 +8,6 @@ on:
 
 permissions: {}
 
-concurrency:
-  group: upstream-${{ github.ref }}
-  cancel-in-progress: true
-
 jobs:
   matrix:
     name: Job lists

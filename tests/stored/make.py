@@ -1,6 +1,7 @@
 """Writes one of everything that users store, with the code of a release.
 
-In an environment that has that release's packages and an old torch, and with the release checked out in CHECKOUT:
+In an environment that has that release's packages, an old torch, nox and the release tools, and with the release
+checked out in CHECKOUT:
 
     python -c "import runpy; runpy.run_path('tests/stored/make.py', run_name='__main__')" CHECKOUT
 
@@ -22,6 +23,8 @@ import checkpoint_scope
 import frontend_hooks
 import torch_test_utils
 from tests.stored import samples
+from tools.interface import snapshots
+from tools.workspace import find_packages
 from torch_test_utils.memory._baselines import Tolerance
 
 HERE = Path(__file__).resolve().parent
@@ -181,6 +184,14 @@ def write_pytest_files(folder):
         shutil.copy(project / "torch-memory-baselines.json", folder)
 
 
+def write_interface(folder, checkout):
+    folder.mkdir()
+    found = {package.name: snapshots.package_items(package.name, sys.executable) for package in find_packages(checkout)}
+    for name, items in (found | {snapshots.NOX: snapshots.nox_items(checkout, sys.executable)}).items():
+        if items:
+            (folder / f"{name}.txt").write_text(snapshots.render(items), encoding="utf-8")
+
+
 def main(checkout):
     commit = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=checkout, text=True)[:7]
     for package in PACKAGES:
@@ -190,6 +201,7 @@ def main(checkout):
     (folder / "dist").mkdir(parents=True)
     write_pickles(folder / "pickles")
     write_pytest_files(folder)
+    write_interface(folder / "interface", Path(checkout))
     shutil.copy(Path(checkout, "upstream-issues.toml"), folder / "own-upstream-issues.toml")
     subprocess.run([sys.executable, "-c", WRITE_MANIFEST, folder / "dist"], cwd=checkout, check=True)
 

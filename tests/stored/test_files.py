@@ -10,7 +10,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from tools.interface import snapshots
 from tools.release.manifest import read_manifest
+from tools.workspace import ROOT
 
 MINOR = ".".join(torch.__version__.split(".")[:2])
 
@@ -82,6 +84,12 @@ def test_results_appear_in_a_report(stored, tmp_path, name, shown):
     assert (done.returncode, done.stderr) == (0, "")
     page = html.unescape((tmp_path / "page.html").read_text(encoding="utf-8"))
     assert [text for text in (read_json(results)["torch"]["version"], *shown) if text not in page] == []
+
+
+def test_the_snapshots_still_promise_the_released_interface(stored):
+    released = {file.stem: snapshots.parse(file.read_text(), file.stem) for file in stored.glob("interface/*.txt")}
+    today = {name: snapshots.parse((ROOT / snapshots.snapshot_path(name)).read_text(), name) for name in released}
+    assert released and {name: items & today[name] for name, items in released.items()} == released
 
 
 def test_the_release_manifest(stored):

@@ -10,6 +10,7 @@ from tools.commands import run
 from tools.environments import temporary_environment
 from tools.errors import ToolError
 from tools.examples import run_examples
+from tools.interface.snapshots import package_items
 from tools.release.build import Archives
 from tools.versioning import GENERATED_FILE, Stamp
 from tools.workspace import Package
@@ -31,8 +32,11 @@ def check_archives(package: Package, committed: Files, archives: Archives, stamp
     run(command, failure=f"An index would not show {package.name} properly. Fix its README or metadata.")
 
 
-def check_install(package: Package, archives: Archives, stamp: Stamp, siblings: Sequence[Package]) -> None:
-    """Install the wheel outside the checkout, with only what it depends on, and run its README's example."""
+def check_install(package: Package, archives: Archives, stamp: Stamp, siblings: Sequence[Package]) -> set[str]:
+    """Install the wheel outside the checkout, with only what it depends on, and run its README's example.
+
+    Returns the interface that the installed wheel has, as the items of a snapshot.
+    """
     with temporary_environment() as environment:
         # By path, since on an index a sibling's name may belong to a stranger.
         environment.install(archives.wheel, *(sibling.path for sibling in siblings))
@@ -44,6 +48,7 @@ def check_install(package: Package, archives: Archives, stamp: Stamp, siblings: 
             raise ToolError(f"{package.name} reports {reported}, not {list(stamp)}. Import both from {GENERATED_FILE}.")
         readme = (package.path / "README.md").read_text(encoding="utf-8")
         run_examples(readme, f"packages/{package.name}/README.md", environment.python, environment.variables)
+        return package_items(package.name, environment.python, environment.variables)
 
 
 def _problems(package: Package, committed: Files, archives: Archives, stamp: Stamp) -> Iterator[str]:

@@ -5,6 +5,8 @@ import tempfile
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
+from tools.environments import temporary_environment
+from tools.interface.snapshots import NOX, nox_items, parse, refuse_removals, snapshot_path
 from tools.release import changelog
 from tools.release.api import check_api
 from tools.release.build import build
@@ -25,12 +27,29 @@ def prepare(history: History, decisions: Sequence[Decision], dist: Path, accepte
         else:
             stale.unlink()
     with tempfile.TemporaryDirectory(prefix="release-") as scratch:
+        _check_nox_sessions(history, decisions, Path(scratch), accepted)
         releases = [_prepare_one(history, decision, Path(scratch), accepted) for decision in decisions]
         for release in releases:
             for name in release.files:
                 shutil.copyfile(Path(scratch, name), dist / name)
     write_manifest(dist, history.head.hash, releases)
     return releases
+
+
+def _promised(history: History, name: str, decisions: Sequence[Decision]) -> set[str]:
+    """The items of a snapshot at HEAD and at the last releases, so that deleting a line does not hide a removal."""
+    commits = {history.head.hash, *(each.previous.commit for each in decisions if each.previous)}
+    return {item for commit in commits for item in parse(history.read(commit, snapshot_path(name)), name)}
+
+
+def _check_nox_sessions(
+    history: History, decisions: Sequence[Decision], scratch: Path, accepted: Collection[str]
+) -> None:
+    if promised := _promised(history, NOX, decisions):
+        tree = history.export(history.head.hash, scratch / "for-nox")
+        with temporary_environment() as environment:
+            environment.install("-r", tree / "tools" / "requirements" / "nox.txt")
+            refuse_removals(NOX, promised, nox_items(tree, environment.python), accepted)
 
 
 def _prepare_one(history: History, decision: Decision, scratch: Path, accepted: Collection[str]) -> Release:
@@ -54,7 +73,8 @@ def _prepare_one(history: History, decision: Decision, scratch: Path, accepted: 
     say(f"Running the example of {package.name} from a clean install")
     # From a tree of their own, since a build leaves files behind.
     siblings = needed_siblings(package, find_packages(history.export(head.hash, scratch / f"for-{package.name}")))
-    check_install(package, archives, head.stamp, siblings)
+    interface = check_install(package, archives, head.stamp, siblings)
+    refuse_removals(package.name, _promised(history, package.name, [decision]), interface, accepted)
     return Release(
         package.name, *head.stamp, {file.name: sha256(file) for file in (archives.wheel, archives.sdist)}, notes
     )

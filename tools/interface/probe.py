@@ -1,0 +1,139 @@
+"""Prints the interface of what is installed, an item a line.
+
+    python probe.py distribution NAME    its commands and pytest plugins
+    python probe.py module NAME          the options of `python -m NAME`
+
+It runs by path in the environment that it describes, so it imports nothing from `tools`.
+"""
+
+import argparse
+import ast
+import contextlib
+import importlib.metadata
+import io
+import os
+import re
+import runpy
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+
+def command_items(words: list[str], main: Callable[[], object]) -> Iterator[str]:
+    """The options, choices, exit statuses and subcommands of the command that begins with `words`."""
+    parser, command = _parser_of(words, main), " ".join(words)
+    yield f"command {command}"
+    _, _, statuses = (parser.epilog or "").partition("Exit status")
+    yield from (f"command {command}: exit status {status}" for status in re.findall(r"[:,;] (\d+) ", statuses))
+    for action in parser._actions:
+        if isinstance(action, argparse._SubParsersAction):
+            for name in action.choices:
+                yield from command_items([*words, name], main)
+        else:
+            yield from (f"command {command}: {item}" for item in _argument_items(action))
+
+
+def _parser_of(words: list[str], main: Callable[[], object]) -> argparse.ArgumentParser:
+    """The parser that answers --help. A command may build a subcommand's parser only once that is chosen."""
+    with (
+        mock.patch.object(sys, "argv", [*words, "--help"]),
+        mock.patch.object(argparse.ArgumentParser, "print_help", autospec=True) as print_help,
+        contextlib.suppress(SystemExit),
+    ):
+        main()
+    if not print_help.called:
+        sys.exit(f"`{' '.join(words)} --help` did not reach an argparse parser, so its options cannot be recorded.")
+    parser: argparse.ArgumentParser = print_help.call_args.args[0]
+    return parser
+
+
+def _argument_items(action: argparse.Action) -> Iterator[str]:
+    for option in action.option_strings:
+        if not isinstance(action, argparse._HelpAction):
+            yield f"option {option}" + ("" if action.nargs == 0 else " VALUE")
+            yield from (f"option {option} {choice}" for choice in action.choices or ())
+    if not action.option_strings:
+        yield "positional arguments"
+        yield from (f"positional argument {choice}" for choice in action.choices or ())
+
+
+class _PytestState:
+    """A plugin that notes the markers, options, settings and hooks that pytest has."""
+
+    def __init__(self) -> None:
+        self.items: set[str] = set()
+
+    def pytest_collection_finish(self, session: Any) -> None:
+        config = session.config
+        for line in config.getini("markers"):
+            self.items.update(marker_items(line))
+        for group in (*config._parser._groups, config._parser._anonymous):
+            for option in group.options:
+                for name in option.names():
+                    self.items.add(f"pytest option {name}")
+                    self.items.update(f"pytest option {name} {each}" for each in option.attrs().get("choices") or ())
+        self.items.update(f"pytest setting {name}" for name in config._parser._inidict)
+        self.items.update(f"pytest hook {name}" for name, hook in vars(config.hook).items() if hook.spec)
+
+
+def marker_items(line: str) -> Iterator[str]:
+    """The items of a line of `pytest --markers`.
+
+    >>> print(*marker_items("slow(seconds, *, why=None): takes long"), sep="\\n")
+    pytest marker slow
+    pytest marker slow: argument seconds, at position 1
+    pytest marker slow: argument why
+    pytest marker slow: argument why, optional
+    """
+    name, _, parameters = line.partition(":")[0].strip().partition("(")
+    yield f"pytest marker {name}"
+    try:
+        function: Any = ast.parse(f"def marker({parameters or ')'}: ...").body[0]
+    except SyntaxError:  # some of pytest's own are not Python
+        return
+    positional, keywords = [*function.args.posonlyargs, *function.args.args], function.args.kwonlyargs
+    optional = positional[len(positional) - len(function.args.defaults) :]
+    optional += [each for each, default in zip(keywords, function.args.kw_defaults, strict=True) if default]
+    yield from (f"pytest marker {name}: argument {each.arg}, at position {n}" for n, each in enumerate(positional, 1))
+    yield from (f"pytest marker {name}: argument {each.arg}" for each in keywords)
+    yield from (f"pytest marker {name}: argument {each.arg}, optional" for each in optional)
+
+
+def plugin_items(module: str) -> set[str]:
+    """What pytest offers with the plugin and not without it."""
+    import pytest
+
+    def state(*arguments: str) -> set[str]:
+        found = _PytestState()
+        with tempfile.TemporaryDirectory() as empty, contextlib.redirect_stdout(io.StringIO()) as output:
+            status = pytest.main(["--fixtures", "-c", os.devnull, f"--rootdir={empty}", empty, *arguments], [found])
+        if status != pytest.ExitCode.OK:
+            sys.exit(f"pytest did not start with the plugin {module}:\n{output.getvalue()}")
+        fixtures = re.findall(r"^(\w+)(?: \[\w+ scope\])? -- ", output.getvalue(), re.MULTILINE)
+        return found.items | {f"pytest fixture {name}" for name in fixtures}
+
+    os.environ.update(PYTEST_DISABLE_PLUGIN_AUTOLOAD="1", PY_COLORS="0")
+    without = state()
+    return state("-p", module) - without
+
+
+def distribution_items(name: str) -> Iterator[str]:
+    for entry in importlib.metadata.distribution(name).entry_points:
+        if entry.group == "console_scripts":
+            yield from command_items([entry.name], entry.load())
+        elif entry.group == "pytest11":
+            yield f"pytest plugin {entry.name}"
+            yield from plugin_items(entry.module)
+
+
+def module_items(name: str) -> Iterator[str]:
+    sys.path.insert(0, os.getcwd())
+    return command_items([name], lambda: runpy.run_module(name, run_name="__main__"))
+
+
+if __name__ == "__main__":
+    sys.path.pop(0)  # this folder, whose modules could hide others of the same name
+    kind, name = sys.argv[1:]
+    print(*sorted({"distribution": distribution_items, "module": module_items}[kind](name)), sep="\n")

@@ -1,0 +1,62 @@
+"""The files in interface/, which list every item that has been promised, and comparing today's code with them."""
+
+import json
+import sys
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+from tools.commands import run
+from tools.errors import ToolError
+
+FORMAT_LINE = "format 1"
+NOX = "nox"
+"""The name of the snapshot of the repository's own commands. Each of the others has the name of a package."""
+
+_PROBE = Path(__file__).with_name("probe.py")
+
+
+def snapshot_path(name: str) -> str:
+    return f"interface/{name}.txt"
+
+
+def parse(text: str, name: str) -> set[str]:
+    """The items of a snapshot. One that does not exist is given as "", and has none."""
+    lines = [line.strip() for line in text.removeprefix("\ufeff").splitlines()]
+    items = [line for line in lines if line and not line.startswith("#")]
+    if items and items[0] != FORMAT_LINE:
+        raise ToolError(
+            f"{snapshot_path(name)} must begin with `{FORMAT_LINE}`, not `{items[0]}`. Restore it from git."
+        )
+    return set(items[1:])
+
+
+def render(items: Collection[str]) -> str:
+    heading = "# Promised to users. `nox -s interface` adds to this file, and a release refuses to lose a line of it."
+    return "\n".join([heading, FORMAT_LINE, *sorted(items), ""])
+
+
+def package_items(name: str, python: str | Path, env: Mapping[str, str] | None = None) -> set[str]:
+    """The commands and pytest plugins of a package that is installed for `python`."""
+    failure = f"Reading the commands and pytest plugins of {name} failed."
+    return _lines(run([python, _PROBE, "distribution", name], failure=failure, env=env))
+
+
+def nox_items(root: Path, python_with_nox: str | Path) -> set[str]:
+    """The sessions of the noxfile in `root`, and the options of its release."""
+    listing = [python_with_nox, "-m", "nox", "--list", "--json", "--keywords", "not nothing"]
+    sessions = json.loads(run(listing, failure="Listing the nox sessions failed.", cwd=root))
+    options = run([sys.executable, _PROBE, "module", "tools.release"], failure="Reading the options failed.", cwd=root)
+    release = {item.replace("tools.release", "nox -s release") for item in _lines(options)}
+    return {f"nox session {each['session']}" for each in sessions} | release
+
+
+def refuse_removals(name: str, promised: Collection[str], found: Collection[str], accepted: Collection[str]) -> None:
+    if lost := sorted(item for item in promised if item not in found and item not in accepted):
+        raise ToolError(
+            "\n  ".join([f"HEAD lacks what {snapshot_path(name)} has promised:", *lost])
+            + "\nRestore it. To drop it all the same, delete its line and give that line to --accept-api-change."
+        )
+
+
+def _lines(output: str) -> set[str]:
+    return set(filter(None, output.splitlines()))
