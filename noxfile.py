@@ -117,7 +117,7 @@ def interface(session: nox.Session) -> None:
 def docs(session: nox.Session) -> None:
     """Build the manual into site/. A broken link is an error."""
     install(session, *suite.requirements("docs"))
-    session.run("mkdocs", *(session.posargs or ["build", "--strict"]))
+    session.run("zensical", *(session.posargs or ["build", "--strict", "--clean"]))
 
 
 @nox.session

@@ -11,7 +11,7 @@ from tools.workspace import ROOT
 
 PAGES = {
     page.relative_to(ROOT).as_posix(): page.read_text(encoding="utf-8")
-    for pattern in ("*.md", "packages/*/README.md", "docs/*.md")
+    for pattern in ("*.md", "packages/*/README.md", "docs/**/*.md")
     for page in sorted(ROOT.glob(pattern))
 }
 
@@ -25,6 +25,11 @@ def test_a_failing_example_is_reported_by_its_line_on_the_page():
     page = "Text\n```py\nnot code\n```\n```python\nx = 1\n```\n```python\nassert x == 2\n```\n"
     with pytest.raises(ToolError, match="line 9"):
         run_examples(page, "page.md", sys.executable)
+
+
+def test_the_sites_navigation_lists_every_page():
+    listed = re.findall(r"[\w/-]+\.md$", (ROOT / "mkdocs.yml").read_text(encoding="utf-8"), re.MULTILINE)
+    assert sorted(f"docs/{page}" for page in listed) == sorted(name for name in PAGES if name.startswith("docs/"))
 
 
 def test_links():
