@@ -239,7 +239,7 @@ BAD_MARKERS = {
     'torch_xfail("*", issue="i", raises="json.Nothing")': "cannot import json.Nothing",
     "torch_xfail": "spec is missing",
     'torch_skip("<2.4")': "reason is missing",
-    'torch_skip("<2.4", reason="r", device="gpu")': "expected one of cpu, cuda, got 'gpu'",
+    'torch_skip("<2.4", reason="r", device="gpu")': "expected one of cpu, cuda, mps, xpu, got 'gpu'",
     'torch_skip("<2.4", reason="r", platform="osx")': "expected one of linux, macos, windows",
     'upstream("a/b#1")': "there is no upstream-issues.toml",
     "requires_gpus": "as in requires_gpus(2)",

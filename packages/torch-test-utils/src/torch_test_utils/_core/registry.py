@@ -1,23 +1,27 @@
-"""The TOML file in which each upstream issue is described once."""
+"""The TOML file in which each known problem is described once, with its gates."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from .files import TOMLDecodeError, parse_toml, read_text
-from .gate import GITHUB_ISSUE, Gate, GateError, link_to, read_settings
+from .gate import Gate, GateError, link_to
+from .selector import Parameters, Selector
+from .settings import read_settings
 from .text import suggestion
 from .versions import NUMBER_TRAP
 
 FORMAT = 1
 DEFAULT_NAME = "upstream-issues.toml"
-_GATE_KEYS = ("torch", "action", "raises", "match", "device", "platform")
-_CASE_KEYS = ("title", *_GATE_KEYS, "notes")
+_GATE_KEYS = ("torch", "action", "raises", "match", "device", "platform", "python", "strict", "untested")
+_SELECTOR_KEYS = ("tests", "parameters")
+_CASE_KEYS = ("title", *_GATE_KEYS, *_SELECTOR_KEYS, "notes")
 _ENTRY_KEYS = (*_CASE_KEYS, "url", "fixed_by", "related", "cases")
 
 
@@ -34,6 +38,18 @@ class Registry:
     name: str
     entries: dict[str, Entry] = field(default_factory=dict)
     exists: bool = True
+
+    @property
+    def gates(self) -> list[Gate]:
+        return [gate for entry in self.entries.values() for gate in (entry.gate, *entry.cases.values())]
+
+    @cached_property
+    def selecting_gates(self) -> list[Gate]:
+        return [gate for gate in self.gates if gate.selector]
+
+    def gates_selecting(self, test: str, parameters: Mapping[str, str] | None = None) -> list[Gate]:
+        """Return the gates whose selectors choose this test, or this whole module or folder."""
+        return [gate for gate in self.selecting_gates if gate.selector and gate.selector.selects(test, parameters)]
 
     def gate(self, issue: str, case: str | None) -> Gate:
         if not self.exists:
@@ -58,6 +74,10 @@ def load_registry(path: Path, name: str) -> Registry:
         text = read_text(path)
     except (OSError, ValueError) as error:
         raise GateError(f"{name}: cannot read the registry: {error}") from error
+    return parse_registry(text, name)
+
+
+def parse_registry(text: str, name: str) -> Registry:
     return _Reader(text, name).registry()
 
 
@@ -87,8 +107,8 @@ class _Reader:
         with self._at(issue):
             if not isinstance(table, dict):
                 raise GateError('expected one table for each issue, headed like ["owner/repository#123"]')
-            if not (GITHUB_ISSUE.fullmatch(issue) or link_to(issue) or "url" in table):
-                raise GateError('name the entry like ["owner/repository#123"], or give it a url')
+            if re.fullmatch(r"[0-9]+|.*#.*|", issue) and not (link_to(issue) or "url" in table):
+                raise GateError('name the entry like ["owner/repository#123"] or [some-words], or give it a url')
             cases = table.pop("cases", {})
             if not isinstance(cases, dict) or not all(isinstance(case, dict) for case in cases.values()):
                 raise GateError(f'expected one table for each case, headed like ["{issue}".cases.NAME]', "cases")
@@ -105,11 +125,13 @@ class _Reader:
 
     def _gate(self, issue: str, case: str | None, url: str | None, values: dict[str, Any]) -> Gate:
         settings = {key: values[key] for key in _GATE_KEYS if key in values}
+        if "tests" in values or "parameters" in values:
+            settings["selector"] = Selector(values.get("tests", ("*",)), values.get("parameters", Parameters()))
         if settings and "torch" not in settings:
-            key = next(iter(settings))
+            key = next(key for key in values if key in (*_GATE_KEYS, *_SELECTOR_KEYS))
             raise GateError(f'{key} has no effect without the affected versions: add torch = "..." ("*" for all)', key)
         settings.setdefault("action", "xfail" if settings else "track")
-        for key in ("raises", "match"):
+        for key in ("raises", "match", "strict"):
             if settings["action"] == "skip" and key in settings:
                 raise GateError(f"{key} has no effect on a test that is skipped", key)
         place = self._place(issue, *(() if case is None else ("cases", case)), "torch")
@@ -143,11 +165,13 @@ class _Reader:
 
 
 def _key_lines(text: str) -> dict[tuple[str, ...], int]:
-    """Find the line of each table and key. tomllib keeps no positions, so let it read each name alone."""
+    """Map each table and key to its line. tomllib gives no positions, so this parses each line's name separately."""
     lines: dict[tuple[str, ...], int] = {}
     table: tuple[str, ...] = ()
     for number, line in enumerate(map(str.strip, text.split("\n")), start=1):
         is_header = line.startswith("[")
+        if not is_header and "=" not in line:
+            continue
         try:
             node: object = parse_toml(line if is_header else line.partition("=")[0] + "= 0")
         except ValueError:

@@ -14,6 +14,16 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}" + ("" if number == 1 else "s")
 
 
+def listed(words: Iterable[str], limit: int) -> str:
+    """Join the first few words, and count the rest.
+
+    >>> listed("abcd", 2)
+    'a, b and 2 more'
+    """
+    words = list(words)
+    return ", ".join(words[:limit]) + (f" and {len(words) - limit:,} more" if len(words) > limit else "")
+
+
 def shown(path: Path, base: Path) -> str:
     """Spell a path relative to ``base`` if it lies below it."""
     return path.relative_to(base).as_posix() if path.is_relative_to(base) else str(path)

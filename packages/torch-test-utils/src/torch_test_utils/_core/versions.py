@@ -1,7 +1,8 @@
 """Ranges of torch releases.
 
-PEP 440 is the wrong tool here: a nightly ``2.5.0.dev20240801`` is neither ``<2.5`` nor ``>=2.5``, vendor builds are
-not valid versions at all, and ``<=2.7`` leaves out 2.7.1. Instead, a clause compares as many numbers as it spells.
+PEP 440 does not suit gates: under it a nightly ``2.5.0.dev20240801`` is neither ``<2.5`` nor ``>=2.5``, some vendor
+builds are not valid versions, and ``<=2.7`` leaves out 2.7.1. Here, a clause compares only as many numbers as it
+spells, so ``<=2.7`` looks at the major and the minor and includes every patch of 2.7.
 """
 
 from __future__ import annotations
@@ -76,17 +77,17 @@ class Specifier:
     clauses: tuple[tuple[str, Release], ...] = ()
 
     @classmethod
-    def parse(cls, spec: object) -> Specifier:
+    def parse(cls, spec: object, subject: str = "torch") -> Specifier:
         if not isinstance(spec, str):
             trap = f": {NUMBER_TRAP}" if isinstance(spec, int | float) else ""
-            raise TypeError(f'a torch specifier must be a string such as "<=2.10", not {spec!r}{trap}')
+            raise TypeError(f'a {subject} specifier must be a string such as "<=2.10", not {spec!r}{trap}')
         if spec.strip() == "*":
             return cls()
         clauses: list[tuple[str, Release]] = []
         for text in map(str.strip, spec.split(",")):
             found = _CLAUSE.fullmatch(text)
             if found is None or (found[1] == "~=" and (found[3] or "." not in found[2])):
-                raise ValueError(f"bad torch specifier {spec!r}: {_advice(text)}")
+                raise ValueError(f"bad {subject} specifier {spec!r}: {_advice(text)}")
             prefix = _numbers(found[2])
             clauses += [(">=", prefix), ("==", prefix[:-1])] if found[1] == "~=" else [(found[1], prefix)]
         return cls(tuple(clauses))
@@ -102,11 +103,18 @@ class Specifier:
 
     def is_empty(self) -> bool:
         """Tell whether no release at all, present or future, can match."""
-        # The lowest match, if there is one, lies where some clause starts to hold.
+        return not any(map(self.matches, self._edges()))
+
+    def includes(self, other: Specifier) -> bool:
+        """Tell whether every release that matches ``other`` matches this too."""
+        return all(self.matches(edge) for edge in (self & other)._edges() if other.matches(edge))
+
+    def _edges(self) -> list[Release]:
+        """List the releases at which a clause starts or stops holding. From one to the next, nothing changes."""
         edges: list[Release] = [(0,)]
         for _, prefix in self.clauses:
             edges += [prefix, (*prefix[:-1], prefix[-1] + 1)]
-        return not any(self.matches(_padded(edge)) for edge in edges)
+        return list(map(_padded, edges))
 
     def narrowed(self, sign: str, prefix: Release) -> Specifier | None:
         """Add one clause and drop those that it makes redundant. Return None if nothing is left to match."""
@@ -116,6 +124,40 @@ class Specifier:
         opposite = {"==": "!=", "!=": "==", "<": ">=", ">=": "<", ">": "<=", "<=": ">"}
         kept = [(old, at) for old, at in self.clauses if not (bound & Specifier(((opposite[old], at),))).is_empty()]
         return Specifier(tuple(sorted([*kept, (sign, prefix)], key=lambda clause: clause[1])))
+
+
+@dataclass(frozen=True)
+class Ranges:
+    """Specifiers of which one must match.
+
+    >>> ranges = Ranges.parse(["<2.4", "==2.7"])
+    >>> str(ranges), ranges.matches((2, 7, 1)), ranges.matches((2, 5, 0))
+    ('<2.4 or ==2.7', True, False)
+    """
+
+    specifiers: tuple[Specifier, ...]
+
+    @classmethod
+    def parse(cls, spec: object, subject: str = "torch") -> Ranges:
+        """Read one specifier or a list of them."""
+        specs = spec if isinstance(spec, list | tuple) else [spec]
+        if not specs:
+            raise ValueError('the list of versions is empty; write "*" for every version')
+        return cls(tuple(Specifier.parse(text, subject) for text in specs))
+
+    def __str__(self) -> str:
+        return " or ".join(map(str, self.specifiers))
+
+    @property
+    def spelling(self) -> str | list[str]:
+        """The value to write in a marker or in the registry."""
+        return str(self) if len(self.specifiers) == 1 else list(map(str, self.specifiers))
+
+    def matches(self, release: Release) -> bool:
+        return any(specifier.matches(release) for specifier in self.specifiers)
+
+    def overlaps(self, other: Specifier) -> bool:
+        return any(not (specifier & other).is_empty() for specifier in self.specifiers)
 
 
 def _advice(clause: str) -> str:

@@ -5,21 +5,33 @@ PYTEST_DONT_REWRITE: other modules import this one before pytest loads it, which
 
 from __future__ import annotations
 
+import contextlib
+import re
 from collections.abc import Generator
 from typing import TYPE_CHECKING
 
 import pytest
 
 from .._core.build import installed_build
+from .._core.causes import first_line
 from .._core.gate import DEVICES
 from .._core.text import counted
+from . import _hookspec
 from ._hardware import gpu_count, working_gpu
 from ._markers import needs_of
+from ._parameters import parameters_of
 
 if TYPE_CHECKING:
     import torch
+    from _pytest.terminal import TerminalReporter  # public only from pytest 8.4
 
 GPU_NAME = pytest.StashKey[str]()
+RUN_DEVICE = pytest.StashKey[str]()
+_OWN_OPTION = "torch_device_option"
+
+
+def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
+    pluginmanager.add_hookspecs(_hookspec)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -27,9 +39,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         "--torch-device",
         choices=DEVICES,
         default="cpu",
-        help="device of the torch_device fixture (default: cpu); with cuda the run fails if there is no working GPU. "
+        help="device of the torch_device fixture (default: cpu); with any other, the run fails unless it works. "
         "Also spelled --device, unless something else defines that.",
     )
+    parser.addini(_OWN_OPTION, "the project's own option that chooses the device, such as --device")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -54,28 +67,89 @@ def pytest_load_initial_conftests(
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_sessionstart(session: pytest.Session) -> None:
-    if session.config.getoption("torch_device") == "cuda":
+    config = session.config
+    run_device(config)  # reports a mistake in the ini option before any test
+    if (device := config.getoption("torch_device")) != "cpu":
         try:
-            session.config.stash[GPU_NAME] = working_gpu()
+            config.stash[GPU_NAME] = working_gpu(device)
         except Exception as error:
+            reason = first_line(str(error))
             raise pytest.UsageError(
-                f"the tests were asked to run on cuda, but there is no working GPU: {error}"
+                f"the tests were asked to run on {device}, but there is no working GPU: {reason}"
             ) from error
 
 
 def pytest_report_header(config: pytest.Config) -> str:
     gpu = f" ({config.stash[GPU_NAME]})" if GPU_NAME in config.stash else ""
-    return f"torch: {installed_build() or 'not installed'}, device: {config.getoption('torch_device')}{gpu}"
+    return f"torch: {installed_build() or 'not installed'}, device: {run_device(config)}{gpu}"
+
+
+def pytest_terminal_summary(terminalreporter: TerminalReporter, config: pytest.Config) -> None:
+    # Not a Python warning, which would stop a project that turns warnings into errors.
+    own = _device_names(config.getoption("--device", None))
+    if own not in ("", run_device(config)) and not config.getini(_OWN_OPTION) and not _hook_answer(config, None):
+        terminalreporter.line(
+            f"Warning: this project's own --device is {own}, but gates and results take the device to be "
+            f"{run_device(config)}. To make them follow it, set {_OWN_OPTION} = --device in the pytest configuration.",
+            yellow=True,
+        )
+
+
+def run_device(config: pytest.Config) -> str:
+    """Return the type of the run's device. A project's own option may name several, which are joined by commas."""
+    if RUN_DEVICE not in config.stash:
+        chosen, own = config.getoption("torch_device"), _own_option(config)
+        config.stash[RUN_DEVICE] = _hook_answer(config, None) or (own if own and chosen == "cpu" else chosen)
+    return config.stash[RUN_DEVICE]
 
 
 def device_of(item: pytest.Item) -> str:
-    return "cuda" if needs_of(item).gpus else str(item.config.getoption("torch_device"))
+    if needs_of(item).gpus:
+        return "cuda"
+    return _hook_answer(item.config, item) or _device_parameter(item) or run_device(item.config)
 
 
 def device_used(item: pytest.Item) -> str | None:
-    """Return the device only for a test that asks for one: the others do not run on a GPU just because the run does."""
-    asks = needs_of(item).gpus or "torch_device" in getattr(item, "fixturenames", ())
+    """Return the device of a test that asks for one. Other tests do not run on a GPU just because the run has one."""
+    fixtures = getattr(item, "fixturenames", ())
+    asks = needs_of(item).gpus or "torch_device" in fixtures or _hook_answer(item.config, item)
+    asks = asks or _device_parameter(item) or (item.config.getini(_OWN_OPTION) and "device" in fixtures)
     return device_of(item) if asks else None
+
+
+def _hook_answer(config: pytest.Config, item: pytest.Item | None) -> str:
+    hooks = config.hook if item is None else item.ihook
+    return _device_names(hooks.pytest_torch_device(config=config, item=item))
+
+
+def _own_option(config: pytest.Config) -> str:
+    option = config.getini(_OWN_OPTION).strip()
+    if not option:
+        return ""
+    for spelling in (option, f"--{option}"):
+        with contextlib.suppress(ValueError):
+            return _device_names(config.getoption(spelling))
+    raise pytest.UsageError(
+        f"{_OWN_OPTION}: pytest has no option {option}. Name one that a conftest file defines, such as --device"
+    )
+
+
+def _device_parameter(item: pytest.Item) -> str:
+    """Find the device among the test's parameters, in a project that has a device option of its own."""
+    if not item.config.getini(_OWN_OPTION):
+        return ""
+    names = (_device_names(value) for name, value in parameters_of(item).items() if "device" in name)
+    return next((name for name in names if name in DEVICES), "")
+
+
+def _device_names(value: object) -> str:
+    """Reduce a device or a list of them to their types.
+
+    >>> _device_names("CUDA:0"), _device_names(["cpu", "cuda:1"]), _device_names(None)
+    ('cuda', 'cpu,cuda', '')
+    """
+    text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value or "")
+    return ",".join(dict.fromkeys(re.findall(r"[a-z]\w*", text.lower())))
 
 
 def missing_hardware(item: pytest.Item) -> str | None:
@@ -93,7 +167,8 @@ def torch_device(request: pytest.FixtureRequest) -> torch.device:
     """The device chosen with --torch-device; always cuda in a test marked requires_cuda or requires_gpus."""
     import torch
 
-    if device_of(request.node) == "cpu":
-        return torch.device("cpu")
+    device = device_of(request.node).partition(",")[0]
     # With the index, so that `tensor.device == torch_device` holds.
-    return torch.device("cuda", torch.cuda.current_device())
+    if device in ("cuda", "xpu"):
+        return torch.device(device, getattr(torch, device).current_device())
+    return torch.device("mps", 0) if device == "mps" else torch.device(device)

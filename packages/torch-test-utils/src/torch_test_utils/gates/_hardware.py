@@ -14,17 +14,17 @@ def gpu_count() -> int:
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
-def working_gpu() -> str:
-    """Run a kernel on the current GPU and return its name, or raise RuntimeError saying why that is impossible."""
+def working_gpu(device: str) -> str:
+    """Run a kernel on a GPU of this type and return its name, or raise an error that says why that is impossible."""
     build = installed_build()
     if build is None:
         raise RuntimeError("torch is not installed")
-    if gpu_count() == 0:
+    if device == "cuda" and gpu_count() == 0:
         if build.cuda or build.hip:
             raise RuntimeError(f"torch {build} sees no GPU; check the driver and CUDA_VISIBLE_DEVICES")
         raise RuntimeError(f"torch {build} was built without CUDA")
     import torch
 
     # A card that this build has no kernels for is still reported as available.
-    torch.ones(1, device="cuda").sum().item()
-    return str(torch.cuda.get_device_name())
+    torch.ones(1, device=device).sum().item()
+    return device if device == "mps" else str(getattr(torch, device).get_device_name())

@@ -9,14 +9,16 @@ from typing import Any
 
 import pytest
 
-from .._core.gate import Gate, GateError, link_to, read_settings
+from .._core.gate import Gate, GateError, link_to
 from .._core.registry import DEFAULT_NAME, Registry, load_registry
+from .._core.settings import read_settings
 from .._core.text import shown
+from ._parameters import parameters_of
 
 SIGNATURES = {
     "torch_xfail": "torch_xfail(spec, *, issue, raises=(AssertionError, RuntimeError), match=None, reason=None, "
-    "device=None, platform=None)",
-    "torch_skip": "torch_skip(spec, *, reason, issue=None, device=None, platform=None)",
+    "device=None, platform=None, python=None, strict=True)",
+    "torch_skip": "torch_skip(spec, *, reason, issue=None, device=None, platform=None, python=None)",
     "upstream": "upstream(issue, *, case=None)",
     "requires_cuda": "requires_cuda",
     "requires_gpus": "requires_gpus(n)",
@@ -30,6 +32,7 @@ PURPOSES = {
     "requires_gpus": "skip the test unless torch has at least n GPUs.",
     "skip_on_rocm": "skip the test on a ROCm build of torch.",
 }
+_CONDITIONS = ("device", "platform", "python")
 _REGISTRY = pytest.StashKey[Registry]()
 _PLACE = pytest.StashKey[str]()
 
@@ -53,12 +56,15 @@ def registry_of(config: pytest.Config) -> Registry:
 
 
 def gates_of(item: pytest.Item) -> list[Gate]:
-    """Return every gate on the test, its class and its module, whether or not it applies here."""
+    """Return every gate that a marker or a registry selector puts on the test, whether or not it applies here."""
     gates = []
     for node, mark in item.iter_markers_with_node():
         if mark.name in ("torch_xfail", "torch_skip", "upstream"):
             with _reading(node, mark) as place:
                 gates.append(_gate(mark, place, item.config))
+    registry = registry_of(item.config)
+    if registry.selecting_gates:
+        gates += [gate for gate in registry.gates_selecting(item.nodeid, parameters_of(item)) if gate not in gates]
     return gates
 
 
@@ -87,9 +93,11 @@ def _gate(mark: pytest.Mark, place: str, config: pytest.Config) -> Gate:
         values = _values(mark, required=("issue",), optional=("case",))
         return registry_of(config).gate(values["issue"], values.get("case"))
     if mark.name == "torch_skip":
-        values = _values(mark, required=("spec", "reason"), optional=("issue", "device", "platform"))
+        values = _values(mark, required=("spec", "reason"), optional=("issue", *_CONDITIONS))
     else:
-        values = _values(mark, required=("spec", "issue"), optional=("raises", "match", "reason", "device", "platform"))
+        values = _values(
+            mark, required=("spec", "issue"), optional=("raises", "match", "reason", "strict", *_CONDITIONS)
+        )
     action = mark.name.removeprefix("torch_")
     return Gate(place, action, torch=values.pop("spec"), url=link_to(values.get("issue")), **values)
 

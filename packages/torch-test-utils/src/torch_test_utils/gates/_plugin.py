@@ -1,7 +1,7 @@
 """The pytest plugin that checks gates after collection and applies them to each test.
 
-It does not add pytest's own xfail marker, which heeds only the first of several, cannot match a message on every
-supported pytest, and has no place for advice after an unexpected pass.
+It rewrites reports itself instead of adding pytest's xfail marker. pytest heeds only the first of several such markers,
+cannot match a message before version 8.4, and has no place for advice after an unexpected pass.
 """
 
 from __future__ import annotations
@@ -16,10 +16,12 @@ from .._core.gate import Gate, GateError
 from .._core.registry import DEFAULT_NAME
 from . import _devices, _verdict
 from ._markers import PURPOSES, SIGNATURES, gates_of, registry_of
+from ._parameters import parameters_of
 from ._recorder import Recorder
 from ._reports import error_of
+from ._warnings import WarningCollector
 
-pytest_plugins = ["torch_test_utils.gates._devices"]
+pytest_plugins = ["torch_test_utils.gates._devices", "torch_test_utils.gates._collection"]
 
 
 @dataclass
@@ -30,7 +32,7 @@ class _State:
     dormant: list[Gate] = field(default_factory=list)
     """The test's gates that do not apply here."""
     in_call: bool = False
-    """A report made meanwhile is a subtest's."""
+    """Whether the test's body is running. A report that is made during that time belongs to a subtest."""
     subtest_failed: bool = False
     subtest_gate: Gate | None = None
 
@@ -47,7 +49,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption(
         "--torch-ignore-gates",
         action="store_true",
-        help="run tests as if they had no torch_xfail, torch_skip or upstream marker",
+        help="run tests as if they had no gate, from a marker or from the registry",
     )
     parser.addini("torch_registry", f"registry of upstream issues, relative to the rootdir (default: {DEFAULT_NAME})")
 
@@ -55,8 +57,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     for name, signature in SIGNATURES.items():
         config.addinivalue_line("markers", f"{signature}: {PURPOSES[name]}")
+    warnings = WarningCollector(config)
+    if config.getoption("torch_results"):
+        config.pluginmanager.register(warnings, "torch-test-utils-warnings")
     if not hasattr(config, "workerinput"):
-        config.pluginmanager.register(Recorder(config), "torch-test-utils-recorder")
+        config.pluginmanager.register(Recorder(config, warnings), "torch-test-utils-recorder")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -103,7 +108,7 @@ def _choose_gates(item: pytest.Item, state: _State) -> None:
     state.dormant = [gate for gate in declared if not gate.applies(device)]
     applicable = [gate for gate in declared if gate not in state.dormant]
     for gate in applicable:
-        gate.exception_types()  # a wrong name shows now, and not while a report is being made
+        gate.exception_types()  # fails on a wrong class name now, instead of while a report is being made
     skips = [gate for gate in applicable if gate.action == "skip"]
     state.gates = skips if skips or item.config.getoption("runxfail", False) else applicable
 
@@ -152,11 +157,13 @@ def pytest_runtest_makereport(
         torch_device=_devices.device_used(item) if call.when == "call" else None,
         torch_unexpected_pass=unexpected_pass,
     )
+    if call.when == "setup":
+        vars(report)["torch_parameters"] = parameters_of(item)
     return report
 
 
 def _judge(report: pytest.TestReport, call: pytest.CallInfo[None], state: _State) -> tuple[list[Gate], bool]:
-    """Rewrite the report. Return the gates that had a say, and whether the test passed against them."""
+    """Rewrite the report. Return the gates that decided its outcome, and whether that is an unexpected pass."""
     xfails = [gate for gate in state.gates if gate.action == "xfail"]
     if not xfails:
         if report.failed and state.dormant:
@@ -170,8 +177,11 @@ def _judge(report: pytest.TestReport, call: pytest.CallInfo[None], state: _State
             return xfails, False
     elif report.passed and call.when == "call" and not state.in_call:
         if not state.subtest_failed:
-            _verdict.mark_unexpected_pass(report, xfails)
-            return xfails, True
+            if strict := [gate for gate in xfails if gate.strict]:
+                _verdict.mark_unexpected_pass(report, strict)
+                return strict, True
+            _verdict.mark_tolerated_pass(report, xfails[0])
+            return xfails, False
         gate = state.subtest_gate
     else:
         gate = None

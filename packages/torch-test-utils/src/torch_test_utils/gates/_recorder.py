@@ -6,31 +6,36 @@ import os
 import platform
 from collections import Counter, defaultdict
 from collections.abc import Generator, Iterable
-from datetime import datetime, timezone
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pytest
 
 from .._core.build import PLATFORM, installed_build
-from .._core.results import BAD_OUTCOMES, OUTCOMES, GateRecord, Result, Run, is_replaceable, write_run
+from .._core.causes import split_message
+from .._core.registry import DEFAULT_NAME
+from .._core.results import BAD_OUTCOMES, OUTCOMES, GateRecord, Result, Run, is_replaceable, now, write_run
 from .._core.text import counted
-from ._devices import GPU_NAME
+from ._advice import revise
+from ._devices import GPU_NAME, RUN_DEVICE
 from ._reports import message_of, outcome_of
+from ._warnings import WarningCollector
 
 if TYPE_CHECKING:
     from _pytest.terminal import TerminalReporter  # public only from pytest 8.4
 
-_WORDING = {"xfailed": "failed as expected", "xpassed": "PASSED UNEXPECTEDLY", "skipped": "skipped"}
+_WORDING = {"xfailed": "failed as expected", "xpassed": "PASSED UNEXPECTEDLY", "skipped": "skipped", "passed": "passed"}
 
 
 class Recorder:
-    def __init__(self, config: pytest.Config) -> None:
+    def __init__(self, config: pytest.Config, warnings: WarningCollector) -> None:
         self.config = config
-        self.started = datetime.now(timezone.utc).isoformat(timespec="seconds")
+        self.warnings = warnings
+        self.started = now()
         self.tests: dict[str, Result] = {}
         self.running: dict[str, Result] = {}
         self.uncollected: list[str] = []
+        self.unexpected_passes: list[pytest.TestReport] = []
         chosen = config.getoption("torch_results")
         self.path: Path | None = config.invocation_params.dir / os.path.expanduser(chosen) if chosen else None
         if self.path is not None and not is_replaceable(self.path):
@@ -42,8 +47,12 @@ class Recorder:
             self._write(["pytest did not finish: it crashed, was killed or could not start"])
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
-        if not report.passed:
-            self.tests[report.nodeid] = Result("error" if report.failed else "skipped", message_of(report))
+        if report.passed:
+            return
+        result = self.tests[report.nodeid] = Result("error" if report.failed else "skipped", phase="collect")
+        if any(gate["action"] == "xfail" for gate in getattr(report, "torch_gates", [])):
+            result.outcome = "xfailed"
+        _describe(result, report)
         if report.failed:
             self.uncollected.append(report.nodeid)
 
@@ -60,12 +69,16 @@ class Recorder:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if report.when == "setup":  # a test that is run again starts afresh
-            self.running[report.nodeid] = Result()
+            self.running[report.nodeid] = Result(parameters=getattr(report, "torch_parameters", None))
         result = self.running.setdefault(report.nodeid, Result())
         outcome = outcome_of(report)
         if outcome is not None and OUTCOMES.index(outcome) > OUTCOMES.index(result.outcome):
-            result.outcome, result.message = outcome, message_of(report)
-            result.gates = [GateRecord(**gate) for gate in getattr(report, "torch_gates", [])] or result.gates
+            result.outcome = outcome
+            # xdist reports the death of a worker with a phase of its own.
+            result.phase = {"setup": None, "call": None, "teardown": "teardown"}.get(str(report.when), "crash")
+            _describe(result, report)
+        if hasattr(report, "torch_advice"):
+            self.unexpected_passes.append(report)
         if report.when == "call" and outcome != "skipped":
             result.device = getattr(report, "torch_device", None)
         self.tests[report.nodeid] = result
@@ -73,6 +86,9 @@ class Recorder:
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, None, None]:
         yield  # other plugins may still change the exit status
+        revise(self.unexpected_passes, self.tests)
+        if session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED and any(r.gates for r in self.tests.values()):
+            session.exitstatus = pytest.ExitCode.OK  # the tests are all in modules that are gated as a whole
         self._write(self._problems(session.exitstatus))
 
     def _problems(self, status: int) -> list[str]:
@@ -98,16 +114,25 @@ class Recorder:
             python=platform.python_version(),
             platform=PLATFORM,
             machine=platform.machine(),
-            device=self.config.getoption("torch_device"),
+            device=self.config.stash.get(RUN_DEVICE, self.config.getoption("torch_device")),
             gpu=self.config.stash.get(GPU_NAME, None),
             started=self.started,
             problems=problems,
             tests=dict(sorted(self.tests.items())),
+            warnings=self.warnings.records,
+            registry=self._unusual_registry(),
         )
         try:
             write_run(run, self.path)
         except OSError as error:
             raise pytest.UsageError(f"--torch-results: cannot write {self.path}: {error.strerror}") from error
+
+    def _unusual_registry(self) -> str | None:
+        path = self.config.rootpath / (self.config.getini("torch_registry") or DEFAULT_NAME)
+        start = self.config.invocation_params.dir
+        if path == start / DEFAULT_NAME:
+            return None
+        return Path(os.path.relpath(path, start) if path.drive == start.drive else path).as_posix()
 
     def pytest_terminal_summary(self, terminalreporter: TerminalReporter) -> None:
         applied: defaultdict[GateRecord, Counter[str]] = defaultdict(Counter)
@@ -122,3 +147,11 @@ class Recorder:
             for detail in (gate.reason, gate.url):
                 if detail and detail != gate.issue:
                     terminalreporter.line(f"    {detail}")
+
+
+def _describe(result: Result, report: pytest.TestReport | pytest.CollectReport) -> None:
+    """Copy the message, the gates and the exception class from the report that decides a test's outcome."""
+    result.message = message_of(report)
+    result.gates = [GateRecord(**gate) for gate in getattr(report, "torch_gates", [])] or result.gates
+    error = getattr(report, "torch_error", None) if result.outcome != "skipped" else None
+    result.error_class = error["kind"] if error and error["kind"] != split_message(result.message)[0] else None

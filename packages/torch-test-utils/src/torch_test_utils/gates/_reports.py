@@ -28,6 +28,8 @@ def outcome_of(report: pytest.TestReport) -> str | None:
 def message_of(report: pytest.TestReport | pytest.CollectReport) -> str:
     if report.passed:
         return ""
+    if message := getattr(report, "torch_message", None):
+        return str(message)
     if crash := getattr(report.longrepr, "reprcrash", None):
         text = str(crash.message)
     elif isinstance(report.longrepr, tuple | list):
@@ -36,10 +38,14 @@ def message_of(report: pytest.TestReport | pytest.CollectReport) -> str:
         # The text of a collection error is a traceback, with the error itself marked by E.
         lines = report.longreprtext.splitlines()
         text = "\n".join([line[1:].strip() for line in lines if line.startswith("E  ")] or lines)
+    return shortened(text)
+
+
+def shortened(text: str) -> str:
     return text if len(text) <= _MESSAGE_LIMIT else text[: _MESSAGE_LIMIT - 3] + "..."
 
 
-def error_of(item: pytest.Item, error: BaseException) -> dict[str, str | None]:
+def error_of(item: pytest.Item | pytest.Collector, error: BaseException) -> dict[str, str | None]:
     """Name the exception as a gate's ``raises`` would, and the module that failed to import if that is what it is."""
     import_of = (error.name or "") if isinstance(error, ImportError) else None
     return {"kind": MISUSE if is_misuse(error) else _importable_name(type(error), item), "import_of": import_of}
@@ -48,7 +54,8 @@ def error_of(item: pytest.Item, error: BaseException) -> dict[str, str | None]:
 def is_misuse(error: BaseException) -> bool:
     """Tell whether pytest refused the test as it is written, say for a fixture's scope.
 
-    That has the class of a `pytest.raises` that saw no error. It differs in that pytest hides its own traceback.
+    pytest raises the same class for that as for a `pytest.raises` block that saw no error. A refusal can be told
+    apart because it comes from pytest's own code, with ``pytrace=False``.
     """
     if not isinstance(error, pytest.fail.Exception) or error.pytrace:
         return False
@@ -57,14 +64,15 @@ def is_misuse(error: BaseException) -> bool:
     return bool(callers) and callers[-1].startswith("_pytest.")
 
 
-def _importable_name(kind: type[BaseException], item: pytest.Item) -> str:
+def _importable_name(kind: type[BaseException], item: pytest.Item | pytest.Collector) -> str:
     if issubclass(kind, pytest.fail.Exception):
         return "AssertionError"
     if issubclass(kind, pytest.FixtureLookupError):
         return "pytest.FixtureLookupError"
-    test_module = getattr(getattr(item, "module", None), "__name__", None)
+    # A gate cannot import a class from the test's own module. Asking a collector for its module would import it again.
+    test_module = getattr(getattr(item, "module", None), "__name__", None) if isinstance(item, pytest.Item) else None
     for base in kind.__mro__:
-        # The top-level name, where there is one, is the likeliest to last.
+        # Prefer `torch.X` to `torch._private.X`: the top-level name is the likelier to exist in other releases.
         for module in (base.__module__.partition(".")[0], base.__module__):
             # A module's __getattr__ may import, warn or raise, and here that would end the whole run.
             if module != test_module and inspect.getattr_static(sys.modules.get(module), base.__name__, None) is base:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from .._core.versions import Specifier, installed_release, release_of
+from collections.abc import Sequence
+
+from .._core.versions import Ranges, installed_release, release_of
 
 
-def torch_matches(spec: str, version: str | None = None) -> bool:
+def torch_matches(spec: str | Sequence[str], version: str | None = None) -> bool:
     """Tell whether a torch version, by default the installed one, lies in the range ``spec``.
 
     Only release numbers count, so a nightly, source, vendor or ``+cpu`` build is the release it is named after.
     A two-part version in ``spec`` means the whole minor. Clauses joined by commas must all hold, and ``*``
-    matches anything. This does not import torch.
+    matches anything. ``spec`` may be a list of ranges, of which one must match. This does not import torch.
 
     >>> torch_matches("<=2.7", "2.7.1+cpu"), torch_matches(">2.7", "2.7.1+cpu")
     (True, False)
@@ -22,5 +24,4 @@ def torch_matches(spec: str, version: str | None = None) -> bool:
         TypeError: either is a number rather than a string.
         ModuleNotFoundError: no version is given and torch is not installed.
     """
-    specifier = Specifier.parse(spec)
-    return specifier.matches(installed_release() if version is None else release_of(version))
+    return Ranges.parse(spec).matches(installed_release() if version is None else release_of(version))

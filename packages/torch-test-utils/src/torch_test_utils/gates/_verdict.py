@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import pytest
 
-from .._core.build import installed_build
 from .._core.gate import Gate
-from .._core.text import command_line
-from .._core.versions import dotted, installed_release
+from ._advice import advice_for
 from ._reports import is_misuse
 
 
@@ -20,7 +18,9 @@ def expects(gate: Gate, error: BaseException) -> bool:
     return not gate.match or bool(gate.match.search(str(error)))
 
 
-def judge_failure(report: pytest.TestReport, gates: list[Gate], error: BaseException) -> Gate | None:
+def judge_failure(
+    report: pytest.TestReport | pytest.CollectReport, gates: list[Gate], error: BaseException
+) -> Gate | None:
     """Return the gate that expects this error. If none does, say so below the traceback."""
     for gate in gates:
         if expects(gate, error):
@@ -40,7 +40,7 @@ def note_dormant(report: pytest.TestReport, gates: list[Gate]) -> None:
     _add_note(report, lines)
 
 
-def _add_note(report: pytest.TestReport, lines: list[str]) -> None:
+def _add_note(report: pytest.TestReport | pytest.CollectReport, lines: list[str]) -> None:
     if hasattr(report.longrepr, "addsection"):
         report.longrepr.addsection("torch gate", "\n".join(lines))  # type: ignore[union-attr]
     else:
@@ -54,32 +54,17 @@ def mark_expected(report: pytest.TestReport, gate: Gate) -> None:
 
 def mark_unexpected_pass(report: pytest.TestReport, gates: list[Gate]) -> None:
     report.outcome = "failed"
-    vars(report).pop("wasxfail", None)  # from a lenient xfail marker; it would keep the exit status at 0
-    report.longrepr = "\n\n".join(_narrowing_advice(gate, report.nodeid) for gate in gates)
+    vars(report).pop("wasxfail", None)  # set by a lenient xfail marker, it would keep the exit status at 0
+    advice = [advice_for(gate, report.nodeid) for gate in gates]
+    report.longrepr = "\n\n".join(f"{piece['lead']}\n{piece['versions']}" for piece in advice)
+    vars(report)["torch_advice"] = advice
+
+
+def mark_tolerated_pass(report: pytest.TestReport, gate: Gate) -> None:
+    """Show a pass under a gate that is not strict as pytest shows one under its own lenient xfail."""
+    report.wasxfail = describe(gate)
 
 
 def describe(gate: Gate) -> str:
     label = f"{gate.name}, {gate.scope}" if gate.issue else gate.scope
     return f"{gate.reason} [{label}]" if gate.reason else label
-
-
-def _narrowing_advice(gate: Gate, test: str) -> str:
-    build, minor = installed_build(), installed_release()[:2]
-    assert build is not None and gate.torch is not None
-    lines = [f"[XPASS(strict)] {gate.name}: passes on torch {build.version}, but is expected to fail on {gate.scope}."]
-    if gate.reason or gate.url:
-        lines.append(" ".join(filter(None, [gate.reason, gate.url if gate.url != gate.issue else None])))
-    options = [
-        f'  "{narrowed}" if {condition}'
-        for narrowed, condition in [
-            (gate.torch.narrowed("<", minor), f"{dotted(minor)} fixed it"),
-            (gate.torch.narrowed(">", minor), f"it only broke after {dotted(minor)}"),
-        ]
-        if narrowed
-    ]
-    if options:
-        lines += [f"To narrow the gate, change its versions at {gate.place} to", *options]
-    else:
-        lines.append(f"Remove the gate at {gate.place}, or narrow it to the patch releases that fail.")
-    lines.append(f"To find the boundary: {command_line('torch-compat', 'bisect', test)} --between OLD NEW")
-    return "\n".join(lines)

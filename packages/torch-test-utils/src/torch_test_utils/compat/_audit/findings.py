@@ -44,7 +44,7 @@ def declared_support(pyproject: Path) -> Specifier | None:
 
 def findings(inventory: Inventory, citations: Citations, supported: Specifier | None) -> list[str]:
     def unreachable(gate: Gate) -> bool:
-        return bool(supported and gate.torch and (gate.torch & supported).is_empty())
+        return bool(supported and gate.torch and not gate.torch.overlaps(supported))
 
     found = []
     for gate in _all_gates(inventory):

@@ -1,0 +1,83 @@
+"""What to tell the user when a test passes under a strict gate.
+
+If all tests of the gate pass, its versions are wrong. If others still fail, the versions are right and the gate covers
+too many tests. Which holds is known only at the end of the run, so a report first gets the advice on versions, and
+`revise` replaces it then.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+
+import pytest
+
+from .._core.build import installed_build
+from .._core.gate import Gate
+from .._core.results import GateRecord, Result
+from .._core.selector import function_of, parameter_id
+from .._core.text import command_line, counted, listed
+from .._core.versions import Ranges, dotted, installed_release
+
+_SUGGEST = "`torch-compat suggest RESULTS --write` makes this change from the results of a run."
+
+
+def advice_for(gate: Gate, test: str) -> dict[str, str]:
+    """Word the advice for each case, as plain data that xdist can send to the controller."""
+    build = installed_build()
+    assert build is not None
+    lead = [f"[XPASS(strict)] {gate.name}: passes on torch {build.version}, but is expected to fail on {gate.scope}."]
+    if gate.reason or gate.url:
+        lead.append(" ".join(filter(None, [gate.reason, gate.url if gate.url != gate.issue else None])))
+    if gate.selector:
+        parameters = f"Change `parameters` or `tests` at {gate.place} to select only those.\n{_SUGGEST}"
+    else:
+        parameters = "Put the marker on only those, with pytest.param(..., marks=...)."
+    return {"lead": "\n".join(lead), "versions": _on_versions(gate, test), "parameters": parameters}
+
+
+def _on_versions(gate: Gate, test: str) -> str:
+    minor = installed_release()[:2]
+    options = []
+    for sign, condition in (("<", f"{dotted(minor)} fixed it"), (">", f"it only broke after {dotted(minor)}")):
+        if narrowed := _narrowed(gate, sign):
+            options.append(f"  {json.dumps(narrowed.spelling)} if {condition}")
+    if options:
+        lines = [f"To narrow the gate, change its versions at {gate.place} to", *dict.fromkeys(options)]
+    else:
+        lines = [f"Remove the gate at {gate.place}, or narrow it to the patch releases that fail."]
+    if gate.selector:
+        lines.append(_SUGGEST)
+    lines.append(f"To find the boundary: {command_line('torch-compat', 'bisect', test)} --between OLD NEW")
+    return "\n".join(lines)
+
+
+def _narrowed(gate: Gate, sign: str) -> Ranges | None:
+    """Cut each range that holds the installed minor down to its part below (``<``) or above (``>``) that minor."""
+    assert gate.torch is not None
+    release = installed_release()
+    cut = [old.narrowed(sign, release[:2]) if old.matches(release) else old for old in gate.torch.specifiers]
+    return Ranges(tuple(filter(None, cut))) if any(cut) else None
+
+
+def revise(reports: list[pytest.TestReport], tests: Mapping[str, Result]) -> None:
+    """Rewrite the advice in these reports of unexpected passes, given how all tests of the run ended."""
+    failing: dict[GateRecord, dict[str, list[str]]] = {}
+    for test, result in tests.items():
+        for gate in result.gates if result.outcome == "xfailed" else ():
+            failing.setdefault(gate, {}).setdefault(function_of(test), []).append(parameter_id(test))
+    for report in reports:
+        paragraphs = []
+        for fields, advice in zip(vars(report)["torch_gates"], vars(report)["torch_advice"], strict=True):
+            functions = failing.get(GateRecord(**fields), {})
+            if cases := functions.get(function_of(report.nodeid)):
+                text = f"The versions are right for other parameters, which fail as expected: {listed(cases, 6)}.\n"
+                text += advice["parameters"]
+            elif functions:
+                others = counted(sum(map(len, functions.values())), "other test")
+                text = f"The gate is still right for {others}. If they share it with this one, take this one out.\n"
+                text += advice["versions"]
+            else:
+                text = advice["versions"]
+            paragraphs.append(f"{advice['lead']}\n{text}")
+        report.longrepr = "\n\n".join(paragraphs)
