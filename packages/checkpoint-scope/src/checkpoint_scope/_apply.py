@@ -16,9 +16,11 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from . import _calls, _compat
+from . import _calls
 from ._options import Keep, Options, Through, caller_location
 from ._select import Selector, choose
+from ._torch.dynamo import never_compiled
+from ._torch.modules import empty_hook_tables
 
 
 class ApplyHandle:
@@ -41,7 +43,7 @@ class ApplyHandle:
         for hook in self._hooks:
             hook.remove()
         for module in self._live_modules():
-            for table in _compat.empty_hook_tables(module):
+            for table in empty_hook_tables(module):
                 # Without this, a pickle of the model would still need this package.
                 if type(getattr(module, table)) is _TrainingHooks:
                     setattr(module, table, OrderedDict())
@@ -106,7 +108,7 @@ def add_scopes(model: nn.Module, names: tuple[str, ...], scopes: dict[nn.Module,
     try:
         for module, options in scopes.items():
             if module in fused:
-                for table in _compat.empty_hook_tables(module):
+                for table in empty_hook_tables(module):
                     setattr(module, table, _TrainingHooks())
             # Ours are the innermost hooks, so that others, such as FSDP's gather and release, run outside the scope.
             hooks.append(module.register_forward_hook(_Hook(_after_forward, options), prepend=True, always_call=True))
@@ -130,13 +132,13 @@ class _Hook(partial[None]):
         raise AttributeError(message)
 
 
-@_compat.never_compiled
+@never_compiled
 def _before_forward(options: Options, module: nn.Module, args: object) -> None:
     if not torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled():
         _calls.begin_call(options, module)
 
 
-@_compat.never_compiled
+@never_compiled
 def _after_forward(options: Options, module: nn.Module, args: object, output: object) -> None:
     if not torch.compiler.is_dynamo_compiling():
         _calls.end_call(options, module)

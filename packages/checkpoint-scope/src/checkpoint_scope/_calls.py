@@ -15,8 +15,9 @@ from typing import Any
 
 from torch import nn
 
-from . import _compat, _scope
+from ._engine.session import close_scope, open_scope
 from ._options import Options
+from ._torch.dynamo import hidden_from_dynamo
 
 
 class _Call:
@@ -42,13 +43,13 @@ class _FrameGuard:
     def __init__(self, call: _Call) -> None:
         self.call = call
 
-    @_compat.hidden_from_dynamo
+    @hidden_from_dynamo
     def __del__(self) -> None:
         if self.call in _calls.running:
             _close(self.call)
 
 
-@_compat.hidden_from_dynamo
+@hidden_from_dynamo
 def begin_call(options: Options, module: nn.Module) -> None:
     """Open a scope for the call of `module` whose pre-hooks are running."""
     frame: Any = sys._getframe()
@@ -59,10 +60,10 @@ def begin_call(options: Options, module: nn.Module) -> None:
     call = _Call(options, module, frame)
     frame.f_locals[f"checkpoint_scope_{id(call)}"] = _FrameGuard(call)
     _calls.running.append(call)
-    _scope.open_scope(call, options)
+    open_scope(call, options)
 
 
-@_compat.hidden_from_dynamo
+@hidden_from_dynamo
 def end_call(options: Options, module: nn.Module) -> None:
     """Close the scope that `begin_call` last opened with these arguments, if there is one."""
     for call in reversed(_calls.running):
@@ -72,7 +73,7 @@ def end_call(options: Options, module: nn.Module) -> None:
 
 
 def _close(call: _Call) -> None:
-    _scope.close_scope(call)
+    close_scope(call)
     _calls.running.remove(call)
 
 

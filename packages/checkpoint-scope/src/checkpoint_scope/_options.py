@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from . import _compat, _ops
+from . import _ops
 from ._errors import Site
+from ._torch import dispatch
 
 #: "expensive", an ATen op, a predicate, or an iterable of those.
 Keep = str | Callable[..., Any] | Iterable[str | Callable[..., Any]] | None
@@ -87,7 +88,7 @@ class Options:
             name = _ops.describe(overloads[0]).name
             if name in _STANDS_FOR:
                 self._kept_names |= _STANDS_FOR[name]
-            elif all(_compat.is_decomposed(overload) for overload in overloads):
+            elif all(dispatch.is_decomposed(overload) for overload in overloads):
                 raise ValueError(
                     f"keep={item} would have no effect: torch splits that op into others before a scope sees it. "
                     "Name those instead; keep=print lists the ops that a scope sees"
@@ -117,9 +118,9 @@ def as_tuple(items: Any) -> tuple[Any, ...]:
 
 
 def _overloads(item: Any) -> list[Any]:
-    if isinstance(item, _compat.OpOverloadPacket):
+    if isinstance(item, dispatch.OpOverloadPacket):
         return [getattr(item, name) for name in item.overloads()]
-    return [item] if isinstance(item, _compat.OpOverload) else []
+    return [item] if isinstance(item, dispatch.OpOverload) else []
 
 
 def _is_from_torch(function: Any) -> bool:

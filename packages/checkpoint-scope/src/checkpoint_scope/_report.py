@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from . import _tracking
-from ._ledger import Ledger
+from ._engine.ledger import Ledger
+from ._engine.tracker import this_thread
 
 
 @dataclass(frozen=True)
@@ -120,17 +120,16 @@ def report() -> Iterator[Report]:
     Raises:
         RuntimeError: If a report is already open in this thread.
     """
-    tracker = _tracking.this_thread()
-    if tracker.ledger is not None:
+    tracker = this_thread()
+    if any(isinstance(observer, Ledger) for observer in tracker.observers):
         raise RuntimeError("a checkpoint_scope.report() is already open in this thread; reports cannot be nested")
     result = Report()
-    ledger = tracker.ledger = Ledger()
+    ledger = Ledger()
     try:
-        yield result
+        with tracker.observing(ledger):
+            yield result
     finally:
-        tracker.ledger, ledger.is_open = None, False
-        ledger.settle()
-        tracker.settle()
+        ledger.add_up()
         result._scopes = tuple(
             ScopeReport(
                 site.name,

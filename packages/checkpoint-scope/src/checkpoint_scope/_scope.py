@@ -7,11 +7,9 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from . import _compat, _tracking
-from ._hooks import Hooks
+from ._engine.session import close_scope, open_scope
 from ._options import Keep, Options, Through, caller_location
-from ._recorder import Recorder
-from ._tracking import Region, Tracker
+from ._torch.dynamo import hidden_from_dynamo, never_compiled
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -35,12 +33,12 @@ class _Scope(_Idle):
     def __init__(self, options: Options) -> None:
         self._options = options
 
-    @_compat.never_compiled
+    @never_compiled
     def __enter__(self) -> None:
         if not torch.compiler.is_dynamo_compiling():
             open_scope(self, self._options)
 
-    @_compat.never_compiled
+    @never_compiled
     def __exit__(self, exc_type: object, exc_value: object, traceback: object) -> None:
         if not torch.compiler.is_dynamo_compiling():
             close_scope(self)
@@ -50,15 +48,15 @@ class _Scope(_Idle):
 
         @functools.wraps(function)
         def scoped(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_dynamo_compiling():  # it cannot enter an object that it did not see made
+            if torch.compiler.is_dynamo_compiling():  # dynamo can only enter an object that it saw being made
                 return function(*args, **kwargs)
-            with self:
+            with _Scope(self._options):  # a new owner, whose end closes the scope should `__exit__` be interrupted
                 return function(*args, **kwargs)
 
         return cast(_F, scoped)
 
 
-@_compat.never_compiled
+@never_compiled
 def gradient_checkpoint_scope(
     *, enabled: bool = True, keep: Keep = None, name: str | None = None, verify: bool = False, through: Through = None
 ) -> _Idle:
@@ -92,7 +90,7 @@ def gradient_checkpoint_scope(
     return _make_scope(enabled, keep, name, verify, through)
 
 
-@_compat.hidden_from_dynamo
+@hidden_from_dynamo
 def _make_scope(enabled: bool, keep: Keep, name: str | None, verify: bool, through: Through) -> _Idle:
     options = Options(caller_location(), keep, name, verify, through)
     return _Scope(options) if enabled else _Idle()
@@ -110,55 +108,3 @@ def _check_decorated(function: object) -> None:
             f"the body of {function!r} runs after the call has returned, and so after the scope has closed. "
             "Use `with gradient_checkpoint_scope():` inside it, around code that neither yields nor awaits"
         )
-
-
-@_compat.hidden_from_dynamo
-def open_scope(owner: object, options: Options) -> None:
-    """Start or join this thread's recording, unless a scope can do nothing here. `owner` must close it."""
-    tracker = _tracking.this_thread()
-    if tracker.recorder is None:
-        # The region comes first: while the thread has none, a freed tensor would take the hooks off again.
-        region = Region(tracker, options.site, options.verify)
-        reason = _why_idle() or tracker.hooks.install(functools.partial(Hooks, tracker))
-        if tracker.ledger is not None:
-            tracker.ledger.opened(options.site, reason)
-        if reason is not None:
-            region.close([])
-            return
-        _tracking.yield_to_transforms()
-        tracker.recorder = Recorder(region)
-        tracker.recorder.start()
-    elif _why_idle() is None:
-        tracker.hooks.install(functools.partial(Hooks, tracker))  # someone may have pushed theirs since
-    tracker.recorder.scopes.append((owner, options))
-    tracker.recorder.scopes_changed()
-
-
-@_compat.hidden_from_dynamo
-def close_scope(owner: object) -> None:
-    tracker = _tracking.this_thread()
-    recorder: Recorder | None = tracker.recorder
-    if recorder is None:
-        return
-    for index in reversed(range(len(recorder.scopes))):
-        if recorder.scopes[index][0] is owner:
-            del recorder.scopes[index]
-            break
-    if recorder.scopes:
-        recorder.scopes_changed()
-    else:
-        _stop_recording(tracker, recorder)
-
-
-def _stop_recording(tracker: Tracker, recorder: Recorder) -> None:
-    recorder.stop()
-    tracker.recorder = None
-    recorder.region.close(recorder.results.mark_survivors(recorder.region))
-
-
-def _why_idle() -> str | None:
-    if not torch.is_grad_enabled() or torch.is_inference_mode_enabled():
-        return "gradients are off"
-    if _compat.in_transform():
-        return "inside torch.func or a tracer"
-    return None

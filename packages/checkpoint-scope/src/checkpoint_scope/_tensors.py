@@ -1,25 +1,19 @@
-"""Tensors seen as a storage and a geometry: describing, rebuilding and fingerprinting them."""
+"""Tensors seen as a storage and a geometry: describing them, rebuilding them, and watching them for writes."""
 
-import ctypes
 import functools
-import sys
-import zlib
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from . import _compat
+from ._torch.dispatch import unobserved
+from ._torch.tensors import alias_of, keeping_version, negated_view, version_of
 
 #: dtype, shape, strides, storage offset, conjugate bit and negative bit. Not a NamedTuple: one is made for each op.
 Geometry = tuple[torch.dtype, torch.Size, tuple[int, ...], Any, bool, bool]
 
 #: Subclasses can give their data any meaning, so only these are dropped or read by a recipe.
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-
-_SMALL_BYTES = 1 << 15
-_SAMPLED_WORDS = 1 << 8
-_Memory = ctypes.c_char * (sys.maxsize >> 1)
 
 
 def geometry_of(tensor: Tensor) -> Geometry:
@@ -68,15 +62,15 @@ def covers(tensor: Tensor, storage: UntypedStorage) -> bool:
 def view_of(storage: UntypedStorage, geometry: Geometry) -> Tensor:
     """A tensor on `storage`, with a version counter of its own."""
     dtype, shape, strides, offset, conjugate, negative = geometry
-    with _compat.unobserved():
+    with unobserved():
         tensor = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, strides)
         if conjugate:
             tensor = tensor.conj()
-        return _compat.negated_view(tensor) if negative else tensor
+        return negated_view(tensor) if negative else tensor
 
 
 def view_like(tensor: Tensor, geometry: Geometry | None) -> Tensor:
-    """A tensor with this geometry on the storage of `tensor`, which None stands for."""
+    """A tensor with this geometry on the storage of `tensor`. A geometry of None means that of `tensor` itself."""
     if geometry is None or geometry == geometry_of(tensor):
         return tensor
     return view_of(tensor.untyped_storage(), geometry)
@@ -85,20 +79,20 @@ def view_like(tensor: Tensor, geometry: Geometry | None) -> Tensor:
 def copy_of(storage: UntypedStorage, start: int = 0, stop: int | None = None) -> UntypedStorage:
     length = (storage.nbytes() if stop is None else stop) - start
     part = view_of(storage, (torch.uint8, torch.Size([length]), (1,), start, False, False))
-    with _compat.unobserved():
+    with unobserved():
         return part.clone().untyped_storage()
 
 
 def witness_of(tensor: Tensor) -> Tensor:
     """An empty tensor that shares the version counter of `tensor`: it sees writes and holds no memory."""
-    witness = _compat.alias_of(tensor)
+    witness = alias_of(tensor)
     witness.data = _EMPTY_ON_CPU if tensor.is_cpu else _empty_on(tensor.device)
     return witness
 
 
 @functools.cache
 def _empty_on(device: torch.device) -> Tensor:
-    with torch.inference_mode(False), _compat.unobserved():
+    with torch.inference_mode(False), unobserved():
         return torch.empty(0, device=device)
 
 
@@ -107,35 +101,15 @@ _EMPTY_ON_CPU = _empty_on(torch.device("cpu"))
 
 def with_counter_of(witness: Tensor, tensor: Tensor) -> Tensor:
     """An alias of `tensor` whose writes `witness` sees."""
-    with _compat.unobserved():
-        alias = _compat.alias_of(witness)
+    with unobserved():
+        alias = alias_of(witness)
         alias.data = tensor
     return alias
 
 
 def share_counter(witness: Tensor, tensor: Tensor) -> bool:
     """Whether the two have one version counter. torch has no way to ask, so advance one and look at the other."""
-    before = _compat.version_of(tensor)
-    with _compat.keeping_version(witness):
+    before = version_of(tensor)
+    with keeping_version(witness):
         torch.autograd.graph.increment_version(witness)
-        return _compat.version_of(tensor) != before
-
-
-def fingerprint(storage: UntypedStorage, size: int) -> int:
-    """A hash of all `size` bytes of a CPU storage, at the speed of memory."""
-    memory: Any = _Memory.from_address(storage.data_ptr())
-    if size <= _SMALL_BYTES:
-        return zlib.crc32(memory[:size])
-    count: Any = (size // 8,)
-    with _compat.unobserved():
-        total = view_of(storage, (torch.int64, count, (1,), 0, False, False)).sum().item()
-    # A sum misses a change of order, which a sample finds. An odd step does not keep to a few columns of a matrix.
-    sample = memoryview(memory).cast("B")[: size & ~7].cast("Q")[:: size // 8 // _SAMPLED_WORDS | 1]
-    return hash((total, sample.tobytes(), memory[size & ~7 : size]))
-
-
-def checksum(storage: UntypedStorage) -> int:
-    """A stronger and slower hash, of a storage on any device. It waits for the device."""
-    with _compat.unobserved():
-        host = storage.cpu()
-    return zlib.crc32(memoryview(_Memory.from_address(host.data_ptr())).cast("B")[: host.nbytes()])
+        return version_of(tensor) != before

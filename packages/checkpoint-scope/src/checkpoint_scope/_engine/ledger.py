@@ -4,11 +4,13 @@ import weakref
 from collections import Counter
 from dataclasses import dataclass, field
 
-from torch import UntypedStorage
+from torch import Tensor, UntypedStorage
 
-from . import _compat, _recipes
-from ._errors import Site
-from ._slots import Slot
+from .._errors import Site
+from .._graph.recipes import Step, Value, inputs_of
+from .._torch.nodes import saves_own_result
+from .._torch.tensors import revive
+from .observer import Dropped, Observer
 
 
 @dataclass
@@ -32,22 +34,22 @@ class _Memory:
     saved: bool = False
     #: It is kept despite the scope.
     held: bool = False
+    #: It has been added to a tally as dropped.
     counted: bool = False
     why_stored: tuple[Site, str] | None = None
 
 
-class Ledger:
+class Ledger(Observer):
     """Notes events as they happen and adds them up later, since a dropped tensor can still come to be stored."""
 
     def __init__(self) -> None:
         self.tallies: dict[Site, Tally] = {}
-        self.is_open = True
         self._memories: weakref.WeakKeyDictionary[UntypedStorage, _Memory] = weakref.WeakKeyDictionary()
         self._held: list[_Memory] = []
         # Held strongly, so that a forward pass whose output is thrown away is reported like any other.
-        self._slots: list[tuple[Slot, _Memory]] = []
+        self._dropped: list[tuple[Dropped, _Memory]] = []
 
-    def opened(self, site: Site, idle: str | None) -> None:
+    def scope_opened(self, site: Site, idle: str | None) -> None:
         tally = self.tallies.setdefault(site, Tally())
         tally.calls += 1
         tally.idle = idle or tally.idle
@@ -56,32 +58,38 @@ class Ledger:
         memory = self._memory(storage)
         memory.why_stored = memory.why_stored or (site, reason)
 
-    def saved(self, storage: UntypedStorage) -> None:
+    def input_read(self, tensor: Tensor, storage: UntypedStorage) -> None:
+        if saves_own_result(tensor):  # it may have been saved before our hooks were on
+            self.saved(storage, None)
+
+    def saved(self, storage: UntypedStorage | None, dropped: Dropped | None) -> None:
+        if storage is None:
+            return
         memory = self._memory(storage)
         memory.saved = True
-        self._hold(memory)
+        if dropped is None:
+            self._hold(memory)
+        else:
+            self._dropped.append((dropped, memory))
 
-    def dropped(self, slot: Slot, storage: UntypedStorage) -> None:
-        if self.is_open:
-            memory = self._memory(storage)
-            memory.saved = True
-            self._slots.append((slot, memory))
+    def backward_began(self) -> None:
+        self.add_up()
 
-    def settle(self) -> None:
-        """Add up the forward pass so far, before backward uses its recipes up."""
-        slots, self._slots = self._slots, []
-        visited: set[_recipes.Step] = set()
-        for slot, memory in slots:
-            if slot.buffer.value is None:
+    def add_up(self) -> None:
+        """Add the forward pass so far to the tallies. This has to come before backward uses the recipes up."""
+        all_dropped, self._dropped = self._dropped, []
+        visited: set[Step] = set()
+        for dropped, memory in all_dropped:
+            if (value := dropped.value()) is None:
                 self._hold(memory)
             else:
-                self._pin_inputs(slot.buffer.value, self.tallies[slot.buffer.region.site], visited)
-        for slot, memory in slots:
+                self._pin_inputs(value, self.tallies[dropped.site()], visited)
+        for dropped, memory in all_dropped:
             if not memory.held and not memory.counted:
                 memory.counted = True
-                tally = self.tallies[slot.buffer.region.site]
+                tally = self.tallies[dropped.site()]
                 tally.dropped += memory.nbytes
-                if _compat.revive(slot.buffer) is not None:
+                if dropped.is_in_memory():
                     tally.referenced += memory.nbytes
         held, self._held = self._held, []
         for memory in held:
@@ -89,9 +97,9 @@ class Ledger:
                 site, reason = memory.why_stored
                 self.tallies[site].stored[reason] += memory.nbytes
 
-    def _pin_inputs(self, value: _recipes.Value, tally: Tally, visited: set[_recipes.Step]) -> None:
-        for source in _recipes.inputs_of([value], visited):
-            if not source.is_weight and (storage := _compat.revive(source.storage)) is not None:
+    def _pin_inputs(self, value: Value, tally: Tally, visited: set[Step]) -> None:
+        for source in inputs_of([value], visited):
+            if not source.is_weight and (storage := revive(source.storage)) is not None:
                 memory = self._memory(storage)
                 if not memory.saved and not memory.held:
                     tally.pinned += memory.nbytes

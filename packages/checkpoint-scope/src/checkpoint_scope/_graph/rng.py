@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _ops
+from .. import _ops
 
 _State = tuple[Callable[[], Tensor], Callable[[Tensor], Any]]
 
@@ -34,11 +34,14 @@ class Draw:
         assert state is not None
         read, write = state
         before = read()
-        write(self.state)
         try:
-            return op.call(*args, **kwargs)
-        finally:
+            write(self.state)
+            result = op.call(*args, **kwargs)
             write(before)
+        except BaseException:  # see _interrupts.py for why this is not `finally`
+            write(before)
+            raise
+        return result
 
     def generator(self) -> torch.Generator:
         generator = torch.Generator(self.device)

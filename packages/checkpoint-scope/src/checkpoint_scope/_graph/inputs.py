@@ -7,23 +7,31 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-from . import _compat, _errors, _tensors
-from ._tensors import Geometry
+from .. import _errors, _tensors
+from .._tensors import Geometry
+from .._torch.dispatch import unobserved
+from .._torch.saved_hooks import HookPair
+from .._torch.tensors import alias_of, revive, root_of, version_of
 
 
 class Input:
     """A tensor that a recipe reads and cannot recompute.
 
-    It is held in one of three ways: by an alias (the usual one), by an enclosing saved-tensor hook (`offload`), or
-    not at all, in the hope that someone else keeps it (`loosen`).
+    An input is in one of three states:
+
+    - held: we keep an alias of the tensor. Every input starts so, and `claim` returns it to this state.
+    - loose: we keep only a weak reference, and the tensor lives for as long as the program keeps it (`loosen`).
+    - offloaded: someone else's saved-tensor hook keeps it for us (`offload`).
+
+    Invariant: an input that the recipe of a saved tensor needs is never loose.
     """
 
     __slots__ = (
         "__weakref__",
         "_geometry",
         "_loaded",
+        "_neighbours",
         "_packed",
-        "_readers",
         "_tensor",
         "_version",
         "_witness",
@@ -33,30 +41,32 @@ class Input:
     )
 
     def __init__(self, tensor: Tensor, storage: UntypedStorage, geometry: Geometry) -> None:
-        with _compat.unobserved():
+        with unobserved():
             # An alias has no graph to keep alive, and survives `tensor.data = ...` and swap_tensors.
-            self._witness = _compat.alias_of(tensor)
+            self._witness = alias_of(tensor)
+        #: The alias, while the input is held.
         self._tensor: Tensor | None = self._witness
-        self._version = _compat.version_of(tensor)
+        self._version = version_of(tensor)
         self._geometry = geometry
-        self._packed: tuple[Any, _compat.HookPair] | None = None
+        #: Once it is offloaded: what the pack hook returned, and the hooks. `_loaded` is what unpacking that gave.
+        self._packed: tuple[Any, HookPair] | None = None
         self._loaded: Tensor | None = None
         self.storage = weakref.ref(storage)
         self.nbytes = storage.nbytes()
-        root = _compat.root_of(tensor)
-        #: Whether it would stay in memory without us.
+        root = root_of(tensor)
+        #: Whether it is a parameter or another leaf of the graph, and so would stay in memory without us.
         self.is_weight = isinstance(root, nn.Parameter) or (root.requires_grad and root.is_leaf)
-        self._readers: _Readers | None = _readers_of(storage)
-        self._readers.add(self)
+        self._neighbours: _InputsOnStorage | None = _inputs_on(storage)
+        self._neighbours.add(self)
 
     def still_is(self, tensor: Tensor, storage: UntypedStorage) -> bool:
         """Whether this stands for the present value of `tensor`, given that it was made from the same view."""
-        return self.storage() is storage and self._version == _compat.version_of(tensor)
+        return self.storage() is storage and self._version == version_of(tensor)
 
     def loosen(self) -> None:
         """Stop keeping the tensor alive."""
         if self._tensor is not None:
-            with _compat.unobserved():
+            with unobserved():
                 self._witness = _tensors.witness_of(self._tensor)
             self._tensor = None
 
@@ -64,14 +74,14 @@ class Input:
         """Hold the tensor for a backward pass to come. Returns False if it is already changed or gone."""
         if self._packed is not None:
             return True
-        storage = _compat.revive(self.storage)
+        storage = revive(self.storage)
         if storage is None or self._is_modified() or storage.nbytes() < self.nbytes:
             return False
         if self._tensor is None:
             self._tensor = _tensors.with_counter_of(self._witness, _tensors.view_of(storage, self._geometry))
         return True
 
-    def offload(self, hooks: _compat.HookPair) -> None:
+    def offload(self, hooks: HookPair) -> None:
         """Hand the tensor to someone else's pack hook, as autograd would a saved tensor."""
         tensor = self._tensor
         if tensor is None:
@@ -85,7 +95,7 @@ class Input:
         self.loosen()
 
     def for_one_pass(self) -> "Input":
-        """An input that keeps what it loads from a hook no longer than the pass that asked for it."""
+        """The input for a copied recipe. If it is offloaded, the copy's loaded tensor is freed with the copy."""
         return self if self._packed is None else copy.copy(self)
 
     def read(self, site: _errors.Site, op: object) -> Tensor:
@@ -94,13 +104,13 @@ class Input:
         assert tensor is not None, "a saved tensor claims its inputs"
         storage = tensor.untyped_storage()
         if storage is self.storage():  # and not a hook's own copy
-            if _compat.version_of(self._witness) != self._version:
+            if version_of(self._witness) != self._version:
                 raise _errors.input_modified(site, str(op), _tensors.describe(self._geometry))
             if storage.nbytes() < self.nbytes:
                 raise _errors.input_freed(site, str(op), _tensors.describe(self._geometry))
         return tensor
 
-    def _load(self, packed: tuple[Any, _compat.HookPair]) -> Tensor:
+    def _load(self, packed: tuple[Any, HookPair]) -> Tensor:
         if self._loaded is None:
             handle, (_, unpack) = packed
             tensor = unpack(handle).detach().contiguous()
@@ -110,10 +120,10 @@ class Input:
         return self._loaded
 
     def _is_modified(self) -> bool:
-        return _compat.version_of(self._witness) != self._version
+        return version_of(self._witness) != self._version
 
     def preserve(self, storage: UntypedStorage) -> None:
-        """Switch to a private copy of the part of `storage` that the tensor covers."""
+        """`storage` is about to be written. Switch to a private copy of the part that the tensor covers."""
         if self._is_modified() or storage.nbytes() < self.nbytes or storage is not self.storage():
             return
         dtype, shape, strides, offset, conjugate, negative = self._geometry
@@ -123,34 +133,34 @@ class Input:
         with torch.inference_mode(False):
             private = _tensors.copy_of(storage, start * dtype.itemsize, stop * dtype.itemsize)
             self._tensor = self._witness = _tensors.view_of(private, self._geometry)
-        self._version = _compat.version_of(self._witness)
-        self._packed = self._loaded = self._readers = None
+        self._version = version_of(self._witness)
+        self._packed = self._loaded = self._neighbours = None
         self.storage, self.nbytes, self.is_weight = weakref.ref(private), private.nbytes(), False
 
 
 _ALIGNMENT = 64
 
 
-class _Readers(weakref.WeakSet[Input]):
-    """The inputs on one storage. They keep this set alive."""
+class _InputsOnStorage(weakref.WeakSet[Input]):
+    """The inputs on one storage, from all scopes. Each of them keeps this set alive."""
 
     storage: weakref.ref[UntypedStorage]
 
 
-_READERS: weakref.WeakValueDictionary[int, _Readers] = weakref.WeakValueDictionary()
+_BY_STORAGE: weakref.WeakValueDictionary[int, _InputsOnStorage] = weakref.WeakValueDictionary()
 
 
-def _readers_of(storage: UntypedStorage) -> _Readers:
-    readers = _READERS.get(id(storage))
-    if readers is None or readers.storage() is not storage:
-        readers = _READERS[id(storage)] = _Readers()
-        readers.storage = weakref.ref(storage)
-    return readers
+def _inputs_on(storage: UntypedStorage) -> _InputsOnStorage:
+    inputs = _BY_STORAGE.get(id(storage))
+    if inputs is None or inputs.storage() is not storage:
+        inputs = _BY_STORAGE[id(storage)] = _InputsOnStorage()
+        inputs.storage = weakref.ref(storage)
+    return inputs
 
 
 def before_write(storage: UntypedStorage) -> None:
     """Give each recipe that reads `storage`, in any scope, a copy of the old value."""
-    readers = _READERS.pop(id(storage), None)
-    if readers is not None and readers.storage() is storage:
-        for reader in list(readers):
-            reader.preserve(storage)
+    inputs = _BY_STORAGE.pop(id(storage), None)
+    if inputs is not None and inputs.storage() is storage:
+        for held in list(inputs):
+            held.preserve(storage)

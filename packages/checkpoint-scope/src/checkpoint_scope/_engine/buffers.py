@@ -1,0 +1,201 @@
+"""Which live storages have a recipe. A `Buffer` has nothing to do with the buffers of an nn.Module."""
+
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import Tensor, UntypedStorage, dtype
+
+from .. import _hashes, _reasons, _tensors
+from .._errors import Site
+from .._graph.recipes import Value
+from .._torch import nodes
+from .._torch.dispatch import unobserved
+from .._torch.dynamo import hidden_from_dynamo
+from .._torch.tensors import revive, root_of, version_of
+from .observer import Observer
+
+#: The tracked buffers of all threads, by the id of their storage. A storage that is freed removes its entry by a
+#: callback written in C, which no Ctrl-C can stop. So an entry never outlives its storage and passes to another.
+_BUFFERS: dict[int, "Buffer"] = {}
+#: `find(id(storage))` is the storage's buffer, or None if the storage is not tracked.
+find = _BUFFERS.get
+
+
+def latest_buffers(count: int) -> list["Buffer"]:
+    """The buffers that were made last, the newest first."""
+    return list(_BUFFERS.values())[: -count - 1 : -1]
+
+
+class Buffer(weakref.ref[UntypedStorage]):
+    """A storage that was made in a scope, and the recipe for what it holds now.
+
+    It refers to the storage weakly, so it never keeps memory alive unless `store` is called. A reference to the storage
+    covers all its views, and does not block swap_tensors as one to a tensor would. Slots refer to the buffer and not
+    to a value, so that they see a later write, just as autograd's own saved tensors do.
+
+    Invariant: as long as `doubt` finds nothing, replaying `value` gives the bytes of the storage.
+    """
+
+    __slots__ = ("_kept", "_sealed", "_witness", "fingerprint", "nbytes", "no_grad", "table", "value", "version")
+
+    def __init__(
+        self, storage: UntypedStorage, on_free: Any, /, *, table: "BufferTable", nbytes: int, value: Value | None
+    ) -> None:
+        """The positional arguments are those of `weakref.ref`, whose `__new__` has already taken them."""
+        self.table = table
+        self.nbytes = nbytes
+        #: None while the memory is uninitialised, and once it is stored.
+        self.value = value
+        #: The number of recorded writes, which is what the version counter of its tensors should read.
+        self.version = 0
+        #: A hash of the present value, taken when it is first saved or sealed. Off the CPU only with verify=True.
+        self.fingerprint: int | None = None
+        #: For a result that needs no gradient: its dtype and a witness of its counter, by which its casts are found.
+        self.no_grad: tuple[dtype, Tensor] | None = None
+        self._kept: UntypedStorage | None = None
+        self._sealed = False
+        #: Shares the version counter that the recorded writes advanced. None before the first write.
+        self._witness: Tensor | None = None
+
+    @property
+    def is_stored(self) -> bool:
+        return self._kept is not None
+
+    def doubt(self, tensor: Tensor, storage: UntypedStorage) -> str | None:
+        """Why the recipe may not describe what `tensor`, a view of the storage, holds now. None if it does."""
+        if self.value is None:
+            return _reasons.UNINITIALISED
+        version, witness = self.version, self._witness
+        if version_of(tensor) != version or storage.nbytes() != self.nbytes:
+            return _reasons.CHANGED
+        if witness is not None:
+            if version_of(witness) != version:
+                return _reasons.CHANGED
+            # An alias from .data or unsafe_chunk has its own counter, which other writes can bring to the same number.
+            if version and tensor.requires_grad and not _tensors.share_counter(witness, tensor):
+                return _reasons.CHANGED
+        if not storage.resizable():  # numpy() leaves this mark, and numpy can then write at any time
+            return _reasons.CHANGED
+        if self._sealed and _hashes.fingerprint(storage, self.nbytes) != self.fingerprint:
+            return _reasons.CHANGED
+        return _reasons.THROUGH_FUNCTION if _passed_through_function(tensor) else None
+
+    def can_follow_write(self, target: Tensor) -> bool:
+        """Whether a write through `target` advances the same version counter as the earlier recorded writes did."""
+        if self._witness is None:
+            with unobserved():
+                self._witness = _tensors.witness_of(target)
+            return True
+        return _tensors.share_counter(self._witness, target)
+
+    def note_write(self, value: Value | None) -> None:
+        """A recorded in-place op has run and given the storage this value. None means that the data did not change."""
+        if value is not None:
+            self.value, self.fingerprint, self._sealed = value, None, False
+        self.version += 1
+
+    def take_fingerprint(self, storage: UntypedStorage, on_cpu: bool, verify: bool) -> None:
+        """Note the hash that the recomputed value must have. On another device that means waiting for the device."""
+        if not on_cpu:
+            self.fingerprint = _hashes.checksum(storage) if verify else None
+        elif self.fingerprint is None:
+            self.fingerprint = _hashes.fingerprint(storage, self.nbytes)
+
+    def seal(self, storage: UntypedStorage) -> None:
+        """Have `doubt` compare the hash of a CPU storage from now on, to find writes that advance no counter."""
+        if storage.device.type == "cpu" and storage.nbytes() == self.nbytes:  # the program may have resized it
+            self.take_fingerprint(storage, on_cpu=True, verify=False)
+            self._sealed = True
+
+    def frozen(self, storage: UntypedStorage) -> "Buffer":
+        """An untracked copy that goes on standing for the present value, whatever is written later."""
+        assert self.value is not None
+        self.value.freeze()
+        copy = Buffer(storage, None, table=self.table, nbytes=self.nbytes, value=self.value)
+        copy.fingerprint, copy.version = self.fingerprint, self.version
+        return copy
+
+    def store(self, storage: UntypedStorage, reason: str) -> None:
+        """Give up the recipe. Slots that refer to this buffer now keep the storage alive, as autograd would."""
+        self._kept, self.value = storage, None
+        self.table.note_stored(storage, reason)
+        self.table.untrack(id(storage))
+
+
+class BufferTable:
+    """The tracked buffers of one region."""
+
+    def __init__(self, site: Site, observers: list[Observer], on_empty: Callable[["BufferTable"], None]) -> None:
+        """`on_empty` is called once the table is closed and has lost its last buffer."""
+        self.site, self.observers, self._on_empty = site, observers, on_empty
+        self.is_open = True
+        #: The keys of our entries in `_BUFFERS`. While the table is open it has stale ones too, since being told of
+        #: each freed storage would cost time. Once it is closed, each key has a weak reference that removes it.
+        self.keys: dict[int, weakref.ref[UntypedStorage] | None] = {}
+
+    def track(self, storage: UntypedStorage, nbytes: int, value: Value | None) -> Buffer:
+        key = id(storage)
+        self.keys[key] = None if self.is_open else weakref.ref(storage, partial(self.untrack, key))
+        buffer = _BUFFERS[key] = Buffer(storage, partial(_BUFFERS.pop, key), table=self, nbytes=nbytes, value=value)
+        return buffer
+
+    @hidden_from_dynamo
+    def untrack(self, key: int, _: object = None) -> None:
+        """From now on, treat the storage with this id like any that was made outside a scope."""
+        buffer = _BUFFERS.get(key)
+        if buffer is not None and buffer.table is self:
+            _BUFFERS.pop(key, None)
+        self.keys.pop(key, None)
+        self._tell_if_empty()
+
+    def survivors(self) -> list[tuple[Buffer, UntypedStorage]]:
+        """The tracked buffers, each with its storage. Removes stale keys on the way."""
+        found = []
+        for key in list(self.keys):
+            buffer = _BUFFERS.get(key)
+            if buffer is None or buffer.table is not self:
+                self.keys.pop(key, None)
+            elif (storage := revive(buffer)) is None:
+                self.untrack(key)
+            else:
+                found.append((buffer, storage))
+        self._tell_if_empty()
+        return found
+
+    def close(self) -> list[int]:
+        """Seal the buffers that outlive the scope, and return their sizes. Safe to repeat."""
+        self.is_open = False
+        survivors = self.survivors()
+        for buffer, storage in survivors:
+            self.keys[id(storage)] = weakref.ref(storage, partial(self.untrack, id(storage)))
+            buffer.seal(storage)
+        return [buffer.nbytes for buffer, _ in survivors]
+
+    def note_stored(self, storage: UntypedStorage, reason: str) -> None:
+        for observer in self.observers:
+            observer.stored(self.site, storage, reason)
+
+    def _tell_if_empty(self) -> None:
+        if not self.keys and not self.is_open:
+            self._on_empty(self)
+
+
+def _passed_through_function(tensor: Tensor) -> bool:
+    """Whether a custom Function returned its input, as fused kernels and all-reduces that work in place do.
+
+    Such a tensor is a view of the input, with the Function's node between its own node and that of its base.
+    """
+    root = root_of(tensor)
+    if root is tensor or not tensor.requires_grad:
+        return False
+    try:
+        last, node = nodes.node_of(root), nodes.node_of_view(tensor)
+    except RuntimeError:  # a view that autograd will refuse; leave the error to it
+        return True
+    while node is not None and node is not last:
+        if isinstance(node, nodes.CustomNode):
+            return True
+        node, _ = nodes.first_input_of(node)
+    return False

@@ -1,0 +1,251 @@
+"""Recording the ATen ops of an open scope. When in doubt about an op, its results are left to be stored."""
+
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from .. import _hashes, _ops, _reasons, _tensors
+from .._graph import inputs, rng
+from .._graph.inputs import Input
+from .._graph.recipes import Step, Value
+from .._ops import Op
+from .._options import Options, caller_location
+from .._torch.autograd import backward_id, outside_custom_function
+from .._torch.dispatch import any_autocast_enabled, no_torch_function
+from .._torch.dynamo import hidden_from_dynamo, in_inductor_code
+from .._torch.modes import DispatchMode
+from .._torch.tensors import dense_parts
+from . import buffers, casts
+from .buffers import Buffer
+from .observer import Call
+from .region import Region
+from .sources import StepMaker, Unrecordable
+
+
+class OpenScope:
+    """One of the open scopes of a thread. The arguments are those of `open_scope`."""
+
+    def __init__(self, owner: weakref.ref[Any], options: Options, recompute: Callable[[Op], bool] | None) -> None:
+        self.owner, self.options, self.recompute = owner, options, recompute
+
+
+class Recorder(DispatchMode):
+    """The dispatch mode of one region. Nested scopes share it."""
+
+    def __init__(self, region: Region) -> None:
+        super().__init__()
+        self.region = region
+        #: The open scopes, outermost first. Change them through `set_scopes`.
+        self.scopes: tuple[OpenScope, ...] = ()
+        self._steps = StepMaker(region)
+        self._results = casts.Results(region.buffers)
+        self._backward = backward_id()
+        self._plans: list[Callable[[Op], bool]] = []
+        self._keeping: list[Options] = []
+
+    def set_scopes(self, scopes: tuple[OpenScope, ...]) -> None:
+        self._plans = [scope.recompute for scope in scopes if scope.recompute is not None]
+        self._keeping = [scope.options for scope in scopes if scope.options.keeps_some]
+        if scopes:
+            self._steps.site = scopes[-1].options.site
+            self.region.verify |= scopes[-1].options.verify
+            self._results.watch_all |= any_autocast_enabled()
+        self.scopes = scopes
+
+    def can_stop(self) -> bool:
+        """False while an op or a backward pass runs, after either of which torch would put the mode back on."""
+        return self.is_on() and backward_id() == self._backward
+
+    def finish(self) -> list[Any]:
+        """Stop recording. Returns autograd nodes of the results that outlive the scope. Safe to repeat."""
+        self.stop()
+        latest = self.region.latest
+        self._results.note_last(latest.result)
+        latest.result = latest.buffer = None
+        return self._results.mark_survivors()
+
+    @hidden_from_dynamo
+    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        op = _ops.KNOWN.get(id(func)) or _ops.describe(func)
+        kwargs = kwargs or {}
+        region = self.region
+        if region.paused:
+            return op.call(*args, **kwargs)
+        latest, results = region.latest, self._results
+        if results.watch_all:
+            results.watch(latest.result)
+        if results.is_unmarked:
+            results.mark(latest.result, args)
+        if op.is_inert:
+            latest.buffer = None
+            result = op.call(*args, **kwargs)
+            latest.result = result if outside_custom_function() else None
+            return result
+
+        step, reason = None, self._why_unrecorded(op, args, kwargs)
+        if reason is None:
+            try:
+                step = self._steps.for_call(op, args, kwargs) if op.is_simple else self._step_for(op, args, kwargs)
+            except Unrecordable as refusal:  # the op runs outside this handler, so that its errors are not chained
+                reason = refusal.args[0]
+        latest.result = latest.buffer = None  # we must not be the ones who keep that result alive during this op
+        if reason is not None:
+            result = self._run_unrecorded(op, args, kwargs, reason)
+        else:
+            if op.is_simple:
+                result = op.call(*args, **kwargs)
+                latest.buffer = self._track(op, step, result)
+            else:
+                result = self._record(op, args, kwargs, step)
+            latest.result, results.is_unmarked = result, True
+        for observer in region.observers:
+            observer.op_ran(Call(region.site, op, args, kwargs, result, reason))
+        return result
+
+    # ---- before the op runs ----
+
+    def _why_unrecorded(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
+        if not op.is_aten and not any(scope.options.trusts(op) for scope in self.scopes):
+            return _reasons.NOT_ATEN
+        if backward_id() != self._backward:
+            return _reasons.IN_BACKWARD
+        if not outside_custom_function():
+            trusted = any(scope.options.trusts_running_function() for scope in self.scopes)
+            if not trusted or torch.is_inference_mode_enabled():
+                return _reasons.IN_FUNCTION
+        elif not torch.is_grad_enabled() and in_inductor_code():
+            return _reasons.IN_FUNCTION
+        if op.refusal is not None and not op.reshapes:
+            return op.refusal
+        if op.depends_on_device and (reason := _ops.refusal_on_device(op, args, kwargs)):
+            return reason
+        if self._plans and False in [bool(recompute(op)) for recompute in self._plans]:  # each counts the ops
+            return _reasons.KEPT
+        for options in self._keeping:
+            if options.keeps(op, args, kwargs):
+                return _reasons.KEPT
+        return None
+
+    def _step_for(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Step | None:
+        """None if the op reads no tensor's data, like `empty_like` or `zeros_like`, or changes none, like `t_`."""
+        if op.is_batch_norm:
+            step = self._steps.for_call(op, args, kwargs, op.writes if op.written(args, kwargs) else ())
+            # In eval mode too, recipes get a copy of the statistics: a later update advances no version counter.
+            statistics = [op.argument(position, args, kwargs) for position in op.writes]
+            self._before_unrecorded_write(op, list(_ops.tensors_in(statistics)), _reasons.SIDE_EFFECTS)
+            return step
+        if op.writes:
+            return self._steps.for_write(op, args, kwargs)
+        return None if op.is_uninitialised or op.fill is not None else self._steps.for_call(op, args, kwargs)
+
+    # ---- running the op and tracking its results ----
+
+    def _record(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], step: Step | None) -> Any:
+        if op.writes and not op.is_batch_norm:
+            return self._record_write(op, args, kwargs, step)
+        draw = None
+        if op.is_random and rng.draws(op, args, kwargs):
+            result, draw = rng.run(op, args, kwargs)
+            if draw is None:
+                return self._note_stored(result, _reasons.UNKNOWN_DRAW)
+        else:
+            result = op.call(*args, **kwargs)
+        if op.fill is not None:
+            step = self._steps.for_fill(op, args, kwargs, result)
+            if step is None:
+                return self._note_stored(result, _reasons.NOT_PLAIN)
+        if step is not None:
+            step.draw = draw
+        if isinstance(result, Tensor):
+            self._track(op, step, result)
+        elif step is not None and isinstance(result, (tuple, list)):
+            step.siblings = {}
+            for position, output in enumerate(result[: op.droppable]):
+                if isinstance(output, Tensor) and (buffer := self._track(op, step, output)) and buffer.value:
+                    step.siblings[position] = weakref.ref(buffer.value)
+            self._note_stored(result[op.droppable :], _reasons.NOT_REPEATABLE)
+        return result
+
+    def _track(self, op: Op, step: Step | None, output: Tensor) -> Buffer | None:
+        """Start tracking a new result. Without a step it is tracked as uninitialised."""
+        storage, table = _tensors.storage_of(output), self.region.buffers
+        if storage is None or buffers.find(id(storage)) is not None:  # the latter is a view, whatever the schema says
+            return None
+        nbytes = storage.nbytes()
+        ordinary = (op.is_simple and output.is_cpu) or _tensors.is_ordinary(output)
+        if not ordinary or not 0 < output.nbytes == nbytes:
+            table.note_stored(storage, _reasons.NOT_PLAIN)
+            return None
+        if step is None:
+            return table.track(storage, nbytes, None)
+        for _, source, _ in step.sources or ():
+            if type(source) is Input and source.storage() is storage:  # a view of an input
+                return None
+        value = Value(step)
+        buffer = table.track(storage, nbytes, value)
+        if op.prepares_memory or self.region.verify:
+            self._hash(op, buffer, value, storage)
+        return buffer
+
+    def _record_write(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], step: Step | None) -> Any:
+        (target,) = op.written(args, kwargs)
+        storage, geometry = target.untyped_storage(), _tensors.geometry_of(target)
+        buffer = buffers.find(id(storage))
+        assert buffer is not None
+        try:
+            reason = None
+            if step is not None and op.is_random:
+                result, step.draw = rng.run(op, args, kwargs)
+                reason = _reasons.UNKNOWN_DRAW if step.draw is None else None
+            else:
+                result = op.call(*args, **kwargs)
+            if step is not None and geometry != _tensors.geometry_of(target):  # out= can resize
+                reason = _reasons.SIDE_EFFECTS
+            if reason is not None:
+                buffer.store(storage, reason)
+            elif step is None:
+                buffer.note_write(None)
+            else:
+                buffer.note_write(value := Value(step))
+                self._hash(op, buffer, value, storage)
+        except BaseException:  # the op may have written a part
+            buffer.store(storage, _reasons.CHANGED)
+            raise
+        return result
+
+    def _hash(self, op: Op, buffer: Buffer, value: Value, storage: UntypedStorage) -> None:
+        """Hash a new value right away if there is a reason to. Most are hashed only once they are saved."""
+        if self.region.verify:
+            value.checksum = _hashes.checksum(storage), caller_location("torch")
+        elif op.prepares_memory:
+            buffer.seal(storage)
+
+    # ---- ops that are not recorded ----
+
+    def _run_unrecorded(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], reason: str) -> Any:
+        if op.writes:
+            self._before_unrecorded_write(op, op.written(args, kwargs), reason)
+            return op.call(*args, **kwargs)
+        return self._note_stored(op.call(*args, **kwargs), reason)
+
+    def _before_unrecorded_write(self, op: Op, written: list[Tensor], reason: str) -> None:
+        """The written storages lose their recipes, and recipes that read them get a copy of the old contents."""
+        with no_torch_function():
+            storages = [part.untyped_storage() for tensor in written for part in dense_parts(tensor)]
+        for storage in storages:
+            if (buffer := buffers.find(id(storage))) is not None:
+                buffer.store(storage, reason)
+            if op.gathers:
+                self._steps.gathered.add(id(storage))
+            else:
+                inputs.before_write(storage)
+
+    def _note_stored(self, result: Any, reason: str) -> Any:
+        if self.region.observers:
+            for output in _ops.tensors_in(result):
+                if (storage := _tensors.storage_of(output)) is not None:
+                    self.region.buffers.note_stored(storage, reason)
+        return result

@@ -1,0 +1,173 @@
+"""The saved-tensor hooks: deciding for each tensor that autograd saves whether it is dropped."""
+
+from typing import Any
+
+from torch import Tensor, UntypedStorage
+
+from .. import _errors, _reasons, _tensors
+from .._graph.inputs import Input
+from .._graph.recipes import claim_inputs
+from .._torch import modes, saved_hooks
+from .._torch.autograd import NO_BACKWARD, after_backward, backward_id
+from .._torch.dynamo import hidden_from_dynamo, never_compiled
+from .._torch.saved_hooks import HookPair
+from .._torch.tensors import alias_of, identity_of, version_of
+from . import buffers, casts
+from .buffers import Buffer
+from .hook_stack import OwnHooks
+from .observer import Observer
+from .region import Region
+from .slots import Slot
+from .tracker import Tracker
+
+
+def in_transform() -> bool:
+    """Whether torch.func, a tracer, or anything else that forbids saved-tensor hooks is running."""
+    return modes.is_tracing() or not saved_hooks.hooks_allowed()
+
+
+class Hooks(OwnHooks):
+    """The one pair for all scopes of a thread. Backward may call it from any thread."""
+
+    def __init__(self, tracker: Tracker, outer: HookPair | None) -> None:
+        self.tracker, self.outer = tracker, outer
+
+    @hidden_from_dynamo
+    def pack(self, tensor: Tensor) -> "_Packed":
+        tracker = self.tracker
+        storage = _tensors.storage_of(tensor)
+        if not tracker.regions:
+            tracker.settle()
+        elif storage is not None:
+            buffer = buffers.find(id(storage))
+            if buffer is None and tracker.open_region is None:
+                buffer = casts.track_cast(tensor, storage, tracker.regions)
+            region = None if buffer is None else tracker.regions.get(buffer.table)  # None if another thread made it
+            if buffer is not None and region is not None:
+                latest = region.latest
+                is_whole = buffer is latest.buffer and tensor is latest.result and not version_of(tensor)
+                needs_no_check = is_whole and self.outer is None and tensor.is_cpu
+                reason = None if needs_no_check else self._why_stored(region, buffer, tensor, storage)
+                if reason is None:
+                    slot = Slot(region, buffer, tensor, storage, is_whole, self.outer is not None)
+                    return _observed(slot, storage, region.observers) if region.observers else slot
+                buffer.store(storage, reason)
+        packed = (
+            _Stored(tensor) if self.outer is None else _Delegated(tracker.paused(self.outer[0], tensor), self.outer)
+        )
+        return _observed(packed, storage, tracker.observers) if tracker.observers else packed
+
+    @hidden_from_dynamo
+    def unpack(self, packed: "_Packed") -> Tensor:
+        tracker = self.tracker
+        backward = backward_id()
+        if backward != tracker.last_backward and backward != NO_BACKWARD:
+            after_backward(_SettleAfterBackward(tracker))
+            tracker.last_backward = backward
+            if not in_transform():  # the compiler runs a backward pass of its own on fake tensors
+                tracker.backward_began()
+        return packed.unpack(backward)
+
+    def _why_stored(self, region: Region, buffer: Buffer, tensor: Tensor, storage: UntypedStorage) -> str | None:
+        is_open = region.buffers.is_open
+        if not is_open and self.tracker.open_region is not None:
+            return _reasons.LATER_SCOPE
+        if tensor.is_nested:
+            return _reasons.NOT_PLAIN
+        if reason := buffer.doubt(tensor, storage):
+            return reason
+        if tensor.is_cuda and not region.is_on_first_stream(tensor):
+            return _reasons.OTHER_STREAM
+        if is_open and self.outer is None:  # an open region holds all its inputs
+            return None
+        assert buffer.value is not None
+        offload = None if self.outer is None else self._offload
+        return None if claim_inputs(buffer.value, region.epoch, offload) else _reasons.INPUT_GONE
+
+    def _offload(self, held: Input) -> None:
+        self.tracker.paused(held.offload, self.outer)
+
+
+class _Stored:
+    """A tensor that is kept as usual, with autograd's check for in-place changes, which hooks switch off."""
+
+    __slots__ = ("identity", "tensor", "version")
+
+    def __init__(self, tensor: Tensor) -> None:
+        # Holding an op's own output would leak its graph (pytorch/pytorch#115255). A leaf is held itself, as by
+        # autograd, because sharders assign to its .data between forward and backward.
+        if not tensor.is_leaf:
+            tensor = alias_of(tensor) if type(tensor) is Tensor else tensor.detach()
+        self.tensor = tensor
+        self.version = version_of(tensor)
+        self.identity = identity_of(tensor)
+
+    def unpack(self, backward: int) -> Tensor:
+        tensor = self.tensor
+        version = version_of(tensor)
+        if version != self.version:
+            described = f"[{tensor.type()} {'nested' if tensor.is_nested else list(tensor.shape)}]"
+            raise RuntimeError(_errors.modified_after_saving(described, version, self.version))
+        if identity_of(tensor) != self.identity:
+            raise RuntimeError(
+                "a tensor needed for gradient computation was modified by swap_tensors. Swap it after backward."
+            )
+        return tensor
+
+
+class _Delegated:
+    """A tensor that was handed to the pair of hooks whose place we took."""
+
+    __slots__ = ("hooks", "packed")
+
+    def __init__(self, packed: Any, hooks: HookPair) -> None:
+        self.packed, self.hooks = packed, hooks
+
+    def unpack(self, backward: int) -> Tensor:
+        return self.hooks[1](self.packed)
+
+
+class _Observed:
+    """A saved tensor for which observers returned tokens."""
+
+    __slots__ = ("packed", "tokens")
+
+    def __init__(self, packed: "_Packed", tokens: list[tuple[Observer, object]]) -> None:
+        self.packed, self.tokens = packed, tokens
+
+    def unpack(self, backward: int) -> Tensor:
+        for observer, token in self.tokens:
+            observer.unpack_began(token)
+        try:
+            return self.packed.unpack(backward)
+        finally:
+            for observer, token in self.tokens:
+                observer.unpack_ended(token)
+
+
+_Packed = Slot | _Stored | _Delegated | _Observed
+
+
+def _observed(packed: _Packed, storage: UntypedStorage | None, observers: list[Observer]) -> _Packed:
+    dropped = packed if type(packed) is Slot else None
+    tokens = [(observer, token) for observer in observers if (token := observer.saved(storage, dropped)) is not None]
+    return _Observed(packed, tokens) if tokens else packed
+
+
+class _SettleAfterBackward:
+    """Takes our hooks off when a backward pass has ended.
+
+    The engine restores the stack of hooks after it has called its callbacks, which would undo our pop. It frees the
+    callbacks after that. So the work is done when this object is freed, and not when it is called.
+    """
+
+    def __init__(self, tracker: Tracker) -> None:
+        self.tracker = tracker
+
+    @never_compiled
+    def __call__(self) -> None:
+        pass
+
+    @never_compiled
+    def __del__(self) -> None:
+        self.tracker.settle()

@@ -1,0 +1,164 @@
+"""What autograd holds in place of a dropped tensor, and turning it back into that tensor."""
+
+import weakref
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from .. import _errors, _hashes, _tensors
+from .._errors import Site
+from .._graph import recipes, replay
+from .._graph.recipes import Value
+from .._torch.autograd import NO_BACKWARD, after_backward, retains_graph
+from .._torch.dynamo import hidden_from_dynamo
+from .._torch.nodes import CustomNode, running_node
+from .._torch.tensors import revive, version_of
+from .buffers import Buffer
+from .observer import Dropped
+from .region import Region
+from .tracker import this_thread
+
+
+class Slot:
+    """A saved view of a tracked storage. It never changes. Autograd frees it once its node has run."""
+
+    __slots__ = ("__weakref__", "_buffer", "_geometry", "_is_whole", "_lease", "_version", "_witness")
+
+    def __init__(
+        self, region: Region, buffer: Buffer, tensor: Tensor, storage: UntypedStorage, is_whole: bool, frozen: bool
+    ) -> None:
+        """
+        Args:
+            is_whole: The tensor is the result as its op returned it, so a replay gives it without taking a view.
+            frozen: The slot stands for the present value and allows later writes. That is how an enclosing hook that
+                copies the tensor, such as `save_on_cpu`, would behave.
+        """
+        buffer.take_fingerprint(storage, tensor.is_cpu, region.verify)
+        self._buffer = buffer.frozen(storage) if frozen else buffer
+        self._geometry, self._is_whole = _tensors.geometry_of(tensor), is_whole
+        # Hooks switch off autograd's check for in-place changes, so we make it, with these two.
+        self._witness = None if frozen else _tensors.witness_of(tensor)
+        self._version = buffer.version
+        self._lease = region.note_dropped(self)
+
+    def site(self) -> Site:
+        return self._lease.region.site
+
+    def value(self) -> Value | None:
+        return self._buffer.value
+
+    def is_in_memory(self) -> bool:
+        return revive(self._buffer) is not None
+
+    def is_frozen(self) -> bool:
+        return self._witness is None
+
+    def unpack(self, backward: int) -> Tensor:
+        """The saved tensor. `backward` is the number of the running pass, or NO_BACKWARD."""
+        if torch.is_inference_mode_enabled():  # a saved tensor needs a version counter
+            with torch.inference_mode(False):
+                return self.unpack(backward)
+        region = self._lease.region
+        if region.buffers.keys and backward != NO_BACKWARD:
+            region.end_recipes()
+        original = None if self._witness is None else self._original(self._witness, region)
+        return self._recomputed(region, backward) if original is None else original
+
+    def _original(self, witness: Tensor, region: Region) -> Tensor | None:
+        """The tensor on its storage from forward, if that is still alive. Raises if the tensor was changed."""
+        buffer = self._buffer
+        if (version := version_of(witness)) != self._version:
+            raise _errors.result_modified(region.site, _tensors.describe(self._geometry), version, self._version)
+        if buffer() is None or (region.verify and buffer.value is not None):
+            return None
+        storage = revive(buffer)
+        if storage is None or storage.nbytes() < buffer.nbytes:
+            return None
+        return _tensors.with_counter_of(witness, _tensors.view_of(storage, self._geometry))
+
+    def _recomputed(self, region: Region, backward: int) -> Tensor:
+        buffer, node = self._buffer, running_node()
+        value = buffer.value
+        if value is None:
+            raise _errors.input_freed(region.site, "a saved tensor", _tensors.describe(self._geometry))
+        if value.data is None:
+            value = self._replay(value, region, backward, node)
+        data = value.lent  # a custom Function may have changed this, and plain autograd would see that change too
+        if data is None:
+            data, expected = value.data, buffer.fingerprint
+            assert data is not None
+            if expected is not None and expected != _hash_of(data, buffer.nbytes):
+                described = _tensors.describe(self._geometry)
+                raise _errors.result_differs(region.site, str(value.op), described, verified=region.verify)
+        if isinstance(node, CustomNode):
+            tensor = _tensors.view_like(value.lend(), self._geometry)
+            return tensor if self._witness is None else _tensors.with_counter_of(self._witness, tensor)
+        return data if self._is_whole and not buffer.version else _tensors.view_like(data, self._geometry)
+
+    def _replay(self, value: Value, region: Region, backward: int, node: Any) -> Value:
+        """Compute `value`, or a copy of it if its recipe will be needed again. Returns the one that has the data."""
+        with region.lock:
+            if backward == NO_BACKWARD:  # the program reads `grad_fn._saved_self` or the like
+                value = recipes.duplicate([value]).get(value, value)
+            elif retains_graph():
+                value = _RetainedPass.of(backward).value_for(self, value, region, node)
+            if value.data is None:
+                this_thread().paused(replay.compute, value)
+        return value
+
+
+def _hash_of(data: Tensor, nbytes: int) -> int:
+    storage = data.untyped_storage()
+    return _hashes.fingerprint(storage, nbytes) if data.is_cpu else _hashes.checksum(storage)
+
+
+class _RetainedPass:
+    """The copies of recipes that one backward pass with retain_graph=True uses up.
+
+    Such a pass frees no slot. So that recomputed tensors are still freed on the way, we let go of a slot's copy when
+    the pass moves on to another node.
+    """
+
+    _running: ClassVar[weakref.WeakValueDictionary[int, "_RetainedPass"]] = weakref.WeakValueDictionary()
+
+    def __init__(self) -> None:
+        self._copied_regions: weakref.WeakSet[Region] = weakref.WeakSet()
+        self._copies: weakref.WeakKeyDictionary[Dropped, Value] = weakref.WeakKeyDictionary()
+        self._node: Any = None
+        #: The slots that `_node` has unpacked.
+        self._in_use: list[weakref.ref[Slot]] = []
+
+    @classmethod
+    def of(cls, backward: int) -> "_RetainedPass":
+        found = cls._running.get(backward)
+        if found is None:
+            found = cls._running[backward] = cls()
+            after_backward(found._finish)  # the engine holds the only reference, and drops it also if the pass fails
+        return found
+
+    def value_for(self, slot: Slot, value: Value, region: Region, node: Any) -> Value:
+        if node is not self._node:
+            passed, self._in_use, self._node = self._in_use, [], node
+            for reference in passed:
+                if (other := reference()) is not None:
+                    self._copies.pop(other, None)
+        if region not in self._copied_regions:  # all at once, so that the copies share their common ancestors
+            self._copied_regions.add(region)
+            self._copy(region.saved_values())
+        if slot not in self._copies:
+            self._copy([(slot, value)])
+        self._in_use.append(weakref.ref(slot))
+        return self._copies[slot]
+
+    def _copy(self, wanted: list[tuple[Dropped, Value]]) -> None:
+        copies = recipes.duplicate(value for _, value in wanted)
+        for slot, value in wanted:
+            self._copies[slot] = twin = copies.get(value, value)
+            if slot.is_frozen():
+                twin.freeze()
+
+    @hidden_from_dynamo
+    def _finish(self) -> None:
+        self._copies.clear()
+        self._node = None

@@ -1,0 +1,91 @@
+"""Running recipes."""
+
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from .. import _errors, _hashes, _tensors
+from .._torch.dispatch import below_autograd, no_torch_function
+from . import settings
+from .inputs import Input
+from .recipes import Place, Scratch, Source, Step, Value, ancestors
+from .settings import Settings
+
+
+def compute(value: Value) -> None:
+    """Give `value` its data. Runs those of its ancestors that have none, in the order of forward, and uses them up."""
+    pending = ancestors([value])
+    pending.reverse()
+    with below_autograd(), no_torch_function():
+        needs_all = any(value.op.uses_libraries for value in pending)
+        now = settings.current(False), settings.current(needs_all)
+        while pending:  # popping lets each value be freed as soon as its last reader has run
+            _run(pending.pop(), now)
+
+
+def _run(value: Value, settings_now: tuple[Settings, Settings]) -> None:
+    step = value.step
+    if step is None:  # it was computed together with a sibling
+        return
+    sources = step.take_sources()
+    if sources is None:
+        raise _errors.failed_before(step.site, str(step.op))
+    op, args, kwargs = step.op, step.args.copy(), step.kwargs.copy()
+    overwritten, target = (None, None) if step.target is None else _old_value(sources, step.target)
+    for place, source, geometry in sources:
+        if type(source) is Value:
+            tensor = target if source is overwritten else source.data
+            assert tensor is not None
+            if geometry is not None:
+                tensor = _tensors.view_like(tensor, geometry)
+        elif type(source) is Input:
+            tensor = source.read(step.site, op)
+        else:
+            assert type(source) is Scratch
+            tensor = source.allocate()
+            if place == step.target:
+                target = tensor
+        if type(place) is int:
+            args[place] = tensor
+        else:
+            _put(tensor, place, args, kwargs)
+
+    now = settings_now[op.uses_libraries]
+    if step.draw is not None:
+        result = settings.call_under(step.settings, now, partial(step.draw.repeat, op, args, kwargs))
+    elif now != step.settings:
+        result = settings.call_under(step.settings, now, partial(op.call, *args, **kwargs))
+    else:
+        result = op.call(*args, **kwargs)
+
+    if step.siblings is None:
+        _finish(value, step, result if target is None else target)
+    else:
+        for position, reference in step.siblings.items():
+            if (sibling := reference()) is not None:
+                _finish(sibling, step, result[position])
+
+
+def _old_value(sources: list[Source], target: Place) -> tuple[Value | None, Tensor | None]:
+    """The value that an in-place op overwrites, if it reads one, and the memory that the op may write."""
+    old = next(source for place, source, _ in sources if place == target)
+    return (old, old.writable()) if type(old) is Value else (None, None)
+
+
+def _finish(value: Value, step: Step, data: Tensor) -> None:
+    if value.checksum is not None and value.checksum[0] != _hashes.checksum(data.untyped_storage()):
+        op = f"{step.op} (called at {value.checksum[1]}; the first op that differs)"
+        raise _errors.result_differs(step.site, op, _tensors.describe(_tensors.geometry_of(data)), verified=True)
+    value.data, value.step = data, None
+
+
+def _put(tensor: Tensor, place: Place, args: list[Any], kwargs: dict[str, Any]) -> None:
+    key, index = place if isinstance(place, tuple) else (place, None)
+    holder: Any = kwargs if isinstance(key, str) else args
+    if index is None:
+        holder[key] = tensor
+    else:
+        if type(holder[key]) is tuple:  # still the step's own, which its copies share
+            holder[key] = list(holder[key])
+        holder[key][index] = tensor

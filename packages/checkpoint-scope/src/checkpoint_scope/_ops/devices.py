@@ -1,0 +1,42 @@
+"""Ops whose results can be recomputed on some devices, and have to be stored on others."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from .. import _reasons
+from .names import CONVOLUTIONS
+from .op import Op, tensors_in
+
+#: Up to this size, a CPU kernel that could race runs in one thread.
+_SERIAL_ELEMENTS = 1024
+
+
+def refusal_on_device(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
+    """Why this call's results are stored, given where its arguments live. For ops that have `depends_on_device`."""
+    tensors = list(tensors_in(args))
+    if op.name in ("_to_copy", "copy_"):
+        devices = {tensor.device for tensor in tensors} | {kwargs.get("device") or tensors[0].device}
+        return _reasons.WOULD_SYNCHRONISE if len(devices) > 1 else None
+    if op.name in CONVOLUTIONS:
+        return _cudnn_refusal(op.argument(op.position("transposed"), args, kwargs)) if tensors[0].is_cuda else None
+    if all(tensor.is_cpu for tensor in tensors):
+        parallel = op.races and torch.get_num_threads() > 1
+        return _reasons.NOT_REPEATABLE if parallel and max(t.numel() for t in tensors) > _SERIAL_ELEMENTS else None
+    if op.races_on_accelerators:
+        return _reasons.NOT_REPEATABLE
+    # What is left are ops whose result's shape depends on data, which the host has to wait for. Indexing by
+    # position is tagged like them, but only a mask makes it wait.
+    by_position = op.name == "index" and all(t.dtype not in (torch.bool, torch.uint8) for t in tensors[1:])
+    return None if by_position and len({t.device for t in tensors}) == 1 else _reasons.WOULD_SYNCHRONISE
+
+
+def _cudnn_refusal(transposed: bool) -> str | None:
+    cudnn = torch.backends.cudnn
+    if not cudnn.enabled:
+        return None
+    if cudnn.benchmark:  # each thread times the algorithms for itself, and backward has its own threads
+        return _reasons.TUNED
+    deterministic = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
+    return _reasons.NOT_REPEATABLE if transposed and not deterministic else None

@@ -1,0 +1,71 @@
+"""Lists of ATen ops, by name, for the facts that an op's schema and tags do not give."""
+
+import re
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+MATMULS = _names(
+    "mm addmm addmm_ bmm baddbmm baddbmm_ addbmm addbmm_ mv addmv addmv_ dot _addmm_activation _trilinear _int_mm "
+    "_scaled_mm _scaled_mm_v2 _grouped_mm _scaled_grouped_mm mkldnn_linear linear"
+)
+CONVOLUTIONS = _names("convolution _convolution convolution_overrideable conv_tbc mkldnn_convolution cudnn_convolution")
+ATTENTIONS = _names(
+    "_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention _flash_attention_forward "
+    "_scaled_dot_product_efficient_attention _efficient_attention_forward _scaled_dot_product_cudnn_attention "
+    "_cudnn_attention_forward _scaled_dot_product_fused_attention_overrideable "
+    "_scaled_dot_product_attention_math_for_mps"
+)
+
+#: The kernels of these ops may pass conjugate views to other ops.
+CALLS_OPS = re.compile("linalg|cholesky|lu_|ormqr|geqrf|_solve|fft|conv|trilinear|_backward|sparse")
+#: These return an alias without declaring it (upstream:schemas-omit-writes-and-aliases).
+UNDECLARED_VIEWS = _names("_unsafe_view unsafe_split unsafe_split_with_sizes")
+#: In training these update arguments 3 and 4, mostly without declaring it, and their results do not depend on them.
+BATCH_NORMS = _names(
+    "native_batch_norm cudnn_batch_norm miopen_batch_norm _native_batch_norm_legit _batch_norm_with_update"
+)
+#: The positions of arguments that an op writes without declaring it (pytorch/pytorch#136784, and
+#: upstream:schemas-omit-writes-and-aliases).
+UNDECLARED_WRITES = {
+    "batch_norm_update_stats": (1, 2),
+    "batch_norm_gather_stats": (3, 4),
+    "batch_norm_gather_stats_with_counts": (3, 4),
+    "rrelu_with_noise": (1,),
+    "rrelu_with_noise_": (1,),
+}
+#: The results of these ops have hidden state, no memory, or bytes that the op leaves unwritten.
+UNREPEATABLE = _names(
+    "_cudnn_rnn miopen_rnn mkldnn_rnn_layer _lstm_mps _cudnn_init_dropout_state _ctc_loss _cudnn_ctc_loss "
+    "miopen_ctc_loss _embedding_bag _embedding_bag_forward_only _efficientzerotensor _pin_memory linalg_lstsq"
+)
+#: On an accelerator these use atomics, or let any of several writes to one element win.
+RACY_ON_ACCELERATORS = _names(
+    "index_add index_copy index_reduce scatter scatter_add scatter_reduce cumsum bincount histc median nanmedian "
+    "cumprod logcumsumexp kthvalue max_unpool2d max_unpool3d nll_loss2d_forward"
+)
+#: These race on the CPU too, once there is enough work for several threads.
+RACY = _names("index_put _index_put_impl _unsafe_index_put put")
+#: In-place ops that set every element of their target without reading it.
+OVERWRITES = _names("copy_ fill_ zero_ bernoulli_ normal_ uniform_ random_ exponential_ cauchy_ log_normal_ geometric_")
+#: These allocate memory and write nothing to it.
+UNINITIALISED = _names("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
+#: Programs use these ops to prepare memory that a hand-written kernel then fills by pointer.
+PREPARE_MEMORY = _names("zeros zeros_like new_zeros ones ones_like new_ones full full_like new_full clone zero_ fill_")
+#: Ops that allocate and fill. Each maps to the in-place op that does the filling, and to the position of the fill
+#: value among the arguments. We record the in-place op: `zeros_like(x)` then needs no recipe for `x`, and `rand`,
+#: which takes no generator, becomes `uniform_`, which does.
+FILLS: dict[str, tuple[str, int | None]] = {
+    "zeros_like": ("zero_", None),
+    "new_zeros": ("zero_", None),
+    "ones_like": ("fill_", None),
+    "new_ones": ("fill_", None),
+    "full_like": ("fill_", 1),
+    "new_full": ("fill_", 2),
+    "rand": ("uniform_", None),
+    "rand_like": ("uniform_", None),
+    "randn": ("normal_", None),
+    "randn_like": ("normal_", None),
+}

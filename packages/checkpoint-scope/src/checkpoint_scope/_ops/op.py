@@ -1,0 +1,151 @@
+"""The facts about one op, worked out once from its schema, its tags and the lists of names."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _reasons
+from .._torch import dispatch
+from . import names
+
+
+class Op:
+    """Facts about one overload, or about a higher-order op, which has no schema. Get one from `describe`."""
+
+    def __init__(self, func: Any) -> None:
+        self.func = func
+        self.label = str(func)
+        self._schema = schema = dispatch.schema_of(func) if isinstance(func, dispatch.OpOverload) else None
+        namespace, _, name = schema.name.partition("::") if schema else ("", "", "")
+        self._namespace: str = namespace
+        self._arguments: list[Any] = schema.arguments if schema else []
+        self._returns: list[Any] = schema.returns if schema else []
+        self._tags: list[Any] = func.tags if schema else []
+        self.is_aten = self._namespace == "aten"
+        #: Without namespace and overload. Empty outside ATen, so that no list of names matches a custom op.
+        self.name: str = name if self.is_aten else ""
+        #: FSDP2 fills a weight with this op, and frees the weight again after the owner's forward.
+        self.gathers = name == "split_with_sizes_copy"
+        self.signature = {argument.name: str(argument.type) for argument in self._arguments}
+        self._argument_names = list(self.signature)
+        self._learn_writes()
+        self._learn_results()
+        self._learn_repeatability()
+        #: Runs the op from within a dispatch mode, or in a replay.
+        self.call = self._choose_call()
+
+    def _learn_writes(self) -> None:
+        name, arguments = self.name, self._arguments
+        self._declared = [i for i, a in enumerate(arguments) if a.alias_info is not None and a.alias_info.is_write]
+        has_statistics = "running_mean" in self._argument_names and len(self._declared) < 3
+        self.is_batch_norm = name in names.BATCH_NORMS and has_statistics
+        # A custom op that returns nothing must be there for what it writes, whether or not it declares that.
+        is_silent = not (self.is_aten or self._returns or self._declared or self._namespace == "profiler")
+        #: Positions of the arguments that the op may write.
+        self.writes: Sequence[int] = sorted({*self._declared, *names.UNDECLARED_WRITES.get(name, ())})
+        if self.is_batch_norm:
+            self.writes = (3, 4)
+        elif is_silent or self._namespace == "c10d":  # collectives declare no writes
+            self.writes = range(len(arguments))
+        elif name == "record_stream":
+            self.writes = ()
+        #: Changes the shape or strides of its target and none of the data.
+        self.reshapes = torch.Tag.inplace_view in self._tags and not name.startswith(("set", "resize"))
+        #: Sets every element of its target without reading it.
+        self.overwrites = name in names.OVERWRITES or any(arguments[i].is_out for i in self._declared)
+
+    def _learn_results(self) -> None:
+        name, returns = self.name, self._returns
+        returns_tensors = any("Tensor" in str(r.type) for r in returns)
+        is_view = name in names.UNDECLARED_VIEWS or (self.is_aten and all(r.alias_info is not None for r in returns))
+        #: Neither makes nor changes data.
+        self.is_inert = self._schema is not None and not self.writes and (is_view or not returns_tensors)
+        self.is_uninitialised = name in names.UNINITIALISED
+        self.prepares_memory = name in names.PREPARE_MEMORY
+        self.is_random = torch.Tag.nondeterministic_seeded in self._tags or "generator" in self._argument_names
+        self.fill = names.FILLS.get(name) if not self.writes and "names" not in self._argument_names else None
+        #: How many results may be dropped. The others hold seeds and padding that a replay does not reproduce.
+        self.droppable = 1 if name in names.ATTENTIONS and "cpu" not in name else 3 if self.is_batch_norm else 1 << 30
+        special = self.writes or self.is_random or self.is_uninitialised or self.fill or self.prepares_memory
+        exotic = not self.is_aten or re.search("quant|nested|jagged", name)
+        #: Returns one new ordinary tensor as a pure function of the arguments, as most ops do.
+        self.is_simple = not (special or exotic) and [str(r.type) for r in returns] == ["Tensor"]
+
+    def _learn_repeatability(self) -> None:
+        name, tags = self.name, self._tags
+        #: Whether flags such as TF32 can choose another kernel for it.
+        self.uses_libraries = torch.Tag.pointwise not in tags
+        #: Why the op's results are always stored, if they are.
+        self.refusal: str | None = None
+        if name in names.UNREPEATABLE or torch.Tag.nondeterministic_bitwise in tags:
+            self.refusal = _reasons.NOT_REPEATABLE
+        elif self.writes and not self.is_batch_norm and not self._only_writes_one_tensor():
+            self.refusal = _reasons.SIDE_EFFECTS
+        self.races = name.rstrip("_") in names.RACY
+        self.races_on_accelerators = self.races or name.rstrip("_") in names.RACY_ON_ACCELERATORS
+        by_name = name in names.CONVOLUTIONS or name in ("_to_copy", "copy_")
+        #: Whether `refusal_on_device` has anything to look at.
+        self.depends_on_device = self.races_on_accelerators or torch.Tag.dynamic_output_shape in tags or by_name
+
+    def _only_writes_one_tensor(self) -> bool:
+        """Whether all that the op does is to change the data of one tensor."""
+        makes_nothing = len(self._returns) <= 1 and all(r.alias_info for r in self._returns)
+        one_tensor = len(self.writes) == 1 and str(self._arguments[self.writes[0]].type) == "Tensor"
+        return makes_nothing and one_tensor and torch.Tag.inplace_view not in self._tags
+
+    def _choose_call(self) -> Callable[..., Any]:
+        call: Callable[..., Any] = dispatch.kernel_of(self.func) if self.is_aten else self.func
+        if self._schema is None:
+            return call
+        if not self.is_aten or (self.writes and not self._returns) or names.CALLS_OPS.search(self.name):
+            call = dispatch.with_keys_restored(call, for_writes=bool(self._declared) and not self._returns)
+        return dispatch.whole_if_composite(self.func, call)
+
+    def __str__(self) -> str:
+        return self.label
+
+    def position(self, name: str) -> int | None:
+        return self._argument_names.index(name) if name in self._argument_names else None
+
+    def argument(self, position: int | None, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """The value passed for the schema's argument at `position`; None if there is none."""
+        if position is None:
+            return None
+        return args[position] if position < len(args) else kwargs.get(self._argument_names[position])
+
+    def place(self, position: int, args: Sequence[Any]) -> int | str:
+        """The index in `args`, or else the keyword, under which an argument is passed."""
+        return position if position < len(args) else self._argument_names[position]
+
+    def written(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+        """The tensors that this call writes."""
+        if self.is_batch_norm and self.argument(self.position("training"), args, kwargs) is False:
+            return []
+        return list(tensors_in([self.argument(position, args, kwargs) for position in self.writes]))
+
+    def as_fill(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple["Op", list[Any], dict[str, Any]]:
+        """The in-place op, with a gap for its target, that gives an empty tensor the value of this op's result."""
+        assert self.fill is not None
+        name, position = self.fill
+        if name == "fill_":
+            return describe(torch.ops.aten.fill_.Scalar), [None, 1 if position is None else args[position]], {}
+        return describe(getattr(torch.ops.aten, name).default), [None], {}
+
+
+def tensors_in(nest: Any) -> Iterator[Tensor]:
+    if isinstance(nest, Tensor):
+        yield nest
+    elif isinstance(nest, (list, tuple)):
+        for item in nest:
+            yield from tensors_in(item)
+
+
+#: By id, since an overload hashes in Python. Each Op keeps its overload, and so its id, alive.
+KNOWN: dict[int, Op] = {}
+
+
+def describe(func: Any) -> Op:
+    return KNOWN.get(id(func)) or KNOWN.setdefault(id(func), Op(func))

@@ -1,0 +1,31 @@
+"""The words in which the report says why a tensor was stored, or why a scope did nothing."""
+
+# Because of the op that made the tensor.
+KEPT = "kept by keep="
+NOT_ATEN = "made by a custom op or a collective"
+NOT_REPEATABLE = "made by an op that may not repeat bit for bit"
+WOULD_SYNCHRONISE = "recomputing it would wait for the device"
+TUNED = "made by a convolution under cudnn.benchmark, which may choose another algorithm in backward"
+SIDE_EFFECTS = "made by an op with side effects"
+UNKNOWN_DRAW = "random numbers whose generator state could not be captured"
+
+# Because of where, or from what, it was made.
+IN_FUNCTION = "made in a custom Function, compiled code or inference_mode"
+IN_BACKWARD = "made during backward"
+NOT_PLAIN = "made from or as a subclass, sparse, nested, quantized or inference tensor"
+GATHERED = "made from a weight that FSDP gathered within the scope"
+UNINITIALISED = "uninitialised memory that no single op filled"
+
+# Because of what happened to it later.
+CHANGED = "changed by something that the scope did not record"
+THROUGH_FUNCTION = "passed through a custom Function, which may have changed it"
+LATER_SCOPE = "input of a later scope"
+INPUT_GONE = "an input was changed or freed before it was saved"
+OTHER_STREAM = "saved on a second CUDA stream"
+
+# Why a scope did nothing.
+NO_GRADIENTS = "gradients are off"
+IN_TRANSFORM = "inside torch.func or a tracer"
+IN_CHECKPOINT = "inside torch.utils.checkpoint"
+OPENED_IN_BACKWARD = "opened during backward"
+UNDER_UNKNOWN_HOOKS = "inside saved-tensor hooks that were entered before checkpoint_scope was imported"

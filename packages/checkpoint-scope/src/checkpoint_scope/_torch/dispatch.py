@@ -1,0 +1,92 @@
+"""Ops, and the dispatch keys that decide which layers of torch see a call."""
+
+import functools
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any
+
+import torch
+
+_C: Any = torch._C
+
+OpOverload: Any = torch._ops.OpOverload
+OpOverloadPacket: Any = torch._ops.OpOverloadPacket
+schema_of: Callable[[Any], Any] = attrgetter("_schema")
+#: Calls an ATen overload without its Python wrapper.
+kernel_of: Callable[[Any], Callable[..., Any]] = attrgetter("_op")
+any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
+no_torch_function = _C.DisableTorchFunction
+
+_Key = _C.DispatchKey
+_PYTHON_KEYS = _C.DispatchKeySet(_Key.Python).add(_Key.PythonTLSSnapshot)
+_PLAIN_KEYS = _C.DispatchKeySet(_Key.BackendSelect).add(_Key.ADInplaceOrView)
+_MODE_KEYS = _PLAIN_KEYS | _PYTHON_KEYS
+_AUTOCAST_KEYS = [key for name, key in _Key.__members__.items() if name.startswith("Autocast")]
+_AUTOCAST_AND_PYTHON_KEYS = functools.reduce(_C.DispatchKeySet.add, _AUTOCAST_KEYS, _PYTHON_KEYS)
+with _C._DisableAutocast(), _C._AutoDispatchBelowAutograd():
+    _AUTOGRAD_KEYS = _C._dispatch_tls_local_exclude_set().remove(_Key.ADInplaceOrView) - _PYTHON_KEYS
+
+#: A context without autograd, autocast, vmap or dispatch modes, in which views share their version counter.
+unobserved = functools.partial(_C._ForceDispatchKeyGuard, _PLAIN_KEYS, _AUTOGRAD_KEYS | _PYTHON_KEYS)
+#: A context with autograd, and without autocast or dispatch modes.
+with_autograd_only = functools.partial(_C._ForceDispatchKeyGuard, _PLAIN_KEYS, _AUTOCAST_AND_PYTHON_KEYS)
+
+
+def below_autograd() -> Any:
+    """Like `unobserved`, but dispatch modes, such as a FLOP counter, still see the ops."""
+    return _C._ForceDispatchKeyGuard(_MODE_KEYS if _C._len_torch_dispatch_stack() else _PLAIN_KEYS, _AUTOGRAD_KEYS)
+
+
+def is_decomposed(overload: Any) -> bool:
+    """Whether autograd splits the op into others, so that no dispatch mode sees it."""
+    name, has_kernel = overload.name(), _C._dispatch_has_kernel_for_dispatch_key
+    if not _C._dispatch_has_kernel(name):  # a TorchScript builtin
+        return True
+    return has_kernel(name, "CompositeImplicitAutograd") and not has_kernel(name, "CPU")
+
+
+def with_keys_restored(call: Callable[..., Any], *, for_writes: bool) -> Callable[..., Any]:
+    """Wrap the kernel of an op that calls other ops, so that those behave as they do outside a dispatch mode.
+
+    While a mode handles an op, torch switches off every layer above the mode. Complex `linalg.pinv` then ignores the
+    conjugate views that it makes (upstream:mode-ignores-conjugate-views). And `_foreach_mul_` advances no version
+    counter, which `for_writes` corrects (upstream:mode-skips-foreach-versions).
+    """
+    keys = _C.DispatchKeySet(_Key.Conjugate).add(_Key.Negative).add(_Key.ZeroTensor)
+    keys = keys.add(_Key.ADInplaceOrView) if for_writes else keys
+
+    def restored(*args: Any, **kwargs: Any) -> Any:
+        included, excluded = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
+        with _C._ForceDispatchKeyGuard(included, excluded - keys):
+            return call(*args, **kwargs)
+
+    return restored
+
+
+def whole_if_composite(func: Any, call: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap the kernel of a composite op, so that under inference_mode it behaves as it does outside a dispatch mode.
+
+    Normally autograd splits such an op before a mode sees it. Under inference_mode it reaches the mode whole, and its
+    parts run with the layers above the mode switched off. `flatten` then gives a view with a version counter of its
+    own, and `einsum` escapes autocast (upstream:mode-changes-composite-ops-in-inference).
+    """
+    has_kernel = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, func.name())
+    if not (_C._dispatch_has_kernel(func.name()) and has_kernel(_Key.CompositeImplicitAutograd)):
+        return call
+    # A layer for which the op has a kernel of its own has done its work already.
+    pending = [key for key in (_Key.ADInplaceOrView, *_AUTOCAST_KEYS) if not has_kernel(key)]
+    restored = with_keys_restored(call, for_writes=False)
+
+    def whole(*args: Any, **kwargs: Any) -> Any:
+        if not torch.is_inference_mode_enabled():
+            return call(*args, **kwargs)
+        with torch.overrides.enable_reentrant_dispatch():
+            at_entry = _C._dispatch_tls_local_exclude_set()
+        excluded = _C._dispatch_tls_local_exclude_set()
+        for key in pending:
+            if not at_entry.has(key):
+                excluded = excluded.remove(key)
+        with _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), excluded):
+            return restored(*args, **kwargs)
+
+    return whole

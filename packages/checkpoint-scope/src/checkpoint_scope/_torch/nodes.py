@@ -1,0 +1,94 @@
+"""The nodes of autograd's graph. Get a node only through this module, never from `grad_fn` or `next_functions`.
+
+Autograd frees a long graph in a loop. But once Python has looked at a node, that node has a Python object for life,
+and is freed by a recursive call (upstream:inspected-nodes-are-freed-recursively). We look at many nodes, so a long
+graph could overflow the C stack. Therefore every node that this module returns is either counted, and the count is
+kept small, or holds the nodes of its inputs through a `Link`, which frees them in a loop.
+"""
+
+import sys
+from collections.abc import Callable
+from operator import methodcaller
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._chains import Link
+from .dispatch import with_autograd_only
+from .tensors import root_of, version_of
+
+_C: Any = torch._C
+
+#: Autograd numbers the nodes of a thread in the order in which it makes them.
+next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
+number_of: Callable[[Any], int] = methodcaller("_sequence_nr")
+CustomNode: type = _C._FunctionBase
+
+_KEY = "checkpoint_scope.freeing"
+#: In the metadata of each counted node. Its reference count is therefore the number of those nodes that are alive.
+_COUNTED = object()
+_MOST_COUNTED = 400
+
+
+def node_of(tensor: Tensor) -> Any:
+    """The `grad_fn` of a tensor that is not a view."""
+    return _made_safe_to_free(tensor.grad_fn)
+
+
+def node_of_view(view: Tensor) -> Any:
+    """The `grad_fn` of any tensor, also from within a dispatch mode.
+
+    After a write, asking for a view's node rebuilds it, for some views by running their ops again. Within a mode
+    autograd would not see those ops, and the view would lose its base for good (upstream:mode-detaches-written-view).
+    """
+    if not version_of(view):
+        return node_of(view)
+    with with_autograd_only():
+        return node_of(view)
+
+
+def first_input_of(node: Any) -> tuple[Any, int]:
+    """The node that made the first input of `node`, or None, and which of its outputs that input is."""
+    edges = [(_made_safe_to_free(earlier), output) for earlier, output in node.next_functions]
+    return edges[0] if edges else (None, 0)
+
+
+def running_node() -> Any:
+    """The node that backward is running in this thread, or None."""
+    return _made_safe_to_free(_C._current_autograd_node())
+
+
+def saves_own_result(tensor: Tensor) -> bool:
+    """Whether the op that made `tensor` saved it for backward, as `exp` and `softmax` do."""
+    return hasattr(node_of(root_of(tensor)), "_raw_saved_result")
+
+
+def saved_integer(node: Any, name: str) -> Any:
+    """An integer argument, or a tuple of them, of a node's op.
+
+    torch returns a negative one as an unsigned number (upstream:saved-integers-are-unsigned).
+    """
+    saved = getattr(node, f"_saved_{name}")
+    signed = [n - 2**64 if n is not None and n >= 2**63 else n for n in (saved if type(saved) is tuple else [saved])]
+    return tuple(signed) if type(saved) is tuple else signed[0]
+
+
+def _made_safe_to_free(node: Any) -> Any:
+    if node is not None and _KEY not in (metadata := node.metadata):
+        if sys.getrefcount(_COUNTED) < _MOST_COUNTED:
+            metadata[_KEY] = _COUNTED
+        else:
+            _link_graph_behind(node)
+    return node
+
+
+def _link_graph_behind(last: Any) -> None:
+    """Linking a node means looking at the nodes of its inputs, so those need links too, and so on."""
+    unvisited = [last]
+    while unvisited:
+        node = unvisited.pop()
+        metadata = node.metadata
+        if type(metadata.get(_KEY)) is not Link:
+            metadata[_KEY] = link = Link([earlier for earlier, _ in node.next_functions if earlier is not None])
+            unvisited += link
