@@ -28,6 +28,7 @@ _VARYING = re.compile(
 # What pytest prints for the operands of a bare `assert` depends on their values and on its verbosity.
 _OPERAND = re.compile(r"""b?'[^']*'|b?"[^"]*"|<[^\s=].*>|[\w.]*[(\[{].*[)\]}]|\S*\.\.\.\S*""")
 _NEIGHBOURING_GAPS = re.compile(r"\0(?:[\s,]*\0)+")
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _CLASS_PREFIX = re.compile(r"((?:[\w<>]+\.)*[^\W\d]\w*)(?:: ?|\n|$)")
 _CLASS_ENDINGS = ("Error", "Exception", "Warning")
 
@@ -45,7 +46,8 @@ class Cause:
     def pattern(self) -> str:
         """A regular expression that finds the cause in an error's text. It is empty if there is nothing to find."""
         # Each `.*` multiplies the time that a failing search takes, so their number is limited.
-        literals = [text.strip() for text in self.literals if re.search(r"\w|[=<>]", text)][:_LITERALS_IN_PATTERN]
+        pieces = (piece.strip() for text in self.literals for piece in _UNPRINTABLE.split(text))
+        literals = [piece for piece in pieces if re.search(r"[\w=<>]", piece)][:_LITERALS_IN_PATTERN]
         return ".*".join(re.sub(r"[\\.^$*+?{}\[\]|()]", r"\\\g<0>", text) for text in literals)
 
 
@@ -80,6 +82,11 @@ def split_message(message: str, error_class: str | None = None) -> tuple[str, st
     if "." in name or name.endswith(_CLASS_ENDINGS) or isinstance(getattr(builtins, name, None), type):
         return name, text
     return "", message
+
+
+def is_exception_text(message: str) -> bool:
+    """Tell whether a message quotes an exception, as opposed to being pytest's own account of a failure."""
+    return message.startswith("assert ") or bool(_CLASS_PREFIX.match(message))
 
 
 def first_line(text: str) -> str:

@@ -73,8 +73,8 @@ class Gate:
         """Return the gate with names in place of classes, for a process that cannot import them."""
         return replace(self, raises=self.raised_names)
 
-    def record(self) -> GateRecord:
-        return GateRecord(self.action, self.issue and self.name, self.url, self.scope, self.reason)
+    def record(self, via: str | None) -> GateRecord:
+        return GateRecord(self.action, self.issue and self.name, self.url, self.scope, self.reason, via)
 
     def applies(self, device: str) -> bool:
         """Tell whether the gate applies in this process, to a test that runs on ``device``."""

@@ -19,9 +19,9 @@ from .versions import NUMBER_TRAP
 
 FORMAT = 1
 DEFAULT_NAME = "upstream-issues.toml"
-_GATE_KEYS = ("torch", "action", "raises", "match", "device", "platform", "python", "strict", "untested")
-_SELECTOR_KEYS = ("tests", "parameters")
-_CASE_KEYS = ("title", *_GATE_KEYS, *_SELECTOR_KEYS, "notes")
+GATE_KEYS = ("torch", "action", "raises", "match", "device", "platform", "python", "strict", "untested")
+SELECTOR_KEYS = ("tests", "parameters")
+_CASE_KEYS = ("title", *GATE_KEYS, *SELECTOR_KEYS, "notes")
 _ENTRY_KEYS = (*_CASE_KEYS, "url", "fixed_by", "related", "cases")
 
 
@@ -124,11 +124,11 @@ class _Reader:
         return Entry(gate, gates, (*values.get("fixed_by", ()), *values.get("related", ())))
 
     def _gate(self, issue: str, case: str | None, url: str | None, values: dict[str, Any]) -> Gate:
-        settings = {key: values[key] for key in _GATE_KEYS if key in values}
+        settings = {key: values[key] for key in GATE_KEYS if key in values}
         if "tests" in values or "parameters" in values:
             settings["selector"] = Selector(values.get("tests", ("*",)), values.get("parameters", Parameters()))
         if settings and "torch" not in settings:
-            key = next(key for key in values if key in (*_GATE_KEYS, *_SELECTOR_KEYS))
+            key = next(key for key in values if key in (*GATE_KEYS, *SELECTOR_KEYS))
             raise GateError(f'{key} has no effect without the affected versions: add torch = "..." ("*" for all)', key)
         settings.setdefault("action", "xfail" if settings else "track")
         for key in ("raises", "match", "strict"):

@@ -12,7 +12,7 @@ import sys
 import types
 import typing
 from collections import Counter
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from pathlib import Path
 from platform import machine
@@ -46,6 +46,8 @@ class GateRecord:
     url: str | None
     scope: str
     reason: str
+    via: str | None = None
+    """How a gate from the registry got onto the test: ``marker`` or ``selector``. None for any other gate."""
 
 
 @dataclass(frozen=True)
@@ -125,8 +127,6 @@ def write_run(run: Run, path: Path) -> None:
 
 
 def _members(record: Any) -> dict[str, Any]:
-    if not isinstance(record, Run | Result):
-        return asdict(record)
     values = {name: getattr(record, name) for name in _FIELDS[type(record)]}
     return {name: value for name, value in values.items() if value or name not in _OPTIONAL_FIELDS}
 
@@ -179,4 +179,4 @@ def _typed(value: object, kind: Any, where: str) -> Any:
 _FIELDS: dict[type, dict[str, Any]] = {
     kind: typing.get_type_hints(kind) for kind in (Build, GateRecord, WarningRecord, Result, Run)
 }
-_OPTIONAL_FIELDS = ("error_class", "phase", "parameters", "warnings", "registry")
+_OPTIONAL_FIELDS = ("error_class", "phase", "parameters", "warnings", "registry", "via")

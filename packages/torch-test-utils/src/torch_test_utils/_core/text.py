@@ -24,6 +24,15 @@ def listed(words: Iterable[str], limit: int) -> str:
     return ", ".join(words[:limit]) + (f" and {len(words) - limit:,} more" if len(words) > limit else "")
 
 
+def printable(text: str) -> str:
+    r"""Spell out line breaks and control characters, so that users' text stays one line and cannot steer a terminal.
+
+    >>> print(printable("café\n\x1b[31m"))
+    café\n\x1b[31m
+    """
+    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
 def shown(path: Path, base: Path) -> str:
     """Spell a path relative to ``base`` if it lies below it."""
     return path.relative_to(base).as_posix() if path.is_relative_to(base) else str(path)

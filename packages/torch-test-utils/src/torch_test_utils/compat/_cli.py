@@ -19,6 +19,7 @@ from ._errors import CommandError
 
 # The folder of each command, and its line in the help.
 _COMMANDS = {
+    "suggest": ("_suggest", "turn the failures in results files into registry entries, and narrow stale gates"),
     "gates": ("_audit", "list the gates, and flag those that no supported torch can hit and entries that nothing uses"),
     "report": ("_report", "merge the results of many runs into a matrix of tests by torch version"),
     "bisect": ("_bisect", "find the torch release at which a test starts or stops failing"),

@@ -84,4 +84,4 @@ def _skip(report: pytest.CollectReport, collector: pytest.Collector, gate: Gate)
     lead = "fails to import, as expected: " if gate.action == "xfail" else ""
     report.outcome = "skipped"
     report.longrepr = (str(collector.path), 1, f"Skipped: {collector.nodeid} {lead}{_verdict.describe(gate)}")
-    vars(report)["torch_gates"] = [asdict(gate.record())]
+    vars(report)["torch_gates"] = [asdict(gate.record("selector"))]

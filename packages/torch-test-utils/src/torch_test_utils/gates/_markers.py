@@ -11,6 +11,7 @@ import pytest
 
 from .._core.gate import Gate, GateError, link_to
 from .._core.registry import DEFAULT_NAME, Registry, load_registry
+from .._core.results import GateRecord
 from .._core.settings import read_settings
 from .._core.text import shown
 from ._parameters import parameters_of
@@ -66,6 +67,13 @@ def gates_of(item: pytest.Item) -> list[Gate]:
     if registry.selecting_gates:
         gates += [gate for gate in registry.gates_selecting(item.nodeid, parameters_of(item)) if gate not in gates]
     return gates
+
+
+def record_of(gate: Gate, item: pytest.Item) -> GateRecord:
+    if not gate.registered:
+        return gate.record(None)
+    is_marked = any(_arguments(mark, "issue").get("issue") == gate.issue for mark in item.iter_markers("upstream"))
+    return gate.record("marker" if is_marked or gate.selector is None else "selector")
 
 
 def needs_of(item: pytest.Item) -> Needs:

@@ -15,7 +15,7 @@ import pytest
 from .._core.gate import Gate, GateError
 from .._core.registry import DEFAULT_NAME
 from . import _devices, _verdict
-from ._markers import PURPOSES, SIGNATURES, gates_of, registry_of
+from ._markers import PURPOSES, SIGNATURES, gates_of, record_of, registry_of
 from ._parameters import parameters_of
 from ._recorder import Recorder
 from ._reports import error_of
@@ -153,7 +153,7 @@ def pytest_runtest_makereport(
     applied, unexpected_pass = _judge(report, call, state)
     # Plain data, which xdist carries over to the controller.
     vars(report).update(
-        torch_gates=[asdict(gate.record()) for gate in applied],
+        torch_gates=[asdict(record_of(gate, item)) for gate in applied],
         torch_device=_devices.device_used(item) if call.when == "call" else None,
         torch_unexpected_pass=unexpected_pass,
     )

@@ -6,6 +6,7 @@ import os
 import platform
 from collections import Counter, defaultdict
 from collections.abc import Generator, Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -138,7 +139,7 @@ class Recorder:
         applied: defaultdict[GateRecord, Counter[str]] = defaultdict(Counter)
         for result in self.tests.values():
             for gate in result.gates:
-                applied[gate][_WORDING.get(result.outcome, "FAILED IN ANOTHER WAY")] += 1
+                applied[replace(gate, via=None)][_WORDING.get(result.outcome, "FAILED IN ANOTHER WAY")] += 1
         if applied:
             terminalreporter.section("torch gates")
         for gate in sorted(applied, key=lambda gate: (gate.issue or "~", gate.scope, gate.reason)):

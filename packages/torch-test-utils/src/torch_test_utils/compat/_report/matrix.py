@@ -28,13 +28,14 @@ WORDS = {
 def load_runs(paths: Iterable[Path]) -> list[Run]:
     """Read files and folders. Other programs' JSON in a folder is passed over, but a damaged file never is."""
     runs: dict[Path, Run] = {}
+    shared: dict[str, Result] = {}
     for path in paths:
         if not path.exists():
             raise CommandError(f"there is no {path}")
         found = False
         for file in sorted(file for file in path.rglob("*.json") if file.is_file()) if path.is_dir() else [path]:
             try:
-                runs[file.resolve()] = read_run(file)
+                runs[file.resolve()] = read_run(file, shared)
                 found = True
             except (OSError, ValueError) as error:
                 if not (isinstance(error, NotResults) and path.is_dir()):

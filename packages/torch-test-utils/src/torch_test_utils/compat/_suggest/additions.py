@@ -1,0 +1,160 @@
+"""Covers failures that no gate expects, with one entry for each cause and range of versions."""
+
+from __future__ import annotations
+
+import builtins
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+
+from ..._core.causes import Cause, first_line, split_message
+from ..._core.gate import Gate
+from ..._core.results import Result
+from ..._core.text import counted, printable
+from .cover import Cover
+from .evidence import Evidence, Failures
+from .failures import CRASH, cause_to_gate
+from .revisions import Revision
+from .scopes import scoped
+
+_TITLE_LIMIT = 110
+_WORDS_IN_NAME = 6
+
+
+@dataclass
+class _Group:
+    """Tests that can share a gate, which must apply in the setups ``failing`` and not in ``excluded``."""
+
+    failing: int
+    excluded: int
+    tests: list[str]
+
+
+def add_gates(failures: Failures, revisions: list[Revision], taken: Collection[str], evidence: Evidence) -> list[str]:
+    """Extend the gates in ``revisions`` or append new ones, whose names are not ``taken``.
+
+    Return the tests that no gate can describe, because they differ by a platform or device that gates do not know.
+    """
+    names, left_over = set(taken), []
+    by_expectation = defaultdict(list)
+    for revision in revisions:
+        if revision.new and revision.new.selector:
+            by_expectation[_expectation(revision.new)].append(revision)
+    for template, groups in _by_gate(failures, evidence).items():
+        for group in _merged(template, groups, evidence):
+            gate = scoped(template, evidence, group.failing, group.excluded)
+            if gate is None:
+                left_over += group.tests
+            elif not any(_extend(other, group, evidence) for other in by_expectation[_expectation(gate)]):
+                selector = Cover(evidence, group.tests, evidence.applying(gate)).selector()
+                gate = replace(gate, issue=_new_name(gate, names), selector=selector)
+                revisions.append(Revision(None, gate, set(group.tests)))
+    return left_over
+
+
+def _by_gate(failures: Failures, evidence: Evidence) -> dict[Gate, list[_Group]]:
+    """Sort the tests by the error to expect, and then by the setups in which they have it."""
+    titles: dict[object, str] = {}
+    templates: dict[tuple[Cause, bool], Gate] = {}
+    found: defaultdict[Gate, defaultdict[tuple[int, int], list[str]]] = defaultdict(lambda: defaultdict(list))
+    for test, own in sorted(failures.items()):
+        history = evidence.tests[test]
+        everywhere: defaultdict[Cause, int] = defaultdict(int)
+        for bit, result in history.failures:
+            everywhere[cause_to_gate(result)] |= bit
+        masks: defaultdict[Cause, int] = defaultdict(int)
+        examples = {}
+        for bit, result in own:
+            masks[cause := cause_to_gate(result)] |= bit
+            examples[cause] = result
+        for cause, failing in masks.items():
+            is_flaky = bool(failing & history.worked)
+            if (cause, is_flaky) not in templates:
+                gate = _template(cause, is_flaky)
+                # Causes that differ only in what `match` leaves out share a gate, and so a title.
+                title = titles.setdefault(_expectation(gate), _title(cause, examples[cause]))
+                templates[cause, is_flaky] = replace(gate, reason=title)
+            excluded = history.worked
+            for other, mask in everywhere.items():
+                excluded |= mask if other != cause else 0
+            found[templates[cause, is_flaky]][failing, excluded & ~failing].append(test)
+    return {gate: [_Group(*masks, tests) for masks, tests in groups.items()] for gate, groups in found.items()}
+
+
+def _template(cause: Cause, is_flaky: bool) -> Gate:
+    if cause is CRASH:
+        return Gate("", "skip", registered=True)
+    name = cause.error_class
+    kind = getattr(builtins, name, None) or (name if re.fullmatch(r"\w+(\.\w+)+", name) else Exception)
+    match = re.compile(cause.pattern) if cause.pattern else None
+    return Gate("", "xfail", registered=True, raises=(kind,), match=match, strict=not is_flaky)
+
+
+def _expectation(gate: Gate) -> object:
+    return gate.action, gate.raised_names, gate.match, gate.strict
+
+
+def _title(cause: Cause, example: Result) -> str:
+    if cause is CRASH:
+        return "The test ends its process"
+    line = printable(first_line(split_message(example.message, example.error_class)[1])) if cause.literals else ""
+    return (line if len(line) <= _TITLE_LIMIT else line[: _TITLE_LIMIT - 3] + "...") or cause.error_class
+
+
+def _merged(template: Gate, groups: list[_Group], evidence: Evidence) -> list[_Group]:
+    """Join the groups that one gate can serve. They may differ where some tests were skipped or did not exist."""
+    pieces = [piece for group in groups for piece in _split(template, group, evidence)]
+    merged: list[_Group] = []
+    for piece in sorted(pieces, key=lambda piece: -len(piece.tests)):
+        for group in merged:
+            failing, excluded = group.failing | piece.failing, group.excluded | piece.excluded
+            if not failing & excluded and scoped(template, evidence, failing, excluded):
+                group.failing, group.excluded = failing, excluded
+                group.tests = list(dict.fromkeys(group.tests + piece.tests))
+                break
+        else:
+            merged.append(piece)
+    return merged
+
+
+def _split(template: Gate, group: _Group, evidence: Evidence) -> Iterator[_Group]:
+    """Yield the group whole if one gate can describe it, or else a piece for each Python, platform and device."""
+    if scoped(template, evidence, group.failing, group.excluded):
+        yield group
+        return
+    pieces: defaultdict[object, int] = defaultdict(int)
+    for setup in evidence.setups_in(group.failing):
+        pieces[setup[1:]] |= evidence.setups[setup]
+    yield from (_Group(failing, group.excluded, group.tests) for failing in pieces.values())
+
+
+def _extend(revision: Revision, group: _Group, evidence: Evidence) -> bool:
+    """Add the group's tests to an existing gate for the same error, if it applies in the right setups."""
+    gate = revision.new
+    assert gate is not None and gate.selector is not None
+    applying, condition = evidence.applying(gate), gate.selector.parameters
+    if group.failing & ~applying or group.excluded & applying:
+        return False
+    if not all(condition.hold(test, evidence.tests[test].parameters) for test in group.tests):
+        return False
+    patterns = (*gate.selector.patterns, *Cover(evidence, group.tests, applying).patterns(condition))
+    revision.new = replace(gate, selector=replace(gate.selector, patterns=tuple(dict.fromkeys(patterns))))
+    revision.tests.update(group.tests)
+    revision.reasons.append(f"{counted(len(group.tests), 'more test')} failed in the same way")
+    return True
+
+
+def _new_name(gate: Gate, names: set[str]) -> str:
+    """Make a name from the first words of the error, and add it to ``names``."""
+    clause = re.split(r"[.;,] ", gate.match.pattern if gate.match else gate.reason)[0]
+    words = re.findall(r"[a-z][a-z0-9]*", clause.lower())
+    if len(words) < 2 or gate.reason == gate.raised_names[0]:
+        in_class = re.findall(r"[a-z]+", " ".join(re.split(r"(?=[A-Z])", gate.raised_names[0])).lower())
+        words = in_class + words * bool(gate.match)
+    stem = "-".join(list(dict.fromkeys(words))[:_WORDS_IN_NAME])[:60].rstrip("-") or "failure"
+    name, number = stem, 1
+    while name in names or name == "format":
+        name = f"{stem}-{(number := number + 1)}"
+    names.add(name)
+    return name

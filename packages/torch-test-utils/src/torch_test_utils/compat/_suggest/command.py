@@ -1,0 +1,67 @@
+"""The options and the steps of ``torch-compat suggest``."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from ..._core.gate import GateError
+from ..._core.registry import DEFAULT_NAME, Registry, load_registry
+from ..._core.results import Run
+from ..._core.text import counted, printable
+from .._errors import CommandError
+from .._report.matrix import load_runs
+from .evidence import Evidence
+from .plan import Plan, make_plan
+from .wording import describe
+
+EPILOG = "Exit status: 0 done, whether or not anything has to change, 2 error."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("paths", nargs="+", type=Path, metavar="RESULTS", help="a results file, or a folder to search for *.json")
+    add("--write", action="store_true", help="make the changes in the registry, keeping its comments and order")
+    add("--registry", type=Path, metavar="FILE", help=f"default: the one that the runs used, or else {DEFAULT_NAME}")
+
+
+def run(options: argparse.Namespace) -> int:
+    runs = load_runs(options.paths)
+    path = options.registry or _registry_of(runs)
+    try:
+        registry = load_registry(path, str(path)) if path.exists() else Registry(str(path), exists=False)
+    except GateError as error:
+        raise CommandError(str(error)) from error
+    evidence = Evidence(runs)
+    if not evidence.tests:
+        raise CommandError("no run has results of tests on a torch release; `torch-compat report` shows why")
+    plan = make_plan(registry, evidence)
+    print(*describe(plan), sep="\n")
+    if options.write and plan.changes:
+        from .editing import write_changes  # tomlkit is needed only here
+
+        write_changes(path, plan.changes)
+    print(*(f"# {printable(line)}" for line in _conclusion(plan, path, options.write)), sep="\n")
+    return 0
+
+
+def _registry_of(runs: list[Run]) -> Path:
+    names = {run.registry or DEFAULT_NAME for run in runs if run.tests}
+    if len(names) > 1:
+        raise CommandError(f"the runs used different registries ({', '.join(sorted(names))}); give --registry")
+    path = Path(names.pop() if names else DEFAULT_NAME)
+    # Results may come from another machine, so they do not get to name a file outside the project.
+    if not path.resolve().is_relative_to(Path.cwd().resolve()) and path != Path(DEFAULT_NAME):
+        raise CommandError(f"the runs used the registry {path}, outside this folder; name it with --registry")
+    return path
+
+
+def _conclusion(plan: Plan, path: Path, written: bool) -> list[str]:
+    changes = counted(len(plan.changes), "change")
+    if not plan.changes:
+        lines = [f"Nothing to change in {path}."]
+    else:
+        lines = [f"Wrote {changes} to {path}." if written else f"{changes} for {path}. Add --write to make them."]
+    if untested := sum(bool(revision.new and revision.new.untested) for revision in plan.revisions):
+        lines.append(f"Untested releases lie beside a boundary of {counted(untested, 'gate')}. --narrow tries them.")
+    return lines

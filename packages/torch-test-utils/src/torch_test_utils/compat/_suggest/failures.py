@@ -1,0 +1,53 @@
+"""Judges recorded failures as the plugin would, from their text alone."""
+
+from __future__ import annotations
+
+import builtins
+import re
+
+from ..._core.causes import Cause, is_exception_text, split_message
+from ..._core.gate import Gate
+from ..._core.results import MISUSE, GateRecord, Result
+
+CRASH = Cause("", ("the test ends its process",))
+"""The cause of every failure that killed an xdist worker. Only a skip helps against it."""
+
+
+def cause_to_gate(result: Result) -> Cause:
+    if result.phase == "crash" or re.match(r"worker '\w+' crashed", result.message):
+        return CRASH
+    cause = result.cause
+    # pytest's account of a doctest's failure is not the exception's own text, so `match` would not find it.
+    return cause if is_exception_text(result.message) else Cause(cause.error_class, ())
+
+
+def obstacle(test: str, result: Result) -> str | None:
+    """Say why no gate can expect this failure, if that is so."""
+    cause = cause_to_gate(result)
+    if cause is CRASH:
+        return None
+    if result.phase == "teardown":
+        return "the error is in a fixture's teardown"
+    if cause.error_class in (MISUSE, "pytest.FixtureLookupError") or test in ("", "."):
+        return "pytest cannot run the test as it is written"
+    return None if cause.error_class else "the test did not end in an exception"
+
+
+def is_record_of(record: GateRecord, gate: Gate) -> bool:
+    """Tell whether a run's record is of this registry gate. Its versions may have been edited since that run."""
+    return gate.torch is not None and record.issue == gate.name and record.reason == gate.reason
+
+
+def expects(gate: Gate, result: Result) -> bool:
+    """Tell whether the gate, where it applies, makes this failure an expected one."""
+    if gate.action == "skip":
+        return True
+    if result.outcome == "xfailed" and any(is_record_of(record, gate) for record in result.gates):
+        return True
+    name, text = split_message(result.message, result.error_class)
+    builtin = getattr(builtins, name, None)
+    # The bases of a class that is not built in are unknown here.
+    bases = [base.__name__ for base in builtin.__mro__] if isinstance(builtin, type) else [name, "Exception"]
+    if result.phase == "teardown" or not name or set(bases).isdisjoint(gate.raised_names):
+        return False
+    return not gate.match or bool(gate.match.search(text))
