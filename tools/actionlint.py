@@ -23,7 +23,8 @@ def _find() -> str | None:
     return next(filter(None, (shutil.which("actionlint", path=folder) for folder in folders)), None)
 
 
-def main() -> int:
+def find_actionlint() -> str:
+    """Return the program's path, after fetching it if need be."""
     if _find() is None:
         try:
             asyncio.run(_fetch())
@@ -31,8 +32,12 @@ def main() -> int:
             sys.exit(f"error: could not fetch actionlint from conda-forge: {error}\nInstall it and put it on PATH.")
     program = _find()
     assert program is not None
+    return program
+
+
+def main() -> int:
     # Named, so that a tree without .git can be checked too.
-    return subprocess.call([program, *map(str, sorted(Path(".github/workflows").glob("*.yml")))])
+    return subprocess.call([find_actionlint(), *map(str, sorted(Path(".github/workflows").glob("*.yml")))])
 
 
 if __name__ == "__main__":

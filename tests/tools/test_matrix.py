@@ -14,6 +14,8 @@ from tools.errors import ToolError
 from tools.matrix import read_matrix
 from tools.tomlfile import read_toml
 from tools.workspace import ROOT, find_packages
+from torch_test_utils._core.versions import dotted
+from torch_test_utils.compat._project.releases import OLDEST_TORCH, pythons_with_wheels
 
 WORKFLOWS = {file.name: file.read_text(encoding="utf-8") for file in (ROOT / ".github/workflows").glob("*.yml")}
 
@@ -119,8 +121,15 @@ def test_package_metadata_admits_the_whole_matrix_and_nothing_older():
     matrix = read_matrix()
     for package in find_packages():
         assert read_toml(package.path / "pyproject.toml")["project"]["requires-python"] == f">={matrix.pythons[0]}"
+        # Gates and results serve other projects' matrices, so they go back as far as `torch-compat run` does.
+        oldest = dotted(OLDEST_TORCH) if package.name == "torch-test-utils" else next(iter(matrix.minors))
         for requirement in map(Requirement, package.dependencies):
-            assert requirement.name != "torch" or requirement.specifier == f">={next(iter(matrix.minors))}"
+            assert requirement.name != "torch" or requirement.specifier == f">={oldest}"
+
+
+def test_the_matrix_has_only_pairs_that_torch_compat_knows_to_have_wheels():
+    for minor in read_matrix().minors.values():
+        assert set(minor.pythons) <= set(pythons_with_wheels(minor.version))
 
 
 @pytest.mark.parametrize(

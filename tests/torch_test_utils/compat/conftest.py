@@ -1,7 +1,11 @@
+import os
+import subprocess
+import sys
 import textwrap
 
 import pytest
 
+from tests.torch_test_utils.compat import wheelhouse
 from torch_test_utils.compat._cli import main
 
 
@@ -35,3 +39,41 @@ def torch_compat(capsys):
         return status, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture(scope="session")
+def wheels(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheels")
+    wheelhouse.fill(folder)
+    return folder
+
+
+@pytest.fixture
+def user_variables(tmp_path):
+    """Variables for a command that makes environments. It may leave nothing in the temporary or the cache folder."""
+    scratch, caches = tmp_path / "temporary", tmp_path / "caches"
+    scratch.mkdir()
+    env = {name: value for name, value in os.environ.items() if not name.startswith(("UV_", "PIP_", "PYTEST_"))}
+    env |= dict.fromkeys(["TMPDIR", "TEMP", "TMP"], str(scratch))
+    env |= {"XDG_CACHE_HOME": str(caches), "PIP_CONFIG_FILE": os.devnull, "UV_NO_CONFIG": "1"}
+    yield env | {"PYTHONDONTWRITEBYTECODE": "", "UV_PYTHON_DOWNLOADS": "never"}
+    assert [path for path in scratch.iterdir() if not path.name.endswith(".lock")] == []  # uv's own
+    assert not caches.exists()
+
+
+@pytest.fixture
+def start(project, wheels, user_variables):
+    """Return a function that starts a command as a user would, with the wheelhouse as its only source of packages."""
+    project("pytest.ini", "[pytest]\n")
+    started = []
+
+    def start(command, *arguments, **variables):
+        words = [sys.executable, "-m", "torch_test_utils.compat", command, "--no-index", "--find-links", wheels]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"}
+        started.append(subprocess.Popen([*words, *arguments], env=user_variables | variables, **pipes))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.terminate()
+        process.communicate()

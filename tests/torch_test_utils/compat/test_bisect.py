@@ -1,56 +1,21 @@
 """`torch-compat bisect` in real environments, on small stand-ins for torch."""
 
-import os
 import re
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
-import psutil
 import pytest
 
-from tests.torch_test_utils.compat import wheelhouse
+from tests.torch_test_utils.compat.sleepers import SLEEPER, are_gone, wait_for_sleepers
 from torch_test_utils.compat._envs.own_wheel import REQUIREMENTS
-
-
-@pytest.fixture(scope="module")
-def wheels(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("wheels")
-    wheelhouse.fill(folder)
-    return folder
-
-
-@pytest.fixture
-def start(project, wheels, tmp_path):
-    """Start the command as a user would. Afterwards, nothing may be left in the temporary or the cache folder."""
-    project("pytest.ini", "[pytest]\n")
-    scratch, caches = tmp_path / "temporary", tmp_path / "caches"
-    scratch.mkdir()
-    env = {name: value for name, value in os.environ.items() if not name.startswith(("UV_", "PIP_", "PYTEST_"))}
-    env |= dict.fromkeys(["TMPDIR", "TEMP", "TMP"], str(scratch))
-    env |= {"XDG_CACHE_HOME": str(caches), "PIP_CONFIG_FILE": os.devnull, "UV_NO_CONFIG": "1"}
-    started = []
-
-    def start(*arguments):
-        command = [sys.executable, "-m", "torch_test_utils.compat", "bisect", "--no-index", "--find-links", wheels]
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"}
-        started.append(subprocess.Popen([*command, *arguments], env=env, **pipes))
-        return started[-1]
-
-    yield start
-    for process in started:
-        process.terminate()
-        process.communicate()
-    assert list(scratch.iterdir()) == []
-    assert not caches.exists()
 
 
 @pytest.fixture
 def bisect(start):
     def bisect(*arguments):
-        process = start(*arguments)
+        process = start("bisect", *arguments)
         out, err = process.communicate()
         return process.returncode, out, err
 
@@ -137,28 +102,16 @@ def test_another_torch_on_the_path_is_noticed(project, bisect):
     assert "asked for torch 2.3, but `import torch` gives 2.9.0" in err
 
 
-SLEEPER = """
-    import os, pathlib, subprocess, sys, time
-    def sleep(*arguments):
-        child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(300)"], start_new_session=True)
-        pathlib.Path({ready!r} + ".new").write_text(f"{{os.getpid()}} {{child.pid}}")
-        os.rename({ready!r} + ".new", {ready!r})
-        time.sleep(300)
-    test_it = get_requires_for_build_wheel = sleep
-    """
-
-
 @pytest.mark.skipif(sys.platform == "win32", reason="Ctrl-C cannot be sent to one process on Windows")
 @pytest.mark.parametrize(("during", "number"), [("test", signal.SIGINT), ("install", signal.SIGTERM)])
 def test_an_interrupt_leaves_no_process_and_no_environment(project, start, tmp_path, during, number):
     ready = tmp_path / "ready"
     project("test_it.py", SLEEPER.format(ready=str(ready)))
     project("pyproject.toml", '[build-system]\nrequires = []\nbuild-backend = "test_it"\nbackend-path = ["."]')
-    process = start("test_it.py", "--between", "2.3", "2.6", *(["--with", "."] if during == "install" else []))
-    while not ready.exists():
-        assert process.poll() is None, process.stderr.read()
-        time.sleep(0.05)
-    sleepers = [psutil.Process(int(pid)) for pid in ready.read_text().split()]
+    process = start(
+        "bisect", "test_it.py", "--between", "2.3", "2.6", *(["--with", "."] if during == "install" else [])
+    )
+    sleepers = wait_for_sleepers(ready, process)
     assert list((tmp_path / "temporary").glob("*/venv"))
 
     process.send_signal(number)
@@ -166,7 +119,7 @@ def test_an_interrupt_leaves_no_process_and_no_environment(project, start, tmp_p
 
     assert (process.returncode, out) == (128 + number, "")
     assert err.endswith("torch-compat: interrupted\n")
-    assert all(sleeper.status() == psutil.STATUS_ZOMBIE for sleeper in psutil.wait_procs(sleepers, timeout=5)[1])
+    assert are_gone(sleepers)
 
 
 @pytest.mark.parametrize(
@@ -192,4 +145,6 @@ def test_the_environments_get_the_dependencies_that_the_package_declares():
     pyproject = Path(__file__).parents[3] / "packages" / "torch-test-utils" / "pyproject.toml"
     toml = pytest.importorskip("tomllib" if sys.version_info >= (3, 11) else "tomli")
     declared = toml.loads(pyproject.read_text(encoding="utf-8"))["project"]["dependencies"]
-    assert list(REQUIREMENTS) == [requirement for requirement in declared if not requirement.startswith("torch")]
+    assert list(REQUIREMENTS) == [
+        requirement for requirement in declared if not requirement.startswith(("torch", "pyyaml", "tomlkit"))
+    ]

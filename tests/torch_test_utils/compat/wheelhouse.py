@@ -1,15 +1,22 @@
 """A folder of wheels from which real environments can be made quickly and with no index."""
 
+import importlib.machinery
+import importlib.util
+import marshal
 import zipfile
 from importlib import metadata
+from pathlib import Path
 
 from packaging.requirements import Requirement
 
 from torch_test_utils.compat._envs.own_wheel import REQUIREMENTS
 
-RELEASES = ["2.3.0", "2.3.1", "2.4.0", "2.4.1", "2.5.0", "2.5.1", "2.6.0", "2.7.0", "2.9.0", "2.10.0"]
+RELEASES = ["1.13.1", "2.3.0", "2.3.1", "2.4.0", "2.4.1", "2.5.0", "2.5.1", "2.6.0", "2.7.0", "2.9.0", "2.10.0"]
 BROKEN = "2.7.0"
 """This one installs but does not import, and there is no 2.8 at all."""
+
+BUILD_SYSTEM = '[build-system]\nrequires = ["tiny-backend"]\nbuild-backend = "tiny_backend"\n'
+"""For a project's pyproject.toml. This backend starts much faster than setuptools."""
 
 
 def fill(folder):
@@ -19,6 +26,13 @@ def fill(folder):
     stand_in(folder, "setuptools", "80", "")
     stand_in(folder, "first_extra", "1", "")
     stand_in(folder, "second_extra", "1", "", requires="torch-test-utils")
+    for version in ("1.26.4", "2.2.0"):
+        stand_in(folder, "numpy", version, f"__version__ = '{version}'")
+    # Like torchvision, each of its releases needs one release of torch.
+    for version, torch in {"0.19": "2.4.1", "0.25": "2.10.0"}.items():
+        stand_in(folder, "companion", version, f"__version__ = '{version}'", requires=f"torch=={torch}")
+    backend = Path(__file__).with_name("tiny_backend.py").read_text(encoding="utf-8")
+    stand_in(folder, "tiny_backend", "1", backend, requires="tomli; python_version < '3.11'")
     wanted, done = list(REQUIREMENTS), set()
     while wanted:
         requirement = Requirement(wanted.pop())
@@ -47,8 +61,17 @@ def repack(folder, distribution):
         for file in distribution.files
         if not (file.parts[0] == ".." or file.parts[0].endswith(".dist-info") or file.suffix == ".pyc")
     }
+    # Each new environment would otherwise spend seconds on compiling pytest.
+    for path in [path for path in files if path.endswith(".py") and "pygments/lexers/" not in path]:
+        files[Path(importlib.util.cache_from_source(path)).as_posix()] = _bytecode(distribution.locate_file(path))
     name = distribution.name.replace("-", "_").lower()
     write_wheel(folder, name, distribution.version, files, distribution.read_text("METADATA"))
+
+
+def _bytecode(source):
+    """Make a .pyc file of the kind that Python uses without a look at the source's date (PEP 552)."""
+    code = importlib.machinery.SourceFileLoader("", str(source)).get_code("")
+    return importlib.util.MAGIC_NUMBER + (1).to_bytes(4, "little") + bytes(8) + marshal.dumps(code)
 
 
 def write_wheel(folder, name, version, files, description):

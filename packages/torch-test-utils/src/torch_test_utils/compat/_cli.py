@@ -14,12 +14,15 @@ import sys
 from collections.abc import Sequence
 
 from .. import __long_version__
-from ._children import Stopped, stoppable
+from ._cleanup import Stopped, stoppable
 from ._errors import CommandError
 
 # The folder of each command, and its line in the help.
 _COMMANDS = {
+    "run": ("_run", "run the tests on each torch release, in an environment of its own"),
     "suggest": ("_suggest", "turn the failures in results files into registry entries, and narrow stale gates"),
+    "matrix": ("_cells", "print the cells of the matrix as JSON, for nox or a CI system"),
+    "init": ("_init", "write a CI workflow that runs the matrix"),
     "gates": ("_audit", "list the gates, and flag those that no supported torch can hit and entries that nothing uses"),
     "report": ("_report", "merge the results of many runs into a matrix of tests by torch version"),
     "bisect": ("_bisect", "find the torch release at which a test starts or stops failing"),

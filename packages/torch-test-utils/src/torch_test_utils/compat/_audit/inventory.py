@@ -13,7 +13,8 @@ from pathlib import Path
 from ..._core.gate import GITHUB_ISSUE, Gate
 from ..._core.registry import Registry
 from ..._core.text import shown
-from .._children import run, scratch_folder
+from .._cleanup import scratch_folder
+from .._command import run
 from .._errors import CommandError, quoted
 
 FILE_VARIABLE = "TORCH_COMPAT_INVENTORY"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import sys
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -11,7 +10,8 @@ from pathlib import Path
 
 from ..._core.text import counted
 from ..._core.versions import Release, dotted
-from .._children import scratch_folder
+from .._cleanup import scratch_folder
+from .._command import say
 from .._envs.environment import Recipe, create_environment
 from .._errors import CommandError, NoResult
 from .search import Search, minors
@@ -36,8 +36,8 @@ class Bisection:
         if not Path(path).exists() and "--pyargs" not in self.pytest_arguments:
             raise CommandError(f"there is no {path}; give a pytest id such as tests/test_model.py::test_step")
         count = len(minors(first, last))
-        _say(
-            f"Bisecting {self.test} over {counted(count, 'minor')} of torch with {'uv' if self.recipe.uv else 'pip'}: "
+        say(
+            f"Bisecting {self.test} over {counted(count, 'minor')} of torch with {self.recipe.installer.name}: "
             f"about {3 + max(count - 2, 0).bit_length()} installs."
         )
         old, new = self._end(first), self._end(last)
@@ -50,7 +50,7 @@ class Bisection:
             try:
                 got = self._try(wanted)
             except NoResult as problem:
-                _say(f"  no result, so it is left out: {problem}")
+                say(f"  no result, so it is left out: {problem}")
                 search.unusable.add(wanted)
             else:
                 search.record(wanted, got, like_old=self.outcomes[got].failed == self.outcomes[old].failed)
@@ -69,43 +69,43 @@ class Bisection:
     def _try(self, wanted: Release) -> Release:
         self.installs += 1
         started = time.monotonic()
-        _say(f"[{self.installs}] torch {dotted(wanted)}{'.*' if len(wanted) == 2 else ''}: installing")
+        say(f"[{self.installs}] torch {dotted(wanted)}{'.*' if len(wanted) == 2 else ''}: installing")
         with scratch_folder() as folder:
-            environment = create_environment(self.recipe, wanted, folder)
+            environment = create_environment(self.recipe, dotted(wanted), folder)
             release = environment.release
             if release not in self.outcomes:
-                _say(f"  {dotted(release)} is installed ({time.monotonic() - started:.0f} s), testing")
+                say(f"  {dotted(release)} is installed ({time.monotonic() - started:.0f} s), testing")
                 self.outcomes[release] = run_trial(environment, self.test, self.pytest_arguments, self.timeout)
-            _say(f"  {dotted(release)} {self.outcomes[release]}")
+            say(f"  {dotted(release)} {self.outcomes[release]}")
         return release
 
     def _say_ends_agree(self, old: Release, new: Release) -> None:
         verb = "fails" if self.outcomes[old].failed else "passes"
-        _say(f"\nBoth ends agree: the test {verb} on torch {dotted(old)} and on {dotted(new)}.")
+        say(f"\nBoth ends agree: the test {verb} on torch {dotted(old)} and on {dotted(new)}.")
         if self.outcomes[old].errors != self.outcomes[new].errors:
-            _say("It fails in different ways, though, so it may well pass in between. Try a narrower range.")
+            say("It fails in different ways, though, so it may well pass in between. Try a narrower range.")
         else:
-            _say("Releases in between were not tried. If the outcome may have changed and changed back, move one end.")
+            say("Releases in between were not tried. If the outcome may have changed and changed back, move one end.")
 
     def _conclude(self, search: Search) -> None:
         old, new = self.outcomes[search.old], self.outcomes[search.new]
-        _say(f"\nThe outcome changes between torch {dotted(search.old)} and {dotted(search.new)}:")
-        _say(f"  {dotted(search.old)} {old}\n  {dotted(search.new)} {new}")
+        say(f"\nThe outcome changes between torch {dotted(search.old)} and {dotted(search.new)}:")
+        say(f"  {dotted(search.old)} {old}\n  {dotted(search.new)} {new}")
         if untested := search.between():
             names = ", ".join(map(dotted, untested))
-            _say(f"The boundary is not exact: {names} gave no result. The gate leaves that out.")
+            say(f"The boundary is not exact: {names} gave no result. The gate leaves that out.")
 
         failures = {release: outcome for release, outcome in sorted(self.outcomes.items()) if outcome.failed}
         errors = list(dict.fromkeys(error for outcome in failures.values() for error in outcome.errors))
         if len({outcome.errors for outcome in failures.values()}) > 1:
-            _say("The test does not always fail in the same way, so more than one change may be involved:")
+            say("The test does not always fail in the same way, so more than one change may be involved:")
             for release, outcome in failures.items():
-                _say(f"  {dotted(release)} {outcome}")
+                say(f"  {dotted(release)} {outcome}")
 
         spec = failing_range(search, fixed=old.failed)
         if old.table and self.issue in (None, old.issue):
-            _say(f'In the registry, under {old.table}:\n  torch = "{spec}"\n  raises = {json.dumps(errors)}')
-        _say(f"The gate, which takes it that nothing changes {'before' if old.failed else 'after'} the range:")
+            say(f'In the registry, under {old.table}:\n  torch = "{spec}"\n  raises = {json.dumps(errors)}')
+        say(f"The gate, which takes it that nothing changes {'before' if old.failed else 'after'} the range:")
         if any(outcome.needs_isolation for outcome in failures.values()):
             print("@pytest.mark.isolated")
         issue = json.dumps(self.issue or old.issue or "pytorch/pytorch#NUMBER", ensure_ascii=False)
@@ -121,7 +121,3 @@ def failing_range(search: Search, fixed: bool) -> str:
         whole_minor = search.old_ends_minor and search.old[:2] != search.new[:2]
         return f"<={dotted(search.old[:2] if whole_minor else search.old)}"
     return f">={dotted(search.new[:2] if search.new[2] == 0 else search.new)}"
-
-
-def _say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)

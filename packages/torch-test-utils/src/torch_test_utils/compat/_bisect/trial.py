@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import json
-import signal
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ..._core.results import MISUSE
-from .._children import Finished, run
+from .._command import Finished, run
 from .._envs.environment import Environment
 from .._errors import CommandError, NoResult, quoted
 
@@ -77,7 +76,7 @@ def _outcome(events: list[Event], finished: Finished, timeout: float) -> Outcome
     if failed and len(failed) < len(outcomes):
         listing = "\n".join(f"{test} {outcome}" for test, outcome in outcomes.items())
         raise CommandError(f"the tests selected do not agree, so name one of them:{quoted(listing)}")
-    if not failed and _killed_by_signal(finished):
+    if not failed and finished.crash:
         failed = [_death(finished, timeout)]  # memory that the test corrupted often shows only at exit
 
     gate = next((event for event in events if event["event"] == "gate" and event["test"] in outcomes), {})
@@ -121,17 +120,11 @@ def _failure(report: Event) -> Outcome:
     return Outcome((error["kind"],), report["message"])
 
 
-def _killed_by_signal(finished: Finished) -> bool:
-    # On Windows, a crash is an exit status of 0xC0000000 or more.
-    return finished.status is not None and not 0 <= finished.status < 0xC0000000
-
-
 def _death(finished: Finished, timeout: float) -> Outcome:
     """Describe a pytest that ended in the middle of a test."""
     if finished.status is None:
         return Outcome((HANG,), f"still running after {timeout:g} s", needs_isolation=True)
-    names = {-number: number.name for number in signal.Signals}
-    cause = names.get(finished.status, f"exit status {finished.status}")
+    cause = finished.crash.name if finished.crash else f"exit status {finished.status}"
     if cause == "SIGKILL":
         raise NoResult("pytest was killed (SIGKILL), perhaps for lack of memory")
     return Outcome((CRASH,), f"crashed with {cause}", needs_isolation=True)

@@ -1,1 +1,1 @@
-"""Makes virtual environments that hold one torch release each."""
+"""Makes virtual environments: `venv` an empty one, and `environment` one with a torch release in it."""

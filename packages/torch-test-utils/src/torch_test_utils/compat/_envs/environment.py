@@ -1,20 +1,17 @@
-"""A temporary virtual environment with one torch release in it."""
+"""A virtual environment with one torch release, pytest and our plugin in it."""
 
 from __future__ import annotations
 
-import os
 import re
-import shutil
-import sys
-import sysconfig
 from dataclasses import dataclass
-from importlib import metadata
 from pathlib import Path
 
-from ..._core.versions import Release, dotted, release_of
-from .._children import run
+from ..._core.versions import Release, release_of
+from .._command import run
 from .._errors import CommandError, NoResult, quoted
+from .._project.releases import NIGHTLY, NIGHTLY_INDEX, constraints_for, is_release, pin_of
 from .own_wheel import build_own_wheel
+from .venv import Installer, Venv
 
 _IMPORT_TORCH = "import torch; print('\\ntorch-compat:', torch.__version__, torch.__file__)"
 _IMPORT_TIMEOUT = 600
@@ -22,14 +19,19 @@ _IMPORT_TIMEOUT = 600
 
 @dataclass(frozen=True)
 class Recipe:
-    """What every environment of one bisection has in common."""
+    """How to make an environment, and what to install beside torch."""
 
+    installer: Installer
     python: str
-    uv: str | None
-    """The program, or None for pip."""
-    arguments: tuple[str, ...]
-    """Requirements and index options, which uv and pip spell alike."""
-    cache: str | None
+    """The path of an interpreter, or a version such as 3.12."""
+    arguments: tuple[str, ...] = ()
+    """For the installer's command line."""
+    lines: tuple[str, ...] = ()
+    """For a requirements file."""
+    build_requirements: tuple[str, ...] | None = None
+    """Set if something must be built against the environment's own torch. These are then installed first."""
+    overrides_own_package: bool = False
+    """Whether something asks for torch-test-utils from another source, which would conflict with the running copy."""
 
 
 @dataclass(frozen=True)
@@ -40,78 +42,62 @@ class Environment:
     release: Release
 
 
-def find_uv() -> str | None:
-    return shutil.which("uv", path=sysconfig.get_path("scripts")) or shutil.which("uv")
+def create_environment(recipe: Recipe, torch: str, folder: Path, log: Path | None = None) -> Environment:
+    """Make an environment in ``folder``. ``torch`` is a release, a minor (for its last patch) or "nightly".
 
+    Torch is pinned and everything is resolved in one step. So no package can replace torch, and packages that depend
+    on it, such as torchvision, are installed in the version that suits it.
 
-def create_environment(recipe: Recipe, wanted: Release, folder: Path) -> Environment:
-    """Install a release, or the last one of a minor, in ``folder``. Raise NoResult unless it then imports."""
-    venv = folder / "venv"
-    python = venv / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
-    # A killed installer leaves its temporary files behind, so they go where they will be removed.
-    (folder / "tmp").mkdir()
-    variables = os.environ | dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(folder / "tmp"))
-    variables.pop("PYTHONPATH", None)  # pip would take what lies there as installed
-    create, install = _uv(recipe, venv, python) if recipe.uv else _pip(recipe, venv, python)
-
-    try:
-        created = run(create, variables)
-    except OSError as error:
-        raise CommandError(f"cannot run {create[0]}: {error.strerror}") from error
-    if created.status != 0:
-        raise CommandError(f"cannot create an environment for {recipe.python}:{quoted(created.output)}")
-    pin = f"torch=={dotted(wanted)}" + (".*" if len(wanted) == 2 else "")
+    Raises:
+        NoResult: the install failed, or torch does not import.
+        CommandError: there is no such Python, or another torch hides the installed one.
+    """
+    venv = Venv(recipe.installer, recipe.python, folder, log)
+    venv.create()
     # torch.compile imports setuptools, which old releases do not declare.
-    installed = run(
-        [*install, pin, "setuptools", build_own_wheel(folder), *recipe.arguments], variables, doing="installing"
-    )
-    if installed.status != 0:
-        raise NoResult(f"the install failed:{quoted(installed.output)}")
-
-    path = os.pathsep.join([str(python.parent), os.environ.get("PATH", os.defpath)])
-    variables = os.environ | {"VIRTUAL_ENV": str(venv), "PATH": path}
-    return Environment(folder, python, variables, _imported_release(python, variables, wanted))
-
-
-def _uv(recipe: Recipe, venv: Path, python: Path) -> tuple[list[str | Path], list[str | Path]]:
-    assert recipe.uv is not None
-    # Each release would add gigabytes to the default cache. One beside the environment costs nothing: files are linked.
-    cache = ["--cache-dir", recipe.cache or os.environ.get("UV_CACHE_DIR") or str(venv.parent / "cache")]
-    return (
-        [recipe.uv, "venv", "--quiet", "--no-project", *cache, "--python", recipe.python, venv],
-        [recipe.uv, "pip", "install", "--quiet", *cache, "--python", python],
-    )
-
-
-def _pip(recipe: Recipe, venv: Path, python: Path) -> tuple[list[str | Path], list[str | Path]]:
-    cache = recipe.cache or os.environ.get("PIP_CACHE_DIR")
-    options = ["install", "--no-input", "--no-compile", "--disable-pip-version-check", "--quiet"]
-    options += ["--cache-dir", cache] if cache else ["--no-cache-dir"]
-    if recipe.python == sys.executable and _pip_serves_other_environments():
-        return (
-            [recipe.python, "-m", "venv", "--without-pip", venv],
-            [sys.executable, "-m", "pip", "--python", python, *options],
-        )
-    return [recipe.python, "-m", "venv", venv], [python, "-m", "pip", *options]
+    base = [*_torch_arguments(torch, recipe.installer), "setuptools"]
+    wheel = build_own_wheel(folder)
+    lines = list(recipe.lines)
+    if constraints := constraints_for(torch):
+        lines.append(f"-c {_saved(folder / 'constraints.txt', constraints).as_uri()}")
+    arguments: list[str | Path] = [*base, wheel, *recipe.arguments]
+    if lines:
+        arguments += ["-r", _saved(folder / "requirements.txt", lines).as_uri()]
+    if recipe.overrides_own_package and recipe.installer.uv:
+        arguments += [
+            "--overrides",
+            _saved(folder / "overrides.txt", [f"torch-test-utils @ {wheel.as_uri()}"]).as_uri(),
+        ]
+    if recipe.build_requirements is not None:
+        venv.install(*base, "wheel", *recipe.build_requirements)
+        arguments.append("--no-build-isolation")
+    venv.install(*arguments)
+    return Environment(folder, venv.python, venv.variables, _imported_release(venv, torch))
 
 
-def _pip_serves_other_environments() -> bool:
-    """Using this interpreter's pip saves the seconds it takes to put one into each environment."""
-    try:
-        return release_of(metadata.version("pip")) >= (23, 1)
-    except metadata.PackageNotFoundError:
-        return False
+def _torch_arguments(torch: str, installer: Installer) -> list[str]:
+    if torch != NIGHTLY:
+        return [pin_of(torch)]
+    arguments = [pin_of(torch), "--pre"]
+    if not installer.index_arguments:
+        arguments.append(f"--extra-index-url={NIGHTLY_INDEX}")
+    # The nightly index also has old copies of common packages. Like pip, uv must look at both indexes for the newest.
+    return [*arguments, "--index-strategy=unsafe-best-match"] if installer.uv else arguments
 
 
-def _imported_release(python: Path, variables: dict[str, str], wanted: Release) -> Release:
-    imported = run([python, "-c", _IMPORT_TORCH], variables, _IMPORT_TIMEOUT)
+def _saved(path: Path, lines: list[str]) -> Path:
+    path.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
+    return path
+
+
+def _imported_release(venv: Venv, torch: str) -> Release:
+    imported = run([venv.python, "-c", _IMPORT_TORCH], venv.variables, _IMPORT_TIMEOUT, log=venv.log)
     found = re.search(r"^torch-compat: (\S+) (.*)", imported.output, re.MULTILINE)
     if imported.status != 0 or found is None:
         raise NoResult(f"it was installed, but `import torch` failed:{quoted(imported.output)}")
-    release = release_of(found[1])
-    if release[: len(wanted)] != wanted:
+    if not is_release(found[1], torch):
         raise CommandError(
-            f"asked for torch {dotted(wanted)}, but `import torch` gives {found[1]} from {found[2].strip()}. "
+            f"asked for torch {torch}, but `import torch` gives {found[1]} from {found[2].strip()}. "
             "Check PYTHONPATH, the current folder and the installer's overrides."
         )
-    return release
+    return release_of(found[1])

@@ -1,0 +1,1 @@
+"""``torch-compat matrix``: the cells as JSON."""

@@ -1,0 +1,1 @@
+"""``torch-compat init github``: a workflow that runs the matrix."""

@@ -1,0 +1,107 @@
+"""The rows of a workflow's matrices: writing them, and finding them again in a file that the user may have edited."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import yaml
+
+from .._project.cells import Cell
+from .._project.releases import NIGHTLY
+
+
+@dataclass(frozen=True)
+class Row:
+    """One CI job."""
+
+    cell: Cell
+    device: str
+    shard: tuple[int, int]
+
+    @property
+    def name(self) -> str:
+        return self.cell.job_name(self.device, self.shard)
+
+    def text(self) -> str:
+        return (
+            f'{{name: "{self.name}", torch: "{self.cell.torch}", python: "{self.cell.python}", '
+            f'device: "{self.device}", shard: "{self.shard[0]}/{self.shard[1]}"}}'
+        )
+
+
+def rows_of(cells: Sequence[Cell], device: str, shards: int) -> list[Row]:
+    return [Row(cell, device, (number, shards)) for cell in cells for number in range(1, shards + 1)]
+
+
+@dataclass(frozen=True)
+class Block:
+    """The ``include`` list of one job's matrix."""
+
+    node: yaml.SequenceNode
+
+    @property
+    def rows(self) -> list[Row]:
+        return [row for item in self.node.value if (row := _parsed(item))]
+
+    def expected(self, cells: Sequence[Cell]) -> list[Row]:
+        """List the rows that this block should have, with its own device and number of shards."""
+        first = self.rows[0]
+        return rows_of(cells, first.device, first.shard[1])
+
+    def updated(self, workflow: str, cells: Sequence[Cell]) -> str:
+        """Return the workflow with the expected rows in this block. Rows that stay keep the user's spelling."""
+        spellings: dict[Row | None, list[str]] = {}
+        for item in self.node.value:
+            spellings.setdefault(_parsed(item), []).append(workflow[item.start_mark.index : _end(item, workflow)])
+        items = [text for row in self.expected(cells) for text in spellings.get(row, [row.text()])]
+        items += spellings.get(None, [])  # items of the user's own
+        start = self.node.start_mark
+        separator = f"\n{' ' * start.column}- "
+        text = f"[{', '.join(items)}]" if self.node.flow_style else f"- {separator.join(items)}"
+        return workflow[: start.index] + text + workflow[_end(self.node, workflow) :]
+
+
+def find_blocks(workflow: str) -> list[Block]:
+    """Find the blocks that follow the table, in the file's order. The nightly job's does not follow it.
+
+    Raises:
+        ValueError: the text is not YAML.
+    """
+    try:
+        document = yaml.compose(workflow, yaml.SafeLoader)
+    except RecursionError:
+        raise ValueError("it is nested hundreds of levels deep; check that it is the right file") from None
+    except yaml.YAMLError as error:
+        raise ValueError(f"it is not valid YAML: {' '.join(str(error).split())}") from error
+    blocks = {}  # by position, since several jobs may share one list through a YAML alias
+    for job in _members(_members(document).get("jobs")).values():
+        node = _members(_members(_members(job).get("strategy")).get("matrix")).get("include")
+        if isinstance(node, yaml.SequenceNode) and any(row.cell.torch != NIGHTLY for row in Block(node).rows):
+            blocks[node.start_mark.index] = Block(node)
+    return [blocks[position] for position in sorted(blocks)]
+
+
+def _members(node: yaml.Node | None) -> dict[str, yaml.Node]:
+    pairs = node.value if isinstance(node, yaml.MappingNode) else []
+    return {key.value: value for key, value in pairs if isinstance(key, yaml.ScalarNode)}
+
+
+def _parsed(node: yaml.Node) -> Row | None:
+    members = {key: value.value for key, value in _members(node).items() if isinstance(value, yaml.ScalarNode)}
+    shard = re.fullmatch(r"([0-9]{1,3})/([0-9]{1,3})", members.get("shard", ""))
+    if shard is None or not {"torch", "python", "device"} <= members.keys():
+        return None
+    return Row(Cell(members["torch"], members["python"]), members["device"], (int(shard[1]), int(shard[2])))
+
+
+def _end(node: yaml.Node, workflow: str) -> int:
+    """Find where a node's own text ends. For PyYAML, an indented list or mapping runs on to the next word."""
+    while isinstance(node, yaml.CollectionNode) and not node.flow_style:
+        last = node.value[-1][1] if isinstance(node, yaml.MappingNode) else node.value[-1]
+        if last.start_mark.index <= node.start_mark.index:  # an alias, whose position is that of its anchor
+            return len(workflow[: node.end_mark.index].rstrip())
+        node = last
+    end: int = node.end_mark.index
+    return end

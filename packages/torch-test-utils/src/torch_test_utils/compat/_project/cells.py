@@ -1,0 +1,114 @@
+"""The matrix. A cell is one torch release on one Python."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..._core.versions import dotted, parse_release
+from .._command import say
+from .._errors import CommandError
+from .project import PYPROJECT, Project
+from .releases import NEWEST_TORCH, NIGHTLY, OLDEST_TORCH, latest_release, pythons_with_wheels, releases_in
+from .settings import TABLE, Settings
+
+RUNNING_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+
+
+@dataclass(frozen=True)
+class Cell:
+    torch: str
+    """A minor such as 2.4, which means its last patch; one patch such as 2.4.0; or "nightly"."""
+    python: str
+
+    def __str__(self) -> str:
+        return f"torch {self.torch}, Python {self.python}"
+
+    @property
+    def name(self) -> str:
+        return f"torch-{self.torch}-py{self.python}"
+
+    def job_name(self, device: str | None = None, shard: Sequence[int] = (1, 1)) -> str:
+        """Name one pytest run of this cell, and so its results file and its log.
+
+        >>> Cell("2.4", "3.11").job_name(), Cell("2.4", "3.11").job_name("cuda", (2, 3))
+        ('torch-2.4-py3.11', 'torch-2.4-py3.11-cuda-2of3')
+        """
+        parts = [self.name, device != "cpu" and device, shard[1] > 1 and f"{shard[0]}of{shard[1]}"]
+        return "-".join(part for part in parts if part)
+
+    @property
+    def missing_wheel(self) -> str | None:
+        """Say so if this pair is known to have no wheel."""
+        pythons = pythons_with_wheels(self.torch)
+        if pythons is None or dotted(parse_release(self.python)[:2]) in pythons:
+            return None
+        return f"torch {self.torch} has no wheel for Python {self.python}, only for {pythons[0]} to {pythons[-1]}"
+
+
+def choose_cells(
+    project: Project,
+    settings: Settings,
+    torch: Sequence[str] = (),
+    python: Sequence[str] = (),
+    running: str = RUNNING_PYTHON,
+) -> list[Cell]:
+    """List the cells, oldest torch first.
+
+    ``torch`` and ``python`` come from the command line, and replace the table's. Where neither names a Python, the
+    one nearest to ``running`` is taken.
+    """
+
+    def cells_of(name: str) -> list[Cell]:
+        special = [entry.python for entry in settings.for_torch(name) if entry.python]
+        pythons = python or (special[-1] if special else settings.python) or [_default_python(name, project, running)]
+        return [Cell(name, version) for version in pythons]
+
+    if names := torch or settings.torch:
+        cells = {cell for name in names for cell in cells_of(name)}
+    else:
+        declared = [cell for name in _declared_releases(project) for cell in cells_of(name)]
+        cells = _oldest_and_newest(declared, project, python or settings.python)
+    return sorted(
+        cells, key=lambda cell: (cell.torch == NIGHTLY, latest_release(cell.torch), parse_release(cell.python))
+    )
+
+
+def with_wheels(cells: Sequence[Cell]) -> list[Cell]:
+    """Leave out the cells that are known to have no wheel, and say so. In CI, each would be a job that must fail."""
+    for cell in cells:
+        if cell.missing_wheel:
+            say(f"Left out: {cell.missing_wheel}.")
+    if usable := [cell for cell in cells if not cell.missing_wheel]:
+        return usable
+    raise CommandError(f"no cell has a wheel; change torch or python below [{TABLE}] in {PYPROJECT}")
+
+
+def _oldest_and_newest(cells: list[Cell], project: Project, pythons: Sequence[str]) -> set[Cell]:
+    """Take both ends of the cells that can be installed: for each of ``pythons``, or overall if there are none."""
+    usable = [cell for cell in cells if not cell.missing_wheel and _admits(project, cell.python)] or cells
+    rows = [row for version in pythons if (row := [cell for cell in usable if cell.python == version])]
+    return {end for row in rows or [usable] for end in (row[0], row[-1])}
+
+
+def _declared_releases(project: Project) -> list[str]:
+    declared = project.declared_torch()
+    remedy = f'give --torch VERSION, or add torch = ["2.4", "2.16"] below [{TABLE}] in {PYPROJECT}'
+    if declared is None:
+        raise CommandError(f"the project in {project.root} does not say which torch it needs; {remedy}")
+    if releases := releases_in(declared):
+        return [dotted(release) for release in releases]
+    known = f"{dotted(OLDEST_TORCH)} to {dotted(NEWEST_TORCH)}"
+    raise CommandError(f"the project needs torch {declared}, which matches none of torch {known}; {remedy}")
+
+
+def _default_python(torch: str, project: Project, running: str) -> str:
+    """Take the running Python, or else the nearest that has a wheel of this release and that the project allows."""
+    possible = pythons_with_wheels(torch) or [running, *(pythons_with_wheels(dotted(NEWEST_TORCH)) or ())]
+    allowed = [version for version in possible if _admits(project, version)] or possible
+    return min(allowed, key=lambda version: abs(parse_release(version)[1] - parse_release(running)[1]))
+
+
+def _admits(project: Project, python: str) -> bool:
+    return any(project.requires_python.contains(version) for version in (python, f"{python}.99"))

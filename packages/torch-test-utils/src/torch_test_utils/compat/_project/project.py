@@ -1,0 +1,169 @@
+"""What a project declares, whichever of the usual forms it has: pyproject.toml, Poetry, setup.py or only files."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.utils import canonicalize_name
+from packaging.version import Version
+
+from ..._core.files import read_toml
+from ..._core.versions import Specifier, dotted
+from .._errors import CommandError
+from .poetry import pep_440, poetry_lines
+from .requirement_lines import flattened, requirement_of
+from .setup_files import read_setup_files
+
+PYPROJECT = "pyproject.toml"
+_MAIN_FILES = ("requirements.txt", "requirements/base.txt", "requirements/main.txt", "requirements/requirements.txt")
+
+
+@dataclass(frozen=True)
+class Project:
+    root: Path
+    pyproject: dict[str, Any]
+    """Empty if there is no such file."""
+    is_package: bool
+    """Whether an installer can be asked to build the project."""
+    surely_builds: bool
+    """False for a ``[project]`` table with no build system, which applications use only to list their dependencies."""
+    build_requirements: list[str]
+    builds_with_torch: bool
+    """Whether the build imports torch, as that of a C++ extension does."""
+    dependencies: list[str]
+    """The requirement lines to install when the project itself is not installed."""
+    extras: dict[str, list[str]] | None
+    """The lines of each extra, as far as they can be read. None if setup.py computes the extras."""
+    standard_groups: list[str]
+    """The names in ``[dependency-groups]``, which installers read themselves."""
+    other_groups: dict[str, list[str]]
+    """The lines of each group that is written in the form of Poetry, PDM, Rye or uv."""
+    main_file: str | None
+    """The requirements file that lists the project's dependencies, if there is one."""
+    requires_python: SpecifierSet
+    setup_requirements: list[str]
+
+    @property
+    def groups(self) -> list[str]:
+        return list(dict.fromkeys([*self.standard_groups, *self.other_groups]))
+
+    def declared_torch(self) -> Specifier | None:
+        """Return the torch versions that the project asks for, or None if it does not mention torch."""
+        main = [*self.dependencies, *self.setup_requirements]
+        optional = [line for lines in (*(self.extras or {}).values(), *self.other_groups.values()) for line in lines]
+        for group in self.pyproject.get("dependency-groups", {}).values():
+            optional += [line for line in group if isinstance(line, str)]
+        # A setup.py often reads its dependencies from the requirements file, and names a bare "torch" as a keyword.
+        in_file = flattened([f"-r {self.main_file}"], self.root) if self.main_file else []
+        ranges = [found for lines in (main, in_file, optional) if (found := _torch_range(lines)) is not None]
+        return next((found for found in ranges if found.clauses), ranges[0] if ranges else None)
+
+
+def read_project(root: Path) -> Project:
+    pyproject: dict[str, Any] = {}
+    try:
+        with contextlib.suppress(FileNotFoundError):
+            pyproject = read_toml(root / PYPROJECT)
+    except (OSError, ValueError) as error:
+        hint = (
+            '; versions need quotes, as in "2.4.1"' if "Expected newline" in str(error) or "array" in str(error) else ""
+        )
+        raise CommandError(f"cannot read {PYPROJECT}: {getattr(error, 'strerror', error)}{hint}") from error
+    try:
+        return _project(root, pyproject)
+    except (AttributeError, TypeError) as error:
+        raise CommandError(
+            f"{PYPROJECT}: a table that lists dependencies has a value of the wrong type ({error}); "
+            "check [project], [build-system], [dependency-groups] and [tool.poetry]"
+        ) from error
+
+
+def _project(root: Path, pyproject: dict[str, Any]) -> Project:
+    metadata, tools = pyproject.get("project", {}), pyproject.get("tool", {})
+    poetry, uv = tools.get("poetry", {}), tools.get("uv", {})
+    setup = read_setup_files(root)
+    build_requirements = _strings(pyproject.get("build-system", {}).get("requires", []))
+
+    declined = uv.get("package") is False or poetry.get("package-mode") is False
+    declined = declined or tools.get("pdm", {}).get("distribution") is False
+    has_backend = "build-backend" in pyproject.get("build-system", {}) or (root / "setup.py").is_file()
+    is_package = not declined and bool(metadata or setup.has_metadata or (has_backend and pyproject.keys() - {"tool"}))
+    has_build_file = bool(pyproject) or has_backend  # an installer refuses a folder with nothing but a setup.cfg
+
+    poetry_table = poetry.get("dependencies", {})
+    extras = {name: _strings(lines) for name, lines in metadata.get("optional-dependencies", {}).items()}
+    for name, wanted in poetry.get("extras", {}).items():
+        names = set(map(canonicalize_name, wanted))
+        chosen = {key: value for key, value in poetry_table.items() if canonicalize_name(key) in names}
+        extras[name] = poetry_lines(chosen, optional=True)
+    extras |= {name: [] for name in setup.extras or [] if name not in extras}
+    dynamic = tools.get("setuptools", {}).get("dynamic", {})
+    extras |= {name: _file_lines(value) for name, value in dynamic.get("optional-dependencies", {}).items()}
+    computed = "optional-dependencies" in metadata.get("dynamic", []) and not extras
+    unknown_extras = computed or (setup.extras is None and not metadata.get("optional-dependencies"))
+
+    dependencies = _strings(metadata.get("dependencies", [])) or poetry_lines(poetry_table)
+    dependencies += flattened(_file_lines(dynamic.get("dependencies", {})), root)
+    try:
+        python = metadata.get("requires-python") or setup.requires_python or pep_440(poetry_table.get("python", ""))
+        requires_python = SpecifierSet(python)
+    except InvalidSpecifier:  # the installer will name the fault
+        requires_python = SpecifierSet()
+    return Project(
+        root=root,
+        pyproject=pyproject,
+        is_package=is_package and has_build_file,
+        surely_builds=has_backend or "build-system" in pyproject,
+        build_requirements=build_requirements,
+        builds_with_torch=setup.imports_torch or _torch_range(build_requirements) is not None,
+        dependencies=dependencies,
+        extras=None if unknown_extras else extras,
+        standard_groups=[name for name, lines in pyproject.get("dependency-groups", {}).items() if list(lines)],
+        other_groups=_other_groups(tools),
+        main_file=next((name for name in _MAIN_FILES if (root / name).is_file()), None),
+        requires_python=requires_python,
+        setup_requirements=setup.requirements,
+    )
+
+
+def _other_groups(tools: dict[str, Any]) -> dict[str, list[str]]:
+    poetry = tools.get("poetry", {})
+    groups = {name: poetry_lines(group.get("dependencies", {})) for name, group in poetry.get("group", {}).items()}
+    groups |= {name: _strings(lines) for name, lines in tools.get("pdm", {}).get("dev-dependencies", {}).items()}
+    dev = poetry_lines(poetry.get("dev-dependencies", {}))
+    dev += [line for tool in ("uv", "rye") for line in _strings(tools.get(tool, {}).get("dev-dependencies", []))]
+    if dev:
+        groups["dev"] = groups.get("dev", []) + dev
+    return groups
+
+
+def _strings(value: object) -> list[str]:
+    if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
+        raise TypeError(f"{value!r:.60} is not a list of strings")
+    return list(value)
+
+
+def _file_lines(directive: dict[str, Any]) -> list[str]:
+    """Translate setuptools' ``{file = ...}``."""
+    files = directive.get("file", [])
+    return [f"-r {file}" for file in ([files] if isinstance(files, str) else files)]
+
+
+def _torch_range(lines: Iterable[str]) -> Specifier | None:
+    """Combine the lines that ask for torch on this machine, or failing that on any. Return None if there are none."""
+    wanted = [found for found in map(requirement_of, lines) if found and found.name == "torch"]
+    here = [found for found in wanted if not found.marker or found.marker.evaluate({"extra": ""})]
+    clauses = []
+    for requirement in here or wanted[:1]:
+        for clause in sorted(requirement.specifier, key=lambda clause: clause.operator, reverse=True):
+            release = Version(clause.version.removesuffix(".*")).release[:3]
+            # To pip, `>2.7` admits 2.7.1 and `<=2.7` does not. To a Specifier, 2.7 is the whole minor.
+            if not clause.version.endswith(".*") and clause.operator not in (">=", "<", "~="):
+                release = (*release, 0, 0)[:3]
+            clauses.append(clause.operator[:2] + dotted(release))
+    return Specifier.parse(",".join(dict.fromkeys(clauses)) or "*") if wanted else None

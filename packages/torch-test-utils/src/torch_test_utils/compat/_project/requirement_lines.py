@@ -1,0 +1,89 @@
+"""Reads requirements as pip's requirements files spell them: one to a line, with options such as ``-r FILE``."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+
+from ..._core.files import read_text
+from ..._core.text import shown
+from .._errors import CommandError
+
+_MAX_NESTING = 16
+_OPTION = re.compile(r"(--requirements?|--constraints?|--find-links|--editable|-[rcfe])[\s=]*(.+)")
+_LETTERS = {"--requirement": "r", "--constraint": "c", "--find-link": "f", "--editable": "e"}
+
+
+def option_of(line: str) -> tuple[str, str]:
+    """Split a line into the letter of its option and the value. The letter is empty if the line has no such option.
+
+    >>> option_of("--requirement=dev.txt"), option_of("-e ."), option_of("numpy<2")
+    (('r', 'dev.txt'), ('e', '.'), ('', 'numpy<2'))
+    """
+    found = _OPTION.fullmatch(line)
+    if found is None:
+        return "", line
+    return _LETTERS.get(found[1].removesuffix("s"), found[1][1]), found[2].strip("\"'")
+
+
+def requirement_of(line: str) -> Requirement | None:
+    """Parse a line that names a package, and normalise the name. Return None for an option, a path or a bare URL."""
+    try:
+        requirement = Requirement(re.sub(r"\s+--.*", "", line))
+    except InvalidRequirement:
+        return None
+    requirement.name = canonicalize_name(requirement.name)
+    return requirement
+
+
+def local_path(line: str, root: Path) -> tuple[Path, list[str]] | None:
+    """If the line installs a folder or an archive on this machine, return its path and the extras that it asks for."""
+    letter, value = option_of(line)
+    found = re.fullmatch(r"(.+?)(?:\[([\w\s,.-]*)\])?", value)
+    if letter not in ("", "e") or found is None:
+        return None
+    # A bare word is a package's name, even if the project has a folder of that name.
+    looks_like_path = letter or re.search(r"^\.|[/\\]|\.(whl|zip|tar\.gz)$", found[1])
+    try:
+        exists = looks_like_path and (root / found[1]).exists()
+    except OSError:  # a URL can be too long for a file name
+        return None
+    return ((root / found[1]).resolve(), re.findall(r"[\w.-]+", found[2] or "")) if exists else None
+
+
+def flattened(lines: Iterable[str], root: Path) -> list[str]:
+    """Replace each ``-r FILE`` by the lines of that file. Paths in the result do not depend on where it is saved."""
+    return list(dict.fromkeys(_expand(lines, root, root, (), set())))
+
+
+def _expand(lines: Iterable[str], root: Path, folder: Path, parents: tuple[Path, ...], seen: set[Path]) -> list[str]:
+    result = []
+    for line in lines:
+        letter, value = option_of(line)
+        is_local = letter in ("r", "c", "f") and "://" not in value and "${" not in value
+        path = (folder / value).resolve() if is_local else None
+        if path is not None and letter == "r":
+            if path not in seen:
+                seen.add(path)
+                result += _expand(_file_lines(path, root, parents), root, path.parent, (*parents, path), seen)
+        elif path is not None and path.exists():
+            result.append(f"-{letter} {path.as_uri()}")
+        else:
+            result.append(line)
+    return result
+
+
+def _file_lines(path: Path, root: Path, parents: tuple[Path, ...]) -> list[str]:
+    name = shown(path, root) + (f", which {shown(parents[-1], root)} includes" if parents else "")
+    if len(parents) >= _MAX_NESTING:
+        raise CommandError(f"cannot read {name}: -r is nested more than {_MAX_NESTING} files deep, which is the limit")
+    try:
+        text = read_text(path)
+    except (OSError, ValueError) as error:
+        raise CommandError(f"cannot read {name}: {getattr(error, 'strerror', error)}") from error
+    text = re.sub(r"(^|\s)#.*", r"\1", text, flags=re.MULTILINE).replace("\\\n", " ")
+    return [line.strip() for line in text.split("\n") if line.strip()]

@@ -1,0 +1,136 @@
+"""What passes between the command and its pytest plugin, through files in a job folder.
+
+The command writes a `Selection`. The plugin appends one line of JSON for each event, and `Progress` follows them.
+"""
+
+from __future__ import annotations
+
+import codecs
+import json
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+
+JOB_VARIABLE = "TORCH_COMPAT_JOB"
+EVENTS_FILE = "events.jsonl"
+_SELECTION_FILE = "selection.json"
+_SECONDS_BETWEEN_LINES = 15
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which of the collected tests to run."""
+
+    shard: Sequence[int] = (1, 1)
+    """The shard's number, from 1, and how many there are."""
+    tests: Sequence[str] | None = None
+    """Ids of tests, classes or modules. None means all."""
+
+    def save(self, folder: Path) -> None:
+        (folder / _SELECTION_FILE).write_text(json.dumps(asdict(self)), encoding="utf-8")
+
+    @classmethod
+    def load(cls, folder: Path) -> Selection:
+        return cls(**json.loads((folder / _SELECTION_FILE).read_bytes()))
+
+    @cached_property
+    def files(self) -> set[str] | None:
+        return None if self.tests is None else {test.partition("::")[0] for test in self.tests}
+
+    def choose(self, ids: Sequence[str]) -> set[str]:
+        """Pick from the ids of the collected tests.
+
+        Test functions are dealt out to the shards in the order of their names, each with all its parameters. So the
+        shards agree even if each collects in a random order, or if a parameter's id holds a memory address.
+
+        >>> sorted(Selection(shard=(2, 2)).choose(["a.py::c", "a.py::b[1]", "a.py::a", "a.py::b[2]"]))
+        ['a.py::b[1]', 'a.py::b[2]']
+        """
+        if self.tests is not None:
+            wanted = set(self.tests)
+            ids = [test for test in ids if test in wanted or not wanted.isdisjoint(_parents(test))]
+        number, count = self.shard
+        functions = set(sorted({_function(test) for test in ids})[number - 1 :: count])
+        return {test for test in ids if _function(test) in functions}
+
+
+def _function(test: str) -> str:
+    path, separator, name = test.partition("::")
+    return path + separator + name.partition("[")[0]
+
+
+def _parents(test: str) -> list[str]:
+    parts = _function(test).split("::")
+    return ["::".join(parts[:length]) for length in range(1, len(parts) + 1)]
+
+
+class Progress:
+    """Follows one pytest run, and shows either how far it is or, if ``echoed`` is given, that file's new output."""
+
+    def __init__(self, folder: Path, echoed: Path | None = None) -> None:
+        self.running: list[str] = []
+        """The tests that have started and not finished."""
+        self._events = _Tail(folder / EVENTS_FILE)
+        self._output = _Tail(echoed) if echoed else None
+        self._unfinished_line = ""
+        self._total, self._done = 0, 0
+        self._failed: set[str] = set()
+        self._started = self._shown_at = time.monotonic()
+        self._width = 0
+
+    def update(self) -> None:
+        self._read()
+        now = time.monotonic()
+        state = f"{self._done:,} of {self._total:,} tests" if self._total else "collecting"
+        line = f"  {state}{f', {len(self._failed):,} failed' if self._failed else ''} ({now - self._started:.0f} s)"
+        if self._output is None and sys.stderr.isatty():
+            self._overwrite(line)
+        elif self._output is None and now - self._shown_at >= _SECONDS_BETWEEN_LINES:
+            print(line, file=sys.stderr, flush=True)
+            self._shown_at = now
+
+    def finish(self) -> None:
+        self._read()
+        if self._width:
+            self._overwrite("")
+
+    def _overwrite(self, line: str) -> None:
+        print(f"\r{line:{self._width}}\r", end="", file=sys.stderr, flush=True)
+        self._width = len(line)
+
+    def _read(self) -> None:
+        if self._output is not None:
+            print(self._output.read(), end="", file=sys.stderr, flush=True)
+        *lines, self._unfinished_line = (self._unfinished_line + self._events.read()).split("\n")
+        for event, value in map(json.loads, lines):
+            if event == "total":
+                self._total = value
+            elif event == "start" and value not in self.running:
+                self.running.append(value)
+            elif event == "failed":
+                self._failed.add(value)
+            elif event == "finish" and value in self.running:
+                self.running.remove(value)
+                self._done += 1
+
+
+class _Tail:
+    """Reads what is appended to a file from now on."""
+
+    def __init__(self, path: Path) -> None:
+        path.touch()
+        self._path, self._offset = path, path.stat().st_size
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def read(self) -> str:
+        try:
+            with self._path.open("rb") as file:
+                file.seek(self._offset)
+                data = file.read()
+        except FileNotFoundError:  # a test has removed it
+            return ""
+        self._offset += len(data)
+        return self._decoder.decode(data)

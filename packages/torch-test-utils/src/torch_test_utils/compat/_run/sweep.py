@@ -1,0 +1,77 @@
+"""Runs the jobs one after another, going on past failures and skipping what an earlier run has done."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..._core.results import OUTCOMES, Result, Run, read_run
+from ..._core.text import shown
+from .._cleanup import scratch_folder
+from .._command import say
+from .._errors import NoResult
+from .job import Job
+from .state import State
+
+
+def sweep(jobs: Sequence[Job], state: State, *, fresh: bool = False, skip_passed: bool = False) -> list[Run]:
+    """Return each job's results. ``fresh`` reuses none, and ``skip_passed`` also reuses clean ones of a whole run."""
+    if state.changed and not fresh:
+        say(f"The last run was interrupted, but {state.changed} has changed since, so this one starts afresh.")
+    shared: dict[str, Result] = {}
+    earlier = {job.name: None if fresh else _earlier_run(job, state, skip_passed, shared) for job in jobs}
+    for name, result in earlier.items():
+        if result is None:
+            state.forget(name)
+    runs = []
+    for number, job in enumerate(jobs, start=1):
+        heading = f"[{number}/{len(jobs)}] {job.cell}"
+        if result := earlier[job.name]:
+            say(
+                f"{heading}: {'passed' if result.clean else 'ran'} earlier, and nothing has changed ({_totals(result)})"
+            )
+        else:
+            say(heading)
+            result = _run(job, state, shared)
+        runs.append(result)
+    state.interrupted = [name for name in state.interrupted if name not in earlier]
+    return runs
+
+
+def _earlier_run(job: Job, state: State, skip_passed: bool, shared: dict[str, Result]) -> Run | None:
+    resumable = job.name in state.interrupted
+    if not (resumable or skip_passed) or state.finished.get(job.name) != job.key:
+        return None
+    try:
+        result = read_run(job.results, shared)
+    except (OSError, ValueError):
+        return None
+    return result if resumable or result.clean else None
+
+
+def _run(job: Job, state: State, shared: dict[str, Result]) -> Run:
+    started, key = time.monotonic(), job.key
+    with scratch_folder() as scratch:
+        state.scratch = str(scratch)
+        state.save()
+        try:
+            result = job.run(scratch, shared)
+        except NoResult as problem:
+            say(f"  {problem}")
+            state.finished[job.name] = ""  # which matches no key: the cause may be passing, so the job is tried again
+            return read_run(job.results)
+        state.finished[job.name] = key
+        state.interrupted.append(job.name)
+        state.accept_outputs()
+        state.save()
+    log = "" if result.clean else f"; see {shown(job.log, Path.cwd())}"
+    version = f"{result.torch.version}: " if result.torch and result.tests else ""
+    say(f"  {version}{_totals(result)} ({time.monotonic() - started:.0f} s){log}")
+    return result
+
+
+def _totals(result: Run) -> str:
+    totals = result.totals
+    counts = [f"{totals[outcome]:,} {outcome}" for outcome in reversed(OUTCOMES) if totals[outcome]]
+    return ", ".join(counts) or (result.problems or ["no tests"])[-1]

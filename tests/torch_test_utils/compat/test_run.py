@@ -1,0 +1,258 @@
+"""`torch-compat run` in real environments, on small stand-ins for torch."""
+
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.torch_test_utils.compat.sleepers import SLEEPER, are_gone, wait_for_sleepers
+from tests.torch_test_utils.compat.wheelhouse import BUILD_SYSTEM
+from torch_test_utils._core.results import read_run
+
+PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+PROJECT = f'{BUILD_SYSTEM}[project]\nname = "sample"\nversion = "1"\n'
+not_on_windows = pytest.mark.skipif(sys.platform == "win32", reason="a signal cannot be sent to one process there")
+
+
+@pytest.fixture
+def begin(start):
+    """Start `run` on this Python. The stand-ins install on any, whatever the real releases have wheels for."""
+    return lambda *arguments, **variables: start("run", "--python", PYTHON, *arguments, **variables)
+
+
+@pytest.fixture
+def run(begin):
+    def run(*arguments, **variables):
+        process = begin(*arguments, **variables)
+        out, err = process.communicate()
+        return process.returncode, out, err
+
+    return run
+
+
+def results(torch, suffix="", folder="results"):
+    return read_run(Path(folder, f"torch-{torch}-py{PYTHON}{suffix}.json"))
+
+
+def outcomes(torch, suffix=""):
+    return {test.rpartition("::")[2]: result.outcome for test, result in results(torch, suffix).tests.items()}
+
+
+def test_a_project_without_a_table_runs_on_both_ends_of_its_range_and_nothing_moves_torch(project, run):
+    needs = 'dependencies = ["torch>=2.4,<2.11", "companion"]\noptional-dependencies = { test = ["first-extra"] }'
+    project("pyproject.toml", PROJECT + needs)
+    project("src/sample.py", "")
+    project(
+        "tests/test_it.py",
+        """
+        import companion, first_extra, sample, torch
+        def test_companion(): assert (torch.__version__, companion.__version__) != ("2.4.1+cpu", "0.25")
+        def test_new(): assert torch.__version__ == "2.10.0+cpu", "not there yet"
+        """,
+    )
+    project("tests/test_module.py", "import torch\nassert torch.__version__ == '2.10.0+cpu'\ndef test_module(): pass")
+
+    status, out, err = run(*(["--torch=2.4", "--torch=2.10"] if sys.version_info >= (3, 13) else []))
+
+    assert status == 1, err
+    assert "uv installs the project, extra test" in err
+    assert f"[1/2] torch 2.4, Python {PYTHON}" in err and f"[2/2] torch 2.10, Python {PYTHON}" in err
+    assert outcomes("2.4") == {"test_companion": "passed", "test_new": "failed", "tests/test_module.py": "error"}
+    assert results("2.10").clean and len(results("2.10").tests) == 3
+    assert "1 of 2 runs" in out
+    assert "test_new" in Path("results/compatibility.html").read_text(encoding="utf-8")
+
+
+def test_the_table_and_the_command_line_decide_what_is_installed_and_run(project, run):
+    project(
+        "pyproject.toml",
+        """
+        [dependency-groups]
+        checks = ["first-extra"]
+
+        [tool.torch-compat]
+        torch = ["1.13", "2.6"]
+        groups = ["checks"]
+        requirements = ["-r pinned.txt"]
+        pytest-args = "-k 'not left_out'"
+
+        [tool.torch-compat.per-torch.">=2"]
+        requirements = ["second-extra"]
+        pytest-args = ["--deselect", "test_it.py::test_old"]
+        """,
+    )
+    project("pinned.txt", "numpy\ntorch==2.10.0  # what the developers happen to use\n")
+    project(
+        "test_it.py",
+        """
+        import first_extra, numpy, torch
+        from importlib.util import find_spec
+        def test_left_out(): assert 0
+        def test_deselected(): assert 0
+        def test_old(): assert numpy.__version__ == "1.26.4" and not find_spec("second_extra")
+        def test_either(): assert torch.__version__ == "1.13.1+cpu" or (numpy.__version__ == "2.2.0" and find_spec("second_extra"))
+        """,  # noqa: E501
+    )
+
+    status, _, err = run("--markdown", "page.md", "--", "--deselect", "test_it.py::test_deselected")
+
+    assert status == 0, err
+    assert outcomes("1.13") == {"test_old": "passed", "test_either": "passed"}
+    assert outcomes("2.6") == {"test_either": "passed"}
+    assert "These pins are ignored" in err and "torch==2.10.0" in err
+    assert "1.13.1" in Path("page.md").read_text(encoding="utf-8")
+
+
+def test_a_release_that_does_not_install_is_a_column_that_says_why_and_the_others_run(project, run):
+    project("test_it.py", "def test_it(): pass")
+
+    status, out, err = run("--torch", ">=2.7,<=2.9", "--results", "out")
+
+    assert status == 1, err
+    assert "libcudart.so is missing" in results("2.7", folder="out").problems[0]
+    assert "torch==2.8" in results("2.8", folder="out").problems[0].replace(">=", "==")
+    assert results("2.9", folder="out").clean
+    for text in (out, Path("out/compatibility.html").read_text(encoding="utf-8")):
+        assert "libcudart.so is missing" in text and "did not install" in text
+
+
+def test_a_pair_without_a_wheel_says_so(project, start):
+    project("test_it.py", "def test_it(): pass")
+    process = start("run", "--torch", "2.2", "--python", "3.14", "--installer", "pip")
+    out, _ = process.communicate()
+    assert process.returncode == 1
+    assert "torch 2.2 has no wheel for Python 3.14, only for 3.10 to 3.12" in out
+
+
+def test_a_project_that_rules_a_release_out_does_not_get_another_torch(project, run):
+    project("pyproject.toml", PROJECT + 'dependencies = ["torch>=2.5"]')
+    project("test_it.py", "def test_it(): pass")
+    status, out, _ = run("--torch", "2.4")
+    assert (status, results("2.4").tests) == (1, {})
+    assert "depends on torch>=2.5" in out
+
+
+def test_another_torch_on_the_path_gives_no_results(project, run):
+    project("pytest.ini", "[pytest]\npythonpath = vendor")
+    project("vendor/torch.py", "__version__ = '2.9.0'")
+    project("test_it.py", "import torch\ndef test_it(): pass")
+    status, out, _ = run("--torch", "2.4")
+    assert (status, results("2.4").tests) == (1, {})
+    assert "asked for torch 2.4, but pytest found torch 2.9.0" in out
+
+
+def test_a_kept_environment_is_reused_until_what_it_should_hold_changes(project, run):
+    project("pyproject.toml", PROJECT)
+    project("src/sample.py", "VALUE = 1")
+    project("test_it.py", "import sample\ndef test_it(): assert sample.VALUE == 20")
+    assert run("--torch=2.4", "--keep")[0] == 1
+
+    project("src/sample.py", "VALUE = 20")
+    status, _, err = run("--torch=2.4", "--keep")
+    assert (status, "kept environment" in err) == (0, True), err
+
+    status, _, err = run("--torch=2.4", "--keep", "--skip-passed")
+    assert (status, "passed earlier" in err) == (0, True), err
+
+    project("pyproject.toml", PROJECT + 'dependencies = ["first-extra"]')
+    project("test_it.py", "import first_extra\ndef test_it(): pass")
+    status, _, err = run("--torch=2.4", "--keep", "--skip-passed")
+    assert (status, "kept environment" in err, "passed earlier" in err) == (0, False, False), err
+
+
+def test_a_run_that_ends_early_says_how(project, run):
+    project(
+        "test_it.py",
+        """
+        import os, time
+        def test_crash(): os.abort()
+        def test_hang(): time.sleep(300)
+        """,
+    )
+    for arguments, reason in [
+        (["--", "-k", "crash"], "during test_it.py::test_crash"),
+        (["--timeout=2", "--", "-k", "hang"], "pytest was stopped after 2 s"),
+        (["--", "--no-such-option"], "pytest could not start: unrecognized arguments: --no-such-option"),
+        (["--", "-k", "nothing"], "no test"),
+    ]:
+        status, out, err = run("--torch=2.4", "--keep", *arguments)
+        assert (status, reason in out) == (1, True), out + err
+
+
+def test_shards_divide_the_tests_and_pip_can_install(project, run):
+    project("test_it.py", "def test_a(): pass\ndef test_b(): pass\ndef test_c(): pass")
+    for shard in ("1/2", "2/2"):
+        status, _, err = run("--torch=2.4", "--keep", "--installer=pip", "--shard", shard)
+        assert status == 0, err
+    assert (list(outcomes("2.4", "-1of2")), list(outcomes("2.4", "-2of2"))) == (["test_a", "test_c"], ["test_b"])
+    assert "Left off the page" not in err
+
+
+def interrupt(project, begin, tmp_path, number):
+    """Stop a run of two releases during the second. Return the command's exit status and standard error."""
+    ready = tmp_path / "ready"
+    project("sleeper.py", SLEEPER.format(ready=str(ready)))
+    project(
+        "test_it.py",
+        f"""
+        import os, sleeper, torch
+        def test_it():
+            if torch.__version__ == "2.5.1+cpu" and not os.path.exists({str(ready)!r}):
+                sleeper.sleep()
+        """,
+    )
+    process = begin("--torch=2.4", "--torch=2.5")
+    sleepers = wait_for_sleepers(ready, process)
+    assert len(list((tmp_path / "temporary").glob("*/venv"))) == 1
+    process.send_signal(number)
+    _, err = process.communicate()
+    assert are_gone(sleepers, timeout=60)
+    assert results("2.4").clean and not results("2.5").clean
+    return process.returncode, err
+
+
+@not_on_windows
+def test_ctrl_c_leaves_no_process_and_the_next_run_resumes(project, begin, run, tmp_path):
+    status, err = interrupt(project, begin, tmp_path, signal.SIGINT)
+    assert (status, "again to resume" in err) == (130, True)
+    assert not list((tmp_path / "temporary").glob("*/venv"))
+
+    status, _, err = run("--torch=2.4", "--torch=2.5")
+
+    assert (status, err.count("installing")) == (0, 1), err
+    assert f"torch 2.4, Python {PYTHON}: passed earlier" in err
+
+
+@not_on_windows
+def test_after_a_kill_the_next_run_cleans_up_and_a_changed_file_rules_out_resuming(project, begin, run, tmp_path):
+    interrupt(project, begin, tmp_path, signal.SIGKILL)
+    project("test_it.py", "def test_it(): assert 0")
+
+    status, _, err = run("--torch=2.4")
+
+    assert (status, outcomes("2.4")) == (1, {"test_it": "failed"})
+    assert "test_it.py has changed since" in err
+    assert f"may have changed after they ran: torch-2.5-py{PYTHON}.json" in err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("", "does not say which torch it needs; give --torch VERSION"),
+        ("--torch latest", "'latest' is not a torch version"),
+        ("--torch 1.12", "torch 1.12 is too old; name 1.13 or later"),
+        ("--torch 2.4 --python 3.9", "Python 3.9 is too old"),
+        ("--torch 2.4 --python no-such-python", "cannot run no-such-python"),
+        ("--torch 2.4 --shard 3/2", "from 1/3 to 3/3"),
+        ("--torch 2.4 --with torch==2.5", "would choose torch"),
+        ("--torch 2.4 -r gone.txt", "there is no file gone.txt"),
+        ("--torch 2.4 --results .", "names the project's own folder"),
+        ("--torch 2.4 --results pytest.ini", "pytest.ini"),
+        ("--torch 2.4 --markdown results.json", "looks like a results file"),
+    ],
+)
+def test_bad_arguments_are_refused_before_any_install(project, torch_compat, arguments, message):
+    status, out, err = torch_compat("run", "--no-index", *arguments.split())
+    assert (status, out, "installing\n" in err) == (2, "", False)
+    assert message in err
