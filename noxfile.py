@@ -15,6 +15,7 @@ from tools import github, suite
 from tools.errors import ToolError
 from tools.matrix import read_matrix
 from tools.workspace import ROOT, find_packages
+from torch_test_utils.compat._project.releases import NIGHTLY_INDEX
 
 nox.needs_version = ">=2025.10.14"
 nox.options.sessions = ["lint", "docs", "packaging", "tests"]
@@ -77,7 +78,7 @@ def nightly(session: nox.Session) -> None:
     """Run the suite on torch's nightly build."""
     # uv's torch backend would choose a stable index over this one.
     session.env["UV_TORCH_BACKEND"] = None
-    install(session, "--upgrade", "--prerelease=allow", "--default-index", MATRIX.nightly_index, "torch")
+    install(session, "--upgrade", "--prerelease=allow", "--default-index", NIGHTLY_INDEX, "torch")
     run_suite(session, "nightly")
 
 
@@ -132,7 +133,9 @@ def release(session: nox.Session) -> None:
 def compat(session: nox.Session) -> None:
     """Run the suite on every torch minor and write docs/compatibility.md. See `-- --help`."""
     install_without_torch(session)
-    session.run("python", "-m", "tools.compat", *session.posargs)
+    minors = [minor.version for minor in MATRIX.minors_for(PYTHON)]
+    arguments = suite.compat_arguments(session.posargs, PYTHON, minors, PACKAGES)
+    session.run("torch-compat", "run", *arguments, env=suite.VARIABLES)
 
 
 @nox.session

@@ -1,41 +1,49 @@
-"""Throwaway virtual environments, made with uv."""
+"""Throwaway virtual environments, made as torch-compat makes its own."""
 
-import os
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from tools.commands import run
+from tools.errors import ToolError
+from torch_test_utils.compat._cleanup import scratch_folder
+from torch_test_utils.compat._envs.venv import Installer, Venv, find_uv
+from torch_test_utils.compat._errors import CommandError, NoResult
 
 
 @dataclass(frozen=True)
 class Environment:
-    path: Path
+    venv: Venv
+
+    @property
+    def path(self) -> Path:
+        return self.venv.path
 
     @property
     def python(self) -> Path:
-        return self.path / "Scripts" / "python.exe" if os.name == "nt" else self.path / "bin" / "python"
+        return self.venv.python
 
     @property
     def variables(self) -> dict[str, str]:
         """As if it were activated, with nothing that reaches the checkout and no upload credentials."""
         foreign = ("PYTHONPATH", "PYTHONHOME", "PYTHONDONTWRITEBYTECODE", "PYTEST_", "TWINE_", "ACTIONS_ID_TOKEN_")
-        kept = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
-        path = os.pathsep.join([str(self.python.parent), kept.get("PATH", "")])
-        return kept | {"PATH": path, "VIRTUAL_ENV": str(self.path)}
+        return {name: value for name, value in self.venv.variables.items() if not name.startswith(foreign)}
 
     def install(self, *arguments: str | Path) -> None:
-        command = [sys.executable, "-m", "uv", "pip", "install", "--python", self.python, *arguments]
-        run(command, failure="Installing into a clean environment failed.")
+        try:
+            self.venv.install(*arguments)
+        except (CommandError, NoResult) as error:
+            raise ToolError(f"Installing into a clean environment failed.\n{error}") from None
 
 
 @contextmanager
 def temporary_environment() -> Iterator[Environment]:
     """An empty environment of the running Python, outside the checkout."""
-    with tempfile.TemporaryDirectory(prefix="environment-") as folder:
-        command = [sys.executable, "-m", "uv", "venv", "--no-project", "--python", sys.executable, folder]
-        run(command, failure="Making a virtual environment failed.")
-        yield Environment(Path(folder))
+    with scratch_folder() as folder:
+        venv = Venv(Installer(find_uv(), use_default_cache=True), sys.executable, folder)
+        try:
+            venv.create()
+        except CommandError as error:
+            raise ToolError(f"Making a virtual environment failed.\n{error}") from None
+        yield Environment(venv)

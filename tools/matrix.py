@@ -1,6 +1,9 @@
-"""matrix.toml as typed records."""
+"""This repository's version matrix, as typed records.
 
-import re
+The torch minors and their requirements are in [tool.torch-compat] of pyproject.toml. Each minor runs on all the
+Pythons that it has wheels for, unless that table names others. matrix.toml picks what the workflows run.
+"""
+
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +12,10 @@ from packaging.version import Version
 from tools.errors import ToolError
 from tools.tomlfile import read_toml
 from tools.workspace import ROOT
+from torch_test_utils.compat._errors import CommandError
+from torch_test_utils.compat._project.project import read_project
+from torch_test_utils.compat._project.releases import pin_of, pythons_with_wheels
+from torch_test_utils.compat._project.settings import read_settings
 
 
 @dataclass(frozen=True)
@@ -19,8 +26,7 @@ class TorchMinor:
 
     @property
     def requirements(self) -> list[str]:
-        # ==2.4 would leave out 2.4.1.
-        return [f"torch=={self.version}.*", *self.requires]
+        return [pin_of(self.version), *self.requires]
 
 
 @dataclass(frozen=True)
@@ -29,7 +35,6 @@ class Matrix:
     """Oldest first."""
     ci_minors: tuple[TorchMinor, ...]
     ci_python: str
-    nightly_index: str
 
     @property
     def pythons(self) -> list[str]:
@@ -51,33 +56,29 @@ def session_name(python: str, torch: str) -> str:
     return f"tests-{python}(torch='{torch}')"
 
 
-def read_matrix(path: Path = ROOT / "matrix.toml") -> Matrix:
-    data = read_toml(path)
+def read_matrix(root: Path = ROOT) -> Matrix:
+    try:
+        settings = read_settings(read_project(root))
+    except CommandError as error:
+        raise ToolError(str(error)) from None
+    minors = {
+        version: TorchMinor(version, tuple(pythons), tuple(settings.requirements_for(version)))
+        for version in settings.torch
+        if (pythons := settings.pythons_for(version) or pythons_with_wheels(version))
+    }
 
-    def version(value: object, where: str) -> str:
-        if not (isinstance(value, str) and re.fullmatch(r"\d+\.\d+", value)):
-            raise ToolError(f'{path}: {where} has {value!r}. Write a version in quotes, as in "2.10".')
-        return value
-
-    def table(value: object, where: str, required: set[str], optional: frozenset[str] = frozenset()) -> None:
-        if not (isinstance(value, dict) and required <= value.keys() <= required | optional):
-            raise ToolError(f"{path}: {where} must be a table of {', '.join(sorted(required | optional))}.")
-
-    def versions(value: object, where: str) -> tuple[str, ...]:
-        if not (isinstance(value, list) and value):
-            raise ToolError(f"{path}: {where} must be a list of versions.")
-        return tuple(version(item, where) for item in value)
-
-    table(data, "the file", {"torch", "ci"})
-    table(data["ci"], "[ci]", {"torch", "python", "nightly-index"})
-    minors = {}
-    for key in sorted((version(key, "[torch]") for key in data["torch"]), key=Version):
-        entry = data["torch"][key]
-        table(entry, f"torch {key}", {"python"}, frozenset({"requires"}))
-        minors[key] = TorchMinor(key, versions(entry["python"], f"torch {key}"), tuple(entry.get("requires", ())))
-
-    chosen = {*versions(data["ci"]["torch"], "[ci] torch"), *list(minors)[-1:]}
-    if unknown := sorted(chosen - minors.keys()):
-        raise ToolError(f"{path}: [ci] torch names {', '.join(unknown)}, which [torch] does not list.")
-    ci_minors = tuple(minor for minor in minors.values() if minor.version in chosen)
-    return Matrix(minors, ci_minors, version(data["ci"]["python"], "[ci] python"), data["ci"]["nightly-index"])
+    path = root / "matrix.toml"
+    match read_toml(path):
+        case {"ci": {"torch": list(torch), "python": python, **unknown}, **more} if not (unknown or more):
+            pass
+        case _:
+            raise ToolError(f"{path} must hold one table, [ci], with the list torch and the string python.")
+    for key, values, known in (
+        ("torch", torch, list(minors)),
+        ("python", [python], [each for minor in minors.values() for each in minor.pythons]),
+    ):
+        if wrong := [value for value in values if value not in known]:
+            choices = ", ".join(f'"{each}"' for each in dict.fromkeys(known))
+            raise ToolError(f"{path}: [ci] {key} has {wrong[0]!r}. Write one of {choices}, with the quotes.")
+    chosen = {*torch, list(minors)[-1]}
+    return Matrix(minors, tuple(minor for minor in minors.values() if minor.version in chosen), python)

@@ -7,13 +7,16 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 from tools.workspace import ROOT, Package
+from torch_test_utils.compat._project.releases import is_release
 
 TORCH_FREE_TESTS = ("tests/tools", "tests/torch_test_utils/compat")
 """These do not depend on the torch version, so they run once, in `nox -s packaging`."""
 
 # One thread per xdist worker. Bytecode must be written, or each subprocess test compiles torch again.
 VARIABLES = {"OMP_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": ""}
-PYTEST = ("-m", "pytest", "--numprocesses=logical", "--maxprocesses=8", "--dist=loadfile")
+_XDIST = ("--numprocesses=logical", "--maxprocesses=8", "--dist=loadfile")
+PYTEST = ("-m", "pytest", *_XDIST)
+_SUITE_OPTIONS = (*_XDIST, *(f"--ignore={folder}" for folder in TORCH_FREE_TESTS))
 
 
 def requirements(name: str) -> list[str]:
@@ -36,7 +39,24 @@ def dependencies_but_torch(packages: Sequence[Package]) -> list[str]:
 
 
 def pytest_arguments(extra: Sequence[str]) -> list[str]:
-    return [*PYTEST, *(f"--ignore={folder}" for folder in TORCH_FREE_TESTS), *extra]
+    return ["-m", "pytest", *_SUITE_OPTIONS, *extra]
+
+
+def compat_arguments(
+    given: Sequence[str], python: str, minors: Sequence[str], packages: Sequence[Package]
+) -> list[str]:
+    """Turn the arguments of `nox -s compat` into those of `torch-compat run`. A bare `2.4` means `--torch=2.4`."""
+    cut = given.index("--") if "--" in given else len(given)
+    options = [
+        f"--torch={word}" if word in minors and previous not in ("--torch", "--timeout") else word
+        for previous, word in zip(["", *given], given[:cut], strict=False)
+    ]
+    if not any(word.startswith("--torch") for word in options):
+        # Only a run of every minor may write the page, so that a gap cannot look like a pass.
+        options += [*(f"--torch={minor}" for minor in minors), "--markdown=docs/compatibility.md"]
+    options += ["--skip-passed"] * ("--fresh" not in options)
+    options += [f"--python={python}", *(f"--with={package.path}" for package in packages)]
+    return [*options, "--", *_SUITE_OPTIONS, *given[cut + 1 :]]
 
 
 def check_torch(wanted: str) -> None:
@@ -44,7 +64,7 @@ def check_torch(wanted: str) -> None:
     import torch
 
     found = str(torch.__version__)
-    if not (".dev" in found if wanted == "nightly" else found.startswith(f"{wanted}.")):
+    if not is_release(found, wanted):
         sys.exit(
             f"error: asked for torch {wanted}, but {torch.__file__} is {found}. "
             "Unset PYTHONPATH and any uv override, and run again without reusing the environment."

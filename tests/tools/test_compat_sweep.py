@@ -1,69 +1,59 @@
-"""The sweep over torch minors, in real environments with tiny stand-ins for torch."""
+"""`nox -s compat`, in real environments with tiny stand-ins for torch."""
 
 import sys
-import zipfile
+
+import pytest
 
 from tests.tools.repos import FIRST_DATE, Repo, run
+from tests.torch_test_utils.compat.wheelhouse import stand_in
+from tools.matrix import read_matrix
+from tools.suite import compat_arguments
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
-MATRIX = f"""
-[torch]
-"90.1" = {{ python = ["{PYTHON}"] }}
-"90.2" = {{ python = ["{PYTHON}"] }}
-"90.3" = {{ python = ["{PYTHON}"] }}
-
-[ci]
-torch = ["90.1"]
-python = "{PYTHON}"
-nightly-index = "unused"
-"""
 TEST = """
-import os, torch
+import os, importlib.util, torch
 
 def test_example():
-    assert torch.__version__ != os.environ.get("BROKEN")
+    assert importlib.util.find_spec("frontend_hooks") and torch.__version__ != os.environ.get("BROKEN")
 """
 
 
-def write_torch(folder, version):
-    info = f"torch-{version}.dist-info"
-    with zipfile.ZipFile(folder / f"torch-{version}-py3-none-any.whl", "w") as wheel:
-        wheel.writestr("torch/__init__.py", f"__version__ = {version!r}\n")
-        wheel.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: torch\nVersion: {version}\n")
-        wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
-        wheel.writestr(f"{info}/RECORD", "")
-
-
-def test_the_sweep_goes_on_past_failures_resumes_and_cleans_up(tmp_path):
-    repo, wheels, scratch = Repo.create(tmp_path / "repo", real_packages=True), tmp_path / "wheels", tmp_path / "tmp"
+def test_the_sweep_goes_on_past_a_failure_and_then_repeats_only_that(tmp_path):
+    repo = Repo.create(tmp_path / "repo", real_packages=True)
+    old, new = (minor.version for minor in read_matrix().minors_for(PYTHON)[-2:])
     for name, text in {
-        "matrix.toml": MATRIX,
-        "tools/requirements/tests.txt": "pytest-xdist\n",
+        "pyproject.toml": f'[tool.torch-compat]\ntorch = ">={old},<={new}"\nrequirements = ["pytest-xdist"]',
+        "matrix.toml": f'[ci]\ntorch = []\npython = "{PYTHON}"',
         "tests/test_example.py": TEST,
         "docs/compatibility.md": "",
     }.items():
         repo.write(name, text)
     repo.commit(FIRST_DATE)
-    wheels.mkdir()
-    scratch.mkdir()
+    for minor in (old, new):  # later than any real patch, so that the installer prefers them
+        stand_in(tmp_path, "torch", f"{minor}.99", f"__version__ = '{minor}.99'")
 
-    def sweep(*minors, **variables):
-        variables |= {"UV_FIND_LINKS": str(wheels), "UV_TORCH_BACKEND": None, "TMPDIR": str(scratch)}
-        done = run(sys.executable, "-m", "tools.compat", *minors, cwd=repo.path, check=False, **variables)
-        assert list(scratch.glob("environment-*")) == []
+    def sweep(**variables):
+        variables |= {"UV_FIND_LINKS": str(tmp_path), "UV_TORCH_BACKEND": None}
+        command = ["-m", "nox", "-R", "-s", "compat", "--", "--", "--numprocesses=0"]
+        done = run(sys.executable, *command, cwd=repo.path, check=False, **variables)
         return done.returncode, done.stdout, (repo.path / "docs/compatibility.md").read_text(encoding="utf-8")
 
-    write_torch(wheels, "90.2.0")
-    write_torch(wheels, "90.3.1")
-    status, output, page = sweep(BROKEN="90.2.0")
-    assert status == 1 and "did not pass on torch 90.1, 90.2." in output
-    assert "No results for torch 90.1." in page and "test_example" in page.replace("\\", "") and "90.3.1" in page
+    status, output, page = sweep(BROKEN=f"{old}.99")
+    assert status == 1 and "test_example" in page.replace("\\", "") and f"{new}.99" in page, output
 
-    write_torch(wheels, "90.1.0")
     status, output, page = sweep()
-    assert status == 0 and output.count("passed earlier") == 1 and "90.3: passed earlier" in output
-    assert "No results" not in page and "test_example" not in page.replace("\\", "")
+    assert status == 0 and output.count("passed earlier") == 1, output
+    assert f"{old}.99" in page and "test_example" not in page.replace("\\", "")
 
-    repo.write("tests/test_example.py", TEST + "# changed\n")
-    status, output, after_one_minor = sweep("90.3")
-    assert status == 0 and "passed earlier" not in output and after_one_minor == page
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ("", "--torch=2.4 --torch=2.5 --markdown=docs/compatibility.md --skip-passed"),
+        ("2.5 --device cuda", "--torch=2.5 --device cuda --skip-passed"),
+        ("--fresh --torch 2.4", "--fresh --torch 2.4"),
+    ],
+)
+def test_only_a_run_of_every_minor_writes_the_page(given, expected):
+    arguments = compat_arguments(given.split(), "3.11", ["2.4", "2.5"], [])
+    assert arguments[: arguments.index("--python=3.11")] == expected.split()

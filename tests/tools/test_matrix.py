@@ -1,4 +1,4 @@
-"""matrix.toml, the nox sessions made from it, and the workflows that name them."""
+"""The version matrix, the nox sessions made from it, and the workflows that name them."""
 
 import json
 import re
@@ -15,7 +15,7 @@ from tools.matrix import read_matrix
 from tools.tomlfile import read_toml
 from tools.workspace import ROOT, find_packages
 from torch_test_utils._core.versions import dotted
-from torch_test_utils.compat._project.releases import OLDEST_TORCH, pythons_with_wheels
+from torch_test_utils.compat._project.releases import OLDEST_TORCH
 
 WORKFLOWS = {file.name: file.read_text(encoding="utf-8") for file in (ROOT / ".github/workflows").glob("*.yml")}
 
@@ -97,7 +97,8 @@ def test_the_verdict_lets_only_cuda_be_skipped(results, passes):
 
 
 def test_a_missing_interpreter_is_an_error(repo):
-    repo.write("matrix.toml", (ROOT / "matrix.toml").read_text().replace('"3.15"', '"3.99"'))
+    table = '[tool.torch-compat.per-torch."2.16"]\npython = "3.99"\n'
+    repo.write("pyproject.toml", (ROOT / "pyproject.toml").read_text() + table)
     done = nox("-s", "tests-3.99(torch='2.16')", cwd=repo.path, check=False, CI="")
     assert done.returncode and "3.99 not found" in done.stdout
 
@@ -127,30 +128,37 @@ def test_package_metadata_admits_the_whole_matrix_and_nothing_older():
             assert requirement.name != "torch" or requirement.specifier == f">={oldest}"
 
 
-def test_the_matrix_has_only_pairs_that_torch_compat_knows_to_have_wheels():
-    for minor in read_matrix().minors.values():
-        assert set(minor.pythons) <= set(pythons_with_wheels(minor.version))
+def test_the_table_gives_old_minors_their_requirements():
+    minors = read_matrix().minors
+    assert minors["2.5"].requirements == ["torch==2.5.*", "transformers<5"]
+    assert minors["2.6"].requirements == ["torch==2.6.*"]
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "message"),
+    ("name", "old", "new", "message"),
     [
-        ('["3.10", ', "[3.10, ", 'torch 2.3 has 3.1. Write a version in quotes, as in "2.10"'),
-        ('"2.10" =', "2.10 =", "Write a version in quotes"),
-        ("requires", "require", "torch 2.3 must be a table of python, requires"),
-        ('torch = ["2.3"', 'torch = ["2.2"', "names 2.2"),
-        ("[ci]", "[ci", "is not valid TOML"),
+        ("matrix.toml", '"3.11"', "3.11", 'python has 3.11. Write one of "3.10", .* with the quotes'),
+        ("matrix.toml", 'torch = ["2.3"', 'torch = ["2.2"', "torch has '2.2'. Write one of \"2.3\""),
+        ("matrix.toml", "python =", "pythons =", "must hold one table"),
+        ("matrix.toml", "[ci]", "[ci", "is not valid TOML"),
+        ("pyproject.toml", '">=2.3"', "2.10", "torch: 2.10 is a number"),
     ],
 )
-def test_a_malformed_matrix_is_explained(tmp_path, old, new, message):
-    (tmp_path / "matrix.toml").write_text((ROOT / "matrix.toml").read_text().replace(old, new))
+def test_a_malformed_matrix_is_explained(repo, name, old, new, message):
+    repo.write(name, (ROOT / name).read_text().replace(old, new))
     with pytest.raises(ToolError, match=message):
-        read_matrix(tmp_path / "matrix.toml")
+        read_matrix(repo.path)
 
 
-def test_a_matrix_saved_on_windows_reads_the_same(tmp_path):
-    (tmp_path / "matrix.toml").write_text((ROOT / "matrix.toml").read_text(), encoding="utf-8-sig", newline="\r\n")
-    assert read_matrix(tmp_path / "matrix.toml") == read_matrix()
+def test_a_matrix_saved_on_windows_reads_the_same(repo):
+    for name in ("matrix.toml", "pyproject.toml"):
+        (repo.path / name).write_text((ROOT / name).read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert read_matrix(repo.path) == read_matrix()
+
+
+def test_the_noxfile_needs_nothing_but_what_nox_brings():
+    others = "'psutil', 'filelock', 'pytest', 'yaml', 'tomlkit'"
+    run(sys.executable, "-c", f"import sys; sys.modules |= dict.fromkeys([{others}]); import noxfile", cwd=ROOT)
 
 
 def test_a_package_folder_must_be_complete_and_carry_its_name(repo):

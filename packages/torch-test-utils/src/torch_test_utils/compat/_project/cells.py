@@ -61,8 +61,7 @@ def choose_cells(
     """
 
     def cells_of(name: str) -> list[Cell]:
-        special = [entry.python for entry in settings.for_torch(name) if entry.python]
-        pythons = python or (special[-1] if special else settings.python) or [_default_python(name, project, running)]
+        pythons = python or settings.pythons_for(name) or [_default_python(name, project, running)]
         return [Cell(name, version) for version in pythons]
 
     if names := torch or settings.torch:

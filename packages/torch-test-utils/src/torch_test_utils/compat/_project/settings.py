@@ -62,6 +62,10 @@ class Settings:
     def for_torch(self, torch: str) -> list[PerTorch]:
         return [entry for entry in self.per_torch if entry.torch.matches(latest_release(torch))]
 
+    def pythons_for(self, torch: str) -> tuple[str, ...]:
+        """Return the Pythons of the last range that has this release and names any, or else the table's own."""
+        return next((entry.python for entry in reversed(self.for_torch(torch)) if entry.python), self.python)
+
     def requirements_for(self, torch: str) -> list[str]:
         """List the requirements that only some releases have, this one among them."""
         return [line for entry in self.for_torch(torch) for line in entry.requirements]
