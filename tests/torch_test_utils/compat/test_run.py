@@ -1,13 +1,16 @@
 """`torch-compat run` in real environments, on small stand-ins for torch."""
 
 import signal
+import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import pytest
 
 from tests.torch_test_utils.compat.sleepers import SLEEPER, are_gone, wait_for_sleepers
-from tests.torch_test_utils.compat.wheelhouse import BUILD_SYSTEM
+from tests.torch_test_utils.compat.wheelhouse import BUILD_SYSTEM, repack
+from tools.workspace import ROOT
 from torch_test_utils._core.results import read_run
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
@@ -133,6 +136,22 @@ def test_a_project_that_rules_a_release_out_does_not_get_another_torch(project, 
     assert "depends on torch>=2.5" in out
 
 
+def test_setuptools_does_not_take_the_results_folder_for_a_package(project, run, tmp_path):
+    repack(tmp_path, metadata.distribution("setuptools"))
+    project("pyproject.toml", '[build-system]\nrequires = ["setuptools"]\n[project]\nname = "flat"\nversion = "7"')
+    project("flat/__init__.py", "")
+    project("tests/test_it.py", "from importlib.metadata import version\ndef test_it(): assert version('flat') == '7'")
+    status, _, err = run("--torch=2.4", "--find-links", tmp_path)
+    assert (status, 'add include = ["flat*"]' in err) == (0, True), err
+
+
+def test_a_missing_package_comes_with_its_remedy(project, run):
+    project("conftest.py", "import scipy")
+    status, out, err = run("--torch=2.4")
+    assert (status, "pytest could not start: ModuleNotFoundError" in out) == (1, True), out
+    assert "The tests import scipy, which the environment lacks. To install more, give --with NAME" in err
+
+
 def test_another_torch_on_the_path_gives_no_results(project, run):
     project("pytest.ini", "[pytest]\npythonpath = vendor")
     project("vendor/torch.py", "__version__ = '2.9.0'")
@@ -256,3 +275,15 @@ def test_bad_arguments_are_refused_before_any_install(project, torch_compat, arg
     status, out, err = torch_compat("run", "--no-index", *arguments.split())
     assert (status, out, "installing\n" in err) == (2, "", False)
     assert message in err
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 15), reason="the stand-ins are for releases with no wheel for this Python")
+def test_the_manuals_noxfile_makes_a_session_of_each_cell(project, wheels, user_variables):
+    page = (ROOT / "docs/ci.md").read_text(encoding="utf-8")
+    project("noxfile.py", page.partition("```py\n")[2].partition("```")[0])
+    project("pyproject.toml", f'[tool.torch-compat]\ntorch = ["2.9", "2.10"]\npython = "{PYTHON}"')
+    project("pytest.ini", "[pytest]")
+    project("test_it.py", "def test_it(): pass")
+    nox = [sys.executable, "-m", "nox", "-s", f"tests(torch-2.10-py{PYTHON})"]
+    subprocess.run([*nox, "--", "--no-index", "--find-links", wheels], env=user_variables, check=True)
+    assert results("2.10").clean and len(list(Path("results").glob("*.json"))) == 1

@@ -23,7 +23,8 @@ def fill(folder):
     for release in RELEASES:
         source = "raise OSError('libcudart.so is missing')" if release == BROKEN else f"__version__ = '{release}+cpu'"
         stand_in(folder, "torch", release, source)
-    stand_in(folder, "setuptools", "80", "")
+    for version in ("69", "70"):
+        stand_in(folder, "setuptools", version, "")
     stand_in(folder, "first_extra", "1", "")
     stand_in(folder, "second_extra", "1", "", requires="torch-test-utils")
     for version in ("1.26.4", "2.2.0"):
@@ -65,6 +66,8 @@ def repack(folder, distribution):
     for path in [path for path in files if path.endswith(".py") and "pygments/lexers/" not in path]:
         files[Path(importlib.util.cache_from_source(path)).as_posix()] = _bytecode(distribution.locate_file(path))
     name = distribution.name.replace("-", "_").lower()
+    if entry_points := distribution.read_text("entry_points.txt"):
+        files[f"{name}-{distribution.version}.dist-info/entry_points.txt"] = entry_points
     write_wheel(folder, name, distribution.version, files, distribution.read_text("METADATA"))
 
 

@@ -32,6 +32,8 @@ class Recipe:
     """Set if something must be built against the environment's own torch. These are then installed first."""
     overrides_own_package: bool = False
     """Whether something asks for torch-test-utils from another source, which would conflict with the running copy."""
+    build_variables: tuple[tuple[str, str], ...] = ()
+    """As for `Venv`."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ def create_environment(recipe: Recipe, torch: str, folder: Path, log: Path | Non
         NoResult: the install failed, or torch does not import.
         CommandError: there is no such Python, or another torch hides the installed one.
     """
-    venv = Venv(recipe.installer, recipe.python, folder, log)
+    venv = Venv(recipe.installer, recipe.python, folder, log, recipe.build_variables)
     venv.create()
     # torch.compile imports setuptools, which old releases do not declare.
     base = [*_torch_arguments(torch, recipe.installer), "setuptools"]

@@ -53,6 +53,8 @@ class Venv:
     folder: Path
     log: Path | None = None
     """A file to append the installer's output to."""
+    build_variables: tuple[tuple[str, str], ...] = ()
+    """Environment variables for the installer, and so for the builds that it starts."""
 
     @property
     def path(self) -> Path:
@@ -116,6 +118,7 @@ class Venv:
         temporary = self.folder / "tmp"
         temporary.mkdir(parents=True, exist_ok=True)
         variables = os.environ | dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(temporary))
+        variables.update(self.build_variables)
         variables.pop("PYTHONPATH", None)  # pip would take what lies there as installed
         try:
             return run(command, variables, doing="installing", log=self.log)

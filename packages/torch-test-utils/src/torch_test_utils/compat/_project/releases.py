@@ -24,7 +24,11 @@ _PYTHONS: dict[Release, tuple[int, int]] = {
     **{(2, minor): (11, 15) for minor in range(15, 17)},
 }
 NEWEST_TORCH = max(_PYTHONS)
-_FIRST_WITH_NUMPY_2 = (2, 3)
+# Limits that old releases do not declare, each with the first release that is free of it.
+_UNDECLARED_LIMITS = {
+    "numpy<2": (2, 3),
+    "setuptools<70": (2, 2),  # torch.utils.cpp_extension, and so torch.compile, imports pkg_resources.packaging
+}
 _LATE_PATCH = 99
 """Stands for a minor's last patch, whatever its real number is."""
 
@@ -118,4 +122,4 @@ def pin_of(torch: str) -> str:
 
 def constraints_for(torch: str) -> list[str]:
     """List the limits that a release puts on other packages without declaring them."""
-    return ["numpy<2"] if torch != NIGHTLY and parse_release(torch) < _FIRST_WITH_NUMPY_2 else []
+    return [limit for limit, free in _UNDECLARED_LIMITS.items() if latest_release(torch) < free]

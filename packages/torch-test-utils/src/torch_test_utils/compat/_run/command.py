@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ..._core.gate import DEVICES
 from ..._core.results import FAILURES, Run, read_run
-from ..._core.text import command_line, counted, shown
+from ..._core.text import command_line, counted, listed, shown
 from .._arguments import checked, seconds
 from .._cleanup import Stopped
 from .._command import run as run_program
@@ -20,7 +20,7 @@ from .._errors import CommandError, quoted
 from .._project.cells import choose_cells
 from .._project.project import read_project
 from .._project.releases import python_name, torch_names
-from .._project.settings import read_settings, requirement_line
+from .._project.settings import TABLE, read_settings, requirement_line
 from .._report.markdown import render_markdown
 from .._report.matrix import build_matrix
 from .._report.output import summary, write_page, write_report
@@ -35,6 +35,8 @@ EPILOG = (
     "Exit status: 0 every run is clean, 1 some run is not, 2 error."
 )
 PAGE = "compatibility.html"
+_MISSING_MODULE = re.compile(r"No module named '(\w+)'")  # not a submodule, which another version may lack
+_UNKNOWN_OPTION = "pytest could not start: unrecognized arguments"
 _MARKDOWN_NOTICE = "<!-- Written by `torch-compat run`. Do not edit. -->\n\n"
 
 
@@ -125,6 +127,8 @@ def _run(options: argparse.Namespace) -> int:
     pins = dict.fromkeys(pin for job in jobs for pin in installation.loosened_pins(job.cell.torch))
     installer, contents = installation.installer.name, installation.description()
     say(f"Running {counted(len(jobs), 'cell')}. Beside torch and pytest, {installer} installs {contents}.")
+    if installer == "pip" and options.installer is None:
+        say("uv was not found. Install it: it is much faster than pip, and it fetches the Pythons that are missing.")
     if pins:
         say(f"These pins are ignored, as they would hold torch or pytest at one version: {', '.join(pins)}")
 
@@ -133,8 +137,7 @@ def _run(options: argparse.Namespace) -> int:
         say("")
         print(summary(runs), end="", flush=True)
         _write_pages([*runs, *_other_runs(jobs, state, folder)], folder / PAGE, options.markdown)
-    if any(result.totals[outcome] for result in runs for outcome in (*FAILURES, "xpassed")):
-        say(f"To turn failures into gates: {command_line('torch-compat', 'suggest', str(options.results))}")
+    _advise(runs, options.results)
     return 0 if all(result.clean for result in runs) else 1
 
 
@@ -175,6 +178,19 @@ def _write_pages(runs: list[Run], page: Path, markdown: Path | None) -> None:
     elif markdown:
         say(f"No run got as far as the tests, so {markdown} is left as it was.")
     say(f"The page is {shown(page, Path.cwd())}.")
+
+
+def _advise(runs: Sequence[Run], folder: Path) -> None:
+    """Say what to do about the failures, if there are any."""
+    failed = [test for result in runs for test in result.tests.values() if test.outcome in (*FAILURES, "xpassed")]
+    texts = [*(test.message for test in failed), *(problem for result in runs for problem in result.problems)]
+    remedy = f"give --with NAME, or set extras, groups or requirements below [{TABLE}]"
+    if missing := sorted({name for text in texts for name in _MISSING_MODULE.findall(text)}):
+        say(f"The tests import {listed(missing, 5)}, which the environment lacks. To install more, {remedy}.")
+    if any(_UNKNOWN_OPTION in problem for result in runs for problem in result.problems):
+        say(f"If that option belongs to a pytest plugin, {remedy}.")
+    if failed:
+        say(f"To turn failures into gates: {command_line('torch-compat', 'suggest', str(folder))}")
 
 
 def _interpreter(text: str) -> tuple[str, str | None]:

@@ -107,7 +107,6 @@ class Job:
     def _environment(self, scratch: Path) -> Venv:
         started, torch = time.monotonic(), self.cell.torch
         if self.keep is None:
-            say("  installing")
             venv, reused = temporary_venv(self._recipes, torch, scratch, self.log), False
         else:
             venv, reused = kept_venv(self._recipes, torch, self.keep / self.cell.name, self._environment_key, self.log)
