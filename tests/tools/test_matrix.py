@@ -140,7 +140,7 @@ def test_the_table_gives_old_minors_their_requirements():
         ("matrix.toml", '"3.11"', "3.11", 'python has 3.11. Write one of "3.10", .* with the quotes'),
         ("matrix.toml", 'torch = ["2.3"', 'torch = ["2.2"', "torch has '2.2'. Write one of \"2.3\""),
         ("matrix.toml", "python =", "pythons =", "must hold one table"),
-        ("matrix.toml", "[ci]", "[ci", "is not valid TOML"),
+        ("matrix.toml", "[ci]", "[ci", "cannot be read: Expected"),
         ("pyproject.toml", '">=2.3"', "2.10", "torch: 2.10 is a number"),
     ],
 )

@@ -390,7 +390,7 @@ def test_prebuilt_files_must_be_untouched_and_of_this_commit(built, index):
     built.write("dist/manifest.json", "[" * 100_000)
     assert "levels deep" in refusal(built, index, "--prebuilt")
     built.write("dist/manifest.json", " " * 5 * 2**20)
-    assert "larger than the limit of 4 MiB" in refusal(built, index, "--prebuilt")
+    assert "larger than 4 MiB, which is the limit" in refusal(built, index, "--prebuilt")
 
 
 def test_nox_install_only_uploads_nothing(built, index):

@@ -10,8 +10,8 @@ from packaging.version import InvalidVersion, Version
 
 from tools.commands import git
 from tools.errors import ToolError
-from tools.tomlfile import MAX_BYTES
 from tools.versioning import Stamp
+from torch_test_utils._core.files import MAX_BYTES
 
 
 @dataclass(frozen=True)
