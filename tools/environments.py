@@ -27,7 +27,7 @@ class Environment:
     @property
     def variables(self) -> dict[str, str]:
         """As if it were activated, with nothing that reaches the checkout and no upload credentials."""
-        foreign = ("PYTHONPATH", "PYTHONHOME", "PYTHONDONTWRITEBYTECODE", "PYTEST_", "TWINE_", "ACTIONS_ID_TOKEN_")
+        foreign = ("PYTHONPATH", "PYTHONHOME", "PYTEST_", "TWINE_", "ACTIONS_ID_TOKEN_")
         return {name: value for name, value in self.venv.variables.items() if not name.startswith(foreign)}
 
     def install(self, *arguments: str | Path) -> None:

@@ -43,6 +43,10 @@ def installed():
             {"pyproject.toml": PACKAGE + "optional-dependencies.dev = []\n[tool.torch-compat]\nextras = []"},
             ["--editable=."],
         ),
+        (
+            {"pyproject.toml": PACKAGE + '[tool.hatch.envs.hatch-test]\nfeatures = ["plot"]\ndependencies = ["scipy"]'},
+            ["--editable=.[plot]", "scipy"],
+        ),
         ({"pyproject.toml": PACKAGE + "[tool.torch-compat]\ninstall = false"}, ["torch"]),
         (
             {"pyproject.toml": PACKAGE + '[tool.uv.sources]\ntorch = { index = "cu128" }'},

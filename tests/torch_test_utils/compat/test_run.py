@@ -185,18 +185,71 @@ def test_a_run_that_ends_early_says_how(project, run):
         "test_it.py",
         """
         import os, time
-        def test_crash(): os.abort()
+        def test_exit(): os._exit(9)
         def test_hang(): time.sleep(300)
         """,
     )
     for arguments, reason in [
-        (["--", "-k", "crash"], "during test_it.py::test_crash"),
+        (["--", "-k", "exit"], "exited with status 9 during test_it.py::test_exit"),
         (["--timeout=2", "--", "-k", "hang"], "pytest was stopped after 2 s"),
-        (["--", "--no-such-option"], "pytest could not start: unrecognized arguments: --no-such-option"),
+        (["--", "-n2"], "pytest could not start: unrecognized arguments: -n2"),
         (["--", "-k", "nothing"], "no test"),
     ]:
         status, out, err = run("--torch=2.4", "--keep", *arguments)
         assert (status, reason in out) == (1, True), out + err
+        assert ("need pytest-xdist" in err) == ("-n2" in arguments)
+
+
+def test_a_crash_costs_no_other_result_and_suggest_can_gate_it(project, run, torch_compat):
+    project("pytest.ini", "[pytest]\naddopts = -x")
+    project(
+        "test_it.py",
+        """
+        import os, pytest, torch
+        def test_before(): pass
+        @pytest.mark.parametrize("size", [1, 2, 3, 4])
+        def test_crash(size): size > 1 and torch.__version__ == "2.4.1+cpu" and os.abort()
+        def test_after(): pass
+        """,
+    )
+    status, _, err = run("--torch=2.4", "--torch=2.5", "--keep")
+    assert (status, err.count("starting again"), results("2.4").problems) == (1, 2, []), err
+    assert list(outcomes("2.4").values()) == ["passed", "passed", "passed", "failed", "failed", "failed"]
+
+    torch_compat("suggest", "results", "--write")
+    status, _, err = run("--torch=2.4", "--keep")
+    assert (status, results("2.4").totals) == (0, {"passed": 3, "skipped": 3}), err
+
+
+def test_a_crash_that_needs_an_earlier_test_is_not_hidden_by_the_second_try(project, run):
+    project("test_it.py", "import os\nseen = []\ndef test_a(): seen.append(1)\ndef test_b(): seen and os.abort()")
+    status, out, _ = run("--torch=2.4")
+    assert (status, "test_it.py::test_b, which does not crash alone" in out) == (1, True), out
+
+
+def test_a_package_that_names_torch_only_in_an_extra_still_comes_in_a_version_that_suits_it(project, run):
+    project("test_it.py", "import models\ndef test_it(): assert 0, models.__version__")
+    run("--torch=2.4", "--torch=2.6", "--with=models")
+    run("--torch=2.5", "--with=models>=5")
+    messages = [results(torch).tests["test_it.py::test_it"].message for torch in ("2.4", "2.5", "2.6")]
+    assert [message.splitlines()[0] for message in messages] == [f"AssertionError: {version}" for version in "455"]
+
+
+def test_a_torchvision_from_years_before_is_no_substitute_for_the_right_one(project, run):
+    status, out, _ = run("--torch=2.4", "--with=torchvision")
+    assert (status, "did not install" in out, "torchvision>=0.14" in out) == (1, True, True), out
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="pyenv does not run there")
+def test_bytecode_stays_out_of_a_project_that_wants_none_and_a_python_of_pyenv_is_found(project, start, tmp_path):
+    launcher = tmp_path / "pyenv/versions/3.99.1/bin/python"
+    launcher.parent.mkdir(parents=True)
+    launcher.symlink_to(Path(sys.executable).resolve())
+    project("test_it.py", "import torch, os\ndef test_it(): assert os.path.exists(torch.__cached__)")
+    variables = {"PYTHONDONTWRITEBYTECODE": "1", "PYENV_ROOT": str(tmp_path / "pyenv")}
+    process = start("run", "--torch=2.4", "--python=3.99", **variables)
+    _, err = process.communicate()
+    assert (process.returncode, list(Path().rglob("*.pyc"))) == (0, []), err
 
 
 def test_shards_divide_the_tests_and_pip_can_install(project, run):

@@ -61,6 +61,8 @@ def test_without_a_python_each_release_gets_the_nearest_that_it_has_a_wheel_for(
         ("pyproject.toml", '[project]\ndependencies = ["torch<2.6"]\nrequires-python = ">=3.12"', "2.2/3.12 2.5/3.12"),
         ("pyproject.toml", '[project]\noptional-dependencies.pt = ["torch>=2.2,<2.4"]', "2.2/3.11 2.3/3.11"),
         ("pyproject.toml", '[tool.poetry.dependencies]\ntorch = "~2.5.0"', "2.5/3.11"),
+        ("requirements.txt", "torchvision>=0.10.0,<0.20", "1.13/3.10 2.4/3.11"),
+        ("requirements.txt", "torchvision==0.19.1", "2.4.1/3.11"),
         ("setup.py", 'setup(install_requires=["torch>=2.1,<2.3", "numpy"])', "2.1/3.11 2.2/3.11"),
         ("setup.cfg", "[options]\ninstall_requires =\n  torch>=2.1,<2.3  # why", "2.1/3.11 2.2/3.11"),
         ("requirements.txt", "# models\ntorch>=2.1, \\\n  <2.3\n", "2.1/3.11 2.2/3.11"),

@@ -32,6 +32,11 @@ def fill(folder):
     # Like torchvision, each of its releases needs one release of torch.
     for version, torch in {"0.19": "2.4.1", "0.25": "2.10.0"}.items():
         stand_in(folder, "companion", version, f"__version__ = '{version}'", requires=f"torch=={torch}")
+    # Like transformers, it names the torch that it needs only in an extra.
+    for version, oldest in {"4": "2.0", "5": "2.6"}.items():
+        needs = f"torch>={oldest}; extra == 'torch'\nProvides-Extra: torch"
+        stand_in(folder, "models", version, f"__version__ = '{version}'", requires=needs)
+    stand_in(folder, "torchvision", "0.2", "")  # from before it named a torch version
     backend = Path(__file__).with_name("tiny_backend.py").read_text(encoding="utf-8")
     stand_in(folder, "tiny_backend", "1", backend, requires="tomli; python_version < '3.11'")
     wanted, done = list(REQUIREMENTS), set()

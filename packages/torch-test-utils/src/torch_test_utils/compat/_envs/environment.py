@@ -7,14 +7,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..._core.versions import Release, release_of
-from .._command import run
+from .._command import run, say
 from .._errors import CommandError, NoResult, quoted
 from .._project.releases import NIGHTLY, NIGHTLY_INDEX, constraints_for, is_release, pin_of
+from .optional_torch import unmet_extras
 from .own_wheel import build_own_wheel
 from .venv import Installer, Venv
 
 _IMPORT_TORCH = "import torch; print('\\ntorch-compat:', torch.__version__, torch.__file__)"
 _IMPORT_TIMEOUT = 600
+# The oldest versions of these accept any torch, so an installer would fall back on one if the right one had no wheel.
+_COMPANION_LIMITS = ("torchaudio>=0.13", "torchvision>=0.14")
 
 
 @dataclass(frozen=True)
@@ -59,12 +62,9 @@ def create_environment(recipe: Recipe, torch: str, folder: Path, log: Path | Non
     # torch.compile imports setuptools, which old releases do not declare.
     base = [*_torch_arguments(torch, recipe.installer), "setuptools"]
     wheel = build_own_wheel(folder)
-    lines = list(recipe.lines)
-    if constraints := constraints_for(torch):
-        lines.append(f"-c {_saved(folder / 'constraints.txt', constraints).as_uri()}")
-    arguments: list[str | Path] = [*base, wheel, *recipe.arguments]
-    if lines:
-        arguments += ["-r", _saved(folder / "requirements.txt", lines).as_uri()]
+    constraints = _saved(folder / "constraints.txt", [*constraints_for(torch), *_COMPANION_LIMITS])
+    requirements = _saved(folder / "requirements.txt", [*recipe.lines, f"-c {constraints.as_uri()}"])
+    arguments: list[str | Path] = [*base, wheel, *recipe.arguments, "-r", requirements.as_uri()]
     if recipe.overrides_own_package and recipe.installer.uv:
         arguments += [
             "--overrides",
@@ -74,6 +74,12 @@ def create_environment(recipe: Recipe, torch: str, folder: Path, log: Path | Non
         venv.install(*base, "wheel", *recipe.build_requirements)
         arguments.append("--no-build-isolation")
     venv.install(*arguments)
+    if extras := unmet_extras(venv.site_packages):
+        say(f"  choosing versions of {', '.join(extras)} that support this torch")
+        try:
+            venv.install(*arguments, *extras)
+        except NoResult:
+            say("  the other requirements allow none, so the newest stay")
     return Environment(folder, venv.python, venv.variables, _imported_release(venv, torch))
 
 

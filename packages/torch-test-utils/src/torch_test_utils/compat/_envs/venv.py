@@ -65,21 +65,30 @@ class Venv:
         return self.path / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 
     @property
+    def site_packages(self) -> Path:
+        return next(self.path.glob("lib/*/site-packages"), self.path / "Lib" / "site-packages")
+
+    @property
     def variables(self) -> dict[str, str]:
         """This process's environment variables, as they would be after activating the environment."""
         path = os.pathsep.join([str(self.python.parent), os.environ.get("PATH", os.defpath)])
-        return os.environ | {"VIRTUAL_ENV": str(self.path), "PATH": path}
+        variables = os.environ | {"VIRTUAL_ENV": str(self.path), "PATH": path}
+        # Without bytecode, each start compiles torch for seconds. It goes where it cannot litter the user's folders.
+        if variables.pop("PYTHONDONTWRITEBYTECODE", ""):
+            variables["PYTHONPYCACHEPREFIX"] = str(self.path / "bytecode")
+        return variables
 
     def create(self) -> None:
         """Make the environment, in place of any that is there. Raise CommandError if that is impossible."""
         remove_folder(self.path)
+        is_version = re.fullmatch(r"3\.[0-9]+", self.base_python)
+        python = _in_pyenv(self.base_python) if is_version else self.base_python
         command: list[str | Path]
         if self.installer.uv:
             command = [self.installer.uv, "venv", "--quiet", "--no-project", *self._cache_arguments()]
-            command += ["--python", self.base_python]
+            command += ["--python", python or self.base_python]
         else:
-            is_version = re.fullmatch(r"3\.[0-9]+", self.base_python)
-            command = [f"python{self.base_python}" if is_version else self.base_python, "-m", "venv"]
+            command = [python or f"python{self.base_python}", "-m", "venv"]
             command += ["--without-pip"] * self._borrows_pip()
         created = self._run([*command, self.path])
         if created.status != 0:
@@ -126,6 +135,13 @@ class Venv:
             raise CommandError(f"cannot run {command[0]}: {error.strerror}") from error
         finally:
             remove_folder(temporary)
+
+
+def _in_pyenv(version: str) -> str | None:
+    """Find pyenv's newest Python of a minor version. Its launchers on PATH start only the selected versions."""
+    versions = Path(os.environ.get("PYENV_ROOT") or os.path.expanduser("~/.pyenv"), "versions")
+    found = [path for path in versions.glob(f"{version}.*") if re.fullmatch(r"3\.[0-9]+\.[0-9]+", path.name)]
+    return str(max(found, key=lambda path: release_of(path.name)) / "bin" / "python") if found else None
 
 
 def _errors(finished: Finished) -> str:

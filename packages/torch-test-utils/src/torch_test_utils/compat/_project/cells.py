@@ -105,6 +105,8 @@ def _declared_releases(project: Project) -> list[str]:
 def _default_python(torch: str, project: Project, running: str) -> str:
     """Take the running Python, or else the nearest that has a wheel of this release and that the project allows."""
     possible = pythons_with_wheels(torch) or [running, *(pythons_with_wheels(dotted(NEWEST_TORCH)) or ())]
+    if latest_release(torch)[:2] == OLDEST_TORCH and any(map(project.declared, ("torchvision", "torchaudio"))):
+        possible = possible[:1]  # their wheels for this release end at Python 3.10
     allowed = [version for version in possible if _admits(project, version)] or possible
     return min(allowed, key=lambda version: abs(parse_release(version)[1] - parse_release(running)[1]))
 

@@ -13,7 +13,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from ..._core.files import read_toml
-from ..._core.versions import Specifier, dotted
+from ..._core.versions import Release, Specifier, dotted
 from .._errors import CommandError
 from .poetry import pep_440, poetry_lines
 from .requirement_lines import flattened, requirement_of
@@ -42,7 +42,7 @@ class Project:
     standard_groups: list[str]
     """The names in ``[dependency-groups]``, which installers read themselves."""
     other_groups: dict[str, list[str]]
-    """The lines of each group that is written in the form of Poetry, PDM, Rye or uv."""
+    """The lines of each group that is written in the form of Poetry, PDM, Rye or uv, or as a Hatch environment."""
     main_file: str | None
     """The requirements file that lists the project's dependencies, if there is one."""
     requires_python: SpecifierSet
@@ -53,14 +53,21 @@ class Project:
         return list(dict.fromkeys([*self.standard_groups, *self.other_groups]))
 
     def declared_torch(self) -> Specifier | None:
-        """Return the torch versions that the project asks for, or None if it does not mention torch."""
+        """Return the torch versions that the project asks for, itself or through torchvision. None if it does not."""
+        if (torch := self.declared("torch")) is not None:
+            return torch
+        vision = self.declared("torchvision")
+        return vision and Specifier(tuple(_torch_clause(sign, release) for sign, release in vision.clauses))
+
+    def declared(self, package: str) -> Specifier | None:
+        """Return the versions of a package that the project asks for, or None if it does not mention the package."""
         main = [*self.dependencies, *self.setup_requirements]
         optional = [line for lines in (*(self.extras or {}).values(), *self.other_groups.values()) for line in lines]
         for group in self.pyproject.get("dependency-groups", {}).values():
             optional += [line for line in group if isinstance(line, str)]
         # A setup.py often reads its dependencies from the requirements file, and names a bare "torch" as a keyword.
         in_file = flattened([f"-r {self.main_file}"], self.root) if self.main_file else []
-        ranges = [found for lines in (main, in_file, optional) if (found := _torch_range(lines)) is not None]
+        ranges = [found for lines in (main, in_file, optional) if (found := _range(package, lines)) is not None]
         return next((found for found in ranges if found.clauses), ranges[0] if ranges else None)
 
 
@@ -120,7 +127,7 @@ def _project(root: Path, pyproject: dict[str, Any]) -> Project:
         is_package=is_package and has_build_file,
         surely_builds=has_backend or "build-system" in pyproject,
         build_requirements=build_requirements,
-        builds_with_torch=setup.imports_torch or _torch_range(build_requirements) is not None,
+        builds_with_torch=setup.imports_torch or _range("torch", build_requirements) is not None,
         dependencies=dependencies,
         extras=None if unknown_extras else extras,
         standard_groups=[name for name, lines in pyproject.get("dependency-groups", {}).items() if list(lines)],
@@ -139,6 +146,12 @@ def _other_groups(tools: dict[str, Any]) -> dict[str, list[str]]:
     dev += [line for tool in ("uv", "rye") for line in _strings(tools.get(tool, {}).get("dev-dependencies", []))]
     if dev:
         groups["dev"] = groups.get("dev", []) + dev
+    for name, environment in tools.get("hatch", {}).get("envs", {}).items():
+        lines = [line for key in ("dependencies", "extra-dependencies") for line in _strings(environment.get(key, []))]
+        lines += [f"-e .[{extra}]" for extra in _strings(environment.get("features", []))]
+        # A field such as {root:uri} is for Hatch to fill in.
+        if lines := [line for line in lines if "{" not in line]:
+            groups.setdefault(name.removeprefix("hatch-"), lines)
     return groups
 
 
@@ -154,9 +167,20 @@ def _file_lines(directive: dict[str, Any]) -> list[str]:
     return [f"-r {file}" for file in ([files] if isinstance(files, str) else files)]
 
 
-def _torch_range(lines: Iterable[str]) -> Specifier | None:
-    """Combine the lines that ask for torch on this machine, or failing that on any. Return None if there are none."""
-    wanted = [found for found in map(requirement_of, lines) if found and found.name == "torch"]
+def _torch_clause(sign: str, vision: Release) -> tuple[str, Release]:
+    """Turn a limit on torchvision into one on torch: 0.14 goes with torch 1.13, 0.15 with 2.0, and so on.
+
+    >>> _torch_clause(">=", (0, 10)), _torch_clause("==", (0, 19, 1)), _torch_clause("<", (1,))
+    (('>=', (1, 9)), ('==', (2, 4, 1)), ('<', (3,)))
+    """
+    if vision[0] > 0 or len(vision) == 1:
+        return sign, (3,) if vision[0] else (1,)
+    return sign, (2, vision[1] - 15, *vision[2:]) if vision[1] >= 15 else (1, max(vision[1] - 1, 0), *vision[2:])
+
+
+def _range(package: str, lines: Iterable[str]) -> Specifier | None:
+    """Combine the lines that ask for a package on this machine, or else on any. Return None if there are none."""
+    wanted = [found for found in map(requirement_of, lines) if found and found.name == package]
     here = [found for found in wanted if not found.marker or found.marker.evaluate({"extra": ""})]
     clauses = []
     for requirement in here or wanted[:1]:

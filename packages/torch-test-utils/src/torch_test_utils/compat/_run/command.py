@@ -36,7 +36,15 @@ EPILOG = (
 )
 PAGE = "compatibility.html"
 _MISSING_MODULE = re.compile(r"No module named '(\w+)'")  # not a submodule, which another version may lack
-_UNKNOWN_OPTION = "pytest could not start: unrecognized arguments"
+_UNKNOWN_OPTIONS = re.compile(r"pytest could not start: unrecognized arguments:(.*)")
+_PLUGIN_OPTIONS = {
+    "pytest-xdist": "-n|--numprocesses|--dist",
+    "pytest-cov": "--cov",
+    "pytest-timeout": "--timeout",
+    "pytest-rerunfailures": "--reruns",
+    "pytest-benchmark": "--benchmark",
+    "pytest-doctestplus": "--doctest-plus",
+}
 _MARKDOWN_NOTICE = "<!-- Written by `torch-compat run`. Do not edit. -->\n\n"
 
 
@@ -187,8 +195,10 @@ def _advise(runs: Sequence[Run], folder: Path) -> None:
     remedy = f"give --with NAME, or set extras, groups or requirements below [{TABLE}]"
     if missing := sorted({name for text in texts for name in _MISSING_MODULE.findall(text)}):
         say(f"The tests import {listed(missing, 5)}, which the environment lacks. To install more, {remedy}.")
-    if any(_UNKNOWN_OPTION in problem for result in runs for problem in result.problems):
-        say(f"If that option belongs to a pytest plugin, {remedy}.")
+    if unknown := "".join(options for text in texts for options in _UNKNOWN_OPTIONS.findall(text)):
+        plugins = [name for name, options in _PLUGIN_OPTIONS.items() if re.search(f" ({options})", unknown)]
+        needs = f"pytest's options need {' and '.join(plugins)}" if plugins else "That option may belong to a plugin"
+        say(f"{needs}. To install more, {remedy}.")
     if failed:
         say(f"To turn failures into gates: {command_line('torch-compat', 'suggest', str(folder))}")
 

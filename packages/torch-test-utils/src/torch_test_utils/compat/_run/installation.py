@@ -23,7 +23,7 @@ from .._project.settings import Settings
 from .sources import NATIVE_SUFFIXES, stamps
 
 # Where projects list what their tests need. The first row of names that the project uses is taken.
-_TEST_NAMES = (("test", "tests", "testing"), ("dev", "develop", "development"))
+_TEST_NAMES = (("test", "tests", "testing"), ("dev", "develop", "development"), ("default",))
 _TEST_FILES = (
     *("requirements-{}.txt", "requirements_{}.txt", "requirements.{}.txt", "requirements/{}.txt"),
     *("{}-requirements.txt", "{}_requirements.txt", "{}/requirements.txt"),

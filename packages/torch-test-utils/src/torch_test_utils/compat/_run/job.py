@@ -13,7 +13,7 @@ from functools import cached_property
 from pathlib import Path
 
 from ..._core.results import Result, Run, read_run, unfinished_run, write_run
-from ..._core.text import command_line
+from ..._core.text import command_line, printable
 from .._command import Finished, run, say
 from .._envs.environment import Recipe
 from .._envs.venv import Venv
@@ -21,6 +21,7 @@ from .._errors import CommandError, NoResult, quoted
 from .._project.cells import RUNNING_PYTHON, Cell
 from .._project.releases import NIGHTLY, is_release
 from .._project.settings import TABLE
+from .crashes import can_restart, with_crashes
 from .environments import discard, kept_venv, temporary_venv
 from .installation import Installation
 from .progress import JOB_VARIABLE, Progress, Selection
@@ -100,9 +101,19 @@ class Job:
                 reason = f'{missing}. To leave this pair out, set python below [{TABLE}.per-torch."{self.cell.torch}"].'
             self._record(f"did not install: {_one_line(reason)}")
             raise NoResult(f"did not install:{quoted(reason) if missing else _indented(reason)}") from error
-        self._record(_NOT_STARTED)
-        finished, running = self._test(venv, scratch)
-        return self._conclude(venv, finished, running, shared)
+        selection = self.selection
+        while True:
+            self._record(_NOT_STARTED)
+            finished, running = self._test(venv, scratch, selection)
+            if not can_restart(finished, running, selection):
+                break
+            say(f"  pytest died in {printable(running[0])}: starting again, with that test in a process of its own")
+            selection = selection.after_crash(running[0])
+        result = self._conclude(venv, finished, running, shared)
+        if selection.isolated:
+            result = with_crashes(result, selection)
+            write_run(result, self.results)
+        return result
 
     def _environment(self, scratch: Path) -> Venv:
         started, torch = time.monotonic(), self.cell.torch
@@ -121,7 +132,7 @@ class Job:
         device = [f"--torch-device={self.device}"] if self.device else []
         return [*device, *self.installation.settings.pytest_args_for(self.cell.torch), *self.pytest_arguments]
 
-    def _test(self, venv: Venv, scratch: Path) -> tuple[Finished, list[str]]:
+    def _test(self, venv: Venv, scratch: Path, selection: Selection) -> tuple[Finished, list[str]]:
         """Run pytest. Also return the tests that were running when it ended."""
         variables = venv.variables | {JOB_VARIABLE: str(scratch)}
         source = self.installation.project.root / "src"
@@ -130,9 +141,10 @@ class Job:
             variables["PYTHONPATH"] = os.pathsep.join(path for path in paths if path)
         command = [str(venv.python), "-m", "pytest", "-p", f"{__package__}.plugin", "--continue-on-collection-errors"]
         command += ["-p", "torch_test_utils._plugin"] * bool(variables.get("PYTEST_DISABLE_PLUGIN_AUTOLOAD"))
-        command += [f"--basetemp={scratch / 'pytest'}", "--color=no", *self._arguments()]
+        # --maxfail=0 undoes an -x in the project's addopts, which would leave most of a column empty.
+        command += [f"--basetemp={scratch / 'pytest'}", "--color=no", "--maxfail=0", *self._arguments()]
         command.insert(command.index("--") if "--" in command else len(command), f"--torch-results={self.results}")
-        self.selection.save(scratch)
+        selection.save(scratch)
         progress = Progress(scratch, self.log if self.verbose else None)
         with self.log.open("a", encoding="utf-8", errors="backslashreplace") as log:
             log.write(f"$ {command_line(*command)}\n")
@@ -154,9 +166,7 @@ class Job:
             problems.append(f"pytest was stopped after {self.timeout:g} s{during}")
         elif finished.crash or (running and not result.tests):
             how = f"crashed with {finished.crash.name}" if finished.crash else f"exited with status {finished.status}"
-            problems.append(
-                f"pytest {how}{during}" + "; mark such a test isolated to keep the others' results" * bool(running)
-            )
+            problems.append(f"pytest {how}{during}")
         elif not result.tests and finished.status not in (0, _NO_TESTS_COLLECTED):
             problems = [f"pytest could not start: {_one_line(_last_error(finished.output))}"]
         elif finished.status != 0 and result.clean:

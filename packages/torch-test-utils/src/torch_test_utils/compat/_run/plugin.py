@@ -43,7 +43,11 @@ def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> Generator[None, None, None]:
     yield  # so that the shards divide what -k and -m have left
-    chosen = config.stash.get(_SELECTION, Selection()).choose([item.nodeid for item in items])
+    selection = config.stash.get(_SELECTION, Selection())
+    for item in items:
+        if selection.isolates(item.nodeid):
+            item.add_marker("isolated")
+    chosen = selection.choose([item.nodeid for item in items])
     if left_out := [item for item in items if item.nodeid not in chosen]:
         items[:] = [item for item in items if item.nodeid in chosen]
         config.hook.pytest_deselected(items=left_out)

@@ -10,7 +10,7 @@ import json
 import sys
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -22,12 +22,14 @@ _SECONDS_BETWEEN_LINES = 15
 
 @dataclass(frozen=True)
 class Selection:
-    """Which of the collected tests to run."""
+    """Which of the collected tests to run, and how."""
 
     shard: Sequence[int] = (1, 1)
     """The shard's number, from 1, and how many there are."""
     tests: Sequence[str] | None = None
     """Ids of tests, classes or modules. None means all."""
+    isolated: Sequence[str] = ()
+    """Ids of tests or test functions that have crashed pytest, and now get an interpreter of their own."""
 
     def save(self, folder: Path) -> None:
         (folder / _SELECTION_FILE).write_text(json.dumps(asdict(self)), encoding="utf-8")
@@ -39,6 +41,14 @@ class Selection:
     @cached_property
     def files(self) -> set[str] | None:
         return None if self.tests is None else {test.partition("::")[0] for test in self.tests}
+
+    def isolates(self, test: str) -> bool:
+        return test in self.isolated or _function(test) in self.isolated
+
+    def after_crash(self, test: str) -> Selection:
+        """Isolate a test as well. If another of its function's parameters has crashed before, isolate them all."""
+        is_second = _function(test) in map(_function, self.isolated)
+        return replace(self, isolated=[*self.isolated, _function(test) if is_second else test])
 
     def choose(self, ids: Sequence[str]) -> set[str]:
         """Pick from the ids of the collected tests.
