@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import re
+import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +14,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from ..._core.files import read_toml
+from ..._core.files import TOMLDecodeError, parse_toml, read_text
 from ..._core.versions import Release, Specifier, dotted
 from .._errors import CommandError
 from .poetry import pep_440, poetry_lines
@@ -72,15 +74,15 @@ class Project:
 
 
 def read_project(root: Path) -> Project:
-    pyproject: dict[str, Any] = {}
+    text = ""
     try:
         with contextlib.suppress(FileNotFoundError):
-            pyproject = read_toml(root / PYPROJECT)
+            text = read_text(root / PYPROJECT)
+        pyproject = parse_toml(text)
+    except TOMLDecodeError as error:
+        raise CommandError(f"cannot read {PYPROJECT}: {error}{_syntax_hint(text, str(error))}") from error
     except (OSError, ValueError) as error:
-        hint = (
-            '; versions need quotes, as in "2.4.1"' if "Expected newline" in str(error) or "array" in str(error) else ""
-        )
-        raise CommandError(f"cannot read {PYPROJECT}: {getattr(error, 'strerror', error)}{hint}") from error
+        raise CommandError(f"cannot read {PYPROJECT}: {getattr(error, 'strerror', error)}") from error
     try:
         return _project(root, pyproject)
     except (AttributeError, TypeError) as error:
@@ -88,6 +90,20 @@ def read_project(root: Path) -> Project:
             f"{PYPROJECT}: a table that lists dependencies has a value of the wrong type ({error}); "
             "check [project], [build-system], [dependency-groups] and [tool.poetry]"
         ) from error
+
+
+def _syntax_hint(text: str, error: str) -> str:
+    """Name the usual causes of a TOML error, such as a curly quote, and show the line."""
+    place = re.search(r"at line ([0-9]+), column ([0-9]+)", error)
+    if place is None:
+        return ""
+    line = text.split("\n")[int(place[1]) - 1]
+    character = line[int(place[2]) - 1 :][:1]
+    if not character.isascii():
+        return f"; it has a {unicodedata.name(character, ascii(character)).lower()} there, so type that part again"
+    if re.search(r"[=\[,]\s*([<>]=?[0-9]|[0-9]+\.[0-9]+\.[0-9*]|nightly)", re.sub(r'"[^"]*"', '""', line)):
+        return '; versions need quotes, as in "2.4.1"'
+    return f"; correct {line.strip()!r:.80}"
 
 
 def _project(root: Path, pyproject: dict[str, Any]) -> Project:
