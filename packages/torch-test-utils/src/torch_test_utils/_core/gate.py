@@ -12,7 +12,8 @@ from .results import GateRecord
 from .selector import Selector
 from .versions import Ranges, Release, installed_release
 
-DEVICES = ("cpu", "cuda", "mps", "xpu")
+GPUS = ("cuda", "mps", "xpu")
+DEVICES = ("cpu", *GPUS)
 GITHUB_ISSUE = re.compile(r"([\w.-]+/[\w.-]+)#([0-9]+)", re.ASCII)
 
 

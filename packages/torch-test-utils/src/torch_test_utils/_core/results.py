@@ -1,6 +1,6 @@
 """The results file: the outcome of each test in one pytest run on one torch build.
 
-The fields in `_OPTIONAL_FIELDS` are written only if they have a value. A reader that does not know them ignores them
+The fields in `_OPTIONAL_FIELDS` are left out where they are None. A reader that does not know them ignores them
 and still reads the rest correctly, so they need no format number of their own.
 """
 
@@ -90,6 +90,7 @@ class Run:
     """Why the run is incomplete: it was interrupted, say, or a module did not import."""
     tests: dict[str, Result]
     warnings: list[WarningRecord] | None = None
+    """None if the run did not record any, as opposed to having none."""
     registry: str | None = None
     """The registry's path as seen from the folder in which pytest was started, unless it is the default one."""
 
@@ -128,7 +129,7 @@ def write_run(run: Run, path: Path) -> None:
 
 def _members(record: Any) -> dict[str, Any]:
     values = {name: getattr(record, name) for name in _FIELDS[type(record)]}
-    return {name: value for name, value in values.items() if value or name not in _OPTIONAL_FIELDS}
+    return {name: value for name, value in values.items() if value is not None or name not in _OPTIONAL_FIELDS}
 
 
 def read_run(path: Path, shared: dict[str, Result] | None = None) -> Run:

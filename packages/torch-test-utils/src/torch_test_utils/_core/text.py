@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import os
+import re
 import shlex
 import subprocess
 from collections.abc import Iterable
@@ -31,6 +32,20 @@ def printable(text: str) -> str:
     café\n\x1b[31m
     """
     return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def natural_key(text: str) -> list[str]:
+    """Make a key for sorting in which the numbers within a text compare by their value.
+
+    >>> sorted(["a.py:10", "a.py:9"], key=natural_key)
+    ['a.py:9', 'a.py:10']
+    """
+    return [part.zfill(12) if part.isdigit() else part for part in re.split(r"([0-9]+)", text)]
+
+
+def clipped(text: str, limit: int) -> str:
+    """Cut text down to ``limit`` characters, of which the last three are then dots."""
+    return text if len(text) <= limit else text[: limit - 3] + "..."
 
 
 def shown(path: Path, base: Path) -> str:

@@ -70,7 +70,7 @@ class Recorder:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if report.when == "setup":  # a test that is run again starts afresh
-            self.running[report.nodeid] = Result(parameters=getattr(report, "torch_parameters", None))
+            self.running[report.nodeid] = Result(parameters=getattr(report, "torch_parameters", None) or None)
         result = self.running.setdefault(report.nodeid, Result())
         outcome = outcome_of(report)
         if outcome is not None and OUTCOMES.index(outcome) > OUTCOMES.index(result.outcome):

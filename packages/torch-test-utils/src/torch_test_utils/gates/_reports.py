@@ -9,6 +9,7 @@ import traceback
 import pytest
 
 from .._core.results import MISUSE
+from .._core.text import clipped
 
 _MESSAGE_LIMIT = 500
 
@@ -42,7 +43,7 @@ def message_of(report: pytest.TestReport | pytest.CollectReport) -> str:
 
 
 def shortened(text: str) -> str:
-    return text if len(text) <= _MESSAGE_LIMIT else text[: _MESSAGE_LIMIT - 3] + "..."
+    return clipped(text, _MESSAGE_LIMIT)
 
 
 def error_of(item: pytest.Item | pytest.Collector, error: BaseException) -> dict[str, str | None]:

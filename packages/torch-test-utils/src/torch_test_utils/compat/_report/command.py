@@ -7,10 +7,14 @@ from pathlib import Path
 
 from .html import render_html
 from .markdown import render_markdown
-from .matrix import build_matrix, load_runs
+from .matrix import build_matrix
 from .output import write_report
+from .runs import load_runs
 
-EPILOG = "Write the results with pytest --torch-results=FILE."
+EPILOG = (
+    "`torch-compat run` and `pytest --torch-results=FILE` write the results. "
+    "Exit status: 0 done, 1 some run is not clean (only with --check), 2 error."
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

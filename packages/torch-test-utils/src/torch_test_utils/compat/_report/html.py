@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from html import escape
 from importlib import resources
 
 from ..._core.results import GateRecord
-from ..._core.text import counted
+from ..._core.text import counted, listed
 from . import wording
-from .matrix import SYMBOLS, WORDS, Matrix, Row, name_of, outcomes_in
+from .matrix import SYMBOLS, WORDS, Matrix, Row
+from .runs import name_of, version_of
 
-_CHANGES_LISTED = 6
+_ITEMS_LISTED = 6
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
 
@@ -27,8 +29,10 @@ def render_html(matrix: Matrix) -> str:
         f'<p class="verdict {"good" if matrix.clean else "bad"}"><strong>{wording.verdict(matrix)}</strong>',
         f"{escape(wording.extent(matrix))}</p>",
         *(f'<p class="problem">{escape(problem)}</p>' for problem in wording.problems(matrix)),
+        *_failures(matrix),
+        *_warnings(matrix),
         "<h2>Tests that are gated, fail or differ</h2>",
-        *(_matrix(matrix, notable) if notable else ["<p>None.</p>"]),
+        *(_matrix(matrix, notable) if notable or matrix.empty_runs else ["<p>None.</p>"]),
         *_changes(matrix, notable),
         "<h2>Runs</h2>",
         *_runs(matrix),
@@ -38,12 +42,54 @@ def render_html(matrix: Matrix) -> str:
     return "\n".join(parts)
 
 
+def _failures(matrix: Matrix) -> Iterator[str]:
+    if not matrix.failures:
+        return
+    yield f"<h2>Failures by cause</h2>\n<p>{wording.failure_count(matrix)}.</p>"
+    for group in matrix.failures:
+        yield f'<details class="group"><summary><code>{escape(wording.cause(group))}</code>'
+        yield f'<span class="note">{escape(wording.reach(group, matrix))}</span></summary>'
+        yield f"<pre>{escape(group.example.message)}</pre>{_list(_codes(group.tests))}</details>"
+
+
+def _warnings(matrix: Matrix) -> Iterator[str]:
+    if not matrix.warnings:
+        return
+    yield '<h2>New warnings</h2>\n<dl class="changes">'
+    for version, warnings in matrix.warnings.items():
+        yield f"<dt>{escape(version)}</dt><dd>"
+        for warning in warnings:
+            places = wording.places(warning)
+            yield f'<details class="group"><summary><code>{escape(wording.warning_text(warning))}</code>'
+            yield f'<span class="note">{escape(listed(places, 3))}</span></summary>'
+            yield f"<pre>{escape(warning.message)}</pre>{_list(_codes(places)) if len(places) > 3 else ''}</details>"
+        yield "</dd>"
+    yield "</dl>"
+
+
+def _codes(texts: Iterable[str]) -> list[str]:
+    return [f"<code>{escape(text)}</code>" for text in texts]
+
+
+def _list(items: list[str]) -> str:
+    """Show the first few items, and fold the rest away."""
+    first, rest = (
+        "".join(f"<li>{item}</li>" for item in part) for part in (items[:_ITEMS_LISTED], items[_ITEMS_LISTED:])
+    )
+    more = f"<details><summary>{len(items) - _ITEMS_LISTED:,} more</summary><ul>{rest}</ul></details>" if rest else ""
+    return f"<ul>{first}</ul>{more}"
+
+
 def _matrix(matrix: Matrix, rows: list[Row]) -> Iterator[str]:
     yield '<p class="legend">'
     for outcome, symbol in SYMBOLS.items():
         yield f'<span><b class="{_style(outcome)}">{symbol}</b> {WORDS[outcome]}</span>'
     yield '<span><b class="changed"></b> differs from the version before</span></p>'
     yield from _table_head(matrix, rows)
+    for run in matrix.empty_runs:
+        note = f'<div class="note">{escape(wording.why_empty(run))}</div>'
+        cells = (_cell(version, ("not run",) * (version == version_of(run))) for version in matrix.versions)
+        yield f'<tr><th scope="row">All tests on {escape(name_of(run))}{note}</th>{"".join(cells)}</tr>'
     for number, row in enumerate(rows):
         yield f'<tr id="t{number}"><th scope="row"><details><summary>{_name(row)}</summary>{_details(row)}</details>'
         notes = [*map(_gate, row.gates), *map(escape, row.differences), escape(wording.skip_reason(row))]
@@ -69,14 +115,15 @@ def _name(row: Row) -> str:
 
 
 def _cells(matrix: Matrix, row: Row) -> str:
-    cells = []
-    for version in matrix.versions:
-        outcomes = outcomes_in(row.cells.get(version, []))
-        classes = " ".join([*map(_style, outcomes[:1]), *["changed"] * (version in row.changes)])
-        hint = f"{version}: {', '.join(WORDS[outcome] for outcome in outcomes) or 'no such test'}"
-        symbols = " ".join(SYMBOLS[outcome] for outcome in outcomes)
-        cells.append(f'<td class="{classes}" title="{escape(hint)}">{symbols}</td>')
-    return "".join(cells)
+    return "".join(_cell(version, matrix.outcomes(row, version), version in row.changes) for version in matrix.versions)
+
+
+@functools.lru_cache(maxsize=1024)
+def _cell(version: str, outcomes: tuple[str, ...], is_change: bool = False) -> str:
+    classes = " ".join([*map(_style, outcomes[:1]), *["changed"] * is_change])
+    hint = f"{version}: {', '.join(WORDS[outcome] for outcome in outcomes) or 'no result'}"
+    symbols = " ".join(SYMBOLS[outcome] for outcome in outcomes)
+    return f'<td class="{classes}" title="{escape(hint)}">{symbols}</td>'
 
 
 def _details(row: Row) -> str:
@@ -104,15 +151,12 @@ def _changes(matrix: Matrix, rows: list[Row]) -> Iterator[str]:
     yield '<h2>What changed in each version</h2>\n<dl class="changes">'
     for version in matrix.versions:
         items = [
-            f'<li><a href="#t{number}">{_name(row)}</a> {wording.change_text(row.changes[version])}</li>'
+            f'<a href="#t{number}">{_name(row)}</a> {wording.change_text(row.changes[version])}'
             for number, row in enumerate(rows)
             if version in row.changes
         ]
         if items:
-            yield f"<dt>{escape(version)}</dt><dd><ul>{''.join(items[:_CHANGES_LISTED])}</ul>"
-            if rest := items[_CHANGES_LISTED:]:
-                yield f"<details><summary>{len(rest)} more</summary><ul>{''.join(rest)}</ul></details>"
-            yield "</dd>"
+            yield f"<dt>{escape(version)}</dt><dd>{_list(items)}</dd>"
     yield "</dl>"
 
 

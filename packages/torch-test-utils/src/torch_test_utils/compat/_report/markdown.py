@@ -6,11 +6,13 @@ import re
 from collections.abc import Iterable, Iterator
 
 from ..._core.results import BAD_OUTCOMES, GateRecord
-from ..._core.text import counted
+from ..._core.text import counted, listed, printable
 from . import wording
 from .matrix import SYMBOLS, WORDS, Matrix, Row, outcomes_in
+from .runs import name_of, version_of
 
 _ROW_LIMIT = 150
+_GROUP_LIMIT = 25
 # A comparison such as <=2.4 opens no tag, and an underscore inside a word is no emphasis.
 _MARKUP = re.compile(r"[\\`*\[\]|~$@&]|<(?![=0-9])|(?<![^\W_])_|_(?![^\W_])")
 
@@ -19,7 +21,8 @@ def render_markdown(matrix: Matrix) -> str:
     lines = [f"# {wording.TITLE}", "", f"**{wording.verdict(matrix)}** {_text(wording.extent(matrix))}", ""]
     if problems := wording.problems(matrix):
         lines += [*(f"- {_text(problem)}" for problem in problems), ""]
-    lines += ["## Runs", "", *_runs(matrix), "", "## Tests that are gated, fail or differ", "", *_tests(matrix)]
+    lines += ["## Runs", "", *_runs(matrix), "", *_failures(matrix), *_warnings(matrix)]
+    lines += ["## Tests that are gated, fail or differ", "", *_tests(matrix)]
     return "\n".join(lines) + "\n"
 
 
@@ -31,24 +34,55 @@ def _runs(matrix: Matrix) -> Iterator[str]:
         yield _line([*cells, verdict if run.clean else f"**{verdict}**"])
 
 
+def _failures(matrix: Matrix) -> Iterator[str]:
+    if not matrix.failures:
+        return
+    yield from ["## Failures by cause", "", f"{wording.failure_count(matrix)}.", ""]
+    for group in matrix.failures[:_GROUP_LIMIT]:
+        yield f"- {_code(wording.cause(group))}"
+        yield f"  - {_text(wording.reach(group, matrix))}"
+        yield f"  - {listed(map(_code, group.tests), 3)}"
+    yield from _rest(len(matrix.failures) - _GROUP_LIMIT, "more cause")
+    yield ""
+
+
+def _warnings(matrix: Matrix) -> Iterator[str]:
+    rows = [(version, warning) for version, warnings in matrix.warnings.items() for warning in warnings]
+    if not rows:
+        return
+    yield from ["## New warnings", "", _line(["New in", "Caused by", "Warning"]), _line(["---"] * 3)]
+    for version, warning in rows[-_GROUP_LIMIT:]:  # those of the newest versions matter most
+        places = listed(map(_code, wording.places(warning)), 3)
+        yield _line([_text(version), places, _text(wording.warning_text(warning))])
+    yield from _rest(len(rows) - _GROUP_LIMIT, "more warning")
+    yield ""
+
+
+def _rest(count: int, noun: str) -> list[str]:
+    return ["", f"The HTML report has {counted(count, noun)}."] if count > 0 else []
+
+
 def _tests(matrix: Matrix) -> Iterator[str]:
     rows = [row for row in matrix.rows if row.notable]
-    if not rows:
+    if not rows and not matrix.empty_runs:
         yield "None."
         return
     shown = rows[:_ROW_LIMIT]
-    versions = [version for version in matrix.versions if any(version in row.cells for row in shown)]
+    filled = {*map(version_of, matrix.empty_runs), *(version for row in shown for version in row.cells)}
+    versions = [version for version in matrix.versions if version in filled]
     used = {outcome for row in shown for outcome in outcomes_in(row.results)}
+    used |= {"not run"} if matrix.empty_runs else set()
     yield ", ".join(f"{_symbol(outcome)} {WORDS[outcome]}" for outcome in SYMBOLS if outcome in used) + "."
     yield ""
     yield _line(["Test", *map(_text, versions), "Notes"])
     yield _line(["---", *[":-:"] * len(versions), "---"])
+    for run in matrix.empty_runs:
+        cells = [_symbol("not run") if version == version_of(run) else "" for version in versions]
+        yield _line([f"All tests on {_text(name_of(run))}", *cells, _text(wording.why_empty(run))])
     for row in shown:
-        cells = [" ".join(map(_symbol, outcomes_in(row.cells.get(version, [])))) for version in versions]
+        cells = [" ".join(map(_symbol, matrix.outcomes(row, version))) for version in versions]
         yield _line([_code(wording.test_name(row)) + wording.case_count(row), *cells, "; ".join(_notes(row))])
-    if len(rows) > len(shown):
-        yield ""
-        yield f"The HTML report has {counted(len(rows) - len(shown), 'more row')}."
+    yield from _rest(len(rows) - len(shown), "more row")
 
 
 def _notes(row: Row) -> Iterator[str]:
@@ -76,11 +110,11 @@ def _line(cells: Iterable[str]) -> str:
 
 def _text(text: str) -> str:
     """Keep text from becoming markup, or from ending its table cell."""
-    return _MARKUP.sub(lambda found: f"&#{ord(found[0])};", " ".join(text.split()))
+    return _MARKUP.sub(lambda found: f"&#{ord(found[0])};", printable(" ".join(text.split())))
 
 
 def _code(text: str) -> str:
     # Renderers disagree on how these behave in a code span inside a table.
-    if not text.strip() or re.search(r"[`|<>\\]|[^\S ]", text):
+    if not text.strip() or not text.isprintable() or re.search(r"[`|<>\\]", text):
         return f"<code>{_text(text)}</code>"
     return f"`{text}`"

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 
-from ..._core.results import BAD_OUTCOMES, OUTCOMES, GateRecord, NotResults, Result, Run, read_run
-from ..._core.versions import release_of
-from .._errors import CommandError
+from ..._core.results import BAD_OUTCOMES, OUTCOMES, GateRecord, Result, Run
+from .groups import FailureGroup, NewWarning, failure_groups, new_warnings
+from .runs import NO_TORCH, merged, python_of, setup_of, version_of
 
-NO_TORCH = "no torch"
 SYMBOLS = {"passed": "✓", "xfailed": "x", "skipped": "s", "failed": "F", "error": "E", "xpassed": "X", "not run": "?"}
 WORDS = {
     "passed": "passed",
@@ -25,55 +22,10 @@ WORDS = {
 }
 
 
-def load_runs(paths: Iterable[Path]) -> list[Run]:
-    """Read files and folders. Other programs' JSON in a folder is passed over, but a damaged file never is."""
-    runs: dict[Path, Run] = {}
-    shared: dict[str, Result] = {}
-    for path in paths:
-        if not path.exists():
-            raise CommandError(f"there is no {path}")
-        found = False
-        for file in sorted(file for file in path.rglob("*.json") if file.is_file()) if path.is_dir() else [path]:
-            try:
-                runs[file.resolve()] = read_run(file, shared)
-                found = True
-            except (OSError, ValueError) as error:
-                if not (isinstance(error, NotResults) and path.is_dir()):
-                    raise CommandError(f"cannot read {file}: {error}") from error
-        if not found:
-            raise CommandError(
-                f"there are no results in {path}; write some with pytest --torch-results={path}/RUN.json"
-            )
-    return list(runs.values())
-
-
-def version_of(run: Run) -> str:
-    """Name a run's column. Builds of one release share it."""
-    return run.torch.version.partition("+")[0] if run.torch else NO_TORCH
-
-
-def setup_of(run: Run) -> str:
-    return f"{_python_of(run)}, {run.platform}, {run.device}"
-
-
-def _python_of(run: Run) -> str:
-    return "Python " + ".".join(run.python.split(".")[:2])
-
-
-def name_of(run: Run) -> str:
-    return f"{f'torch {run.torch.version}' if run.torch else NO_TORCH}, {setup_of(run)}"
-
-
-def devices_of(run: Run) -> dict[str, int]:
-    """Count the tests that asked for a device and ran on it."""
-    devices = [result.device for result in run.tests.values() if result.device]
-    return {device: devices.count(device) for device in sorted(set(devices))}
-
-
 _FACETS: Sequence[Callable[[Run], str]] = (
     lambda run: run.device,
     lambda run: run.platform,
-    _python_of,
+    python_of,
     lambda run: run.machine,
     lambda run: f"+{run.torch.version.partition('+')[2]}" if run.torch and "+" in run.torch.version else "plain builds",
     setup_of,
@@ -118,12 +70,14 @@ class Row:
     @cached_property
     def changes(self) -> dict[str, tuple[str, str]]:
         """Map each version that differs from the one before to the outcomes before and after."""
+        if len(outcomes_in(self.results)) == 1:
+            return {}
         cells = {
             version: kept
             for version, cell in self.cells.items()
             if version != NO_TORCH and (kept := [pair for pair in cell if pair[1].outcome != "not run"])
         }
-        changes = {}
+        changes: dict[str, tuple[str, str]] = {}
         for before, version in zip(cells, list(cells)[1:], strict=False):
             if change := _change(cells[before], cells[version]):
                 changes[version] = change
@@ -168,63 +122,72 @@ def _distinction(results: Cell, outcome: str) -> str | None:
 
 @dataclass(frozen=True)
 class Matrix:
+    """Each part is worked out when it is first used, so a short summary does not pay for the rows."""
+
     runs: list[Run]
-    versions: list[str]
-    rows: list[Row]
-    """Failures first, then by the version of the first change, then by name."""
-    test_count: int
+    """In the order of their torch versions."""
 
     @property
     def clean(self) -> bool:
         return all(run.clean for run in self.runs)
 
+    @cached_property
+    def versions(self) -> list[str]:
+        return list(dict.fromkeys(map(version_of, self.runs)))
+
+    @cached_property
+    def tests(self) -> list[str]:
+        return sorted({test for run in self.runs for test in run.tests})
+
+    @cached_property
+    def empty_runs(self) -> list[Run]:
+        """The runs that ended before they had any result, such as one whose torch did not install."""
+        return [run for run in self.runs if run.problems and not run.tests]
+
+    @cached_property
+    def empty_versions(self) -> set[str]:
+        """The versions that have only empty runs."""
+        return set(map(version_of, self.empty_runs)) - {version_of(run) for run in self.runs if run.tests}
+
+    @cached_property
+    def failures(self) -> list[FailureGroup]:
+        return failure_groups(self.runs)
+
+    @cached_property
+    def warnings(self) -> dict[str, list[NewWarning]]:
+        return new_warnings(self.runs)
+
+    @cached_property
+    def rows(self) -> list[Row]:
+        """Failures first, then by the version of the first change, then by name."""
+        rows: dict[object, Row] = {}
+        columns = [(version_of(run), run) for run in self.runs]
+        for test in self.tests:
+            row = Row(test, {})
+            for version, run in columns:
+                if result := run.tests.get(test) or _of_uncollected_module(run, test):
+                    row.cells.setdefault(version, []).append((run, result))
+            pattern = tuple((id(run), result.outcome) for run, result in row.results)
+            # Failures keep a row each, for their names and messages.
+            first = rows.setdefault((test if row.bad else test.partition("[")[0], pattern, row.gates), row)
+            if first is not row:
+                first.alike.append(test)
+        return sorted(rows.values(), key=self._position)
+
+    def outcomes(self, row: Row, version: str) -> tuple[str, ...]:
+        """Return what one cell shows, the worst outcome first. It is empty if that version lacks the test."""
+        return ("not run",) if version in self.empty_versions else outcomes_in(row.cells.get(version, []))
+
+    def _position(self, row: Row) -> tuple[bool, int, str]:
+        first_change = min(map(self.versions.index, row.changes), default=len(self.versions))
+        return not (row.bad and row.notable), first_change, row.test
+
 
 def build_matrix(runs: Iterable[Run]) -> Matrix:
-    merged = sorted(_merged(runs), key=_order)
-    tests = sorted({test for run in merged for test in run.tests})
-    rows: dict[object, Row] = {}
-    for test in tests:
-        row = Row(test, {})
-        for run in merged:
-            if result := run.tests.get(test) or _of_uncollected_module(run, test):
-                row.cells.setdefault(version_of(run), []).append((run, result))
-        pattern = tuple((id(run), result.outcome) for run, result in row.results)
-        # Failures keep a row each, for their names and messages.
-        first = rows.setdefault((test if row.bad else test.partition("[")[0], pattern, row.gates), row)
-        if first is not row:
-            first.alike.append(test)
-    versions = list(dict.fromkeys(map(version_of, merged)))
-
-    def position(row: Row) -> tuple[bool, int, str]:
-        return not (row.bad and row.notable), min(map(versions.index, row.changes), default=len(versions)), row.test
-
-    return Matrix(merged, versions, sorted(rows.values(), key=position), len(tests))
+    return Matrix(merged(runs))
 
 
 def _of_uncollected_module(run: Run, test: str) -> Result | None:
     """A module that was skipped or did not import stands in the results in place of its tests."""
     module = run.tests.get(test.partition("::")[0])
     return module and Result("skipped" if module.outcome == "skipped" else "not run", module.message)
-
-
-def _merged(runs: Iterable[Run]) -> list[Run]:
-    """Join the runs of one setup, such as shards. Where they overlap, the worse outcome stands."""
-    merged: dict[object, Run] = {}
-    for run in runs:
-        key = (run.torch, run.python, run.platform, run.machine, run.device, run.gpu)
-        whole = merged.setdefault(key, replace(run, problems=[], tests={}))
-        whole.problems += [problem for problem in run.problems if problem not in whole.problems]
-        for test, result in run.tests.items():
-            whole.tests[test] = max(whole.tests.get(test, result), result, key=lambda r: OUTCOMES.index(r.outcome))
-    return list(merged.values())
-
-
-def _order(run: Run) -> tuple[object, ...]:
-    version = version_of(run)
-    try:
-        release = release_of(version)
-    except ValueError:
-        release = ()
-    is_final = not re.search(r"[0-9]\.?(dev|a|b|rc)", version)
-    python = [int(number) for number in re.findall(r"[0-9]+", run.python)]
-    return (not release, release, is_final, version, python, run.platform, run.machine, run.device, name_of(run))

@@ -8,14 +8,13 @@ from pathlib import Path
 from ..._core.files import write_atomically
 from ..._core.results import Run
 from .._errors import CommandError
-from . import wording
 from .html import render_html
 from .matrix import build_matrix
+from .terminal import render_summary
 
 
 def summary(runs: Iterable[Run]) -> str:
-    matrix = build_matrix(runs)
-    return "\n".join([wording.verdict(matrix), *wording.problems(matrix)]) + "\n"
+    return render_summary(build_matrix(runs))
 
 
 def write_page(runs: Iterable[Run], path: Path) -> None:

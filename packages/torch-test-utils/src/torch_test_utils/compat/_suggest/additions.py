@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from ..._core.causes import Cause, first_line, split_message
 from ..._core.gate import Gate
 from ..._core.results import Result
-from ..._core.text import counted, printable
+from ..._core.text import clipped, counted, printable
 from .cover import Cover
 from .evidence import Evidence, Failures
 from .failures import CRASH, cause_to_gate
@@ -99,7 +99,7 @@ def _title(cause: Cause, example: Result) -> str:
     if cause is CRASH:
         return "The test ends its process"
     line = printable(first_line(split_message(example.message, example.error_class)[1])) if cause.literals else ""
-    return (line if len(line) <= _TITLE_LIMIT else line[: _TITLE_LIMIT - 3] + "...") or cause.error_class
+    return clipped(line, _TITLE_LIMIT) or cause.error_class
 
 
 def _merged(template: Gate, groups: list[_Group], evidence: Evidence) -> list[_Group]:

@@ -10,7 +10,7 @@ from ..._core.registry import DEFAULT_NAME, Registry, load_registry
 from ..._core.results import Run
 from ..._core.text import counted, printable
 from .._errors import CommandError
-from .._report.matrix import load_runs
+from .._report.runs import load_runs
 from .evidence import Evidence
 from .plan import Plan, make_plan
 from .wording import describe

@@ -9,7 +9,7 @@ from ..._core.causes import Cause, first_line
 from ..._core.results import GateRecord, Result
 from ..._core.text import counted, listed, printable
 from ..._core.versions import Release, dotted
-from .._report.matrix import name_of
+from .._report.runs import name_of
 from .evidence import Evidence
 from .failures import is_record_of
 from .plan import Plan

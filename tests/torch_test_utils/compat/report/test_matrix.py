@@ -1,43 +1,16 @@
-"""`torch-compat report`, in Markdown and HTML."""
+"""The matrix of `torch-compat report`, in Markdown and HTML, and the files that it reads."""
 
 import json
 import subprocess
 import sys
-from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
 
-from torch_test_utils._core.build import Build
-from torch_test_utils._core.results import GateRecord, Result, Run, write_run
+from tests.torch_test_utils.compat.report.pages import Page
+from torch_test_utils._core.results import GateRecord, Result
 
 GATE = GateRecord("xfail", "a/b#1", "https://github.com/a/b/issues/1", "torch ==2.9", "Leaks")
-
-
-@pytest.fixture
-def save(project):
-    def save(version, tests, *, python="3.11.7", platform="linux", device="cpu", problems=()):
-        tests = {name: Result(result) if isinstance(result, str) else result for name, result in tests.items()}
-        gpu = "L4" if device == "cuda" else None
-        run = Run(version and Build(version), python, platform, "x86_64", device, gpu, "2026-01-02", [*problems], tests)
-        path = Path("runs", platform, f"{len(list(Path().rglob('*.json')))}.json")
-        write_run(run, path)
-        return path
-
-    return save
-
-
-class Page(HTMLParser):
-    def __init__(self, text):
-        super().__init__()
-        self.tags, self.text = [], ""
-        self.feed(text)
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.append((tag, dict(attributes)))
-
-    def handle_data(self, data):
-        self.text += data
 
 
 def test_real_runs_on_two_versions(project, torch_compat):

@@ -1,0 +1,87 @@
+"""Loads results files, joins the shards of one run, and names the runs."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from ..._core.results import OUTCOMES, NotResults, Result, Run, read_run
+from ..._core.text import natural_key
+from ..._core.versions import release_of
+from .._errors import CommandError
+
+NO_TORCH = "no torch"
+
+
+def load_runs(paths: Iterable[Path]) -> list[Run]:
+    """Read files and folders. Other programs' JSON in a folder is passed over, but a damaged file never is."""
+    runs: dict[Path, Run] = {}
+    shared: dict[str, Result] = {}
+    for path in paths:
+        if not path.exists():
+            raise CommandError(f"there is no {path}")
+        found = False
+        for file in sorted(file for file in path.rglob("*.json") if file.is_file()) if path.is_dir() else [path]:
+            try:
+                runs[file.resolve()] = read_run(file, shared)
+                found = True
+            except (OSError, ValueError) as error:
+                if not (isinstance(error, NotResults) and path.is_dir()):
+                    raise CommandError(f"cannot read {file}: {error}") from error
+        if not found:
+            raise CommandError(
+                f"there are no results in {path}; write some with pytest --torch-results={path}/RUN.json"
+            )
+    return list(runs.values())
+
+
+def version_of(run: Run) -> str:
+    """Name a run's column. Builds of one release share it."""
+    return run.torch.version.partition("+")[0] if run.torch else NO_TORCH
+
+
+def setup_of(run: Run) -> str:
+    return f"{python_of(run)}, {run.platform}, {run.device}"
+
+
+def python_of(run: Run) -> str:
+    return "Python " + ".".join(run.python.split(".")[:2])
+
+
+def name_of(run: Run) -> str:
+    return f"{f'torch {run.torch.version}' if run.torch else NO_TORCH}, {setup_of(run)}"
+
+
+def devices_of(run: Run) -> dict[str, int]:
+    """Count the tests that asked for a device and ran on it."""
+    return Counter(result.device for result in run.tests.values() if result.device)
+
+
+def merged(runs: Iterable[Run]) -> list[Run]:
+    """Join the runs of one setup, such as shards, and sort them. Where they overlap, the worse outcome stands."""
+    joined: dict[object, Run] = {}
+    for run in runs:
+        key = (run.torch, run.python, run.platform, run.machine, run.device, run.gpu)
+        whole = joined.setdefault(key, replace(run, problems=[], tests={}, warnings=None))
+        whole.problems += [problem for problem in run.problems if problem not in whole.problems]
+        if run.warnings is not None:
+            whole.warnings = [*(whole.warnings or ()), *run.warnings]
+        overlap = {test: whole.tests[test] for test in whole.tests.keys() & run.tests.keys()}
+        whole.tests |= run.tests
+        for test, earlier in overlap.items():
+            whole.tests[test] = max(earlier, run.tests[test], key=lambda result: OUTCOMES.index(result.outcome))
+    return sorted(joined.values(), key=_order)
+
+
+def _order(run: Run) -> tuple[object, ...]:
+    version = version_of(run)
+    try:
+        release = release_of(version)
+    except ValueError:
+        release = ()
+    is_final = not re.search(r"[0-9]\.?(dev|a|b|rc)", version)
+    python = natural_key(run.python)
+    return (not release, release, is_final, version, python, run.platform, run.machine, run.device, name_of(run))
