@@ -37,6 +37,7 @@ def test_a_clean_run(run, pretend, results):
         "device": "cpu",
         "gpu": None,
         "problems": [],
+        "warnings": [],
         "tests": {
             "test_it.py::test_a": {"outcome": "passed", "message": "", "device": "cpu", "gates": []},
             "test_it.py::test_b": {
