@@ -62,6 +62,27 @@ def installed():
             ],
         ),
         ({"setup.py": 'setup(install_requires=["torch"], extras_require={"test": more})'}, ["--editable=.[test]"]),
+        (
+            {"setup.py": 'extras["dev"] = more\nsetup(packages=find(exclude=["tests"]), extras_require=extras)'},
+            ["--editable=.[dev]"],
+        ),
+        ({"setup.py": 'setup(extras_require={"test": ["pytest<8", "scipy"]})'}, ["--editable=.", "pytest", "scipy"]),
+        (
+            {"pyproject.toml": PACKAGE + 'optional-dependencies.test = ["torchvision==0.20.1", "scipy<2"]'},
+            ["--editable=.", "torchvision", "scipy<2"],
+        ),
+        (
+            {
+                "pyproject.toml": PACKAGE
+                + '[dependency-groups]\ntest = ["scipy", { include-group = "Deep_Learning" }]\n'
+                'deep-learning = ["torch==2.9.1", { include-group = "test" }]'
+            },
+            ["--editable=.", "scipy", "torch"],
+        ),
+        (
+            {"pyproject.toml": PACKAGE + '[dependency-groups]\ndev = ["ours", "pytest<8"]\n[tool.uv.sources.Ours]'},
+            ["--editable=.", "--group=dev"],
+        ),
         ({"requirements.txt": "scipy", "requirements-dev.txt": "-r requirements.txt\nruff"}, ["scipy", "ruff"]),
         (
             {"requirements.txt": "torch==2.9.1\ntorchvision==0.24.1\ntriton==3.5.1\npytest==7.4\nscipy==1.16"},

@@ -41,18 +41,23 @@ class Project:
     """The requirement lines to install when the project itself is not installed."""
     extras: dict[str, list[str]] | None
     """The lines of each extra, as far as they can be read. None if setup.py computes the extras."""
-    standard_groups: list[str]
-    """The names in ``[dependency-groups]``, which installers read themselves."""
+    likely_extras: list[str]
+    """The names of the extras, or a guess at them if they are computed."""
+    standard_groups: dict[str, list[str]]
+    """The lines of each group in ``[dependency-groups]``, which installers can read themselves."""
     other_groups: dict[str, list[str]]
     """The lines of each group that is written in the form of Poetry, PDM, Rye or uv, or as a Hatch environment."""
+    uv_sources: set[str]
+    """The packages that ``[tool.uv.sources]`` takes from somewhere other than the index."""
     main_file: str | None
     """The requirements file that lists the project's dependencies, if there is one."""
     requires_python: SpecifierSet
     setup_requirements: list[str]
 
     @property
-    def groups(self) -> list[str]:
-        return list(dict.fromkeys([*self.standard_groups, *self.other_groups]))
+    def groups(self) -> dict[str, list[str]]:
+        names = self.standard_groups | self.other_groups
+        return {name: self.standard_groups.get(name, []) + self.other_groups.get(name, []) for name in names}
 
     def declared_torch(self) -> Specifier | None:
         """Return the torch versions that the project asks for, itself or through torchvision. None if it does not."""
@@ -64,9 +69,7 @@ class Project:
     def declared(self, package: str) -> Specifier | None:
         """Return the versions of a package that the project asks for, or None if it does not mention the package."""
         main = [*self.dependencies, *self.setup_requirements]
-        optional = [line for lines in (*(self.extras or {}).values(), *self.other_groups.values()) for line in lines]
-        for group in self.pyproject.get("dependency-groups", {}).values():
-            optional += [line for line in group if isinstance(line, str)]
+        optional = [line for lines in (*(self.extras or {}).values(), *self.groups.values()) for line in lines]
         # A setup.py often reads its dependencies from the requirements file, and names a bare "torch" as a keyword.
         in_file = flattened([f"-r {self.main_file}"], self.root) if self.main_file else []
         ranges = [found for lines in (main, in_file, optional) if (found := _range(package, lines)) is not None]
@@ -124,7 +127,7 @@ def _project(root: Path, pyproject: dict[str, Any]) -> Project:
         names = set(map(canonicalize_name, wanted))
         chosen = {key: value for key, value in poetry_table.items() if canonicalize_name(key) in names}
         extras[name] = poetry_lines(chosen, optional=True)
-    extras |= {name: [] for name in setup.extras or [] if name not in extras}
+    extras |= {name: lines for name, lines in (setup.extras or {}).items() if name not in extras}
     dynamic = tools.get("setuptools", {}).get("dynamic", {})
     extras |= {name: _file_lines(value) for name, value in dynamic.get("optional-dependencies", {}).items()}
     computed = "optional-dependencies" in metadata.get("dynamic", []) and not extras
@@ -146,12 +149,32 @@ def _project(root: Path, pyproject: dict[str, Any]) -> Project:
         builds_with_torch=setup.imports_torch or _range("torch", build_requirements) is not None,
         dependencies=dependencies,
         extras=None if unknown_extras else extras,
-        standard_groups=[name for name, lines in pyproject.get("dependency-groups", {}).items() if list(lines)],
+        likely_extras=[*extras, *(setup.keys if unknown_extras else ())],
+        standard_groups=_standard_groups(pyproject.get("dependency-groups", {})),
         other_groups=_other_groups(tools),
+        uv_sources=set(map(canonicalize_name, uv.get("sources", {}))),
         main_file=next((name for name in _MAIN_FILES if (root / name).is_file()), None),
         requires_python=requires_python,
         setup_requirements=setup.requirements,
     )
+
+
+def _standard_groups(table: dict[str, Any]) -> dict[str, list[str]]:
+    """List the lines of each group that has any, with those of the groups that it includes."""
+    spellings = {canonicalize_name(name): name for name in table}
+    groups: dict[str, list[str]] = {}
+    for name in table:
+        included = [name]
+        for group in included:  # which grows as it is read
+            for item in table[group]:
+                if isinstance(item, str):
+                    groups.setdefault(name, []).append(item)
+                elif (other := spellings.get(canonicalize_name(item.get("include-group", "")))) not in (
+                    None,
+                    *included,
+                ):
+                    included.append(str(other))
+    return groups
 
 
 def _other_groups(tools: dict[str, Any]) -> dict[str, list[str]]:

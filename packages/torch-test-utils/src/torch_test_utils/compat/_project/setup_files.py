@@ -19,8 +19,10 @@ class SetupFiles:
     has_metadata: bool = False
     requirements: list[str] = field(default_factory=list)
     """Strings that may be requirements. Those of setup.py are all its string literals, if the list is computed."""
-    extras: list[str] | None = field(default_factory=list)
-    """None if setup.py computes the names."""
+    extras: dict[str, list[str]] | None = field(default_factory=dict)
+    """The lines of each extra, or none if setup.py computes them. None if it computes the names too."""
+    keys: list[str] = field(default_factory=list)
+    """The dictionary keys in setup.py, among which the names of computed extras usually are."""
     requires_python: str = ""
     imports_torch: bool = False
 
@@ -43,7 +45,8 @@ def _read_cfg(path: Path, found: SetupFiles) -> None:
     found.requirements += map(str.strip, parser.get("options", "install_requires", fallback="").splitlines())
     found.requires_python = parser.get("options", "python_requires", fallback="")
     if parser.has_section("options.extras_require"):
-        found.extras = parser.options("options.extras_require")
+        section = parser["options.extras_require"]
+        found.extras = {name: [line.strip() for line in section[name].strip().splitlines()] for name in section}
 
 
 def _read_script(path: Path, found: SetupFiles) -> None:
@@ -62,12 +65,24 @@ def _read_script(path: Path, found: SetupFiles) -> None:
     if isinstance(python := _literal(keywords.get("python_requires")), str):
         found.requires_python = python
     if "extras_require" in keywords or None in keywords:  # None stands for **arguments
-        extras = keywords.get("extras_require")
-        names = [_literal(key) for key in extras.keys] if isinstance(extras, ast.Dict) else [None]
-        found.extras = None if None in names else list(map(str, names))
+        found.extras = _extras(keywords.get("extras_require"))
+    keys = [key for node in nodes if isinstance(node, ast.Dict) for key in node.keys]
+    keys += [node.slice for node in nodes if isinstance(node, ast.Subscript)]
+    found.keys = [name for name in (*map(_literal, keys), *keywords) if isinstance(name, str)]
     modules = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     modules += [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)]
     found.imports_torch = any(module.partition(".")[0] == "torch" for module in modules)
+
+
+def _extras(node: ast.expr | None) -> dict[str, list[str]] | None:
+    if not isinstance(node, ast.Dict):
+        return None
+    extras = {}
+    for name, lines in zip(map(_literal, node.keys), map(_literal, node.values), strict=True):
+        if not isinstance(name, str):
+            return None
+        extras[name] = list(map(str, lines)) if isinstance(lines, list | tuple) else []
+    return extras
 
 
 def _literal(node: ast.expr | None) -> object:

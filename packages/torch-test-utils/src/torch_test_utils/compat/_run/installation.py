@@ -121,19 +121,36 @@ class Installation:
         names_files = any(option_of(line)[0] == "r" for line in self.settings.requirements or ())
         return [f"-r {project.main_file}"] if project.main_file and not (declares or names_files) else []
 
+    def _named(self, with_project: bool) -> Needs:
+        """Pick the extras and groups that the installer gets by name. The others go line by line, less their pins."""
+        project = self.project
+
+        def is_usable(lines: list[str]) -> bool:
+            lines = flattened(lines, project.root)
+            # uv finds a package's source only through the name of the extra or group, and would ask the index instead.
+            names = {found.name for found in map(requirement_of, lines) if found} - set(_COMPANIONS)
+            return bool(names & project.uv_sources) or all(_loosened(line) == line for line in lines)
+
+        extras, groups = project.extras or {}, project.standard_groups
+        return Needs(
+            tuple(name for name in self.needs.extras if with_project and is_usable(extras.get(name, []))),
+            tuple(name for name in self.needs.groups if name in groups and is_usable(groups[name])),
+        )
+
     def _lines(self, torch: str, with_project: bool) -> list[str]:
-        project, lines = self.project, []
-        if not with_project:
-            lines += project.dependencies
-            lines += [line for name in self.needs.extras for line in (project.extras or {}).get(name, [])]
-        lines += [line for name in self.needs.groups for line in project.other_groups.get(name, [])]
+        project, named = self.project, self._named(with_project)
+        lines = [] if with_project else list(project.dependencies)
+        for name in self.needs.extras:
+            lines += [] if name in named.extras else (project.extras or {}).get(name, [])
+        for name in self.needs.groups:
+            lines += (project.other_groups if name in named.groups else project.groups).get(name, [])
         lines += [*self._main_file(), *self.needs.requirements, *self.added]
         lines += self.settings.requirements_for(torch)
         return flattened(lines, project.root)
 
     def _recipe(self, torch: str, python: str, with_project: bool) -> Recipe:
-        project, root = self.project, self.project.root
-        extras, lines, arguments = list(self.needs.extras), [], []
+        project, root, named = self.project, self.project.root, self._named(with_project)
+        extras, lines, arguments = list(named.extras), [], []
         for line in filter(None, map(_loosened, self._lines(torch, with_project))):
             path, its_extras = local_path(line, root) or (None, [])
             if path is None:
@@ -145,11 +162,10 @@ class Installation:
                 arguments.append(("--editable=" if option_of(line)[0] else "") + _target(path, root, its_extras))
         if with_project:
             arguments.append(f"--editable={_target(root, root, extras)}")
-        arguments += [f"--group={name}" for name in self.needs.groups if name in project.standard_groups]
+        arguments += [f"--group={name}" for name in named.groups]
         if self.installer.uv:
             # Such a source is an index of one CUDA version, which has only a few torch releases.
-            sources = project.pyproject.get("tool", {}).get("uv", {}).get("sources", {})
-            arguments += [f"--no-sources-package={name}" for name in _COMPANIONS if name in sources]
+            arguments += [f"--no-sources-package={name}" for name in _COMPANIONS if name in project.uv_sources]
         build = tuple(line for line in project.build_requirements if not _is_torch(line))
         return Recipe(
             self.installer,
@@ -163,11 +179,10 @@ class Installation:
 
 def _usual_needs(project: Project) -> Needs:
     """Find the extras, groups and requirements files that have the usual names."""
-    extras = project.extras if project.extras is not None else project.setup_requirements
     for names in _TEST_NAMES:
         files = [pattern.format(name) for name in names for pattern in _TEST_FILES]
         found = Needs(
-            tuple(name for name in names if name in extras),
+            tuple(name for name in names if name in project.likely_extras),
             tuple(name for name in names if name in project.groups),
             tuple(f"-r {file}" for file in files if (project.root / file).is_file()),
         )
