@@ -11,7 +11,10 @@ nav:
   - frontend-hooks: frontend-hooks.md
   - torch-test-utils:
       - torch-compat.md
+      - suggest.md
+      - report.md
       - gates.md
+      - gates-command.md
       - isolation.md
       - memory.md
       - processes.md

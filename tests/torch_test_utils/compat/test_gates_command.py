@@ -100,8 +100,9 @@ def test_it_flags_what_no_supported_torch_can_hit(project, torch_compat):
     ]
 
 
-def test_it_flags_entries_and_cases_that_nothing_uses(torch_compat):
-    status, out, _ = torch_compat("gates", "tests/test_a.py")
+def test_it_flags_entries_and_cases_that_nothing_uses(project, torch_compat):
+    project("tests/test_b.py", "def test_late(): pass")
+    status, out, _ = torch_compat("gates")
     assert status == 1
     assert "Note: give --supported" in out
     assert out.partition("2 findings:\n")[2].splitlines() == [

@@ -152,3 +152,14 @@ def test_a_folder_may_hold_other_json_but_nothing_damaged(project, save, torch_c
     project("runs/cut.json", '{"kind": "torch-test-utils res')
     assert torch_compat("report", "runs")[:2] == (2, "")
     assert "there is no gone" in torch_compat("report", "gone")[2]
+
+
+@pytest.mark.parametrize("command", ["report", "suggest"])
+def test_a_file_past_a_limit_gets_one_line(project, torch_compat, command):
+    project("deep.json", "[" * 100_000)
+    with open("large.json", "wb") as file:
+        file.truncate(256 * 2**20 + 1)
+    for name, limit in {"deep.json": "nested more than 64 levels deep", "large.json": "larger than 256 MiB"}.items():
+        status, _, err = torch_compat(command, name)
+        assert (status, err.count("\n")) == (2, 1)
+        assert f"cannot read {name}: it is {limit}" in err

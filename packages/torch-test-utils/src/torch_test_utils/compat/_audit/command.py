@@ -5,10 +5,11 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from ..._core.text import counted
+from ..._core.text import counted, printable
 from ..._core.versions import Specifier
 from .findings import declared_support, findings, listing
 from .inventory import collect_inventory, find_citations
+from .usage import Usage
 
 EPILOG = "Arguments after -- go to pytest. Exit status: 0 no findings, 1 findings, 2 error."
 
@@ -36,11 +37,14 @@ def run(options: argparse.Namespace) -> int:
     supported = options.supported or declared_support(Path("pyproject.toml"))
     inventory = collect_inventory([*options.paths, *options.pytest_arguments])
     citations = find_citations(options.source, inventory.registry)
-    found = findings(inventory, citations, supported)
+    usage = Usage(inventory)
+    found = findings(usage, citations, supported)
     for line in listing(inventory, citations):
-        print(line)
+        print(printable(line))
     for module in inventory.skipped_modules:
         print(f"Note: {module} was skipped while it was imported, so its gates were not seen.")
+    for gate in filter(usage.is_out_of_sight, inventory.registry.gates):
+        print(printable(f"Note: {gate.name} is on none of the collected tests, but may be on some that were left out."))
     if supported is None:
         print("Note: give --supported to find the gates that no supported torch can hit.")
     tests = counted(len({test for tests in inventory.tests.values() for test in tests}), "test")
@@ -48,7 +52,7 @@ def run(options: argparse.Namespace) -> int:
     verdict = f"{counted(len(found), 'finding')}:" if found else "no findings."
     print(f"{counted(len(inventory.tests), 'gate')} on {tests}{against}: {verdict}")
     for finding in found:
-        print(finding)
+        print(printable(finding))
     return 1 if found else 0
 
 

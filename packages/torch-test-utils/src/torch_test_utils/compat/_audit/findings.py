@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -13,10 +12,11 @@ from packaging.version import Version
 from ..._core.files import read_toml
 from ..._core.gate import Gate
 from ..._core.registry import Entry
-from ..._core.text import counted
+from ..._core.text import counted, natural_key
 from ..._core.versions import Specifier, dotted
 from .._errors import CommandError
 from .inventory import Inventory
+from .usage import Usage
 
 Citations = Mapping[str, list[str]]
 
@@ -28,7 +28,7 @@ def declared_support(pyproject: Path) -> Specifier | None:
         found = [wanted for wanted in map(Requirement, dependencies) if wanted.name.lower() == "torch"]
     except FileNotFoundError:
         return None
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, TypeError, AttributeError) as error:
         raise CommandError(f"cannot read the supported torch from {pyproject} ({error}); give --supported") from error
     if len(found) != 1 or not found[0].specifier:
         return None
@@ -42,7 +42,9 @@ def declared_support(pyproject: Path) -> Specifier | None:
     return Specifier.parse(",".join(clauses))
 
 
-def findings(inventory: Inventory, citations: Citations, supported: Specifier | None) -> list[str]:
+def findings(usage: Usage, citations: Citations, supported: Specifier | None) -> list[str]:
+    inventory = usage.inventory
+
     def unreachable(gate: Gate) -> bool:
         return bool(supported and gate.torch and not gate.torch.overlaps(supported))
 
@@ -59,7 +61,9 @@ def findings(inventory: Inventory, citations: Citations, supported: Specifier | 
         ranged = [gate for gate in gates if gate.torch]
         if cited and ranged and all(map(unreachable, ranged)):
             found += [f"{place}: {issue} affects no supported torch, so this workaround can go" for place in cited]
-        used = [gate for gate in gates if _is_used(gate, inventory)]
+        for gate in gates:
+            found += [f"{gate.place}: {gate.name}: {text}; correct or remove it" for text in usage.stale_patterns(gate)]
+        used = [gate for gate in gates if gate.selector or usage.is_marked(gate)]
         if not used and not cited:
             found.append(f"{entry.gate.place}: {issue}: nothing uses this entry; remove it, or mark a test with it")
         elif used:
@@ -76,7 +80,7 @@ def listing(inventory: Inventory, citations: Citations) -> Iterator[str]:
     by_issue: dict[str | None, list[Gate]] = {}
     for gate in _all_gates(inventory):
         by_issue.setdefault(gate.issue, []).append(gate)
-    for issue in sorted(by_issue, key=_natural):
+    for issue in sorted(by_issue, key=lambda issue: natural_key(issue or "~")):
         entry = inventory.registry.entries.get(issue or "")
         first = by_issue[issue][0]
         yield "  ".join(filter(None, [issue or "(no issue)", entry.gate.reason if entry else None]))
@@ -92,16 +96,7 @@ def listing(inventory: Inventory, citations: Citations) -> Iterator[str]:
 
 
 def _all_gates(inventory: Inventory) -> list[Gate]:
-    registered = [gate for entry in inventory.registry.entries.values() for gate in (entry.gate, *entry.cases.values())]
-    return list(dict.fromkeys([*(gate.portable() for gate in registered), *inventory.tests]))
-
-
-def _is_used(gate: Gate, inventory: Inventory) -> bool:
-    """A torch_xfail or torch_skip marker that names the issue uses an entry that only describes it."""
-    if gate.torch is None and gate.case is None and any(other.issue == gate.issue for other in inventory.tests):
-        return True
-    named = re.compile(re.escape(gate.issue or "") + r"(?![0-9])")
-    return gate.portable() in inventory.tests or any(map(named.search, inventory.skipped_modules.values()))
+    return list(dict.fromkeys([*(gate.portable() for gate in inventory.registry.gates), *inventory.tests]))
 
 
 def _cited(entry: Entry, citations: Citations) -> list[str]:
@@ -124,7 +119,3 @@ def _without_parameters(tests: list[str]) -> list[str]:
         stem = test.partition("[")[0]
         lines.append(test if stems[stem] <= 4 else f"{stem} ({counted(stems[stem], 'case')})")
     return list(dict.fromkeys(lines))
-
-
-def _natural(issue: str | None) -> list[str]:
-    return [part.zfill(12) if part.isdigit() else part for part in re.split(r"([0-9]+)", issue or "~")]

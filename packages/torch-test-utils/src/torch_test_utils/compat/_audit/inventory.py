@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..._core.files import MIB, read_bytes
 from ..._core.gate import GITHUB_ISSUE, Gate
 from ..._core.registry import Registry
 from ..._core.text import shown
@@ -19,16 +20,29 @@ from .._errors import CommandError, quoted
 
 FILE_VARIABLE = "TORCH_COMPAT_INVENTORY"
 _OK, _NO_TESTS_COLLECTED = 0, 5  # pytest's exit statuses
+_MAX_SOURCE_BYTES = 64 * MIB
 _SOURCE_SUFFIXES = (".py", ".pyi", ".pyx", ".c", ".cc", ".cpp", ".h", ".hpp", ".cu", ".cuh")
-_CITATION = re.compile(rf"github\.com/([\w.-]+/[\w.-]+)/(?:issues|pull)/([0-9]+)|{GITHUB_ISSUE.pattern}", re.ASCII)
+# The lookbehind keeps the search linear on a long word, such as a line of embedded data.
+_CITATION = re.compile(
+    rf"github\.com/([\w.-]+/[\w.-]+)/(?:issues|pull)/([0-9]+)|(?<![\w.-]){GITHUB_ISSUE.pattern}", re.ASCII
+)
 
 
 @dataclass(frozen=True)
 class Inventory:
     registry: Registry
     tests: dict[Gate, list[str]]
-    skipped_modules: dict[str, str]
-    """Their source, by name: pytest sees no gate in a module that skips itself, but an entry it names is in use."""
+    root: Path
+    """pytest's root directory, to which the names of files below are relative."""
+    collected: set[str]
+    """The files of which pytest collected every test."""
+    skipped_modules: list[str]
+    test_files: list[str]
+    """The project's patterns for the names of test modules."""
+    has_options: bool
+    """Whether a conftest file defines options, on which the collected tests and their markers may depend."""
+    generated: set[str]
+    """The test functions with a parameter that comes from a hook or a fixture, and so perhaps from an option."""
 
 
 def collect_inventory(pytest_arguments: Sequence[str]) -> Inventory:
@@ -48,12 +62,8 @@ def find_citations(sources: Sequence[Path], registry: Registry) -> dict[str, lis
     """Map each issue that source files cite to its places. Only torch's repository and the registry's count."""
     repositories = {"pytorch/pytorch", *(issue.partition("#")[0] for issue in registry.entries)}
     places: dict[str, list[str]] = {}
-    for path in dict.fromkeys(path for source in sources for path in _source_files(source)):
-        try:
-            text = path.read_text(encoding="utf-8", errors="replace")
-        except OSError as error:
-            raise CommandError(f"cannot read {path}: {error.strerror}") from error
-        for number, line in enumerate(text.split("\n"), start=1):
+    for path in dict.fromkeys(path for source in sources for path in source_files(source)):
+        for number, line in enumerate(read_source(path).split("\n"), start=1):
             for found in _CITATION.finditer(line) if "/" in line else ():
                 repository, issue = filter(None, found.groups())
                 if repository in repositories:
@@ -61,7 +71,14 @@ def find_citations(sources: Sequence[Path], registry: Registry) -> dict[str, lis
     return places
 
 
-def _source_files(source: Path) -> Iterator[Path]:
+def read_source(path: Path) -> str:
+    try:
+        return read_bytes(path, _MAX_SOURCE_BYTES).decode("utf-8", "replace")
+    except (OSError, ValueError) as error:
+        raise CommandError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from error
+
+
+def source_files(source: Path) -> Iterator[Path]:
     if not source.exists():
         raise CommandError(f"--source: there is no {source}")
     if source.is_file():

@@ -28,6 +28,8 @@ _LINE_LIMIT = 160
 
 def verdict(matrix: Matrix) -> str:
     unclean = sum(not run.clean for run in matrix.runs)
+    if unclean and len(matrix.runs) == 1:
+        return "The run failed or did not finish."
     if unclean:
         return f"{unclean} of {counted(len(matrix.runs), 'run')} failed or did not finish."
     return "No failure and no unexpected pass."

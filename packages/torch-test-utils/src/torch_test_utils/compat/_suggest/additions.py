@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import re
+import textwrap
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
@@ -11,7 +12,10 @@ from dataclasses import dataclass, replace
 from ..._core.causes import Cause, first_line, split_message
 from ..._core.gate import Gate
 from ..._core.results import Result
+from ..._core.selector import function_of
 from ..._core.text import clipped, counted, printable
+from ..._core.versions import Ranges
+from .chance import wandering
 from .cover import Cover
 from .evidence import Evidence, Failures
 from .failures import CRASH, cause_to_gate
@@ -19,7 +23,7 @@ from .revisions import Revision
 from .scopes import scoped
 
 _TITLE_LIMIT = 110
-_WORDS_IN_NAME = 6
+_NAME_LIMIT = 50
 
 
 @dataclass
@@ -37,6 +41,7 @@ def add_gates(failures: Failures, revisions: list[Revision], taken: Collection[s
     Return the tests that no gate can describe, because they differ by a platform or device that gates do not know.
     """
     names, left_over = set(taken), []
+    failures = _gate_wandering(failures, revisions, names, evidence)
     by_expectation = defaultdict(list)
     for revision in revisions:
         if revision.new and revision.new.selector:
@@ -48,9 +53,20 @@ def add_gates(failures: Failures, revisions: list[Revision], taken: Collection[s
                 left_over += group.tests
             elif not any(_extend(other, group, evidence) for other in by_expectation[_expectation(gate)]):
                 selector = Cover(evidence, group.tests, evidence.applying(gate)).selector()
-                gate = replace(gate, issue=_new_name(gate, names), selector=selector)
-                revisions.append(Revision(None, gate, set(group.tests)))
+                revisions.append(Revision(None, _named(replace(gate, selector=selector), names), set(group.tests)))
     return left_over
+
+
+def _gate_wandering(failures: Failures, revisions: list[Revision], names: set[str], evidence: Evidence) -> Failures:
+    """Append a gate that is not strict for each function that seems to fail by chance. Return the other failures."""
+    left = dict(failures)
+    for cause, tests, selector in wandering(failures, evidence):
+        example = next(result for _, result in failures[tests[0]] if cause_to_gate(result) == cause)
+        gate = replace(_template(cause, is_flaky=True), reason=_title(cause, example), torch=Ranges.parse("*"))
+        revisions.append(Revision(None, _named(replace(gate, selector=selector), names), set(tests)))
+        for test in tests:
+            left[test] = [failure for failure in left[test] if cause_to_gate(failure[1]) != cause]
+    return left
 
 
 def _by_gate(failures: Failures, evidence: Evidence) -> dict[Gate, list[_Group]]:
@@ -145,16 +161,21 @@ def _extend(revision: Revision, group: _Group, evidence: Evidence) -> bool:
     return True
 
 
-def _new_name(gate: Gate, names: set[str]) -> str:
-    """Make a name from the first words of the error, and add it to ``names``."""
+def _named(gate: Gate, names: set[str]) -> Gate:
+    """Name a new gate after the first words of its error, and add the name to ``names``."""
+    assert gate.selector is not None
     clause = re.split(r"[.;,] ", gate.match.pattern if gate.match else gate.reason)[0]
-    words = re.findall(r"[a-z][a-z0-9]*", clause.lower())
-    if len(words) < 2 or gate.reason == gate.raised_names[0]:
-        in_class = re.findall(r"[a-z]+", " ".join(re.split(r"(?=[A-Z])", gate.raised_names[0])).lower())
-        words = in_class + words * bool(gate.match)
-    stem = "-".join(list(dict.fromkeys(words))[:_WORDS_IN_NAME])[:60].rstrip("-") or "failure"
+    words = _words(clause)
+    if len(words) < 2 or gate.reason == gate.raised_names[0]:  # the error says too little, as a bare `assert` does
+        last_name = re.split("::|/", function_of(gate.selector.patterns[0]))[-1]
+        words = [*_words(last_name.removesuffix(".py")), "fails"]
+    stem = textwrap.shorten(" ".join(dict.fromkeys(words)), _NAME_LIMIT, placeholder="").replace(" ", "-") or "failure"
     name, number = stem, 1
     while name in names or name == "format":
         name = f"{stem}-{(number := number + 1)}"
     names.add(name)
-    return name
+    return replace(gate, issue=name)
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"[a-z][a-z0-9]*", text.lower())

@@ -3,19 +3,27 @@
 from __future__ import annotations
 
 import argparse
+from functools import partial
 from pathlib import Path
 
 from ..._core.gate import GateError
 from ..._core.registry import DEFAULT_NAME, Registry, load_registry
 from ..._core.results import Run
 from ..._core.text import counted, printable
+from .._envs.options import add_environment_options
 from .._errors import CommandError
 from .._report.runs import load_runs
+from .._run.probe import probe
+from .editing import write_changes
 from .evidence import Evidence
+from .narrowing import can_narrow, narrow
 from .plan import Plan, make_plan
 from .wording import describe
 
-EPILOG = "Exit status: 0 done, whether or not anything has to change, 2 error."
+EPILOG = (
+    "With --narrow, environments are made as by `torch-compat run`, and arguments after -- go to pytest. "
+    "Exit status: 0 done, whether or not anything has to change, 2 error."
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,6 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("paths", nargs="+", type=Path, metavar="RESULTS", help="a results file, or a folder to search for *.json")
     add("--write", action="store_true", help="make the changes in the registry, keeping its comments and order")
     add("--registry", type=Path, metavar="FILE", help=f"default: the one that the runs used, or else {DEFAULT_NAME}")
+    add("--narrow", action="store_true", help="install untested releases and run the tests, to find each boundary")
+    add_environment_options(parser)
 
 
 def run(options: argparse.Namespace) -> int:
@@ -36,12 +46,12 @@ def run(options: argparse.Namespace) -> int:
     if not evidence.tests:
         raise CommandError("no run has results of tests on a torch release; `torch-compat report` shows why")
     plan = make_plan(registry, evidence)
+    if options.narrow:
+        plan = narrow(plan, registry, partial(probe, options))
     print(*describe(plan), sep="\n")
     if options.write and plan.changes:
-        from .editing import write_changes  # tomlkit is needed only here
-
         write_changes(path, plan.changes)
-    print(*(f"# {printable(line)}" for line in _conclusion(plan, path, options.write)), sep="\n")
+    print(*(f"# {printable(line)}" for line in _conclusion(plan, path, options)), sep="\n")
     return 0
 
 
@@ -56,12 +66,14 @@ def _registry_of(runs: list[Run]) -> Path:
     return path
 
 
-def _conclusion(plan: Plan, path: Path, written: bool) -> list[str]:
+def _conclusion(plan: Plan, path: Path, options: argparse.Namespace) -> list[str]:
     changes = counted(len(plan.changes), "change")
     if not plan.changes:
         lines = [f"Nothing to change in {path}."]
+    elif options.write:
+        lines = [f"Wrote {changes} to {path}."]
     else:
-        lines = [f"Wrote {changes} to {path}." if written else f"{changes} for {path}. Add --write to make them."]
-    if untested := sum(bool(revision.new and revision.new.untested) for revision in plan.revisions):
+        lines = [f"{changes} for {path}. Add --write to make them."]
+    if not options.narrow and (untested := can_narrow(plan)):
         lines.append(f"Untested releases lie beside a boundary of {counted(untested, 'gate')}. --narrow tries them.")
     return lines

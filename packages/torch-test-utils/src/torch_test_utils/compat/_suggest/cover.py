@@ -30,6 +30,9 @@ class Cover:
         if _cost(best) > (1, 0):
             for condition in list(self._conditions())[:_CONDITIONS_TRIED]:
                 best = min(best, Selector(self.patterns(condition), condition), key=_cost)
+        for named in best.parameters.named:  # a condition that saves no pattern would only confine the gate
+            fewer = Parameters(named=tuple(other for other in best.parameters.named if other != named))
+            best = min(Selector(self.patterns(fewer), fewer), best, key=_cost)
         return best
 
     def patterns(self, condition: Parameters) -> tuple[str, ...]:

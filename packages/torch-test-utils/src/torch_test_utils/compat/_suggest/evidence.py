@@ -52,6 +52,7 @@ class History:
 
 class Evidence:
     def __init__(self, runs: Iterable[Run]) -> None:
+        self._runs = list(runs)
         self.setups: dict[Setup, int] = {}
         self.tests: dict[str, History] = {}
         self.gated: defaultdict[GateRecord, set[str]] = defaultdict(set)
@@ -61,7 +62,7 @@ class Evidence:
         self.unusable: list[Run] = []
         self.under: defaultdict[str, list[str]] = defaultdict(list)
         """The tests in each folder, module, class and function. A test is also listed under its own id."""
-        for run in runs:
+        for run in self._runs:
             self._add(run)
         for test in self.tests:
             for name in (EVERYTHING, *lineage(test)):
@@ -69,6 +70,9 @@ class Evidence:
         for name, history in self.tests.items():
             if history.is_collector:
                 self._link_collector(name, history)
+
+    def including(self, run: Run) -> Evidence:
+        return Evidence([*self._runs, run])
 
     def _add(self, run: Run) -> None:
         try:

@@ -6,10 +6,12 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from ..._core.causes import Cause, first_line
+from ..._core.gate import Gate
 from ..._core.results import GateRecord, Result
-from ..._core.text import counted, listed, printable
+from ..._core.text import clipped, counted, listed, printable
 from ..._core.versions import Release, dotted
 from .._report.runs import name_of
+from .chance import is_about_tolerance
 from .evidence import Evidence
 from .failures import is_record_of
 from .plan import Plan
@@ -19,6 +21,8 @@ from .spelling import entry_text, heading, settings_of
 
 _TESTS_LISTED = 10
 _CAUSES_LISTED = 50
+_REMEDY = 'Fix them, or leave them out with "--deselect=ID" or "--ignore=MODULE" in pytest-args.'
+_IF_BY_CHANCE = "Numbers may miss a tolerance by chance. If the inputs are random, seed them or set strict = false."
 
 
 def describe(plan: Plan) -> Iterator[str]:
@@ -29,13 +33,13 @@ def describe(plan: Plan) -> Iterator[str]:
         yield _comment(_revision(change)) if change.old else _addition(change, evidence)
     yield from map(_comment, _stale_markers(plan))
     if plan.never_pass:
-        lead = (
-            f"Not gated: {counted(len(plan.never_pass), 'test')} failed on every release that ran them. "
-            "That points to the project or its environment, and a gate would hide it."
-        )
-        yield _comment([lead, *_by_cause(plan.never_pass)])
+        lead = [
+            f"Not gated: {counted(len(plan.never_pass), 'test')} failed on every release that ran them.",
+            "That points to the project or its environment, and a gate would hide it.",
+        ]
+        yield _comment([*lead, *_by_cause(plan.never_pass), _REMEDY])
     for reason, tests in plan.ungatable.items():
-        yield _comment([f"Not gated, because {reason}:", *_by_cause(tests)])
+        yield _comment([f"Not gated, because {reason}:", *_by_cause(tests), _REMEDY])
 
 
 def _comment(lines: Iterable[str]) -> str:
@@ -74,8 +78,12 @@ def _addition(change: Revision, evidence: Evidence) -> str:
     failing = _releases(evidence.releases(failed & evidence.applying(change.new)))
     lead = f"Add: {subject} failed on {failing}, and not on {_releases(evidence.releases(worked))}."
     if not change.new.strict:
-        lead = f"Add: {subject} both failed and passed on {failing}."
-    return _comment([lead]) + entry_text(change.new)
+        lead = f"Add: {subject} failed only some of the time on {failing}, so the gate is not strict."
+    return _comment([lead, *_caution(change.new)]) + entry_text(change.new)
+
+
+def _caution(gate: Gate) -> list[str]:
+    return [_IF_BY_CHANCE] if gate.strict and gate.match and is_about_tolerance(gate.match.pattern) else []
 
 
 def _revision(change: Revision) -> Iterator[str]:
@@ -84,6 +92,7 @@ def _revision(change: Revision) -> Iterator[str]:
     if new is None:
         what = "the gate of " if old.selector is None else ""
         yield f"Remove {what}{heading(old)} at {old.place}: {'; '.join(change.reasons)}."
+        yield from _caution(old)
         return
     verb = "Narrow" if all("pass" in reason for reason in change.reasons) else "Change"
     yield f"{verb} {heading(old)} at {old.place}: {'; '.join(change.reasons)}."
@@ -129,7 +138,7 @@ def _by_cause(tests: Mapping[str, Result]) -> Iterator[str]:
         groups[result.cause].append(test)
     ordered = sorted(groups.values(), key=len, reverse=True)
     for group in ordered[:_CAUSES_LISTED]:
-        yield f"  {first_line(tests[group[0]].message)[:160] or '(no message)'}"
+        yield f"  {clipped(first_line(tests[group[0]].message), 160) or '(no message)'}"
         yield from _tests(group)
     if rest := [test for group in ordered[_CAUSES_LISTED:] for test in group]:
         yield f"  With other causes: {listed(rest, 3)}"

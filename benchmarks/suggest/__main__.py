@@ -1,0 +1,109 @@
+"""Measures the time and memory of ``torch-compat suggest --write`` on generated results of a large suite."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import platform
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from torch_test_utils._core.build import Build
+from torch_test_utils._core.registry import DEFAULT_NAME, load_registry
+from torch_test_utils._core.results import Result, Run, write_run
+
+TARGET_SECONDS = 60
+TARGET_BYTES = 10**9
+MINORS = range(3, 17)
+DTYPES = ("float16", "bfloat16", "float32", "float64")
+OPS = [f"op_{first}{second}" for first in "abcde" for second in "abcdefgh"]
+
+
+class Test(NamedTuple):
+    name: str
+    parameters: dict[str, str]
+    fault: int | None
+    """The index of the op for whose sake it fails on some releases."""
+
+
+class Measurement(NamedTuple):
+    seconds: float
+    peak_bytes: int
+
+
+def make_tests(count: int, failing_share: float) -> Iterator[Test]:
+    """Yield modules of 200 tests. A failing function fails in one dtype, in all, or in a random few of its cases."""
+    rng = random.Random(0)
+    for number in range(count // 20):
+        function = f"tests/part_{number // 200}/test_m{number // 10}.py::TestC{number // 5}::test_f{number}"
+        fault = rng.randrange(len(OPS)) if rng.random() < failing_share else None
+        for dtype in DTYPES:
+            for size in range(5):
+                fails = fault is not None and (dtype == "float16", True, rng.random() < 0.4)[fault % 3]
+                parameters = {"device": "cpu", "dtype": dtype, "size": str(size)}
+                yield Test(f"{function}[cpu-{dtype}-{size}]", parameters, fault if fails else None)
+
+
+def write_results(folder: Path, tests: list[Test]) -> int:
+    """Write a file for each minor, and return the number of failures in all."""
+    rng, failures = random.Random(1), 0
+    for minor in MINORS:
+        results = {}
+        for test in tests:
+            result = results[test.name] = Result("passed", parameters=test.parameters)
+            # Half of the faults are fixed in some release, and the others begin in one.
+            if test.fault is not None and (minor <= MINORS[test.fault % 13]) == bool(test.fault % 2):
+                details = f"shape [{rng.randrange(99)}, 3] at {rng.getrandbits(40):#x}"
+                result.outcome, result.message = "failed", f"RuntimeError: {OPS[test.fault]} cannot take {details}"
+                failures += 1
+        run = Run(Build(f"2.{minor}.0"), "3.11.7", "linux", "x86_64", "cpu", None, "2025-01-01", [], results)
+        write_run(run, folder / f"torch-2.{minor}.json")
+    return failures
+
+
+def measure(folder: Path) -> Measurement:
+    command = [sys.executable, "-m", "torch_test_utils.compat", "suggest", "results", "--write"]
+    start, peak = time.perf_counter(), 0
+    process = psutil.Popen(command, cwd=folder, stdout=subprocess.DEVNULL)
+    while process.poll() is None:
+        with contextlib.suppress(psutil.Error):
+            peak = max(peak, process.memory_info().rss)
+        time.sleep(0.02)
+    if process.returncode != 0:
+        sys.exit(f"suggest ended with exit status {process.returncode}")
+    return Measurement(time.perf_counter() - start, peak)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tests", type=int, default=50_000, help="in each of the 14 runs (default: 50000)")
+    parser.add_argument("--failing", type=float, default=0.2, help="the share of functions that fail (default: 0.2)")
+    options = parser.parse_args()
+    print(f"Python {platform.python_version()}, {platform.machine()}, {os.cpu_count()} cores")
+    with tempfile.TemporaryDirectory() as name:
+        folder, registry = Path(name), Path(name, DEFAULT_NAME)
+        failures = write_results(folder / "results", list(make_tests(options.tests, options.failing)))
+        print(f"{len(MINORS)} runs of {options.tests:,} tests, with {failures:,} failures of {len(OPS)} causes")
+        measurements = {"With no registry": measure(folder)}
+        written = registry.read_bytes()
+        measurements["With the registry that it wrote"] = measure(folder)
+        is_stable = registry.read_bytes() == written
+        print(f"{len(load_registry(registry, DEFAULT_NAME).entries)} entries; unchanged by a second run: {is_stable}")
+    for label, (seconds, peak) in measurements.items():
+        print(f"{label}: {seconds:.1f} s, {peak / 1e6:.0f} MB")
+    is_met = all(seconds < TARGET_SECONDS and peak < TARGET_BYTES for seconds, peak in measurements.values())
+    print(f"Target, under {TARGET_SECONDS} s and {TARGET_BYTES / 1e9:g} GB: {'met' if is_met else 'MISSED'}")
+    return 0 if is_met and is_stable else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,82 @@
+"""Decides whether a registry gate is in use, allowing for the tests that this run of pytest did not collect.
+
+Paths, ``--ignore``, a module that skips itself and a project's own options (such as ``--dtype``) all leave tests out.
+A gate counts as unused only if it cannot be on any of those either.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from functools import cached_property
+
+from ..._core.gate import Gate
+from ..._core.selector import Selector, function_of, lineage, literal_id
+from .inventory import Inventory, read_source, source_files
+
+
+class Usage:
+    def __init__(self, inventory: Inventory) -> None:
+        self.inventory = inventory
+
+    def is_marked(self, gate: Gate) -> bool:
+        """Tell whether some test has, or may have, a marker for the gate."""
+        tests = self.inventory.tests
+        # A torch_xfail or torch_skip marker that names the issue uses an entry that only describes it.
+        if gate.torch is None and gate.case is None and any(other.issue == gate.issue for other in tests):
+            return True
+        return gate.portable() in tests or self._is_quoted(gate)
+
+    def is_out_of_sight(self, gate: Gate) -> bool:
+        """Tell whether the gate is on no collected test, and yet is not known to be unused."""
+        if gate.torch is None or gate.portable() in self.inventory.tests:
+            return False
+        return any(map(self._may_match, gate.selector.patterns)) if gate.selector else self._is_quoted(gate)
+
+    def stale_patterns(self, gate: Gate) -> Iterator[str]:
+        """Describe each pattern of the gate's selector that matches no test."""
+        if gate.selector is None:
+            return
+        tests = self.inventory.tests.get(gate.portable(), [])
+        holders = {name for test in tests for name in lineage(test)}
+        condition = f" with {gate.selector.parameters}" if gate.selector.parameters else ""
+        for pattern in gate.selector.patterns:
+            literal = literal_id(pattern)
+            matches = literal in holders if literal else any(map(Selector((pattern,)).selects, tests))
+            if not matches and not self._may_match(pattern):
+                yield f"{pattern} matches no test{condition}"
+
+    def _may_match(self, pattern: str) -> bool:
+        """Tell whether the pattern may match a test that was left out."""
+        inventory = self.inventory
+        path = pattern.partition("::")[0]
+        literal = literal_id(path)
+        if literal and literal not in inventory.collected and (inventory.root / literal).is_file():
+            return True
+        if not literal and path == pattern and not path.endswith(".py"):
+            path = path.partition("*")[0] + "*"  # the wildcard may reach past the end of a module's name
+        if any(map(Selector((path,)).selects, self._uncollected)):
+            return True
+        return inventory.has_options and any(map(Selector((function_of(pattern),)).selects, inventory.generated))
+
+    def _is_quoted(self, gate: Gate) -> bool:
+        """Tell whether a file that may hold unseen markers has the gate's issue, and its case, in quotes."""
+        names = [re.compile(f"""["']{re.escape(name)}["']""") for name in (gate.issue, gate.case) if name]
+        return any(all(name.search(source) for name in names) for source in self._unseen_sources)
+
+    @cached_property
+    def _files(self) -> list[str]:
+        """The project's test modules and conftest files."""
+        root, patterns = self.inventory.root, [*self.inventory.test_files, "conftest.py"]
+        found = (path for path in source_files(root) if any(map(path.match, patterns)) and path.is_file())
+        return [path.relative_to(root).as_posix() for path in found]
+
+    @cached_property
+    def _uncollected(self) -> list[str]:
+        modules = [name for name in self._files if not name.endswith("conftest.py")]
+        return [name for name in (*modules, *self.inventory.skipped_modules) if name not in self.inventory.collected]
+
+    @cached_property
+    def _unseen_sources(self) -> list[str]:
+        names = {*self._uncollected, *(self._files if self.inventory.has_options else ())}
+        return [read_source(path) for name in names if (path := self.inventory.root / name).is_file()]

@@ -1,0 +1,86 @@
+"""Settles untested boundaries by bisection. Each environment answers for all the gates at once."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
+from typing import NamedTuple
+
+from ..._core.build import PLATFORM
+from ..._core.gate import DEVICES, Gate
+from ..._core.registry import Registry
+from ..._core.results import Run
+from ..._core.text import counted
+from ..._core.versions import Release, dotted
+from .._command import say
+from .._errors import NoResult
+from .plan import Plan, make_plan
+from .scopes import between
+
+Probe = Callable[[Release, Collection[str], str | None, str | None], Run]
+"""Runs tests without their gates, given a minor, the tests, a Python and a device."""
+
+
+class _Place(NamedTuple):
+    """Where a gate's tests have to run to fail. None stands for the project's usual choice."""
+
+    python: str | None
+    device: str | None
+
+
+def narrow(plan: Plan, registry: Registry, probe: Probe) -> Plan:
+    """Try untested minors until none is left, and return the plan that their results lead to."""
+    tests: defaultdict[_Place, set[str]] = defaultdict(set)
+    tried: set[tuple[_Place, Release]] = set()
+    while True:
+        stretches = []
+        for gate, own in _open_gates(plan):
+            place = _place_of(gate, plan)
+            # A test stays in once its gate is settled, so that all tests have results on the same releases.
+            tests[place] |= own
+            stretches += [(place, [m for m in minors if (place, m) not in tried]) for minors in _untested(gate, plan)]
+        place, minors = max(stretches, key=lambda stretch: len(stretch[1]), default=(_Place(None, None), []))
+        if not minors:
+            return plan
+        minor = minors[len(minors) // 2]
+        tried.add((place, minor))
+        say(f"[{len(tried)}] torch {dotted(minor)}: trying {counted(len(tests[place]), 'test')}")
+        try:
+            run = probe(minor, tests[place], *place)
+            if not run.tests:
+                raise NoResult("; ".join(run.problems))
+        except NoResult as problem:
+            say(f"  no result, so it stays untested: {problem}")
+        else:
+            plan = make_plan(registry, plan.evidence.including(run))
+
+
+def can_narrow(plan: Plan) -> int:
+    """Count the gates whose boundaries `narrow` would try to settle."""
+    return sum(any(_untested(gate, plan)) for gate, _ in _open_gates(plan))
+
+
+def _open_gates(plan: Plan) -> Iterator[tuple[Gate, set[str]]]:
+    """Yield the gates with an untested boundary that one run on this machine can settle, each with its tests."""
+    for revision in plan.revisions:
+        gate = revision.new
+        if gate is None or gate.untested is None or not revision.tests or PLATFORM not in (gate.platform or [PLATFORM]):
+            continue
+        # One pass proves nothing about a flaky test, and a skip that is already in the registry is never revised.
+        if gate.strict and (gate.action == "xfail" or revision.old is None):
+            yield gate, revision.tests.union(plan.evidence.selected(gate.selector) if gate.selector else ())
+
+
+def _untested(gate: Gate, plan: Plan) -> list[list[Release]]:
+    """List the untested minors beside each of the gate's boundaries."""
+    releases = plan.evidence.releases()
+    span = between(releases[0], releases[-1])
+    specifiers = gate.untested.specifiers if gate.untested else ()
+    return [[minor for minor in span if specifier.matches((*minor, 0))] for specifier in specifiers]
+
+
+def _place_of(gate: Gate, plan: Plan) -> _Place:
+    setups = plan.evidence.setups_in(plan.evidence.applying(gate))
+    device = min((setup.device for setup in setups if setup.device in DEVICES), key=DEVICES.index, default="cpu")
+    python = dotted(max(setup.python for setup in setups)) if gate.python and setups else None
+    return _Place(python, None if device == "cpu" else device)
