@@ -80,3 +80,59 @@ def test_failures_become_gates_and_the_gates_go_once_they_are_fixed(project, sug
     assert "Edit by hand" not in out
     assert len(gates) == 5
     assert run_pytest("2.4.1", "-knot broken", *xdist).returncode == 0
+
+
+AWKWARD = r"""
+    import os, random, sys, unittest, warnings, pytest, torch
+    OLD = torch.__version__ < "2.5"
+
+    def throw(error): raise error
+    def noted():
+        error = ValueError()
+        error.__notes__ = ["only a note"]
+        raise error
+    def imported(): from torch import flex
+    def compared(): assert {"a": random.random(), "b": "x" * 300} == {"a": object()}
+    def explained(): assert not OLD, [random.random(), "<b>"]
+    def unwarned():
+        with pytest.warns(UserWarning): pass
+    def unmatched():
+        with pytest.raises(KeyError, match="a(b)"): raise KeyError("c")
+
+    CASES = {
+        "note": noted, "import": imported, "compare": compared, "explain": explained,
+        "no warning": unwarned, "other message": unmatched,
+        "blank line": lambda: throw(RuntimeError("\n\n  Unknown type name 'x':\n  File here")),
+        "long": lambda: throw(RuntimeError("word. " * 200 + str(random.random()))),
+        "regex": lambda: throw(TypeError("f() takes [a|b]* or ^$ {c} \\d+?")),
+        "file": lambda: open(os.path.abspath(f"{random.random()} x/y.pt")),
+        "syntax": lambda: compile("def (", "<x>", "exec"),
+        "exit": lambda: sys.exit(3),
+        "warning": lambda: warnings.warn("goes in 2.5", FutureWarning),
+        "fail": lambda: pytest.fail("by hand", pytrace=False),
+        "unicode": lambda: b"\xff".decode(),
+        "colon": lambda: throw(RuntimeError("ValueError: nested")),
+    }
+
+    @pytest.mark.filterwarnings("error")
+    @pytest.mark.parametrize("name", CASES)
+    def test_case(name):
+        if OLD: CASES[name]()
+
+    @pytest.fixture(scope="module")
+    def model(): assert not OLD, "in a fixture"
+    def test_setup(model): pass
+
+    class Case(unittest.TestCase):
+        def test_equal(self): self.assertEqual([OLD, random.random() * OLD], [False, 0])
+    """
+
+
+def test_each_kind_of_error_is_expected_by_its_gate_in_the_next_run(project, suggest):
+    project("tests/test_it.py", AWKWARD)
+    assert [run_pytest(version).returncode for version in ("2.4.1", "2.5.0")] == [1, 0]
+    out, gates = suggest()
+    assert len(gates) == 18
+    assert "project" not in "".join(gate.match.pattern for gate in gates if gate.match)  # the folder's name
+    done = run_pytest("2.4.1")
+    assert "= 18 xfailed in" in done.stdout, out + done.stdout

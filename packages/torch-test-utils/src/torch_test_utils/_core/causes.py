@@ -13,6 +13,7 @@ _NUMBER = r"[-+]?\d+(?:\.\d*)?(?:[eE][-+]?\d+)?"
 _VARYING = re.compile(
     "|".join(
         [
+            r"(?<=['\"(])(?:[A-Za-z]:\\|/)[^'\"()]*[/\\][^'\"()]*(?=['\")])",  # a quoted path, which may have spaces
             r"(?<![\w/.:])(?:[A-Za-z]:\\|/)[^\s'\",:()]*[/\\][^\s'\",:()]*",  # an absolute path
             r"\b0x[0-9a-fA-F]+\b",  # an address
             r"\b[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b",  # a UUID

@@ -35,6 +35,7 @@ PURPOSES = {
 }
 _CONDITIONS = ("device", "platform", "python")
 _REGISTRY = pytest.StashKey[Registry]()
+_SELECTED = pytest.StashKey[list[Gate]]()
 _PLACE = pytest.StashKey[str]()
 
 
@@ -64,9 +65,9 @@ def gates_of(item: pytest.Item) -> list[Gate]:
             with _reading(node, mark) as place:
                 gates.append(_gate(mark, place, item.config))
     registry = registry_of(item.config)
-    if registry.selecting_gates:
-        gates += [gate for gate in registry.gates_selecting(item.nodeid, parameters_of(item)) if gate not in gates]
-    return gates
+    if registry.selecting_gates and _SELECTED not in item.stash:  # kept, since each phase of a test asks again
+        item.stash[_SELECTED] = registry.gates_selecting(item.nodeid, parameters_of(item))
+    return gates + [gate for gate in item.stash.get(_SELECTED, []) if gate not in gates]
 
 
 def record_of(gate: Gate, item: pytest.Item) -> GateRecord:

@@ -15,7 +15,10 @@ def expects(gate: Gate, error: BaseException) -> bool:
         kinds += (pytest.fail.Exception,)  # how `pytest.raises` and `pytest.warns` fail
     if is_misuse(error) or not isinstance(error, kinds):
         return False
-    return not gate.match or bool(gate.match.search(str(error)))
+    if gate.match is None:
+        return True
+    texts = [error, *getattr(error, "__notes__", ())]  # pytest shows the notes as part of the message
+    return any(gate.match.search(str(text)) for text in texts)
 
 
 def judge_failure(

@@ -28,15 +28,19 @@ def wandering(failures: Failures, evidence: Evidence) -> Iterator[tuple[Cause, l
     found: defaultdict[tuple[str, Cause], dict[str, int]] = defaultdict(lambda: defaultdict(int))
     for test, own in failures.items():
         for bit, result in own:
-            if is_about_tolerance(result.message.partition("\n")[0]):
+            if is_about_tolerance(result.message):
                 found[function_of(test), cause_to_gate(result)][test] |= bit
     for (function, cause), cases in sorted(found.items(), key=lambda item: min(item[1])):
         failing = present = 0
         for test, mask in cases.items():
             failing |= mask
             present |= evidence.tests[test].present
-        if len(set(cases.values())) > 1 and evidence.releases(failing) == evidence.releases(present):
-            yield cause, sorted(cases), Selector((pattern_for(function),), _shared(function, list(cases), evidence))
+        if len(set(cases.values())) == 1 or evidence.releases(failing) != evidence.releases(present):
+            continue
+        selector = Selector((pattern_for(function),), _shared(function, list(cases), evidence))
+        selected = map(evidence.tests.__getitem__, evidence.selected(selector))
+        if all(case.passed or not case.failures for case in selected):  # a case that never passes must not be hidden
+            yield cause, sorted(cases), selector
 
 
 def _shared(function: str, cases: list[str], evidence: Evidence) -> Parameters:
