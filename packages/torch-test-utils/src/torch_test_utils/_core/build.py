@@ -9,6 +9,8 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from .files import read_bytes
+
 PLATFORMS = {"linux": "linux", "macos": "macos", "darwin": "macos", "windows": "windows", "win32": "windows"}
 """Our name for each spelling of a platform."""
 PLATFORM = PLATFORMS.get(sys.platform, sys.platform)
@@ -62,7 +64,7 @@ def _read_build(origin: str) -> Build | None:
 
 def _string_constants(path: Path) -> dict[str, str]:
     try:
-        statements = ast.parse(path.read_bytes()).body
+        statements = ast.parse(read_bytes(path)).body
     except (OSError, SyntaxError, ValueError):
         return {}
     values = {}

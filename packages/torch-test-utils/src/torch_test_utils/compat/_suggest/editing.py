@@ -75,7 +75,7 @@ def _edit(document: tomlkit.TOMLDocument, old: Gate, change: Revision) -> None:
 def _update(table: Any, old: Gate, new: Gate) -> None:
     before, after = settings_of(old), settings_of(new)
     for key in before.keys() - after.keys():
-        del table[key]
+        table.pop(key, None)  # a key with its default value need not be in the file
     for key, value in after.items():
         if value == before.get(key):
             continue
