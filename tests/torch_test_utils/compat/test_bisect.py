@@ -146,5 +146,5 @@ def test_the_environments_get_the_dependencies_that_the_package_declares():
     toml = pytest.importorskip("tomllib" if sys.version_info >= (3, 11) else "tomli")
     declared = toml.loads(pyproject.read_text(encoding="utf-8"))["project"]["dependencies"]
     assert list(REQUIREMENTS) == [
-        requirement for requirement in declared if not requirement.startswith(("torch", "pyyaml", "tomlkit"))
+        requirement for requirement in declared if not requirement.startswith(("torch", "pyyaml", "tomlkit", "uv"))
     ]

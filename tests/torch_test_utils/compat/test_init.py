@@ -127,7 +127,7 @@ def test_an_update_keeps_what_the_user_has_added_to_the_rows(init, project):
 
 @pytest.mark.parametrize(
     ("start", "count", "message"),
-    [("a: b: c", 1, "not valid YAML"), ("- ", 5000, "levels deep"), ("#", 2_000_000, "larger than 1 MiB")],
+    [("a: b: c", 1, "not valid YAML"), ("[", 500_000, "more than 64 levels"), ("#", 2_000_000, "larger than 1 MiB")],
 )
 def test_an_unreadable_workflow_gets_one_line(init, project, start, count, message):
     project(PATH, start * count)

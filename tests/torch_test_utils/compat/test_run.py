@@ -180,6 +180,14 @@ def test_a_kept_environment_is_reused_until_what_it_should_hold_changes(project,
     assert (status, "kept environment" in err, "passed earlier" in err) == (0, False, False), err
 
 
+def test_a_kept_nightly_build_leaves_no_download_of_an_earlier_one(project, run):
+    project("test_it.py", "def test_it(): pass")
+    project(f".torch-compat/torch-nightly-py{PYTHON}/cache/yesterday", "")
+    status, _, err = run("--torch=nightly", "--keep")
+    assert (status, results("nightly").torch.version) == (0, "2.11.0.dev1"), err
+    assert not Path(".torch-compat/.cache").exists() and not list(Path(".torch-compat").glob("*/cache/yesterday"))
+
+
 def test_a_run_that_ends_early_says_how(project, run):
     project(
         "test_it.py",
@@ -189,11 +197,13 @@ def test_a_run_that_ends_early_says_how(project, run):
         def test_hang(): time.sleep(300)
         """,
     )
+    project("wrong.py", "import pytest\n@pytest.mark.torch_xfail('<2')\ndef test_it(): pass")
     for arguments, reason in [
         (["--", "-k", "exit"], "exited with status 9 during test_it.py::test_exit"),
         (["--timeout=2", "--", "-k", "hang"], "pytest was stopped after 2 s"),
         (["--", "-n2"], "pytest could not start: unrecognized arguments: -n2"),
         (["--", "-k", "nothing"], "no test"),
+        (["--", "wrong.py"], "refused to run the tests: wrong.py:2: torch_xfail on test_it: issue is missing"),
     ]:
         status, out, err = run("--torch=2.4", "--keep", *arguments)
         assert (status, reason in out) == (1, True), out + err

@@ -23,6 +23,7 @@ def fill(folder):
     for release in RELEASES:
         source = "raise OSError('libcudart.so is missing')" if release == BROKEN else f"__version__ = '{release}+cpu'"
         stand_in(folder, "torch", release, source)
+    stand_in(folder, "torch", "2.11.0.dev1", "__version__ = '2.11.0.dev1'")
     for version in ("69", "70"):
         stand_in(folder, "setuptools", version, "")
     stand_in(folder, "first_extra", "1", "")

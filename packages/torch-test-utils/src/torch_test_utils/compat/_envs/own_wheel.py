@@ -14,7 +14,7 @@ from pathlib import Path
 
 from ... import __version__
 
-# As in pyproject.toml, less torch and the two that only commands use, PyYAML and tomlkit. A test compares the lists.
+# As in pyproject.toml, less torch and what only commands use: PyYAML, tomlkit and uv. A test compares the lists.
 REQUIREMENTS = (
     "filelock>=3.12",
     "packaging>=23",

@@ -65,6 +65,11 @@ class Venv:
         return self.path / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 
     @property
+    def own_cache(self) -> Path:
+        """Where uv keeps downloads if the user has chosen no cache."""
+        return self.folder / "cache"
+
+    @property
     def site_packages(self) -> Path:
         return next(self.path.glob("lib/*/site-packages"), self.path / "Lib" / "site-packages")
 
@@ -113,7 +118,7 @@ class Venv:
         if self.installer.use_default_cache:
             return []
         # uv links files from its cache into the environment, so a cache beside the environment takes no more space.
-        return ["--cache-dir", str(self.folder / "cache")] if self.installer.uv else ["--no-cache-dir"]
+        return ["--cache-dir", str(self.own_cache)] if self.installer.uv else ["--no-cache-dir"]
 
     def _borrows_pip(self) -> bool:
         """Tell whether this interpreter's pip can do the installing, which saves the seconds of putting one in."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import yaml
 
+from ..._core.files import MAX_DEPTH
 from .._project.cells import Cell
 from .._project.releases import NIGHTLY
 
@@ -67,12 +68,11 @@ def find_blocks(workflow: str) -> list[Block]:
     """Find the blocks that follow the table, in the file's order. The nightly job's does not follow it.
 
     Raises:
-        ValueError: the text is not YAML.
+        ValueError: the text is not YAML, or is nested too deeply.
     """
     try:
+        _check_depth(workflow)
         document = yaml.compose(workflow, yaml.SafeLoader)
-    except RecursionError:
-        raise ValueError("it is nested hundreds of levels deep; check that it is the right file") from None
     except yaml.YAMLError as error:
         raise ValueError(f"it is not valid YAML: {' '.join(str(error).split())}") from error
     blocks = {}  # by position, since several jobs may share one list through a YAML alias
@@ -81,6 +81,14 @@ def find_blocks(workflow: str) -> list[Block]:
         if isinstance(node, yaml.SequenceNode) and any(row.cell.torch != NIGHTLY for row in Block(node).rows):
             blocks[node.start_mark.index] = Block(node)
     return [blocks[position] for position in sorted(blocks)]
+
+
+def _check_depth(workflow: str) -> None:
+    depth = 0
+    for event in yaml.parse(workflow, yaml.SafeLoader):
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if depth > MAX_DEPTH:
+            raise ValueError(f"it is nested more than {MAX_DEPTH} levels deep, which is the limit")
 
 
 def _members(node: yaml.Node | None) -> dict[str, yaml.Node]:

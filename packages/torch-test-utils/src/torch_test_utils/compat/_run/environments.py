@@ -16,6 +16,7 @@ from .._command import say
 from .._envs.environment import Recipe, create_environment
 from .._envs.venv import Venv
 from .._errors import NoResult
+from .._project.releases import NIGHTLY
 
 # Written last, so that an environment whose install was interrupted is never used.
 _MARKER = "complete"
@@ -63,8 +64,9 @@ def _create(recipe: Recipe, torch: str, folder: Path, log: Path) -> None:
 def kept_venv(recipes: Sequence[Recipe], torch: str, folder: Path, key: str, log: Path) -> tuple[Venv, bool]:
     """Reuse the environment in ``folder`` if it was made for this ``key``, or else replace it. Say if it was reused."""
     installer = recipes[0].installer
-    if installer.uv and not installer.chosen_cache:
-        # One cache for all kept environments, so that they share what they have in common. pytest skips a dot folder.
+    # One cache for the kept environments, so that they share what they have in common. pytest skips a dot folder.
+    # The nightly build would add to that cache every day, so its cache lies in its own folder and is replaced with it.
+    if installer.uv and not installer.chosen_cache and torch != NIGHTLY:
         installer = replace(installer, cache=str(folder.parent / ".cache"))
     venv = Venv(installer, recipes[0].python, folder)
     write_atomically(folder / ".gitignore", "*\n")
@@ -74,6 +76,7 @@ def kept_venv(recipes: Sequence[Recipe], torch: str, folder: Path, key: str, log
             if read_bytes(marker) == key.encode() and venv.python.exists():
                 return venv, True
         discard(venv)
+        remove_folder(venv.own_cache)
         try:
             temporary_venv([replace(recipe, installer=installer) for recipe in recipes], torch, folder, log)
         except BaseException:

@@ -27,7 +27,7 @@ from .installation import Installation
 from .progress import JOB_VARIABLE, Progress, Selection
 
 _MAX_REASON = 600
-_NO_TESTS_COLLECTED = 5  # an exit status of pytest
+_USAGE_ERROR, _NO_TESTS_COLLECTED = 4, 5  # exit statuses of pytest
 _NOT_STARTED = "stopped before pytest had started: the job was interrupted or killed"
 # Variables that commonly change what tests do. A difference in them rules out resuming.
 _TEST_VARIABLES = ("PYTEST_ADDOPTS", "PYTEST_PLUGINS", "PYTHONPATH", "PYTHONWARNINGS", "TORCH", "PYTORCH_", "CUDA_")
@@ -169,6 +169,8 @@ class Job:
             problems.append(f"pytest {how}{during}")
         elif not result.tests and finished.status not in (0, _NO_TESTS_COLLECTED):
             problems = [f"pytest could not start: {_one_line(_last_error(finished.output))}"]
+        elif finished.status == _USAGE_ERROR:  # such as a mistake in a gate, which shows once the tests are collected
+            problems = [f"pytest refused to run the tests: {_one_line(_last_error(finished.output))}"]
         elif finished.status != 0 and result.clean:
             problems.append(f"pytest ended with exit status {finished.status}")
         elif _NOT_STARTED in problems:
