@@ -210,7 +210,8 @@ def test_an_isolated_test_is_torn_down_when_pytest_is_stopped(pytester, monkeypa
             request.addfinalizer(pathlib.Path("torn-down").touch)
             pathlib.Path("child").write_text(str(os.getpid()))
             os.killpg(0, signal.SIGINT) if "{name}" == "SIGINT" else os.kill(os.getppid(), signal.SIGKILL)
-            time.sleep(600)
+            for _ in range(6000):  # one long sleep would miss a signal that arrives just as it begins
+                time.sleep(0.1)
         """
     )
     command = [sys.executable, "-m", "pytest", "-p", "torch_test_utils._plugin"]

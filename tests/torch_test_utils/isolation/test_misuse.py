@@ -1,5 +1,8 @@
 """A test that cannot be isolated fails with the reason, and no marker hides that."""
 
+import subprocess
+import sys
+
 import pytest
 
 
@@ -75,3 +78,22 @@ def test_another_parameter_is_never_run_in_place_of_a_missing_one(run, here, the
 def test_a_breakpoint_asks_for_the_terminal(run):
     result = run("@pytest.mark.isolated\ndef test_debug(): pytest.set_trace()")
     assert "Run an isolated test with -s or --pdb" in result.failure("test_debug").longreprtext
+
+
+def test_importing_the_childs_plugin_does_nothing():
+    program = "import faulthandler, torch_test_utils.isolation._child; assert not faulthandler.is_enabled()"
+    subprocess.run([sys.executable, "-E", "-c", program], check=True)
+
+
+def test_an_error_of_pytest_itself_in_the_child_is_shown(run, pytester):
+    pytester.makeconftest(
+        """
+        import pathlib
+
+        def pytest_addoption():
+            pathlib.Path("only-once").touch(exist_ok=False)
+        """
+    )
+    result = run("@pytest.mark.isolated\n@pytest.mark.xfail\ndef test_lost(): pass")
+    assert result.outcomes() == {"test_lost": "setup failed"}
+    assert "FileExistsError" in result.failure("test_lost").longreprtext

@@ -1,6 +1,6 @@
-"""The child's main script.
+"""The child's main script, which starts pytest.
 
-It is run by path and imports nothing of ours: pytest warns about a plugin's package that was imported before it.
+It is run by path and imports nothing of ours, because pytest warns if a plugin's package was imported before pytest.
 """
 
 import json
@@ -16,14 +16,12 @@ def main() -> None:
 
     import pytest
 
-    # The exit status is left at 0 whatever pytest finds, so that any other status means a crash.
+    # Exit with status 0 whatever pytest finds, so that the parent can take any other status for a crash.
     try:
         pytest.main(launch["args"], launch["plugins"])
     except Exception:
-        child = sys.modules.get(launch["child_plugin"])
-        if child is None:
-            raise
-        child.send("error", traceback.format_exc())
+        with open(launch["error_file"], "w", encoding="utf-8") as file:
+            traceback.print_exc(file=file)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """What the parent and the child of an isolated test tell each other.
 
-All of it goes through files in one folder, which survive a crash, never fill up, and work alike on every platform.
+Everything goes through files in one temporary folder. Unlike a pipe, a file never blocks its writer, is not held open
+by a grandchild, and works alike on every platform.
 """
 
 from __future__ import annotations
@@ -19,19 +20,20 @@ FOLDER_VARIABLE = "TORCH_TEST_UTILS_ISOLATION"
 STREAMS = ("stdout", "stderr")
 _HEADER_SIZE = 8
 _NUMBER = re.compile(r"[0-9a-fA-F]{4,}|\d+")
-#: On a module or class: the names of its tests, selected or not.
+# Stashed on each module and class: the names of all its tests, including those that are deselected later.
 COLLECTED_NAMES = pytest.StashKey[list[str]]()
 
-EventKind = Literal["phase", "report", "subtest", "xfail marks", "warning", "debugger", "stop", "error"]
+EventKind = Literal["phase", "report", "subtest", "xfail marks", "warning", "clock", "stop", "error"]
 
 
 @dataclass(frozen=True)
 class Address:
-    """Tells a test from the others in its file. Node ids will not do, since plugins such as xdist rewrite them."""
+    """Identifies a test within its file. A node id cannot, since plugins such as xdist rewrite node ids."""
 
     kind: str
     names: tuple[str, ...]
-    # For parameter ids that differ from run to run, as those that show an address do.
+    # The fields below find a test whose parameter id differs in the child, such as `test_it[<Model at 0x7f3a>]`:
+    # the function's name, the position of each parameter in its list, and the names of all the function's tests.
     function: str
     indices: dict[str, int]
     variants: tuple[str, ...]
@@ -62,7 +64,10 @@ class Address:
         return next(iter(by_name + by_position), None)
 
     def _was_renamed_to(self, other: Address) -> bool:
-        """Position alone will not do: a fresh interpreter may have another list of parameters altogether."""
+        """Whether `other` is at the same position, under a new name that differs from ours only in its numbers.
+
+        The position alone is not enough, because the child may have collected a different list of parameters.
+        """
         return (
             self.indices == other.indices
             and len(self.variants) == len(other.variants)
@@ -73,12 +78,21 @@ class Address:
 
 @dataclass(frozen=True)
 class Job:
+    """What the parent asks of the child."""
+
     path: str
     address: Address
     timeout: float | None
     basetemp: str
+    # Whether the child's output goes to the channel's files, and not to the terminal.
     captured: bool
+    # Values that replace those of the child's parsed options.
+    options: dict[str, object]
+    # What xdist gave the parent, if the parent is one of its workers.
     workerinput: dict[str, Any] | None
+    # The number of this attempt, from 1, if pytest-rerunfailures runs the test.
+    attempt: int | None
+    # The mark of the child's process tree.
     mark: int
     parent_pid: int
 
@@ -92,11 +106,14 @@ class Event:
 
 
 class Channel:
+    """The files in the folder, and the parent's position in the file of events."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.job = folder / "job"
         self.crash_stack = folder / "crash"
         self.hang_stack = folder / "hang"
+        self.error = folder / "error"
         self.log = folder / "log"
         self.terminal = folder / "terminal"
         self.streams = [folder / name for name in STREAMS]
@@ -105,7 +122,15 @@ class Channel:
 
     def create(self, job: Job) -> None:
         self.job.write_bytes(pickle.dumps(job))
-        for path in (self.crash_stack, self.hang_stack, self.log, self.terminal, self.events, *self.streams):
+        for path in (
+            self.crash_stack,
+            self.hang_stack,
+            self.error,
+            self.log,
+            self.terminal,
+            self.events,
+            *self.streams,
+        ):
             path.touch()
 
     def offsets(self) -> tuple[int, ...]:

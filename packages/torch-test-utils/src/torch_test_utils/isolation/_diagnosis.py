@@ -1,4 +1,4 @@
-"""Says what went wrong with a child, if anything did beyond what its reports tell."""
+"""Works out whether a child crashed, hung or failed to run its test, and words the failure."""
 
 from __future__ import annotations
 
@@ -16,29 +16,33 @@ _PLACES = {
     "teardown": "while the test's fixtures were torn down",
     "exit": "at its exit, after the test",
 }
+_HOW_TO_RAISE = {
+    "isolated": "If it is only slow, raise the limit with @pytest.mark.isolated(timeout=SECONDS).",
+    "pytest-timeout": "Timeout from pytest-timeout. If it is only slow, raise it with @pytest.mark.timeout(SECONDS).",
+}
 _HARNESS_FRAME = re.compile(r'\s+File ".*[\\/](_pytest|pluggy|torch_test_utils[\\/](isolation|gates))[\\/].*", line')
 _PREAMBLE = re.compile(r"Fatal Python error: |Timeout \(|Extension modules: ")
 
 
 def diagnose(run: ChildRun, channel: Channel) -> Exception | None:
+    """Returns the error to report, or None if the child's own reports are the whole story."""
     place = _PLACES[run.phase]
     if run.exceeded is not None and run.phase == "start":
-        return _not_run(f"It did not reach the test within {run.exceeded:g} s.", channel)
+        return _not_run(f"It did not reach the test within {run.exceeded.seconds:g} s.", channel)
     if run.exceeded is not None:
         return Hung(
-            f"the interpreter ran past the timeout of {run.exceeded:g} s {place}, and was ended.\n"
-            "If it is only slow, raise the limit with @pytest.mark.isolated(timeout=SECONDS).\n\n"
-            + _stack(read_text(channel.hang_stack))
+            f"the interpreter ran past the timeout of {run.exceeded.seconds:g} s {place}, and was ended.\n"
+            f"{_HOW_TO_RAISE[run.exceeded.source]}\n\n{_stack(read_text(channel.hang_stack))}"
         )
     dump = read_text(channel.crash_stack)
     stack = _stack(dump)
     if crash := name_crash(run.returncode, dump):
-        if run.phase == "start":  # not the test's own crash, so no gate may take it for the one it expects
+        if run.phase == "start":  # the test has not run, so raises=Crashed must not accept this crash
             return _not_run(f"It was killed by {crash} {place}.\n\n{stack}\n\n", channel)
         hint = "\nThe system sends that when memory runs out." if crash.name == "SIGKILL" else ""
         return Crashed(f"the interpreter was killed by {crash} {place}.{hint}\n\n{stack}")
-    if errors := [event.data for event in run.events if event.kind == "error"]:
-        return IsolationError("pytest failed in the isolated interpreter:\n\n" + "\n".join(errors))
+    if errors := "\n".join(event.data for event in run.events if event.kind == "error") + read_text(channel.error):
+        return IsolationError(f"pytest failed in the isolated interpreter:\n\n{errors}")
     if run.phase == "start":
         return _not_run("It must be possible to collect the test from its file alone, with the same name.", channel)
     if any(event.kind == "stop" for event in run.events):

@@ -14,7 +14,9 @@ from pathlib import Path
 import pytest
 
 from ..processes._tree import ProcessTree
+from . import _neighbours
 from ._channel import CHILD_PLUGIN, FOLDER_VARIABLE, Address, Channel, Event, Job
+from ._clock import Limit
 from ._marker import Limits
 from ._pytest_internals import interpreter_flags, new_temporary_folder
 
@@ -24,14 +26,14 @@ _STACK_WAIT = 2.0
 
 @dataclass
 class ChildRun:
-    """What the child said, up to its death or its deadline."""
+    """What the child reported until it exited or ran out of time."""
 
     events: list[Event] = field(default_factory=list)
     phase: str = "start"
     returncode: int = 0
-    # The timeout that it ran past.
-    exceeded: float | None = None
-    # The size of its output at the deadline, before signals could add to it.
+    # The limit that the child ran past, if it did.
+    exceeded: Limit | None = None
+    # The size of each output stream at that moment. What the child prints while we end it is left out of the report.
     offsets: tuple[int, ...] = ()
     duration: float = 0.0
 
@@ -41,13 +43,17 @@ def run_child(item: pytest.Item, limits: Limits, environment: dict[str, str], ch
     job = _job(item, limits, tree.mark, channel)
     channel.create(job)
     if not job.captured and (capture := item.config.pluginmanager.get_plugin("capturemanager")):
-        capture.suspend_global_capture(in_=True)  # between tests pytest gives back the output, but not the input
+        capture.suspend_global_capture(in_=True)  # between tests, pytest still holds standard input
     with ExitStack() as files:
         stdout, stderr = (files.enter_context(path.open("ab")) if job.captured else None for path in channel.streams)
         child = tree.start(
             _command(item.config, channel),
             cwd=item.config.invocation_params.dir,
-            env=_environment(item.config, environment, tree.mark, channel),
+            env={
+                **environment,
+                **_neighbours.environment_for_child(item.config, tree.mark),
+                FOLDER_VARIABLE: str(channel.folder),
+            },
             stdin=subprocess.DEVNULL if job.captured else None,
             stdout=stdout,
             stderr=stderr,
@@ -55,7 +61,7 @@ def run_child(item: pytest.Item, limits: Limits, environment: dict[str, str], ch
     try:
         return _follow(child, limits, channel)
     except KeyboardInterrupt:
-        # Ctrl-C has reached the child too, and a second one would break into the teardown of its fixtures.
+        # Ctrl-C has reached the child too. Give it time, since a SIGINT from us would interrupt its teardown.
         with suppress(subprocess.TimeoutExpired):
             child.wait(limits.waits.sigint)
         raise
@@ -66,7 +72,7 @@ def run_child(item: pytest.Item, limits: Limits, environment: dict[str, str], ch
 def _job(item: pytest.Item, limits: Limits, mark: int, channel: Channel) -> Job:
     config = item.config
     path = str(item.path)
-    if "[" in path:  # which pytest would take for the start of a parameter id
+    if "[" in path:  # pytest would read it as the start of a parameter id; a relative path may avoid it
         path = os.path.relpath(path, config.invocation_params.dir)
     debugging = config.getoption("usepdb", False) or config.getoption("trace", False)
     workerinput = getattr(config, "workerinput", None)
@@ -77,7 +83,9 @@ def _job(item: pytest.Item, limits: Limits, mark: int, channel: Channel) -> Job:
         basetemp=str(new_temporary_folder(config, "isolated") or channel.folder / "tmp"),
         # The streams of an xdist worker lead nowhere, even with -s.
         captured=workerinput is not None or not (debugging or config.getoption("capture", "no") == "no"),
+        options=_neighbours.options_for_child(config),
         workerinput=workerinput,
+        attempt=getattr(item, "execution_count", None),
         mark=mark,
         parent_pid=os.getpid(),
     )
@@ -85,13 +93,13 @@ def _job(item: pytest.Item, limits: Limits, mark: int, channel: Channel) -> Job:
 
 def _command(config: pytest.Config, channel: Channel) -> list[str]:
     args = [os.fspath(argument) for argument in config.invocation_params.args]
-    # pytest's own capture would be lost in a crash.
+    # The child's output goes straight to our files. What pytest itself had captured would be lost in a crash.
     ours = ["-p", CHILD_PLUGIN, *(["--capture=no"] if config.pluginmanager.has_plugin("capture") else [])]
     end = args.index("--") if "--" in args else len(args)
     launch = {
         "args": [*args[:end], *ours, *args[end:]],
         "plugins": [plugin for plugin in config.invocation_params.plugins or () if isinstance(plugin, str)],
-        "child_plugin": CHILD_PLUGIN,
+        "error_file": str(channel.error),
         "argv": sys.argv,
         "path": [os.fspath(entry) for entry in sys.path],
     }
@@ -106,34 +114,25 @@ def _command(config: pytest.Config, channel: Channel) -> list[str]:
     ]
 
 
-def _environment(config: pytest.Config, base: dict[str, str], mark: int, channel: Channel) -> dict[str, str]:
-    environment = {**base, FOLDER_VARIABLE: str(channel.folder)}
-    if config.getoption("cov_source", None):
-        # pytest-cov erases its data file at the start, and at the end merges all whose names begin like it.
-        data_file = os.path.join(config.invocation_params.dir, base.get("COVERAGE_FILE", ".coverage"))
-        environment["COVERAGE_FILE"] = f"{data_file}.isolated-{mark}"
-    return environment
-
-
 def _follow(child: subprocess.Popen[bytes], limits: Limits, channel: Channel) -> ChildRun:
     run = ChildRun()
-    started = clock = time.monotonic()
-    timeout = limits.startup_timeout
-    debugging = False
+    started = time.monotonic()
+    limit = None if limits.startup_timeout is None else Limit(limits.startup_timeout)
+    deadline = started + (limits.startup_timeout or 0)
     while True:
-        returncode = child.poll()  # before reading, so that the last words of a dead child are heard
+        returncode = child.poll()  # poll before reading, so that no event of a child that has just died is missed
         for event in channel.receive():
             run.events.append(event)
-            debugging = debugging or event.kind == "debugger"
             if event.kind == "phase":
-                run.phase, restart_clock = event.data
-                if restart_clock:
-                    clock, timeout = time.monotonic(), limits.timeout
+                run.phase = event.data
+            elif event.kind == "clock":
+                seconds_left, limit = event.data
+                deadline = time.monotonic() + (seconds_left or 0)
         if returncode is not None:
             run.returncode = returncode
             break
-        if timeout is not None and not debugging and time.monotonic() > clock + timeout:
-            run.exceeded = timeout
+        if limit is not None and time.monotonic() > deadline:
+            run.exceeded = limit
             _wait_for_stack(channel)
             break
         time.sleep(_POLL_INTERVAL)
@@ -143,6 +142,7 @@ def _follow(child: subprocess.Popen[bytes], limits: Limits, channel: Channel) ->
 
 
 def _wait_for_stack(channel: Channel) -> None:
+    """Waits until faulthandler in the child has finished writing the stacks."""
     deadline = time.monotonic() + _STACK_WAIT
     size = 0
     while time.monotonic() < deadline:

@@ -1,8 +1,8 @@
 """The pytest plugin behind `@pytest.mark.isolated`.
 
-The child is a whole pytest run of the one test, with this run's arguments. It makes the reports itself, so that
-fixtures, markers and `raises=` see the real objects, and this process relays them. Only when the child dies or hangs is
-a report made here.
+For each isolated test this process, the *parent*, starts a *child*: a whole pytest run with the same arguments that
+runs only that test. The child makes the test's reports, so fixtures, markers and `raises=` see the real objects. The
+parent passes those reports on, and makes one itself only if the child crashes or hangs.
 """
 
 from __future__ import annotations
@@ -17,11 +17,9 @@ from ._channel import CHILD_PLUGIN, COLLECTED_NAMES
 from ._errors import IsolationError
 from ._marker import DEFAULT_TIMEOUT, TIMEOUT_OPTION, USAGE, default_timeout
 
-_ENVIRONMENT = pytest.StashKey[dict[str, str]]()
-
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    # A TOML number is refused for a string option, and pytest knows no other type for it before 8.4.
+    # Recent pytest refuses a TOML number for an option of type "string", and before 8.4 it has no type "float".
     number: Any = "float" if pytest.version_tuple >= (8, 4) else "string"
     parser.addini(
         TIMEOUT_OPTION,
@@ -40,8 +38,9 @@ def pytest_sessionstart(session: pytest.Session) -> None:
         default_timeout(session.config)
     except IsolationError as error:
         raise pytest.UsageError(str(error)) from None
-    # What earlier tests and their fixtures do to the environment is not to reach an isolated test.
-    session.config.stash[_ENVIRONMENT] = dict(os.environ)
+    if not session.config.pluginmanager.has_plugin(CHILD_PLUGIN):
+        # Among hooks marked tryfirst, the last to be registered runs first. So this comes before pytest-forked's.
+        session.config.pluginmanager.register(_Parent(), "torch-test-utils-isolation")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -53,14 +52,26 @@ def pytest_make_collect_report(
     return report
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
-    config = item.config
-    if item.get_closest_marker("isolated") is None or config.pluginmanager.has_plugin(CHILD_PLUGIN):
-        return None
-    if config.getoption("setupplan", False):  # runs nothing
-        return None
-    from ._relay import run_isolated  # needs psutil
+class _Parent:
+    def __init__(self) -> None:
+        # Children start from this copy, so that what earlier tests do to the environment does not reach them.
+        self._environment = dict(os.environ)
 
-    run_isolated(item, nextitem, config.stash[_ENVIRONMENT])
-    return True
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
+        if not _is_isolated(item):
+            return None
+        from ._relay import run_isolated  # imports psutil, which a run without isolated tests does not need
+
+        run_isolated(item, nextitem, self._environment)
+        return True
+
+    @pytest.hookimpl(optionalhook=True, tryfirst=True)
+    def pytest_timeout_set_timer(self, item: pytest.Item) -> bool | None:
+        """Keeps pytest-timeout from timing the parent. The child takes that limit over."""
+        return True if _is_isolated(item) else None
+
+
+def _is_isolated(item: pytest.Item) -> bool:
+    # --setup-plan runs neither fixtures nor tests, so it needs no child.
+    return item.get_closest_marker("isolated") is not None and not item.config.getoption("setupplan", False)

@@ -5,60 +5,106 @@ from __future__ import annotations
 import sys
 import tempfile
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 import pytest
 
+from . import _neighbours
 from ._channel import STREAMS, Channel, Event, read_text
 from ._diagnosis import diagnose
 from ._errors import IsolationError
 from ._launch import ChildRun, run_child
 from ._marker import limits_of
+from ._portable import PackedError
 
 _When = Literal["setup", "call", "teardown"]
 
-# Only these plugins hear of the test's setup and teardown in this process; the others hear of them in the child.
-# They skip a test before a child is started for it, and get ready to judge a crash.
+# In the parent, only these plugins get the test's setup hook; all plugins get it in the child. The judges can skip a
+# test before a child is started for it, and they decide whether a crash or a hang was expected.
 _JUDGES = ("skipping", "torch_test_utils.gates._plugin")
 _CAPTURE = ("capturemanager", "logging-plugin")
 
 
 @dataclass
 class _Entry:
+    """A report, and what the report itself does not say."""
+
     report: pytest.TestReport
+    # Whether the phase raised an exception in the child.
     raised: bool = False
     subtest: bool = False
+    # The exception behind the report, as far as the parent knows it.
+    error: BaseException | None = None
 
 
 def run_isolated(item: pytest.Item, nextitem: pytest.Item | None, environment: dict[str, str]) -> None:
-    ihook = item.ihook
-    ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
-    setup = _call("setup", lambda: _hook(item, "pytest_runtest_setup", *_JUDGES, *_CAPTURE)(item=item))
-    reports = [_make_report(item, setup)] if setup.excinfo else _run(item, environment)
-    teardowns: list[pytest.TestReport] = []
-    while reports and reports[-1].when == "teardown":
-        teardowns.insert(0, reports.pop())
-    for report in reports:
-        ihook.pytest_runtest_logreport(report=report)
+    def attempt_for_reruns() -> list[pytest.TestReport]:
+        reports = []
+        for entry in _attempt(item, nextitem, environment):
+            if entry.subtest:  # pytest, too, logs subtests at once and returns only the three phases
+                item.ihook.pytest_runtest_logreport(report=entry.report)
+            else:
+                _show_to_rerun_plugin(item, entry)
+                reports.append(entry.report)
+        return reports
 
-    # Fixtures of wider scope that earlier tests set up in this process may be due for their teardown.
+    if not _neighbours.run_with_reruns(item, nextitem, attempt_for_reruns):
+        item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
+        for entry in _attempt(item, nextitem, environment):
+            item.ihook.pytest_runtest_logreport(report=entry.report)
+        item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+
+
+def _attempt(item: pytest.Item, nextitem: pytest.Item | None, environment: dict[str, str]) -> Iterator[_Entry]:
+    """Runs the test once. Yields its setup and call before the teardown, as logging a failure may stop the session."""
+    setup = _call("setup", lambda: _hook(item, "pytest_runtest_setup", *_JUDGES, *_CAPTURE)(item=item))
+    entries = [_own_entry(item, setup)] if setup.excinfo else _run(item, environment)
+    teardowns: list[_Entry] = []
+    while entries and entries[-1].report.when == "teardown":
+        teardowns.insert(0, entries.pop())
+    yield from entries
+
+    # Earlier tests may have set up module or session fixtures in this process whose teardown is now due.
     if item.session.shouldfail or item.session.shouldstop:
         nextitem = None
     hook = _hook(item, "pytest_runtest_teardown", "runner", *_CAPTURE)
     teardown = _call("teardown", lambda: hook(item=item, nextitem=nextitem))
     if teardown.excinfo or not teardowns:
-        own = _make_report(item, teardown)
-        own.sections[:0] = (teardowns or reports)[-1].sections
-        teardowns = [*(report for report in teardowns if not report.passed), own]
-    for report in teardowns:
-        ihook.pytest_runtest_logreport(report=report)
-    ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+        own = _own_entry(item, teardown)
+        own.report.sections[:0] = (teardowns or entries)[-1].report.sections
+        teardowns = [*(entry for entry in teardowns if not entry.report.passed), own]
+    yield from teardowns
+
+
+def _own_entry(item: pytest.Item, call: pytest.CallInfo[None]) -> _Entry:
+    return _Entry(_make_report(item, call), error=call.excinfo.value if call.excinfo else None)
+
+
+def _show_to_rerun_plugin(item: pytest.Item, entry: _Entry) -> None:
+    """Passes a finished report through pytest-rerunfailures' report hook, where it applies filters like only_rerun."""
+
+    class Finished:
+        def pytest_runtest_makereport(self) -> pytest.TestReport:
+            return entry.report
+
+    manager = item.config.pluginmanager
+    names = [
+        manager.get_name(_neighbours.plugin_of(item.config, _neighbours.RERUN_PLUGIN)),
+        manager.register(Finished()),
+    ]
+    try:
+        when = entry.report.when
+        call = _call(when, lambda: None) if entry.error is None else _call_that_raised(when, entry.error)
+        _hook(item, "pytest_runtest_makereport", *filter(None, names))(item=item, call=call)
+    finally:
+        manager.unregister(name=names[1])
 
 
 def _hook(item: pytest.Item, name: str, *plugins: str) -> Callable[..., Any]:
+    """Returns a caller of the hook that reaches only these plugins."""
     manager = item.config.pluginmanager
     others = [plugin for plugin_name, plugin in manager.list_name_plugin() if plugin and plugin_name not in plugins]
     return manager.subset_hook_caller(name, remove_plugins=others)
@@ -69,7 +115,7 @@ def _make_report(item: pytest.Item, call: pytest.CallInfo[None]) -> pytest.TestR
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "A plugin raised an exception during an old-style hookwrapper")
             report = item.ihook.pytest_runtest_makereport(item=item, call=call)
-    except Exception:  # a plugin has counted on its setup hook or on a fixture, and those ran in the child
+    except Exception:  # some plugin needs its setup hook or a fixture to have run, and those ran only in the child
         report = _hook(item, "pytest_runtest_makereport", "runner", *_JUDGES)(item=item, call=call)
     assert isinstance(report, pytest.TestReport)
     return report
@@ -79,29 +125,34 @@ def _call(when: _When, function: Callable[[], Any]) -> pytest.CallInfo[Any]:
     return pytest.CallInfo.from_call(function, when, reraise=(pytest.exit.Exception, KeyboardInterrupt))
 
 
-def _run(item: pytest.Item, environment: dict[str, str]) -> list[pytest.TestReport]:
+def _call_that_raised(when: _When, error: BaseException) -> pytest.CallInfo[Any]:
+    def fail() -> None:
+        raise error
+
+    return _call(when, fail)
+
+
+def _run(item: pytest.Item, environment: dict[str, str]) -> list[_Entry]:
     with tempfile.TemporaryDirectory(prefix="isolated-", ignore_cleanup_errors=True) as folder:
         channel = Channel(Path(folder))
         call = _call("setup", lambda: run_child(item, limits_of(item), environment, channel))
         if call.excinfo is None:
-            return _Relay(item, call.result, channel).reports()
+            return _Relay(item, call.result, channel).entries()
         if isinstance(call.excinfo.value, IsolationError):
-            return [_failure(item, "setup", call.excinfo.value)]
-        return [pytest.TestReport.from_item_and_call(item, call)]
+            return [_Entry(_failure(item, "setup", call.excinfo.value), error=call.excinfo.value)]
+        return [_Entry(pytest.TestReport.from_item_and_call(item, call), error=call.excinfo.value)]
 
 
 def _failure(item: pytest.Item, when: _When, error: BaseException) -> pytest.TestReport:
-    def fail() -> None:
-        raise error
-
-    call = _call(when, fail)
+    """Makes the report of a phase that has failed with an error of ours."""
+    call = _call_that_raised(when, error)
     assert call.excinfo is not None
     if isinstance(error, IsolationError):  # no marker gets to turn this into an expected failure
         report = pytest.TestReport.from_item_and_call(item, call)
     else:
         report = _make_report(item, call)
     if hasattr(report.longrepr, "reprcrash"):
-        # The traceback would show this function. The stack that matters is in the message.
+        # Leave out the traceback, which shows only this module. The child's stack is in the message.
         longrepr: Any = call.excinfo.getrepr(style="value")
         longrepr.sections = getattr(report.longrepr, "sections", [])
         path, line, _ = item.reportinfo()
@@ -120,10 +171,10 @@ class _Relay:
         self._channel = channel
         self._entries: list[_Entry] = []
         self._sections: list[tuple[str, str]] = []
-        # Collecting the test has printed its share in this process already.
+        # Skip what the child printed while it collected the test, because the parent has printed the same.
         self._offsets = next((event.offsets for event in run.events if event.kind == "phase"), (0,) * len(STREAMS))
 
-    def reports(self) -> list[pytest.TestReport]:
+    def entries(self) -> list[_Entry]:
         for event in self._run.events:
             if event.kind in ("report", "subtest"):
                 self._add_report(event)
@@ -135,17 +186,18 @@ class _Relay:
             self._add_failure(error)
         elif stops := [event.data for event in self._run.events if event.kind == "stop"]:
             pytest.exit(*stops[0])
-        return [entry.report for entry in self._entries]
+        return self._entries
 
     def _add_report(self, event: Event) -> None:
-        data, raised = event.data
+        packed: PackedError | None
+        data, raised, packed = event.data
         config = self._item.config
         data["nodeid"] = self._item.nodeid
         report = config.hook.pytest_report_from_serializable(config=config, data=data)
         self._take_output(report.when, event.offsets)
         report.sections[:0] = self._sections
         self._item.user_properties[:] = report.user_properties
-        self._entries.append(_Entry(report, raised, event.kind == "subtest"))
+        self._entries.append(_Entry(report, raised, event.kind == "subtest", packed.unpack() if packed else None))
 
     def _take_output(self, phase: str, offsets: tuple[int, ...]) -> None:
         for path, start, stop in zip(self._channel.streams, self._offsets, offsets, strict=True):
@@ -154,7 +206,7 @@ class _Relay:
         self._offsets = offsets
 
     def _warn(self, text: str, module: str, name: str, filename: str, lineno: int) -> None:
-        # The class may live in a module, such as torch, that this process is better off without.
+        # Do not import the warning's class: its module may be torch, which the parent may not have loaded.
         category = getattr(sys.modules.get(module), name, None)
         if not (isinstance(category, type) and issubclass(category, Warning)):
             category = type(name, (Warning,), {"__module__": module})
@@ -166,8 +218,8 @@ class _Relay:
     def _add_failure(self, error: Exception) -> None:
         """Puts a crash or hang where it belongs among the reports.
 
-        One that comes after a test which raised nothing is that test's outcome: memory that the test corrupted often
-        shows only then. After a test which did raise, it is an error of the teardown, and hides nothing.
+        A crash during teardown or exit replaces the report of a test that passed, because memory that a test corrupts
+        often causes a crash only later. If the test raised, that report stays and the crash is a teardown error.
         """
         phases = {entry.report.when: entry for entry in self._entries if not entry.subtest}
         when: _When
@@ -186,11 +238,12 @@ class _Relay:
             report.sections.append((f"Captured log {when}", log.rstrip("\n")))
         replaced = phases.get(when)
         if replaced is not None and not replaced.raised:
-            replaced.report = report
+            replaced.report, replaced.error = report, error
         else:
-            self._entries.append(_Entry(report))
+            self._entries.append(_Entry(report, error=error))
 
     def _add_late_marks(self) -> None:
+        """Applies the xfail marks that fixtures added in the child, and has pytest evaluate them."""
         marks = [mark for event in self._run.events if event.kind == "xfail marks" for mark in event.data]
         for args, kwargs in marks:
             self._item.add_marker(pytest.mark.xfail(*args, **kwargs))
