@@ -125,6 +125,28 @@ def test_later_changes_to_a_hooked_module_reach_the_compiled_one(attr):
     assert model(ONE).item() == 10
 
 
+@pytest.mark.torch_xfail("<2.4", issue="pytorch/pytorch#117758", raises=AssertionError)
+def test_a_long_list_of_hooks_is_compiled_and_its_changes_are_seen():
+    net = Net()
+    handles = [post(net, "forward", plus1) for _ in range(40)]
+    model = compiled(Parent(net))
+    assert model(ONE).item() == 50
+    handles[0].remove()
+    assert model(ONE).item() == 49
+
+
+class Assigning(Net):
+    def forward(self, x):
+        self.last = self.k * x
+        return self.last
+
+
+def test_a_hooked_module_that_assigns_to_itself_compiles_whole():
+    net = Assigning()
+    post(net, "forward", plus1)
+    assert (compiled(Parent(net))(ONE).item(), net.last.item()) == (11, 10)
+
+
 @pytest.mark.upstream("pytorch/pytorch#117758", case="class")
 @either_method
 def test_first_hook_after_compiling(attr):

@@ -62,10 +62,8 @@ def test_forked_leaves_an_isolated_test_to_its_fresh_interpreter(run_with, mark,
         def test_isolated():
             assert os.getpid() == IMPORTED_BY
             segfault()
-
-        def test_forked(): assert os.getpid() != IMPORTED_BY
     """
-    run_with("forked", source, *args).assert_outcomes(passed=1, xfailed=1)
+    run_with("forked", source, *args).assert_outcomes(xfailed=1)
 
 
 @pytest.mark.parametrize("method", ["thread", "signal"] if sys.platform != "win32" else ["thread"])

@@ -4,12 +4,13 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias, TypeVar
 
-from ._chain import Chain, Entry, is_async, name_of
+from ._chain import Entry, is_async, name_of
+from ._copying import copy_methods
 from ._handle import RemovableHandle, handle_for
 from ._lock import lock
 from ._lookup import hookable_method
 from ._stand_in import real_class
-from ._table import chains_of, edit_chain, needs_outermost, set_chains
+from ._table import add_entry, chains_of, set_chains
 
 _T = TypeVar("_T")
 _Callable = TypeVar("_Callable", bound=Callable[..., Any])
@@ -50,6 +51,9 @@ def setup_post_hook_on_method(
     ('HELLO, YOU', 'hello, you')
 
     Args:
+        obj: The object. Other instances of its class are not affected.
+        attr: The name of the method.
+        hook: The function to run.
         prepend: Run before the method's other post hooks, not after them.
         always_call: Run also when the method or an earlier hook raises. `result` is None if the method gave none.
 
@@ -111,7 +115,8 @@ def remove_hooks(obj: object, attr: str | None = None) -> int:
     """Remove the object's hooks, or those of its method `attr`, and return how many there were."""
     with lock:
         count = len(list_hooks(obj, attr))
-        set_chains(obj, {name: chain for name, chain in chains_of(obj).items() if attr not in (None, name)})
+        kept = {name: chain for name, chain in chains_of(obj).items() if attr not in (None, name)}
+        set_chains(obj, kept, copy_methods)
     return count
 
 
@@ -127,13 +132,8 @@ def add_hook(obj: object, attr: str, entry: Entry, prepend: bool = False) -> Rem
             f"The hook {name_of(entry.hook)} is async, but {base.__name__}.{attr} is not, so nothing would await it. "
             "Use a plain function."
         )
-
-    def add(chain: Chain) -> Chain:
-        entries = (entry, *chain.entries) if prepend else (*chain.entries, entry)
-        return Chain(entries, chain.outermost or needs_outermost(obj, real_class(type(obj)), attr))
-
     try:
-        edit_chain(obj, attr, add)
+        add_entry(obj, attr, entry, prepend, copy_methods)
     except TypeError as error:
         raise TypeError(
             f"Cannot hook {base.__name__}.{attr}: the object cannot be given a subclass of its type ({error}). "

@@ -58,7 +58,7 @@ def capture(
 
     Args:
         root: Anything with a ``named_modules()`` that yields ``(name, module)``.
-        patterns: Case-sensitive `fnmatch` patterns for whole names. ``*`` matches dots too; ``""`` is the root.
+        *patterns: Case-sensitive `fnmatch` patterns for whole names. ``*`` matches dots too; ``""`` is the root.
         inputs: Record the arguments as well as the results.
         transform: Applied at once to each result and argument, and what it returns is recorded: a detached copy, say.
             Without it the values themselves are kept, so a later in-place change shows in the record.
@@ -92,7 +92,7 @@ def _recording(
 
 
 def _fused_parents(root: _HasNamedModules, modules: dict[str, object]) -> list[object]:
-    """Return the layers that, unless hooked themselves, might not call these modules of theirs."""
+    """Return the layers that contain one of these modules and, unless they have a hook too, might never call it."""
     chosen = set(map(id, modules.values()))
     layers = [module for _, module in root.named_modules() if _torch.fuses_submodules(type(module))]
     return [layer for layer in layers if not chosen.isdisjoint(map(id, layer.modules()))]

@@ -2,6 +2,7 @@
 
 import inspect
 import warnings
+from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -12,7 +13,7 @@ Kwargs = dict[str, Any]
 
 @dataclass(frozen=True, eq=False)
 class Entry:
-    """One registration. It is known by its identity, which unlike a counter stays unique after unpickling."""
+    """One registration of a hook. Entries compare by identity, since a counter would restart after unpickling."""
 
     kind: Literal["pre", "post"]
     hook: Callable[..., Any]
@@ -22,11 +23,12 @@ class Entry:
 
 
 class Chain:
-    """An immutable list of hooks. A call reads its chain once, so hooks may come and go meanwhile without a lock."""
+    """A method's hooks at one moment. It never changes, so a call can run it while hooks come and go."""
 
     def __init__(self, entries: Iterable[Entry] = (), outermost: bool = False) -> None:
         self.entries = tuple(entries)
-        # Whether the hooks run around the instance's own attribute, as opposed to around the class's function.
+        # True if the hooks run around whatever the instance has in its __dict__ under the method's name. False if they
+        # run around the class's function, and so inside a patch on the instance.
         self.outermost = outermost
         self.pre = tuple(entry.hook for entry in self.entries if entry.kind == "pre")
         self.post = tuple(entry.hook for entry in self.entries if entry.kind == "post")
@@ -37,13 +39,44 @@ class Chain:
 NO_HOOKS = Chain()
 
 
+class HookList:
+    """A method's hooks in a form that is quick to change. Use it only under the lock."""
+
+    def __init__(self, chain: Chain | None = None) -> None:
+        chain = chain or NO_HOOKS
+        self.outermost = chain.outermost
+        self._entries = OrderedDict.fromkeys(chain.entries)
+        self._snapshot: Chain | None = chain
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __contains__(self, entry: Entry) -> bool:
+        return entry in self._entries
+
+    def add(self, entry: Entry, prepend: bool, outermost: bool) -> None:
+        self._entries[entry] = None
+        self._entries.move_to_end(entry, last=not prepend)
+        self.outermost = self.outermost or outermost
+        self._snapshot = None
+
+    def remove(self, entry: Entry) -> None:
+        del self._entries[entry]
+        self._snapshot = None
+
+    def snapshot(self) -> Chain:
+        if self._snapshot is None:
+            self._snapshot = Chain(self._entries, self.outermost)
+        return self._snapshot
+
+
 def is_async(function: object) -> bool:
     """Tell whether calling a function or a callable object is declared to give a coroutine."""
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
 def run(chain: Chain, obj: object, method: Callable[..., Any], bind: Args, args: Args, kwargs: Kwargs) -> Any:
-    """Call ``method(*bind, *args, **kwargs)`` between the hooks."""
+    """Call ``method(*bind, *args, **kwargs)`` between the hooks. `bind` is ``(obj,)`` for an unbound method."""
     result, started = None, 0
     try:
         for hook in chain.pre:
@@ -117,11 +150,12 @@ def _checked(hook: object, changed: Any) -> tuple[Args, Kwargs]:
 
 
 def _still_due(chain: Chain, started: int) -> list[Callable[..., Any]]:
+    """Return the always_call hooks that are left after the first `started` post hooks."""
     return [chain.post[i] for i in range(started, len(chain.post)) if chain.always[i]]
 
 
 def _warn_of(failures: list[tuple[str, str]]) -> None:
-    # Only once every hook has run, since a filter may turn the warning into an error.
+    # The callers warn only after every hook has run, because a warnings filter may turn the warning into an error.
     for hook, error in failures:
         warnings.warn(
             f"The always_call hook {hook} raised {error} after the call had already failed. "

@@ -1,7 +1,6 @@
 """How hooks follow an object into its copies and pickles.
 
-The object is copied by its class's own rules, and the copy then gets a stand-in class of its own. This module and
-`_table` need each other, as a stand-in's methods make further stand-ins; each uses the other only at call time.
+The object is copied by its real class's own rules. The copy then gets a stand-in class of its own, with the hooks.
 
 Pickles name `rebuild`, `State` and `Entry`, so those must stay where they are.
 """
@@ -14,33 +13,38 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, SupportsIndex
 
-from . import _table
 from ._chain import Chain, Entry
 from ._lookup import MISSING, class_attribute, inherited, is_plain_method, own_attributes
 from ._stand_in import StandIn, real_class, remove_attribute, set_attribute
+from ._table import chains_of, clock, set_chains, table_of
 
 _FORMAT = 1
 
 Hooks = dict[str, tuple[tuple[Entry, ...], bool]]
+"""For each method, its entries and whether they are outermost: a chain as it is stored."""
 
 
 @dataclass
 class State:
-    """The object's own state and its hooks. Hooks go here, not in `rebuild`'s arguments, as they may refer to it."""
+    """The object's own state and its hooks.
+
+    A hook may refer to the object. So hooks belong to the state, which pickle loads once the object exists, and not to
+    the arguments of `rebuild`.
+    """
 
     state: Any
     setter: Callable[[Any, Any], object] | None
     hooks: Hooks
 
 
-def protocol_for(base: type) -> dict[str, object]:
-    """Return the methods that a stand-in for `base` needs."""
+def copy_methods(base: type) -> dict[str, object]:
+    """Return the methods by which a stand-in for `base` hands its hooks to copies and pickles."""
 
     def __new__(cls: type, /, *args: Any, **kwargs: Any) -> Any:
-        # ``self.__new__(type(self))`` starts a clone by hand, as in DataParallel's replicas.
+        # Code that copies by hand begins with ``self.__new__(type(self))``, as DataParallel does for its replicas.
         clone = base.__new__(real_class(cls), *args, **kwargs)
         if isinstance(cls, StandIn) and type(clone) is base:
-            _table.set_chains(clone, cls.__frontend_hooks__.chains())
+            set_chains(clone, cls.__frontend_hooks__.chains(), copy_methods)
         return clone
 
     def __copy__(self: object) -> Any:
@@ -64,18 +68,18 @@ def protocol_for(base: type) -> dict[str, object]:
 
 
 def _hooks_of(obj: object) -> Hooks:
-    chains = _table.chains_of(obj).items()
+    chains = chains_of(obj).items()
     hooks = {name: (tuple(entry for entry in chain.entries if entry.copied), chain.outermost) for name, chain in chains}
     return {name: value for name, value in hooks.items() if value[0]}
 
 
 def _set_hooks(obj: object, hooks: Hooks) -> None:
-    base = real_class(type(obj))  # which may have changed since the hooks were saved
+    base = real_class(type(obj))  # its methods may have changed since the hooks were saved
     chains = {
         name: Chain(entries, outermost or not is_plain_method(base, name))
         for name, (entries, outermost) in hooks.items()
     }
-    _table.set_chains(obj, chains)
+    set_chains(obj, chains, copy_methods)
 
 
 def _is_same_kind(clone: object, base: type) -> bool:
@@ -97,8 +101,10 @@ def _reduce(obj: object, base: type, protocol: SupportsIndex) -> Any:
     state, items, pairs, setter = (*reduced[2:], None, None, None, None)[:4]
     create, args = real_class(reduced[0]), tuple(map(real_class, reduced[1]))
     hooks = _hooks_of(obj)
-    if not hooks or (isinstance(create, type) and not issubclass(create, base)):  # or it turns into something else
-        # The partial keeps pickle from checking the class to be made against __class__, where that is the stand-in.
+    turns_into_something_else = isinstance(create, type) and not issubclass(create, base)
+    if not hooks or turns_into_something_else:
+        # pickle checks that copyreg.__newobj__ makes an instance of obj.__class__, which for a torch module is the
+        # stand-in. Inside a partial, pickle does not recognise that function.
         return create if obj.__class__ is base else functools.partial(create), args, *reduced[2:]
     modes = {name: outermost for name, (_, outermost) in hooks.items()}
     return rebuild, (_FORMAT, create, args, modes), State(state, setter, hooks), items, pairs
@@ -111,14 +117,20 @@ def rebuild(version: int, create: Callable[..., Any], args: tuple[Any, ...], mod
             f"This object's hooks were saved in format {version}, and this frontend-hooks reads up to format "
             f"{_FORMAT}. Upgrade frontend-hooks to load it."
         )
-    started = next(_table.clock)
+    started = next(clock)
     obj = create(*args)
-    table = _table.table_of(obj)
-    # A singleton that is hooked already, such as an enum member, keeps the hooks that its handles know.
+    table = table_of(obj)
+    # `create` may return an existing object, such as an enum member. If that has hooks, keep them: handles know them.
     is_new = table is None or table.born > started or not table.sites
     if is_new:
         # The wrappers come first, since the state may hold bound methods, which are pickled as getattr(obj, name).
-        _set_hooks(obj, {name: ((), outermost) for name, outermost in modes.items()})
+        try:
+            _set_hooks(obj, {name: ((), outermost) for name, outermost in modes.items()})
+        except TypeError as error:
+            raise TypeError(
+                f"Cannot copy this hooked object: its __reduce__ turns it into a {type(obj).__name__}, which cannot "
+                "have hooks. Call frontend_hooks.remove_hooks() on it first."
+            ) from error
 
     def __setstate__(self: Any, saved: State) -> None:
         remove_attribute(type(self), "__setstate__")
@@ -132,6 +144,7 @@ def rebuild(version: int, create: Callable[..., Any], args: tuple[Any, ...], mod
 
 
 def _set_state(obj: Any, state: Any) -> None:
+    """Restore the object's own state, as pickle would."""
     if hasattr(type(obj), "__setstate__"):
         obj.__setstate__(state)
         return

@@ -4,9 +4,9 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from ._chain import Chain, Entry
+from ._chain import Entry
 from ._lock import lock
-from ._table import edit_chain
+from ._table import remove_entry
 
 _Handle = TypeVar("_Handle", bound="RemovableHandle")
 
@@ -25,7 +25,7 @@ class RemovableHandle:
         """Remove the hook, if it is still there. A call that has already begun still runs it."""
         found, self._target = self._resolve(), None
         if found is not None:
-            lock.when_free(lambda: _remove(*found))
+            lock.when_free(lambda: remove_entry(*found))
 
     def __enter__(self: _Handle) -> _Handle:
         return self
@@ -43,10 +43,6 @@ class RemovableHandle:
             return None
         obj, name, entry = target[0](), target[1], target[2]()
         return None if obj is None or entry is None else (obj, name, entry)
-
-
-def _remove(obj: object, name: str, entry: Entry) -> None:
-    edit_chain(obj, name, lambda chain: Chain((e for e in chain.entries if e is not entry), chain.outermost))
 
 
 def handle_for(obj: object, name: str, entry: Entry) -> RemovableHandle:

@@ -8,15 +8,16 @@ from collections.abc import Callable
 class _Lock:
     """A re-entrant lock that can put work off until its outermost holder is done.
 
-    A finalizer can remove a hook at any moment, also in the middle of another change in the same thread. That change
-    has read the old hooks already, and would write the removed one back.
+    A finalizer can call `handle.remove()` at any moment, even while its own thread is in the middle of another change.
+    That other change may have read the old hooks already, and would then write the removed hook back.
     """
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._depth = 0
         self._postponed: list[Callable[[], None]] = []
-        if hasattr(os, "register_at_fork"):  # a child must not inherit the lock from a thread that it does not have
+        # Hold the lock across a fork. If another thread held it then, nothing in the child could ever release it.
+        if hasattr(os, "register_at_fork"):
             release = self._lock.release
             os.register_at_fork(before=self._lock.acquire, after_in_parent=release, after_in_child=release)
 

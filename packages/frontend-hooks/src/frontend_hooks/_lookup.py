@@ -8,7 +8,7 @@ from typing import Any
 
 MISSING: Any = object()
 
-_IMMUTABLE_TYPE = 1 << 8
+_IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 _PLAIN_METHODS = (types.FunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
 _CLASS_PROTOCOL = {"__class__", "__new__", "__init_subclass__", "__class_getitem__", "__subclasshook__"}
 _COPY_PROTOCOL = {"__reduce_ex__", "__setstate__", "__copy__", "__deepcopy__"}

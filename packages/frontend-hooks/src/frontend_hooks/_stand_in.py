@@ -20,7 +20,7 @@ from typing import Any
 from . import _torch
 from ._lookup import MISSING, class_attribute
 
-# What a class does not inherit from its base.
+# A subclass does not inherit these, so the stand-in needs copies.
 _IDENTITY = ("__annotations__", "__firstlineno__", "__type_params__")
 
 
@@ -30,10 +30,13 @@ class StandIn(type):
     __frontend_hooks__: Any
     """The object's table of hooks. Only its ``class_patched`` and ``wrappers`` are used here."""
     __displaced__: list[tuple[object, object]]
+    """For each patch made through the stand-in: our wrapper, and what the real class had under that name."""
     __shadowed__: dict[str, object]
+    """What the real class had under each name before the first patch made through the stand-in."""
 
     def __new__(mcs, name: str, bases: tuple[type, ...], namespace: dict[str, Any], /, **kwargs: Any) -> Any:
-        if _torch.is_tracing_proxy(bases):  # it is to behave as the hooked object does
+        """Subclass the real class when someone subclasses a stand-in. `make_stand_in` does not come through here."""
+        if _torch.is_tracing_proxy(bases):  # torch.export runs this class in the object's place, so it needs the hooks
             namespace = (
                 next(base for base in bases if isinstance(base, StandIn)).__frontend_hooks__.wrappers() | namespace
             )
@@ -52,12 +55,12 @@ class StandIn(type):
         return isinstance(instance, real_class(cls))
 
     def __subclasscheck__(cls, subclass: type) -> bool:
-        # Not issubclass(): an abstract base class asks its subclasses in turn, and this is one.
+        # issubclass() could recurse for ever: an abstract base class asks each of its subclasses, this one included.
         return type.__subclasscheck__(real_class(cls), subclass)
 
     def __setattr__(cls, name: str, value: object) -> None:
-        # A patch judges by vars(cls) how it will undo itself: by putting back what it found there, which is ours, or
-        # else by deleting. Either way the real class has to get back what it had.
+        # A tool such as mock.patch undoes its patch by assigning what it found in vars(cls), which is our wrapper, or
+        # by deleting the name if it found nothing. In both cases the real class must get back what it had itself.
         had = vars(real_class(cls)).get(name, MISSING)
         value = next((theirs for ours, theirs in cls.__displaced__ if ours is value), value)
         if name in vars(cls):
@@ -87,6 +90,8 @@ class _RealClassMethod(classmethod):  # type: ignore[type-arg]
 
 
 class _Silencer:
+    """Comes before the real class in the MRO while a stand-in is being made."""
+
     __slots__ = ()
 
     def __init_subclass__(cls) -> None:
@@ -112,7 +117,9 @@ def make_stand_in(base: type, attributes: dict[str, object]) -> StandIn:
         **attributes,
     }
     silence = class_attribute(base, "__init_subclass__") is not vars(object)["__init_subclass__"]
-    meta = _metaclass(type(base), silence, _torch.compiler_skips_call(base))
+    # A reducer in copyreg is found by type, and would be used in place of the __reduce_ex__ that saves the hooks.
+    equals_real = _torch.is_module(base) and base not in copyreg.dispatch_table
+    meta = _metaclass(type(base), silence, _torch.compiler_skips_call(base), equals_real)
     cls: StandIn = _native(meta, "__new__")(meta, base.__name__, (base,), namespace)
     _native(meta, "__init__")(cls, base.__name__, (base,), namespace)
     remove_attribute(cls, "__slots__")  # methods that walk self.__slots__ must find the real ones
@@ -137,7 +144,7 @@ def set_class(obj: object, cls: type) -> None:
 
 
 def frozen_guards(base: type) -> dict[str, object]:
-    """Return what keeps a frozen dataclass frozen: for a subclass, its own methods refuse only the fields."""
+    """Return methods that keep a frozen dataclass frozen. Its own allow new attributes on an instance of a subclass."""
     if not getattr(vars(base).get("__dataclass_params__"), "frozen", False):
         return {}
 
@@ -173,11 +180,15 @@ def _mro_with_silencer(cls: type) -> list[type]:
 
 
 @functools.cache
-def _metaclass(real: type, silence: bool, lead_to_call: bool) -> Any:
+def _metaclass(real: type, silence: bool, lead_to_call: bool, equals_real: bool) -> Any:
+    """Return the metaclass for stand-ins of classes whose metaclass is `real`."""
     # A metaclass written in C has to be the first base, so our methods are repeated here to stay ahead of its own.
     namespace = {**vars(StandIn), "mro": _mro_with_silencer} if silence else dict(vars(StandIn))
     if lead_to_call:
         namespace["__getattribute__"] = _torch.lookup_that_leads_to_call(real)
+    if equals_real:  # many tools for torch look a module up in a table or list of classes, by type(module)
+        namespace["__eq__"] = lambda cls, other: real_class(cls) is real_class(other)
+        namespace["__hash__"] = lambda cls: hash(real_class(cls))
     meta: Any = type("StandIn", (StandIn,) if real is type else (real, StandIn), namespace)
     copyreg.pickle(meta, _reduce_to_real_class)
     return meta

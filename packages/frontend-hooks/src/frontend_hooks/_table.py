@@ -1,77 +1,97 @@
-"""The hooks of one object: kept on its stand-in class, and changed only here."""
+"""The hooks of one object. Its `Table` lives on its stand-in class, and every change to hooks goes through here."""
 
 import contextlib
 import itertools
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
-from . import _copying, _torch
-from ._chain import NO_HOOKS, Chain, is_async
+from . import _torch
+from ._chain import Chain, Entry, HookList, is_async
 from ._lock import lock
-from ._lookup import MISSING, class_attribute, is_overridden, is_plain_method, own_attributes
+from ._lookup import MISSING, class_attribute, is_overridden, is_plain_method, is_special, own_attributes
+from ._overrides import bypasses_hooks
+from ._site import Site, Style
 from ._stand_in import StandIn, frozen_guards, make_stand_in, real_class, remove_attribute, set_attribute, set_class
-from ._wrappers import Site, Style, is_wrapped_in_dict, unwrap_in_dict, wrap_in_dict
+from ._wrappers import is_wrapped_in_dict, make_wrapper, unwrap_in_dict, wrap_in_dict
 
-_WATCHED = ("__setattr__", "__delattr__")
+CopyMethods = Callable[[type], dict[str, object]]
+"""Gives the methods by which a stand-in for a class carries hooks to copies. Those methods call this module, so they
+are passed in, not imported."""
+
+_ASSIGNMENT = ("__setattr__", "__delattr__")
+# A hook on one of these changes where the wrappers of other methods belong.
+_AFFECTS_OTHERS = (*_ASSIGNMENT, _torch.CALL_IMPL)
 
 clock = itertools.count()
+"""Numbers the tables in the order in which they are made."""
 
 
 class Table:
-    """The hooked methods of one object."""
+    """The sites of one object, which is the table's *owner*, and the stand-in class that holds their wrappers."""
 
-    def __init__(self, obj: object, base: type) -> None:
+    def __init__(self, obj: object, base: type, copy_methods: CopyMethods) -> None:
         self.base = base
+        self.copy_methods = copy_methods
         self.sites: dict[str, Site] = {}
+        self.born = next(clock)
         self._owner_id = id(obj)
         self._owner: weakref.ref[object] | None = None
-        self.born = next(clock)
         self._watching = False
         self._is_module = _torch.is_module(base)
         self._guards = frozen_guards(base)
-        attributes = {"__frontend_hooks__": self, **self._guards, **_copying.protocol_for(base)}
+        attributes = {"__frontend_hooks__": self, **self._guards, **copy_methods(base)}
         if self._is_module:
             attributes.update(_torch.class_attributes(base), __class__=property(lambda self: type(self), _change_class))
         elif class_attribute(base, "__class__") is vars(object)["__class__"]:
             attributes["__class__"] = property(lambda self: type(self).__base__, _change_class)
         self.cls = make_stand_in(base, attributes)
-        # A class is only ever freed by the cycle collector. The hooks, and what they hold, should not wait for that.
-        exiting = sys.is_finalizing  # by then this module's globals may be gone
+        # Only the cycle collector frees a class. So that hooks do not wait for it, drop them when the owner dies.
+        exiting = sys.is_finalizing  # taken now, because at exit this module's globals may be gone
         with contextlib.suppress(TypeError):
             self._owner = weakref.ref(obj, lambda _: None if exiting() else self.close())
 
     def chains(self) -> dict[str, Chain]:
         """Return the hooks by method name."""
         with lock:
-            return {name: site.chain for name, site in list(self.sites.items())}
+            return {name: site.hooks.snapshot() for name, site in list(self.sites.items())}
 
     def owns(self, obj: object) -> bool:
-        """Tell the object that this table was made for from others made by ``object.__new__(type(obj))``."""
+        """Tell whether this is the owner. An object made by ``object.__new__(type(owner))`` only shares its class."""
         return id(obj) == self._owner_id
 
     def apply(self, obj: object, chains: Mapping[str, Chain]) -> None:
-        """Bring the wrappers in line with these hooks, leaving alone those that are right."""
+        """Replace all the hooks, and keep those wrappers that are still right."""
         for name in self.sites.keys() - chains.keys():
-            self._drop(name)
+            self.drop(name)
         for name, chain in chains.items():
-            slot, style = self._place(obj, name, chains)
-            site = self.sites.get(name)
-            if site is None or (site.slot, site.style) != (slot, style):
-                self._install(obj, name, slot, style, chain)
-            elif style == "in_dict" and not is_wrapped_in_dict(obj, site):
-                self._install(obj, name, slot, style, chain)  # the old site is left to pass calls on
-            else:
-                site.update(chain)
-        outermost = any(chain.outermost for chain in chains.values())
-        self._watch(self._is_module and outermost and chains.keys().isdisjoint(_WATCHED))
+            self.put(obj, name, HookList(chain), chains.keys())
+        if not chains.keys().isdisjoint(_ASSIGNMENT):
+            self._watch(False)
+
+    def put(self, obj: object, name: str, hooks: HookList, hooked_names: Collection[str]) -> None:
+        """Make calls of one method run these hooks. `hooked_names` are all the object's hooked methods."""
+        slot, style = self._place(obj, name, hooks.outermost, hooked_names)
+        site = self.sites.get(name)
+        moves = site is None or (site.slot, site.style) != (slot, style)
+        if site is None or moves or (style == "in_dict" and not is_wrapped_in_dict(obj, site)):
+            self._install(obj, Site(self.cls, self.base, name, slot, style, hooks))
+        else:
+            site.hooks = hooks
+            site.hooks_changed()
+        if self._is_module and (hooks.outermost or not is_special(name)) and not _hooks_assignment(hooked_names):
+            self._watch(True)
+
+    def drop(self, name: str) -> None:
+        """Remove a method's site, and its wrapper on the class."""
+        self._retire(self.sites.pop(name))
 
     def close(self) -> None:
-        """Let go of every hook, since the object has died or has another class now."""
+        """Let go of every hook, because the owner has died or has another class now."""
         self._owner_id, self._owner = 0, None
         for name in list(self.sites):
-            self._drop(name)
+            self.drop(name)
 
     def wrappers(self) -> dict[str, object]:
         """Return the attributes with which another class would run these same hooks."""
@@ -80,39 +100,40 @@ class Table:
 
     @contextlib.contextmanager
     def class_patched(self, slot: str) -> Iterator[None]:
-        """Keep a method's hooks outside a patch made through ``type(obj)``, which may call our wrapper."""
+        """Wrap a patch of the real class that is made through ``type(obj)``.
+
+        Such a patch has read our wrapper as the original method, and may call it. So that wrapper is pinned to the
+        method from before the patch, and a new one runs the hooks around the patch.
+        """
         with lock:
             before = class_attribute(self.base, slot)
             yield
             for site in list(self.sites.values()):
                 if site.slot == slot and site.style == "function" and hasattr(self.base, slot):
                     site.pinned = before
-                    self._install(None, site.name, slot, "function", site.chain)
+                    self._install(None, Site(self.cls, self.base, site.name, slot, "function", site.hooks))
 
-    def _place(self, obj: object, name: str, chains: Mapping[str, Chain]) -> tuple[str, Style]:
-        if not chains[name].outermost:
-            redirect = name == "__call__" and self._is_module and _torch.CALL_IMPL not in chains
+    def _place(self, obj: object, name: str, outermost: bool, hooked_names: Collection[str]) -> tuple[str, Style]:
+        """Choose the attribute to wrap and the kind of wrapper."""
+        if not outermost:
+            redirect = name == "__call__" and self._is_module and _torch.CALL_IMPL not in hooked_names
             return _torch.CALL_IMPL if redirect and _torch.can_hook_call_impl(obj, self.base) else name, "function"
-        if not self._is_module or not chains.keys().isdisjoint(_WATCHED) or is_async(own_attributes(obj).get(name)):
+        if not self._is_module or _hooks_assignment(hooked_names) or is_async(own_attributes(obj).get(name)):
             return name, "descriptor"
         return name, "in_dict" if is_overridden(obj, name) or is_plain_method(self.base, name) else "descriptor"
 
-    def _install(self, obj: object, name: str, slot: str, style: Style, chain: Chain) -> None:
-        # The new wrapper is complete before the old one stands down, since other threads may be calling.
-        old, site = self.sites.get(name), Site(self.cls, self.base, name, slot, style)
-        site.update(chain)
-        self.sites[name] = site
+    def _install(self, obj: object, site: Site) -> None:
+        # Put the new wrapper in place before retiring the old one, since other threads may be calling the method.
+        site.wrapper = make_wrapper(site)
+        old, self.sites[site.name] = self.sites.get(site.name), site
         if site.wrapper is not None:
-            set_attribute(self.cls, slot, site.wrapper)
-        if style == "in_dict":
+            set_attribute(self.cls, site.slot, site.wrapper)
+        if site.style == "in_dict":
             wrap_in_dict(obj, site)
         elif old is not None and old.style == "in_dict":
-            unwrap_in_dict(obj, name)
+            unwrap_in_dict(obj, site.name)
         if old is not None:
             self._retire(old)
-
-    def _drop(self, name: str) -> None:
-        self._retire(self.sites.pop(name))
 
     def _retire(self, site: Site) -> None:
         site.retire()
@@ -124,14 +145,19 @@ class Table:
             remove_attribute(self.cls, site.slot)
 
     def _watch(self, wanted: bool) -> None:
-        """While a wrapper belongs in the instance's ``__dict__``, put it back around whatever is assigned there."""
+        """Start or stop watching assignments to a torch module, any of which may put a patch over a hooked method."""
         if wanted != self._watching:
             self._watching = wanted
-            for name in _WATCHED:
+            for name in _ASSIGNMENT:
                 if wanted:
                     set_attribute(self.cls, name, _watcher(self, name))
                 elif name not in self.sites:
                     remove_attribute(self.cls, name)
+
+
+def _hooks_assignment(hooked_names: Collection[str]) -> bool:
+    """Tell whether the user has hooked a method that the watcher would need for itself."""
+    return any(name in hooked_names for name in _ASSIGNMENT)
 
 
 def _watcher(table: Table, method: str) -> Callable[..., None]:
@@ -139,14 +165,23 @@ def _watcher(table: Table, method: str) -> Callable[..., None]:
 
     def watch(self: object, name: str, /, *value: object) -> None:
         getattr(base, method)(self, name, *value)
-        if name in table.sites or name == "__dict__":  # a DataParallel replica gets the original's wrappers that way
-            with lock:
-                set_chains(self, chains_of(self))
+        if name in table.sites or name == "__dict__":  # DataParallel assigns a replica's whole __dict__
+            _follow_assignment(self, table.copy_methods)
 
     return watch
 
 
+def _follow_assignment(obj: object, copy_methods: CopyMethods) -> None:
+    with lock:
+        chains = {
+            name: Chain(chain.entries, chain.outermost or bypasses_hooks(obj, name))
+            for name, chain in chains_of(obj).items()
+        }
+        set_chains(obj, chains, copy_methods)
+
+
 def table_of(obj: object) -> Table | None:
+    """Return the table of the object's stand-in class, if it has one."""
     cls: Any = type(obj)
     return cls.__frontend_hooks__ if isinstance(cls, StandIn) else None
 
@@ -158,12 +193,12 @@ def chains_of(obj: object) -> dict[str, Chain]:
         return {} if table is None else table.chains()
 
 
-def set_chains(obj: object, chains: Mapping[str, Chain], base: type | None = None) -> None:
-    """Give the object exactly these hooks, and if asked another class. With no hooks it has its real class again."""
+def set_chains(obj: object, chains: Mapping[str, Chain], copy_methods: CopyMethods, base: type | None = None) -> None:
+    """Give the object exactly these hooks and, with `base`, another real class. With no hooks it has no stand-in."""
     with lock:
         table = table_of(obj)
         owned = table if table is not None and table.owns(obj) else None
-        # Held to the end: freeing a hook may run a finalizer that changes hooks, which must find the work done.
+        # This keeps the old hooks alive until the work is done. Freeing one may run a finalizer that changes hooks.
         before = chains_of(obj)
         base = base or real_class(type(obj))
         if not chains:
@@ -172,27 +207,55 @@ def set_chains(obj: object, chains: Mapping[str, Chain], base: type | None = Non
         elif owned is not None and owned.base is base:
             owned.apply(obj, chains)
         else:
-            table = Table(obj, base)
+            table = Table(obj, base, copy_methods)
             table.apply(obj, chains)
             set_class(obj, table.cls)
         if owned is not None and type(obj) is not owned.cls:
             owned.close()
         for name in before.keys() - chains.keys():
             unwrap_in_dict(obj, name)
-        if _torch.is_module(base):
-            _torch.note_change(obj)
+        _torch.note_change(obj)
 
 
-def edit_chain(obj: object, name: str, edit: Callable[[Chain], Chain]) -> None:
-    """Replace the hooks of one method by ``edit(hooks)``."""
+def add_entry(obj: object, name: str, entry: Entry, prepend: bool, copy_methods: CopyMethods) -> None:
+    """Add one hook, in a time that does not grow with the number of hooks that the object has."""
     with lock:
-        chains = chains_of(obj)
-        chains[name] = edit(chains.get(name, NO_HOOKS))
-        set_chains(obj, {name: chain for name, chain in chains.items() if chain.entries})
+        table = table_of(obj)
+        outermost = _needs_outermost(obj, real_class(type(obj)), name)
+        if table is not None and table.owns(obj) and (name in table.sites or name not in _AFFECTS_OTHERS):
+            hooks = table.sites[name].hooks if name in table.sites else HookList()
+            hooks.add(entry, prepend, outermost)
+            table.put(obj, name, hooks, table.sites.keys())
+            _torch.note_change(obj)
+        else:
+            chains = chains_of(obj)
+            hooks = HookList(chains.get(name))
+            hooks.add(entry, prepend, outermost)
+            set_chains(obj, chains | {name: hooks.snapshot()}, copy_methods)
 
 
-def needs_outermost(obj: object, base: type, name: str) -> bool:
-    """Tell whether a function on the class would miss or garble calls of this method."""
+def remove_entry(obj: object, name: str, entry: Entry) -> None:
+    """Remove one hook if the object has it, in a time that does not grow with the number of its hooks."""
+    with lock:
+        table = table_of(obj)
+        if table is None or name not in table.sites or entry not in (hooks := table.sites[name].hooks):
+            return
+        if table.owns(obj) and len(hooks) > 1:
+            hooks.remove(entry)
+            table.put(obj, name, hooks, table.sites.keys())
+        elif table.owns(obj) and len(table.sites) > 1 and name not in _AFFECTS_OTHERS:
+            table.drop(name)
+            unwrap_in_dict(obj, name)
+        else:
+            hooks = HookList(hooks.snapshot())
+            hooks.remove(entry)
+            chains = chains_of(obj) | {name: hooks.snapshot()}
+            set_chains(obj, {name: chain for name, chain in chains.items() if chain.entries}, table.copy_methods)
+        _torch.note_change(obj)
+
+
+def _needs_outermost(obj: object, base: type, name: str) -> bool:
+    """Tell whether a plain function on the class would miss calls of this method, or pass it wrong arguments."""
     return is_overridden(obj, name) or not is_plain_method(base, name)
 
 
@@ -201,10 +264,14 @@ def _change_class(obj: object, cls: Any) -> None:
     if not isinstance(cls, type):
         raise TypeError(f"__class__ must be set to a class, not {type(cls).__name__!r} object")
     with lock:
+        table = table_of(obj)
+        if table is None:  # another thread has just removed the last hook
+            set_class(obj, real_class(cls))
+            return
         old, new = real_class(type(obj)), real_class(cls)
         chains = {
-            name: Chain(chain.entries, chain.outermost or needs_outermost(obj, new, name))
-            for name, chain in chains_of(obj).items()
+            name: Chain(chain.entries, chain.outermost or _needs_outermost(obj, new, name))
+            for name, chain in table.chains().items()
             if class_attribute(new, name) is not MISSING or class_attribute(old, name) is MISSING
         }
-        set_chains(obj, chains, new)
+        set_chains(obj, chains, table.copy_methods, new)

@@ -1,27 +1,44 @@
-"""What a hooked ``torch.nn.Module`` needs so that torch's tracers see its hooks. Nothing here imports torch.
+"""What a hooked ``torch.nn.Module`` needs so that torch's tools notice its hooks. Nothing here imports torch.
 
-The tracers do not follow Python's attribute lookup exactly, and where they depart from it they would skip a hook
-without a word. Every private torch name that this package knows is in this file.
+Dynamo, the tracer behind torch.compile and strict torch.export, imitates Python's attribute lookup and does not get all
+of it right. Where it departs from Python, it would skip a hook without an error. Every private torch name that this
+package uses is in this file. A workaround names its entry in upstream-issues.toml, the registry of torch's bugs.
 """
 
 import copy
 import sys
+import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 from ._lookup import class_attribute, own_attributes
 
+CALL_IMPL = "_call_impl"
+"""The method that ``Module.__call__`` hands over to. It runs torch's own hooks and ``forward``."""
+
+# TransformerEncoderLayer runs its fused kernel only if this attribute is not 0.
+_FUSABLE = "activation_relu_or_gelu"
+_QUANTIZATION_TABLES = (
+    "DEFAULT_DYNAMIC_QUANT_MODULE_MAPPINGS",
+    "DEFAULT_STATIC_QUANT_MODULE_MAPPINGS",
+    "DEFAULT_QAT_MODULE_MAPPINGS",
+)
+
 
 def _module_class() -> Any:
     return getattr(sys.modules.get("torch.nn.modules.module"), "Module", None)
 
 
+def _is_torch(*prefixes: str) -> bool:
+    return str(sys.modules["torch"].__version__).startswith(prefixes)
+
+
 def is_module(cls: type) -> bool:
     """Tell whether this is a subclass of ``torch.nn.Module``.
 
-    Such an object's ``__class__`` has to be its true type, as Dynamo reaches methods and guards through it. And hooks
-    around an instance's own ``forward`` have to sit in its ``__dict__``, as Dynamo looks there first.
+    Modules are treated differently in two ways, both for Dynamo. ``module.__class__`` is the stand-in, because Dynamo
+    looks methods up there. And hooks around an instance's own ``forward`` sit in the instance's ``__dict__``.
     """
     return _module_class() in cls.__mro__
 
@@ -31,6 +48,8 @@ def class_attributes(base: type) -> dict[str, object]:
     attributes: dict[str, object] = {"__prepare_scriptable__": _refuse_script}
     if not hasattr(base, "torchdynamo_force_dynamic"):
         attributes["torchdynamo_force_dynamic"] = property(_force_dynamic)
+    if not hasattr(base, "qconfig"):
+        attributes["qconfig"] = property(_get_qconfig, _set_qconfig, _delete_qconfig)
     # GraphModule.recompile() looks for this in vars(type(self)), and without it wraps __call__ around itself.
     if "_wrapped_call" in vars(base):
         attributes["_wrapped_call"] = vars(base)["_wrapped_call"]
@@ -39,38 +58,23 @@ def class_attributes(base: type) -> dict[str, object]:
     return attributes
 
 
-_FUSABLE = "activation_relu_or_gelu"
-
-
 def fuses_submodules(cls: type) -> bool:
-    """Tell whether this is a layer that for inference runs one kernel in place of its submodules.
+    """Tell whether this layer can run inference as one fused kernel, which calls none of its submodules.
 
-    It does not while it has hooks, be they torch's or ours.
+    The layer avoids that kernel while it has one of torch's hooks, and `class_attributes` makes it do so for ours.
     """
     return getattr(sys.modules.get("torch.nn.modules.transformer"), "TransformerEncoderLayer", None) in cls.__mro__
 
 
-def note_change(module: object) -> None:
-    """Write to the module's ``__dict__``, and leave it as it was.
-
-    From 2.9 to 2.11, Dynamo skips the guards of a module whose dicts have not been written to, and so would miss a
-    new class (pytorch/pytorch#117758).
-    """
-    own, name = own_attributes(module), "_forward_hooks_always_called"
-    if name in own:
-        value = own[name]
-        own[name] = copy.copy(value)
-        own[name] = value
-
-
-CALL_IMPL = "_call_impl"
+# Hooks on __call__
 
 
 def can_hook_call_impl(obj: object, base: type) -> bool:
-    """Tell whether ``obj(...)`` comes down to ``obj._call_impl(...)``, which is then the better place for its hooks.
+    """Tell whether ``obj(...)`` does nothing but call ``obj._call_impl(...)``, so that hooks can wrap that instead.
 
-    Dynamo goes straight there: up to 2.5 for every module, and still for a GraphModule. And torch.fx replaces
-    ``Module.__call__`` to record a leaf, so that a hook around that would be traced and then run a second time.
+    It is the better place for two reasons. Dynamo skips ``__call__`` and goes straight there, for a GraphModule and up
+    to 2.5 for every module (pytorch/pytorch#138619). And torch.fx replaces ``Module.__call__`` to record a call of a
+    leaf module, so a hook around ``__call__`` would be traced into the graph and then run again by the leaf.
     """
     own = own_attributes(obj)
     if CALL_IMPL in own or own.get("_compiled_call_impl") is not None:  # the latter is set by Module.compile()
@@ -84,14 +88,15 @@ def _overrides_call(cls: type) -> bool:
 
 
 def compiler_skips_call(base: type) -> bool:
-    """Tell whether Dynamo passes over this class's own ``__call__``, as it does up to 2.5 (pytorch/pytorch#138619)."""
+    """Tell whether Dynamo ignores this class's own ``__call__``, as it does up to 2.5 (pytorch/pytorch#138619)."""
     return is_module(base) and _is_torch("2.3.", "2.4.", "2.5.") and _overrides_call(base)
 
 
 def lookup_that_leads_to_call(metaclass: type) -> Callable[[type, str], object]:
-    """Return a metaclass's ``__getattribute__`` that sends such a Dynamo to the hooks on ``__call__``.
+    """Return a ``__getattribute__`` for the metaclass, for use where `compiler_skips_call` holds.
 
-    It asks the class for ``_call_impl``, whereas a real call asks the instance, which a metaclass has no say in.
+    Dynamo asks the *class* for ``_call_impl``, and this gives it our wrapper of ``__call__`` instead. Real calls are
+    not affected, because they ask the *instance*, and a metaclass takes no part in that lookup.
     """
     lookup: Any = metaclass.__getattribute__
 
@@ -101,8 +106,20 @@ def lookup_that_leads_to_call(metaclass: type) -> Callable[[type, str], object]:
     return __getattribute__
 
 
-def _is_torch(*prefixes: str) -> bool:
-    return str(sys.modules["torch"].__version__).startswith(prefixes)
+# torch.compile and torch.export
+
+
+def note_change(obj: object) -> None:
+    """Make compiled code check a module again after its hooks have changed.
+
+    From 2.9 to 2.11, compiled code skips its checks of a module unless the module's ``__dict__`` has been written to,
+    and so would miss a new stand-in class (pytorch/pytorch#117758). This writes an entry and then restores it.
+    """
+    own, name = own_attributes(obj), "_forward_hooks_always_called"
+    if name in own and is_module(type(obj)):
+        value = own[name]
+        own[name] = copy.copy(value)
+        own[name] = value
 
 
 def is_tracing_proxy(bases: tuple[type, ...]) -> bool:
@@ -113,35 +130,46 @@ def is_tracing_proxy(bases: tuple[type, ...]) -> bool:
 def constant_while_tracing(function: Callable[[], bool]) -> Callable[[], bool]:
     """Make Dynamo call the function instead of tracing it, as ``torch.compiler.assume_constant_result`` does.
 
-    Up to 2.4, Dynamo finds ``cls.method is method`` false when the method is inherited.
+    One use is a comparison: up to 2.4, Dynamo finds ``cls.method is method`` false for an inherited method
+    (registry: dynamo-inherited-method-identity).
     """
     vars(function)["_dynamo_marked_constant"] = True
     return function
 
 
 def expected_globals() -> dict[str, object]:
-    """Return the globals that a compiled function needs: the bytecode that Dynamo makes in 2.5 may use ``torch``."""
+    """Return the globals that Dynamo's rewritten code takes for granted (registry: dynamo-needs-torch-global)."""
     return {"torch": sys.modules.get("torch")}
 
 
 def traceable_ref(module: object) -> Callable[[], object]:
-    """Return a weak reference to the module, or a strong one up to 2.4, where Dynamo cannot call a weak one."""
+    """Return a weak reference to the module, or a strong one up to 2.4 (registry: dynamo-weakref-call)."""
     return (lambda: module) if _is_torch("2.3.", "2.4.") else weakref.ref(module)
 
 
 def _force_dynamic(module: object) -> bool:
-    """Keep Dynamo from treating the module as a constant, as torch.compile does up to 2.4 and strict export for longer.
+    """Tell Dynamo to trace a hooked module's code. Dynamo reads this as ``module.torchdynamo_force_dynamic``.
 
-    It would unroll a Sequential past its hooks, pass over a class's own ``__call__``, run a torch.nn layer's hooks on
-    fake tensors, and miss later changes. Export needs a root with parameters of its own to stay a constant, and of
-    those faults only the first two concern it.
+    Without it, torch.compile up to 2.4 and strict torch.export treat a module as a constant. They then
+
+    1. call a Sequential's children directly, and so skip the Sequential's hooks;
+    2. ignore a class's own ``__call__`` (pytorch/pytorch#138619);
+    3. run the hooks of a torch.nn layer on fake tensors;
+    4. miss later changes to the hooks (pytorch/pytorch#117758).
+
+    torch.compile always gets True. Export gets True only for a module that 1 or 2 would affect: 3 and 4 do it no harm,
+    and it fails on a root module that has parameters of its own and is not a constant. For any other module the
+    attribute must seem not to exist.
     """
     tracer = getattr(getattr(sys.modules.get("torch._dynamo.symbolic_convert"), "tls", None), "current_tx", None)
     if tracer is None or not getattr(tracer, "export", False) or isinstance(module, sys.modules["torch"].nn.Sequential):
         return True
     if "__call__" in vars(type(module)) and not any(value is module for value in tracer.f_locals.values()):
-        return True
+        return True  # it has its own __call__, and is not the root
     raise AttributeError
+
+
+# Tools that would lose the hooks
 
 
 def _refuse_script(module: Any) -> object:
@@ -151,3 +179,37 @@ def _refuse_script(module: Any) -> object:
         f"torch.jit.script cannot compile the Python hooks on this {type(module).__name__}, and would leave them out. "
         "Call frontend_hooks.remove_hooks() on it first, or use torch.export or torch.jit.trace, which keep them."
     )
+
+
+def _get_qconfig(module: Any) -> object:
+    """Keep quantization away from a hooked layer, and say so.
+
+    torch.ao.quantization replaces each layer whose ``qconfig`` is not None by a new object, which would have no hooks.
+    """
+    own = own_attributes(module)
+    if "qconfig" not in own:
+        raise AttributeError("qconfig")
+    if own["qconfig"] is None or not _quantization_may_replace(module):
+        return own["qconfig"]
+    warnings.warn(
+        f"This {type(module).__name__} is not quantized, because its quantized replacement would lose its hooks. "
+        "Call frontend_hooks.remove_hooks() on it first, and add the hooks to the quantized model.",
+        stacklevel=2,
+    )
+    return None
+
+
+def _set_qconfig(module: object, value: object) -> None:
+    own_attributes(module)["qconfig"] = value
+
+
+def _delete_qconfig(module: object) -> None:
+    if "qconfig" not in own_attributes(module):
+        raise AttributeError("qconfig")
+    del own_attributes(module)["qconfig"]
+
+
+def _quantization_may_replace(module: Any) -> bool:
+    """Tell whether the class is in one of torch's tables or, since users have tables too, is a layer with weights."""
+    tables = sys.modules.get("torch.ao.quantization.quantization_mappings")
+    return bool(module._parameters) or any(type(module) in getattr(tables, name, ()) for name in _QUANTIZATION_TABLES)

@@ -1,97 +1,45 @@
-"""What takes the place of a hooked method.
+"""What takes the place of a hooked method. There are three styles of wrapper.
 
-An ordinary method gets an ordinary function on the stand-in class, which is quick and which tracers understand.
-Everything else gets a data descriptor: class and static methods, callable objects, and methods that the instance
-overrides in its ``__dict__``. That leaves the ``__dict__`` as its other users expect to find it. Only for a torch
-module is such an override wrapped where it lies.
+- "function": an ordinary method gets an ordinary function on the stand-in class. That is quick, and torch's tracers
+  understand it. See `_function.py`.
+- "descriptor": anything else gets a data descriptor on the stand-in class: class and static methods, callable objects,
+  and methods that the instance overrides in its ``__dict__``. The ``__dict__`` itself stays as other code expects it.
+- "in_dict": if a torch module overrides the method in its ``__dict__``, the override is wrapped right there, because
+  torch.compile looks there first.
 
-Other libraries keep the ``obj.method`` that they found and call it from their own wrapper, perhaps long after the hooks
-have gone, or on a copy. So a wrapper that is out of date still calls the method, and runs the hooks that its object has
-now, unless a newer wrapper further out is running them. Wrappers are known by ``type(x) is``, since another library's
-proxy around one, such as wrapt's, passes ``isinstance``.
+We recognise our wrappers by ``type(x) is``. A proxy around one, such as wrapt's, would pass ``isinstance``.
 """
 
 import functools
 import operator
 import types
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 from . import _torch
-from ._chain import NO_HOOKS, Args, Chain, is_async, run, run_async
+from ._chain import NO_HOOKS, Chain, is_async, run, run_async
 from ._function import is_our_function, make_function
-from ._lookup import MISSING, bind, class_attribute, inherited, is_plain_method, own_attributes
-
-Style = Literal["function", "descriptor", "in_dict"]
-
-
-class Site:
-    """One hooked method of one stand-in class."""
-
-    def __init__(self, cls: type, base: type, name: str, slot: str, style: Style) -> None:
-        self.cls = cls
-        self.base = base
-        self.name = name
-        self.slot = slot  # the attribute that is wrapped, which is `name` except in a torch module
-        self.style = style
-        self.chain = NO_HOOKS
-        # The post hooks, while they are all there is and the class's function is the one to run them.
-        self.only_post: tuple[Callable[..., Any], ...] | None = None
-        # What the function is to call from now on, once a patch on the class has taken it as the original.
-        self.pinned: Any = None
-        self.wrapper: object = None  # stays so for a callable that only the instance has
-        if style == "descriptor":
-            self.wrapper = Descriptor(base, name)
-        elif style == "function" or is_plain_method(base, slot):
-            # A patch may have put something there that is not called as a function is; it then never matches.
-            original = self.original = getattr(base, slot) if is_plain_method(base, slot) else MISSING
-            self.is_patched = _torch.constant_while_tracing(lambda: getattr(base, slot) is not original)
-            self.wrapper = make_function(self)
-
-    def update(self, chain: Chain) -> None:
-        """Make calls run these hooks."""
-        self.chain = chain
-        self.only_post = chain.post if chain.post_only and self.style == "function" else None
-
-    def retire(self) -> None:
-        """Note that the wrapper is no longer on the class."""
-        self.only_post = None
-        self.chain = NO_HOOKS
-
-    def resolve(self, obj: object) -> tuple[Chain, Any, Args]:
-        """Return the hooks, the method and its leading arguments, for a function that may be out of date."""
-        if self.pinned is not None:
-            return NO_HOOKS, bind(self.pinned, obj, self.base), ()
-        chain = self._hooks_due(obj)
-        if getattr(self.base, self.slot) is self.original or not self.is_patched():
-            return chain, self.original, (obj,)
-        return chain, inherited(obj, self.base, self.slot), ()
-
-    def _hooks_due(self, obj: object) -> Chain:
-        now = self if type(obj) is self.cls and self.chain is not NO_HOOKS else _current_site(obj, self.name)
-        if now is None or now.slot != self.slot or now.style == "descriptor":
-            return NO_HOOKS
-        if now.style == "in_dict" and self.name in obj.__dict__:
-            return NO_HOOKS
-        if now.base is not self.base and getattr(now.base, self.slot) is not getattr(self.base, self.slot):
-            return NO_HOOKS  # the object has a new class, whose override is calling us
-        return now.chain
+from ._lookup import MISSING, class_attribute, inherited, is_plain_method, own_attributes
+from ._site import Site, current_site
 
 
-def _current_site(obj: object, name: str) -> Site | None:
-    table = getattr(type(obj), "__frontend_hooks__", None)
-    return None if table is None else table.sites.get(name)
+def make_wrapper(site: Site) -> object:
+    """Return what the stand-in class needs for this site, or None for a callable that only the instance has."""
+    if site.style == "descriptor":
+        return Descriptor(site.base, site.name)
+    # The "in_dict" style has a function too, for when the override is deleted.
+    return make_function(site) if site.style == "function" or is_plain_method(site.base, site.slot) else None
 
 
 class Descriptor:
     """Runs the hooks around whatever the attribute would otherwise be."""
 
-    __code__ = None  # Dynamo in torch 2.3 reads this of whatever it finds in a method's place
+    __code__ = None  # torch.compile on 2.3 expects this on anything in a method's place (registry: dynamo-descriptors)
 
     def __init__(self, base: type, name: str) -> None:
         self.base = base
         self.name = name
-        # These are bound beforehand, since Dynamo in torch 2.3 and 2.7 gets that step wrong when it traces it.
+        # Bind a static or class method now. Some releases of torch.compile cannot (registry: dynamo-descriptors).
         same_for_all = type(class_attribute(base, name)) in (staticmethod, classmethod)
         self.shared = getattr(base, name) if same_for_all else None
 
@@ -107,10 +55,10 @@ class Descriptor:
 
     def __set__(self, obj: object, value: object) -> None:
         attributes = own_attributes(obj)
-        if attributes is not own_attributes(obj):
+        if attributes is not own_attributes(obj):  # a new one each time: the object has no __dict__
             raise AttributeError(f"{self.base.__name__!r} object attribute {self.name!r} is read-only")
         if type(value) is HookedMethod and value.args[0] is obj and value.args[1] == self.name:
-            value = value.__wrapped__
+            value = value.__wrapped__  # a patch is putting back what it read from __get__
         attributes[self.name] = value
 
     def __delete__(self, obj: object) -> None:
@@ -130,7 +78,8 @@ class HookedMethod(functools.partial[Any]):
         return self.args[-1].__doc__  # type: ignore[no-any-return]
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("__func__", "__copy__", "__deepcopy__") or not self.args:  # these would lead around the hooks
+        # Code that took one of these three from the callable would call or copy it without the hooks.
+        if name in ("__func__", "__copy__", "__deepcopy__") or not self.args:
             raise AttributeError(name)
         return getattr(self.args[-1], name)
 
@@ -152,9 +101,9 @@ def _hooked_method(obj: object, name: str, override: object, method: Any) -> Hoo
 
 
 def _bound_chain(obj: object, name: str, override: object) -> Chain:
-    site = _current_site(obj, name)
-    # With another override in place, a later patch is calling us, and the hooks are running around that.
-    return NO_HOOKS if site is None or own_attributes(obj).get(name) is not override else site.chain
+    site = current_site(obj, name)
+    # If the object has another override by now, that later patch is calling us, and the hooks already run around it.
+    return NO_HOOKS if site is None or own_attributes(obj).get(name) is not override else site.chain()
 
 
 def call_bound(obj: object, name: str, override: object, method: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -177,7 +126,7 @@ class InDict(HookedMethod):
 
 
 def _call_in_dict(site: Site, owner: Callable[[], object], method: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return run(site.chain, owner(), method, (), args, kwargs)
+    return run(site.chain(), owner(), method, (), args, kwargs)
 
 
 def is_wrapped_in_dict(obj: object, site: Site) -> bool:

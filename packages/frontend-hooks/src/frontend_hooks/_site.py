@@ -1,0 +1,98 @@
+"""A *site* is one hooked method of one object: where its wrapper sits, and which hooks a call has to run.
+
+Other libraries keep the ``obj.method`` that they found and call it from their own patch, perhaps long after the hooks
+have gone, or on a copy. So a wrapper can be called when it is out of date. It then still calls the method, and runs the
+hooks that its object has now, unless a newer wrapper further out is running them already.
+"""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+from . import _torch
+from ._chain import NO_HOOKS, Args, Chain, HookList
+from ._lock import lock
+from ._lookup import MISSING, bind, inherited, is_plain_method
+
+Style = Literal["function", "descriptor", "in_dict"]
+"""The kinds of wrapper. `_wrappers.py` says when each is used."""
+
+# Making a chain takes time in proportion to its length. Doing that at every change would make adding many hooks
+# quadratic, so a list longer than this gets its chain at the next call instead.
+_LONG = 32
+
+
+class Site:
+    """One hooked method. The table that owns the site changes it, under the lock; wrappers only read it."""
+
+    def __init__(self, cls: type, base: type, name: str, slot: str, style: Style, hooks: HookList) -> None:
+        self.cls = cls  # the stand-in class
+        self.base = base  # the real class
+        self.name = name
+        self.slot = slot  # the attribute that is wrapped: `name`, except for a torch module's __call__
+        self.style = style
+        self.hooks = hooks
+        self.wrapper: object = None  # what the table has put on the stand-in class, if anything
+        self.is_retired = False
+        # The real class's function when the site was made. MISSING matches nothing, and so forces a fresh lookup.
+        original = self.original = getattr(base, slot) if is_plain_method(base, slot) else MISSING
+        self.is_patched = _torch.constant_while_tracing(lambda: getattr(base, slot) is not original)
+        # Set if a patch on the real class has saved our wrapper as the method that it calls. From then on the wrapper
+        # calls this, the method from before the patch. Looking the method up would find the patch and never end.
+        self.pinned: Any = None
+        # The post hooks, if a call has nothing else to do. None sends the wrapper down its general path.
+        self.only_post: tuple[Callable[..., Any], ...] | None = None
+        self._chain: Chain | None = None
+        self._is_long = False
+        # torch.compile cannot trace taking a lock, so it has to call this for real.
+        self._prepare_chain = _torch.constant_while_tracing(lambda: bool(self._chain or self._make_chain()))
+        self.hooks_changed()
+
+    def hooks_changed(self) -> None:
+        """Make the next call run what `hooks` holds now."""
+        self._is_long = len(self.hooks) > _LONG
+        self._chain = chain = None if self._is_long else self.hooks.snapshot()
+        self.only_post = chain.post if chain is not None and chain.post_only and self.style == "function" else None
+
+    def retire(self) -> None:
+        """Let go of the hooks, because the wrapper has been removed or replaced."""
+        self.is_retired = True
+        self.hooks = HookList()
+        self.hooks_changed()
+
+    def chain(self) -> Chain:
+        """Return the hooks for a call that is starting."""
+        if self._is_long:
+            self._prepare_chain()
+        chain = self._chain  # None only if another thread has changed the hooks since the line above
+        return self._make_chain() if chain is None else chain
+
+    def _make_chain(self) -> Chain:
+        with lock:
+            self._chain = chain = self.hooks.snapshot()
+            return chain
+
+    def resolve(self, obj: object) -> tuple[Chain, Any, Args]:
+        """Return the hooks, the method and its leading arguments, for a call of this site's function."""
+        if self.pinned is not None:
+            return NO_HOOKS, bind(self.pinned, obj, self.base), ()
+        chain = self._hooks_due(obj)
+        if getattr(self.base, self.slot) is self.original or not self.is_patched():
+            return chain, self.original, (obj,)
+        return chain, inherited(obj, self.base, self.slot), ()
+
+    def _hooks_due(self, obj: object) -> Chain:
+        """Return the object's hooks, or none if it is another wrapper's job to run them."""
+        now = self if type(obj) is self.cls and not self.is_retired else current_site(obj, self.name)
+        if now is None or now.slot != self.slot or now.style == "descriptor":
+            return NO_HOOKS
+        if now.style == "in_dict" and self.name in obj.__dict__:
+            return NO_HOOKS
+        if now.base is not self.base and getattr(now.base, self.slot) is not getattr(self.base, self.slot):
+            return NO_HOOKS  # the object has a new class, whose override is calling us
+        return now.chain()
+
+
+def current_site(obj: object, name: str) -> Site | None:
+    """Return the site that runs the hooks of ``obj.name`` now."""
+    table = getattr(type(obj), "__frontend_hooks__", None)
+    return None if table is None else table.sites.get(name)
