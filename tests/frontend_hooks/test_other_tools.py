@@ -13,6 +13,7 @@ from tests.frontend_hooks.samples import logger, plus1
 torch = pytest.importorskip("torch")
 
 from torch import nn  # noqa: E402
+from torch.nn.utils import prune  # noqa: E402
 
 from tests.frontend_hooks.modules import ONE, Net, Parent, linear, patch_forward  # noqa: E402
 
@@ -114,6 +115,32 @@ def test_tables_and_lists_of_classes_find_a_hooked_module(attr):
 
 
 @quantizing
+@pytest.mark.parametrize("hooked", [0, 1])
+def test_fusing_a_hooked_layer_is_refused(hooked):
+    fuse = pytest.importorskip("torch.ao.quantization").fuse_modules
+    model = nn.Sequential(nn.Conv1d(1, 1, 1), nn.BatchNorm1d(1)).eval()
+    with post(model[hooked], "forward", plus1), pytest.raises(RuntimeError, match="cannot be fused.*remove_hooks"):
+        fuse(model, ["0", "1"])
+    assert type(fuse(model, ["0", "1"])[1]) is nn.Identity
+
+
+@either_method
+@pytest.mark.filterwarnings("ignore:.*weight_norm.* is deprecated")
+@pytest.mark.parametrize(
+    "change",
+    [
+        nn.utils.weight_norm,
+        nn.utils.parametrizations.weight_norm,
+        lambda module: prune.remove(prune.identity(module, "weight"), "weight"),
+    ],
+)
+def test_torch_s_own_tools_that_change_a_layer(attr, change):
+    module = linear()
+    post(module, attr, plus1)
+    assert change(module)(ONE).item() == 11
+
+
+@quantizing
 @either_method
 @pytest.mark.parametrize("spec", [{nn.Linear}, {"0", "1"}, None])
 def test_dynamic_quantization_leaves_a_hooked_layer_as_it_is_and_says_so(attr, spec):
@@ -141,6 +168,7 @@ def test_hooks_on_modules_that_quantization_does_not_replace_are_kept_in_silence
 
 
 @quantizing
+@pytest.mark.filterwarnings("ignore:None of the submodule got qconfig")
 def test_static_quantization_warns_too_and_a_setting_outlasts_the_hooks():
     quantization = pytest.importorskip("torch.ao.quantization")
     model = nn.Sequential(nn.Conv1d(1, 1, 1)).eval()

@@ -71,7 +71,8 @@ def test_hooks_on_submodules(trace):
             pre(full, attr, next_argument)
             post(full, attr, times2, always_call=True)
             children += [simple, full]
-    assert trace(SideBySide([*children, Net()]))(ONE).tolist() == [11, 40] * 12 + [10]
+    model = SideBySide([linear(), *children, Net(), linear(), sequential()])
+    assert trace(model)(ONE).tolist() == [10] + [11, 40] * 12 + [10] * 3
 
 
 @pytest.mark.parametrize(
@@ -139,6 +140,19 @@ class Assigning(Net):
     def forward(self, x):
         self.last = self.k * x
         return self.last
+
+
+class Accumulating(Net):
+    def forward(self, x):
+        self.k = self.k + x
+        return self.k
+
+
+def test_a_hooked_module_that_replaces_a_buffer_reads_the_new_one():
+    net = Accumulating()
+    post(net, "forward", plus1)
+    model = torch.compile(Parent(net), backend="eager")
+    assert [model(ONE).item() for _ in range(2)] == [12, 13]
 
 
 def test_a_hooked_module_that_assigns_to_itself_compiles_whole():

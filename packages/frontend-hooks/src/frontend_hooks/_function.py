@@ -2,7 +2,7 @@
 
 `_hooked` and `_hooked_async` are templates. Each hooked method gets a copy of one, in which the global `_site` is that
 method's site. A closure would be the usual way, but torch.compile would look for it in the wrong function: it finds a
-method's closure through ``obj.__class__``, which is the real class (registry: dynamo-closure-through-class).
+method's closure through ``obj.__class__``, which is the real class (upstream:dynamo-closure-through-class).
 """
 
 import functools

@@ -103,8 +103,9 @@ def real_class(cls: Any) -> Any:
     return cls.__base__ if isinstance(cls, StandIn) else cls
 
 
-def make_stand_in(base: type, attributes: dict[str, object]) -> StandIn:
-    """Make a subclass of `base` with the same name and memory layout, and with these attributes."""
+def make_stand_in(base: type, attributes: dict[str, object], more_bases: tuple[type, ...]) -> StandIn:
+    """Make a subclass of `base` and `more_bases` with these attributes, and the name and memory layout of `base`."""
+    bases = (base, *more_bases)
     namespace = {
         **{name: vars(base)[name] for name in _IDENTITY if name in vars(base)},
         "__module__": base.__module__,
@@ -117,14 +118,14 @@ def make_stand_in(base: type, attributes: dict[str, object]) -> StandIn:
         **attributes,
     }
     silence = class_attribute(base, "__init_subclass__") is not vars(object)["__init_subclass__"]
-    # A reducer in copyreg is found by type, and would be used in place of the __reduce_ex__ that saves the hooks.
-    equals_real = _torch.is_module(base) and base not in copyreg.dispatch_table
+    # If the stand-in equalled a class that has a reducer in copyreg, pickle would use that reducer and lose the hooks.
+    equals_real = _torch.is_looked_up_by_type(base) and base not in copyreg.dispatch_table
     meta = _metaclass(type(base), silence, _torch.compiler_skips_call(base), equals_real)
-    cls: StandIn = _native(meta, "__new__")(meta, base.__name__, (base,), namespace)
-    _native(meta, "__init__")(cls, base.__name__, (base,), namespace)
+    cls: StandIn = _native(meta, "__new__")(meta, base.__name__, bases, namespace)
+    _native(meta, "__init__")(cls, base.__name__, bases, namespace)
     remove_attribute(cls, "__slots__")  # methods that walk self.__slots__ must find the real ones
     if silence:
-        vars(type)["__bases__"].__set__(cls, (base,))  # works out the MRO again, now without _Silencer
+        vars(type)["__bases__"].__set__(cls, bases)  # works out the MRO again, now without _Silencer
     return cls
 
 
@@ -158,6 +159,7 @@ def frozen_guards(base: type) -> dict[str, object]:
 
 
 def _class_methods(base: type) -> dict[str, object]:
+    """Return replacements for the class methods of `base`, so that their `cls` is never the stand-in."""
     names = {name for cls in base.__mro__ for name, value in vars(cls).items() if isinstance(value, classmethod)}
     methods: dict[str, object] = {}
     for name in names - {"__init_subclass__"}:
@@ -174,21 +176,37 @@ def _native(meta: type, name: str) -> Any:
 
 
 def _mro_with_silencer(cls: type) -> list[type]:
-    # As a second base, _Silencer would change the memory layout. So it is in the MRO alone, while the class is made.
+    # _Silencer has to come before the real class. As the first base it would change the memory layout, so it is put
+    # into the MRO alone, and only while the class is being made: `make_stand_in` removes __slots__ after that.
     order = type.mro(cls)
     return [cls, _Silencer, *order[1:]] if "__slots__" in vars(cls) else order
 
 
+def _equals_real_class(cls: type, other: object) -> bool:
+    return bool(real_class(cls) == real_class(other))
+
+
+def _hash_of_real_class(cls: type) -> int:
+    _torch.refuse_fusion(cls, sys._getframe().f_back)
+    return hash(real_class(cls))
+
+
 @functools.cache
 def _metaclass(real: type, silence: bool, lead_to_call: bool, equals_real: bool) -> Any:
-    """Return the metaclass for stand-ins of classes whose metaclass is `real`."""
+    """Return the metaclass for stand-ins of classes whose metaclass is `real`.
+
+    Args:
+        real: The metaclass of the real class.
+        silence: Keep the real class's ``__init_subclass__`` from running.
+        lead_to_call: Apply `_torch.lookup_that_leads_to_call`.
+        equals_real: Make the stand-in equal to the real class, also as a key of a dict.
+    """
     # A metaclass written in C has to be the first base, so our methods are repeated here to stay ahead of its own.
     namespace = {**vars(StandIn), "mro": _mro_with_silencer} if silence else dict(vars(StandIn))
     if lead_to_call:
         namespace["__getattribute__"] = _torch.lookup_that_leads_to_call(real)
-    if equals_real:  # many tools for torch look a module up in a table or list of classes, by type(module)
-        namespace["__eq__"] = lambda cls, other: real_class(cls) is real_class(other)
-        namespace["__hash__"] = lambda cls: hash(real_class(cls))
+    if equals_real:
+        namespace.update(__eq__=_equals_real_class, __hash__=_hash_of_real_class)
     meta: Any = type("StandIn", (StandIn,) if real is type else (real, StandIn), namespace)
     copyreg.pickle(meta, _reduce_to_real_class)
     return meta

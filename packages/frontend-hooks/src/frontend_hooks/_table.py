@@ -10,19 +10,15 @@ from typing import Any
 from . import _torch
 from ._chain import Chain, Entry, HookList, is_async
 from ._lock import lock
-from ._lookup import MISSING, class_attribute, is_overridden, is_plain_method, is_special, own_attributes
+from ._lookup import MISSING, class_attribute, is_overridden, is_plain_method, own_attributes
 from ._overrides import bypasses_hooks
-from ._site import Site, Style
+from ._site import Site, Style, current_site
 from ._stand_in import StandIn, frozen_guards, make_stand_in, real_class, remove_attribute, set_attribute, set_class
 from ._wrappers import is_wrapped_in_dict, make_wrapper, unwrap_in_dict, wrap_in_dict
 
 CopyMethods = Callable[[type], dict[str, object]]
 """Gives the methods by which a stand-in for a class carries hooks to copies. Those methods call this module, so they
 are passed in, not imported."""
-
-_ASSIGNMENT = ("__setattr__", "__delattr__")
-# A hook on one of these changes where the wrappers of other methods belong.
-_AFFECTS_OTHERS = (*_ASSIGNMENT, _torch.CALL_IMPL)
 
 clock = itertools.count()
 """Numbers the tables in the order in which they are made."""
@@ -38,7 +34,6 @@ class Table:
         self.born = next(clock)
         self._owner_id = id(obj)
         self._owner: weakref.ref[object] | None = None
-        self._watching = False
         self._is_module = _torch.is_module(base)
         self._guards = frozen_guards(base)
         attributes = {"__frontend_hooks__": self, **self._guards, **copy_methods(base)}
@@ -46,7 +41,7 @@ class Table:
             attributes.update(_torch.class_attributes(base), __class__=property(lambda self: type(self), _change_class))
         elif class_attribute(base, "__class__") is vars(object)["__class__"]:
             attributes["__class__"] = property(lambda self: type(self).__base__, _change_class)
-        self.cls = make_stand_in(base, attributes)
+        self.cls = make_stand_in(base, attributes, (_Watcher,) if self._is_module else ())
         # Only the cycle collector frees a class. So that hooks do not wait for it, drop them when the owner dies.
         exiting = sys.is_finalizing  # taken now, because at exit this module's globals may be gone
         with contextlib.suppress(TypeError):
@@ -67,8 +62,6 @@ class Table:
             self.drop(name)
         for name, chain in chains.items():
             self.put(obj, name, HookList(chain), chains.keys())
-        if not chains.keys().isdisjoint(_ASSIGNMENT):
-            self._watch(False)
 
     def put(self, obj: object, name: str, hooks: HookList, hooked_names: Collection[str]) -> None:
         """Make calls of one method run these hooks. `hooked_names` are all the object's hooked methods."""
@@ -80,8 +73,6 @@ class Table:
         else:
             site.hooks = hooks
             site.hooks_changed()
-        if self._is_module and (hooks.outermost or not is_special(name)) and not _hooks_assignment(hooked_names):
-            self._watch(True)
 
     def drop(self, name: str) -> None:
         """Remove a method's site, and its wrapper on the class."""
@@ -118,7 +109,7 @@ class Table:
         if not outermost:
             redirect = name == "__call__" and self._is_module and _torch.CALL_IMPL not in hooked_names
             return _torch.CALL_IMPL if redirect and _torch.can_hook_call_impl(obj, self.base) else name, "function"
-        if not self._is_module or _hooks_assignment(hooked_names) or is_async(own_attributes(obj).get(name)):
+        if not self._is_module or is_async(own_attributes(obj).get(name)):
             return name, "descriptor"
         return name, "in_dict" if is_overridden(obj, name) or is_plain_method(self.base, name) else "descriptor"
 
@@ -144,40 +135,37 @@ class Table:
         else:
             remove_attribute(self.cls, site.slot)
 
-    def _watch(self, wanted: bool) -> None:
-        """Start or stop watching assignments to a torch module, any of which may put a patch over a hooked method."""
-        if wanted != self._watching:
-            self._watching = wanted
-            for name in _ASSIGNMENT:
-                if wanted:
-                    set_attribute(self.cls, name, _watcher(self, name))
-                elif name not in self.sites:
-                    remove_attribute(self.cls, name)
+
+class _Watcher:
+    """The second base of a torch module's stand-in. It notices when a patch is assigned over a hooked method.
+
+    As the last class before ``object``, it is reached through ``Module.__setattr__``. The stand-in must not override
+    that method itself: some releases of torch.compile then read a buffer's old value after ``self.buffer = new``
+    (upstream:dynamo-setattr-override).
+    """
+
+    __slots__ = ()
+
+    def __setattr__(self, name: str, value: object) -> None:
+        super().__setattr__(name, value)
+        # DataParallel assigns a replica's whole __dict__, which brings along the wrappers of the original.
+        if name == "__dict__" or current_site(self, name) is not None:
+            _follow_assignment(self)
+
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        if current_site(self, name) is not None:
+            _follow_assignment(self)
 
 
-def _hooks_assignment(hooked_names: Collection[str]) -> bool:
-    """Tell whether the user has hooked a method that the watcher would need for itself."""
-    return any(name in hooked_names for name in _ASSIGNMENT)
-
-
-def _watcher(table: Table, method: str) -> Callable[..., None]:
-    base = table.base
-
-    def watch(self: object, name: str, /, *value: object) -> None:
-        getattr(base, method)(self, name, *value)
-        if name in table.sites or name == "__dict__":  # DataParallel assigns a replica's whole __dict__
-            _follow_assignment(self, table.copy_methods)
-
-    return watch
-
-
-def _follow_assignment(obj: object, copy_methods: CopyMethods) -> None:
+def _follow_assignment(obj: object) -> None:
     with lock:
-        chains = {
-            name: Chain(chain.entries, chain.outermost or bypasses_hooks(obj, name))
-            for name, chain in chains_of(obj).items()
-        }
-        set_chains(obj, chains, copy_methods)
+        if (table := table_of(obj)) is not None:
+            chains = {
+                name: Chain(chain.entries, chain.outermost or bypasses_hooks(obj, name))
+                for name, chain in table.chains().items()
+            }
+            set_chains(obj, chains, table.copy_methods)
 
 
 def table_of(obj: object) -> Table | None:
@@ -222,7 +210,7 @@ def add_entry(obj: object, name: str, entry: Entry, prepend: bool, copy_methods:
     with lock:
         table = table_of(obj)
         outermost = _needs_outermost(obj, real_class(type(obj)), name)
-        if table is not None and table.owns(obj) and (name in table.sites or name not in _AFFECTS_OTHERS):
+        if table is not None and table.owns(obj) and (name in table.sites or not _moves_other_wrappers(name)):
             hooks = table.sites[name].hooks if name in table.sites else HookList()
             hooks.add(entry, prepend, outermost)
             table.put(obj, name, hooks, table.sites.keys())
@@ -243,7 +231,7 @@ def remove_entry(obj: object, name: str, entry: Entry) -> None:
         if table.owns(obj) and len(hooks) > 1:
             hooks.remove(entry)
             table.put(obj, name, hooks, table.sites.keys())
-        elif table.owns(obj) and len(table.sites) > 1 and name not in _AFFECTS_OTHERS:
+        elif table.owns(obj) and len(table.sites) > 1 and not _moves_other_wrappers(name):
             table.drop(name)
             unwrap_in_dict(obj, name)
         else:
@@ -252,6 +240,11 @@ def remove_entry(obj: object, name: str, entry: Entry) -> None:
             chains = chains_of(obj) | {name: hooks.snapshot()}
             set_chains(obj, {name: chain for name, chain in chains.items() if chain.entries}, table.copy_methods)
         _torch.note_change(obj)
+
+
+def _moves_other_wrappers(name: str) -> bool:
+    """Tell whether this method's first or last hook can change the place of another's wrapper: that of __call__."""
+    return name == _torch.CALL_IMPL
 
 
 def _needs_outermost(obj: object, base: type, name: str) -> bool:

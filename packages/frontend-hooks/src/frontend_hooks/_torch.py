@@ -10,6 +10,7 @@ import sys
 import warnings
 import weakref
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 from ._lookup import class_attribute, own_attributes
@@ -41,6 +42,16 @@ def is_module(cls: type) -> bool:
     looks methods up there. And hooks around an instance's own ``forward`` sit in the instance's ``__dict__``.
     """
     return _module_class() in cls.__mro__
+
+
+def is_looked_up_by_type(cls: type) -> bool:
+    """Tell whether this is one of torch.nn's layers, whose stand-in should equal the class itself.
+
+    Many tools find such a layer by ``type(module) == nn.Linear`` or ``table[type(module)]``. Other classes cannot have
+    this, because their methods may call ``super()``. Dynamo resolves that with ``__mro__.index(cls)``, and would stop
+    at the stand-in. torch.nn's layers do not call ``super()`` in a forward pass, but ``Module`` itself does.
+    """
+    return is_module(cls) and cls is not _module_class() and str(cls.__module__).startswith("torch.nn.modules.")
 
 
 def class_attributes(base: type) -> dict[str, object]:
@@ -131,19 +142,19 @@ def constant_while_tracing(function: Callable[[], bool]) -> Callable[[], bool]:
     """Make Dynamo call the function instead of tracing it, as ``torch.compiler.assume_constant_result`` does.
 
     One use is a comparison: up to 2.4, Dynamo finds ``cls.method is method`` false for an inherited method
-    (registry: dynamo-inherited-method-identity).
+    (upstream:dynamo-inherited-method-identity).
     """
     vars(function)["_dynamo_marked_constant"] = True
     return function
 
 
 def expected_globals() -> dict[str, object]:
-    """Return the globals that Dynamo's rewritten code takes for granted (registry: dynamo-needs-torch-global)."""
+    """Return the globals that Dynamo's rewritten code takes for granted (upstream:dynamo-needs-torch-global)."""
     return {"torch": sys.modules.get("torch")}
 
 
 def traceable_ref(module: object) -> Callable[[], object]:
-    """Return a weak reference to the module, or a strong one up to 2.4 (registry: dynamo-weakref-call)."""
+    """Return a weak reference to the module, or a strong one up to 2.4 (upstream:dynamo-weakref-call)."""
     return (lambda: module) if _is_torch("2.3.", "2.4.") else weakref.ref(module)
 
 
@@ -179,6 +190,19 @@ def _refuse_script(module: Any) -> object:
         f"torch.jit.script cannot compile the Python hooks on this {type(module).__name__}, and would leave them out. "
         "Call frontend_hooks.remove_hooks() on it first, or use torch.export or torch.jit.trace, which keep them."
     )
+
+
+def refuse_fusion(cls: type, caller: FrameType | None) -> None:
+    """Raise if the function that is looking up this stand-in is the one behind ``quantization.fuse_modules``.
+
+    That tool merges layers such as a convolution and a batch norm into one. The hooks of each would be lost, or would
+    get another layer's output. Its lookup of the layers' types is the only moment at which we can notice it.
+    """
+    if caller is not None and caller.f_globals.get("__name__") == "torch.ao.quantization.fuser_method_mappings":
+        raise RuntimeError(
+            f"This {cls.__name__} cannot be fused with other layers, because its hooks would no longer see its own "
+            "input and output. Call frontend_hooks.remove_hooks() on it first, and hook the fused layer."
+        )
 
 
 def _get_qconfig(module: Any) -> object:

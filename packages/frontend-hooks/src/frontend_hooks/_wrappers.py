@@ -34,12 +34,12 @@ def make_wrapper(site: Site) -> object:
 class Descriptor:
     """Runs the hooks around whatever the attribute would otherwise be."""
 
-    __code__ = None  # torch.compile on 2.3 expects this on anything in a method's place (registry: dynamo-descriptors)
+    __code__ = None  # torch.compile on 2.3 expects this on anything in a method's place (upstream:dynamo-descriptors)
 
     def __init__(self, base: type, name: str) -> None:
         self.base = base
         self.name = name
-        # Bind a static or class method now. Some releases of torch.compile cannot (registry: dynamo-descriptors).
+        # Bind a static or class method now. Some releases of torch.compile cannot (upstream:dynamo-descriptors).
         same_for_all = type(class_attribute(base, name)) in (staticmethod, classmethod)
         self.shared = getattr(base, name) if same_for_all else None
 
