@@ -273,3 +273,14 @@ def test_clone_made_by_hand(new):
     assert (a.run(1), b.run(1)) == (20, 101)
     remove_hooks(b)
     assert (a.run(1), b.run(1)) == (20, 50)
+
+
+def test_an_object_whose_copy_is_of_a_built_in_type_says_why_it_cannot_be_copied():
+    class Sorted(Scale):
+        def __reduce__(self):
+            return sorted, ([2, 1],)
+
+    obj = Sorted()
+    with post(obj, "run", plus1), pytest.raises(TypeError, match="__reduce__ turns it into a list.*remove_hooks"):
+        copy.copy(obj)
+    assert copy.copy(obj) == [1, 2]

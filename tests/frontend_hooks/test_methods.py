@@ -286,3 +286,16 @@ def test_unsuitable_hook(cls):
     with pytest.raises(TypeError, match="later is async, but Scale.run is not"):
         post(a, "run", later)
     assert type(a) is cls
+
+
+def test_a_hook_on_a_reflected_operator_does_not_change_which_operand_is_asked():
+    class Operand:
+        def __sub__(self, other):
+            return "left"
+
+        def __rsub__(self, other):
+            return "right"
+
+    hooked = Operand()
+    post(hooked, "__rsub__", lambda obj, args, kwargs, result: result.upper())
+    assert (Operand() - hooked, 1 - hooked, hooked.__rsub__(Operand())) == ("left", "RIGHT", "RIGHT")

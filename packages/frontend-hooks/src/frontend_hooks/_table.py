@@ -23,6 +23,12 @@ are passed in, not imported."""
 clock = itertools.count()
 """Numbers the tables in the order in which they are made."""
 
+# For ``a + b``, Python tries ``b.__radd__`` first if b's class is a subclass of a's that overrides the method. A
+# descriptor does not count as an override, because on the class it gives the real class's own function.
+_REFLECTED_OPERATORS = frozenset(
+    f"__r{name}__" for name in ["add", "sub", "mul", "matmul", "truediv", "floordiv", "mod", "divmod", "pow", "lshift", "rshift", "and", "xor", "or"]
+)
+
 
 class Table:
     """The sites of one object, which is the table's *owner*, and the stand-in class that holds their wrappers."""
@@ -106,6 +112,8 @@ class Table:
 
     def _place(self, obj: object, name: str, outermost: bool, hooked_names: Collection[str]) -> tuple[str, Style]:
         """Choose the attribute to wrap and the kind of wrapper."""
+        if name in _REFLECTED_OPERATORS:
+            return name, "descriptor"
         if not outermost:
             redirect = name == "__call__" and self._is_module and _torch.CALL_IMPL not in hooked_names
             return _torch.CALL_IMPL if redirect and _torch.can_hook_call_impl(obj, self.base) else name, "function"
