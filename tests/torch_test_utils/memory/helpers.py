@@ -2,6 +2,8 @@ import inspect
 
 import torch
 
+MINOR = ".".join(torch.__version__.split(".")[:2])
+UPDATE = "--torch-memory-update"
 N = 1024
 T = 4 * N  # the bytes of one float32 tensor of N elements, a multiple of every allocator's block size
 
@@ -9,6 +11,14 @@ T = 4 * N  # the bytes of one float32 tensor of N elements, a multiple of every 
 def tensor(count=1, **options):
     """A tensor of `count * T` bytes, made without temporaries."""
     return torch.empty(count * N, **options)
+
+
+def figures(peak, retained=0):
+    return {"peak": peak, "retained": retained}
+
+
+def document(baselines):
+    return {"format": 1, "baselines": baselines}
 
 
 def next_line():

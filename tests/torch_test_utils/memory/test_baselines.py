@@ -4,13 +4,11 @@ import subprocess
 import sys
 
 import pytest
-import torch
 
+from tests.torch_test_utils.memory.helpers import MINOR, UPDATE, document, figures
 from torch_test_utils import _torch_compat as compat
 from torch_test_utils.memory._events import MemoryEvent
 
-MINOR = ".".join(torch.__version__.split(".")[:2])
-UPDATE = "--torch-memory-update"
 NAME = "test_it.py::test_step"
 SOURCE = """
 import os, pytest, torch
@@ -22,14 +20,6 @@ def step():
 def test_step():
     step()
 """
-
-
-def figures(peak, retained=0):
-    return {"peak": peak, "retained": retained}
-
-
-def document(baselines):
-    return {"format": 1, "baselines": baselines}
 
 
 STORED = json.dumps(document({NAME: {MINOR: {"cpu": figures(1000)}}}), indent=2)
@@ -193,11 +183,12 @@ def test_xdist_workers_record_under_the_plain_test_ids(pytester, file):
 def test_processes_that_write_at_once_lose_nothing(tmp_path):
     script = """
 import pathlib, sys
-from torch_test_utils.memory._baseline_file import write_baseline
+from torch_test_utils.memory._baseline_file import BaselineFile, store
 print(flush=True)
 sys.stdin.read()
 for index in range(40):
-    write_baseline(pathlib.Path(sys.argv[1]), str(index), sys.argv[2], {"cpu": {"peak": index, "retained": 0}})
+    with BaselineFile(pathlib.Path(sys.argv[1])).editing() as baselines:
+        store(baselines, str(index), sys.argv[2], {"cpu": {"peak": index, "retained": 0}})
 """
     path, minors = tmp_path / "baselines.json", ["2.3", "2.4", "2.5"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

@@ -26,14 +26,18 @@ _LABEL_SCOPE = _profiler.RecordScope.USER_SCOPE.value
 
 
 def profiler_is_running() -> bool:
-    """Whether a profiler runs on this thread or, since all threads share one trace, on another."""
+    """Whether a profiler runs on any thread. Another thread's counts too, since all threads share one trace."""
     return torch._C._autograd._profiler_enabled() or _autograd_profiler._is_profiler_enabled or _one_is_warming_up()
 
 
 def _one_is_warming_up() -> bool:
-    """A scheduled profiler sets no flag in its warm-up, yet segfaults later if another has run in the meantime."""
+    """Whether a profiler with a schedule is in its warm-up steps.
+
+    torch sets no flag during those steps, so the heap has to be searched for the profiler. It must be found, because
+    it segfaults later if another profiler has run in the meantime.
+    """
     if torch.profiler.profiler.PROFILER_STEP_NAME not in _autograd_profiler.KinetoStepTracker._step_dict:
-        return False  # none is open, which saves the search of the heap
+        return False  # no torch.profiler.profile is open
     return any(
         type(prof) is torch.profiler.profile
         and getattr(prof, "current_action", None) is torch.profiler.ProfilerAction.WARMUP
@@ -51,22 +55,40 @@ def start_memory_profiler() -> None:
 
 def stop_memory_profiler() -> Any:
     """Return the trace for `read_events`, or None if something else has stopped the profiler."""
-    # Up to 2.4 the profiler's own __exit__ also builds its summary table, which is slower than all our analysis.
+    # The profiler's own __exit__ is not used: up to 2.4 it builds a summary table, which is slow.
     try:
         return torch._C._autograd._disable_profiler() if torch._C._autograd._profiler_enabled() else None
     finally:
         _autograd_profiler._run_on_profiler_stop()
 
 
+def stop_recording_ops() -> None:
+    """Keep the profiler that a forked process has inherited from recording ops.
+
+    Stopping that profiler is not safe: it would call into the tracing library, whose threads the fork does not have.
+    So the profiler still notes each allocation and free, at about 50 bytes each.
+    """
+    torch._C._autograd._enable_record_function(False)
+
+
+def clear_cublas_workspaces() -> None:
+    """Free the scratch memory that torch keeps for cuBLAS. The next matrix product allocates it again."""
+    torch._C._cuda_clearCublasWorkspaces()
+
+
 def marker(name: str) -> Any:
-    """A reusable context manager that shows as an op. Unlike `record_function`, no dispatch mode sees it."""
+    """Return a reusable context manager that appears in the profile as an op called `name`.
+
+    `record_function` would do the same, but a dispatch mode would see it as an op too.
+    """
     return _profiler._RecordFunctionFast(name)
 
 
 def hidden_from_compiler(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """Like `torch.compiler.disable`, without the seconds that it spends on importing the compiler.
 
-    While a compiled function runs, the compiler takes on every new Python frame, even that of a trace function.
+    While a compiled function runs, torch.compile tries to compile every Python function that is called. That includes
+    our trace function.
     """
     frames: Any = torch._C._dynamo.eval_frame
 

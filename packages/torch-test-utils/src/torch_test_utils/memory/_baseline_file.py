@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import json
 import os
 import re
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from .._core import files
+from .._core.versions import parse_release
 from ._errors import MeasurementError
 
 if TYPE_CHECKING:
@@ -17,57 +22,91 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 FIGURES = ("peak", "retained")
+MAX_BYTES = 64 * files.MIB
 
-Baseline: TypeAlias = dict[str, dict[str, int]]  # the bytes of each figure, by device
-_Baselines: TypeAlias = dict[str, dict[str, Baseline]]  # by name, then by torch minor
-
-
-def read_baseline(path: Path, name: str, minor: str) -> Baseline:
-    """What is stored for one name and torch minor, which may be nothing."""
-    with _lock(path):  # Windows cannot replace a file that someone is reading
-        return _load(path).get(name, {}).get(minor, {})
+Baseline: TypeAlias = dict[str, dict[str, int]]
+"""The bytes of each figure, by device: ``{"cpu": {"peak": 8, "retained": 4}}``."""
+Baselines: TypeAlias = dict[str, dict[str, Baseline]]
+"""The content of a file: by the name of the measured block, then by torch minor."""
 
 
-def write_baseline(path: Path, name: str, minor: str, baseline: Baseline) -> None:
-    """Store the figures of the given devices, and leave all else as it is."""
-    path = path.resolve()
-    with _lock(path):
-        baselines = _load(path)
-        baselines.setdefault(name, {}).setdefault(minor, {}).update(baseline)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
-        draft.write_text(_dump(baselines), encoding="utf-8", newline="\n")
-        os.replace(draft, path)
+class BaselineFile:
+    """A baselines file, which need not exist yet. Every problem with it is raised as `MeasurementError`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def read(self) -> Baselines:
+        """Return what the file held when this was first called. Do not change the result."""
+        if isinstance(self._first_read, str):
+            raise MeasurementError(self._first_read)
+        return self._first_read
+
+    @functools.cached_property
+    def _first_read(self) -> Baselines | str:
+        try:
+            with self._explained("read"), self._lock():  # Windows cannot replace a file that someone is reading
+                return _load(self.path)
+        except MeasurementError as error:
+            return str(error)
+
+    @contextmanager
+    def editing(self) -> Iterator[Baselines]:
+        """Yield the file's present content to be changed, and then save it. Other processes wait meanwhile."""
+        with self._explained("write"), self._lock():
+            baselines = _load(self.path)
+            before = _dump(baselines)
+            yield baselines
+            if (after := _dump(baselines)) != before:
+                files.write_atomically(self.path, after)
+
+    def check_writable(self) -> None:
+        """Raise the error that `editing` would raise for a read-only folder."""
+        with self._explained("write"):
+            folder = next(parent for parent in self.path.resolve().parents if parent.exists())
+            tempfile.TemporaryFile(dir=folder).close()
+
+    @contextmanager
+    def _explained(self, verb: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise MeasurementError(
+                f"cannot {verb} the memory baselines at {self.path}: {error.strerror or error}. Check the "
+                "permissions of the file and its folder, or choose another file with -o torch_memory_baselines=PATH."
+            ) from None
+
+    def _lock(self) -> BaseFileLock:
+        from filelock import FileLock  # slow to import
+
+        # A lock beside the file would litter the repository, and reading would need a writable checkout.
+        digest = hashlib.sha256(os.fsencode(self.path.resolve())).hexdigest()[:16]
+        return FileLock(Path(tempfile.gettempdir(), f"torch-memory-{digest}.lock"), mode=0o666)
 
 
-def _lock(path: Path) -> BaseFileLock:
-    from filelock import FileLock  # slow to import
-
-    # Beside the file, the lock would litter the repository and need a writable checkout.
-    digest = hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:16]
-    return FileLock(Path(tempfile.gettempdir(), f"torch-memory-{digest}.lock"), mode=0o666)
+def store(baselines: Baselines, name: str, minor: str, baseline: Baseline) -> None:
+    """Replace the figures of the given devices, and keep those of other devices."""
+    baselines.setdefault(name, {}).setdefault(minor, {}).update(baseline)
 
 
-def _dump(baselines: _Baselines) -> str:
-    """Sorted, with a line for each torch minor, so that diffs are small and branches merge."""
+def _dump(baselines: Baselines) -> str:
+    """Write the entries in order, with one line for each torch minor, so that diffs are small and branches merge."""
     blocks = []
     for name, by_minor in sorted(baselines.items()):
-        minors = sorted(by_minor, key=lambda minor: tuple(map(int, minor.split("."))))
+        minors = sorted(by_minor, key=parse_release)
         lines = ",\n".join(f'      "{minor}": {json.dumps(by_minor[minor], sort_keys=True)}' for minor in minors)
         blocks.append(f"    {json.dumps(name)}: {{\n{lines}\n    }}")
     body = ",\n".join(blocks)
     return f'{{\n  "format": {FORMAT},\n  "baselines": {{\n{body}\n  }}\n}}\n'
 
 
-def _load(path: Path) -> _Baselines:
+def _load(path: Path) -> Baselines:
+    text = ""
     try:
-        data = path.read_bytes()
-    except FileNotFoundError:
-        return {}
-    if not data.strip():
-        return {}
-    try:
-        document = json.loads(data, object_pairs_hook=_without_duplicates)
+        text = files.read_text(path, MAX_BYTES)
+        if not text.strip():
+            return {}
+        document = files.parse_json(text, object_pairs_hook=_without_duplicates)
         version = document.get("format") if isinstance(document, dict) else None
         if type(version) is int and version > FORMAT:
             raise MeasurementError(
@@ -76,8 +115,10 @@ def _load(path: Path) -> _Baselines:
         if version != FORMAT or set(document) != {"format", "baselines"}:
             raise ValueError(f'it must hold "format": {FORMAT} and "baselines", and nothing else')
         return _validated(document["baselines"])
+    except FileNotFoundError:
+        return {}
     except ValueError as error:
-        conflict = " It has an unresolved merge conflict." if re.search(rb"^<{7} ", data, re.MULTILINE) else ""
+        conflict = " It has an unresolved merge conflict." if re.search(r"^<{7} ", text, re.MULTILINE) else ""
         raise MeasurementError(
             f"{path} is not a valid baselines file: {error}.{conflict} Repair it, or delete it and record again."
         ) from None
@@ -92,20 +133,20 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return members
 
 
-def _validated(baselines: Any) -> _Baselines:
+def _validated(baselines: Any) -> Baselines:
     for name, by_minor in _members(baselines, "baselines").items():
         for minor, by_device in _members(by_minor, name).items():
-            if not re.fullmatch(r"[0-9]+\.[0-9]+", minor):
+            if not re.fullmatch(r"[0-9]{1,9}\.[0-9]{1,9}", minor):
                 raise ValueError(f"{minor!r} in {name} is not a torch minor such as '2.8'")
             for device, figures in _members(by_device, f"{name}, torch {minor}").items():
                 where = f"{name}, torch {minor}, {device}"
                 sizes = _members(figures, where)
                 if set(sizes) != set(FIGURES) or any(type(size) is not int or size < 0 for size in sizes.values()):
-                    raise ValueError(f"{where} must hold peak and retained as whole bytes, not {json.dumps(sizes)}")
+                    raise ValueError(f"{where} must hold peak and retained as whole bytes, not {json.dumps(sizes):.80}")
     return dict(baselines)
 
 
 def _members(value: Any, where: str) -> dict[str, Any]:
     if not isinstance(value, dict):
-        raise ValueError(f"{where} must be a JSON object, not {json.dumps(value)}")
+        raise ValueError(f"{where} must be a JSON object, not {json.dumps(value):.80}")
     return value

@@ -1,15 +1,18 @@
-"""Compares measurements with the figures stored for this torch minor."""
+"""Compares a measurement with its stored figures, or records new ones."""
 
 from __future__ import annotations
 
+import os
 import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypedDict
 
-from ._baseline_file import FIGURES, read_baseline, write_baseline
+from .._core.versions import dotted, installed_release, parse_release
+from ._baseline_file import FIGURES, Baseline, BaselineFile, store
 from ._errors import MeasurementError, MemoryCheckError
 from ._format import format_figure
 from ._measure import MemoryMeasurement, analysis_of, checked_devices, measure_memory
@@ -21,6 +24,26 @@ if TYPE_CHECKING:
     import torch
 
 UPDATE_FLAG = "--torch-memory-update"
+FALLBACK_SETTING = "torch_memory_fallback"
+
+
+class Use(TypedDict):
+    """One measured block. It is made of plain values, because it travels between processes on a pytest report."""
+
+    name: str
+    figures: Baseline
+    borrowed_from: list[str]
+    """The other torch minors whose baselines the block was compared with."""
+
+
+@dataclass(frozen=True)
+class RunState:
+    """What a `MemoryBaseline` shares with the pytest run that made it."""
+
+    file: BaselineFile
+    uses: list[Use]
+    """Measured blocks are added here. In an update, the run saves their figures when it ends."""
+    pid: int = field(default_factory=os.getpid)
 
 
 class Tolerance:
@@ -45,11 +68,26 @@ class Tolerance:
 class MemoryBaseline:
     """The type of the `torch_memory_baseline` fixture. Call it for a context manager."""
 
-    def __init__(self, path: Path, test: str, *, tolerance: Tolerance, update: bool) -> None:
+    # Defaults for a pickle that lacks these attributes.
+    _fallback = False
+    _run: RunState | None = None
+
+    def __init__(
+        self,
+        path: Path,
+        test: str,
+        *,
+        tolerance: Tolerance,
+        update: bool,
+        fallback: bool = False,
+        run: RunState | None = None,
+    ) -> None:
         self._path = path
         self._test = test
         self._tolerance = tolerance
         self._update = update
+        self._fallback = fallback
+        self._run = run
         self._used: set[str] = set()
 
     @contextmanager
@@ -80,30 +118,40 @@ class MemoryBaseline:
         self._used.add(key)
         with measure_memory(device=device, user_code=user_code) as measurement:
             yield measurement
+        usages = _by_kind(measurement)
         if self._update:
-            self._record(key, measurement)
-        elif problems := self._compare(key, measurement, allowed):
+            self._record(key, _figures(usages))
+        elif problems := self._compare(key, usages, allowed):
             raise MemoryCheckError("\n".join([*problems, f"If that is intended, run pytest with {UPDATE_FLAG}."]))
 
-    def _record(self, key: str, measurement: MemoryMeasurement) -> None:
-        figures = {kind: {f: getattr(usage, f) for f in FIGURES} for kind, usage in _by_kind(measurement).items()}
-        write_baseline(self._path, key, _torch_minor(), figures)
-
-    def _compare(self, key: str, measurement: MemoryMeasurement, tolerance: Tolerance) -> list[str]:
+    def _record(self, key: str, figures: Baseline) -> None:
         __tracebackhide__ = True
-        minor = _torch_minor()
-        stored = read_baseline(self._path, key, minor)
+        if run := self._own_run():
+            run.file.read()  # fails the test if the file is invalid, so that the run does not seem to succeed
+            run.uses.append(Use(name=key, figures=figures, borrowed_from=[]))
+        else:
+            with BaselineFile(self._path).editing() as baselines:
+                store(baselines, key, torch_minor(), figures)
+
+    def _compare(self, key: str, usages: dict[str, DeviceUsage], tolerance: Tolerance) -> list[str]:
+        __tracebackhide__ = True
+        run = self._own_run() or RunState(BaselineFile(self._path), [])
+        by_minor = run.file.read().get(key, {})
+        installed = torch_minor()
+        use = Use(name=key, figures=_figures(usages), borrowed_from=[])
+        run.uses.append(use)
         problems = []
-        for kind, usage in _by_kind(measurement).items():
-            if kind not in stored:
-                raise MeasurementError(
-                    f"{self._path} has no baseline for {key} on torch {minor} and {kind}. "
-                    f"Record it by running pytest with {UPDATE_FLAG}, and commit the file."
-                )
+        for kind, usage in usages.items():
+            minor = _serving_minor(by_minor, installed, kind, self._fallback)
+            if minor is None:
+                raise MeasurementError(self._describe_missing(key, by_minor, kind))
+            if minor != installed:
+                use["borrowed_from"].append(minor)
+            source = f"torch {minor}" + ("" if minor == installed else f" (there is none for torch {installed})")
             for figure in FIGURES:
-                baseline, actual = stored[kind][figure], getattr(usage, figure)
+                baseline, actual = by_minor[minor][kind][figure], getattr(usage, figure)
                 facts = (
-                    f"its baseline for torch {minor}: baseline {format_exact(baseline)}, tolerance {tolerance}, "
+                    f"its baseline for {source}: baseline {format_exact(baseline)}, tolerance {tolerance}, "
                     f"actual {format_exact(actual)}"
                 )
                 if actual - baseline > tolerance.around(baseline):
@@ -113,12 +161,52 @@ class MemoryBaseline:
                     warnings.warn(f"{key}: {figure} on {kind} is below {facts}. {advice}", stacklevel=1)
         return problems
 
+    def _describe_missing(self, key: str, by_minor: dict[str, Baseline], kind: str) -> str:
+        other = _serving_minor(by_minor, torch_minor(), kind, fallback=True)
+        return (
+            f"{self._path} has no baseline for {key} on torch {torch_minor()} and {kind}. "
+            f"Record it by running pytest with {UPDATE_FLAG}, and commit the file."
+            + (f" To use the baseline of torch {other} instead, set {FALLBACK_SETTING} = true." if other else "")
+        )
+
+    def _own_run(self) -> RunState | None:
+        """Return None in a process that a test has started, from where nothing would reach the run."""
+        return self._run if self._run is not None and self._run.pid == os.getpid() else None
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "_run"}
+
+
+def _serving_minor(by_minor: dict[str, Baseline], installed: str, device: str, fallback: bool) -> str | None:
+    """Choose the torch minor whose figures apply. With `fallback`, an earlier one is preferred to a later one.
+
+    >>> stored = {minor: {"cpu": {}} for minor in ("2.4", "2.8", "2.11")}
+    >>> [_serving_minor(stored, minor, "cpu", fallback=True) for minor in ("2.3", "2.8", "2.10", "2.16")]
+    ['2.4', '2.8', '2.8', '2.11']
+    """
+    if device in by_minor.get(installed, {}):
+        return installed
+    recorded = sorted((minor for minor in by_minor if device in by_minor[minor]), key=parse_release)
+    if not fallback or not recorded:
+        return None
+    earlier = [minor for minor in recorded if parse_release(minor) < parse_release(installed)]
+    return earlier[-1] if earlier else recorded[0]
+
+
+def torch_minor() -> str:
+    return dotted(installed_release()[:2])
+
+
+def _figures(usages: dict[str, DeviceUsage]) -> Baseline:
+    return {kind: {figure: getattr(usage, figure) for figure in FIGURES} for kind, usage in usages.items()}
+
 
 def _by_kind(measurement: MemoryMeasurement) -> dict[str, DeviceUsage]:
-    """The usages by the names that they are stored under.
+    """Return each device's usage under the name that the file gives that device.
 
-    Which GPU a test gets is chance, so a sole GPU is plain "cuda". A run on a GPU needs a little of the CPU too, which
-    is "cpu with cuda", so that it does not replace the figures of the same test's run on the CPU.
+    A block that uses one GPU is stored as "cuda", since the GPU's index can differ from run to run. Such a block also
+    uses a little CPU memory. That is stored as "cpu with cuda", so that it does not replace the figures from a run of
+    the same test on the CPU alone.
     """
     usages = checked_devices(measurement)
     kinds = [name.partition(":")[0] for name in usages]
@@ -130,9 +218,3 @@ def _by_kind(measurement: MemoryMeasurement) -> dict[str, DeviceUsage]:
     if accelerators and "cpu" in by_kind:
         by_kind[f"cpu with {', '.join(accelerators)}"] = by_kind.pop("cpu")
     return by_kind
-
-
-def _torch_minor() -> str:
-    import torch
-
-    return ".".join(re.findall(r"\d+", torch.__version__)[:2])

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Collection
+
+from .._core.text import closest
 
 
 class MemoryCheckError(AssertionError):
@@ -25,6 +26,6 @@ NOTHING_SEEN = (
 
 def unknown_name(what: str, name: object, known: Collection[str]) -> str:
     """Word the complaint about a misspelt name."""
-    close = difflib.get_close_matches(str(name), known, n=1)
-    hint = f" Did you mean {close[0]!r}?" if close else ""
+    close = closest(str(name), known)
+    hint = f" Did you mean {close!r}?" if close else ""
     return f"unknown {what} {name!r}.{hint} Choose from: {', '.join(known)}."

@@ -53,8 +53,11 @@ class PythonEvent(Event):
 def pair_frees(events: Iterable[Event]) -> dict[MemoryEvent, MemoryEvent]:
     """Map each event that ends an allocation's life to that allocation.
 
-    Frees of older memory are left out, since the profiler reports them only if an earlier profile saw the address.
-    An allocation at an address still in use ends its predecessor, which another thread must have freed unseen.
+    Frees of memory from before the profile are left out. The profiler reports those only if an earlier profile has
+    seen the address, so they would make the result depend on earlier tests.
+
+    The ending event is usually a free. It can also be a new allocation at the same address: then another thread, which
+    the profiler does not see, must have freed the old one.
     """
     alive: dict[tuple[str, int], MemoryEvent] = {}
     ended = {}

@@ -38,7 +38,7 @@ def group(allocations: Iterable[Allocation]) -> dict[Origin, list[Allocation]]:
         by_stack.setdefault(Origin(allocation.op, allocation.stack, allocation.forward_stack), []).append(allocation)
     groups: dict[Origin, list[Allocation]] = {}
     for (op, stack, forward_stack), members in by_stack.items():
-        groups.setdefault(Origin(op, _telling(stack), _telling(forward_stack)), []).extend(members)
+        groups.setdefault(Origin(op, _lines_to_show(stack), _lines_to_show(forward_stack)), []).extend(members)
     return groups
 
 
@@ -75,7 +75,7 @@ def format_totals(sizes: Counter[Origin], notes: dict[Origin, str], top: int = 1
     return "\n".join(lines) or "  nothing"
 
 
-def _telling(stack: tuple[Location, ...]) -> tuple[Location, ...]:
+def _lines_to_show(stack: tuple[Location, ...]) -> tuple[Location, ...]:
     """The innermost line and, if that is in an installed library, the project's line that led to it."""
     if stack and is_installed(stack[-1].file):
         for location in reversed(stack):

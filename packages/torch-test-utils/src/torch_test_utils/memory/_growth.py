@@ -51,7 +51,8 @@ def assert_no_growth(
     allowed = parse_size(tolerance, "tolerance")
     if warmup < 0 or steps < 2:
         raise ValueError(f"warmup={warmup!r} must be 0 or more, and steps={steps!r} must be 2 or more.")
-    # The warm-up is measured too, or the frees of what it left would go unseen and its successors look like growth.
+    # The warm-up is measured too. Otherwise, when a step replaced a tensor from the warm-up, we would see the new
+    # tensor but not the free of the old one, and take it for growth.
     with measure_memory(device=device, user_code=user_code) as measurement:
         for calls in (warmup, steps // 2, steps - steps // 2):
             for _ in range(calls):
@@ -70,7 +71,8 @@ def assert_no_growth(
         by_origin = totals(end) - totals(start)
         growth = _bytes(end) - _bytes(start)
         if growth <= allowed or _bytes(end) <= _bytes(middle):
-            # State of varying size, such as the last batch, can hide a leak in the bytes, but not in the count.
+            # The total does not keep growing. But state that shrinks, such as a smaller last batch, can hide a leak in
+            # the total. The number of live allocations still shows it.
             by_origin = _piling_up(by_origin, start, middle, end)
             growth = by_origin.total()
         if growth > allowed:
@@ -85,7 +87,10 @@ def _bytes(allocations: Sequence[Allocation]) -> int:
 
 
 def _piling_up(gains: Counter[Origin], *alive: Sequence[Allocation]) -> Counter[Origin]:
-    """The gains of the origins whose live allocations became more in both halves, if those of the device did too."""
+    """Keep the gains of those origins whose number of live allocations rose in both halves of the steps.
+
+    `alive` is what was alive at the start, the middle and the end. If the overall number did not rise, nothing is kept.
+    """
 
     def rises(start: Sequence[Allocation], middle: Sequence[Allocation], end: Sequence[Allocation]) -> bool:
         return len(start) < len(middle) < len(end)

@@ -1,8 +1,10 @@
 """Puts a marker into the profile whenever the user's code reaches another line.
 
-The profiler's own `with_stack` records calls, so it has no line for `a + b` or `x @ w`. A dispatch mode would see
-those, but it changes what torch allocates. A trace function does neither. One that is already installed, such as a
-coverage tool's, keeps receiving its events.
+A marker is a dummy op whose name stands for a line of source. Each allocation is blamed on the marker before it.
+
+The lines come from a trace function (`sys.settrace`). The profiler's own `with_stack` would not do: it records only
+calls, so it has no line for `a + b` or `x @ w`. A dispatch mode would see those, but it changes what torch allocates.
+A trace function that is already installed, such as a coverage tool's, keeps receiving its events.
 
 This module imports torch, so other modules import it inside the functions that need it.
 """
@@ -40,9 +42,10 @@ class LineTracer:
 
     def __init__(self, is_user: Callable[[str], bool]) -> None:
         self.stacks: dict[str, tuple[Location, ...]] = {}  # by marker name
-        self.displaced = False  # a debugger took over, so the last marker says nothing of what came after it
+        # Set if a debugger has replaced our trace function. Then the last marker is out of date.
+        self.displaced = False
         self.active = False
-        self.importing = 0
+        self.importing = 0  # how many imports are in progress
         self._is_user = is_user
         self._sites: dict[tuple[_Site, str, int, str], _Site] = {}
         self._visits: Counter[tuple[str, int]] = Counter()
@@ -82,7 +85,7 @@ class LineTracer:
         site = self._sites.get(key)
         if site is self.current:  # a loop on one line, which needs no marker
             return
-        if self._is_worn_out(file, line):
+        if self._visit_is_one_too_many(file, line):
             self._move_to(self._unknown)
             return
         if site is None:
@@ -90,10 +93,10 @@ class LineTracer:
         self._move_to(site)
 
     def return_to(self, caller: _Site) -> None:
-        worn_out = caller.stack and self._is_worn_out(*caller.stack[-1][:2])
-        self._move_to(self._unknown if worn_out else caller)
+        too_many = caller.stack and self._visit_is_one_too_many(*caller.stack[-1][:2])
+        self._move_to(self._unknown if too_many else caller)
 
-    def _is_worn_out(self, file: str, line: int) -> bool:
+    def _visit_is_one_too_many(self, file: str, line: int) -> bool:
         self._visits[file, line] += 1
         return self._visits[file, line] > MAX_VISITS_PER_LINE
 
@@ -133,7 +136,7 @@ def _drop_copied_locals(frame: FrameType) -> None:
 
 
 class _UserFrame:
-    """The trace function of one running function of the user's."""
+    """The trace function of one call of a function of the user's. `inner` is the trace function that it displaced."""
 
     __slots__ = ("caller", "inner", "tracer")
 
@@ -155,7 +158,10 @@ class _UserFrame:
 
 
 class _ImportFrame:
-    """Charges an import to the line that caused it. torch imports lazily, at times millions of lines at once."""
+    """The trace function of an import. While it runs no line is followed, so the importing line gets the blame.
+
+    torch imports parts of itself on first use, and following those would mean millions of lines.
+    """
 
     def __init__(self, tracer: LineTracer, inner: Any) -> None:
         self.tracer = tracer

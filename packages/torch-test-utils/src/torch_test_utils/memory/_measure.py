@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import os
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -91,7 +92,7 @@ class MemoryMeasurement:
 
     def _most(self, figure: str) -> DeviceUsage:
         if self._device not in (None, "cpu"):
-            checked_devices(self)  # or a limit for the GPU would hold for code that never reached it
+            checked_devices(self)  # raises if the GPU was not used, where a figure of 0 would meet any limit
         return max(self.devices.values(), key=lambda usage: getattr(usage, figure), default=DeviceUsage("cpu"))
 
 
@@ -120,6 +121,8 @@ def measure_memory(
     (8000, 4000)
     """
     from .. import _torch_compat as compat
+    from . import _cuda
+    from ._forks import in_each_fork
     from ._lines import LineTracer
 
     measurement = MemoryMeasurement(None if device is None else _device_name(device))
@@ -129,7 +132,17 @@ def measure_memory(
             "a profiler is already running, and torch allows only one. End it first. measure_memory, the "
             "torch_memory marker and the other memory checks each run one, so they cannot be nested."
         )
-    with collector_paused():
+    thread, collector_was_on = threading.get_ident(), gc.isenabled()
+
+    def stop_measuring() -> None:
+        if threading.get_ident() == thread:  # a fork made by another thread has no tracer and no profiler
+            tracer.stop()
+            compat.stop_recording_ops()
+        if collector_was_on:
+            gc.enable()
+
+    _cuda.reset_allocator()
+    with collector_paused(), in_each_fork(stop_measuring):
         gc.collect(0)  # from here on, the youngest generation holds exactly the block's objects
         collections = _collections()
         compat.start_memory_profiler()
@@ -141,10 +154,12 @@ def measure_memory(
                 yield measurement
             finally:
                 tracer.stop()
+            # If the block has run the collector itself, its objects may have moved to an older generation.
             gc.collect(0 if _collections() == collections else 2)
+            _cuda.release_workspaces()
         finally:
             trace = compat.stop_memory_profiler()
-        events = [] if trace is None else compat.read_events(trace)
+        events = [] if trace is None else _cuda.without_workspaces(compat.read_events(trace))
         start = next((event for event in events if isinstance(event, OpEvent) and event.name == _START), None)
         if start is None:
             raise MeasurementError(
@@ -162,7 +177,10 @@ def analysis_of(measurement: MemoryMeasurement) -> Analysis:
 
 
 def checked_devices(measurement: MemoryMeasurement) -> Mapping[str, DeviceUsage]:
-    """The usages that a check has to judge: at least one. Ops that ran and allocated nothing are a result too."""
+    """Return the usages that a check has to judge, or raise if there is none.
+
+    A block whose ops allocated nothing has a usage of zero on the CPU. A block that ran no op at all is an error.
+    """
     analysis = analysis_of(measurement)
     if measurement.devices:
         return measurement.devices

@@ -67,8 +67,8 @@ def _translate(
 ) -> Iterator[ProfileEvent]:
     ended = pair_frees(events)
     total: defaultdict[str, int] = defaultdict(int)
-    # What an event hands down to its children: their depth, the user's functions with a slash after each, and the
-    # outermost of an unbroken run of ops.
+    # For each event, the context of its children: their depth in the printed tree, the user's functions that they are
+    # in (as in "train/step/"), and the outermost op since the last Python call.
     contexts: dict[Event | None, tuple[int, str, str | None]] = {None: (0, "", None)}
     for event in events:
         depth, functions, op = contexts[event.parent]

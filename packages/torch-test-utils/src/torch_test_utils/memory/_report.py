@@ -48,7 +48,7 @@ def report_profile(
     """
     __tracebackhide__ = True
     threshold = parse_size(size_threshold if _size_threshold is None else _size_threshold, "size_threshold")
-    with collector_paused():  # it would walk the growing pile of records again and again
+    with collector_paused():  # for speed: the collector would scan the growing list of records again and again
         expected = None if check_events is None else parse_expectations(check_events)
         events, remaining = read_profile(prof, user_code_filter(user_code))
         outcome = None if expected is None else match(events, expected, threshold)

@@ -39,5 +39,5 @@ def format_size(size: int) -> str:
 
 
 def format_exact(size: int) -> str:
-    """A size that differs from its neighbours: "1.50 MiB (1,572,864 B)"."""
+    """A size with its exact number of bytes, for comparing two that round alike: "1.50 MiB (1,572,864 B)"."""
     return format_size(size) if abs(size) < _BINARY["KiB"] else f"{format_size(size)} ({size:,} B)"

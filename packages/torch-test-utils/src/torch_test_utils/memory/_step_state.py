@@ -46,9 +46,12 @@ class StepState:
 
     @contextmanager
     def fresh(self) -> Iterator[None]:
-        """Run a block without gradients, then undo all that it did to this state."""
+        """Clear the gradients, run the block, and then undo all that it did to this state."""
         gradients = [tensor.grad for tensor, _ in self._saved]
         states = [get() for get, _ in self._sources.values()]
+        # Setting a CUDA generator, even to the state that it has, makes cuDNN seed the dropout of its RNNs anew. Every
+        # later run follows such a reset, so the first must too, or it would draw other masks.
+        self._set_random_states(states)
         for tensor, _ in self._saved:
             tensor.grad = None
         try:
@@ -62,8 +65,11 @@ class StepState:
                 elif not _equal(tensor, value):
                     tensor.data.copy_(value)
                 tensor.grad = gradient
-            for (_, put), state in zip(self._sources.values(), states, strict=True):
-                put(state)
+            self._set_random_states(states)
+
+    def _set_random_states(self, states: list[Any]) -> None:
+        for (_, put), state in zip(self._sources.values(), states, strict=True):
+            put(state)
 
     def values(self, variant: int, output: object) -> dict[str, object]:
         """Copies of a run's outputs, gradients, parameters and buffers."""

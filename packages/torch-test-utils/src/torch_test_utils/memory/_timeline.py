@@ -1,4 +1,4 @@
-"""Reduces a device's usage to stacked bands, and draws them."""
+"""Draws a device's live bytes over time as stacked bands, one for each op and line that allocated much."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from itertools import accumulate, pairwise
 from pathlib import Path
 from xml.sax.saxutils import escape
 
+from .._core.files import write_atomically
 from ._format import group, totals
 from ._sizes import format_exact, format_size
 from ._usage import Allocation, DeviceUsage
@@ -26,13 +27,13 @@ _COLUMNS = _WIDTH - _LEFT - _RIGHT
 class _Band:
     label: str
     colour: str
-    sizes: list[int]  # for each column
+    sizes: list[int]  # the band's bytes in each column
 
 
 @dataclass(frozen=True)
 class _Chart:
     title: str
-    edges: list[int]  # the indexes into the levels at which columns begin, and their count
+    edges: list[int]  # for each column, the index of its first level; then the number of levels
     bands: list[_Band]
     peak_at: int
     ticks: list[int]
@@ -46,7 +47,7 @@ def save_timeline(usages: Sequence[DeviceUsage], path: str | os.PathLike[str]) -
         raise ValueError(f"{path} needs a suffix that names the format, such as .svg or .png.")
     path.parent.mkdir(parents=True, exist_ok=True)
     if path.suffix.lower() == ".svg":
-        path.write_text(_svg(charts), encoding="utf-8")
+        write_atomically(path, _svg(charts))
     else:
         _save_with_matplotlib(charts, path)
 

@@ -91,7 +91,11 @@ CHECKPOINT = "torch_test_utils checkpoint"
 
 
 def analyse(events: Sequence[Event], stacks: Mapping[str, tuple[Location, ...]], *, trust_last: bool) -> Analysis:
-    """Replay the events. `stacks` gives the lines for each marker's name."""
+    """Go through the events in time order, and work out each device's usage.
+
+    `stacks` gives the source lines for the name of each line marker. Without `trust_last`, what follows the last such
+    marker is blamed on no line.
+    """
     ended = pair_frees(events)
     origins = _Origins(stacks, untrusted=None if trust_last else _last_marker(events, stacks))
     allocations: dict[MemoryEvent, Allocation] = {}
@@ -131,7 +135,8 @@ class _Origins:
         self._stacks = stacks
         self._untrusted = untrusted
         self._stack: tuple[Location, ...] = ()
-        self._outermost: dict[Event | None, OpEvent] = {}  # for each op that began on the current line
+        # For each op that began on the current line: the outermost op around it, which is the one the line called.
+        self._outermost: dict[Event | None, OpEvent] = {}
         self._forward: dict[int, tuple[int, tuple[Location, ...]]] = {}  # thread and stack, by sequence number
 
     def see(self, op: OpEvent) -> None:
@@ -142,7 +147,9 @@ class _Origins:
             self.op_count += 1
             self._outermost[op] = self._outermost.get(op.parent, op)
             if op.sequence_number >= 0 and op.backward_node is None:
-                # The last op with a number made the node. Each thread counts for itself, so a clash says nothing.
+                # A backward node has the sequence number of the forward op that made it. Of several ops with one
+                # number, that is the last. Each thread has its own counter, so if two threads used the number, the
+                # forward op is unknown.
                 thread, _ = self._forward.get(op.sequence_number, (op.thread, ()))
                 self._forward[op.sequence_number] = (thread, self._stack if thread == op.thread else ())
 

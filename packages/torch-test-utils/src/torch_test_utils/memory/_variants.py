@@ -62,7 +62,8 @@ def assert_same_with_less_memory(
     __tracebackhide__ = True
     from ._step_state import StepState, differences
 
-    # A little above 1 bounds an overhead. Far above, it is a percentage, and the check could not fail.
+    # A fraction such as 1.1 is a way to limit an overhead. One such as 70 was meant as a percentage, and would pass
+    # whatever b needs.
     if isinstance(fraction, bool) or not isinstance(fraction, int | float) or not 0 < fraction <= 2:
         raise ValueError(f"fraction={fraction!r} must be a share of the peak of a, such as 0.7 for 70%, and at most 2.")
     if warmup < 0:
