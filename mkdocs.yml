@@ -27,6 +27,7 @@ nav:
   - For maintainers:
       - testing.md
       - releasing.md
+      - internals/frontend-hooks.md
       - internals/stored-formats.md
 
 theme:

@@ -126,7 +126,6 @@ def test_later_changes_to_a_hooked_module_reach_the_compiled_one(attr):
     assert model(ONE).item() == 10
 
 
-@pytest.mark.torch_xfail("<2.4", issue="pytorch/pytorch#117758", raises=AssertionError)
 def test_a_long_list_of_hooks_is_compiled_and_its_changes_are_seen():
     net = Net()
     handles = [post(net, "forward", plus1) for _ in range(40)]
@@ -148,6 +147,7 @@ class Accumulating(Net):
         return self.k
 
 
+@pytest.mark.torch_xfail("<2.4", issue="dynamo-replaced-buffer", raises=AssertionError)
 def test_a_hooked_module_that_replaces_a_buffer_reads_the_new_one():
     net = Accumulating()
     post(net, "forward", plus1)

@@ -12,7 +12,7 @@ from ._chain import Chain, Entry, HookList, is_async
 from ._lock import lock
 from ._lookup import MISSING, class_attribute, is_overridden, is_plain_method, own_attributes
 from ._overrides import bypasses_hooks
-from ._site import Site, Style, current_site
+from ._site import Site, Style
 from ._stand_in import StandIn, frozen_guards, make_stand_in, real_class, remove_attribute, set_attribute, set_class
 from ._wrappers import is_wrapped_in_dict, make_wrapper, unwrap_in_dict, wrap_in_dict
 
@@ -25,9 +25,8 @@ clock = itertools.count()
 
 # For ``a + b``, Python tries ``b.__radd__`` first if b's class is a subclass of a's that overrides the method. A
 # descriptor does not count as an override, because on the class it gives the real class's own function.
-_REFLECTED_OPERATORS = frozenset(
-    f"__r{name}__" for name in ["add", "sub", "mul", "matmul", "truediv", "floordiv", "mod", "divmod", "pow", "lshift", "rshift", "and", "xor", "or"]
-)
+_OPERATORS = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and xor or"
+_REFLECTED_OPERATORS = frozenset(f"__r{name}__" for name in _OPERATORS.split())
 
 
 class Table:
@@ -155,15 +154,20 @@ class _Watcher:
     __slots__ = ()
 
     def __setattr__(self, name: str, value: object) -> None:
-        super().__setattr__(name, value)
+        object.__setattr__(self, name, value)
         # DataParallel assigns a replica's whole __dict__, which brings along the wrappers of the original.
-        if name == "__dict__" or current_site(self, name) is not None:
+        if name == "__dict__" or _has_site(type(self), name):
             _follow_assignment(self)
 
     def __delattr__(self, name: str) -> None:
-        super().__delattr__(name)
-        if current_site(self, name) is not None:
+        object.__delattr__(self, name)
+        if _has_site(type(self), name):
             _follow_assignment(self)
+
+
+@_torch.constant_while_tracing  # torch.compile on 2.3 cannot trace this, and a compiled forward may assign attributes
+def _has_site(cls: Any, name: str) -> bool:
+    return isinstance(cls, StandIn) and name in cls.__frontend_hooks__.sites
 
 
 def _follow_assignment(obj: object) -> None:

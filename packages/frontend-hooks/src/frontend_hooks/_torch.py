@@ -11,9 +11,11 @@ import warnings
 import weakref
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Any, ParamSpec
 
 from ._lookup import class_attribute, own_attributes
+
+_P = ParamSpec("_P")
 
 CALL_IMPL = "_call_impl"
 """The method that ``Module.__call__`` hands over to. It runs torch's own hooks and ``forward``."""
@@ -138,7 +140,7 @@ def is_tracing_proxy(bases: tuple[type, ...]) -> bool:
     return any(base.__name__ == "AttrProxy" and base.__module__.startswith("torch.") for base in bases)
 
 
-def constant_while_tracing(function: Callable[[], bool]) -> Callable[[], bool]:
+def constant_while_tracing(function: Callable[_P, bool]) -> Callable[_P, bool]:
     """Make Dynamo call the function instead of tracing it, as ``torch.compiler.assume_constant_result`` does.
 
     One use is a comparison: up to 2.4, Dynamo finds ``cls.method is method`` false for an inherited method
