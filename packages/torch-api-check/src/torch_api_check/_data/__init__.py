@@ -1,0 +1,1 @@
+"""What each torch release contains: the recorded database, and questions about it."""

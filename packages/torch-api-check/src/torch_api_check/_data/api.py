@@ -1,0 +1,210 @@
+"""Questions about a dotted name: which releases have it, with which keywords and defaults."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from . import signature
+from .archive import SHIPPED, Archive
+from .behaviour import HIDDEN_DEFAULTS
+from .releases import Timeline, bits, matches
+
+Name = tuple[str, ...]
+"""A dotted name, split. The part `INSTANCE` after a class stands for an object of that class."""
+INSTANCE = "()"
+Entries = dict[str, int]
+"""Each entry that a member has had, with the mask of the points at which it has it."""
+
+_DEVICE_WORDS = "npu|hpu|mlu|neuron|musa|xla|tpu|sdaa|supa|gcu|maca|ipu|dml|xpu|hccl|cncl|mccl|privateuseone"
+_ADDED_BY_A_VENDOR = re.compile(rf"(?i:(?:^|[._]|(?<=Group))(?:{_DEVICE_WORDS})(?:$|[._]))|^torch\.(?:_C|version)\.")
+_DEVICE_FUNCTIONS = {"is_available", "device_count", "current_device", "set_device", "synchronize", "empty_cache", "manual_seed_all"}  # fmt: skip
+# The __getattr__ of nn.Module answers only for parameters, buffers and submodules, never for a method.
+_MODULE_CLASS = "torch.nn.modules.module:Module"
+
+
+def dotted(name: Name) -> str:
+    return ".".join(part for part in name if part != INSTANCE)
+
+
+@dataclass
+class Lookup:
+    """What is known of one name. At a point that is neither present nor missing, nothing is known."""
+
+    entries: Entries = field(default_factory=dict)
+    missing: int = 0
+    """Where the name, or a name that leads to it, is certainly absent."""
+    in_class: bool = False
+
+    @property
+    def present(self) -> int:
+        mask = 0
+        for points in self.entries.values():
+            mask |= points
+        return mask
+
+
+class Api:
+    """The shipped database, together with any recordings of the user's."""
+
+    def __init__(self, recordings: Sequence[Path] = ()) -> None:
+        self._archives = [Archive(path) for path in (SHIPPED, *recordings)]
+        shipped, *own = self._archives
+        taken = {release.label for release in shipped.releases}
+        for archive in own:
+            for index, release in enumerate(archive.releases):
+                while release.label in taken:  # two builds that report the same version
+                    release = archive.releases[index] = release._replace(label=f"{release.label}'")
+                taken.add(release.label)
+        self.timeline = Timeline(shipped.releases, [release for archive in own for release in archive.releases])
+        self._points: dict[tuple[Archive, int], int] = {}
+        self._namespaces: dict[str, dict[str, Entries]] = {}
+        self._lookups: dict[Name, Lookup] = {("torch",): Lookup({"mtorch": self.timeline.recorded})}
+
+    def namespaces(self) -> list[str]:
+        return sorted({name for archive in self._archives for name in archive.names()})
+
+    def members(self, namespace: str) -> dict[str, Entries]:
+        if namespace not in self._namespaces:
+            members = self._namespaces[namespace] = {}
+            for archive in self._archives:
+                for member, entry, releases in archive.members(namespace):
+                    if (archive, releases) not in self._points:
+                        labels = (archive.releases[bit].label for bit in bits(releases))
+                        self._points[archive, releases] = sum(self.timeline.masks[label] for label in labels)
+                    entries = members.setdefault(member, {})
+                    entries[entry] = entries.get(entry, 0) | self._points[archive, releases]
+        return self._namespaces[namespace]
+
+    def _entries(self, namespace: str, member: str, mask: int) -> Iterator[tuple[str, int]]:
+        for entry, points in self.members(namespace).get(member, {}).items():
+            if points & mask:
+                yield entry, points & mask
+
+    def _search_order(self, namespace: str, mask: int) -> Iterator[tuple[list[str], int]]:
+        for bases, points in self._entries(namespace, "<bases>", mask):
+            yield [namespace, *bases.split()], points
+            mask &= ~points
+        if mask:
+            yield [namespace], mask
+
+    def lookup(self, name: Name) -> Lookup:
+        if name not in self._lookups:
+            self._lookups[name] = self._look_up(name)
+        return self._lookups[name]
+
+    def _look_up(self, name: Name) -> Lookup:
+        parent, member = self.lookup(name[:-1]), name[-1]
+        if member == INSTANCE:
+            return Lookup({entry: mask for entry, mask in parent.entries.items() if entry[0] == "c"}, parent.missing)
+        found = Lookup(missing=parent.missing)
+        for entry, mask in parent.entries.items():
+            if entry[0] in "mco":
+                found.in_class |= entry[0] == "c"
+                for order, points in self._search_order(entry[1:].partition("\t")[0], mask):
+                    self._search(order, member, points, found, on_instance=name[-2] == INSTANCE)
+        # A module is importable by its full name even where a function of the same name hides it or its parent.
+        hidden = self.timeline.recorded & ~found.present
+        for holder, points in self._modules(name[:-1], hidden & ~sum(m for e, m in parent.entries.items() if e[0] == "m")):
+            self._search([holder], member, points, found, on_instance=False)
+        for module, points in self._modules(name, hidden & ~found.present):
+            found.entries[f"m{module}"] = found.entries.get(f"m{module}", 0) | points
+        found.missing &= ~found.present
+        if member.startswith("__") and not found.present:  # such as __file__, which the recordings leave out
+            found.missing = parent.missing
+        return found
+
+    def _modules(self, name: Name, mask: int) -> Iterator[tuple[str, int]]:
+        """The modules that ``import name`` gives."""
+        namespace = ".".join(name)
+        for alias, points in self._entries(namespace, "<alias>", mask):
+            yield alias, points
+            mask &= ~points
+        for _, points in self._entries(namespace, "<self>", mask):
+            yield namespace, points
+
+    def _search(self, order: list[str], member: str, mask: int, found: Lookup, *, on_instance: bool) -> None:
+        uncertain = 0
+        for namespace in order:
+            for entry, points in self._entries(namespace, member, mask):
+                if entry == "?":
+                    uncertain |= points
+                else:
+                    found.entries[entry] = found.entries.get(entry, 0) | points
+                    mask &= ~points
+            uncertain |= self.members(namespace).get("<self>", {}).get("?", 0)
+            if on_instance and namespace != _MODULE_CLASS:
+                uncertain |= sum(self.members(namespace).get("__getattr__", {}).values())
+        found.missing |= mask & ~uncertain
+
+    def is_foreign(self, name: Name) -> bool:
+        """Whether `name` starts with something that no release has, but that another package may well add."""
+        for length in range(2, len(name) + 1):
+            found = self.lookup(name[:length])
+            if not found.present:
+                like_a_device = length == 2 and not _DEVICE_FUNCTIONS.isdisjoint(name[2:3])
+                return found.in_class or like_a_device or bool(_ADDED_BY_A_VENDOR.search(dotted(name[:length])))
+        return False
+
+    def missing(self, name: Name) -> int:
+        """The points at which using `name` fails."""
+        mask = self.lookup(name).missing
+        if mask and self.is_foreign(name):
+            return self.missing(name[:-1])
+        return mask
+
+    def attributes(self, name: Name, mask: int) -> set[str]:
+        """The members that the module or class `name` has at any of the points."""
+        return {
+            member
+            for entry, points in self.lookup(name).entries.items()
+            if entry[0] in "mco"
+            for order, where in self._search_order(entry[1:].partition("\t")[0], points & mask)
+            for namespace in order
+            for member, entries in self.members(namespace).items()
+            if member[0] != "<" and any(kind != "?" and held & where for kind, held in entries.items())
+        }
+
+    def signatures(self, name: Name) -> Iterator[tuple[signature.Signature, int]]:
+        """Each known signature of a function or a class's constructor, with its points."""
+        for entry, mask in self.lookup(name).entries.items():
+            entry = entry.partition("\t")[0]
+            for text, points in self._entries(entry[1:], "<call>", mask) if entry[0] == "c" else [(entry, mask)]:
+                if text[0] == "f" and name[-1] != INSTANCE and (parsed := signature.parse(text[1:])):
+                    yield parsed, points
+
+    def keyword(self, name: Name, keyword: str) -> tuple[int, int]:
+        """The points at which `name` has this parameter, and those at which it rejects the keyword."""
+        has = rejects = 0
+        for parsed, points in self.signatures(name):
+            if keyword in parsed.keywords:
+                has |= points
+            elif not parsed.takes_any_keyword:
+                rejects |= points
+        return has, rejects
+
+    def defaults(self, name: Name) -> dict[str, dict[str, int]]:
+        """For each parameter, its literal defaults and their points."""
+        found: dict[str, dict[str, int]] = defaultdict(lambda: defaultdict(int))
+        for parsed, points in self.signatures(name):
+            for parameter, default in parsed.defaults.items():
+                found[parameter][default.removesuffix(".0")] |= points
+        if hidden := HIDDEN_DEFAULTS.get(dotted(name)):
+            line = self.timeline
+            since = sum(1 << i for i in bits(line.recorded) if matches(f">={hidden.since}", line.points[i].version))
+            found[hidden.parameter] = {hidden.before: line.recorded & ~since, hidden.after: since}
+        return found
+
+    def deprecation(self, name: Name) -> tuple[int, str]:
+        """The points at which `name` is deprecated, and the replacement that the newest of them names, if any."""
+        mask, replacement = 0, ""
+        for entry, points in sorted(self.lookup(name).entries.items(), key=lambda item: item[1]):
+            marks = [(entry, points)]
+            if entry[0] in "mc" and "\t" not in entry:
+                marks = sorted(self._entries(entry[1:], "<self>", points), key=lambda item: item[1])
+            for mark, where in marks:
+                if "\t" in mark:
+                    mask |= where
+                    replacement = mark.partition("\t")[2] or replacement
+        return mask, replacement

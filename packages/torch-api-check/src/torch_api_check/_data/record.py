@@ -1,0 +1,46 @@
+"""Recording an installed torch, by running `_walk` in a child process."""
+
+import json
+import subprocess
+import tempfile
+from pathlib import Path
+
+from .._errors import CheckError
+from .archive import Namespaces
+
+_TIMEOUT_SECONDS = 1800
+_MAX_CRASHES = 5
+# Loads the walker by path, so that nothing else of our environment becomes importable in torch's.
+_CHILD = """
+import gc, importlib, importlib.util, sys
+gc.disable()
+spec = importlib.util.spec_from_file_location("_torch_api_walk", sys.argv[1])
+sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+importlib.import_module("_torch_api_walk.walker").main(*sys.argv[2:])
+"""
+
+
+def record(python: str) -> tuple[str, Namespaces]:
+    """The version and the API of the torch that the interpreter `python` imports."""
+    walker = Path(__file__).parent.parent / "_walk" / "__init__.py"
+    # Not resolved: a virtual environment's interpreter is a link to one that lacks its packages.
+    program = str(Path(python).absolute()) if Path(python).is_file() else python
+    crashed: list[str] = []
+    with tempfile.TemporaryDirectory(prefix="torch-api-") as folder:
+        output, progress = Path(folder, "recording.json"), Path(folder, "progress")
+        while True:
+            command = [program, "-c", _CHILD, str(walker), str(output), str(progress), *crashed]
+            try:
+                done = subprocess.run(command, cwd=folder, input=b"", capture_output=True, timeout=_TIMEOUT_SECONDS)
+            except OSError as error:
+                raise CheckError(f"cannot run {python}: {error.strerror}. Give --python an interpreter.") from None
+            except subprocess.TimeoutExpired:
+                raise CheckError(f"{python} did not list torch's API within {_TIMEOUT_SECONDS} seconds.") from None
+            if output.is_file():
+                recording = json.loads(output.read_bytes())
+                return recording["torch"], recording["namespaces"]
+            if not progress.is_file() or len(crashed) == _MAX_CRASHES:
+                cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2] or f"exit status {done.returncode}"
+                raise CheckError(f"cannot record torch with {python}: {cause}. Give --python one that imports torch.")
+            crashed.append(progress.read_text(encoding="utf-8"))
+            progress.unlink()

@@ -1,0 +1,126 @@
+"""The versions that the checker reasons about, and sets of them.
+
+A *point* is one version, such as 2.4.1. A set of points is an integer *mask* with one bit a point, oldest first.
+"""
+
+import operator
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from .._errors import CheckError
+
+_CLAUSE = re.compile(r"(~=|===?|!=|<=|>=|<|>|)\s*v?(\d{1,9}(?:\.\d{1,9})*)(\.\*|[-.+]?(?:a|b|rc|dev|post|nv)[\w.+]*|\+[\w.]+)?")
+COMPARISONS = {"<": operator.lt, "<=": operator.le, "==": operator.eq, "!=": operator.ne, ">=": operator.ge, ">": operator.gt}
+
+
+class Release(NamedTuple):
+    """One recording."""
+
+    label: str
+    """What reports call it: the minor, or the whole version for a user's own recording."""
+    version: str
+    """Its ``torch.__version__``."""
+
+
+class Point(NamedTuple):
+    version: str
+    label: str | None
+    """The release whose recording stands for this version. None if there is no recording."""
+
+
+def numbers(version: str) -> tuple[int, ...]:
+    """The release numbers of a version: (2, 5, 0) for ``2.5.0.dev1+cpu``."""
+    match = re.match(r"\d+(?:\.\d+)*", version)
+    return tuple(map(int, match[0].split("."))) if match else ()
+
+
+def bits(mask: int) -> Iterator[int]:
+    return (index for index in range(mask.bit_length()) if mask >> index & 1)
+
+
+def matches(spec: str, version: str) -> bool:
+    """Whether a version meets a specifier, in which a two-part version means the whole minor.
+
+    Raises:
+        ValueError: If `spec` is not a specifier.
+    """
+    actual = (*numbers(version), 0, 0, 0)
+    results = []
+    for clause in filter(None, (clause.strip() for clause in spec.split(",") if clause.strip() != "*")):
+        if not (match := _CLAUSE.fullmatch(clause)):
+            raise ValueError(clause)
+        sign, bound = match[1], numbers(match[2])
+        if sign == "~=":
+            results.append(actual >= bound and actual[: len(bound) - 1] == bound[:-1])
+            continue
+        if len(bound) == 1 and match[3] != ".*":
+            bound += (0,)
+        results.append(COMPARISONS.get(sign, operator.eq)(actual[: len(bound)], bound))
+    return all(results)
+
+
+class Timeline:
+    """Every patch of the shipped minors, the user's own recordings, and some versions from before and after them.
+
+    The versions without a recording tell a dead check (its answer changed in the past) from one for a future release.
+    """
+
+    def __init__(self, shipped: Sequence[Release], own: Sequence[Release] = ()) -> None:
+        points = []
+        for release in shipped:
+            points += [Point(f"{release.label}.{patch}", release.label) for patch in range(numbers(release.version)[2] + 1)]
+        major, minor, patch = numbers(points[-1].version)
+        past = ["0.4.0", *(f"1.{minor}.0" for minor in range(13))]
+        future = [f"{major}.{minor}.{patch + 1}", f"{major}.{minor + 1}.0", f"{major + 1}.0.0", "99.0.0"]
+        points += [Point(version, None) for version in past + future]
+        points += [Point(release.version, release.label) for release in own]
+        self.points = sorted(points, key=lambda point: numbers(point.version))
+        self.everything = (1 << len(points)) - 1
+        self.masks: dict[str, int] = {}
+        """The points of each release, oldest first."""
+        for index, point in enumerate(self.points):
+            if point.label:
+                self.masks[point.label] = self.masks.get(point.label, 0) | 1 << index
+        self.recorded = sum(self.masks.values())
+        self.own = sum(self.masks[release.label] for release in own)
+        self.shipped = self.recorded & ~self.own
+        self.future = sum(1 << index for index, point in enumerate(self.points) if point.label is None and point.version in future)
+
+    def nearest_recorded(self, index: int) -> int:
+        """The bit of the point whose API is assumed for the point at `index`."""
+        if self.recorded >> index & 1:
+            return 1 << index
+        return 1 << self.shipped.bit_length() - 1 if self.future >> index & 1 else self.shipped & -self.shipped
+
+    def select(self, spec: str, origin: str) -> int:
+        """The shipped points that meet `spec`, and the user's own recordings."""
+        try:
+            wanted = re.sub(r"^\s*torch", "", spec)
+            mask = sum(1 << index for index in bits(self.shipped) if matches(wanted, self.points[index].version))
+        except ValueError:
+            raise CheckError(f"{origin}: {spec!r} is not a version range. Write one such as '>=2.4,<2.10'.") from None
+        if not mask | self.own:
+            raise CheckError(
+                f"{origin}: no known torch release matches {spec!r}. The database covers {self.describe(self.shipped)}. "
+                "Widen the range, upgrade torch-api-check, or add your torch with `torch-api record`."
+            )
+        return mask | self.own
+
+    def labels(self, mask: int) -> list[str]:
+        return [label for label, points in self.masks.items() if points & mask]
+
+    def describe(self, mask: int) -> str:
+        """The releases as runs, such as "2.4 to 2.6, 2.16"."""
+        runs: list[list[str]] = [[]]
+        for label in self.labels(self.shipped):
+            if self.masks[label] & mask:
+                runs[-1].append(label)
+            else:
+                runs.append([])
+        shipped = [run[0] if len(run) == 1 else f"{run[0]} to {run[-1]}" for run in runs if run]
+        return ", ".join(shipped + self.labels(mask & self.own))
+
+    def after(self, mask: int) -> int:
+        """The shipped points that are newer than every shipped point of `mask`."""
+        return self.shipped & -(1 << (mask & self.shipped).bit_length())

@@ -1,0 +1,100 @@
+"""What a check finds."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+RULES = {
+    "missing-name": "A module, function, class or method that a supported torch release lacks",
+    "missing-argument": "A keyword that a supported torch release lacks",
+    "wrong-check": "A version check that gives the wrong answer",
+    "changed-default": "A call that relies on a default that differs between supported releases",
+    "deprecated": "A name that a supported torch release has deprecated",
+    "dead-check": "A version check that every supported release answers alike",
+}
+ERROR_RULES = frozenset({"missing-name", "missing-argument", "wrong-check"})
+
+
+@dataclass(frozen=True, order=True)
+class Place:
+    """A stretch of one line of source.
+
+    Attributes:
+        path: The file.
+        cell: The notebook cell, counted from 1 over all cells. 0 in a Python file.
+        line: Counted from 1. In a notebook, within the cell.
+        column: Counted from 1, in characters.
+        end_column: The first column after the stretch.
+        source: The whole line.
+    """
+
+    path: Path
+    cell: int
+    line: int
+    column: int
+    end_column: int
+    source: str
+
+
+@dataclass(frozen=True, order=True)
+class Finding:
+    """One thing to report.
+
+    Attributes:
+        place: Where it is.
+        rule: Such as ``missing-name``.
+        name: The dotted torch name.
+        versions: The releases in range on which the finding holds.
+        message: What is wrong.
+        advice: What to do about it.
+    """
+
+    place: Place
+    rule: str
+    name: str
+    versions: tuple[str, ...]
+    message: str
+    advice: str
+
+    @property
+    def is_error(self) -> bool:
+        """Whether the rule is an error, and not a note."""
+        return self.rule in ERROR_RULES
+
+
+@dataclass(frozen=True, order=True)
+class Need:
+    """A use that sets the minimum torch.
+
+    Attributes:
+        place: Where it is.
+        name: The dotted torch name, followed by the keyword if it is the keyword that is new.
+    """
+
+    place: Place
+    name: str
+
+
+@dataclass
+class Report:
+    """The result of a check.
+
+    Attributes:
+        findings: In order of place.
+        minimum: The oldest minor from which on nothing that the source uses is still to come.
+        needs: The uses that set `minimum`. Empty if the oldest known release will do.
+        failures: The files that could not be checked, each with the cause.
+        files: How many files were checked.
+        scope: A sentence that says which releases were checked, and why those.
+    """
+
+    findings: list[Finding] = field(default_factory=list)
+    minimum: str = ""
+    needs: list[Need] = field(default_factory=list)
+    failures: dict[Path, str] = field(default_factory=dict)
+    files: int = 0
+    scope: str = ""
+
+    @property
+    def exit_status(self) -> int:
+        """2 if a file could not be checked, 1 if there is an error-level finding, and otherwise 0."""
+        return 2 if self.failures else int(any(finding.is_error for finding in self.findings))

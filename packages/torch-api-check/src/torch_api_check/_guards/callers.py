@@ -1,0 +1,137 @@
+"""The guards that a place inherits: from the callers of a private function, and from the importers of a module."""
+
+import ast
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from .._source.project import Project, top_package
+from .._source.scopes import DEFINITIONS, Function, Module, Scope
+from .conditions import Conditions
+from .reach import Reach, Route
+
+# Past this many files that may refer to something, it is taken to be in general use.
+_MAX_FILES = 100
+_MAX_DEPTH = 30
+
+
+def _is_private(scope: Scope) -> bool:
+    """Whether only the project's own code can call a function or use a class."""
+    name = getattr(scope.node, "name", "")
+    if scope.parent is None or name.startswith("__") and name.endswith("__"):
+        return False
+    in_private_module = scope.parent.parent is None and bool(re.match("_[^_]", scope.module.path.name))
+    return name.startswith("_") or in_private_module or isinstance(scope.parent.node, Function)
+
+
+def _in_function(scope: Scope | None) -> bool:
+    return scope is not None and (isinstance(scope.node, Function) or _in_function(scope.parent))
+
+
+class Callers:
+    def __init__(self, project: Project, conditions: Conditions, reach: Reach) -> None:
+        self._project, self._conditions, self._reach = project, conditions, reach
+        self._known: dict[object, int] = {}
+        self._open: set[object] = set()
+
+    def reaching(self, route: Route, wanted: int, exception: str) -> int:
+        """Of the `wanted` points, those that get to the end of `route` and do not have `exception` caught there."""
+        wanted &= 0 if route.catches(exception) else route.points
+        scope: Scope | None = route.scope
+        while wanted and scope is not None:
+            if _is_private(scope):
+                # A class's body runs when it is defined, whoever uses it.
+                if _in_function(route.scope):
+                    wanted = self._through_references(scope, wanted, exception if scope is route.scope else "")
+            scope = scope.parent
+        at_import = "" if _in_function(route.scope) else exception
+        return wanted and self._through_imports(route.scope.module.path, wanted, at_import)
+
+    def _union(self, key: object, entries: Iterator[tuple[Route, int]], wanted: int, exception: str) -> int:
+        """The points that get in by any of the entries. With no entry in the project, they all do: a user is the caller."""
+        key = (key, wanted, exception)
+        if key in self._open or len(self._open) > _MAX_DEPTH:
+            return 0 if key in self._open else wanted
+        if key not in self._known:
+            self._open.add(key)
+            try:
+                reached, any_entry = 0, False
+                for route, allowed in entries:
+                    any_entry = True
+                    reached |= self.reaching(route, wanted & allowed, exception)
+                    if reached == wanted:
+                        break
+            finally:
+                self._open.remove(key)
+            self._known[key] = reached if any_entry else wanted
+        return self._known[key]
+
+    def _through_references(self, scope: Scope, wanted: int, exception: str) -> int:
+        node, home = scope.node, scope.module
+        assert isinstance(node, DEFINITIONS)
+        assert scope.parent is not None
+        is_method = isinstance(scope.parent.node, ast.ClassDef)
+
+        def modules() -> Iterator[Module]:
+            yield home
+            if scope.parent and not isinstance(scope.parent.node, Function):
+                owner = getattr(scope.parent.node, "name", home.path.parent.name if home.path.stem == "__init__" else home.path.stem)
+                paths = [path for path in self._project.mentioning(node.name) if path != home.path]
+                if len(paths) > 10 or not is_method:
+                    paths = sorted(set(paths) & set(self._project.mentioning(owner)))
+                yield from filter(None, map(self._project.load, paths[:_MAX_FILES]))
+
+        def entries() -> Iterator[tuple[Route, int]]:
+            for module in modules():
+                for reference in module.nodes_near(node.name):
+                    if module is home and node.lineno <= reference.lineno <= (node.end_lineno or 0):
+                        continue
+                    if _refers_to(reference, node.name, exports=module.path.stem == "__init__"):
+                        yield self._reach.route(module, reference), -1
+
+        return self._union((home.path, node.lineno), entries(), wanted, exception)
+
+    def _through_imports(self, path: Path, wanted: int, exception: str) -> int:
+        target = path.parent if path.stem == "__init__" else path
+        is_entry = target == top_package(path) and target != path
+        if is_entry or path.suffix != ".py" or path.stem == "__main__":
+            return wanted
+
+        def entries() -> Iterator[tuple[Route, int]]:
+            for module, node in self._importers(target):
+                route, allowed = self._reach.route(module, node), -1
+                if route.catches("ModuleNotFoundError") or route.catches("ImportError"):
+                    allowed = ~self._conditions.import_fails(path, module.scope).true
+                # An import for type checkers alone says nothing about who uses the module.
+                if route.points:
+                    yield route, allowed
+
+        wanted = self._union(path, entries(), wanted, exception)
+        package = target.parent / "__init__.py"
+        return wanted and self._through_imports(package, wanted, "") if package.is_file() else wanted
+
+    def _importers(self, target: Path) -> Iterator[tuple[Module, ast.stmt]]:
+        """The statements that import a module or anything inside a package, from outside it."""
+        word = target.stem
+        outside = [path for path in self._project.mentioning(word) if not path.is_relative_to(target)]
+        # The nearest come first, since they are the likeliest to import it.
+        outside.sort(key=lambda path: not path.is_relative_to(target.parent))
+        in_import = re.compile(rb"^[ \t]*(?:(?:from|import) [^\n#]*\b%b\b|%b(?: as \w+)?,?\r?$)" % ((re.escape(word.encode()),) * 2), re.M)
+        for path in outside[:_MAX_FILES]:
+            module = self._project.load(path) if in_import.search(self._project.content(path)) else None
+            for node in module.nodes_near(word) if module else ():
+                if module and isinstance(node, (ast.Import, ast.ImportFrom)):
+                    prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) and node.module else ""
+                    names = [prefix + alias.name for alias in node.names] + [prefix[:-1]] * bool(prefix)
+                    found = (self._project.find(path, name, getattr(node, "level", 0)) for name in names)
+                    if any(other and other.is_relative_to(target) for other in found):
+                        yield module, node
+
+
+def _refers_to(node: ast.AST, name: str, *, exports: bool) -> bool:
+    """Whether a node uses the name. An import counts if it renames it, or `exports` it from a package."""
+    if isinstance(node, ast.ImportFrom):
+        return any(alias.name == name and (exports or alias.asname) for alias in node.names)
+    if isinstance(node, ast.Constant):
+        return node.value == name
+    return name in (getattr(node, "id", None), getattr(node, "attr", None)) and isinstance(getattr(node, "ctx", None), ast.Load)

@@ -1,0 +1,137 @@
+"""Operations on plain values, both as Python does them and as their author meant them.
+
+A few operations go wrong on versions: ``"2.10" < "2.5"`` is true, and ``"2.10.0"[:3]`` is ``"2.1"``. Each has a second
+form here that respects the numbers. A check is wrong where the two forms give different answers.
+"""
+
+import ast
+import operator
+import re
+from collections.abc import Callable
+from typing import Any
+
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
+
+from .._data.releases import numbers
+from .values import CONTAINERS, UNKNOWN, UNSURE, Method, Raised, TorchVersion, bounded, is_plain
+
+COMPARISONS: dict[type, str] = {
+    ast.Lt: "lt", ast.LtE: "le", ast.Eq: "eq", ast.NotEq: "ne", ast.GtE: "ge", ast.Gt: "gt",
+}  # fmt: skip
+ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
+    ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, ast.BitAnd: operator.and_, ast.BitOr: operator.or_,
+}  # fmt: skip
+_METHODS: dict[type, str] = {
+    str: "split rsplit partition rpartition strip lstrip rstrip lower upper replace startswith endswith join isdigit "
+    "isnumeric isdecimal removeprefix removesuffix find index count",
+    dict: "get keys values items",
+    re.Match: "group groups groupdict",
+    re.Pattern: "match search fullmatch findall split",
+    SpecifierSet: "contains",
+}
+_VERSION_FIELDS = {"release", "major", "minor", "micro", "base_version", "public"}
+_STARTS_WITH_NUMBERS = re.compile(r"\d+(\.\d+)*")
+# The longest text that a project's regular expression is run on. A bad pattern takes exponential time.
+_MAX_SEARCHED = 16
+
+
+class DottedNumber(tuple[int, ...]):
+    """What ``float("2.10")`` was meant to be."""
+
+
+def run(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    """Apply one of the permitted functions."""
+    try:
+        result = function(*arguments, **keywords)
+    except (TypeError, ValueError, LookupError, ArithmeticError, AttributeError, re.error) as error:
+        raise Raised(type(error).__name__) from None
+    is_view = isinstance(result, (type({}.keys()), type({}.values()), type({}.items()), zip, enumerate, reversed))
+    return bounded(list(result) if is_view else result)
+
+
+def arithmetic(sign: ast.operator, left: Any, right: Any) -> Any:
+    both_numbers = isinstance(left, (int, float)) and isinstance(right, (int, float))
+    joins = isinstance(sign, ast.Add) and all(isinstance(side, (str, tuple, list)) for side in (left, right))
+    if type(sign) not in ARITHMETIC or not (both_numbers or joins):
+        return UNKNOWN
+    return run(ARITHMETIC[type(sign)], left, right)
+
+
+def attribute(owner: Any, name: str) -> Any:
+    if isinstance(owner, Version) and name in _VERSION_FIELDS:
+        return getattr(owner, name)
+    if any(isinstance(owner, kind) and name in names.split() for kind, names in _METHODS.items()):
+        return Method(owner, name)
+    return UNKNOWN
+
+
+def call_method(method: Method, arguments: list[Any], keywords: dict[str, Any]) -> Any:
+    if isinstance(method.owner, re.Pattern) and any(len(str(text)) > _MAX_SEARCHED for text in [*arguments, *keywords.values()]):
+        return UNSURE
+    return run(getattr(method.owner, method.name), *arguments, **keywords)
+
+
+def _is_version_text(value: object) -> bool:
+    return isinstance(value, str) and bool(_STARTS_WITH_NUMBERS.match(value)) and len(value) < 40
+
+
+def _as_numbers(value: Any) -> tuple[int, ...] | None:
+    if _is_version_text(value) and not isinstance(value, TorchVersion):
+        return numbers(value)
+    if isinstance(value, (tuple, list)) and value and all(map(_is_version_text, value)):
+        return tuple(number for part in value for number in numbers(part))
+    return None
+
+
+def compare_as_meant(sign: str, left: Any, right: Any) -> bool | None:
+    """None if there is nothing to mistake in this comparison."""
+    if isinstance(left, DottedNumber) or isinstance(right, DottedNumber):
+        sides = [side if isinstance(side, DottedNumber) else (*numbers(str(side)), 0)[:2] for side in (left, right)]
+        return bool(getattr(operator, sign)(*sides))
+    first, second = _as_numbers(left), _as_numbers(right)
+    if first is None or second is None or sign in ("eq", "ne"):
+        return None
+    return bool(getattr(operator, sign)(first, second))
+
+
+def float_as_meant(text: Any) -> DottedNumber | None:
+    return DottedNumber(numbers(text)) if _is_version_text(text) and re.fullmatch(r"\d+\.\d+", text) else None
+
+
+def starts_with_as_meant(text: Any, prefixes: Any) -> bool | None:
+    """Also what ``"2.1" in version`` means."""
+    prefixes = prefixes if isinstance(prefixes, tuple) else (prefixes,)
+    if not (_is_version_text(text) and all(_is_version_text(prefix) and "." in prefix for prefix in prefixes)):
+        return None
+    return any(re.match(rf"{re.escape(prefix)}(?:(?<=\D)|(?!\d))", text) for prefix in prefixes)
+
+
+def subscript_as_meant(text: Any, index: Any) -> str | None:
+    """The part of a version, extended to the end of the number that it cuts through."""
+    if not _is_version_text(text):
+        return None
+    if isinstance(index, int) and 0 <= index < len(text):
+        index = slice(index, index + 1)
+    if not (isinstance(index, slice) and index.step is None and isinstance(index.stop, int) and index.stop > 0):
+        return None
+    part: str = text[index]
+    rest = re.match(r"\d*", text[index.stop :])
+    return part + rest[0] if rest and part[-1:].isdigit() else part
+
+
+def changed(container: Any, method: str, arguments: list[Any]) -> Any:
+    """A copy of a list, set or dict after a method has changed it."""
+    if not isinstance(container, (list, set, dict)) or not is_plain(arguments[:1]):
+        return UNKNOWN
+    copy = container.copy()
+    if not hasattr(copy, method):
+        return UNKNOWN
+    run(getattr(copy, method), *arguments)
+    return bounded(copy)
+
+
+def items(value: Any) -> list[Any] | None:
+    """What a loop over the value yields, if that is known."""
+    return list(value) if isinstance(value, (*CONTAINERS, dict, str)) else None

@@ -1,0 +1,1 @@
+"""The project being checked: its settings, files, scopes and uses of torch."""

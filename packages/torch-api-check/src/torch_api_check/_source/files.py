@@ -1,0 +1,66 @@
+"""Finding the files of a project."""
+
+import os
+import subprocess
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from .._errors import CheckError
+
+SUFFIXES = (".py", ".ipynb")
+_NEVER_SOURCE = {".git", ".hg", ".ipynb_checkpoints", ".tox", ".nox", ".eggs", "__pycache__", "node_modules", "site-packages"}  # fmt: skip
+
+
+def _git(folder: Path, *arguments: str) -> list[str] | None:
+    """The names that git prints, or None outside a repository."""
+    # A repository's own configuration could otherwise make git start a program. Hooks set the two variables.
+    command = ["git", "-c", "core.fsmonitor=false", *arguments]
+    variables = {name: value for name, value in os.environ.items() if name not in ("GIT_DIR", "GIT_WORK_TREE")}
+    try:
+        done = subprocess.run(command, cwd=folder, env=variables, input=b"", capture_output=True)
+    except OSError:
+        return None
+    return None if done.returncode else os.fsdecode(done.stdout).split("\0")
+
+
+def files_under(folder: Path) -> Iterator[Path]:
+    """The Python files and notebooks in a folder, without virtual environments and what git ignores."""
+    ignored: set[Path] = set()
+    # A user who names an ignored folder wants it checked.
+    if _git(folder, "check-ignore", "--quiet", ".") is None:
+        listed = _git(folder, "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
+        ignored = {folder / name for name in listed or ()}
+    for current, folders, names in os.walk(folder):
+        here = Path(current)
+        if here != folder and ("pyvenv.cfg" in names or "conda-meta" in folders):
+            folders.clear()
+            continue
+        folders[:] = sorted(name for name in folders if name not in _NEVER_SOURCE and here / name not in ignored)
+        paths = (here / name for name in sorted(names) if name.endswith(SUFFIXES))
+        yield from (path for path in paths if path not in ignored and path.is_file())
+
+
+def is_excluded(path: Path, root: Path, patterns: Sequence[str]) -> bool:
+    """A pattern with a slash matches a path from the root, and one without matches any file or folder name."""
+    parts = path.relative_to(root).parts if path.is_relative_to(root) else (path.name,)
+    prefixes = ["/".join(parts[:length]) for length in range(1, len(parts) + 1)]
+    for pattern in patterns:
+        pattern = pattern.replace("\\", "/").rstrip("/")
+        candidates = prefixes if "/" in pattern else parts
+        pattern = pattern.removeprefix("./").removeprefix("/")
+        if any(fnmatchcase(name, form) for name in candidates for form in (pattern, pattern.replace("**/", ""))):
+            return True
+    return False
+
+
+def find_files(paths: Sequence[Path], root: Path, exclude: Sequence[str]) -> tuple[list[Path], int]:
+    """The files to check, and how many others were excluded."""
+    found: dict[Path, None] = {}
+    for given in paths:
+        path = Path(os.path.abspath(given))
+        if not (path.is_dir() or path.is_file()):
+            raise CheckError(f"{given} is not a file or a folder. Check the spelling and the working directory.")
+        found.update(dict.fromkeys(files_under(path) if path.is_dir() else [path]))
+    kept = [path for path in found if not (exclude and is_excluded(path, root, exclude))]
+    return kept, len(found) - len(kept)

@@ -1,0 +1,130 @@
+"""The project's modules, found by import name or by a word that they contain, and parsed on demand."""
+
+import ast
+import os
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+from .files import files_under
+from .scopes import Module
+from .text import MAX_SOURCE_BYTES, Unreadable, read_text
+
+# A syntax tree takes about 30 times the memory of its source.
+_MAX_KEPT_SOURCE = 12 * 2**20
+# Searching every file for a word costs about a thirtieth of indexing all words.
+_SEARCHES_BEFORE_INDEX = 30
+_ONLY_WORDS = bytes(byte if byte > 127 or re.match(rb"\w", bytes([byte])) else 32 for byte in range(256))
+
+
+def top_package(path: Path) -> Path:
+    """The outermost package that holds a file, or the file itself."""
+    while (path.parent / "__init__.py").is_file() and path.parent != path.parent.parent:
+        path = path.parent
+    return path
+
+
+class Project:
+    def __init__(self, root: Path, files: Sequence[Path]) -> None:
+        self.root = root
+        self._files = files
+        self._modules: dict[Path, Module | None] = {}
+        self._imported: set[Path] = set()
+        self._found: dict[tuple[Path, str, int], Path | None] = {}
+        self._searches: dict[str, list[Path]] = {}
+
+    def open(self, path: Path) -> Module:
+        """The module to check next. Pass it to `close` afterwards.
+
+        Raises:
+            Unreadable: If the file cannot be read or parsed.
+        """
+        module = self._modules[path] = self._modules.get(path) or Module(path, read_text(path))
+        return module
+
+    def close(self, path: Path) -> bool:
+        """Forget a checked module unless another imports it. Returns whether all modules had to go, to save memory."""
+        if path not in self._imported:
+            self._modules.pop(path, None)
+        if sum(len(module.text.source) for module in self._modules.values() if module) < _MAX_KEPT_SOURCE:
+            return False
+        self._modules.clear()
+        self._imported.clear()
+        return True
+
+    def load(self, path: Path) -> Module | None:
+        """A module that another refers to. None if it cannot be read, which its own check reports."""
+        self._imported.add(path)
+        if path not in self._modules:
+            try:
+                self._modules[path] = Module(path, read_text(path))
+            except Unreadable:
+                self._modules[path] = None
+        return self._modules[path]
+
+    def find(self, importer: Path, name: str, level: int = 0) -> Path | None:
+        """The file, or the folder of a namespace package, that an import in `importer` leads to."""
+        key = (importer.parent, name, level)
+        if key not in self._found:
+            if level:
+                folders = list(importer.parents)[level - 1 : level]
+            else:
+                inside = [folder for folder in top_package(importer).parents if folder.is_relative_to(self.root)]
+                folders = [top_package(importer).parent, *inside, *self._source_folders]
+            found = (self.submodule(folder, name) for folder in folders)
+            self._found[key] = min(filter(None, found), key=lambda path: path.suffix != ".py", default=None)
+        return self._found[key]
+
+    def imported_from(self, importer: Path, node: ast.ImportFrom) -> Path | None:
+        return self.find(importer, node.module or "", node.level)
+
+    @staticmethod
+    def submodule(folder: Path, name: str) -> Path | None:
+        path = os.path.join(folder, *name.split("."))
+        for candidate in (os.path.join(path, "__init__.py"), f"{path}.py"):
+            if os.path.isfile(candidate):
+                return Path(candidate)
+        return Path(path) if os.path.isdir(path) else None
+
+    @cached_property
+    def _source_folders(self) -> list[Path]:
+        return [self.root, *(path for pattern in ("src", "lib", "python", "*/*/src") for path in self.root.glob(pattern))]
+
+    @cached_property
+    def _contents(self) -> dict[Path, bytes]:
+        # Without a project file, the root may be a folder of unrelated things, such as a home directory.
+        is_project = any(os.path.exists(self.root / name) for name in ("pyproject.toml", "setup.cfg", "setup.py", ".git"))
+        folders = {self.root} if is_project else {top_package(folder / "_") for folder in {f.parent for f in self._files}}
+        paths = {*self._files, *(path for folder in folders if folder.is_dir() for path in files_under(folder))}
+        contents = {}
+        for path in sorted(paths):
+            try:
+                if path.stat().st_size <= MAX_SOURCE_BYTES:
+                    contents[path] = path.read_bytes()
+            except OSError:
+                continue
+        return contents
+
+    @cached_property
+    def _index(self) -> dict[bytes, list[Path]]:
+        index = defaultdict(list)
+        for path, content in self._contents.items():
+            for word in set(content.translate(_ONLY_WORDS).split()):
+                index[word].append(path)
+        return index
+
+    def mentioning(self, word: str) -> list[Path]:
+        """The files in which `word` occurs as a whole word."""
+        encoded = word.encode()
+        if word not in self._searches and len(self._searches) >= _SEARCHES_BEFORE_INDEX:
+            return self._index.get(encoded, [])
+        if word not in self._searches:
+            literal = re.escape(encoded)
+            pattern = re.compile(rb"%b(?![\w\x80-\xff])(?<![\w\x80-\xff]%b)" % (literal, literal))
+            self._searches[word] = [path for path, content in self._contents.items() if pattern.search(content)]
+        return self._searches[word]
+
+    def content(self, path: Path) -> bytes:
+        return self._contents.get(path, b"")

@@ -1,0 +1,217 @@
+"""Modules and their scopes: where each name is bound, and where each statement stands."""
+
+import ast
+import bisect
+import re
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from .text import Text
+
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
+DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_WORD = re.compile(r"\w+")
+MUTATING_METHODS = {"append", "add", "extend", "update", "insert", "remove", "discard", "pop", "setdefault", "clear"}
+
+
+def blocks(statement: ast.stmt) -> Iterator[list[ast.stmt]]:
+    """The lists of statements directly inside a compound statement."""
+    if hasattr(statement, "body"):
+        yield statement.body
+        yield from (handler.body for handler in getattr(statement, "handlers", ()))
+        yield from filter(None, (getattr(statement, "orelse", []), getattr(statement, "finalbody", [])))
+    elif isinstance(statement, ast.Match):
+        yield from (case.body for case in statement.cases)
+
+
+def start(node: ast.stmt | ast.expr) -> tuple[int, int]:
+    """Where a node begins, counting a definition's decorators."""
+    decorators = getattr(node, "decorator_list", None)
+    return (decorators[0].lineno, 0) if decorators else (node.lineno, node.col_offset)
+
+
+def index_of(body: Sequence[ast.stmt], position: tuple[int, int]) -> int | None:
+    """Which statement of `body` spans a position."""
+    index = bisect.bisect_right(body, position, key=start) - 1
+    if index >= 0 and position < (body[index].end_lineno or 0, body[index].end_col_offset or 0):
+        return index
+    return None
+
+
+def variable_name(node: ast.AST) -> str | None:
+    """The name under which a scope tracks ``x`` or ``self.x``."""
+    if isinstance(node, ast.Name):
+        return node.id
+    if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name) and node.value.id == "self":
+        return f"self.{node.attr}"
+    return None
+
+
+def target_names(target: ast.AST | None) -> Iterator[str]:
+    if isinstance(target, (ast.Tuple, ast.List)):
+        for element in target.elts:
+            yield from target_names(element)
+    elif isinstance(target, (ast.Starred, ast.Subscript)):
+        yield from target_names(target.value)
+    elif target is not None and (name := variable_name(target)):
+        yield name
+
+
+def own_bindings(node: ast.stmt) -> Iterator[str]:
+    """The names that a statement binds or changes, without those of the statements inside it."""
+    if isinstance(node, ast.Assign):
+        for target in node.targets:
+            yield from target_names(target)
+    elif isinstance(node, DEFINITIONS):
+        yield node.name
+    elif isinstance(node, (ast.Import, ast.ImportFrom)):
+        yield from (alias.asname or alias.name.partition(".")[0] for alias in node.names)
+    elif isinstance(node, (ast.AugAssign, ast.For, ast.AsyncFor)) or (isinstance(node, ast.AnnAssign) and node.value):
+        yield from target_names(node.target)
+    elif isinstance(node, (ast.With, ast.AsyncWith)):
+        for item in node.items:
+            yield from target_names(item.optional_vars)
+    elif isinstance(node, ast.If):
+        yield from (part.target.id for part in (node.test, *ast.iter_child_nodes(node.test)) if isinstance(part, ast.NamedExpr))
+    elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
+        method = node.value.func
+        if isinstance(method, ast.Attribute) and method.attr in MUTATING_METHODS:
+            yield from target_names(method.value)
+
+
+class Scope:
+    """The body of a module, class or function."""
+
+    def __init__(self, module: "Module", node: ast.Module | Definition, parent: "Scope | None") -> None:
+        self.module, self.node, self.parent = module, node, parent
+        self._children: dict[ast.AST, Scope] = {}
+        self.names_bound_in: dict[ast.stmt, set[str]] = {}
+        """For each statement at any depth, what it and the statements inside it bind. Filled by `binders`."""
+
+    def child(self, node: Definition) -> "Scope":
+        if node not in self._children:
+            self._children[node] = Scope(self.module, node, self)
+        return self._children[node]
+
+    @cached_property
+    def binders(self) -> dict[str, list[ast.stmt]]:
+        """For each name, the statements of the body that bind it, themselves or through one inside them."""
+
+        def bound_in(statement: ast.stmt) -> set[str]:
+            names = set(own_bindings(statement))
+            if not isinstance(statement, DEFINITIONS):
+                for block in blocks(statement):
+                    for inner in block:
+                        names |= bound_in(inner)
+            self.names_bound_in[statement] = names
+            return names
+
+        found: dict[str, list[ast.stmt]] = {}
+        for statement in self.node.body:
+            for name in bound_in(statement):
+                found.setdefault(name, []).append(statement)
+        return found
+
+    @cached_property
+    def parameters(self) -> dict[str, ast.expr | None]:
+        """A function's parameters in order, with their defaults."""
+        if not isinstance(self.node, Function):
+            return {}
+        given = self.node.args
+        positional = given.posonlyargs + given.args
+        defaults = [None] * (len(positional) - len(given.defaults)) + given.defaults + given.kw_defaults
+        found = {argument.arg: default for argument, default in zip(positional + given.kwonlyargs, defaults, strict=True)}
+        return found | {argument.arg: None for argument in (given.vararg, given.kwarg) if argument}
+
+    @property
+    def enclosing(self) -> "Scope | None":
+        """Where the names that this scope does not bind are looked up. Python passes over classes."""
+        scope = self.parent
+        while scope and isinstance(scope.node, ast.ClassDef):
+            scope = scope.parent
+        return scope
+
+    def functions(self) -> Iterator["Scope"]:
+        return (self.child(node) for node in self.node.body if isinstance(node, Function))
+
+
+class Module:
+    """One parsed file."""
+
+    def __init__(self, path: Path, text: Text) -> None:
+        self.path, self.text = path, text
+        self.scope = Scope(self, text.parse(), None)
+        self.cache: dict[object, Any] = {}
+        """What others have worked out about this module. It is kept here so that it goes when the module does."""
+
+    @cached_property
+    def lines(self) -> list[str]:
+        return self.text.source.split("\n")
+
+    def source_of(self, node: ast.expr) -> str:
+        """The text of an expression, on one line."""
+        # Columns count the bytes of UTF-8.
+        lines = [line.encode() for line in self.lines[node.lineno - 1 : node.end_lineno]]
+        lines[-1] = lines[-1][: node.end_col_offset]
+        lines[0] = lines[0][node.col_offset :]
+        return " ".join(line.decode(errors="replace").strip() for line in lines)
+
+    def lines_of(self, node: ast.stmt) -> str:
+        return "\n".join(self.lines[node.lineno - 1 : node.end_lineno])
+
+    def scope_at(self, position: tuple[int, int]) -> Scope:
+        """The innermost scope whose body holds a position."""
+        scope, body = self.scope, self.scope.node.body
+        while (index := index_of(body, position)) is not None:
+            statement = body[index]
+            body = next((block for block in blocks(statement) if index_of(block, position) is not None), [])
+            if body and isinstance(statement, DEFINITIONS):
+                scope = scope.child(statement)
+        return scope
+
+    @cached_property
+    def _lines_by_word(self) -> dict[str, list[int]]:
+        found: dict[str, list[int]] = {}
+        for number, line in enumerate(self.lines, 1):
+            for word in set(_WORD.findall(line)):
+                found.setdefault(word, []).append(number)
+        return found
+
+    def nodes_near(self, word: str) -> Iterator[ast.stmt | ast.expr]:
+        """The statements and expressions that span a line with this word in it. It spares a walk of the whole tree."""
+        numbers = self._lines_by_word.get(word, [])
+
+        def spans_one(node: ast.stmt | ast.expr) -> bool:
+            index = bisect.bisect_left(numbers, start(node)[0])
+            return index < len(numbers) and numbers[index] <= (node.end_lineno or 0)
+
+        top = self.scope.node.body
+        indices = {bisect.bisect_left(top, number, key=lambda node: node.end_lineno or 0) for number in numbers}
+        pending: list[ast.AST] = [top[index] for index in sorted(indices) if index < len(top)]
+        while pending:
+            node = pending.pop()
+            if isinstance(node, (ast.stmt, ast.expr)):
+                if not spans_one(node):
+                    continue
+                yield node
+            pending += ast.iter_child_nodes(node)
+
+    def calls_of(self, name: str) -> Iterator[tuple[ast.Call, Scope]]:
+        """The calls of any function or method of this name."""
+        for node in self.nodes_near(name):
+            if isinstance(node, ast.Call) and name in (getattr(node.func, "id", None), getattr(node.func, "attr", None)):
+                yield node, self.scope_at(start(node))
+
+    @cached_property
+    def reassigned_globals(self) -> dict[str, list[Scope]]:
+        """The names in ``global`` statements, each with the functions that declare it."""
+        found: dict[str, list[Scope]] = {}
+        if "global " in self.text.source:
+            for function in self.scope.functions():
+                for node in function.node.body:
+                    for name in node.names if isinstance(node, ast.Global) else ():
+                        found.setdefault(name, []).append(function)
+        return found

@@ -1,0 +1,76 @@
+"""What torch's source files say that the running process cannot: names that exist only in some circumstances."""
+
+import ast
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from . import deprecations
+
+_INSTANCE_ATTRIBUTE = re.compile(r"""\bself\.(\w+)\s*(?::[^=\n]+)?=(?!=)|(?:setattr__|register_\w+)\(\s*["'](\w+)""")
+
+
+@dataclass
+class Source:
+    """The facts of one file. Dictionaries are keyed by qualified name, with "" for the module itself."""
+
+    bound: dict[str, set[str]] = field(default_factory=dict)
+    """The names that the module, a class or its instances bind on any branch."""
+    deprecated: dict[str, str] = field(default_factory=dict)
+    """What always warns of its deprecation, and the replacement."""
+    star_imports: list[str] = field(default_factory=list)
+    """The modules in ``from ... import *``, as written."""
+
+
+def statements(body: Sequence[ast.stmt]) -> Iterator[ast.stmt]:
+    """The statements of one scope on every branch that an import could run."""
+    for node in body:
+        if not isinstance(node, (ast.If, ast.Try, ast.With)):
+            yield node
+            continue
+        if not (isinstance(node, ast.If) and re.fullmatch(r"[\w.]*TYPE_CHECKING|__name__ == .*", ast.unparse(node.test))):
+            yield from statements(node.body)
+        for handler in getattr(node, "handlers", ()):
+            yield from statements(handler.body)
+        yield from statements([*getattr(node, "orelse", ()), *getattr(node, "finalbody", ())])
+
+
+def read_source(path: Path) -> Source:
+    source = Source()
+    try:
+        text = path.read_text(encoding="utf-8")
+        tree = ast.parse(text)
+    except (OSError, SyntaxError, ValueError):  # a compiled module, or a file for a newer Python
+        return source
+    lines = text.split("\n")
+
+    def read_scope(body: Sequence[ast.stmt], scope: str) -> None:
+        names = source.bound.setdefault(scope, set())
+        for node in statements(body):
+            if isinstance(node, ast.ClassDef):
+                names.add(node.name)
+                inner = f"{scope}.{node.name}".lstrip(".")
+                read_scope(node.body, inner)
+                assigned = _INSTANCE_ATTRIBUTE.findall("\n".join(lines[node.lineno : node.end_lineno]))
+                source.bound[inner].update(direct or named for direct, named in assigned)
+            elif isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)):
+                names.add(node.name)
+                if (replacement := deprecations.from_body(node.body)) is not None:
+                    source.deprecated[f"{scope}.{node.name}".lstrip(".")] = replacement
+            elif isinstance(node, ast.ImportFrom) and node.names[0].name == "*":
+                source.star_imports.append("." * node.level + (node.module or ""))
+            elif isinstance(node, (ast.Import, ast.ImportFrom)) and path.suffix != ".pyi":
+                names.update(alias.asname or alias.name.partition(".")[0] for alias in node.names)
+            elif isinstance(node, (ast.Assign, ast.AnnAssign)):
+                for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+                    names.update(part.id for part in getattr(target, "elts", [target]) if isinstance(part, ast.Name))
+            elif isinstance(node, ast.Delete):
+                names.difference_update(target.id for target in node.targets if isinstance(target, ast.Name))
+
+    read_scope(tree.body, "")
+    for declared in re.findall(r"^ +global (\w+(?:, \w+)*)$", text, re.MULTILINE):
+        source.bound[""].update(re.findall(r"\w+", declared))
+    if (replacement := deprecations.from_body(tree.body)) is not None:
+        source.deprecated[""] = replacement
+    return source

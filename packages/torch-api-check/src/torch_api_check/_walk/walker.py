@@ -1,0 +1,269 @@
+"""Imports every module of torch and writes down what it finds."""
+
+import contextlib
+import importlib
+import importlib.util
+import inspect
+import json
+import os
+import re
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import FunctionType, ModuleType
+from typing import Any
+
+from . import deprecations, signatures
+from .sources import Source, read_source
+
+# Scripts, torch's own test suite, generated code and copies of other projects. Importing them is slow or has effects.
+_NOT_IMPORTED = re.compile(
+    r"\.(__main__|examples?|_vendor|vendored_templates|serialized_patterns|artifacts|testing\._internal)(\.|$)"
+    r"|^torch\.(bin|include|lib|share|test|csrc)(\.|$)"
+)
+_OPERATOR_MODULES = ("_VariableFunctions", "_nn", "_linalg", "_fft", "_special", "_sparse", "_nested")
+_IN_ANY_MODULE = {*vars(ModuleType("")), "__file__", "__cached__", "__builtins__", "__path__", "__annotations__"}
+_NO_SUCH_NAME = "no_release_of_torch_has_this"
+
+
+def module_names(folder: Path, package: str) -> Iterator[str]:
+    yield package
+    for path in sorted(folder.iterdir()):
+        if path.is_dir() and path.name.isidentifier() and any(path.rglob("*.py")):
+            yield from module_names(path, f"{package}.{path.name}")
+        elif path.suffix == ".py" and path.stem.isidentifier() and path.stem != "__init__":
+            yield f"{package}.{path.stem}"
+
+
+def _is_torch(name: object) -> bool:
+    return isinstance(name, str) and name.partition(".")[0] == "torch"
+
+
+def _has_type(value: object, kind: type) -> bool:
+    """Like isinstance, but does not ask the value: torch has proxies that answer for another class, or raise."""
+    return issubclass(type(value), kind)
+
+
+class Walker:
+    def __init__(self, torch: Any) -> None:
+        self.namespaces: dict[str, dict[str, str]] = {}
+        self._torch = torch
+        self._folder = Path(torch.__file__).parent
+        self._operators = signatures.Operators(torch)
+        holders = [torch.Tensor.__base__, *(getattr(torch._C, name, None) for name in _OPERATOR_MODULES)]
+        self._is_operator = {id(v): v for h in holders for v in (getattr(h, name, None) for name in dir(h))}
+        self._sources: dict[tuple[str, str], Source] = {}
+        self._entries: dict[int, tuple[object, str]] = {}
+        self._pending: list[tuple[Callable[[str, Any], dict[str, str]], str, object]] = []
+
+    def walk(self, failed: list[str]) -> None:
+        """List the imported modules and all that they lead to. The modules in `failed` exist, with unknown members."""
+        loaded = {name: module for name, module in list(sys.modules.items()) if _is_torch(name) and module is not None}
+        # A module with several import names is listed under its own.
+        for name, module in sorted(loaded.items(), key=lambda item: getattr(item[1], "__name__", "") != item[0]):
+            if id(module) in self._entries:
+                self.namespaces[name] = {"<self>": "v", "<alias>": self._entries[id(module)][1][1:]}
+            else:
+                self._enqueue("m", name, module, self._module_members)
+        for name in failed:
+            self.namespaces.setdefault(name, {"<self>": "?"})
+        modules = list(self.namespaces)
+        while self._pending:
+            list_members, name, value = self._pending.pop(0)
+            self.namespaces[name] = list_members(name, value)
+        for name in modules:
+            parent, _, child = name.rpartition(".")
+            if parent in self.namespaces and self.namespaces[parent].get(child, "?") == "?":
+                self.namespaces[parent][child] = f"m{name}"
+        for name in sorted(loaded, key=len, reverse=True):
+            self._follow_star_imports(name, loaded[name])
+
+    def _follow_star_imports(self, name: str, module: object) -> None:
+        """A name that only some builds have in one module is as uncertain in the modules that import all of it."""
+        for written in self._source(name).star_imports:
+            origin = importlib.util.resolve_name(written, getattr(module, "__package__", None) or name)
+            for member, entry in list(self.namespaces.get(origin, {}).items()):
+                if entry == "?" and member[0] not in "_<":
+                    self.namespaces[name].setdefault(member, "?")
+
+    def _enqueue(self, kind: str, name: str, value: object, list_members: Callable[[str, Any], dict[str, str]]) -> str:
+        while name in self.namespaces:
+            name += "'"
+        self.namespaces[name] = {}
+        self._entries[id(value)] = (value, kind + name)
+        self._pending.append((list_members, name, value))
+        return kind + name
+
+    def _source(self, module: object, suffix: str = ".py") -> Source:
+        if not (isinstance(module, str) and _is_torch(module)):
+            return Source()
+        if (module, suffix) not in self._sources:
+            path = self._folder.joinpath(*module.split(".")[1:])
+            path = path / f"__init__{suffix}" if path.is_dir() else path.with_suffix(suffix)
+            self._sources[module, suffix] = read_source(path)
+        return self._sources[module, suffix]
+
+    def _entry(self, value: Any) -> str:
+        if _has_type(value, staticmethod) or _has_type(value, classmethod):
+            value = value.__func__
+        if id(value) not in self._entries:
+            try:
+                entry = self._describe(value)
+            except Exception:  # a proxy that raises when it is inspected
+                entry = "v"
+            self._entries[id(value)] = (value, entry)
+        return self._entries[id(value)][1]
+
+    def _describe(self, value: Any) -> str:
+        if _has_type(value, ModuleType):
+            ours = _is_torch(value.__name__)
+            return self._enqueue("m", value.__name__, value, self._module_members) if ours else "v"
+        if _has_type(value, type):
+            if type(value).__name__ == "tensortype":  # torch.FloatTensor and its kind, which copy Tensor's methods
+                return self._class_entry(self._torch.Tensor)
+            return self._class_entry(value) if _is_torch(value.__module__) else "v"
+        if _has_type(value, property):
+            return "v" + self._deprecation(value.fget)
+        if not callable(value):
+            if type(value).__module__.startswith("torch.backends"):
+                name = f"{type(value).__module__}:{type(value).__name__}()"
+                if hasattr(type(value), "__getattr__"):
+                    return self._enqueue("o", name, value, self._settings_members)
+            return "v"
+        if id(value) in self._is_operator and inspect.isroutine(value):
+            return "f" + self._operators.signature(value.__name__) + self._deprecation(value)
+        if _has_type(value, FunctionType) or "__wrapped__" in getattr(value, "__dict__", ()):
+            if not _is_torch(value.__module__):
+                return "v"
+            # F.max_pool2d and its kind forward to one of two functions that have the same parameters.
+            dispatched = getattr(self._torch._jit_internal, "boolean_dispatched", {}).get(value)
+            return "f" + signatures.of_python(dispatched["if_true"] if dispatched else value) + self._deprecation(value)
+        if inspect.isroutine(value):
+            return "f" + signatures.of_pybind(value)
+        return "v"
+
+    def _class_entry(self, cls: type) -> str:
+        if self._entries.get(id(cls), (None, "v"))[1] != "v":  # A class from outside torch has the entry "v".
+            return self._entries[id(cls)][1]
+        return self._enqueue("c", f"{cls.__module__}:{cls.__qualname__}", cls, self._class_members)
+
+    def _deprecation(self, value: Any, *, docstring: bool = True) -> str:
+        message = getattr(value, "__dict__", {}).get("__deprecated__")
+        if isinstance(message, str):
+            return "\t" + deprecations.replacement_in(message)
+        source = self._source(getattr(value, "__module__", None))
+        found = source.deprecated.get(getattr(value, "__qualname__", "?"))
+        if found is None and docstring and value is not None:
+            found = deprecations.from_docstring(getattr(value, "__name__", "?"), value.__doc__)
+        return "" if found is None else f"\t{found}"
+
+    def _module_members(self, name: str, module: Any) -> dict[str, str]:
+        source = self._source(name)
+        members = dict.fromkeys(source.bound.get("", ()), "?")
+        if name.startswith("torch._C"):  # The stubs cover every build, such as those for ROCm and macOS.
+            members.update(dict.fromkeys(self._source(name, ".pyi").bound.get("", ()), "?"))
+        own = dict(getattr(module, "__dict__", {}))
+        if type(module) is not ModuleType:
+            members.update(dict.fromkeys(set(dir(type(module))) - set(dir(ModuleType)), "v"))
+        members.update((member, self._entry(value)) for member, value in own.items() if member not in _IN_ANY_MODULE)
+        members["<self>"] = "v" + (f"\t{source.deprecated['']}" if "" in source.deprecated else "")
+        if hook := own.get("__getattr__") or getattr(type(module), "__getattr__", None):
+            self._probe(module, hook, members)
+        return members
+
+    def _settings_members(self, name: str, settings: Any) -> dict[str, str]:
+        members = dict.fromkeys(["<self>", *(set(dir(settings)) - set(dir(object)))], "v")
+        self._probe(settings, type(settings).__getattr__, members)
+        return members
+
+    def _probe(self, holder: Any, hook: Any, members: dict[str, str]) -> None:
+        """Find the names that `hook`, the ``__getattr__`` of `holder`, answers to, by trying every likely word."""
+        try:
+            is_open = hasattr(holder, _NO_SUCH_NAME)
+        except Exception:
+            is_open = True
+        if is_open:
+            members["<self>"] = "?"
+            return
+        words = {*dir(holder), *(member for member, entry in members.items() if entry == "?")}
+        with contextlib.suppress(OSError, TypeError):
+            words.update(re.findall(r"[A-Za-z_]\w*", Path(inspect.getfile(hook)).read_text(encoding="utf-8")))
+        for value in list(vars(holder).values()):
+            if _has_type(value, dict):
+                words.update(key for key in value if isinstance(key, str) and key.isidentifier())
+            elif _has_type(value, ModuleType) or value is self._torch._C._VariableFunctions:
+                words.update(dir(value))
+        # Dotted keys of a configuration, such as "triton.cudagraphs", are reached through their first part.
+        words.update(key.partition(".")[0] for key in vars(holder).get("_config", ()))
+        for word in sorted(words):
+            if members.get(word, "?") != "?" or word in _IN_ANY_MODULE:
+                continue
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                try:
+                    value = getattr(holder, word)
+                except AttributeError:
+                    continue
+                except Exception:
+                    members[word] = "?"
+                    continue
+            members[word] = self._entry(value)
+            for message in (str(warning.message) for warning in caught):
+                if "deprecated" in message and word in message and "\t" not in members[word]:
+                    members[word] += "\t" + deprecations.replacement_in(message)
+
+    def _class_members(self, name: str, cls: Any) -> dict[str, str]:
+        members = dict.fromkeys(self._source(cls.__module__).bound.get(cls.__qualname__, ()), "?")
+        if str(cls.__module__).startswith("torch._C"):
+            members.update(dict.fromkeys(self._source(cls.__module__, ".pyi").bound.get(cls.__name__, ()), "?"))
+        members.update((member, self._entry(value)) for member, value in list(vars(cls).items()))
+        for member in ("__module__", "__doc__", "__dict__", "__weakref__", "__annotations__", "_abc_impl"):
+            members.pop(member, None)
+        # A class also has the attributes of its metaclass.
+        ancestors = [base for base in (*cls.__mro__[1:], *type(cls).__mro__) if base not in (object, type)]
+        if ancestors:
+            members["<bases>"] = " ".join(self._class_entry(base)[1:] for base in ancestors)
+        deprecation = self._deprecation(cls) or self._deprecation(vars(cls).get("__init__"), docstring=False)
+        members["<self>"] = "v" + deprecation
+        if type(cls).__call__ is type.__call__ or type(cls).__name__ == "pybind11_type":
+            makers = [self._entry(maker).partition("\t")[0] for maker in (cls.__init__, cls.__new__)]
+            known = [maker for maker in makers if maker[0] == "f" and maker != "f?" and not maker.endswith("**")]
+            # A __new__ of its own may return an object of another class, for which __init__ does not run.
+            if known and (len(known) == 1 or makers[0] == makers[1]):
+                members["<call>"] = known[0]
+            elif makers[0][0] == "f" and not known:
+                members["<call>"] = makers[0]
+        return members
+
+
+def _import(name: str) -> bool:
+    parent_name, _, child = name.rpartition(".")
+    try:
+        parent = vars(importlib.import_module(parent_name or name))
+        before = parent.get(child)
+        importlib.import_module(name)
+    except (Exception, SystemExit):  # such as a module that needs another package
+        return False
+    if before is not None:  # Importing a submodule would hide a function of the same name.
+        parent[child] = before
+    return True
+
+
+def main(output: str, progress: str, *skipped: str) -> None:
+    """Write a recording to `output`. The file `progress` names the module being imported, in case that crashes."""
+    warnings.simplefilter("ignore")
+    sys.argv[1:] = []
+    torch: Any = importlib.import_module("torch")
+    failed = []
+    for name in module_names(Path(torch.__file__).parent, "torch"):
+        Path(progress).write_text(name, encoding="utf-8")
+        if name in skipped or _NOT_IMPORTED.search(name) or not _import(name):
+            failed.append(name)
+    Path(progress).unlink()
+    walker = Walker(torch)
+    walker.walk(failed)
+    recording = {"torch": str(torch.__version__), "namespaces": walker.namespaces}
+    Path(output).write_text(json.dumps(recording), encoding="utf-8")
+    # Some of the modules leave threads and exit handlers that hang or crash.
+    os._exit(0)
