@@ -154,14 +154,18 @@ class Api:
             return self.missing(name[:-1])
         return mask
 
-    def attributes(self, name: Name, mask: int) -> set[str]:
+    def rejects_assignment(self, name: Name) -> bool:
+        """Whether `name` is a setting whose owner raises on an assignment to one that it does not know."""
+        return name[-2] == "config" or any(entry[0] == "o" for entry in self.lookup(name[:-1]).entries)
+
+    def attributes(self, name: Name, mask: int, *, inherited: bool = True) -> set[str]:
         """The members that the module or class `name` has at any of the points."""
         return {
             member
             for entry, points in self.lookup(name).entries.items()
             if entry[0] in "mco"
             for order, where in self._search_order(entry[1:].partition("\t")[0], points & mask)
-            for namespace in order
+            for namespace in (order if inherited else order[:1])
             for member, entries in self.members(namespace).items()
             if member[0] != "<" and any(kind != "?" and held & where for kind, held in entries.items())
         }

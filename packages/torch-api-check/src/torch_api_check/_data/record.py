@@ -6,7 +6,8 @@ import tempfile
 from pathlib import Path
 
 from .._errors import CheckError
-from .archive import Namespaces
+from .archive import Archive, Namespaces, write
+from .releases import Release, numbers
 
 _TIMEOUT_SECONDS = 1800
 _MAX_CRASHES = 5
@@ -18,6 +19,19 @@ spec = importlib.util.spec_from_file_location("_torch_api_walk", sys.argv[1])
 sys.modules[spec.name] = importlib.util.module_from_spec(spec)
 importlib.import_module("_torch_api_walk.walker").main(*sys.argv[2:])
 """
+
+
+def record_into(path: Path, python: str, *, as_minor: bool = False) -> str:
+    """Add the torch of the interpreter `python` to a file of recordings, which need not exist. Returns its version."""
+    # Both problems should show before the slow part, and a file of another kind must not be overwritten.
+    recordings = Archive(path).recordings() if path.exists() else {}
+    if not path.absolute().parent.is_dir():
+        raise CheckError(f"cannot write {path}: its folder does not exist. Create it, or name another file.")
+    version, namespaces = record(python)
+    label = "{}.{}".format(*numbers(version)) if as_minor else version
+    kept = {release: recording for release, recording in recordings.items() if release.label != label}
+    write(path, kept | {Release(label, version): namespaces})
+    return version
 
 
 def record(python: str) -> tuple[str, Namespaces]:

@@ -93,16 +93,18 @@ class Timeline:
             return 1 << index
         return 1 << self.shipped.bit_length() - 1 if self.future >> index & 1 else self.shipped & -self.shipped
 
-    def select(self, spec: str, origin: str) -> int:
-        """The shipped points that meet `spec`, and the user's own recordings."""
-        try:
-            wanted = re.sub(r"^\s*torch", "", spec)
-            mask = sum(1 << index for index in bits(self.shipped) if matches(wanted, self.points[index].version))
-        except ValueError:
-            raise CheckError(f"{origin}: {spec!r} is not a version range. Write one such as '>=2.4,<2.10'.") from None
+    def select(self, specs: Sequence[str], origin: str) -> int:
+        """The shipped points that meet any of `specs`, and the user's own recordings."""
+        mask = 0
+        for spec in specs:
+            try:
+                wanted = re.sub(r"^\s*torch", "", spec)
+                mask |= sum(1 << index for index in bits(self.shipped) if matches(wanted, self.points[index].version))
+            except ValueError:
+                raise CheckError(f"{origin}: {spec!r} is not a version range. Write one such as '>=2.4,<2.10'.") from None
         if not mask | self.own:
             raise CheckError(
-                f"{origin}: no known torch release matches {spec!r}. The database covers {self.describe(self.shipped)}. "
+                f"{origin}: no known torch release matches {specs[0]!r}. The database covers {self.describe(self.shipped)}. "
                 "Widen the range, upgrade torch-api-check, or add your torch with `torch-api record`."
             )
         return mask | self.own

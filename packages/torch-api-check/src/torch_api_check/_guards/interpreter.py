@@ -118,7 +118,7 @@ class Interpreter(Expressions):
                 if not (isinstance(node, ast.ImportFrom) and node.names[0].name == "*"):
                     continue
                 path = self.project.imported_from(scope.module.path, node)
-                if path and (value := self._module_variable(path, name)) not in (NOT_KNOWN, UNKNOWN):
+                if path and (value := self.module_variable(path, name)) not in (NOT_KNOWN, UNKNOWN):
                     return value
             return NOT_KNOWN
 
@@ -420,7 +420,7 @@ class Interpreter(Expressions):
             finally:
                 self._call_depth -= 1
 
-    def _module_variable(self, path: Path, name: str) -> Any:
+    def module_variable(self, path: Path, name: str) -> Any:
         module = self.project.load(path) if path.suffix == ".py" else None
         if module is None:
             return NOT_KNOWN
@@ -430,7 +430,7 @@ class Interpreter(Expressions):
     def own_attribute(self, owner: OwnModule | OwnClass, name: str) -> Any:
         if isinstance(owner, OwnClass):
             return self._member(owner, name)
-        value = self._module_variable(owner.path, name)
+        value = self.module_variable(owner.path, name)
         if value is NOT_KNOWN or value == UNKNOWN:
             folder = owner.path.parent if owner.path.name == "__init__.py" else owner.path
             if path := self.project.submodule(folder, name):

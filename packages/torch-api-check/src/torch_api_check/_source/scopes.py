@@ -172,6 +172,14 @@ class Module:
                 scope = scope.child(statement)
         return scope
 
+    def statement_at(self, position: tuple[int, int]) -> ast.stmt | None:
+        """The innermost statement that spans a position."""
+        statement, body = None, self.scope.node.body
+        while (index := index_of(body, position)) is not None:
+            statement = body[index]
+            body = next((block for block in blocks(statement) if index_of(block, position) is not None), [])
+        return statement
+
     @cached_property
     def _lines_by_word(self) -> dict[str, list[int]]:
         found: dict[str, list[int]] = {}

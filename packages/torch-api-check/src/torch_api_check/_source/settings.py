@@ -175,6 +175,12 @@ def _declarations(folder: Path) -> Iterator[Declared]:
         yield Declared(_requirement_specs(path, set()), path.relative_to(folder).as_posix())
     groups = _table(data, "dependency-groups").values()
     yield Declared([spec for group in groups for spec in _specs(group)], "pyproject.toml")
+    # An unpacked sdist or wheel. A folder with several distributions in it speaks for none.
+    if len(built := [*folder.glob("PKG-INFO"), *folder.glob("*.dist-info/METADATA")]) == 1:
+        required = _read(built[0], re.compile(r"^Requires-Dist:(.*?)\r?$", re.MULTILINE).findall)
+        origin = built[0].relative_to(folder).as_posix()
+        yield Declared(_specs([line for line in required if "extra" not in line]), origin)
+        yield Declared([spec for spec in _specs(required) if spec], origin)
 
 
 def declared_torch(root: Path) -> Declared | None:

@@ -1,0 +1,127 @@
+"""The command line of torch-api."""
+
+import argparse
+import io
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from . import __long_version__
+from ._check import Job, check
+from ._data.api import Api
+from ._errors import CheckError
+from ._formats import FORMATS, printable, shown
+from ._source.settings import read_settings
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(argv)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # a redirected stream on Windows lacks most characters
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+    try:
+        status: int = options.run(options)
+        sys.stdout.flush()
+        return status
+    except CheckError as error:
+        _complain(str(error))
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+
+
+def _complain(message: str) -> None:
+    print(f"torch-api: error: {printable(message)}".replace("##[", "# #["), file=sys.stderr)
+
+
+def _name_failures(failures: Mapping[Path, str]) -> None:
+    for path, cause in failures.items():
+        _complain(f"{shown(path)} was not checked: {cause}")
+
+
+def _check(options: argparse.Namespace) -> int:
+    if options.jobs is not None and options.jobs < 1:
+        raise CheckError(f"--jobs is {options.jobs}. Give a number of processes from 1 up.")
+    report = check(options.paths, torch=options.torch, recordings=options.recording, jobs=options.jobs)
+    _name_failures(report.failures)
+    if options.format in ("json", "sarif") and report.scope:
+        print(printable(report.scope), file=sys.stderr)
+    print(FORMATS[options.format](report))
+    return report.exit_status
+
+
+def _api(options: argparse.Namespace) -> Api:
+    recordings = [*read_settings([Path()]).recordings, *options.recording]
+    return Api(list(dict.fromkeys(path.absolute() for path in recordings)))
+
+
+def _history(options: argparse.Namespace) -> int:
+    from ._history import history
+
+    print(*history(_api(options), options.name), sep="\n")
+    return 0
+
+
+def _diff(options: argparse.Namespace) -> int:
+    from . import _diff
+
+    job = Job.of(options.paths, options.recording) if options.paths else None
+    api = Api(job.recordings) if job else _api(options)
+    old, new = _diff.release(api, options.old), _diff.release(api, options.new)
+    lines, failures = _diff.of_source(api, old, new, job) if job else (_diff.of_api(api, old, new), {})
+    _name_failures(failures)
+    print(f"From torch {api.timeline.describe(old)} to {api.timeline.describe(new)}:", *lines, sep="\n")
+    return 2 if failures else 0
+
+
+def _record(options: argparse.Namespace) -> int:
+    from ._data.record import record_into
+
+    version = record_into(options.output, options.python, as_minor=options.as_minor)
+    print(f"Recorded torch {version} in {options.output}.")
+    if not options.as_minor:
+        print(f"Check against it with `torch-api check --recording {options.output}`.")
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="torch-api",
+        description="Find what in your source breaks on which PyTorch release, without installing torch.",
+        epilog="Exit status: 0 on success, 1 if a check finds an error, 2 if the job could not be done.",
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__long_version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def command(name: str, run: Callable[[argparse.Namespace], int], summary: str, statuses: str) -> argparse.ArgumentParser:
+        description = f"{summary[0].upper()}{summary[1:]}."
+        added = commands.add_parser(name, help=summary, description=description, epilog=f"Exit status: {statuses}.", allow_abbrev=False)
+        added.set_defaults(run=run)
+        if run is not _record:
+            added.add_argument("--recording", type=Path, action="append", default=[], metavar="FILE", help="also use this file from `torch-api record`")
+        return added
+
+    sub = command("check", _check, "check source against a range of torch releases", "0 if there is no error, 1 if there is, 2 if the job or a file could not be done")
+    sub.add_argument("paths", nargs="*", metavar="PATH", help="files and folders (default: the working directory)")
+    sub.add_argument("--torch", metavar="SPEC", help="releases such as '>=2.4,<2.10' (default: the project's requirement)")
+    sub.add_argument("--format", choices=FORMATS, default="text", help="default: text")
+    sub.add_argument("--jobs", type=int, metavar="N", help="the most processes to use (default: one a core, up to 8)")
+
+    sub = command("history", _history, "show when a name came, changed and went", "0 if some release has the name, 2 if none has")
+    sub.add_argument("name", metavar="NAME", help="such as torch.load or nn.Module.compile")
+
+    sub = command("diff", _diff, "list what changed between two releases", "0 whether or not anything changed, 2 if the job or a file could not be done")
+    sub.add_argument("old", metavar="A", help="a release, such as 2.4")
+    sub.add_argument("new", metavar="B", help="another release")
+    sub.add_argument("paths", nargs="*", metavar="PATH", help="list only what this code uses")
+
+    sub = command("record", _record, "record the API of an installed torch, such as a nightly", "0 if it was recorded, 2 if not")
+    sub.add_argument("output", type=Path, nargs="?", default=Path("torch-api-recording.zip"), metavar="FILE", help="default: %(default)s")
+    sub.add_argument("--python", default=sys.executable, help="the interpreter that has this torch (default: the running one)")
+    # For this package's own database: adds the release to FILE under the name of its minor.
+    sub.add_argument("--as-minor", action="store_true", help=argparse.SUPPRESS)
+    return parser

@@ -1,0 +1,95 @@
+"""``torch-api diff``: what changed between two releases, in torch's public API or in what some code uses."""
+
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+
+from ._check import Job, tuned_interpreter
+from ._data.api import INSTANCE, Api, Name, dotted
+from ._data.calls import changed_defaults, rejected_arguments
+from ._errors import CheckError
+from ._findings import Place
+from ._formats import counted, where
+from ._history import changes
+from ._rules.names import shape_of
+from ._rules.sheet import place_of
+from ._rules.uses import Kind, Use
+from ._rules.wording import known_part
+from ._source.text import Unreadable
+
+
+def release(api: Api, written: str) -> int:
+    """The points of the release that the user named: 2.4, v2.4.1, or the version of a recording."""
+    masks = api.timeline.masks
+    minor = ".".join(written.removeprefix("v").split(".")[:2])
+    if points := masks.get(written) or masks.get(minor):
+        return points
+    known = api.timeline.describe(api.timeline.recorded)
+    raise CheckError(f"{written!r} is not a known torch release. Name one of {known}, or add it with `torch-api record`.")
+
+
+def _public_names(api: Api, old: int, new: int) -> Iterator[Name]:
+    """Each public name. A module or class that has several names is entered once, under the shortest."""
+    pending: deque[Name] = deque([("torch",)])
+    entered = {"torch"}
+    while pending:
+        owner = pending.popleft()
+        for member in sorted(api.attributes(owner, old | new, inherited=owner == ("torch", "Tensor"))):
+            name = (*owner, member)
+            found = api.lookup(name)
+            entries = [entry.partition("\t")[0] for entry, points in found.entries.items() if points & (old | new)]
+            if member.startswith("_") or not _is_at_home(name, entries):
+                continue
+            yield name
+            inner = {entry[1:] for entry in entries if entry[0] in "mco"}
+            if found.present & old and found.present & new and inner - entered:
+                entered |= inner
+                pending.append(name)
+
+
+def _is_at_home(name: Name, entries: list[str]) -> bool:
+    """False for a module or class that another module has merely imported."""
+    for entry in entries:
+        home = entry[1:].partition(":")[0]
+        if entry[0] == "m" and home != dotted(name) and "._" not in home:
+            return False
+        if entry[0] == "c" and "._" not in home and not f"{home}.".startswith(f"{dotted(name[:-1])}."):
+            return home == "torch" and len(name) == 2
+    return True
+
+
+def of_api(api: Api, old: int, new: int) -> list[str]:
+    lines = [f"{dotted(name)}: {change}" for name in _public_names(api, old, new) for change, _ in changes(api, name, old, new)]
+    return [*sorted(lines), f"{counted(len(lines), 'change')}."]
+
+
+def _relevant(api: Api, use: Use, old: int, new: int) -> Iterator[tuple[Name, str]]:
+    name = known_part(api, use.name[:-2] if use.name[-2:] == (INSTANCE, "__init__") else use.name)
+    parameters = {""} if len(name) > use.known or use.call else set()
+    if use.call:
+        shape = shape_of(use.call)
+        parameters.update(rejection.parameter for rejection in rejected_arguments(api, name, shape))
+        parameters.update(parameter for parameter, _ in changed_defaults(api, name, shape))
+    return ((name, change) for change, parameter in changes(api, name, old, new) if parameter in parameters)
+
+
+def of_source(api: Api, old: int, new: int, job: Job) -> tuple[list[str], dict[Path, str]]:
+    """The lines to show, and the files that could not be read. Guarded uses count too."""
+    checker = job.checker(api)
+    places: dict[str, set[Place]] = {}
+    failures = {}
+    known: dict[object, list[tuple[Name, str]]] = {}
+    with tuned_interpreter():
+        for path in job.files:
+            try:
+                with checker.walked(path) as (module, walk):
+                    for use in walk.uses:
+                        key = (use.name, use.known, use.call and shape_of(use.call))
+                        if key not in known:
+                            known[key] = list(_relevant(api, use, old, new))
+                        for name, change in () if use.kind is Kind.NEVER_EVALUATED else known[key]:
+                            places.setdefault(f"{dotted(name)}: {change}", set()).add(place_of(module, use.node))
+            except Unreadable as error:
+                failures[path] = str(error)
+    lines = [line for change in sorted(places) for line in (change, *(f"  {where(place)}" for place in sorted(places[change])))]
+    return [*lines, f"{counted(len(places), 'change')} in what {counted(len(job.files) - len(failures), 'file')} use."], failures

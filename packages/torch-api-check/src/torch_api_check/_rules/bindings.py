@@ -1,0 +1,85 @@
+"""What the variables of a scope stand for, as a walk goes through it from top to bottom."""
+
+import ast
+import enum
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from .._data.api import Name
+
+
+class Torch(NamedTuple):
+    """Something of torch's."""
+
+    name: Name
+    origin: ast.stmt | None = None
+    """The import that bound it. A release that does not get to the import cannot use the variable."""
+
+
+@dataclass(eq=False)
+class Class:
+    """A class that is not torch's, but may inherit from one that is."""
+
+    node: ast.ClassDef | ast.expr
+    """Its definition, or an expression that names it."""
+    base: Name | None = None
+    """The torch class that it inherits from, where the file itself shows that."""
+    attributes: dict[str, "Value"] = field(default_factory=dict)
+    """What its methods assign to ``self``."""
+
+
+class Instance(NamedTuple):
+    cls: Class
+
+
+class Other(enum.Enum):
+    VERSION = enum.auto()
+    """It may have been computed from torch's version."""
+    IMPORTED = enum.auto()
+    """It comes from a module that is not torch's."""
+    PLACEHOLDER = enum.auto()
+    """None, as in ``except ImportError: torch = None``. Code that goes on to use the variable means the other value."""
+
+
+Value = Torch | Class | Instance | Other | None
+"""None is a value of which nothing is known."""
+
+
+def agreed(values: Iterable[Value]) -> Value:
+    """What a variable stands for if it has any one of these values."""
+    found = [value for value in values if value is not Other.PLACEHOLDER] or [Other.PLACEHOLDER]
+    first = found[0]
+    if all(value == first for value in found):
+        return first
+    if isinstance(first, Torch) and all(isinstance(value, Torch) and value.name == first.name for value in found):
+        return Torch(first.name)
+    return Other.VERSION if Other.VERSION in found else None
+
+
+class Bindings:
+    def __init__(self, inherited: dict[str, Value]) -> None:
+        self.values = inherited.copy()
+        self.history: list[tuple[str, Value]] = []
+        """Each change, with the value before it, so that one branch can be undone before the next is walked."""
+
+    def bind(self, name: str, value: Value) -> None:
+        before = self.values.get(name, Other.PLACEHOLDER)
+        if before is not value:
+            self.history.append((name, before))
+            self.values[name] = value
+
+    def undo(self, length: int) -> dict[str, Value]:
+        """Go back to when the history had this length. Returns what had been bound since."""
+        changed: dict[str, Value] = {}
+        while len(self.history) > length:
+            name, before = self.history.pop()
+            changed.setdefault(name, self.values[name])
+            self.values[name] = before
+        return changed
+
+    def merge(self, branches: list[dict[str, Value]]) -> None:
+        """Bind what the branches of a statement agree on."""
+        for name in {name for branch in branches for name in branch}:
+            before = self.values[name]
+            self.bind(name, agreed([branch.get(name, before) for branch in branches]))

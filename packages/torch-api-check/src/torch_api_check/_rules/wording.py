@@ -1,0 +1,50 @@
+"""Phrases about when something came and went, and near names."""
+
+import difflib
+import itertools
+
+from .._data.api import INSTANCE, Api, Name, dotted
+from .._data.releases import Timeline
+
+
+def first_label(timeline: Timeline, points: int) -> str:
+    return timeline.labels(points & timeline.shipped or points)[0]
+
+
+def lifetime(timeline: Timeline, present: int, absent: int) -> str:
+    """Why the `absent` points lack something that the `present` ones have, such as "was added in 2.5"."""
+    shipped = timeline.shipped
+    if not present & shipped:
+        return f"is only in {timeline.describe(present)}" if present else f"is in no torch release ({timeline.describe(shipped)})"
+    events = []
+    for has, labels in itertools.groupby(timeline.labels(shipped), lambda label: bool(timeline.masks[label] & present)):
+        run = list(labels)
+        if has or not any(timeline.masks[label] & absent for label in run):
+            continue
+        later = timeline.after(timeline.masks[run[-1]])
+        if present & shipped & ~later:
+            events.append(f"removed in {run[0]}")
+        if later:
+            events.append(f"added in {first_label(timeline, later)}")
+    phrases = [f"was {' and '.join(events)}"] if events else []
+    if absent & timeline.own:
+        phrases.append(f"is not in {timeline.describe(absent & timeline.own)}")
+    return " and ".join(phrases)
+
+
+def near_names(api: Api, name: Name, points: int, limit: int = 3) -> list[str]:
+    """Names beside `name` that are spelled like it."""
+    members = {member.lower(): member for member in sorted(api.attributes(name[:-1], points))}
+    close = difflib.get_close_matches(name[-1].lower(), members, limit, cutoff=0.75)
+    return [dotted((*name[:-1], members[word])) for word in close if members[word] != name[-1]]
+
+
+def known_part(api: Api, name: Name) -> Name:
+    """`name` up to the first part that no release has, or without the parts of which nothing is known."""
+    for length in range(2, len(name) + 1):
+        found = api.lookup(name[:length])
+        if not found.present:
+            is_absent = found.missing & ~api.lookup(name[: length - 1]).missing and not api.is_foreign(name)
+            name = name[: length if is_absent else length - 1]
+            break
+    return name[:-1] if name[-1] == INSTANCE else name
