@@ -39,8 +39,14 @@ class Job(NamedTuple):
         files, excluded = find_files(given, settings.root, settings.exclude)
         # pre-commit names the files of a commit, all of which may be excluded.
         if not files and not (excluded and all(path.is_file() for path in given)):
-            cause = "All are excluded by [tool.torch-api]" if excluded else "Virtual environments and what git ignores are skipped"
-            raise CheckError(f"no Python files or notebooks in {', '.join(map(str, given))}. {cause}; name another path.")
+            cause = (
+                "All are excluded by [tool.torch-api]"
+                if excluded
+                else "Virtual environments and what git ignores are skipped"
+            )
+            raise CheckError(
+                f"no Python files or notebooks in {', '.join(map(str, given))}. {cause}; name another path."
+            )
         own = dict.fromkeys(Path(path).absolute() for path in (*settings.recordings, *recordings))
         return cls(settings, files, list(own))
 
@@ -107,7 +113,10 @@ def _ranges(job: Job, torch: str | None, timeline: Timeline) -> dict[Path, _Rang
         if root != job.settings.root:
             return of_project(job.settings.root)
         releases = timeline.describe(timeline.recorded)
-        return _Range(timeline.recorded, f"Found no torch requirement, so checked all releases ({releases}). Narrow that with --torch.")
+        return _Range(
+            timeline.recorded,
+            f"Found no torch requirement, so checked all releases ({releases}). Narrow that with --torch.",
+        )
 
     folders = dict.fromkeys(path.parent for path in job.files)
     if torch is not None:

@@ -97,31 +97,67 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"%(prog)s {__long_version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
-    def command(name: str, run: Callable[[argparse.Namespace], int], summary: str, statuses: str) -> argparse.ArgumentParser:
+    def command(
+        name: str, run: Callable[[argparse.Namespace], int], summary: str, statuses: str
+    ) -> argparse.ArgumentParser:
         description = f"{summary[0].upper()}{summary[1:]}."
-        added = commands.add_parser(name, help=summary, description=description, epilog=f"Exit status: {statuses}.", allow_abbrev=False)
+        added = commands.add_parser(
+            name, help=summary, description=description, epilog=f"Exit status: {statuses}.", allow_abbrev=False
+        )
         added.set_defaults(run=run)
         if run is not _record:
-            added.add_argument("--recording", type=Path, action="append", default=[], metavar="FILE", help="also use this file from `torch-api record`")
+            added.add_argument(
+                "--recording",
+                type=Path,
+                action="append",
+                default=[],
+                metavar="FILE",
+                help="also use this file from `torch-api record`",
+            )
         return added
 
-    sub = command("check", _check, "check source against a range of torch releases", "0 if there is no error, 1 if there is, 2 if the job or a file could not be done")
+    sub = command(
+        "check",
+        _check,
+        "check source against a range of torch releases",
+        "0 if there is no error, 1 if there is, 2 if the job or a file could not be done",
+    )
     sub.add_argument("paths", nargs="*", metavar="PATH", help="files and folders (default: the working directory)")
-    sub.add_argument("--torch", metavar="SPEC", help="releases such as '>=2.4,<2.10' (default: the project's requirement)")
+    sub.add_argument(
+        "--torch", metavar="SPEC", help="releases such as '>=2.4,<2.10' (default: the project's requirement)"
+    )
     sub.add_argument("--format", choices=FORMATS, default="text", help="default: text")
     sub.add_argument("--jobs", type=int, metavar="N", help="the most processes to use (default: one a core, up to 8)")
 
-    sub = command("history", _history, "show when a name came, changed and went", "0 if some release has the name, 2 if none has")
+    sub = command(
+        "history", _history, "show when a name came, changed and went", "0 if some release has the name, 2 if none has"
+    )
     sub.add_argument("name", metavar="NAME", help="such as torch.load or nn.Module.compile")
 
-    sub = command("diff", _diff, "list what changed between two releases", "0 whether or not anything changed, 2 if the job or a file could not be done")
+    sub = command(
+        "diff",
+        _diff,
+        "list what changed between two releases",
+        "0 whether or not anything changed, 2 if the job or a file could not be done",
+    )
     sub.add_argument("old", metavar="A", help="a release, such as 2.4")
     sub.add_argument("new", metavar="B", help="another release")
     sub.add_argument("paths", nargs="*", metavar="PATH", help="list only what this code uses")
 
-    sub = command("record", _record, "record the API of an installed torch, such as a nightly", "0 if it was recorded, 2 if not")
-    sub.add_argument("output", type=Path, nargs="?", default=Path("torch-api-recording.zip"), metavar="FILE", help="default: %(default)s")
-    sub.add_argument("--python", default=sys.executable, help="the interpreter that has this torch (default: the running one)")
+    sub = command(
+        "record", _record, "record the API of an installed torch, such as a nightly", "0 if it was recorded, 2 if not"
+    )
+    sub.add_argument(
+        "output",
+        type=Path,
+        nargs="?",
+        default=Path("torch-api-recording.zip"),
+        metavar="FILE",
+        help="default: %(default)s",
+    )
+    sub.add_argument(
+        "--python", default=sys.executable, help="the interpreter that has this torch (default: the running one)"
+    )
     # For this package's own database: adds the release to FILE under the name of its minor.
     sub.add_argument("--as-minor", action="store_true", help=argparse.SUPPRESS)
     return parser

@@ -25,7 +25,9 @@ def release(api: Api, written: str) -> int:
     if points := masks.get(written) or masks.get(minor):
         return points
     known = api.timeline.describe(api.timeline.recorded)
-    raise CheckError(f"{written!r} is not a known torch release. Name one of {known}, or add it with `torch-api record`.")
+    raise CheckError(
+        f"{written!r} is not a known torch release. Name one of {known}, or add it with `torch-api record`."
+    )
 
 
 def _public_names(api: Api, old: int, new: int) -> Iterator[Name]:
@@ -59,7 +61,11 @@ def _is_at_home(name: Name, entries: list[str]) -> bool:
 
 
 def of_api(api: Api, old: int, new: int) -> list[str]:
-    lines = [f"{dotted(name)}: {change}" for name in _public_names(api, old, new) for change, _ in changes(api, name, old, new)]
+    lines = [
+        f"{dotted(name)}: {change}"
+        for name in _public_names(api, old, new)
+        for change, _ in changes(api, name, old, new)
+    ]
     return [*sorted(lines), f"{counted(len(lines), 'change')}."]
 
 
@@ -91,5 +97,12 @@ def of_source(api: Api, old: int, new: int, job: Job) -> tuple[list[str], dict[P
                             places.setdefault(f"{dotted(name)}: {change}", set()).add(place_of(module, use.node))
             except Unreadable as error:
                 failures[path] = str(error)
-    lines = [line for change in sorted(places) for line in (change, *(f"  {where(place)}" for place in sorted(places[change])))]
-    return [*lines, f"{counted(len(places), 'change')} in what {counted(len(job.files) - len(failures), 'file')} use."], failures
+    lines = [
+        line
+        for change in sorted(places)
+        for line in (change, *(f"  {where(place)}" for place in sorted(places[change])))
+    ]
+    return [
+        *lines,
+        f"{counted(len(places), 'change')} in what {counted(len(job.files) - len(failures), 'file')} use.",
+    ], failures

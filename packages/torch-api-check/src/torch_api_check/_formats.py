@@ -85,12 +85,15 @@ def as_text(report: Report) -> str:
 
 
 def _place_fields(place: Place) -> dict[str, Any]:
-    return {"path": shown(place.path), "line": place.line, "column": place.column} | ({"cell": place.cell} if place.cell else {})
+    return {"path": shown(place.path), "line": place.line, "column": place.column} | (
+        {"cell": place.cell} if place.cell else {}
+    )
 
 
 def as_json(report: Report) -> str:
     findings = [
-        _place_fields(f.place) | {"rule": f.rule, "name": f.name, "versions": f.versions, "message": f"{f.message}. {f.advice}"}
+        _place_fields(f.place)
+        | {"rule": f.rule, "name": f.name, "versions": f.versions, "message": f"{f.message}. {f.advice}"}
         for f in report.findings
     ]
     return json.dumps({"format": JSON_FORMAT, "minimum": report.minimum, "findings": findings}, indent=2)
@@ -112,13 +115,20 @@ def _annotation(level: str, message: str, **properties: object) -> str:
 
 
 def as_github(report: Report) -> str:
-    lines = [_annotation("error", f"Not checked: {cause}", file=shown(path), title="torch-api") for path, cause in report.failures.items()]
+    lines = [
+        _annotation("error", f"Not checked: {cause}", file=shown(path), title="torch-api")
+        for path, cause in report.failures.items()
+    ]
     # GitHub shows only the first few annotations of a step.
     for finding in sorted(report.findings, key=lambda finding: not finding.is_error):
         place = finding.place
         span = {} if place.cell else {"line": place.line, "col": place.column, "endColumn": place.end_column}
         level = "error" if finding.is_error else "notice"
-        lines.append(_annotation(level, _full_message(finding), file=shown(place.path), **span, title=f"torch-api ({finding.rule})"))
+        lines.append(
+            _annotation(
+                level, _full_message(finding), file=shown(place.path), **span, title=f"torch-api ({finding.rule})"
+            )
+        )
     return "\n".join([*lines, *(line.replace("##[", "# #[") for line in _summary(report))])
 
 
@@ -140,7 +150,11 @@ def as_sarif(report: Report) -> str:
     results = []
     for finding in report.findings:
         place = finding.place
-        region = {"startLine": 1} if place.cell else {"startLine": place.line, "startColumn": place.column, "endColumn": place.end_column}
+        region = (
+            {"startLine": 1}
+            if place.cell
+            else {"startLine": place.line, "startColumn": place.column, "endColumn": place.end_column}
+        )
         results.append(
             {
                 "ruleId": finding.rule,

@@ -24,7 +24,9 @@ def changes(api: Api, name: Name, old: int, new: int) -> Iterator[tuple[str, str
         yield "deprecated" + (f" in favour of {replacement}" if replacement else ""), ""
     if not (found.present & old and found.present & new):
         return
-    keywords = {keyword for signature, points in api.signatures(name) if points & (old | new) for keyword in signature.keywords}
+    keywords = {
+        keyword for signature, points in api.signatures(name) if points & (old | new) for keyword in signature.keywords
+    }
     for keyword in sorted(keywords - {"self"}):
         has, rejects = api.keyword(name, keyword)
         if rejects & old and has & new:
@@ -60,7 +62,9 @@ def history(api: Api, written: str) -> list[str]:
     width = max((len(label) for label, _ in events), default=0)
     lines += [f"  {label:<{width}}  {change}" for label, change in events] or ["  no change recorded"]
     if unknown := timeline.recorded & ~(found.present | found.missing):
-        lines.append(f"Not known for {timeline.describe(unknown)}: there it depends on the build or on another package.")
+        lines.append(
+            f"Not known for {timeline.describe(unknown)}: there it depends on the build or on another package."
+        )
     return lines
 
 
@@ -71,9 +75,15 @@ def _not_found(api: Api, name: Name) -> str:
         return f"{dotted(name)} is not recorded: {dotted(absent[:-1])} has members that cannot be listed ahead of time."
     near = near_names(api, absent, api.timeline.recorded)
     # The right name in the wrong module. Private modules import many names that they do not define.
-    homes = [home for home in api.namespaces() if re.fullmatch(r"torch(\.[a-z]\w*){0,3}", home) and name[-1] in api.members(home)]
+    homes = [
+        home
+        for home in api.namespaces()
+        if re.fullmatch(r"torch(\.[a-z]\w*){0,3}", home) and name[-1] in api.members(home)
+    ]
     candidates = [(*home.split("."), name[-1]) for home in sorted(homes, key=len)]
     candidates += [(*owner, name[-1]) for owner in (("torch", "Tensor"), ("torch", "nn", "Module"))]
     near += [dotted(candidate) for candidate in candidates if api.lookup(candidate).present]
-    advice = f"Did you mean {', '.join(list(dict.fromkeys(near))[:_MAX_SUGGESTIONS])}?" if near else "Check the spelling."
+    advice = (
+        f"Did you mean {', '.join(list(dict.fromkeys(near))[:_MAX_SUGGESTIONS])}?" if near else "Check the spelling."
+    )
     return f"no torch release ({releases}) has {dotted(name)}. {advice}"

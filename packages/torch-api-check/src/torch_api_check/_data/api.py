@@ -106,7 +106,9 @@ class Api:
                     self._search(order, member, points, found, on_instance=name[-2] == INSTANCE)
         # A module is importable by its full name even where a function of the same name hides it or its parent.
         hidden = self.timeline.recorded & ~found.present
-        for holder, points in self._modules(name[:-1], hidden & ~sum(m for e, m in parent.entries.items() if e[0] == "m")):
+        for holder, points in self._modules(
+            name[:-1], hidden & ~sum(m for e, m in parent.entries.items() if e[0] == "m")
+        ):
             self._search([holder], member, points, found, on_instance=False)
         for module, points in self._modules(name, hidden & ~found.present):
             found.entries[f"m{module}"] = found.entries.get(f"m{module}", 0) | points

@@ -54,7 +54,9 @@ def record(python: str) -> tuple[str, Namespaces]:
                 recording = json.loads(output.read_bytes())
                 return recording["torch"], recording["namespaces"]
             if not progress.is_file() or len(crashed) == _MAX_CRASHES:
-                cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2] or f"exit status {done.returncode}"
+                cause = (
+                    done.stderr.decode(errors="replace").strip().rpartition("\n")[2] or f"exit status {done.returncode}"
+                )
                 raise CheckError(f"cannot record torch with {python}: {cause}. Give --python one that imports torch.")
             crashed.append(progress.read_text(encoding="utf-8"))
             progress.unlink()

@@ -10,8 +10,17 @@ from typing import NamedTuple
 
 from .._errors import CheckError
 
-_CLAUSE = re.compile(r"(~=|===?|!=|<=|>=|<|>|)\s*v?(\d{1,9}(?:\.\d{1,9})*)(\.\*|[-.+]?(?:a|b|rc|dev|post|nv)[\w.+]*|\+[\w.]+)?")
-COMPARISONS = {"<": operator.lt, "<=": operator.le, "==": operator.eq, "!=": operator.ne, ">=": operator.ge, ">": operator.gt}
+_CLAUSE = re.compile(
+    r"(~=|===?|!=|<=|>=|<|>|)\s*v?(\d{1,9}(?:\.\d{1,9})*)(\.\*|[-.+]?(?:a|b|rc|dev|post|nv)[\w.+]*|\+[\w.]+)?"
+)
+COMPARISONS = {
+    "<": operator.lt,
+    "<=": operator.le,
+    "==": operator.eq,
+    "!=": operator.ne,
+    ">=": operator.ge,
+    ">": operator.gt,
+}
 
 
 class Release(NamedTuple):
@@ -69,7 +78,9 @@ class Timeline:
     def __init__(self, shipped: Sequence[Release], own: Sequence[Release] = ()) -> None:
         points = []
         for release in shipped:
-            points += [Point(f"{release.label}.{patch}", release.label) for patch in range(numbers(release.version)[2] + 1)]
+            points += [
+                Point(f"{release.label}.{patch}", release.label) for patch in range(numbers(release.version)[2] + 1)
+            ]
         major, minor, patch = numbers(points[-1].version)
         past = ["0.4.0", *(f"1.{minor}.0" for minor in range(13))]
         future = [f"{major}.{minor}.{patch + 1}", f"{major}.{minor + 1}.0", f"{major + 1}.0.0", "99.0.0"]
@@ -85,7 +96,9 @@ class Timeline:
         self.recorded = sum(self.masks.values())
         self.own = sum(self.masks[release.label] for release in own)
         self.shipped = self.recorded & ~self.own
-        self.future = sum(1 << index for index, point in enumerate(self.points) if point.label is None and point.version in future)
+        self.future = sum(
+            1 << index for index, point in enumerate(self.points) if point.label is None and point.version in future
+        )
 
     def nearest_recorded(self, index: int) -> int:
         """The bit of the point whose API is assumed for the point at `index`."""
@@ -101,7 +114,9 @@ class Timeline:
                 wanted = re.sub(r"^\s*torch", "", spec)
                 mask |= sum(1 << index for index in bits(self.shipped) if matches(wanted, self.points[index].version))
             except ValueError:
-                raise CheckError(f"{origin}: {spec!r} is not a version range. Write one such as '>=2.4,<2.10'.") from None
+                raise CheckError(
+                    f"{origin}: {spec!r} is not a version range. Write one such as '>=2.4,<2.10'."
+                ) from None
         if not mask | self.own:
             raise CheckError(
                 f"{origin}: no known torch release matches {specs[0]!r}. The database covers {self.describe(self.shipped)}. "

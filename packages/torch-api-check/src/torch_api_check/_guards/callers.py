@@ -18,7 +18,7 @@ _MAX_DEPTH = 30
 def _is_private(scope: Scope) -> bool:
     """Whether only the project's own code can call a function or use a class."""
     name = getattr(scope.node, "name", "")
-    if scope.parent is None or name.startswith("__") and name.endswith("__"):
+    if scope.parent is None or (name.startswith("__") and name.endswith("__")):
         return False
     in_private_module = scope.parent.parent is None and bool(re.match("_[^_]", scope.module.path.name))
     return name.startswith("_") or in_private_module or isinstance(scope.parent.node, Function)
@@ -75,7 +75,9 @@ class Callers:
         def modules() -> Iterator[Module]:
             yield home
             if scope.parent and not isinstance(scope.parent.node, Function):
-                owner = getattr(scope.parent.node, "name", home.path.parent.name if home.path.stem == "__init__" else home.path.stem)
+                owner = getattr(
+                    scope.parent.node, "name", home.path.parent.name if home.path.stem == "__init__" else home.path.stem
+                )
                 paths = [path for path in self._project.mentioning(node.name) if path != home.path]
                 if len(paths) > 10 or not is_method:
                     paths = sorted(set(paths) & set(self._project.mentioning(owner)))
@@ -116,7 +118,9 @@ class Callers:
         outside = [path for path in self._project.mentioning(word) if not path.is_relative_to(target)]
         # The nearest come first, since they are the likeliest to import it.
         outside.sort(key=lambda path: not path.is_relative_to(target.parent))
-        in_import = re.compile(rb"^[ \t]*(?:(?:from|import) [^\n#]*\b%b\b|%b(?: as \w+)?,?\r?$)" % ((re.escape(word.encode()),) * 2), re.M)
+        in_import = re.compile(
+            rb"^[ \t]*(?:(?:from|import) [^\n#]*\b%b\b|%b(?: as \w+)?,?\r?$)" % ((re.escape(word.encode()),) * 2), re.M
+        )
         for path in outside[:_MAX_FILES]:
             module = self._project.load(path) if in_import.search(self._project.content(path)) else None
             for node in module.nodes_near(word) if module else ():
@@ -134,4 +138,6 @@ def _refers_to(node: ast.AST, name: str, *, exports: bool) -> bool:
         return any(alias.name == name and (exports or alias.asname) for alias in node.names)
     if isinstance(node, ast.Constant):
         return node.value == name
-    return name in (getattr(node, "id", None), getattr(node, "attr", None)) and isinstance(getattr(node, "ctx", None), ast.Load)
+    return name in (getattr(node, "id", None), getattr(node, "attr", None)) and isinstance(
+        getattr(node, "ctx", None), ast.Load
+    )

@@ -88,7 +88,9 @@ class Conditions:
             return Answers(false=everything)
         if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
             return self.of(test.operand, scope, meant=meant).opposite
-        answers = self._ask(scope, test, lambda: self.interpreter.evaluate(test, Frame(scope, start(test))), meant=meant)
+        answers = self._ask(
+            scope, test, lambda: self.interpreter.evaluate(test, Frame(scope, start(test))), meant=meant
+        )
         if not answers.traits & READ_VERSION:
             answers = Answers(unsure=answers.unsure)
         if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And) and any(map(is_type_checking, test.values)):

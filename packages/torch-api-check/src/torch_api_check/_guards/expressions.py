@@ -175,7 +175,9 @@ class Expressions(Machine, ABC):
                 op=ast.And(),
                 values=[
                     ast.Compare(left=major, ops=[ast.GtE()], comparators=[ast.Constant(value=int(least_major))]),
-                    ast.Compare(left=minor, ops=[ast.GtE() | ast.Gt() as sign], comparators=[ast.Constant(value=int(least))]),
+                    ast.Compare(
+                        left=minor, ops=[ast.GtE() | ast.Gt() as sign], comparators=[ast.Constant(value=int(least))]
+                    ),
                 ],
             ):
                 values, from_version = self.operands([major, minor], frame)
@@ -251,7 +253,10 @@ class Expressions(Machine, ABC):
         if isinstance(function, OwnClass) and unsure:  # such as the project's own version class
             return UNSURE
         # The version that goes into torch's functions and the project's is not what comes out of them.
-        followed = isinstance(function, (OwnFunction, TorchName)) or function in (Foreign("hasattr"), Foreign("getattr"))
+        followed = isinstance(function, (OwnFunction, TorchName)) or function in (
+            Foreign("hasattr"),
+            Foreign("getattr"),
+        )
         return result if followed else self._derived(result, unsure)
 
     def call(self, function: Any, arguments: list[Any], keywords: dict[str, Any]) -> Any:

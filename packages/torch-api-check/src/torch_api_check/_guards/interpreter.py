@@ -170,7 +170,9 @@ class Interpreter(Expressions):
                 return OwnClass(scope.parent, is_instance="classmethod" not in _decorators(scope.node))
         sources = [(default, Frame(scope.parent, start(scope.node))) for default in [scope.parameters[name]] if default]
         for call, caller in scope.module.calls_of(scope.node.name) if re.match("_[^_]", scope.node.name) else ():
-            given = dict(zip(names, call.args, strict=False)) | {keyword.arg: keyword.value for keyword in call.keywords}
+            given = dict(zip(names, call.args, strict=False)) | {
+                keyword.arg: keyword.value for keyword in call.keywords
+            }
             if name in given and isinstance(given[name], (ast.Name, ast.Attribute, ast.Compare, ast.Call, ast.BoolOp)):
                 sources.append((given[name], Frame(caller, start(call))))
         for node, frame in sources[:10]:
@@ -272,7 +274,9 @@ class Interpreter(Expressions):
             case ast.ClassDef():
                 self._store(node.name, OwnClass(frame.scope.child(node)), frame)
             case ast.FunctionDef() | ast.AsyncFunctionDef():
-                self._store(node.name, OwnFunction(frame.scope.child(node), outer=frame if frame.is_call else None), frame)
+                self._store(
+                    node.name, OwnFunction(frame.scope.child(node), outer=frame if frame.is_call else None), frame
+                )
             case _ if any(blocks(node)):
                 return self._any_block(node, frame)
         return True
@@ -339,7 +343,9 @@ class Interpreter(Expressions):
                 before[name] = (_joined([value for value, _ in stored], unsure), self.traits)
         return bool(states)
 
-    def _try(self, body: list[ast.stmt], handlers: list[ast.ExceptHandler], orelse: list[ast.stmt], frame: Frame) -> bool:
+    def _try(
+        self, body: list[ast.stmt], handlers: list[ast.ExceptHandler], orelse: list[ast.stmt], frame: Frame
+    ) -> bool:
         before, earlier = dict(frame.variables), self.traits
         self.traits &= ~RAISING
         frame.depth_of_try += 1
@@ -425,7 +431,11 @@ class Interpreter(Expressions):
         if module is None:
             return NOT_KNOWN
         value = self._bound(module.scope, name, None)
-        return self._star_imported(module.scope, name) if value is NOT_KNOWN else self._global(module.scope, name, value, None)
+        return (
+            self._star_imported(module.scope, name)
+            if value is NOT_KNOWN
+            else self._global(module.scope, name, value, None)
+        )
 
     def own_attribute(self, owner: OwnModule | OwnClass, name: str) -> Any:
         if isinstance(owner, OwnClass):
@@ -445,7 +455,9 @@ class Interpreter(Expressions):
         assert scope.parent is not None
         for base in getattr(scope.node, "bases", ()) if depth < _MAX_CALL_DEPTH else ():
             try:
-                value = self.evaluate(base.value if isinstance(base, ast.Subscript) else base, Frame(scope.parent, start(base)))
+                value = self.evaluate(
+                    base.value if isinstance(base, ast.Subscript) else base, Frame(scope.parent, start(base))
+                )
             except Raised:
                 value = UNKNOWN
             yield from self.ancestry(value.scope, depth + 1) if isinstance(value, OwnClass) else [value]
@@ -455,7 +467,9 @@ class Interpreter(Expressions):
             if not isinstance(scope, Scope):
                 continue
             setters = [method for method in scope.functions() if f"self.{name}" in method.binders]
-            values = [self._bound(method, f"self.{name}", None) for method in setters] + [self._bound(scope, name, None)]
+            values = [self._bound(method, f"self.{name}", None) for method in setters] + [
+                self._bound(scope, name, None)
+            ]
             if not (values := [value for value in values if value is not NOT_KNOWN]):
                 continue
             value, from_version = _joined(values), bool(self.traits & READ_VERSION)
@@ -478,7 +492,9 @@ class Interpreter(Expressions):
         if self._call_depth >= _MAX_CALL_DEPTH or (node.end_lineno or 0) - node.lineno > _MAX_FUNCTION_LINES:
             self.traits |= MAY_RAISE
             return Unknown(tells_of_torch(getattr(node, "name", "")))
-        inherited = self.traits & (READ_VERSION | AS_TEXT) if any(map(is_plain, [*arguments, *keywords.values()])) else 0
+        inherited = (
+            self.traits & (READ_VERSION | AS_TEXT) if any(map(is_plain, [*arguments, *keywords.values()])) else 0
+        )
 
         def run() -> Any:
             frame = Frame(scope, outer=function.outer, is_call=not function.lambda_)
@@ -497,10 +513,14 @@ class Interpreter(Expressions):
         finally:
             self._call_depth -= 1
 
-    def _bind_arguments(self, declared: ast.arguments, arguments: list[Any], keywords: dict[str, Any], frame: Frame) -> None:
+    def _bind_arguments(
+        self, declared: ast.arguments, arguments: list[Any], keywords: dict[str, Any], frame: Frame
+    ) -> None:
         positional = [argument.arg for argument in declared.posonlyargs + declared.args]
         defaults = dict(zip(reversed(positional), reversed(declared.defaults), strict=False))
-        defaults |= {a.arg: default for a, default in zip(declared.kwonlyargs, declared.kw_defaults, strict=True) if default}
+        defaults |= {
+            a.arg: default for a, default in zip(declared.kwonlyargs, declared.kw_defaults, strict=True) if default
+        }
         given = dict(zip(positional, arguments, strict=False)) | keywords
         for name in positional + [argument.arg for argument in declared.kwonlyargs]:
             if name not in given and name in defaults:

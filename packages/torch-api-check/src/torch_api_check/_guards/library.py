@@ -1,7 +1,6 @@
 """The functions from outside the project that the interpreter knows: builtins, packaging, importlib and test frameworks."""
 
 import dataclasses
-import operator
 import re
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -50,7 +49,14 @@ NOT_KNOWN = object()
 
 _PURE: dict[str, Callable[..., Any]] = {
     **{function.__name__: function for function in (int, float, str, tuple, list, set, frozenset, dict, len, min, max)},
-    **{"sum": sum, "sorted": sorted, "zip": zip, "enumerate": enumerate, "reversed": reversed, "re.compile": re.compile},
+
+        "sum": sum,
+        "sorted": sorted,
+        "zip": zip,
+        "enumerate": enumerate,
+        "reversed": reversed,
+        "re.compile": re.compile
+    ,
 }
 _CONSTRUCTORS: list[tuple[str, Callable[[str], Any]]] = [
     (r"packaging\.version\.(parse|Version)$|^pkg_resources\.parse_version$", Version),
@@ -164,7 +170,9 @@ def _builtin(machine: Machine, name: str, arguments: list[Any], keywords: dict[s
     match name.split("."), arguments:
         case ["operator", sign], [left, right] if sign.strip("_") in operations.COMPARISONS.values():
             return machine.compare(sign.strip("_"), left, right)
-        case ["re", method], [str(pattern), str(text)] if isinstance(operations.attribute(re.compile(""), method), Method):
+        case ["re", method], [str(pattern), str(text)] if isinstance(
+            operations.attribute(re.compile(""), method), Method
+        ):
             return operations.call_method(Method(operations.run(re.compile, pattern), method), [text], {})
         case ["functools", "partial"], [OwnFunction() as function, *given] if not keywords:
             return dataclasses.replace(function, arguments=(*function.arguments, *given))
@@ -201,7 +209,9 @@ def asks_about_torch(function: Any, arguments: list[Any]) -> bool:
     has_version = any(re.search(r"\d\.\d", word) for word in words)
     if tells_of_torch(name) or (has_version and "torch" in name.rpartition(".")[2].lower()):
         return True
-    if "torch" in words or any(isinstance(argument, TorchName) and argument.name == ("torch",) for argument in arguments):
+    if "torch" in words or any(
+        isinstance(argument, TorchName) and argument.name == ("torch",) for argument in arguments
+    ):
         return has_version or bool(re.search("version|distribution|metadata", name, re.IGNORECASE))
     return any(re.fullmatch(r"torch\s*[<>=!~].*|torch(\.\w+)+", word) for word in words)
 

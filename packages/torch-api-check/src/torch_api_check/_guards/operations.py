@@ -68,7 +68,9 @@ def attribute(owner: Any, name: str) -> Any:
 
 
 def call_method(method: Method, arguments: list[Any], keywords: dict[str, Any]) -> Any:
-    if isinstance(method.owner, re.Pattern) and any(len(str(text)) > _MAX_SEARCHED for text in [*arguments, *keywords.values()]):
+    if isinstance(method.owner, re.Pattern) and any(
+        len(str(text)) > _MAX_SEARCHED for text in [*arguments, *keywords.values()]
+    ):
         return UNSURE
     return run(getattr(method.owner, method.name), *arguments, **keywords)
 

@@ -152,7 +152,14 @@ class Reach:
         elif handlers := getattr(node, "handlers", None):
             self._enter_try(route, getattr(node, "body"), handlers, block, block is getattr(node, "orelse"))  # noqa: B009
 
-    def _enter_try(self, route: Route, body: list[ast.stmt], handlers: list[ast.ExceptHandler], block: list[ast.stmt], is_else: bool) -> None:
+    def _enter_try(
+        self,
+        route: Route,
+        body: list[ast.stmt],
+        handlers: list[ast.ExceptHandler],
+        block: list[ast.stmt],
+        is_else: bool,
+    ) -> None:
         for handler in handlers:
             if block is body:
                 last = handler.body[-1]
@@ -194,7 +201,12 @@ class Reach:
         if ("set up", cls) not in cls.module.cache:
             ancestry = self._conditions.once(lambda: list(self._conditions.interpreter.ancestry(cls)))
             classes = [scope for scope in ancestry if isinstance(scope, Scope)] if isinstance(ancestry, list) else [cls]
-            methods = [scope.child(node) for scope in classes for node in scope.node.body if isinstance(node, Function) and node.name in _SET_UP]
+            methods = [
+                scope.child(node)
+                for scope in classes
+                for node in scope.node.body
+                if isinstance(node, Function) and node.name in _SET_UP
+            ]
             cls.module.cache["set up", cls] = methods
         found: list[Scope] = cls.module.cache["set up", cls]
         return found

@@ -16,7 +16,10 @@ _ABOUT_THE_INSTALL = re.compile(r"(?i:available|installed)\w*(\(\))?$|\b_C\b")
 
 
 def _contains(outer: ast.expr, inner: ast.expr) -> bool:
-    return start(outer) <= start(inner) and (inner.end_lineno, inner.end_col_offset) <= (outer.end_lineno, outer.end_col_offset)
+    return start(outer) <= start(inner) and (inner.end_lineno, inner.end_col_offset) <= (
+        outer.end_lineno,
+        outer.end_col_offset,
+    )
 
 
 def _quoted(node: ast.expr, sheet: Sheet) -> str:
@@ -46,7 +49,9 @@ class CheckRules:
         wrong = self._conditions.mistaken(node, scope)
         for part in (node.values if isinstance(node, ast.BoolOp) else ()) if wrong else ():
             wrong &= ~self._conditions.mistaken(part, scope)
-        if not (wrong := wrong & sheet.supported and wrong & sheet.supported & self._reach.route(sheet.module, node).points):
+        if not (
+            wrong := wrong & sheet.supported and wrong & sheet.supported & self._reach.route(sheet.module, node).points
+        ):
             return False
         message = f"{_quoted(node, sheet)} gives the wrong answer on {self._timeline.describe(wrong)}"
         advice = (
@@ -82,7 +87,11 @@ def _what_can_go(node: ast.expr, holds: bool, decides: ast.AST | None) -> str:
         return "The assertion can go." if outcome else "The assertion always fails."
     if not outcome:
         return "The `if` branch never runs, and can go."
-    return "The `else` branch never runs, and can go." if getattr(decides, "orelse", None) else "The `if` can go: its body always runs."
+    return (
+        "The `else` branch never runs, and can go."
+        if getattr(decides, "orelse", None)
+        else "The `if` can go: its body always runs."
+    )
 
 
 def _outcome(test: ast.expr, part: ast.expr, holds: bool) -> bool | None:

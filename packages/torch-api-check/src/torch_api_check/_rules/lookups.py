@@ -27,7 +27,9 @@ def _differs(api: Api, bases: Name | None, member: str) -> bool:
     """Whether releases differ in this member of a class, or of any class that projects often inherit from."""
     for base in [bases] if bases else _COMMON_BASES:
         found = api.lookup((*base, INSTANCE, member))
-        if found.present and (found.missing & api.lookup(base).present or len(found.entries) > 1 or "\t" in min(found.entries)):
+        if found.present and (
+            found.missing & api.lookup(base).present or len(found.entries) > 1 or "\t" in min(found.entries)
+        ):
             return True
     return False
 
@@ -53,7 +55,9 @@ class ProjectLookups:
                 return None
         elif not _differs(self._api, cls.base, member):
             return None
-        defined = re.compile(rf"""def {member}\b|\b{member}\s*(:[^=\n]+)?=(?!=)|^\s*{member}:|["']{member}["']\s*,""", re.M)
+        defined = re.compile(
+            rf"""def {member}\b|\b{member}\s*(:[^=\n]+)?=(?!=)|^\s*{member}:|["']{member}["']\s*,""", re.M
+        )
         found = None
         for ancestor in self._ancestry(cls)[through_super:]:
             if isinstance(ancestor, TorchName):
@@ -73,7 +77,11 @@ class ProjectLookups:
             conditions, node = self._conditions, cls.node
             scope = self._module.scope_at(start(node))
             value = OwnClass(scope.child(node)) if isinstance(node, ast.ClassDef) else conditions.value(node, scope)
-            found = conditions.once(lambda: list(conditions.interpreter.ancestry(value.scope))) if isinstance(value, OwnClass) else None
+            found = (
+                conditions.once(lambda: list(conditions.interpreter.ancestry(value.scope)))
+                if isinstance(value, OwnClass)
+                else None
+            )
             # Python puts a base that several classes share after the last of them.
             shared = found if isinstance(found, list) else []
             self._ancestries[cls] = [item for index, item in enumerate(shared) if item not in shared[index + 1 :]]

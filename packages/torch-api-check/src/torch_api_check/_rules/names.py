@@ -67,7 +67,11 @@ class NameRules:
         """Of the `wanted` points, those that get to the use and do not catch `exception` there."""
         if not wanted:
             return 0
-        node = sheet.module.statement_at((use.node.lineno, use.node.col_offset)) if isinstance(use.node, ast.alias) else use.node
+        node = (
+            sheet.module.statement_at((use.node.lineno, use.node.col_offset))
+            if isinstance(use.node, ast.alias)
+            else use.node
+        )
         assert node is not None
         route = self._reach.route(sheet.module, node, word)
         if use.origin and route.points & wanted:
@@ -77,7 +81,9 @@ class NameRules:
     def _failing(self, use: Use, absent: int, present: int, sheet: Sheet, exception: str, word: str) -> int:
         """The points that fail at a use. Those outside the range count only if they could raise the minimum."""
         too_old = absent & self._before_last(present)
-        return self._reaching(use, absent & sheet.supported | too_old >> self._floor << self._floor, sheet, exception, word)
+        return self._reaching(
+            use, absent & sheet.supported | too_old >> self._floor << self._floor, sheet, exception, word
+        )
 
     def _before_last(self, present: int) -> int:
         shipped = self._timeline.shipped
@@ -119,7 +125,9 @@ class NameRules:
         if self._api.rejects_assignment(name):
             return False
         parts = [part for part in name if part != INSTANCE]
-        absent = next(name[:length] for length in range(2, len(name) + 1) if self._api.lookup(name[:length]).missing & points)
+        absent = next(
+            name[:length] for length in range(2, len(name) + 1) if self._api.lookup(name[:length]).missing & points
+        )
         member = absent[-1]
         owner = parts[parts.index(member, 1) - 1]
         owner = "(?:functional|F)" if owner == "functional" else owner
@@ -143,7 +151,9 @@ class NameRules:
         action = "Replace or guard it" if too_new else "Guard it"
         return f"{action}, or require torch{','.join(bounds)}." if bounds else f"{action}."
 
-    def _missing_argument(self, use: Use, name: Name, node: Located, parameter: str, has: int, rejects: int, sheet: Sheet) -> None:
+    def _missing_argument(
+        self, use: Use, name: Name, node: Located, parameter: str, has: int, rejects: int, sheet: Sheet
+    ) -> None:
         failing = self._failing(use, rejects, has, sheet, "TypeError", parameter)
         self._need(node, "missing-argument", f"{dotted(name)}({parameter}=)", failing, has, sheet)
         if failing := failing & sheet.supported:
@@ -174,4 +184,6 @@ class NameRules:
             advice = f"Use `{replacement}`." if replacement else "See its documentation for the replacement."
             if replacement and (lacking := self._api.missing(tuple(replacement.split("."))) & sheet.supported):
                 advice = f"Use `{replacement}`, except on {self._timeline.describe(lacking)}, where it is missing."
-            sheet.add(use.node, "deprecated", dotted(name), reached, f"`{dotted(name)}` was deprecated in {when}", advice)
+            sheet.add(
+                use.node, "deprecated", dotted(name), reached, f"`{dotted(name)}` was deprecated in {when}", advice
+            )

@@ -36,7 +36,9 @@ class Sheet:
             return set()
         numbers = {node.lineno, node.end_lineno or node.lineno}
         if statement := self.module.statement_at((node.lineno, node.col_offset)):
-            numbers |= {statement.lineno} if hasattr(statement, "body") else {statement.lineno, statement.end_lineno or 1}
+            numbers |= (
+                {statement.lineno} if hasattr(statement, "body") else {statement.lineno, statement.end_lineno or 1}
+            )
         comments = [match for number in numbers if (match := _IGNORE.search(self.module.lines[number - 1]))]
         return {rule for match in comments for rule in (RULES if match[1] is None else re.findall(r"[\w-]+", match[1]))}
 

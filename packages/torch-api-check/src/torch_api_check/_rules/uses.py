@@ -17,9 +17,13 @@ from .._source.scopes import Function, Module
 from .bindings import Bindings, Class, Instance, Other, Torch, Value, agreed
 
 _TENSOR = Torch(("torch", "Tensor", INSTANCE))
-_MAKES_A_TENSOR = re.compile(r"(as_)?tensor|from_numpy|arange|linspace|eye|cat|stack|(zeros|ones|empty|full|rand(n|int|perm)?)(_like)?")
+_MAKES_A_TENSOR = re.compile(
+    r"(as_)?tensor|from_numpy|arange|linspace|eye|cat|stack|(zeros|ones|empty|full|rand(n|int|perm)?)(_like)?"
+)
 # Following every name into the module that defines it would mean parsing most of a project to check one file.
-_SOUNDS_LIKE_A_VERSION = re.compile(r"(?i:version|torch|^_*pt_?\d)|^_*[A-Z][A-Z\d_]+$|^_*(is|has|can|use|supports?|at)_|_(available|supported)$")
+_SOUNDS_LIKE_A_VERSION = re.compile(
+    r"(?i:version|torch|^_*pt_?\d)|^_*[A-Z][A-Z\d_]+$|^_*(is|has|can|use|supports?|at)_|_(available|supported)$"
+)
 _TYPE_IN_A_STRING = re.compile(r"(?:Optional\[)?([A-Za-z_]\w*(?:\.\w+)*)\]?(?: *\| *None)?")
 _NO_NODES = {"ctx", "op", "ops", "kind", "type_comment", "conversion", "is_async", "str"}
 _LEAVES_THE_BLOCK = (ast.Return, ast.Raise, ast.Continue, ast.Break)
@@ -187,7 +191,9 @@ class Walk:
                 known = owner.cls.attributes
                 known[target.attr] = agreed([known[target.attr], value]) if target.attr in known else value
             elif isinstance(owner, Torch):
-                self.uses.append(Use((*owner.name, target.attr), len(owner.name), target, Kind.ASSIGNED, None, owner.origin))
+                self.uses.append(
+                    Use((*owner.name, target.attr), len(owner.name), target, Kind.ASSIGNED, None, owner.origin)
+                )
         else:
             self._value(target)
 
@@ -229,7 +235,9 @@ class Walk:
                 self._annotation(rest.annotation)
         if node.returns:
             self._annotation(node.returns)
-        self._functions.append((node, self._around_class or self._scope, self._class, bool(self._around_class), parameters))
+        self._functions.append(
+            (node, self._around_class or self._scope, self._class, bool(self._around_class), parameters)
+        )
         is_short = (node.end_lineno or 0) - node.lineno < 15 and not self._around_class
         tells = _sounds_like_a_version(node.name) or (is_short and "version" in self._module.lines_of(node))
         self._scope.bind(node.name, Other.VERSION if tells else None)
@@ -238,9 +246,15 @@ class Walk:
         self._block([*node.decorator_list, *node.keywords])
         cls = Class(node)
         for base in [self._value(base) for base in node.bases]:
-            cls.base = cls.base or (base.name if isinstance(base, Torch) else base.base if isinstance(base, Class) else None)
+            cls.base = cls.base or (
+                base.name if isinstance(base, Torch) else base.base if isinstance(base, Class) else None
+            )
         outer = self._scope, self._class, self._around_class
-        self._scope, self._class, self._around_class = Bindings(self._scope.values), cls, self._around_class or self._scope
+        self._scope, self._class, self._around_class = (
+            Bindings(self._scope.values),
+            cls,
+            self._around_class or self._scope,
+        )
         self._block(node.body)
         self._scope, self._class, self._around_class = outer
         self._scope.bind(node.name, cls)
@@ -282,7 +296,10 @@ class Walk:
             return None if value.name[-1] == INSTANCE else Torch((*value.name, INSTANCE))
         if isinstance(value, Class):
             return Instance(value)
-        if value is Other.IMPORTED and (getattr(node, "id", None) or getattr(node, "attr", "")).lstrip("_")[:1].isupper():
+        if (
+            value is Other.IMPORTED
+            and (getattr(node, "id", None) or getattr(node, "attr", "")).lstrip("_")[:1].isupper()
+        ):
             return Instance(Class(node))
         return value if value is Other.PLACEHOLDER and isinstance(node, ast.Constant) else None
 

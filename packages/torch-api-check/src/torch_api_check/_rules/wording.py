@@ -15,7 +15,11 @@ def lifetime(timeline: Timeline, present: int, absent: int) -> str:
     """Why the `absent` points lack something that the `present` ones have, such as "was added in 2.5"."""
     shipped = timeline.shipped
     if not present & shipped:
-        return f"is only in {timeline.describe(present)}" if present else f"is in no torch release ({timeline.describe(shipped)})"
+        return (
+            f"is only in {timeline.describe(present)}"
+            if present
+            else f"is in no torch release ({timeline.describe(shipped)})"
+        )
     events = []
     for has, labels in itertools.groupby(timeline.labels(shipped), lambda label: bool(timeline.masks[label] & present)):
         run = list(labels)

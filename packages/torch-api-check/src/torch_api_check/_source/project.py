@@ -90,13 +90,20 @@ class Project:
 
     @cached_property
     def _source_folders(self) -> list[Path]:
-        return [self.root, *(path for pattern in ("src", "lib", "python", "*/*/src") for path in self.root.glob(pattern))]
+        return [
+            self.root,
+            *(path for pattern in ("src", "lib", "python", "*/*/src") for path in self.root.glob(pattern)),
+        ]
 
     @cached_property
     def _contents(self) -> dict[Path, bytes]:
         # Without a project file, the root may be a folder of unrelated things, such as a home directory.
-        is_project = any(os.path.exists(self.root / name) for name in ("pyproject.toml", "setup.cfg", "setup.py", ".git"))
-        folders = {self.root} if is_project else {top_package(folder / "_") for folder in {f.parent for f in self._files}}
+        is_project = any(
+            os.path.exists(self.root / name) for name in ("pyproject.toml", "setup.cfg", "setup.py", ".git")
+        )
+        folders = (
+            {self.root} if is_project else {top_package(folder / "_") for folder in {f.parent for f in self._files}}
+        )
         paths = {*self._files, *(path for folder in folders if folder.is_dir() for path in files_under(folder))}
         contents = {}
         for path in sorted(paths):

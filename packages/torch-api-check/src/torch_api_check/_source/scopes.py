@@ -75,7 +75,9 @@ def own_bindings(node: ast.stmt) -> Iterator[str]:
         for item in node.items:
             yield from target_names(item.optional_vars)
     elif isinstance(node, ast.If):
-        yield from (part.target.id for part in (node.test, *ast.iter_child_nodes(node.test)) if isinstance(part, ast.NamedExpr))
+        yield from (
+            part.target.id for part in (node.test, *ast.iter_child_nodes(node.test)) if isinstance(part, ast.NamedExpr)
+        )
     elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
         method = node.value.func
         if isinstance(method, ast.Attribute) and method.attr in MUTATING_METHODS:
@@ -123,7 +125,9 @@ class Scope:
         given = self.node.args
         positional = given.posonlyargs + given.args
         defaults = [None] * (len(positional) - len(given.defaults)) + given.defaults + given.kw_defaults
-        found = {argument.arg: default for argument, default in zip(positional + given.kwonlyargs, defaults, strict=True)}
+        found = {
+            argument.arg: default for argument, default in zip(positional + given.kwonlyargs, defaults, strict=True)
+        }
         return found | {argument.arg: None for argument in (given.vararg, given.kwarg) if argument}
 
     @property
@@ -210,7 +214,10 @@ class Module:
     def calls_of(self, name: str) -> Iterator[tuple[ast.Call, Scope]]:
         """The calls of any function or method of this name."""
         for node in self.nodes_near(name):
-            if isinstance(node, ast.Call) and name in (getattr(node.func, "id", None), getattr(node.func, "attr", None)):
+            if isinstance(node, ast.Call) and name in (
+                getattr(node.func, "id", None),
+                getattr(node.func, "attr", None),
+            ):
                 yield node, self.scope_at(start(node))
 
     @cached_property

@@ -22,7 +22,9 @@ else:
 
 MAX_BYTES = 2 * 2**20
 _ROOT_MARKERS = ("pyproject.toml", "setup.cfg", "setup.py", ".git")
-_TORCH_REQUIREMENT = re.compile(r"\s*torch\s*(?:\[[^\]]*\])?\s*\(?\s*((?:[<>=!~][^;#)\\]*?)?)\s*\)?\s*(?:[;#@\\].*|--.*)?", re.I)
+_TORCH_REQUIREMENT = re.compile(
+    r"\s*torch\s*(?:\[[^\]]*\])?\s*\(?\s*((?:[<>=!~][^;#)\\]*?)?)\s*\)?\s*(?:[;#@\\].*|--.*)?", re.I
+)
 
 
 class Declared(NamedTuple):

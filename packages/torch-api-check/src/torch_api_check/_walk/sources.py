@@ -29,7 +29,9 @@ def statements(body: Sequence[ast.stmt]) -> Iterator[ast.stmt]:
         if not isinstance(node, (ast.If, ast.Try, ast.With)):
             yield node
             continue
-        if not (isinstance(node, ast.If) and re.fullmatch(r"[\w.]*TYPE_CHECKING|__name__ == .*", ast.unparse(node.test))):
+        if not (
+            isinstance(node, ast.If) and re.fullmatch(r"[\w.]*TYPE_CHECKING|__name__ == .*", ast.unparse(node.test))
+        ):
             yield from statements(node.body)
         for handler in getattr(node, "handlers", ()):
             yield from statements(handler.body)
