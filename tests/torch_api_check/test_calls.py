@@ -1,0 +1,97 @@
+"""missing-argument, changed-default and deprecated."""
+
+
+def test_keywords(expect):
+    expect("""
+        from torch.optim import lr_scheduler
+        F.scaled_dot_product_attention(q, q, q, enable_gqa=True)  # missing-argument 2.4
+        lr_scheduler.ReduceLROnPlateau(optimizer, verbose=True)  # missing-argument 2.7 to 2.16
+        torch.sum(q, dimm=0)  # missing-argument 2.4 to 2.16
+        nn.Linear(1, 1, biass=False)  # missing-argument 2.4 to 2.16
+    """)
+
+
+def test_keywords_that_the_parser_of_operators_accepts(expect):
+    expect("""
+        def compute(x: torch.Tensor):
+            torch.sum(input=x, axis=0, keepdims=True, out=x)
+            torch.zeros(size=(1,), dtype=None, device="cpu", requires_grad=True, pin_memory=False)
+            torch.tensor(data=[1], dtype=None)
+            x.to(device="cpu", non_blocking=True, copy=True, memory_format=None)
+            x.view(dtype=torch.int32), x.clamp(min=0), torch.cat(tensors=[x], dim=0)
+    """)
+
+
+def test_a_function_that_takes_any_keyword(expect):
+    expect('torch.load("f", weights_only=True, encoding="latin1")')
+
+
+def test_the_constructor_of_a_base_class(expect):
+    expect("""
+        class Schedule(torch.optim.lr_scheduler.LRScheduler):
+            def __init__(self, optimizer):
+                super().__init__(optimizer, verbose=False)  # missing-argument 2.7 to 2.16
+                super().__init__(optimizer, -1, False)  # missing-argument 2.7 to 2.16
+                super().__init__(optimizer, -1)
+    """)
+
+
+def test_a_method_may_be_overridden_with_keywords_of_its_own(expect):
+    expect("""
+        def run(model: nn.Module):
+            model.state_dict(my_option=1), model.train(my_option=1), model(anything=1)
+    """)
+
+
+def test_a_keyword_that_is_tried_or_looked_up_first(expect):
+    expect("""
+        import inspect
+        try:
+            F.scaled_dot_product_attention(q, q, q, enable_gqa=True)
+        except TypeError:
+            pass
+        if "verbose" in inspect.signature(torch.optim.lr_scheduler.StepLR).parameters:
+            torch.optim.lr_scheduler.StepLR(optimizer, 1, verbose=True)
+    """)
+
+
+def test_changed_default(expect):
+    expect("""
+        torch.load(path)  # changed-default 2.4 to 2.16
+        torch.load(path, weights_only=True)  # no changed-default
+        torch.load(path, **options)  # no changed-default
+        if torch.__version__ >= "2.6":
+            torch.load(path)  # no changed-default
+    """)
+
+
+def test_a_default_that_changed_before_the_range(expect):
+    expect("torch.load(path)  # no changed-default", torch=">=2.6")
+
+
+def test_deprecated_names_the_release_and_the_replacement(expect):
+    report = expect("torch.cuda.amp.autocast()  # deprecated 2.4 to 2.8", torch=">=2.2,<=2.8")
+    (finding,) = report.findings
+    assert finding.message == "`torch.cuda.amp.autocast` was deprecated in 2.4"
+    assert finding.advice == "Use `torch.amp.autocast`."
+    assert report.exit_status == 0
+
+
+def test_the_minimum_and_the_uses_that_set_it(expect):
+    report = expect("""
+        torch.compile
+        nn.Buffer  # missing-name
+        F.scaled_dot_product_attention(q, q, q, enable_gqa=True)  # missing-argument
+        if hasattr(torch, "accelerator"):
+            torch.accelerator.is_available()
+    """)
+    assert report.minimum == "2.5"
+    assert [need.name for need in report.needs] == [
+        "torch.nn.Buffer",
+        "torch.nn.functional.scaled_dot_product_attention(enable_gqa=)",
+    ]
+
+
+def test_the_minimum_may_lie_below_the_range(expect):
+    assert expect("torch.compile").minimum == "2.0"
+    assert expect("torch.relu").minimum == "1.13"

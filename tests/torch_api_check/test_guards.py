@@ -1,0 +1,316 @@
+"""Correct code gets no error, however it keeps old releases away. nn.Buffer came in 2.5."""
+
+import pytest
+
+HELPERS = """
+    import importlib.metadata, importlib.util, operator, re, sys
+    from functools import lru_cache
+    from packaging import version
+    from packaging.specifiers import SpecifierSet
+    from packaging.version import Version
+
+    TORCH = Version(Version(torch.__version__).base_version)
+    NEW = TORCH >= Version("2.5")
+    PARTS = tuple(int(part) for part in torch.__version__.split(".")[:2])
+    MAJOR, MINOR = map(int, re.match(r"(\\d+)\\.(\\d+)", torch.__version__).groups())
+    SIGNS = {">=": operator.ge, "<": operator.lt}
+    try:
+        from torch.nn import Buffer
+        IMPORTED = True
+    except ImportError:
+        Buffer, IMPORTED = None, False
+
+    @lru_cache
+    def is_torch_version(sign, wanted):
+        if sign not in SIGNS:
+            raise ValueError(sign)
+        return SIGNS[sign](version.parse(importlib.metadata.version("torch")), version.parse(wanted))
+
+    def require(wanted):
+        if is_torch_version("<", wanted):
+            raise RuntimeError("too old")
+
+    def needs(wanted):
+        def decorate(function):
+            def wrapper(*args, **kwargs):
+                require(wanted)
+                return function(*args, **kwargs)
+            return wrapper
+        return decorate
+
+    class Features:
+        new = NEW
+        @staticmethod
+        def at_least(*wanted):
+            return PARTS >= wanted
+"""
+
+
+@pytest.mark.parametrize(
+    "condition",
+    [
+        "NEW",
+        "helpers.TORCH.release[:2] >= (2, 5)",
+        'torch.__version__ >= "2.5"',
+        "torch.__version__ >= (2, 5)",
+        'not torch.__version__.startswith("2.4.")',
+        "PARTS > (2, 4)",
+        "MAJOR > 2 or (MAJOR == 2 and MINOR >= 5)",
+        "TORCH.major * 100 + TORCH.minor >= 205",
+        'is_torch_version(">=", "2.5")',
+        'not is_torch_version("<", wanted="2.5.0")',
+        'torch.__version__ in SpecifierSet(">=2.5")',
+        'hasattr(nn, "Buffer")',
+        '"Buffer" in dir(nn)',
+        'getattr(nn, "Buffer", None) is not None',
+        'importlib.util.find_spec("torch.nn.attention.flex_attention")',
+        "IMPORTED",
+        "Buffer is not None",
+        "Features.new",
+        "Features.at_least(2, 5)",
+    ],
+)
+def test_a_condition_guards_its_own_branch_only(expect, condition):
+    source = f"""
+        from . import helpers
+        from .helpers import *
+        if {condition}:
+            nn.Buffer
+        else:
+            nn.Buffer  # missing-name 2.4
+    """
+    expect(source, helpers=HELPERS)
+
+
+def test_a_guard_with_too_low_a_bound(expect):
+    source = """
+        from .helpers import is_torch_version
+        if is_torch_version(">=", "2.5"):
+            torch.accelerator  # missing-name 2.5
+    """
+    expect(source, helpers=HELPERS)
+
+
+def test_a_condition_about_something_else_is_no_guard(expect):
+    expect("""
+        import sys
+        def run(flag):
+            if flag and torch.cuda.is_available() and sys.version_info >= (3, 9):
+                nn.Buffer  # missing-name 2.4
+    """)
+
+
+def test_expressions(expect):
+    source = """
+        from .helpers import NEW
+        nn.Buffer if NEW else None
+        NEW and nn.Buffer
+        not NEW or nn.Buffer
+        [nn.Buffer for _ in range(2) if NEW]
+        NEW or nn.Buffer  # missing-name 2.4
+    """
+    expect(source, helpers=HELPERS)
+
+
+@pytest.mark.parametrize(
+    "exit",
+    [
+        "if not NEW: return",
+        "if not NEW: raise RuntimeError",
+        "if not NEW: continue",
+        "if not NEW: sys.exit(1)",
+        "assert NEW",
+        'require("2.5")',
+    ],
+)
+def test_an_early_exit_guards_what_follows(expect, exit):
+    source = f"""
+        from .helpers import *
+        def run(items):
+            for item in items:
+                nn.Buffer  # missing-name 2.4
+                {exit}
+                nn.Buffer
+    """
+    expect(source, helpers=HELPERS)
+
+
+def test_an_option_that_old_releases_are_refused(expect):
+    source = """
+        from .helpers import NEW
+        class Layer:
+            def __init__(self, buffered):
+                if buffered and not NEW:
+                    raise ValueError
+                self.buffered = buffered
+            def run(self):
+                if self.buffered:
+                    nn.Buffer
+                nn.Buffer  # missing-name 2.4
+    """
+    expect(source, helpers=HELPERS)
+
+
+def test_try(expect):
+    expect("""
+        import contextlib
+        try:
+            nn.Buffer
+        except AttributeError:
+            pass
+        with contextlib.suppress(Exception):
+            nn.Buffer
+        try:
+            nn.Buffer  # missing-name 2.4
+        except ImportError:
+            pass
+        try:
+            from torch.nn import Buffer  # missing-name 2.4
+        except ModuleNotFoundError:
+            pass
+        try:
+            from torch.distributed.tensor import DTensor
+        except ImportError:
+            from torch.distributed._tensor import DTensor
+        else:
+            nn.Buffer
+        try:
+            from torch.optim.lr_scheduler import LRScheduler
+        except ImportError:
+            from torch._six import only_for_old_releases
+    """)
+
+
+def test_match(expect):
+    source = """
+        from .helpers import PARTS
+        match PARTS:
+            case (2, 4):
+                nn.Buffer  # missing-name 2.4
+            case _:
+                nn.Buffer
+    """
+    expect(source, helpers=HELPERS)
+
+
+def test_a_decorator_that_refuses_old_releases(expect):
+    source = """
+        from .helpers import needs
+        @needs("2.5")
+        def run():
+            nn.Buffer
+            torch.accelerator  # missing-name 2.5
+    """
+    expect(source, helpers=HELPERS)
+
+
+def test_a_private_function_is_reached_through_its_callers(expect):
+    source = """
+        from .helpers import NEW
+        def _inner():
+            return nn.Buffer
+        def _guarded():
+            return _inner()
+        def _also_unguarded():
+            return nn.Buffer  # missing-name 2.4
+        def public():
+            return nn.Buffer  # missing-name 2.4
+        def run():
+            if NEW:
+                _guarded(), _also_unguarded()
+            _also_unguarded()
+    """
+    expect(source, helpers=HELPERS)
+
+
+def test_a_module_inherits_the_guard_on_its_import(expect):
+    expect(
+        """
+        from .helpers import NEW
+        from . import always
+        if NEW:
+            from . import modern, always
+        try:
+            from .optional import Buffer
+        except ImportError:
+            pass
+        """,
+        helpers=HELPERS,
+        modern="nn.Buffer",
+        optional="from torch.nn import Buffer",
+        always="nn.Buffer  # missing-name 2.4",
+    )
+
+
+@pytest.mark.parametrize(
+    "condition", ['is_torch_version(">=", "2.5")', "_TORCH_GREATER_EQUAL_2_5", "new_enough(torch.__version__)"]
+)
+def test_a_version_check_that_cannot_be_followed_gives_no_error(expect, condition):
+    expect(f"""
+        from another_project import is_torch_version, new_enough, _TORCH_GREATER_EQUAL_2_5
+        if {condition}:
+            nn.Buffer
+        else:
+            torch.jit.script
+    """)
+
+
+def test_guards_of_tests(expect):
+    source = """
+        import unittest, pytest
+        from .helpers import NEW
+        needs_new = pytest.mark.skipif(not NEW, reason="old")
+        @needs_new
+        def test_marker(): nn.Buffer
+        @unittest.skipUnless(NEW, "old")
+        class Cases(unittest.TestCase):
+            def test_method(self): nn.Buffer
+        @pytest.mark.torch_skip("<2.5", reason="old")
+        def test_gate(): nn.Buffer
+        def test_skip():
+            if not NEW:
+                pytest.skip()
+            nn.Buffer
+        def test_import():
+            pytest.importorskip("torch", minversion="2.5")
+            nn.Buffer
+        @pytest.mark.skipif(NEW, reason="the wrong way round")
+        def test_wrong():
+            nn.Buffer  # missing-name 2.4
+    """
+    marked = "import pytest\npytestmark = pytest.mark.skipif(torch.__version__ < '2.5')\ndef test(): nn.Buffer"
+    expect(source, helpers=HELPERS, marked=marked)
+
+
+def test_the_checked_code_is_never_run(expect, tmp_path):
+    expect("""
+        import os
+        def is_torch_new():
+            open("ran", "w").close()
+            os.mkdir("ran")
+            return torch.__version__ >= "2.5"
+        if is_torch_new():
+            nn.Buffer
+    """)
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "while True: pass",
+        "return is_torch_new() and is_torch_new()",
+        'return len(torch.__version__ * 10**10) > 9**9**9',
+        'return re.match("(.*)*x", torch.__version__ + "a" * 99)',
+        'return re.match("(((.*)*)*)*x", torch.__version__ + "aaaaaaaa")',
+    ],
+)
+def test_a_helper_that_would_never_finish(expect, body):
+    expect(f"""
+        import re
+        def is_torch_new():
+            {body}
+        if is_torch_new():
+            pass
+        nn.Buffer  # missing-name 2.4
+    """)

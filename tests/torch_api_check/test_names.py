@@ -1,0 +1,191 @@
+"""missing-name: which spellings of a name are followed, and which names are not torch's to answer for."""
+
+
+def test_added_removed_and_never_there(expect):
+    expect("""
+        nn.Buffer  # missing-name 2.4
+        torch.accelerator.is_available()  # missing-name 2.4 to 2.5
+        torch.char  # missing-name 2.4 to 2.16
+        @torch.jit.script  # missing-name 2.16
+        def double(x):
+            return torch.relu(x) * 2
+    """)
+
+
+def test_imports(expect):
+    expect("""
+        import importlib
+        import torch.accelerator  # missing-name 2.4 to 2.5
+        from torch.distributed.tensor import DTensor  # missing-name 2.4
+        from torch._six import inf  # missing-name 2.4 to 2.16
+        from torch.nn import (
+            Linear,
+            Buffer,  # missing-name 2.4
+        )
+        from torch.nn.attention.flex_attention import *  # missing-name 2.4
+        importlib.import_module("torch.accelerator")  # missing-name 2.4 to 2.5
+    """)
+
+
+def test_a_failed_import_is_reported_once(expect):
+    expect("""
+        from torch import accelerator  # missing-name
+        accelerator.is_available()
+    """)
+
+
+def test_aliases(expect):
+    expect(
+        """
+        import torch as th
+        from .compat import nn as layers
+        th.accelerator  # missing-name
+        layers.Buffer  # missing-name
+        jit = torch.jit
+        jit.script  # missing-name 2.16
+        getattr(nn, "Buffer")  # missing-name
+        getattr(nn, "Buffer", None)
+        def later():
+            return late.Buffer  # missing-name
+        import torch.nn as late
+        """,
+        compat="",
+    )
+
+
+def test_star_import(expect):
+    expect("""
+        from torch.nn import *
+        Linear(1, 1, biass=True)  # missing-argument
+        print(Linear)
+    """)
+
+
+def test_shadowed_names(expect):
+    expect("""
+        def parameters(nn, F):
+            return nn.anything, F.anything
+        def local():
+            nn = object()
+            return nn.anything
+        def assigned_in_a_loop(items):
+            for F in items:
+                F.anything
+        [nn.anything for nn in ()]
+        lambda F: F.anything
+        with open("f") as nn:
+            nn.anything
+    """)
+
+
+def test_a_module_of_the_project_that_is_called_torch(expect):
+    expect("from .torch import anything\nfrom . import torch\ntorch.anything", torch__in____init__="")
+
+
+def test_methods_where_the_type_is_evident(expect):
+    expect("""
+        from typing import Optional
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.layer = nn.Linear(1, 1)
+            def swap(self):
+                self.set_submodule("layer", nn.ReLU())  # missing-name 2.4
+                self.layer.set_submodule("a", nn.ReLU())  # missing-name 2.4
+                super().set_submodule("layer", nn.ReLU())  # missing-name 2.4
+        def annotated(x: torch.Tensor, y: Optional[torch.Tensor], z: "torch.Tensor", net: Net, unknown):
+            x.hash_tensor()  # missing-name 2.4 to 2.8
+            y.hash_tensor()  # missing-name
+            z.hash_tensor()  # missing-name
+            net.set_submodule("a", None)  # missing-name
+            unknown.hash_tensor()
+        nn.Sequential().set_submodule("a", None)  # missing-name
+        torch.zeros(1).hash_tensor()  # missing-name
+    """)
+
+
+def test_a_tensor_stays_a_tensor(expect):
+    expect("""
+        def digest(x: torch.Tensor):
+            x.float().detach().hash_tensor()  # missing-name
+            x.shape.hash_tensor()
+    """)
+
+
+def test_a_base_class_in_another_module(expect):
+    expect(
+        """
+        from .base import Base, Complete
+        class Child(Base):
+            def swap(self):
+                self.set_submodule("a", None)  # missing-name 2.4
+        class Other(Complete):
+            def swap(self):
+                self.set_submodule("a", None)
+        """,
+        base="""
+        class Base(nn.Module): ...
+        class Complete(nn.Module):
+            def set_submodule(self, name, module): ...
+        """,
+    )
+
+
+def test_attributes_of_an_instance_are_not_on_its_class(expect):
+    expect("""
+        from elsewhere import Mixin
+        def read(layer: nn.Linear, module: nn.Module, x: torch.Tensor):
+            return layer.weight, layer.in_features, module.training, module.encoder.anything, x.my_tag
+        class Mixed(Mixin, nn.Module):
+            def swap(self):
+                self.set_submodule("a", None)
+    """)
+
+
+def test_annotations(expect):
+    expect(
+        """
+        from typing import TYPE_CHECKING
+        if TYPE_CHECKING:
+            from torch.distributed.tensor import DTensor
+        def evaluated(x: nn.Buffer): ...  # missing-name 2.4
+        def quoted(x: "DTensor", y: "nn.Buffer"):
+            local: nn.Buffer = x
+        def misspelled(x: "nn.module"): ...  # missing-name 2.4 to 2.16
+        """
+    )
+
+
+def test_postponed_annotations(project, cli):
+    project({"a.py": "from __future__ import annotations\nfrom torch import nn\ndef f(a: nn.Buffer, b: nn.module): ..."})
+    out = cli("check").out
+    assert "Did you mean `torch.nn.Module`?" in out and "Buffer" not in out
+
+
+def test_names_that_others_supply(expect):
+    expect("""
+        import torch.utils.tensorboard
+        from torch.utils.tensorboard import SummaryWriter
+        torch.ops.my_library.my_op, torch.classes.my_library.Thing
+        torch.npu.is_available(), torch.hpu.synchronize(), torch.mlu, torch.neuron, torch.new_chip.device_count()
+        torch.version.hip, torch.distributed.ProcessGroupNCCL, torch.__file__, torch.Tensor.npu
+    """)
+
+
+def test_a_submodule_that_a_function_hides(expect):
+    expect("""
+        from torch.autograd.gradcheck import get_numerical_jacobian
+        from torch.nn.utils.weight_norm import WeightNorm
+        nn.utils.weight_norm(None, dim=0)
+    """)
+
+
+def test_a_name_that_the_project_adds_to_torch(expect):
+    expect("nn.Buffer(1)", shim='if not hasattr(nn, "Buffer"):\n    nn.Buffer = lambda x: x')
+
+
+def test_assignment_fails_only_on_a_setting(expect):
+    expect("""
+        torch.my_flag = True
+        torch._dynamo.config.recompile_limit = 64  # missing-name
+    """)
