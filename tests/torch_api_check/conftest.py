@@ -63,9 +63,7 @@ def expect(project, tmp_path):
         project({name: EXPECTATION.sub("", text) for name, text in sources.items()})
         report = check(torch=torch)
         assert report.failures == {}
-        found = {
-            (f.place.path.relative_to(tmp_path).as_posix(), f.place.line, f.rule): f for f in report.findings
-        }
+        found = {(f.place.path.relative_to(tmp_path).as_posix(), f.place.line, f.rule): f for f in report.findings}
         problems = []
         for name, text in sources.items():
             for number, line in enumerate(text.splitlines(), 1):

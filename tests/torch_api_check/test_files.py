@@ -43,7 +43,12 @@ def test_a_single_file_sees_the_projects_helpers_and_callers(project):
 
 
 def test_notebook(project):
-    cells = ["# torch.char", "%load_ext x\n!pip install \\\n  torch\nimport torch", "%%bash\nls (", "x = !ls\ntorch.char"]
+    cells = [
+        "# torch.char",
+        "%load_ext x\n!pip install \\\n  torch\nimport torch",
+        "%%bash\nls (",
+        "x = !ls\ntorch.char",
+    ]
     project({"a.ipynb": notebook(*cells, "torch.nn?\n%time torch.nn.Buffer")})
     assert [(f.place.cell, f.place.line, f.name) for f in check().findings] == [
         (4, 2, "torch.char"),
@@ -52,7 +57,8 @@ def test_notebook(project):
 
 
 @pytest.mark.parametrize(
-    ("encoding", "first_line"), [("utf-8", ""), ("utf-8-sig", ""), ("latin-1", "# coding: latin-1"), ("cp1252", "# -*- coding: cp1252 -*-")]
+    ("encoding", "first_line"),
+    [("utf-8", ""), ("utf-8-sig", ""), ("latin-1", "# coding: latin-1"), ("cp1252", "# -*- coding: cp1252 -*-")],
 )
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
 def test_encodings_and_line_ends(project, encoding, first_line, end):

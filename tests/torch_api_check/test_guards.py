@@ -61,7 +61,6 @@ HELPERS = """
         'not is_torch_version("<", wanted="2.5.0")',
         'torch.__version__ in SpecifierSet(">=2.5")',
         'hasattr(nn, "Buffer")',
-        '"Buffer" in dir(nn)',
         'getattr(nn, "Buffer", None) is not None',
         'importlib.util.find_spec("torch.nn.attention.flex_attention")',
         "IMPORTED",
@@ -243,7 +242,13 @@ def test_a_module_inherits_the_guard_on_its_import(expect):
 
 
 @pytest.mark.parametrize(
-    "condition", ['is_torch_version(">=", "2.5")', "_TORCH_GREATER_EQUAL_2_5", "new_enough(torch.__version__)"]
+    "condition",
+    [
+        'is_torch_version(">=", "2.5")',
+        "_TORCH_GREATER_EQUAL_2_5",
+        "new_enough(torch.__version__)",
+        '"Buffer" in dir(nn)',
+    ],
 )
 def test_a_version_check_that_cannot_be_followed_gives_no_error(expect, condition):
     expect(f"""
@@ -300,7 +305,7 @@ def test_the_checked_code_is_never_run(expect, tmp_path):
     [
         "while True: pass",
         "return is_torch_new() and is_torch_new()",
-        'return len(torch.__version__ * 10**10) > 9**9**9',
+        "return len(torch.__version__ * 10**10) > 9**9**9",
         'return re.match("(.*)*x", torch.__version__ + "a" * 99)',
         'return re.match("(((.*)*)*)*x", torch.__version__ + "aaaaaaaa")',
     ],

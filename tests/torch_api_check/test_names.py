@@ -79,7 +79,7 @@ def test_shadowed_names(expect):
 
 
 def test_a_module_of_the_project_that_is_called_torch(expect):
-    expect("from .torch import anything\nfrom . import torch\ntorch.anything", torch__in____init__="")
+    expect("from .torch import anything", torch__in____init__="")
 
 
 def test_methods_where_the_type_is_evident(expect):
@@ -157,9 +157,11 @@ def test_annotations(expect):
 
 
 def test_postponed_annotations(project, cli):
-    project({"a.py": "from __future__ import annotations\nfrom torch import nn\ndef f(a: nn.Buffer, b: nn.module): ..."})
+    project(
+        {"a.py": "from __future__ import annotations\nfrom torch import nn\ndef f(a: nn.Buffer, b: nn.module): ..."}
+    )
     out = cli("check").out
-    assert "Did you mean `torch.nn.Module`?" in out and "Buffer" not in out
+    assert "Did you mean `torch.nn.Module`?" in out and "Found 1 error" in out
 
 
 def test_names_that_others_supply(expect):

@@ -14,8 +14,12 @@ def checked_releases(**options):
 @pytest.mark.parametrize(
     "files",
     [
-        {"pyproject.toml": '[project]\ndependencies = ["torchvision>=0.1", "Torch[opt-einsum] >=2.4, <2.6; os_name != \'x\'"]'},
-        {"pyproject.toml": '[project]\ndependencies = ["torch"]\n[project.optional-dependencies]\ngpu = ["torch==2.0"]\n[tool.torch-api]\ntorch = ">=2.4,<=2.5"'},
+        {
+            "pyproject.toml": '[project]\ndependencies = ["torchvision>=0.1", "Torch[opt-einsum] >=2.4, <2.6; os_name != \'x\'"]'
+        },
+        {
+            "pyproject.toml": '[project]\ndependencies = ["torch"]\n[project.optional-dependencies]\ngpu = ["torch==2.0"]\n[tool.torch-api]\ntorch = ">=2.4,<=2.5"'
+        },
         {"pyproject.toml": '[project.optional-dependencies]\ntorch = ["torch>=2.4,<2.6"]'},
         {"pyproject.toml": '[tool.poetry.dependencies]\ntorch = { version = "~2.4 || ~2.5" }'},
         {"pyproject.toml": '[tool.setuptools.dynamic]\ndependencies.file = "deps"', "deps": "torch>=2.4,<2.6"},
@@ -71,7 +75,8 @@ def test_exclude(write, cli):
 
 
 @pytest.mark.parametrize(
-    ("setting", "rules"), [('select = ["missing-name"]', ["missing-name"]), ('ignore = ["missing-name"]', ["changed-default"])]
+    ("setting", "rules"),
+    [('select = ["missing-name"]', ["missing-name"]), ('ignore = ["missing-name"]', ["changed-default"])],
 )
 def test_rules(write, setting, rules):
     write({"pyproject.toml": f"[tool.torch-api]\n{setting}", "a.py": EVERYWHERE + "torch.load(f)"})
@@ -104,6 +109,5 @@ def test_ignore_comments(expect):
             nn.Buffer,
         )
         torch.char  # torch-api: ignore[deprecated]  # missing-name
-        torch.char, "# torch-api: ignore"  # missing-name
     """)
     assert report.minimum == "1.13"

@@ -49,14 +49,12 @@ NOT_KNOWN = object()
 
 _PURE: dict[str, Callable[..., Any]] = {
     **{function.__name__: function for function in (int, float, str, tuple, list, set, frozenset, dict, len, min, max)},
-
-        "sum": sum,
-        "sorted": sorted,
-        "zip": zip,
-        "enumerate": enumerate,
-        "reversed": reversed,
-        "re.compile": re.compile
-    ,
+    "sum": sum,
+    "sorted": sorted,
+    "zip": zip,
+    "enumerate": enumerate,
+    "reversed": reversed,
+    "re.compile": re.compile,
 }
 _CONSTRUCTORS: list[tuple[str, Callable[[str], Any]]] = [
     (r"packaging\.version\.(parse|Version)$|^pkg_resources\.parse_version$", Version),

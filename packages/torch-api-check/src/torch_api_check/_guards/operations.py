@@ -33,8 +33,10 @@ _METHODS: dict[type, str] = {
 }
 _VERSION_FIELDS = {"release", "major", "minor", "micro", "base_version", "public"}
 _STARTS_WITH_NUMBERS = re.compile(r"\d+(\.\d+)*")
-# The longest text that a project's regular expression is run on. A bad pattern takes exponential time.
+# A regular expression can take exponential time, so a project's is run only if it and the text are simple.
 _MAX_SEARCHED = 16
+_MAX_REPEATS = 8
+_REPEATED_GROUP = re.compile(r"(?<!\(\\\.\\d\+)(?<!:\\\.\\d\+)\)[*+{]")  # other than (\.\d+)*
 
 
 class DottedNumber(tuple[int, ...]):
@@ -68,10 +70,11 @@ def attribute(owner: Any, name: str) -> Any:
 
 
 def call_method(method: Method, arguments: list[Any], keywords: dict[str, Any]) -> Any:
-    if isinstance(method.owner, re.Pattern) and any(
-        len(str(text)) > _MAX_SEARCHED for text in [*arguments, *keywords.values()]
-    ):
-        return UNSURE
+    if isinstance(method.owner, re.Pattern):
+        pattern = method.owner.pattern
+        is_simple = sum(map(pattern.count, "*+{")) <= _MAX_REPEATS and not _REPEATED_GROUP.search(pattern)
+        if not is_simple or any(len(str(text)) > _MAX_SEARCHED for text in [*arguments, *keywords.values()]):
+            return UNSURE
     return run(getattr(method.owner, method.name), *arguments, **keywords)
 
 

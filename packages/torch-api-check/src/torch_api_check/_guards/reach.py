@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from .._source.scopes import DEFINITIONS, Function, Module, Scope, blocks, index_of, start
 from .conditions import Answers, Conditions
@@ -96,7 +96,7 @@ class Reach:
             if block is None:
                 self._enter_expression(route, statement, target)
                 break
-            self._enter_block(route, statement, block)
+            self._enter_block(route, statement, block, position)
             body = block
         return route
 
@@ -128,7 +128,7 @@ class Reach:
     def _keep(route: Route, answers: Answers) -> None:
         route.points &= ~(answers.false | answers.unsure)
 
-    def _enter_block(self, route: Route, node: ast.stmt, block: list[ast.stmt]) -> None:
+    def _enter_block(self, route: Route, node: ast.stmt, block: list[ast.stmt], position: tuple[int, int]) -> None:
         if isinstance(node, (ast.If, ast.While)):
             self._narrow(route, node.test, block is node.body)
         elif isinstance(node, DEFINITIONS):
@@ -149,31 +149,25 @@ class Reach:
                     break
                 guard = self._conditions.of(case.guard, route.scope) if case.guard else Answers(true=self._everything)
                 route.points &= ~((fits.true | fits.unsure) & guard.true | guard.unsure)
-        elif handlers := getattr(node, "handlers", None):
-            self._enter_try(route, getattr(node, "body"), handlers, block, block is getattr(node, "orelse"))  # noqa: B009
+        elif hasattr(node, "handlers"):  # `try`, with or without `except*`
+            self._enter_try(route, cast(ast.Try, node), block, position)
 
-    def _enter_try(
-        self,
-        route: Route,
-        body: list[ast.stmt],
-        handlers: list[ast.ExceptHandler],
-        block: list[ast.stmt],
-        is_else: bool,
-    ) -> None:
-        for handler in handlers:
-            if block is body:
+    def _enter_try(self, route: Route, node: ast.Try, block: list[ast.stmt], position: tuple[int, int]) -> None:
+        for handler in node.handlers:
+            if block is node.body:
                 last = handler.body[-1]
                 if not (isinstance(last, ast.Raise) and last.exc is None):
                     route.handlers.append(handler.type)
                 # What follows a failed import in the body does not run.
-                imports = [node for node in body if isinstance(node, (ast.Import, ast.ImportFrom))]
-                if imports and catches(handler.type, "ModuleNotFoundError"):
-                    for node in imports:
-                        route.points &= ~self._conditions.raises(node, route.scope).true
+                for earlier in (
+                    block[: index_of(block, position)] if catches(handler.type, "ModuleNotFoundError") else ()
+                ):
+                    if isinstance(earlier, (ast.Import, ast.ImportFrom)):
+                        route.points &= ~self._conditions.raises(earlier, route.scope).true
             elif block is handler.body:
-                self._keep(route, self._conditions.fails_with(body, handler, route.scope))
-            elif is_else:
-                self._keep(route, self._conditions.fails_with(body, handler, route.scope).opposite)
+                self._keep(route, self._conditions.fails_with(node.body, handler, route.scope))
+            elif block is node.orelse:
+                self._keep(route, self._conditions.fails_with(node.body, handler, route.scope).opposite)
 
     def _enter_definition(self, route: Route, node: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) -> None:
         outer = route.scope

@@ -58,4 +58,6 @@ class Checker:
                 self._checks.apply(walk.checks, sheet)
         except Unreadable as error:
             return Outcome(failure=str(error))
+        except Exception as error:  # A traceback would end with status 1, which means that the source has errors.
+            return Outcome(failure=f"torch-api failed on it with {error!r}. Please report this, and exclude the file")
         return Outcome(sheet.findings, sheet.needs)

@@ -4,8 +4,10 @@ import ast
 import re
 from collections.abc import Sequence
 
+from .._data.api import dotted
 from .._guards.conditions import Conditions
 from .._guards.reach import Reach
+from .._guards.values import TorchName
 from .._source.scopes import Scope, start
 from .sheet import Sheet
 from .uses import Check
@@ -32,15 +34,18 @@ class CheckRules:
         self._conditions, self._reach, self._timeline = conditions, reach, conditions.timeline
 
     def apply(self, checks: Sequence[Check], sheet: Sheet) -> None:
-        """The walk lists a check after those inside it. Only the innermost one that is wrong or dead is reported."""
+        """The walk lists a check after those inside it. Each rule reports only the innermost check that breaks it."""
         deciding = {check.node: check.decides for check in checks if check.decides}
-        reported: ast.expr | None = None
+        wrong: ast.expr | None = None
+        dead: ast.expr | None = None
         for node in dict.fromkeys(check.node for check in checks):
-            if reported and _contains(node, reported):
+            if wrong and _contains(node, wrong):
                 continue
             scope = sheet.module.scope_at(start(node))
-            if self._wrong(node, scope, sheet) or self._dead(node, deciding.get(node), scope, sheet):
-                reported = node
+            if self._wrong(node, scope, sheet):
+                wrong = node
+            elif not (dead and _contains(node, dead)) and self._dead(node, deciding.get(node), scope, sheet):
+                dead = node
 
     def _wrong(self, node: ast.expr, scope: Scope, sheet: Sheet) -> bool:
         # A flag, or a function without arguments, is reported where it is defined.
@@ -49,9 +54,10 @@ class CheckRules:
         wrong = self._conditions.mistaken(node, scope)
         for part in (node.values if isinstance(node, ast.BoolOp) else ()) if wrong else ():
             wrong &= ~self._conditions.mistaken(part, scope)
-        if not (
-            wrong := wrong & sheet.supported and wrong & sheet.supported & self._reach.route(sheet.module, node).points
-        ):
+        wrong &= sheet.supported
+        if wrong:
+            wrong &= self._reach.route(sheet.module, node).points
+        if not wrong:
             return False
         message = f"{_quoted(node, sheet)} gives the wrong answer on {self._timeline.describe(wrong)}"
         advice = (
@@ -74,9 +80,18 @@ class CheckRules:
             if opposite and not from_now_on & ~same and not _ABOUT_THE_INSTALL.search(sheet.module.source_of(node)):
                 releases = timeline.describe(sheet.supported)
                 message = f"{_quoted(node, sheet)} is {str(holds).lower()} on every supported release ({releases})"
-                sheet.add(node, "dead-check", _NAME, sheet.supported, message, _what_can_go(node, holds, decides))
+                advice = _what_can_go(node, holds, decides)
+                sheet.add(node, "dead-check", self._subject(node, scope), sheet.supported, message, advice)
                 return True
         return False
+
+    def _subject(self, node: ast.expr, scope: Scope) -> str:
+        """The torch name that a check asks about."""
+        match node:
+            case ast.Call(func=ast.Name(id="hasattr"), args=[owner, ast.Constant(value=str(member))]):
+                if isinstance(value := self._conditions.value(owner, scope), TorchName):
+                    return dotted((*value.name, member))
+        return _NAME
 
 
 def _what_can_go(node: ast.expr, holds: bool, decides: ast.AST | None) -> str:

@@ -48,6 +48,10 @@ class ProjectLookups:
         value = path and self._conditions.once(lambda: interpreter.module_variable(path, name))
         return value.name if isinstance(value, TorchName) else None
 
+    def public_members(self, module: Name) -> set[str]:
+        """What ``from module import *`` may bind."""
+        return {name for name in self._api.attributes(module, self._api.timeline.recorded) if name[0] != "_"}
+
     def inherited(self, cls: Class, member: str, *, through_super: bool) -> Name | None:
         """The torch class from which `cls` gets a member. None also if all releases agree on that member."""
         if member == "__init__":

@@ -5,6 +5,7 @@ and annotations within the file, and leaves all other questions to the rules.
 """
 
 import ast
+import builtins
 import enum
 import functools
 import re
@@ -20,6 +21,7 @@ _TENSOR = Torch(("torch", "Tensor", INSTANCE))
 _MAKES_A_TENSOR = re.compile(
     r"(as_)?tensor|from_numpy|arange|linspace|eye|cat|stack|(zeros|ones|empty|full|rand(n|int|perm)?)(_like)?"
 )
+_KEEPS_A_TENSOR = {"to", "cpu", "cuda", "float", "half", "long", "bool", "detach", "clone", "contiguous", "view", "reshape", "flatten", "squeeze", "unsqueeze", "transpose", "permute", "expand", "abs", "sum", "mean"}  # fmt: skip
 # Following every name into the module that defines it would mean parsing most of a project to check one file.
 _SOUNDS_LIKE_A_VERSION = re.compile(
     r"(?i:version|torch|^_*pt_?\d)|^_*[A-Z][A-Z\d_]+$|^_*(is|has|can|use|supports?|at)_|_(available|supported)$"
@@ -60,6 +62,7 @@ class Lookups(Protocol):
     """The questions that the file alone cannot answer."""
 
     def reexported(self, node: ast.ImportFrom, name: str) -> Name | None: ...
+    def public_members(self, module: Name) -> set[str]: ...
     def inherited(self, cls: Class, member: str, *, through_super: bool) -> Name | None: ...
 
 
@@ -213,6 +216,9 @@ class Walk:
             value: Value = Other.VERSION if _sounds_like_a_version(alias.name) else Other.IMPORTED
             if is_torch and alias.name == "*":
                 self.uses.append(Use(module, 1, alias, Kind.IMPORT))
+                # The database lacks `__all__`, so a name that has another meaning is left with that.
+                for member in self._lookups.public_members(module) - self._scope.values.keys() - set(dir(builtins)):
+                    self._scope.bind(member, Torch((*module, member), node))
             elif is_torch:
                 self.uses.append(Use((*module, alias.name), 1, alias, Kind.FROM_IMPORT))
                 value = Other.VERSION if alias.name == "__version__" else Torch((*module, alias.name), node)
@@ -376,6 +382,8 @@ class Walk:
                 self.checks.append(Check(node, None))
             return None
         if isinstance(callee, Torch) and len(callee.name) == 2 and _MAKES_A_TENSOR.fullmatch(callee.name[1]):
+            return _TENSOR
+        if isinstance(callee, Torch) and callee.name[:-1] == _TENSOR.name and callee.name[-1] in _KEEPS_A_TENSOR:
             return _TENSOR
         return callee and self._instance_of(callee, function)
 

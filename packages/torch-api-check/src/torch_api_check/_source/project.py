@@ -44,15 +44,13 @@ class Project:
         module = self._modules[path] = self._modules.get(path) or Module(path, read_text(path))
         return module
 
-    def close(self, path: Path) -> bool:
-        """Forget a checked module unless another imports it. Returns whether all modules had to go, to save memory."""
+    def close(self, path: Path) -> None:
+        """Forget a checked module unless another imports it. Forget all of them once they take too much memory."""
         if path not in self._imported:
             self._modules.pop(path, None)
-        if sum(len(module.text.source) for module in self._modules.values() if module) < _MAX_KEPT_SOURCE:
-            return False
-        self._modules.clear()
-        self._imported.clear()
-        return True
+        if sum(len(module.text.source) for module in self._modules.values() if module) > _MAX_KEPT_SOURCE:
+            self._modules.clear()
+            self._imported.clear()
 
     def load(self, path: Path) -> Module | None:
         """A module that another refers to. None if it cannot be read, which its own check reports."""

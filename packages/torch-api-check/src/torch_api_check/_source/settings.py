@@ -166,7 +166,10 @@ def _declarations(folder: Path) -> Iterator[Declared]:
     for name in map(str, files if isinstance(files, list) else [files]):
         yield Declared(_requirement_specs(folder / name, set()), name)
     cfg = _read(folder / "setup.cfg", _setup_cfg) if (folder / "setup.cfg").is_file() else _setup_cfg("")
-    yield Declared(_specs(cfg.get("options", "install_requires", fallback="").splitlines()), "setup.cfg")
+    required = cfg.get("options", "install_requires", fallback="").strip()
+    yield Declared(_specs(required.splitlines()), "setup.cfg")
+    for name in re.findall(r"[^\s,]+", required.removeprefix("file:")) if required.startswith("file:") else ():
+        yield Declared(_requirement_specs(folder / name, set()), name)
     if (folder / "setup.py").is_file():
         yield Declared([spec for spec in _specs(_read(folder / "setup.py", _strings_in)) if spec], "setup.py")
     extras = _table(data, "project", "optional-dependencies").values()

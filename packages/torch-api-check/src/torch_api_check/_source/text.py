@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+import sys
 import warnings
 from dataclasses import dataclass
 from importlib.util import decode_source
@@ -11,6 +12,7 @@ from pathlib import Path
 MAX_SOURCE_BYTES = 5 * 2**20
 MAX_NOTEBOOK_BYTES = 100 * 2**20
 TOO_DEEP = "it nests too deeply. Split the deepest expression, or exclude the file"
+_SYNTAX_REMEDY = "Correct it, or run torch-api on a newer Python than {}.{} if it needs one".format(*sys.version_info)
 
 _MAGIC = re.compile(r"(\s*)(?:([\w, ]+=\s*)?(?:!|%[A-Za-z])|\?|[\w.]+\?\??\s*$|(?:pip|conda|cd|ls) +[\w./~-])")
 _CELL_MAGICS_OF_PYTHON = ("time", "timeit", "capture", "prun", "debug")
@@ -35,7 +37,7 @@ class Text:
             place = f"line {error.lineno}: " if error.lineno else ""
             if error.lineno and self.cells:
                 place = "cell {}, line {}: ".format(*self.cells[min(error.lineno, len(self.cells)) - 1])
-            raise Unreadable(f"it does not parse: {place}{error.msg}") from None
+            raise Unreadable(f"it does not parse: {place}{error.msg}. {_SYNTAX_REMEDY}") from None
         except ValueError as error:
             raise Unreadable(f"it does not parse: {error}") from None
         except (RecursionError, MemoryError):
@@ -55,7 +57,10 @@ def read_text(path: Path) -> Text:
         if path.stat().st_size > limit:
             raise Unreadable(f"it is too large: the limit is {limit >> 20} MB. Split it or exclude it")
         data = path.read_bytes()
-        return _read_notebook(data) if is_notebook else Text(decode_source(data), [])
+        if is_notebook:
+            return _read_notebook(data)
+        # Python ends a line at a lone CR before it looks for the encoding, which decode_source does not.
+        return Text(decode_source(data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")), [])
     except OSError as error:
         raise Unreadable(f"it cannot be read: {error.strerror}") from None
     except (SyntaxError, UnicodeError, LookupError) as error:
