@@ -105,6 +105,7 @@ def lint(session: nox.Session) -> None:
     ignored = [f"--ignore={folder}" for folder in suite.TORCH_FREE_TESTS]
     gates = ["gates", "--supported", MATRIX.specifier, "--source", "packages", "--", *ignored]
     session.run("torch-compat", *gates, env=suite.VARIABLES)
+    session.run("torch-api", "check", "packages")
 
 
 @nox.session
@@ -143,6 +144,13 @@ def report(session: nox.Session) -> None:
     """Merge result files with `torch-compat report`."""
     install_without_torch(session)
     session.run("torch-compat", "report", *(session.posargs or ["results"]))
+
+
+@nox.session(name="api-database")
+def api_database(session: nox.Session) -> None:
+    """Fail if torch-api's database lacks the newest torch minor, or record minors into it: `-- 2.17`."""
+    install_without_torch(session)
+    session.run("python", "-m", "tools.api_database", *session.posargs)
 
 
 @nox.session

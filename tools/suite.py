@@ -9,7 +9,7 @@ from packaging.requirements import Requirement
 from tools.workspace import ROOT, Package
 from torch_test_utils.compat._project.releases import is_release
 
-TORCH_FREE_TESTS = ("tests/tools", "tests/torch_test_utils/compat")
+TORCH_FREE_TESTS = ("tests/tools", "tests/torch_api_check", "tests/torch_test_utils/compat")
 """These do not depend on the torch version, so they run once, in `nox -s packaging`."""
 
 # One thread per xdist worker. Bytecode must be written, or each subprocess test compiles torch again.

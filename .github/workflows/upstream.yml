@@ -25,6 +25,19 @@ jobs:
       - id: lists
         run: nox -s github-matrix >> "$GITHUB_OUTPUT"
 
+  api-database:
+    name: torch-api knows the newest torch
+    runs-on: ubuntu-latest
+    timeout-minutes: 10
+    permissions:
+      contents: read
+    steps:
+      - uses: actions/checkout@v6
+        with:
+          persist-credentials: false
+      - uses: ./.github/actions/setup
+      - run: nox -s api-database
+
   suite:
     needs: matrix
     uses: ./.github/workflows/suite.yml

@@ -51,8 +51,8 @@ def cli(capsys):
 def expect(project, tmp_path):
     """Checks a package against the comments in it. Its modules start with the usual imports of torch.
 
-    ``# missing-name 2.4 to 2.6`` expects that finding on its line, and ``# no dead-check`` forbids one. The versions may
-    be left out. Any error without a comment fails the test.
+    ``# missing-name 2.4 to 2.6`` expects that finding on its line, and ``# no dead-check`` forbids one. The versions
+    may be left out. Any error without a comment fails the test.
     """
 
     def expect(main="", *, torch=None, **modules):

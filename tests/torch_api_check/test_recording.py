@@ -1,7 +1,7 @@
 """torch-api record, and the shipped database.
 
-Recording a real torch takes a minute, so the torch here is a miniature. tests/upstream/test_api_database.py compares the
-shipped recordings with the real one.
+Recording a real torch takes a minute, so the torch here is a miniature. tests/upstream/test_api_database.py compares
+the shipped recordings with the real one.
 """
 
 import json

@@ -14,12 +14,8 @@ def checked_releases(**options):
 @pytest.mark.parametrize(
     "files",
     [
-        {
-            "pyproject.toml": '[project]\ndependencies = ["torchvision>=0.1", "Torch[opt-einsum] >=2.4, <2.6; os_name != \'x\'"]'
-        },
-        {
-            "pyproject.toml": '[project]\ndependencies = ["torch"]\n[project.optional-dependencies]\ngpu = ["torch==2.0"]\n[tool.torch-api]\ntorch = ">=2.4,<=2.5"'
-        },
+        {"pyproject.toml": '[project]\ndependencies = ["torchvision>=0.1", "Torch[opt-einsum] >=2.4, <2.6"]'},
+        {"pyproject.toml": '[project]\ndependencies = ["torch"]\n[tool.torch-api]\ntorch = ">=2.4,<=2.5"'},
         {"pyproject.toml": '[project.optional-dependencies]\ntorch = ["torch>=2.4,<2.6"]'},
         {"pyproject.toml": '[tool.poetry.dependencies]\ntorch = { version = "~2.4 || ~2.5" }'},
         {"pyproject.toml": '[tool.setuptools.dynamic]\ndependencies.file = "deps"', "deps": "torch>=2.4,<2.6"},

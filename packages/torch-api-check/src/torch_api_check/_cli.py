@@ -81,10 +81,9 @@ def _diff(options: argparse.Namespace) -> int:
 def _record(options: argparse.Namespace) -> int:
     from ._data.record import record_into
 
-    version = record_into(options.output, options.python, as_minor=options.as_minor)
+    version = record_into(options.output, options.python)
     print(f"Recorded torch {version} in {options.output}.")
-    if not options.as_minor:
-        print(f"Check against it with `torch-api check --recording {options.output}`.")
+    print(f"Check against it with `torch-api check --recording {options.output}`.")
     return 0
 
 
@@ -158,6 +157,4 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument(
         "--python", default=sys.executable, help="the interpreter that has this torch (default: the running one)"
     )
-    # For this package's own database: adds the release to FILE under the name of its minor.
-    sub.add_argument("--as-minor", action="store_true", help=argparse.SUPPRESS)
     return parser

@@ -5,17 +5,16 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ._check import Job, tuned_interpreter
-from ._data.api import INSTANCE, Api, Name, dotted
+from ._data.api import Api, Name, dotted
 from ._data.calls import changed_defaults, rejected_arguments
 from ._errors import CheckError
 from ._findings import Place
 from ._formats import counted, where
 from ._history import changes
-from ._rules.names import shape_of
 from ._rules.sheet import place_of
-from ._rules.uses import Kind, Use
 from ._rules.wording import known_part
 from ._source.text import Unreadable
+from ._uses.records import Kind, Use, shape_of
 
 
 def release(api: Api, written: str) -> int:
@@ -70,7 +69,7 @@ def of_api(api: Api, old: int, new: int) -> list[str]:
 
 
 def _relevant(api: Api, use: Use, old: int, new: int) -> Iterator[tuple[Name, str]]:
-    name = known_part(api, use.name[:-2] if use.name[-2:] == (INSTANCE, "__init__") else use.name)
+    name = known_part(api, use.callee)
     parameters = {""} if len(name) > use.known or use.call else set()
     if use.call:
         shape = shape_of(use.call)

@@ -19,7 +19,9 @@ Entries = dict[str, int]
 
 _DEVICE_WORDS = "npu|hpu|mlu|neuron|musa|xla|tpu|sdaa|supa|gcu|maca|ipu|dml|xpu|hccl|cncl|mccl|privateuseone"
 _ADDED_BY_A_VENDOR = re.compile(rf"(?i:(?:^|[._]|(?<=Group))(?:{_DEVICE_WORDS})(?:$|[._]))|^torch\.(?:_C|version)\.")
-_DEVICE_FUNCTIONS = {"is_available", "device_count", "current_device", "set_device", "synchronize", "empty_cache", "manual_seed_all"}  # fmt: skip
+_DEVICE_FUNCTIONS = {
+    "is_available", "device_count", "current_device", "set_device", "synchronize", "empty_cache", "manual_seed_all",
+}  # fmt: skip
 # The __getattr__ of nn.Module answers only for parameters, buffers and submodules, never for a method.
 _MODULE_CLASS = "torch.nn.modules.module:Module"
 

@@ -3,8 +3,8 @@
 It is a zip archive. ``index.json`` gives the format, the releases, and the first namespace of each chunk. The chunks
 ``0.json``, ``1.json``, ... hold the namespaces in sorted order, so a check reads only the few that it needs.
 
-A chunk is ``{namespace: [[releases, {entry: "member member ..."}], ...]}``, where ``releases`` has one bit for each release
-of the index. The docstring of `_walk` explains namespaces, members and entries.
+A chunk is ``{namespace: [[releases, {entry: "member member ..."}], ...]}``, where ``releases`` has one bit for each
+release of the index. The docstring of `_recorder` explains namespaces, members and entries.
 """
 
 import bisect

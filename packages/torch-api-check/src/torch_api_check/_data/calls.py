@@ -52,7 +52,7 @@ def rejected_arguments(api: Api, name: Name, shape: Shape) -> list[Rejection]:
 
 @functools.lru_cache(maxsize=2**16)
 def changed_defaults(api: Api, name: Name, shape: Shape) -> list[tuple[str, dict[str, int]]]:
-    """The parameters that the call leaves out and whose default has changed, each with its defaults and their points."""
+    """Each parameter that the call leaves out and whose default has changed, with the points of each default."""
     given = set(shape.keywords)
     for signature, _ in api.signatures(name):
         # The order of a C++ function's parameters is not known, so any of them may follow its tensor.

@@ -1,4 +1,4 @@
-"""Recording an installed torch, by running `_walk` in a child process."""
+"""Recording an installed torch, by running `_recorder` in a child process."""
 
 import json
 import subprocess
@@ -15,14 +15,17 @@ _MAX_CRASHES = 5
 _CHILD = """
 import gc, importlib, importlib.util, sys
 gc.disable()
-spec = importlib.util.spec_from_file_location("_torch_api_walk", sys.argv[1])
+spec = importlib.util.spec_from_file_location("_torch_api_recorder", sys.argv[1])
 sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-importlib.import_module("_torch_api_walk.walker").main(*sys.argv[2:])
+importlib.import_module("_torch_api_recorder.walker").main(*sys.argv[2:])
 """
 
 
 def record_into(path: Path, python: str, *, as_minor: bool = False) -> str:
-    """Add the torch of the interpreter `python` to a file of recordings, which need not exist. Returns its version."""
+    """Add the torch of the interpreter `python` to a file of recordings, which need not exist. Returns its version.
+
+    With `as_minor` the recording stands for the whole minor, as those of the shipped database do.
+    """
     # Both problems should show before the slow part, and a file of another kind must not be overwritten.
     recordings = Archive(path).recordings() if path.exists() else {}
     if not path.absolute().parent.is_dir():
@@ -36,7 +39,7 @@ def record_into(path: Path, python: str, *, as_minor: bool = False) -> str:
 
 def record(python: str) -> tuple[str, Namespaces]:
     """The version and the API of the torch that the interpreter `python` imports."""
-    walker = Path(__file__).parent.parent / "_walk" / "__init__.py"
+    walker = Path(__file__).parent.parent / "_recorder" / "__init__.py"
     # Not resolved: a virtual environment's interpreter is a link to one that lacks its packages.
     program = str(Path(python).absolute()) if Path(python).is_file() else python
     crashed: list[str] = []

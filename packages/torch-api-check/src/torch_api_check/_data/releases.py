@@ -119,7 +119,8 @@ class Timeline:
                 ) from None
         if not mask | self.own:
             raise CheckError(
-                f"{origin}: no known torch release matches {specs[0]!r}. The database covers {self.describe(self.shipped)}. "
+                f"{origin}: no known torch release matches {specs[0]!r}. "
+                f"The database covers {self.describe(self.shipped)}. "
                 "Widen the range, upgrade torch-api-check, or add your torch with `torch-api record`."
             )
         return mask | self.own

@@ -1,4 +1,4 @@
-"""Reading the signatures that `_walk.signatures` writes."""
+"""Reading the signatures that `_recorder.signatures` writes."""
 
 import functools
 from typing import NamedTuple

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from .._source.project import Project, top_package
-from .._source.scopes import DEFINITIONS, Function, Module, Scope
+from .._source.scopes import DEFINITIONS, Function, Module, Scope, last_name
 from .conditions import Conditions
 from .reach import Reach, Route
 
@@ -39,16 +39,15 @@ class Callers:
         wanted &= 0 if route.catches(exception) else route.points
         scope: Scope | None = route.scope
         while wanted and scope is not None:
-            if _is_private(scope):
-                # A class's body runs when it is defined, whoever uses it.
-                if _in_function(route.scope):
-                    wanted = self._through_references(scope, wanted, exception if scope is route.scope else "")
+            # Outside a function, a private class's body runs when it is defined, whoever uses it.
+            if _is_private(scope) and _in_function(route.scope):
+                wanted = self._through_references(scope, wanted, exception if scope is route.scope else "")
             scope = scope.parent
         at_import = "" if _in_function(route.scope) else exception
         return wanted and self._through_imports(route.scope.module.path, wanted, at_import)
 
     def _union(self, key: object, entries: Iterator[tuple[Route, int]], wanted: int, exception: str) -> int:
-        """The points that get in by any of the entries. With no entry in the project, they all do: a user is the caller."""
+        """The points that get in by any of the entries. If there is none, a user is the caller, and all get in."""
         key = (key, wanted, exception)
         if key in self._open or len(self._open) > _MAX_DEPTH:
             return 0 if key in self._open else wanted
@@ -138,6 +137,4 @@ def _refers_to(node: ast.AST, name: str, *, exports: bool) -> bool:
         return any(alias.name == name and (exports or alias.asname) for alias in node.names)
     if isinstance(node, ast.Constant):
         return node.value == name
-    return name in (getattr(node, "id", None), getattr(node, "attr", None)) and isinstance(
-        getattr(node, "ctx", None), ast.Load
-    )
+    return name == last_name(node) and isinstance(getattr(node, "ctx", None), ast.Load)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from .._data.api import Api
 from .._data.releases import bits
 from .._source.project import Project
-from .._source.scopes import Scope, start
+from .._source.scopes import Scope, last_name, start
 from . import library
 from .expressions import CALLED, DECORATED
 from .interpreter import Interpreter
@@ -195,5 +195,5 @@ class Conditions:
 
 
 def is_type_checking(test: ast.expr) -> bool:
-    name = getattr(test, "id", None) or getattr(test, "attr", "")
+    name = last_name(test)
     return bool(re.fullmatch("_?TYPE_CHECKING|MYPY", name))

@@ -1,4 +1,4 @@
-"""The middle layer of the interpreter: expressions."""
+"""The layer of the interpreter that evaluates expressions."""
 
 import ast
 import dataclasses
@@ -39,7 +39,7 @@ DECORATED = Foreign("<decorated function>")
 """Stands for the function under a decorator. Calling it raises `CALLED`, which tells that a wrapper got that far."""
 CALLED = "<called>"
 _BUILD = Unknown()
-"""The answer to a question that the version text is asked about the build, and which any release may give either way."""
+"""The answer to a question about the build, such as ``"+cu" in torch.__version__``. No release settles it."""
 
 
 class Expressions(Machine, ABC):
@@ -270,9 +270,9 @@ class Expressions(Machine, ABC):
                 asks = library.asks_about_torch(Foreign(getattr(function.scope.node, "name", "")), arguments)
                 return UNSURE if asks else dataclasses.replace(function, is_instance=True)
             case Method() if is_plain(arguments) and is_plain(keywords):
-                if function.name == "startswith" and arguments:
-                    if self.as_meant(meant := operations.starts_with_as_meant(function.owner, arguments[0])):
-                        return meant
+                prefixes = arguments[0] if function.name == "startswith" and arguments else None
+                if self.as_meant(meant := operations.starts_with_as_meant(function.owner, prefixes)):
+                    return meant
                 return operations.call_method(function, arguments, keywords)
             case Foreign() | TorchName():
                 if function == DECORATED:

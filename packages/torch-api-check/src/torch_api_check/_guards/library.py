@@ -1,4 +1,4 @@
-"""The functions from outside the project that the interpreter knows: builtins, packaging, importlib and test frameworks."""
+"""The outside functions that the interpreter knows: builtins, packaging, importlib and test frameworks."""
 
 import dataclasses
 import re
@@ -47,15 +47,9 @@ class Machine(Protocol):
 NOT_KNOWN = object()
 """The result of a function that this module does not know, or not with these arguments."""
 
-_PURE: dict[str, Callable[..., Any]] = {
-    **{function.__name__: function for function in (int, float, str, tuple, list, set, frozenset, dict, len, min, max)},
-    "sum": sum,
-    "sorted": sorted,
-    "zip": zip,
-    "enumerate": enumerate,
-    "reversed": reversed,
-    "re.compile": re.compile,
-}
+_BUILTINS = int, float, str, tuple, list, set, frozenset, dict, len, min, max, sum, sorted, zip, enumerate, reversed
+_PURE: dict[str, Callable[..., Any]] = {function.__name__: function for function in _BUILTINS}
+_PURE["re.compile"] = re.compile
 _CONSTRUCTORS: list[tuple[str, Callable[[str], Any]]] = [
     (r"packaging\.version\.(parse|Version)$|^pkg_resources\.parse_version$", Version),
     (r"\.(LooseVersion|StrictVersion|TorchVersion)$", TorchVersion),
@@ -200,7 +194,7 @@ def _builtin(machine: Machine, name: str, arguments: list[Any], keywords: dict[s
 def asks_about_torch(function: Any, arguments: list[Any]) -> bool:
     """Whether a call that cannot be followed looks like a question about torch's version.
 
-    Examples are ``is_torch_version(">=", "2.5")``, ``RequirementCache("torch>=2.5")`` and ``compare_version("torch", ...)``.
+    Examples are ``is_torch_version(">=", "2.5")`` and ``RequirementCache("torch>=2.5")``.
     """
     name = function.name if isinstance(function, Foreign) else ""
     words = [argument for argument in arguments if isinstance(argument, str)]

@@ -133,7 +133,7 @@ class Machine:
                     raise Raised("TypeError")
 
     def any_object_has(self, member: str) -> Any:
-        """``hasattr`` of an object of unknown type. If only some releases give tensors or modules this member, it is one."""
+        """``hasattr`` of an object of unknown type. It is taken for a torch object if releases differ in `member`."""
         for owner in _COMMON_CLASSES:
             found = self.api.lookup((*owner, INSTANCE, member))
             if found.present and found.missing:

@@ -1,13 +1,14 @@
 """Which points get from the top of a file to a place in it."""
 
 import ast
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, cast
 
-from .._source.scopes import DEFINITIONS, Function, Module, Scope, blocks, index_of, start
+from .._source.scopes import DEFINITIONS, Function, Module, Scope, blocks, index_of, last_name, start
 from .conditions import Answers, Conditions
-from .interpreter import may_be_a_guard
+from .statements import may_be_a_guard
 from .values import catches
 
 # If one of these raises, the other methods of its class never run.
@@ -58,7 +59,7 @@ class Route:
 
 
 def _words(test: ast.expr) -> frozenset[str]:
-    parts = (getattr(node, "id", None) or getattr(node, "attr", None) for node in ast.walk(test))
+    parts = (last_name(node) for node in ast.walk(test))
     return frozenset(part.lstrip("_") for part in parts if part) - {"self", "cls", "torch", "isinstance", "len"}
 
 
@@ -137,7 +138,7 @@ class Reach:
             self._keep(route, self._conditions.of(node.iter, route.scope))
         elif isinstance(node, (ast.With, ast.AsyncWith)):
             for call in (item.context_expr for item in node.items if isinstance(item.context_expr, ast.Call)):
-                if (getattr(call.func, "id", None) or getattr(call.func, "attr", None)) in _CATCHING_CONTEXTS:
+                if last_name(call.func) in _CATCHING_CONTEXTS:
                     route.handlers += call.args
         elif isinstance(node, ast.Match):
             for case in node.cases:
@@ -207,7 +208,7 @@ class Reach:
 
     def _enter_expression(self, route: Route, statement: ast.stmt, target: ast.AST) -> None:
         path = _path_to(target, statement)
-        for parent, child in zip(path, path[1:], strict=False):
+        for parent, child in itertools.pairwise(path):
             if isinstance(parent, ast.BoolOp):
                 for operand in parent.values[: parent.values.index(child)]:  # type: ignore[arg-type]
                     self._narrow(route, operand, isinstance(parent.op, ast.And))

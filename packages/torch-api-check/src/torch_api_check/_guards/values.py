@@ -1,7 +1,9 @@
 """What the interpreter computes with, besides Python's own strings, numbers and containers."""
 
 import ast
+import functools
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,7 +12,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from .._data.api import Name
-from .._source.scopes import Scope
+from .._source.scopes import Scope, last_name
 
 
 @dataclass(frozen=True)
@@ -118,7 +120,7 @@ def catches(types: ast.expr | None, exception: str) -> bool:
     """Whether ``except types`` catches the exception of this name."""
     if isinstance(types, ast.Tuple):
         return any(catches(element, exception) for element in types.elts)
-    name = getattr(types, "id", None) or getattr(types, "attr", None)
+    name = last_name(types)
     return types is None or name in (exception, _PARENTS.get(exception), "Exception", "BaseException")
 
 
@@ -226,3 +228,7 @@ def join(first: Any, second: Any, unsure: bool = False) -> Any:
             return {key: join(first[key], second[key], unsure) for key in first}
     agreed = truth(first) if truth(first) == truth(second) else None
     return Unknown(unsure or is_unsure(first) or is_unsure(second), agreed)
+
+
+def join_all(values: Sequence[Any], unsure: bool = False) -> Any:
+    return functools.reduce(lambda first, second: join(first, second, unsure), values)

@@ -1,8 +1,7 @@
-"""From one parsed file to its findings.
+"""From the uses and checks in one file to its findings.
 
-- `bindings` tracks which variables stand for something of torch's.
-- `uses` walks the file once. It lists the uses of torch, and the expressions that may be version checks.
-- `names` and `checks` hold the rules for those two lists. They ask `_guards` about a place only once the database has
-  shown that some release would fail there.
+- `checker` runs the walk of `_uses` over each file, and then the rules.
+- `names` holds the rules for uses of torch, and `checks` those for version checks. They ask `_guards` about a place
+  only once the database has shown that some release would fail there.
 - `sheet` collects what the rules find, and `wording` holds the phrases that they share with the other commands.
 """

@@ -13,11 +13,11 @@ from .._guards.reach import Reach
 from .._source.project import Project
 from .._source.scopes import Module
 from .._source.text import TOO_DEEP, Unreadable
+from .._uses.lookups import ProjectLookups
+from .._uses.statements import Walk
 from .checks import CheckRules
-from .lookups import ProjectLookups
 from .names import NameRules
 from .sheet import Sheet
-from .uses import Walk
 
 
 class Outcome(NamedTuple):

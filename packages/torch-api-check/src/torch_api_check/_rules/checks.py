@@ -9,11 +9,11 @@ from .._guards.conditions import Conditions
 from .._guards.reach import Reach
 from .._guards.values import TorchName
 from .._source.scopes import Scope, start
+from .._uses.records import Check
 from .sheet import Sheet
-from .uses import Check
 
 _NAME = "torch.__version__"
-# These ask about more than the version: `is_torch_available()` is also false with no torch, and builds differ in torch._C.
+# These ask about more than the version: `is_torch_available()` is false with no torch, and builds differ in torch._C.
 _ABOUT_THE_INSTALL = re.compile(r"(?i:available|installed)\w*(\(\))?$|\b_C\b")
 
 

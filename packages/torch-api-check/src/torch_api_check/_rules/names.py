@@ -7,13 +7,13 @@ import re
 from typing import NamedTuple
 
 from .._data.api import INSTANCE, Api, Name, dotted
-from .._data.calls import Shape, changed_defaults, rejected_arguments
+from .._data.calls import changed_defaults, rejected_arguments
 from .._findings import Need
 from .._guards.callers import Callers
 from .._guards.reach import Reach
 from .._source.project import Project
+from .._uses.records import Kind, Use, shape_of
 from .sheet import Located, Sheet, place_of
-from .uses import Kind, Use
 from .wording import first_label, known_part, lifetime, near_names
 
 
@@ -31,18 +31,12 @@ def _facts(api: Api, written: Name, known: int) -> _Facts:
     return _Facts(name, missing, next((part for part in parts if api.deprecation(part)[0]), None))
 
 
-def shape_of(call: ast.Call) -> Shape:
-    keywords = tuple(keyword.arg for keyword in call.keywords if keyword.arg)
-    positional = sum(not isinstance(argument, ast.Starred) for argument in call.args)
-    return Shape(positional, keywords, positional < len(call.args) or len(keywords) < len(call.keywords))
-
-
 class NameRules:
     def __init__(self, api: Api, project: Project, reach: Reach, callers: Callers) -> None:
         self._api, self._timeline = api, api.timeline
         self._project, self._reach, self._callers = project, reach, callers
         self._floor = 0
-        """The newest point known to be too old for the project. Uses that only older points lack cannot set the minimum."""
+        """The newest point known to be too old for the project. Older points cannot affect the minimum."""
 
     def apply(self, use: Use, sheet: Sheet) -> None:
         name, missing, deprecated = _facts(self._api, use.name, use.known)
@@ -54,7 +48,7 @@ class NameRules:
             self._deprecated(use, deprecated, sheet)
         if use.call:
             shape = shape_of(use.call)
-            called = use.name[:-2] if use.name[-2:] == (INSTANCE, "__init__") else use.name
+            called = use.callee
             for argument, parameter, has, rejects in rejected_arguments(self._api, called, shape):
                 nodes = [keyword for keyword in use.call.keywords if keyword.arg == argument]
                 node = use.call.args[argument] if isinstance(argument, int) else nodes[0]
@@ -121,7 +115,7 @@ class NameRules:
             sheet.add(use.node, "missing-name", dotted(name), failing, message, advice)
 
     def _project_supplies(self, name: Name, points: int) -> bool:
-        """Whether the project adds the name to torch itself, as in ``if not hasattr(nn, "Buffer"): nn.Buffer = ...``."""
+        """Whether the project adds the name to torch itself, as in ``nn.Buffer = our_own``."""
         if self._api.rejects_assignment(name):
             return False
         parts = [part for part in name if part != INSTANCE]

@@ -1,1 +1,1 @@
-"""The project being checked: its settings, files, scopes and uses of torch."""
+"""The project being checked: its settings, files, modules and scopes."""

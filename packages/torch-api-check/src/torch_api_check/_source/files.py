@@ -9,7 +9,9 @@ from pathlib import Path
 from .._errors import CheckError
 
 SUFFIXES = (".py", ".ipynb")
-_NEVER_SOURCE = {".git", ".hg", ".ipynb_checkpoints", ".tox", ".nox", ".eggs", "__pycache__", "node_modules", "site-packages"}  # fmt: skip
+_NEVER_SOURCE = {
+    ".git", ".hg", ".ipynb_checkpoints", ".tox", ".nox", ".eggs", "__pycache__", "node_modules", "site-packages",
+}  # fmt: skip
 
 
 def _git(folder: Path, *arguments: str) -> list[str] | None:

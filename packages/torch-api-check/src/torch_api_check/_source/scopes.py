@@ -27,6 +27,15 @@ def blocks(statement: ast.stmt) -> Iterator[list[ast.stmt]]:
         yield from (case.body for case in statement.cases)
 
 
+def last_name(node: ast.AST | None) -> str:
+    """The ``c`` of ``c`` or ``a.b.c``. Empty for any other node."""
+    return node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else ""
+
+
+def decorator_names(node: ast.AST) -> set[str]:
+    return set(map(last_name, getattr(node, "decorator_list", ())))
+
+
 def start(node: ast.stmt | ast.expr) -> tuple[int, int]:
     """Where a node begins, counting a definition's decorators."""
     decorators = getattr(node, "decorator_list", None)
@@ -214,10 +223,7 @@ class Module:
     def calls_of(self, name: str) -> Iterator[tuple[ast.Call, Scope]]:
         """The calls of any function or method of this name."""
         for node in self.nodes_near(name):
-            if isinstance(node, ast.Call) and name in (
-                getattr(node.func, "id", None),
-                getattr(node.func, "attr", None),
-            ):
+            if isinstance(node, ast.Call) and last_name(node.func) == name:
                 yield node, self.scope_at(start(node))
 
     @cached_property

@@ -1,0 +1,51 @@
+"""The part of the walk that reads annotations, which tell the type of a variable and may never be evaluated."""
+
+import ast
+import re
+from typing import Any
+
+from .._data.api import INSTANCE
+from .._source.scopes import last_name
+from .bindings import Other, Torch, Value, agreed
+from .expressions import ExpressionWalk, visits
+from .records import Kind, Use
+
+_TYPE_IN_A_STRING = re.compile(r"(?:Optional\[)?([A-Za-z_]\w*(?:\.\w+)*)\]?(?: *\| *None)?")
+
+
+class AnnotationWalk(ExpressionWalk):
+    _lazy_annotations = False
+    """Whether the file has ``from __future__ import annotations``."""
+
+    def _annotation(self, node: ast.expr, *, evaluated: bool = True) -> Value:
+        """What a variable with this annotation is."""
+        self._kind = Kind.READ if evaluated and not self._lazy_annotations else Kind.NEVER_EVALUATED
+        value = self._type(node)
+        self._kind = Kind.READ
+        return None if value is Other.PLACEHOLDER else value
+
+    def _type(self, node: ast.expr) -> Value:
+        if isinstance(node, ast.BinOp):
+            return agreed([self._type(node.left), self._type(node.right)])
+        if isinstance(node, ast.Subscript):
+            self._value(node.value)
+            generic = last_name(node.value)
+            parts = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
+            if generic in ("Literal", "Annotated"):  # Their strings are not types.
+                self._block(parts)
+                return None
+            types = [self._type(part) for part in parts]
+            return agreed(types) if generic in ("Optional", "Union") else None
+        if isinstance(node, ast.Constant) and isinstance(node.value, str):
+            match = _TYPE_IN_A_STRING.fullmatch(node.value)
+            first, *rest = match[1].split(".") if match else [""]
+            value = self._scope.values.get(first)
+            if isinstance(value, Torch) and rest:
+                self.uses.append(Use((*value.name, *rest), len(value.name), node, Kind.NEVER_EVALUATED))
+                return Torch((*value.name, *rest, INSTANCE))
+            return None if rest or value is Other.IMPORTED else self._instance_of(value, node)
+        return self._instance_of(self._value(node), node)
+
+    @visits(getattr(ast, "TypeAlias", None))
+    def _type_alias(self, node: Any) -> None:
+        self._annotation(node.value, evaluated=False)

@@ -1,0 +1,257 @@
+"""The part of the walk that visits expressions. Each visit returns what the expression stands for."""
+
+import ast
+import functools
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from .._data.api import INSTANCE
+from .._source.scopes import last_name
+from .bindings import Bindings, Class, Instance, Other, Torch, Value, agreed
+from .lookups import ProjectLookups
+from .records import Check, Kind, Use
+
+_Visitor = TypeVar("_Visitor", bound=Callable[..., Any])
+_VISITORS: dict[type | None, Callable[[Any, Any], Any]] = {}
+
+_TENSOR = Torch(("torch", "Tensor", INSTANCE))
+_MAKES_A_TENSOR = re.compile(
+    r"(as_)?tensor|from_numpy|arange|linspace|eye|cat|stack|(zeros|ones|empty|full|rand(n|int|perm)?)(_like)?"
+)
+_KEEPS_A_TENSOR = re.compile(
+    r"to|cpu|cuda|float|half|long|bool|detach|clone|contiguous|view|reshape|flatten|(un)?squeeze|transpose|permute"
+    r"|expand|abs|sum|mean"
+)
+# Following every name into the module that defines it would mean parsing most of a project to check one file.
+_SOUNDS_LIKE_A_VERSION = re.compile(
+    r"(?i:version|torch|^_*pt_?\d)|^_*[A-Z][A-Z\d_]+$|^_*(is|has|can|use|supports?|at)_|_(available|supported)$"
+)
+_NO_NODES = {"ctx", "op", "ops", "kind", "type_comment", "conversion", "is_async", "str"}
+
+
+def visits(*kinds: type | None) -> Callable[[_Visitor], _Visitor]:
+    """Make a method the one that visits these kinds of node. None stands for a kind that this Python lacks."""
+
+    def register(method: _Visitor) -> _Visitor:
+        _VISITORS.update(dict.fromkeys(kinds, method))
+        return method
+
+    return register
+
+
+@functools.cache
+def sounds_like_a_version(name: str) -> bool:
+    return bool(_SOUNDS_LIKE_A_VERSION.search(name))
+
+
+@functools.cache
+def _child_fields(kind: type[ast.AST]) -> tuple[str, ...]:
+    return tuple(name for name in kind._fields if name not in _NO_NODES)
+
+
+class ExpressionWalk:
+    def __init__(self, lookups: ProjectLookups) -> None:
+        self.uses: list[Use] = []
+        self.checks: list[Check] = []
+        self._lookups = lookups
+        self._scope = Bindings({})
+        self._class: Class | None = None
+        """The class whose body or method is being walked."""
+        self._kind = Kind.READ
+        self._hints = 0
+        """Counts the signs of torch's version. An expression during which it rises may be a check."""
+
+    def _value(self, node: ast.AST) -> Value:
+        value: Value = _VISITORS.get(type(node), ExpressionWalk._children)(self, node)
+        return value
+
+    def _block(self, body: Sequence[ast.AST]) -> None:
+        for node in body:
+            _VISITORS.get(type(node), ExpressionWalk._children)(self, node)
+
+    def _children(self, node: ast.AST) -> None:
+        for name in _child_fields(type(node)):
+            child = getattr(node, name, None)
+            for item in child if type(child) is list else (child,):
+                if isinstance(item, ast.AST):
+                    _VISITORS.get(type(item), ExpressionWalk._children)(self, item)
+
+    def _bind(self, target: ast.expr, value: Value) -> None:
+        if isinstance(target, ast.Name):
+            self._scope.bind(target.id, value)
+        elif isinstance(target, (ast.Tuple, ast.List)):
+            for element in target.elts:
+                self._bind(element, value if value is Other.VERSION else None)
+        elif isinstance(target, ast.Starred):
+            self._bind(target.value, None)
+        elif isinstance(target, ast.Attribute):
+            owner = self._value(target.value)
+            if isinstance(owner, Instance):
+                known = owner.cls.attributes
+                known[target.attr] = agreed([known[target.attr], value]) if target.attr in known else value
+            elif isinstance(owner, Torch):
+                self.uses.append(
+                    Use((*owner.name, target.attr), len(owner.name), target, Kind.ASSIGNED, None, owner.origin)
+                )
+        else:
+            self._value(target)
+
+    @visits(ast.Constant)
+    def _constant(self, node: ast.Constant) -> Value:
+        if node.value == "torch":  # as in version("torch")
+            self._hints += 1
+        return Other.PLACEHOLDER if node.value is None else None
+
+    @visits(ast.Name)
+    def _name(self, node: ast.Name) -> Value:
+        value = self._scope.values.get(node.id)
+        if value is Other.VERSION:
+            self._hints += 1
+        return value
+
+    @visits(ast.Attribute)
+    def _attribute(self, node: ast.Attribute, call: ast.Call | None = None) -> Value:
+        members, first = [node.attr], node.value
+        while isinstance(first, ast.Attribute):
+            members.append(first.attr)
+            first = first.value
+        owner = self._value(first)
+        through_super = isinstance(first, ast.Call) and getattr(first.func, "id", "") == "super" and not first.args
+        if through_super and self._class:
+            owner = Instance(self._class)
+        if owner is None:
+            return None
+        if isinstance(owner, Instance):
+            if members[-1] in owner.cls.attributes and not through_super:
+                owner = owner.cls.attributes[members.pop()]
+                self._hints += owner is Other.VERSION
+            else:
+                base = self._lookups.inherited(owner.cls, members[-1], through_super=through_super)
+                owner = Torch((*base, INSTANCE)) if base else None
+        if isinstance(owner, Torch):
+            if "__version__" in members:
+                self._hints += 1
+                return Other.VERSION
+            name = (*owner.name, *reversed(members))
+            if members or call:
+                self.uses.append(Use(name, len(owner.name), node, self._kind, call, owner.origin))
+            return Torch(name, owner.origin)
+        if owner is Other.IMPORTED and any(map(sounds_like_a_version, members)):
+            self._hints += 1
+            return Other.VERSION
+        return owner if owner is Other.IMPORTED or owner is Other.VERSION or not members else None
+
+    @visits(ast.Call)
+    def _call(self, node: ast.Call) -> Value:
+        hints, function = self._hints, node.func
+        if isinstance(function, ast.Attribute):
+            callee, called = self._attribute(function, node), function.attr
+        else:
+            callee, called = self._value(function), getattr(function, "id", "")
+            if isinstance(callee, Torch):
+                self.uses.append(Use(callee.name, len(callee.name), function, self._kind, node, callee.origin))
+        values = [self._value(argument) for argument in node.args]
+        for keyword in node.keywords:
+            if keyword.arg == "condition":
+                self._test(keyword.value, None)
+            else:
+                self._value(keyword.value)
+
+        if called in ("skipif", "skipIf", "skipUnless") and node.args and self._hints != hints:
+            self.checks.append(Check(node.args[0], None))
+        takes_a_name = called in ("hasattr", "getattr", "import_module") and node.args
+        if takes_a_name and (named := self._named_by_a_string(node, called, values[0])):
+            return named
+        if self._hints != hints:
+            if called == "startswith" or (callee is Other.VERSION and node.args):
+                self.checks.append(Check(node, None))
+            return None
+        if isinstance(callee, Torch) and len(callee.name) == 2 and _MAKES_A_TENSOR.fullmatch(callee.name[1]):
+            return _TENSOR
+        if isinstance(callee, Torch) and callee.name[:-1] == _TENSOR.name and _KEEPS_A_TENSOR.fullmatch(called):
+            return _TENSOR
+        return callee and self._instance_of(callee, function)
+
+    def _named_by_a_string(self, node: ast.Call, called: str, owner: Value) -> Value:
+        """What ``getattr(torch, "x")`` or ``import_module("torch.x")`` gives. ``hasattr`` only counts as a hint."""
+        text = getattr(node.args[-1], "value", None)
+        if not isinstance(text, str):
+            return None
+        if called == "import_module" and len(node.args) == 1 and text.partition(".")[0] == "torch":
+            self.uses.append(Use(tuple(text.split(".")), 1, node, Kind.IMPORT))
+            return Torch(tuple(text.split(".")))
+        if isinstance(owner, Torch) and len(node.args) == 2 and text.isidentifier():
+            if called == "getattr" and text != "__version__":
+                self.uses.append(Use((*owner.name, text), len(owner.name), node, self._kind, None, owner.origin))
+                return Torch((*owner.name, text), owner.origin)
+            self._hints += 1
+        return None
+
+    @staticmethod
+    def _instance_of(value: Value, node: ast.expr) -> Value:
+        if isinstance(value, Torch):
+            return None if value.name[-1] == INSTANCE else Torch((*value.name, INSTANCE))
+        if isinstance(value, Class):
+            return Instance(value)
+        if value is Other.IMPORTED and last_name(node).lstrip("_")[:1].isupper():
+            return Instance(Class(node))
+        return value if value is Other.PLACEHOLDER and isinstance(node, ast.Constant) else None
+
+    def _test(self, node: ast.expr, decides: ast.AST | None) -> None:
+        """Walk an expression whose truth is asked for."""
+        hints = self._hints
+        if isinstance(node, ast.UnaryOp):
+            self._test(node.operand, decides)
+        elif isinstance(node, ast.BoolOp):
+            self._boolean(node, decides)
+        else:
+            self._value(node)
+            if self._hints != hints:
+                self.checks.append(Check(node, decides))
+
+    @visits(ast.BoolOp)
+    def _boolean(self, node: ast.BoolOp, decides: ast.AST | None = None) -> None:
+        hints = self._hints
+        for operand in node.values:
+            self._test(operand, decides)
+        if self._hints != hints:
+            self.checks.append(Check(node, decides))
+
+    @visits(ast.Compare)
+    def _compare(self, node: ast.Compare) -> None:
+        hints = self._hints
+        self._value(node.left)
+        self._block(node.comparators)
+        if self._hints != hints:
+            self.checks.append(Check(node, None))
+
+    @visits(ast.IfExp)
+    def _conditional(self, node: ast.IfExp) -> Value:
+        self._test(node.test, node)
+        return agreed([self._value(node.body), self._value(node.orelse)])
+
+    @visits(ast.NamedExpr)
+    def _named(self, node: ast.NamedExpr) -> Value:
+        self._bind(node.target, value := self._value(node.value))
+        return value
+
+    @visits(ast.Lambda)
+    def _lambda(self, node: ast.Lambda) -> None:
+        given, length = node.args, len(self._scope.history)
+        self._block([*given.defaults, *filter(None, given.kw_defaults)])
+        for argument in filter(None, (*given.posonlyargs, *given.args, *given.kwonlyargs, given.vararg, given.kwarg)):
+            self._scope.bind(argument.arg, None)
+        self._value(node.body)
+        self._scope.undo(length)
+
+    @visits(ast.ListComp, ast.SetComp, ast.GeneratorExp, ast.DictComp)
+    def _comprehension(self, node: ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp) -> None:
+        length = len(self._scope.history)
+        for loop in node.generators:
+            self._value(loop.iter)
+            self._bind(loop.target, None)
+            for test in loop.ifs:
+                self._test(test, None)
+        self._block(list(filter(None, [node.key, node.value])) if isinstance(node, ast.DictComp) else [node.elt])
+        self._scope.undo(length)

@@ -1,0 +1,50 @@
+"""What the walk over a file finds."""
+
+import ast
+import enum
+from typing import NamedTuple
+
+from .._data.api import INSTANCE, Name
+from .._data.calls import Shape
+
+
+class Kind(enum.Enum):
+    """How a name is used. The value is the exception that its absence raises."""
+
+    READ = "AttributeError"
+    FROM_IMPORT = "ImportError"
+    IMPORT = "ModuleNotFoundError"
+    ASSIGNED = "assigned"
+    NEVER_EVALUATED = "never evaluated"
+
+
+class Use(NamedTuple):
+    """One mention of a torch name."""
+
+    name: Name
+    known: int
+    """How many parts of `name` an earlier use has covered, such as the import of ``nn`` for ``nn.Linear``."""
+    node: ast.expr | ast.stmt | ast.alias
+    kind: Kind = Kind.READ
+    call: ast.Call | None = None
+    origin: ast.stmt | None = None
+    """The import that the name comes from."""
+
+    @property
+    def callee(self) -> Name:
+        """`name`, but with ``super().__init__`` taken as the base class itself."""
+        return self.name[:-2] if self.name[-2:] == (INSTANCE, "__init__") else self.name
+
+
+class Check(NamedTuple):
+    """An expression that may ask about torch's version."""
+
+    node: ast.expr
+    decides: ast.AST | None
+    """The statement or conditional expression whose test it is, or is a part of."""
+
+
+def shape_of(call: ast.Call) -> Shape:
+    keywords = tuple(keyword.arg for keyword in call.keywords if keyword.arg)
+    positional = sum(not isinstance(argument, ast.Starred) for argument in call.args)
+    return Shape(positional, keywords, positional < len(call.args) or len(keywords) < len(call.keywords))

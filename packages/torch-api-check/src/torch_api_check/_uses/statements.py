@@ -1,0 +1,192 @@
+"""The part of the walk that visits statements, and so binds variables and enters scopes."""
+
+import ast
+import builtins
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from .._source.scopes import Function, Module
+from .annotations import AnnotationWalk
+from .bindings import Bindings, Class, Instance, Other, Torch, Value
+from .expressions import sounds_like_a_version, visits
+from .lookups import ProjectLookups
+from .records import Kind, Use
+
+_LEAVES_THE_BLOCK = (ast.Return, ast.Raise, ast.Continue, ast.Break)
+
+
+class _Postponed(NamedTuple):
+    """A function whose body is still to be walked. It runs after the scope around it, and sees that scope's end."""
+
+    node: Function
+    outer: Bindings
+    cls: Class | None
+    parameters: dict[str, Value]
+
+
+class Walk(AnnotationWalk):
+    """Walks a module when it is made. The results are `uses` and `checks`."""
+
+    def __init__(self, module: Module, lookups: ProjectLookups) -> None:
+        super().__init__(lookups)
+        self._module = module
+        self._around_class: Bindings | None = None
+        """While a class's body is walked, the scope that its methods see."""
+        self._in_function = False
+        self._functions: deque[_Postponed] = deque()
+
+        self._block(module.scope.node.body)
+        self._in_function = True
+        while self._functions:
+            node, outer, self._class, parameters = self._functions.popleft()
+            self._scope = Bindings(outer.values)
+            self._scope.values.update(parameters)
+            self._block(node.body)
+
+    def _branches(self, *blocks: Sequence[ast.AST]) -> None:
+        """Walk blocks of which one runs."""
+        scope, outcomes = self._scope, []
+        length = len(scope.history)
+        for block in blocks:
+            self._block(block)
+            changed = scope.undo(length)
+            if not (block and isinstance(block[-1], _LEAVES_THE_BLOCK)):
+                outcomes.append(changed)
+        if any(outcomes):
+            scope.merge(outcomes)
+
+    @visits(ast.If, ast.While)
+    def _if(self, node: ast.If | ast.While) -> None:
+        self._test(node.test, node)
+        self._branches(node.body, node.orelse)
+
+    @visits(ast.Assert)
+    def _assert(self, node: ast.Assert) -> None:
+        self._test(node.test, node)
+        if node.msg:
+            self._value(node.msg)
+
+    @visits(ast.For, ast.AsyncFor)
+    def _for(self, node: ast.For | ast.AsyncFor) -> None:
+        self._value(node.iter)
+        self._bind(node.target, None)
+        self._branches(node.body, node.orelse)
+
+    @visits(ast.Try, getattr(ast, "TryStar", None))
+    def _try(self, node: ast.Try) -> None:
+        self._branches([*node.body, *node.orelse], *([handler, *handler.body] for handler in node.handlers))
+        self._block(node.finalbody)
+
+    @visits(ast.ExceptHandler)
+    def _handler(self, node: ast.ExceptHandler) -> None:
+        # The type is evaluated only once something has been raised, but then its absence hides the real error.
+        if node.type:
+            self._value(node.type)
+        if node.name:
+            self._scope.bind(node.name, None)
+
+    @visits(ast.Match)
+    def _match(self, node: ast.Match) -> None:
+        self._value(node.subject)
+        self._branches([], *([case.pattern, *filter(None, [case.guard]), *case.body] for case in node.cases))
+
+    @visits(ast.MatchAs, ast.MatchStar)
+    def _capture(self, node: ast.MatchAs | ast.MatchStar) -> None:
+        self._children(node)
+        if node.name:
+            self._scope.bind(node.name, None)
+
+    @visits(ast.Assign)
+    def _assign(self, node: ast.Assign) -> None:
+        hints = self._hints
+        value = self._value(node.value)
+        if value is None and self._hints != hints:
+            value = Other.VERSION
+        for target in node.targets:
+            self._bind(target, value)
+
+    @visits(ast.AnnAssign)
+    def _annotated_assign(self, node: ast.AnnAssign) -> None:
+        declared = self._annotation(node.annotation, evaluated=not self._in_function or bool(self._around_class))
+        hints = self._hints
+        value = self._value(node.value) if node.value else None
+        if node.value or not self._around_class:
+            self._bind(node.target, Other.VERSION if self._hints != hints else declared or value)
+        elif self._class and isinstance(node.target, ast.Name):
+            self._class.attributes[node.target.id] = declared
+
+    @visits(ast.Import)
+    def _import(self, node: ast.Import) -> None:
+        for alias in node.names:
+            name = tuple(alias.name.split("."))
+            if name[0] == "torch":
+                self.uses.append(Use(name, 1, alias, Kind.IMPORT))
+                self._scope.bind(alias.asname or "torch", Torch(name if alias.asname else name[:1], node))
+            else:
+                self._scope.bind(alias.asname or name[0], Other.IMPORTED)
+
+    @visits(ast.ImportFrom)
+    def _import_from(self, node: ast.ImportFrom) -> None:
+        module = tuple((node.module or "").split("."))
+        is_torch = module[0] == "torch" and not node.level
+        for alias in node.names:
+            value: Value = Other.VERSION if sounds_like_a_version(alias.name) else Other.IMPORTED
+            if is_torch and alias.name == "*":
+                self.uses.append(Use(module, 1, alias, Kind.IMPORT))
+                # The database lacks `__all__`, so a name that has another meaning is left with that.
+                for member in self._lookups.public_members(module) - self._scope.values.keys() - set(dir(builtins)):
+                    self._scope.bind(member, Torch((*module, member), node))
+            elif is_torch:
+                self.uses.append(Use((*module, alias.name), 1, alias, Kind.FROM_IMPORT))
+                value = Other.VERSION if alias.name == "__version__" else Torch((*module, alias.name), node)
+            elif module == ("__future__",):
+                self._lazy_annotations |= alias.name == "annotations"
+            elif name := self._lookups.reexported(node, alias.name):
+                value = Torch(name, node)
+            self._scope.bind(alias.asname or alias.name, value)
+
+    @visits(ast.FunctionDef, ast.AsyncFunctionDef)
+    def _function(self, node: Function) -> None:
+        self._block(node.decorator_list)
+        given = node.args
+        self._block([*given.defaults, *filter(None, given.kw_defaults)])
+        parameters: dict[str, Value] = {}
+        for argument in (*given.posonlyargs, *given.args, *given.kwonlyargs):
+            parameters[argument.arg] = argument.annotation and self._annotation(argument.annotation)
+        for rest in filter(None, (given.vararg, given.kwarg)):
+            parameters[rest.arg] = None
+            if rest.annotation:
+                self._annotation(rest.annotation)
+        if node.returns:
+            self._annotation(node.returns)
+        if self._around_class and self._class and next(iter(parameters), None) == "self":
+            parameters["self"] = Instance(self._class)
+        self._functions.append(_Postponed(node, self._around_class or self._scope, self._class, parameters))
+        is_short = (node.end_lineno or 0) - node.lineno < 15 and not self._around_class
+        tells = sounds_like_a_version(node.name) or (is_short and "version" in self._module.lines_of(node))
+        self._scope.bind(node.name, Other.VERSION if tells else None)
+
+    @visits(ast.ClassDef)
+    def _class_definition(self, node: ast.ClassDef) -> None:
+        self._block([*node.decorator_list, *node.keywords])
+        cls = Class(node)
+        for base in [self._value(base) for base in node.bases]:
+            cls.base = cls.base or (
+                base.name if isinstance(base, Torch) else base.base if isinstance(base, Class) else None
+            )
+        outer = self._scope, self._class, self._around_class
+        self._scope, self._class, self._around_class = (
+            Bindings(self._scope.values),
+            cls,
+            self._around_class or self._scope,
+        )
+        self._block(node.body)
+        self._scope, self._class, self._around_class = outer
+        self._scope.bind(node.name, cls)
+
+    @visits(ast.withitem)
+    def _with_item(self, node: ast.withitem) -> None:
+        self._value(node.context_expr)
+        if node.optional_vars:
+            self._bind(node.optional_vars, None)

@@ -1,0 +1,60 @@
+"""Records torch minors into the database of torch-api-check. Given none, it fails if the newest minor is not there."""
+
+import argparse
+import re
+import sys
+
+from packaging.version import Version
+
+from tools.commands import run
+from tools.environments import temporary_environment
+from tools.errors import ToolError
+from tools.workspace import ROOT
+from torch_api_check import CheckError
+from torch_api_check._data.archive import Archive
+from torch_api_check._data.record import record_into
+from torch_test_utils.compat._project.releases import constraints_for, pin_of
+
+DATABASE = ROOT / "packages/torch-api-check/src/torch_api_check/_data/torch-api.zip"
+
+
+def newest_minor() -> str:
+    """The newest torch on the package index, for any platform and for this Python or a later one."""
+    command = [sys.executable, "-m", "uv", "pip", "compile", "--quiet", "--universal", "--no-deps", "--refresh", "-"]
+    pins = run(command, stdin="torch", failure="Asking the package index for torch's releases failed.")
+    minors: list[str] = re.findall(r"^torch==(\d+\.\d+)", pins, re.MULTILINE)
+    return max(minors, key=Version)
+
+
+def require_newest() -> None:
+    newest = newest_minor()
+    if newest not in [release.label for release in Archive(DATABASE).releases]:
+        raise ToolError(f"The database lacks torch {newest}. Add it with `nox -s api-database -- {newest}`.")
+    print(f"The database has torch {newest}, the newest minor.")
+
+
+def add(minor: str) -> None:
+    with temporary_environment() as environment:
+        # Some of torch's modules import these three without requiring them.
+        environment.install(pin_of(minor), "numpy", "packaging", "setuptools", *constraints_for(minor))
+        version = record_into(DATABASE, str(environment.python), as_minor=True)
+    print(f"Recorded torch {version}. Commit {DATABASE.relative_to(ROOT)}.")
+
+
+def minor(text: str) -> str:
+    if not re.fullmatch(r"\d+\.\d+", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a minor. Write two numbers, such as 2.17.")
+    return text
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="nox -s api-database --", description=__doc__)
+    parser.add_argument("minors", nargs="*", type=minor, metavar="MINOR", help="such as 2.17")
+    minors = parser.parse_args().minors
+    try:
+        for each in minors:
+            add(each)
+        if not minors:
+            require_newest()
+    except (ToolError, CheckError) as error:
+        sys.exit(f"error: {error}")
