@@ -66,11 +66,16 @@ HELPERS = """
         "IMPORTED",
         "Buffer is not None",
         "Features.new",
+        'lightning_utilities.core.imports.compare_version("torch", operator.ge, "2.5.0")',
+        'lightning_utilities.core.imports.RequirementCache("torch>=2.5")',
+        'accelerate.utils.is_torch_version(">=", "2.5")',
+        'transformers.utils.is_torch_greater_or_equal("2.5")',
         "Features.at_least(2, 5)",
     ],
 )
 def test_a_condition_guards_its_own_branch_only(expect, condition):
     source = f"""
+        import accelerate, lightning_utilities, transformers
         from . import helpers
         from .helpers import *
         if {condition}:
@@ -148,6 +153,67 @@ def test_an_option_that_old_releases_are_refused(expect):
                 nn.Buffer  # missing-name 2.4
     """
     expect(source, helpers=HELPERS)
+
+
+def test_a_class_that_refuses_old_releases_in_a_way_that_cannot_be_followed(expect):
+    expect("""
+        from another_project import TORCH_GREATER_EQUAL_2_5
+        class Strategy:
+            def __init__(self):
+                if not TORCH_GREATER_EQUAL_2_5:
+                    raise ImportError
+            def run(self):
+                nn.Buffer
+        class Abstract:
+            def __init__(self):
+                raise NotImplementedError
+            def run(self):
+                nn.Buffer  # missing-name 2.4
+    """)
+
+
+def test_a_condition_that_has_the_name_as_a_string(expect):
+    expect("""
+        def export(method, backend):
+            if method == "script":
+                torch.jit.script  # missing-name 2.16
+            if backend.supports("trace"):
+                torch.jit.trace
+    """)
+
+
+def test_a_device_that_a_vendor_used_to_add(expect):
+    source = """
+        def synchronize(device):
+            if device.type == "xpu":
+                torch.xpu.synchronize()
+            torch.xpu.is_available()  # missing-name 2.2
+    """
+    expect(source, torch=">=2.2")
+
+
+def test_a_flag_set_by_trying_an_assignment(expect):
+    source = """
+        try:
+            torch._dynamo.config.verbose = True
+            HAS_DYNAMO = True
+        except AttributeError:
+            HAS_DYNAMO = False
+        HAS_DYNAMO and torch.compile
+    """
+    expect(source, torch=">=1.13")
+
+
+def test_a_fallback_for_releases_older_than_the_database(expect):
+    expect("""
+        try:
+            from torch.linalg import eigh
+            HAS_EIGH = True
+        except ImportError:
+            HAS_EIGH = False
+        torch.fft.rfft if hasattr(torch, "fft") else torch.rfft  # dead-check
+        HAS_EIGH or torch.only_in_old_releases
+    """)
 
 
 def test_try(expect):
@@ -258,6 +324,18 @@ def test_a_version_check_that_cannot_be_followed_gives_no_error(expect, conditio
         else:
             torch.jit.script
     """)
+
+
+def test_a_module_whose_import_has_a_guard_that_cannot_be_followed(expect):
+    source = """
+        from typing import TYPE_CHECKING
+        from another_project import TORCH_GREATER_EQUAL_2_5
+        if TORCH_GREATER_EQUAL_2_5:
+            from . import modern
+        if TYPE_CHECKING:
+            from . import lazy
+    """
+    expect(source, modern="nn.Buffer", lazy="nn.Buffer  # missing-name 2.4")
 
 
 def test_guards_of_tests(expect):

@@ -168,10 +168,18 @@ def test_names_that_others_supply(expect):
     expect("""
         import torch.utils.tensorboard
         from torch.utils.tensorboard import SummaryWriter
-        torch.ops.my_library.my_op, torch.classes.my_library.Thing
+        torch.ops.my_library.my_op, torch.ops.aten._sparse_addmm.default, torch.classes.my_library.Thing
         torch.npu.is_available(), torch.hpu.synchronize(), torch.mlu, torch.neuron, torch.new_chip.device_count()
         torch.version.hip, torch.distributed.ProcessGroupNCCL, torch.__file__, torch.Tensor.npu
     """)
+
+
+def test_a_module_with_a_second_import_name(expect):
+    expect("from torch.distributed._tensor.experimental import implicit_replication")
+
+
+def test_a_member_that_every_object_has(expect):
+    expect("from torch.distributed.tensor.parallel import ParallelStyle\nParallelStyle.__init__")
 
 
 def test_a_submodule_that_a_function_hides(expect):

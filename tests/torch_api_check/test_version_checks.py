@@ -57,6 +57,7 @@ def test_dead_checks(expect):
         torch.__version__ >= "2.40"  # no dead-check
         torch.__version__ < "3"  # no dead-check
         if hasattr(torch, "npu"): ...  # no dead-check
+        if hasattr(torch.distributed, "barrier"): ...  # no dead-check
         if torch.cuda.is_available(): ...  # no dead-check
     """)
 

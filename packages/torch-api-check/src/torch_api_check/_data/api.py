@@ -22,6 +22,8 @@ _ADDED_BY_A_VENDOR = re.compile(rf"(?i:(?:^|[._]|(?<=Group))(?:{_DEVICE_WORDS})(
 _DEVICE_FUNCTIONS = {
     "is_available", "device_count", "current_device", "set_device", "synchronize", "empty_cache", "manual_seed_all",
 }  # fmt: skip
+# Any library may register operators and classes in these.
+_REGISTRIES = ("ops", "classes")
 # The __getattr__ of nn.Module answers only for parameters, buffers and submodules, never for a method.
 _MODULE_CLASS = "torch.nn.modules.module:Module"
 
@@ -85,6 +87,9 @@ class Api:
                 yield entry, points & mask
 
     def _search_order(self, namespace: str, mask: int) -> Iterator[tuple[list[str], int]]:
+        for alias, points in self._entries(namespace, "<alias>", mask):
+            yield [alias], points
+            mask &= ~points
         for bases, points in self._entries(namespace, "<bases>", mask):
             yield [namespace, *bases.split()], points
             mask &= ~points
@@ -101,6 +106,8 @@ class Api:
         if member == INSTANCE:
             return Lookup({entry: mask for entry, mask in parent.entries.items() if entry[0] == "c"}, parent.missing)
         found = Lookup(missing=parent.missing)
+        if len(name) > 2 and name[1] in _REGISTRIES:
+            return found
         for entry, mask in parent.entries.items():
             if entry[0] in "mco":
                 found.in_class |= entry[0] == "c"
@@ -115,7 +122,8 @@ class Api:
         for module, points in self._modules(name, hidden & ~found.present):
             found.entries[f"m{module}"] = found.entries.get(f"m{module}", 0) | points
         found.missing &= ~found.present
-        if member.startswith("__") and not found.present:  # such as __file__, which the recordings leave out
+        # The recordings leave out what every module or object has, such as __file__ and __init__.
+        if member.startswith("__") and (not found.present or hasattr(object, member)):
             found.missing = parent.missing
         return found
 

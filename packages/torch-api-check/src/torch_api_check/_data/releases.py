@@ -96,15 +96,14 @@ class Timeline:
         self.recorded = sum(self.masks.values())
         self.own = sum(self.masks[release.label] for release in own)
         self.shipped = self.recorded & ~self.own
-        self.future = sum(
-            1 << index for index, point in enumerate(self.points) if point.label is None and point.version in future
-        )
+        self.past = (self.shipped & -self.shipped) - 1 & ~self.own
+        """The points that are older than the database."""
 
-    def nearest_recorded(self, index: int) -> int:
-        """The bit of the point whose API is assumed for the point at `index`."""
-        if self.recorded >> index & 1:
-            return 1 << index
-        return 1 << self.shipped.bit_length() - 1 if self.future >> index & 1 else self.shipped & -self.shipped
+    def extended(self, recorded: int) -> int:
+        """Add the points without a recording. Each is taken to have the API of the nearest shipped release."""
+        oldest, newest = self.shipped & -self.shipped, 1 << self.shipped.bit_length() - 1
+        future = self.everything & ~self.recorded & ~self.past
+        return recorded | (self.past if recorded & oldest else 0) | (future if recorded & newest else 0)
 
     def select(self, specs: Sequence[str], origin: str) -> int:
         """The shipped points that meet any of `specs`, and the user's own recordings."""

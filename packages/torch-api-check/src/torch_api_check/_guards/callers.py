@@ -104,7 +104,7 @@ class Callers:
                 if route.catches("ModuleNotFoundError") or route.catches("ImportError"):
                     allowed = ~self._conditions.import_fails(path, module.scope).true
                 # An import for type checkers alone says nothing about who uses the module.
-                if route.points:
+                if not route.only_for_typing:
                     yield route, allowed
 
         wanted = self._union(path, entries(), wanted, exception)

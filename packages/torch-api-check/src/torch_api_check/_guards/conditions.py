@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .._data.api import Api
-from .._data.releases import bits
 from .._source.project import Project
 from .._source.scopes import Scope, last_name, start
 from . import library
@@ -23,6 +22,7 @@ from .values import (
     SkipMarker,
     Unknown,
     catches,
+    is_probe,
     is_unsure,
     negated,
     truth,
@@ -56,7 +56,7 @@ class Conditions:
         except Raised:
             return UNKNOWN
         except (OutOfSteps, RecursionError):
-            self.interpreter.traits = 0
+            self.interpreter.traits, self.interpreter.alike = 0, self.timeline.everything
             return UNSURE
 
     def _ask(self, scope: Scope, key: object, compute: Callable[[], Any], *, meant: bool = False) -> Answers:
@@ -64,14 +64,12 @@ class Conditions:
         if key not in cache:
             masks: dict[object, int] = {True: 0, False: 0, "unsure": 0, None: 0}
             traits, remaining = 0, self.timeline.everything
-            for point in reversed(list(bits(remaining))):
-                value = self.once(compute, point, meant=meant)
+            while remaining:
+                value = self.once(compute, remaining.bit_length() - 1, meant=meant)
                 traits |= self.interpreter.traits
-                # An evaluation that never read the version would go the same way for all.
-                points = 1 << point if self.interpreter.traits & READ_VERSION else remaining
+                points = remaining & self.interpreter.alike
                 masks["unsure" if truth(value) is None and is_unsure(value) else truth(value)] |= points
-                if not (remaining := remaining & ~points):
-                    break
+                remaining &= ~points
             cache[key] = Answers(masks[True], masks[False], masks["unsure"], traits)
         answers: Answers = cache[key]
         return answers
@@ -143,7 +141,7 @@ class Conditions:
 
     def fails_with(self, body: list[ast.stmt], handler: ast.ExceptHandler, scope: Scope) -> Answers:
         """Where the body of a ``try`` raises something that a handler catches."""
-        probes = any(catches(handler.type, name) for name in ("ImportError", "AttributeError", "TypeError"))
+        probes = is_probe(handler)
 
         def compute() -> Any:
             try:
@@ -194,6 +192,6 @@ class Conditions:
         return self._ask(scope, ("skips", decorator), compute)
 
 
-def is_type_checking(test: ast.expr) -> bool:
+def is_type_checking(test: ast.AST) -> bool:
     name = last_name(test)
     return bool(re.fullmatch("_?TYPE_CHECKING|MYPY", name))

@@ -236,7 +236,7 @@ class Expressions(Machine, ABC):
 
     def has(self, owner: Any, name: str) -> Any:
         if isinstance(owner, TorchName):
-            return self.exists((*owner.name, name))
+            return self.answers_to((*owner.name, name))
         if owner is None:
             return hasattr(None, name)
         return UNSURE if is_unsure(owner) else UNKNOWN if isinstance(owner, Foreign) else self.any_object_has(name)

@@ -115,7 +115,7 @@ class Interpreter(Statements):
         for scope in self.ancestry(owner.scope):
             if not isinstance(scope, Scope):
                 continue
-            setters = [method for method in scope.functions() if f"self.{name}" in method.binders]
+            setters = scope.setters.get(f"self.{name}", [])
             values = [self._bound(method, f"self.{name}", None) for method in setters] + [
                 self._bound(scope, name, None)
             ]

@@ -83,7 +83,7 @@ def any_of(values: list[Any]) -> Any:
 
 def call(machine: Machine, name: str, arguments: list[Any], keywords: dict[str, Any]) -> Any:
     """The result of calling the foreign function `name`, or `NOT_KNOWN`."""
-    for family in (_about_torch, _for_tests, _builtin):
+    for family in (_about_torch, _shared_helpers, _for_tests, _builtin):
         if (result := family(machine, name, arguments, keywords)) is not NOT_KNOWN:
             return result
     return NOT_KNOWN
@@ -117,6 +117,21 @@ def _about_torch(machine: Machine, name: str, arguments: list[Any], keywords: di
     for pattern, constructor in _CONSTRUCTORS:
         if re.search(pattern, name) and len(arguments) == 1 and isinstance(arguments[0], str):
             return operations.run(constructor, str(arguments[0]))
+    return NOT_KNOWN
+
+
+def _shared_helpers(machine: Machine, name: str, arguments: list[Any], keywords: dict[str, Any]) -> Any:
+    """The version checks that projects import from Lightning's and Hugging Face's libraries."""
+    package, function = name.partition(".")[0], name.rpartition(".")[2]
+    match package, function, arguments:
+        case "lightning_utilities", "compare_version", ["torch", sign, str(wanted)]:
+            return machine.call(sign, [Version(machine.version()), operations.run(Version, wanted)], {})
+        case "lightning_utilities", "RequirementCache", [str(wanted)] if re.match(r"torch *[<>=!~]", wanted):
+            return machine.version() in operations.run(SpecifierSet, wanted.removeprefix("torch"))
+        case "accelerate" | "diffusers", "is_torch_version", [str(sign), str(wanted)]:
+            return machine.version() in operations.run(SpecifierSet, sign + wanted)
+        case "transformers", "is_torch_greater_or_equal", [str(wanted), *_]:
+            return Version(machine.version()) >= operations.run(Version, wanted)
     return NOT_KNOWN
 
 

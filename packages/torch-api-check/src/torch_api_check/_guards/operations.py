@@ -32,6 +32,8 @@ _METHODS: dict[type, str] = {
     SpecifierSet: "contains",
 }
 _VERSION_FIELDS = {"release", "major", "minor", "micro", "base_version", "public"}
+# A release's own version has none of these parts. Builds between releases are not checked.
+_VERSION_FIELDS |= {"is_prerelease", "is_postrelease", "is_devrelease", "pre", "post", "dev"}
 _STARTS_WITH_NUMBERS = re.compile(r"\d+(\.\d+)*")
 # A regular expression can take exponential time, so a project's is run only if it and the text are simple.
 _MAX_SEARCHED = 16
@@ -56,7 +58,8 @@ def run(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
 def arithmetic(sign: ast.operator, left: Any, right: Any) -> Any:
     both_numbers = isinstance(left, (int, float)) and isinstance(right, (int, float))
     joins = isinstance(sign, ast.Add) and all(isinstance(side, (str, tuple, list)) for side in (left, right))
-    if type(sign) not in ARITHMETIC or not (both_numbers or joins):
+    pads = isinstance(sign, ast.Mult) and isinstance(left, (tuple, list)) and isinstance(right, int) and right < 10
+    if type(sign) not in ARITHMETIC or not (both_numbers or joins or pads):
         return UNKNOWN
     return run(ARITHMETIC[type(sign)], left, right)
 

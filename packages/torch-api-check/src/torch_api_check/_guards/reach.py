@@ -2,17 +2,20 @@
 
 import ast
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, cast
+from typing import NamedTuple, TypeGuard, cast
 
 from .._source.scopes import DEFINITIONS, Function, Module, Scope, blocks, index_of, last_name, start
-from .conditions import Answers, Conditions
+from .conditions import Answers, Conditions, is_type_checking
 from .statements import may_be_a_guard
 from .values import catches
 
 # If one of these raises, the other methods of its class never run.
 _SET_UP = {"__init__", "__new__", "__post_init__", "setUp", "setUpClass", "setup_method", "setup_class"}
+# Before these modules were in torch, a vendor's package added them. Any question about the device guards them.
+_DEVICES = {"xpu": re.compile("xpu|ipex", re.IGNORECASE), "mtia": re.compile("mtia", re.IGNORECASE)}
 _CATCHING_CONTEXTS = {"suppress", "raises", "assertRaises", "assertRaisesRegex"}
 
 
@@ -49,17 +52,37 @@ class Route:
     """The points that certainly can take it."""
     scope: Scope
     word: str = ""
-    """The name whose absence is in question. A condition that has it as a string and cannot be worked out guards it."""
+    """The name whose absence is in question. A condition that asks for it, and cannot be worked out, guards it."""
     refusals: tuple[Refusal, ...] = ()
     handlers: list[ast.expr | None] = field(default_factory=list)
     """The exception types that are caught around the place, within its function."""
+    only_for_typing: bool = False
+    """Whether the place is under ``if TYPE_CHECKING``."""
 
     def catches(self, exception: str) -> bool:
         return any(catches(types, exception) for types in self.handlers)
 
 
+def _is_text(node: ast.AST) -> TypeGuard[ast.Constant]:
+    return isinstance(node, ast.Constant) and isinstance(node.value, str)
+
+
+def _asks_for(test: ast.expr, word: str) -> bool:
+    """Whether a condition may ask if `word` exists, as ``supports("word")`` and ``"word" in names`` do."""
+    if device := _DEVICES.get(word):
+        return any(map(device.search, _words(test)))
+    asked: list[ast.expr] = []
+    for node in ast.walk(test):
+        if isinstance(node, ast.Call):
+            asked += node.args
+        elif isinstance(node, ast.Compare) and isinstance(node.ops[0], (ast.In, ast.NotIn)):
+            asked.append(node.left)
+    return any(_is_text(node) and node.value == word for node in asked)
+
+
 def _words(test: ast.expr) -> frozenset[str]:
-    parts = (last_name(node) for node in ast.walk(test))
+    """The names and strings in a condition."""
+    parts = (str(node.value) if _is_text(node) else last_name(node) for node in ast.walk(test))
     return frozenset(part.lstrip("_") for part in parts if part) - {"self", "cls", "torch", "isinstance", "len"}
 
 
@@ -112,7 +135,7 @@ class Reach:
                 self._narrow_by_word(route, node.test)
 
     def _narrow_by_word(self, route: Route, test: ast.expr) -> None:
-        if any(isinstance(node, ast.Constant) and node.value == route.word for node in ast.walk(test)):
+        if _asks_for(test, route.word):
             answers = self._conditions.of(test, route.scope)
             route.points &= answers.true | answers.false
 
@@ -131,6 +154,7 @@ class Reach:
 
     def _enter_block(self, route: Route, node: ast.stmt, block: list[ast.stmt], position: tuple[int, int]) -> None:
         if isinstance(node, (ast.If, ast.While)):
+            route.only_for_typing |= block is node.body and any(map(is_type_checking, ast.walk(node.test)))
             self._narrow(route, node.test, block is node.body)
         elif isinstance(node, DEFINITIONS):
             self._enter_definition(route, node)
@@ -188,9 +212,9 @@ class Reach:
             is_static = any(getattr(d, "id", "") in ("staticmethod", "classmethod") for d in node.decorator_list)
             for method in () if is_static else self._set_up_methods(outer):
                 raising = [s for s in method.node.body if not any(isinstance(n, ast.Return) for n in _statements(s))]
-                exits = self._exits_of(raising, method)
-                if exits.must != self._everything:  # Otherwise it is abstract, and subclasses replace it.
-                    self._pass(route, exits)
+                # One that always raises is abstract, and subclasses replace it.
+                if not any(isinstance(statement, ast.Raise) for statement in raising):
+                    self._pass(route, self._exits_of(raising, method))
 
     def _set_up_methods(self, cls: Scope) -> list[Scope]:
         if ("set up", cls) not in cls.module.cache:

@@ -22,7 +22,7 @@ from .._source.scopes import (
 )
 from . import operations
 from .expressions import CALLED
-from .machine import MAY_RAISE, RAISING, READ_VERSION, UNSURE_RAISE
+from .machine import MAY_RAISE, RAISING, READ_VERSION, UNSURE_RAISE, USED_TORCH
 from .values import (
     UNKNOWN,
     UNSURE,
@@ -32,6 +32,7 @@ from .values import (
     Raised,
     catches,
     is_plain,
+    is_probe,
     is_unsure,
     join_all,
     truth,
@@ -185,7 +186,7 @@ class Statements(Variables):
         self, body: list[ast.stmt], handlers: list[ast.ExceptHandler], orelse: list[ast.stmt], frame: Frame
     ) -> bool:
         before, earlier = dict(frame.variables), self.traits
-        self.traits &= ~RAISING
+        self.traits &= ~(RAISING | USED_TORCH)
         frame.depth_of_try += 1
         failure, goes_on = None, False
         try:
@@ -208,8 +209,10 @@ class Statements(Variables):
             frame.variables = dict(before)
             return self.run(handler.body, frame)
 
+        probes = any(map(is_probe, handlers))
+        if probes and traits & USED_TORCH:
+            self.traits |= READ_VERSION  # The outcome is a fact about torch, even where all recorded releases agree.
         if not traits & MAY_RAISE:
             return succeed()
-        probes = any(catches(h.type, name) for h in handlers for name in ("ImportError", "AttributeError", "TypeError"))
         unsure = bool(traits & UNSURE_RAISE) and probes
         return self._either([succeed, *(functools.partial(fail, handler) for handler in handlers)], unsure, frame)

@@ -124,6 +124,11 @@ def catches(types: ast.expr | None, exception: str) -> bool:
     return types is None or name in (exception, _PARENTS.get(exception), "Exception", "BaseException")
 
 
+def is_probe(handler: ast.ExceptHandler) -> bool:
+    """Whether a handler catches what a missing name or keyword raises."""
+    return any(catches(handler.type, name) for name in ("ImportError", "AttributeError", "TypeError"))
+
+
 class TorchVersion(str):
     """Compares as ``torch.__version__`` does: by version, with strings, tuples and version objects."""
 

@@ -177,6 +177,8 @@ class Variables(Expressions):
         elif isinstance(target, ast.Subscript) and isinstance(target.value, ast.Name):
             self._change(target.value, "__setitem__", [self.evaluate(target.slice, frame), value], frame)
         else:
+            if isinstance(target, ast.Attribute) and frame.depth_of_try:
+                self.evaluate(target.value, frame)  # It may raise, as in `torch._dynamo.config.x = 1`.
             for name in target_names(target):
                 self._store(name, value if name == variable_name(target) else Unknown(is_unsure(value)), frame)
 

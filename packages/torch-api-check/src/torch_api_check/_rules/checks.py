@@ -13,8 +13,11 @@ from .._uses.records import Check
 from .sheet import Sheet
 
 _NAME = "torch.__version__"
-# These ask about more than the version: `is_torch_available()` is false with no torch, and builds differ in torch._C.
-_ABOUT_THE_INSTALL = re.compile(r"(?i:available|installed)\w*(\(\))?$|\b_C\b")
+# These ask about more than the version: `is_torch_available()` is false with no torch, and builds differ in what
+# torch._C, torch.distributed and torch.version hold.
+_ABOUT_THE_INSTALL = re.compile(
+    r"(?i:available|installed)\w*(\(\))?$|\b_C\b|\b(distributed|dist|torch\.version), |[\"']distributed"
+)
 
 
 def _contains(outer: ast.expr, inner: ast.expr) -> bool:

@@ -3,7 +3,6 @@
 import ast
 import difflib
 import functools
-import re
 from typing import NamedTuple
 
 from .._data.api import INSTANCE, Api, Name, dotted
@@ -11,6 +10,7 @@ from .._data.calls import changed_defaults, rejected_arguments
 from .._findings import Need
 from .._guards.callers import Callers
 from .._guards.reach import Reach
+from .._source.patches import Patches
 from .._source.project import Project
 from .._uses.records import Kind, Use, shape_of
 from .sheet import Located, Sheet, place_of
@@ -34,7 +34,7 @@ def _facts(api: Api, written: Name, known: int) -> _Facts:
 class NameRules:
     def __init__(self, api: Api, project: Project, reach: Reach, callers: Callers) -> None:
         self._api, self._timeline = api, api.timeline
-        self._project, self._reach, self._callers = project, reach, callers
+        self._patches, self._reach, self._callers = Patches(project), reach, callers
         self._floor = 0
         """The newest point known to be too old for the project. Older points cannot affect the minimum."""
 
@@ -90,17 +90,18 @@ class NameRules:
 
     def _missing_name(self, use: Use, name: Name, missing: int, sheet: Sheet) -> None:
         api, present = self._api, self._api.lookup(name).present
+        word = self._first_absent(name, missing)[-1]
         if use.kind is Kind.NEVER_EVALUATED:
             failing = 0 if present else missing
         elif use.kind is Kind.ASSIGNED and not (present and api.rejects_assignment(name)):
             return
         elif use.kind is Kind.FROM_IMPORT:
             no_module = missing & api.lookup(use.name[:-1]).missing
-            failing = self._failing(use, no_module, present, sheet, Kind.IMPORT.value, name[-1])
-            failing |= self._failing(use, missing & ~no_module, present, sheet, use.kind.value, name[-1])
+            failing = self._failing(use, no_module, present, sheet, Kind.IMPORT.value, word)
+            failing |= self._failing(use, missing & ~no_module, present, sheet, use.kind.value, word)
         else:
             exception = Kind.IMPORT.value if use.kind is Kind.IMPORT else Kind.READ.value
-            failing = self._failing(use, missing, present, sheet, exception, name[-1])
+            failing = self._failing(use, missing, present, sheet, exception, word)
         if not failing or (use.kind is not Kind.ASSIGNED and self._project_supplies(name, failing)):
             return
         self._need(use.node, "missing-name", dotted(name), failing, present, sheet)
@@ -114,28 +115,16 @@ class NameRules:
                 advice = (f"torch recommends `{replacement}`. " if replacement else "") + self._remedy(failing, present)
             sheet.add(use.node, "missing-name", dotted(name), failing, message, advice)
 
+    def _first_absent(self, name: Name, points: int) -> Name:
+        """The shortest start of `name` that any of the points lacks."""
+        starts = (name[:length] for length in range(2, len(name) + 1))
+        return next(start for start in starts if self._api.lookup(start).missing & points)
+
     def _project_supplies(self, name: Name, points: int) -> bool:
-        """Whether the project adds the name to torch itself, as in ``nn.Buffer = our_own``."""
         if self._api.rejects_assignment(name):
             return False
-        parts = [part for part in name if part != INSTANCE]
-        absent = next(
-            name[:length] for length in range(2, len(name) + 1) if self._api.lookup(name[:length]).missing & points
-        )
-        member = absent[-1]
-        owner = parts[parts.index(member, 1) - 1]
-        owner = "(?:functional|F)" if owner == "functional" else owner
-        assignment = re.compile(rf"""\b{owner}(?:\.{member} *=(?!=)|, *["']{member}["'] *, *(?!None|False))""".encode())
-        for path in self._project.mentioning(member):
-            content = self._project.content(path)
-            for match in assignment.finditer(content):
-                line = content[content.rfind(b"\n", 0, match.start()) + 1 : match.start()]
-                is_assignment = re.fullmatch(rb"\s*[\w.]*" if match[0].endswith(b"=") else rb"\s*setattr\([\w.]*", line)
-                # Code that saves the original, to wrap it or to put it back, needs torch to have it.
-                saved = re.search(rf"= *[\w.]*\b{owner}\.{member}\s*$".encode(), content, re.MULTILINE)
-                if is_assignment and not saved:
-                    return True
-        return False
+        owner, member = dotted(self._first_absent(name, points)).split(".")[-2:]
+        return self._patches.adds(owner, member)
 
     def _remedy(self, failing: int, present: int) -> str:
         timeline = self._timeline

@@ -150,6 +150,15 @@ class Scope:
     def functions(self) -> Iterator["Scope"]:
         return (self.child(node) for node in self.node.body if isinstance(node, Function))
 
+    @cached_property
+    def setters(self) -> dict[str, list["Scope"]]:
+        """For each variable, such as ``self.x``, the methods of this class that bind it."""
+        found: dict[str, list[Scope]] = {}
+        for method in self.functions():
+            for name in method.binders:
+                found.setdefault(name, []).append(method)
+        return found
+
 
 class Module:
     """One parsed file."""
@@ -157,6 +166,7 @@ class Module:
     def __init__(self, path: Path, text: Text) -> None:
         self.path, self.text = path, text
         self.scope = Scope(self, text.parse(), None)
+        self._calls: dict[str, list[tuple[ast.Call, Scope]]] = {}
         self.cache: dict[object, Any] = {}
         """What others have worked out about this module. It is kept here so that it goes when the module does."""
 
@@ -220,11 +230,12 @@ class Module:
                 yield node
             pending += ast.iter_child_nodes(node)
 
-    def calls_of(self, name: str) -> Iterator[tuple[ast.Call, Scope]]:
+    def calls_of(self, name: str) -> list[tuple[ast.Call, Scope]]:
         """The calls of any function or method of this name."""
-        for node in self.nodes_near(name):
-            if isinstance(node, ast.Call) and last_name(node.func) == name:
-                yield node, self.scope_at(start(node))
+        if name not in self._calls:
+            calls = (node for node in self.nodes_near(name) if isinstance(node, ast.Call))
+            self._calls[name] = [(call, self.scope_at(start(call))) for call in calls if last_name(call.func) == name]
+        return self._calls[name]
 
     @cached_property
     def reassigned_globals(self) -> dict[str, list[Scope]]:

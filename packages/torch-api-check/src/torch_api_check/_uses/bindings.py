@@ -36,6 +36,8 @@ class Instance(NamedTuple):
 class Other(enum.Enum):
     VERSION = enum.auto()
     """It may have been computed from torch's version."""
+    ARGUMENT = enum.auto()
+    """It comes from an argument of the function, so no check that reads it has a fixed answer."""
     IMPORTED = enum.auto()
     """It comes from a module that is not torch's."""
     PLACEHOLDER = enum.auto()
@@ -54,7 +56,7 @@ def agreed(values: Iterable[Value]) -> Value:
         return first
     if isinstance(first, Torch) and all(isinstance(value, Torch) and value.name == first.name for value in found):
         return Torch(first.name)
-    return Other.VERSION if Other.VERSION in found else None
+    return next((kind for kind in (Other.ARGUMENT, Other.VERSION) if kind in found), None)
 
 
 class Bindings:

@@ -60,7 +60,13 @@ class ExpressionWalk:
         """The class whose body or method is being walked."""
         self._kind = Kind.READ
         self._hints = 0
-        """Counts the signs of torch's version. An expression during which it rises may be a check."""
+        """Counts the signs of torch's version so far, such as ``__version__`` or a name like ``is_new``."""
+        self._arguments = 0
+        """Counts the reads so far of what comes from a function's arguments."""
+
+    def _may_be_a_check(self, hints: int, arguments: int) -> bool:
+        """Whether the version alone may decide what was walked since the two counts had these values."""
+        return self._hints != hints and self._arguments == arguments
 
     def _value(self, node: ast.AST) -> Value:
         value: Value = _VISITORS.get(type(node), ExpressionWalk._children)(self, node)
@@ -82,7 +88,7 @@ class ExpressionWalk:
             self._scope.bind(target.id, value)
         elif isinstance(target, (ast.Tuple, ast.List)):
             for element in target.elts:
-                self._bind(element, value if value is Other.VERSION else None)
+                self._bind(element, value if value in (Other.VERSION, Other.ARGUMENT) else None)
         elif isinstance(target, ast.Starred):
             self._bind(target.value, None)
         elif isinstance(target, ast.Attribute):
@@ -108,6 +114,8 @@ class ExpressionWalk:
         value = self._scope.values.get(node.id)
         if value is Other.VERSION:
             self._hints += 1
+        elif value is Other.ARGUMENT or (isinstance(value, Torch) and value.name[-1] == INSTANCE):
+            self._arguments += 1
         return value
 
     @visits(ast.Attribute)
@@ -120,13 +128,15 @@ class ExpressionWalk:
         through_super = isinstance(first, ast.Call) and getattr(first.func, "id", "") == "super" and not first.args
         if through_super and self._class:
             owner = Instance(self._class)
-        if owner is None:
+        if owner is None or owner is Other.ARGUMENT:
             return None
         if isinstance(owner, Instance):
             if members[-1] in owner.cls.attributes and not through_super:
                 owner = owner.cls.attributes[members.pop()]
                 self._hints += owner is Other.VERSION
+                self._arguments += owner is Other.ARGUMENT
             else:
+                self._arguments += not sounds_like_a_version(members[-1])
                 base = self._lookups.inherited(owner.cls, members[-1], through_super=through_super)
                 owner = Torch((*base, INSTANCE)) if base else None
         if isinstance(owner, Torch):
@@ -144,7 +154,7 @@ class ExpressionWalk:
 
     @visits(ast.Call)
     def _call(self, node: ast.Call) -> Value:
-        hints, function = self._hints, node.func
+        hints, arguments, function = self._hints, self._arguments, node.func
         if isinstance(function, ast.Attribute):
             callee, called = self._attribute(function, node), function.attr
         else:
@@ -158,12 +168,12 @@ class ExpressionWalk:
             else:
                 self._value(keyword.value)
 
-        if called in ("skipif", "skipIf", "skipUnless") and node.args and self._hints != hints:
+        if called in ("skipif", "skipIf", "skipUnless") and node.args and self._may_be_a_check(hints, arguments):
             self.checks.append(Check(node.args[0], None))
         takes_a_name = called in ("hasattr", "getattr", "import_module") and node.args
         if takes_a_name and (named := self._named_by_a_string(node, called, values[0])):
             return named
-        if self._hints != hints:
+        if self._may_be_a_check(hints, arguments):
             if called == "startswith" or (callee is Other.VERSION and node.args):
                 self.checks.append(Check(node, None))
             return None
@@ -200,30 +210,30 @@ class ExpressionWalk:
 
     def _test(self, node: ast.expr, decides: ast.AST | None) -> None:
         """Walk an expression whose truth is asked for."""
-        hints = self._hints
+        hints, arguments = self._hints, self._arguments
         if isinstance(node, ast.UnaryOp):
             self._test(node.operand, decides)
         elif isinstance(node, ast.BoolOp):
             self._boolean(node, decides)
         else:
             self._value(node)
-            if self._hints != hints:
+            if self._may_be_a_check(hints, arguments):
                 self.checks.append(Check(node, decides))
 
     @visits(ast.BoolOp)
     def _boolean(self, node: ast.BoolOp, decides: ast.AST | None = None) -> None:
-        hints = self._hints
+        hints, arguments = self._hints, self._arguments
         for operand in node.values:
             self._test(operand, decides)
-        if self._hints != hints:
+        if self._may_be_a_check(hints, arguments):
             self.checks.append(Check(node, decides))
 
     @visits(ast.Compare)
     def _compare(self, node: ast.Compare) -> None:
-        hints = self._hints
+        hints, arguments = self._hints, self._arguments
         self._value(node.left)
         self._block(node.comparators)
-        if self._hints != hints:
+        if self._may_be_a_check(hints, arguments):
             self.checks.append(Check(node, None))
 
     @visits(ast.IfExp)

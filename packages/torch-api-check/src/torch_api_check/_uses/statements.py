@@ -69,8 +69,7 @@ class Walk(AnnotationWalk):
 
     @visits(ast.For, ast.AsyncFor)
     def _for(self, node: ast.For | ast.AsyncFor) -> None:
-        self._value(node.iter)
-        self._bind(node.target, None)
+        self._bind(node.target, Other.ARGUMENT if self._computed(node.iter) is Other.ARGUMENT else None)
         self._branches(node.body, node.orelse)
 
     @visits(ast.Try, getattr(ast, "TryStar", None))
@@ -97,22 +96,25 @@ class Walk(AnnotationWalk):
         if node.name:
             self._scope.bind(node.name, None)
 
+    def _computed(self, node: ast.expr) -> Value:
+        """What a variable that is assigned this expression stands for."""
+        hints, arguments = self._hints, self._arguments
+        if (value := self._value(node)) is not None:
+            return value
+        return Other.ARGUMENT if self._arguments != arguments else Other.VERSION if self._hints != hints else None
+
     @visits(ast.Assign)
     def _assign(self, node: ast.Assign) -> None:
-        hints = self._hints
-        value = self._value(node.value)
-        if value is None and self._hints != hints:
-            value = Other.VERSION
+        value = self._computed(node.value)
         for target in node.targets:
             self._bind(target, value)
 
     @visits(ast.AnnAssign)
     def _annotated_assign(self, node: ast.AnnAssign) -> None:
         declared = self._annotation(node.annotation, evaluated=not self._in_function or bool(self._around_class))
-        hints = self._hints
-        value = self._value(node.value) if node.value else None
+        value = self._computed(node.value) if node.value else None
         if node.value or not self._around_class:
-            self._bind(node.target, Other.VERSION if self._hints != hints else declared or value)
+            self._bind(node.target, value if value is Other.VERSION else declared or value)
         elif self._class and isinstance(node.target, ast.Name):
             self._class.attributes[node.target.id] = declared
 
@@ -153,9 +155,9 @@ class Walk(AnnotationWalk):
         self._block([*given.defaults, *filter(None, given.kw_defaults)])
         parameters: dict[str, Value] = {}
         for argument in (*given.posonlyargs, *given.args, *given.kwonlyargs):
-            parameters[argument.arg] = argument.annotation and self._annotation(argument.annotation)
+            parameters[argument.arg] = (argument.annotation and self._annotation(argument.annotation)) or Other.ARGUMENT
         for rest in filter(None, (given.vararg, given.kwarg)):
-            parameters[rest.arg] = None
+            parameters[rest.arg] = Other.ARGUMENT
             if rest.annotation:
                 self._annotation(rest.annotation)
         if node.returns:

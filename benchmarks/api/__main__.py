@@ -1,0 +1,103 @@
+"""The time and memory of `torch-api check`, against ast.parse, `import torch` and TorchFix. Needs Linux or macOS."""
+
+import argparse
+import importlib.metadata
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+CHECK = ["-m", "torch_api_check", "check"]
+PARSE = ["-c", "import ast, pathlib\nfor path in pathlib.Path().rglob('*.py'): ast.parse(path.read_bytes())"]
+# The second has errors, for which the rest of the project is searched for callers and importers.
+SINGLE_FILES = ["transformers/models/llama/modeling_llama.py", "transformers/modeling_utils.py"]
+
+
+class Cost(NamedTuple):
+    seconds: float
+    megabytes: float
+
+
+def run(arguments: Sequence[str], folder: Path) -> Cost:
+    started = time.perf_counter()
+    with subprocess.Popen([sys.executable, *arguments], cwd=folder, stdout=subprocess.DEVNULL) as child:
+        _, status, usage = os.wait4(child.pid, 0)
+    if os.waitstatus_to_exitcode(status) not in (0, 1):
+        sys.exit(f"error: python {' '.join(arguments)} failed in {folder}")
+    return Cost(time.perf_counter() - started, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10))
+
+
+def best(rounds: int, *commands: tuple[Sequence[str], Path]) -> list[Cost]:
+    """Each command's fastest run. The commands take turns, so that a busy spell slows them all."""
+    costs = [[run(*command) for command in commands] for _ in range(rounds)]
+    return [min(column) for column in zip(*costs, strict=True)]
+
+
+def project(library: str, folder: Path) -> Path:
+    """Copy an installed library's source into a project of its own, with the library's own torch requirement."""
+    distribution = importlib.metadata.distribution(library)
+    shutil.copytree(str(distribution.locate_file(library)), folder / library, ignore=shutil.ignore_patterns("*.pyc"))
+    (folder / "PKG-INFO").write_text(distribution.read_text("METADATA") or "", encoding="utf-8")
+    (folder / "pyproject.toml").touch()
+    return folder
+
+
+def row(case: str, measured: str, target: str, met: bool) -> None:
+    print(f"| {case} | {measured} | {target} | {'met' if met else '**missed**'} |", flush=True)
+
+
+def ratio(ours: Cost, theirs: Cost, other: str) -> str:
+    return f"{ours.seconds:.2f} s, {ours.seconds / theirs.seconds:.2g} times {other} ({theirs.seconds:.2f} s)"
+
+
+def large(scratch: Path, rounds: int) -> None:
+    folder = project("transformers", scratch)
+    parse, one, many = best(rounds, (PARSE, folder), ([*CHECK, "--jobs=1"], folder), (CHECK, folder))
+    row("transformers, one core", ratio(one, parse, "`ast.parse`"), "3 times", one.seconds <= 3 * parse.seconds)
+    row("transformers, peak memory", f"{one.megabytes:.0f} MB", "1 GB", one.megabytes < 1000)
+    row(f"transformers, {os.cpu_count()} cores", ratio(many, one, "one core"), "faster", many.seconds < one.seconds)
+
+
+def single(scratch: Path, rounds: int) -> None:
+    folder = project("transformers", scratch)
+    torch, *files = best(rounds, (["-c", "import torch"], folder), *(([*CHECK, f], folder) for f in SINGLE_FILES))
+    for name, cost in zip(SINGLE_FILES, files, strict=True):
+        row(f"`{Path(name).name}`", ratio(cost, torch, "`import torch`"), "a quarter", cost.seconds < torch.seconds / 4)
+
+
+def scaling(scratch: Path, rounds: int) -> None:
+    copies = [project("peft", scratch / str(number)) for number in range(10)]
+    one, ten = best(rounds, ([*CHECK, "--jobs=1"], copies[0]), ([*CHECK, "--jobs=1"], scratch))
+    row("Ten copies of peft", ratio(ten, one, "one copy"), "about 10 times", ten.seconds <= 12 * one.seconds)
+
+
+def torchfix(scratch: Path, rounds: int) -> None:
+    folder = project("peft", scratch) / "peft" / "utils"
+    ours, theirs = best(rounds, ([*CHECK, "--jobs=1"], folder), (["-m", "torchfix", "--jobs=1", "."], folder))
+    row("`peft/utils`", ratio(ours, theirs, "TorchFix"), "faster", ours.seconds < theirs.seconds)
+
+
+CASES: dict[str, Callable[[Path, int], None]] = {case.__name__: case for case in (large, single, scaling, torchfix)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="nox -s bench -- api", description=__doc__)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    versions = (f"{name} {importlib.metadata.version(name)}" for name in ("torch", "transformers", "peft", "torchfix"))
+    print(f"Python {platform.python_version()} on {platform.machine()},", ", ".join(versions))
+    print("\n| Case | Measured | Target | Verdict |\n|---|---|---|---|")
+    for name in options.cases:
+        with tempfile.TemporaryDirectory() as scratch:
+            CASES[name](Path(scratch), options.rounds)
+
+
+if __name__ == "__main__":
+    main()
