@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from .._source.imports import importers
 from .._source.project import Project, top_package
 from .._source.scopes import DEFINITIONS, Function, Module, Scope, last_name
 from .conditions import Conditions
@@ -99,36 +100,19 @@ class Callers:
             return wanted
 
         def entries() -> Iterator[tuple[Route, int]]:
-            for module, node in self._importers(target):
+            for module, node in importers(self._project, target):
                 route, allowed = self._reach.route(module, node), -1
                 if route.catches("ModuleNotFoundError") or route.catches("ImportError"):
                     allowed = ~self._conditions.import_fails(path, module.scope).true
-                # An import for type checkers alone says nothing about who uses the module.
                 if not route.only_for_typing:
                     yield route, allowed
+                # An import for type checkers says nothing about who uses the module, unless it shows a lazy export.
+                elif module.path.stem == "__init__" and node.names[0].name == "*":
+                    yield Route(wanted, module.scope), allowed
 
         wanted = self._union(path, entries(), wanted, exception)
         package = target.parent / "__init__.py"
         return wanted and self._through_imports(package, wanted, "") if package.is_file() else wanted
-
-    def _importers(self, target: Path) -> Iterator[tuple[Module, ast.stmt]]:
-        """The statements that import a module or anything inside a package, from outside it."""
-        word = target.stem
-        outside = [path for path in self._project.mentioning(word) if not path.is_relative_to(target)]
-        # The nearest come first, since they are the likeliest to import it.
-        outside.sort(key=lambda path: not path.is_relative_to(target.parent))
-        in_import = re.compile(
-            rb"^[ \t]*(?:(?:from|import) [^\n#]*\b%b\b|%b(?: as \w+)?,?\r?$)" % ((re.escape(word.encode()),) * 2), re.M
-        )
-        for path in outside[:_MAX_FILES]:
-            module = self._project.load(path) if in_import.search(self._project.content(path)) else None
-            for node in module.nodes_near(word) if module else ():
-                if module and isinstance(node, (ast.Import, ast.ImportFrom)):
-                    prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) and node.module else ""
-                    names = [prefix + alias.name for alias in node.names] + [prefix[:-1]] * bool(prefix)
-                    found = (self._project.find(path, name, getattr(node, "level", 0)) for name in names)
-                    if any(other and other.is_relative_to(target) for other in found):
-                        yield module, node
 
 
 def _refers_to(node: ast.AST, name: str, *, exports: bool) -> bool:

@@ -148,7 +148,7 @@ class Machine:
         return False if self._is_among(self.api.timeline.extended(found.missing)) else UNSURE
 
     def answers_to(self, name: Name) -> Any:
-        """``hasattr`` of a torch name. Whoever asks knows of a release without it, even if that predates the database."""
+        """``hasattr`` of a torch name. If every recorded release has it, the question is about older ones."""
         timeline = self.api.timeline
         if self.api.lookup(name).present == timeline.recorded:
             return self._is_among(timeline.everything & ~timeline.past)

@@ -28,19 +28,18 @@ def _git(folder: Path, *arguments: str) -> list[str] | None:
 
 def files_under(folder: Path) -> Iterator[Path]:
     """The Python files and notebooks in a folder, without virtual environments and what git ignores."""
-    ignored: set[Path] = set()
+    ignored: set[str] = set()
     # A user who names an ignored folder wants it checked.
     if _git(folder, "check-ignore", "--quiet", ".") is None:
         listed = _git(folder, "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
-        ignored = {folder / name for name in listed or ()}
-    for current, folders, names in os.walk(folder):
-        here = Path(current)
-        if here != folder and ("pyvenv.cfg" in names or "conda-meta" in folders):
+        ignored = {str(folder / name) for name in listed or ()}
+    for here, folders, names in os.walk(folder):
+        if here != str(folder) and ("pyvenv.cfg" in names or "conda-meta" in folders):
             folders.clear()
             continue
-        folders[:] = sorted(name for name in folders if name not in _NEVER_SOURCE and here / name not in ignored)
-        paths = (here / name for name in sorted(names) if name.endswith(SUFFIXES))
-        yield from (path for path in paths if path not in ignored and path.is_file())
+        folders[:] = sorted(name for name in set(folders) - _NEVER_SOURCE if os.path.join(here, name) not in ignored)
+        paths = (os.path.join(here, name) for name in sorted(names) if name.endswith(SUFFIXES))
+        yield from (Path(path) for path in paths if path not in ignored and os.path.isfile(path))
 
 
 def is_excluded(path: Path, root: Path, patterns: Sequence[str]) -> bool:

@@ -104,7 +104,7 @@ class Project:
         )
         paths = {*self._files, *(path for folder in folders if folder.is_dir() for path in files_under(folder))}
         contents = {}
-        for path in sorted(paths):
+        for path in sorted(paths, key=str):
             try:
                 if path.stat().st_size <= MAX_SOURCE_BYTES:
                     contents[path] = path.read_bytes()
