@@ -105,7 +105,7 @@ def lint(session: nox.Session) -> None:
     ignored = [f"--ignore={folder}" for folder in suite.TORCH_FREE_TESTS]
     gates = ["gates", "--supported", MATRIX.specifier, "--source", "packages", "--", *ignored]
     session.run("torch-compat", *gates, env=suite.VARIABLES)
-    session.run("torch-api", "check", "packages")
+    session.run("torch-api", "check", "--torch", MATRIX.specifier, "packages", "tests", "tools")
 
 
 @nox.session

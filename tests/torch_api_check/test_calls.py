@@ -3,9 +3,11 @@
 
 def test_keywords(expect):
     expect("""
+        import functools
         from torch.optim import lr_scheduler
         F.scaled_dot_product_attention(q, q, q, enable_gqa=True)  # missing-argument 2.4
         lr_scheduler.ReduceLROnPlateau(optimizer, verbose=True)  # missing-argument 2.7 to 2.16
+        functools.partial(F.scaled_dot_product_attention, enable_gqa=True)  # missing-argument 2.4
         torch.sum(q, dimm=0)  # missing-argument 2.4 to 2.16
         nn.Linear(1, 1, biass=False)  # missing-argument 2.4 to 2.16
     """)

@@ -216,6 +216,15 @@ def test_a_fallback_for_releases_older_than_the_database(expect):
     """)
 
 
+def test_a_flag_on_an_annotated_argument(expect):
+    expect("""
+        class Options:
+            buffers: bool = torch.__version__ >= "2.5"
+        def run(options: Options):
+            options.buffers and nn.Buffer
+    """)
+
+
 def test_try(expect):
     expect("""
         import contextlib
@@ -357,6 +366,13 @@ def test_guards_of_tests(expect):
         def test_import():
             pytest.importorskip("torch", minversion="2.5")
             nn.Buffer
+        @pytest.fixture
+        def new_torch():
+            if not NEW:
+                pytest.skip()
+        def test_fixture(new_torch): nn.Buffer
+        @RunIf(min_torch="2.5")
+        def test_home_made_marker(): nn.Buffer
         @pytest.mark.skipif(NEW, reason="the wrong way round")
         def test_wrong():
             nn.Buffer  # missing-name 2.4

@@ -28,6 +28,9 @@ from .values import (
     truth,
 )
 
+# As in `@RunIf(min_torch="2.5")`, which is a guard however its author implemented it.
+_NAMES_A_TORCH_VERSION = re.compile(r"""torch\w*[ =(,"']*[<>=!]* *["'(]?\d+[.,] ?\d""", re.IGNORECASE)
+
 
 class Answers(NamedTuple):
     """Where a condition holds. At the remaining points it may go either way, for reasons other than the version."""
@@ -189,7 +192,10 @@ class Conditions:
                 return library.skip_condition(result)
             return Unknown(is_unsure(result))
 
-        return self._ask(scope, ("skips", decorator), compute)
+        answers = self._ask(scope, ("skips", decorator), compute)
+        if not answers.traits & READ_VERSION and _NAMES_A_TORCH_VERSION.search(scope.module.source_of(decorator)):
+            return Answers(unsure=self.timeline.everything)
+        return answers
 
 
 def is_type_checking(test: ast.AST) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeGuard, cast
 
-from .._source.scopes import DEFINITIONS, Function, Module, Scope, blocks, index_of, last_name, start
+from .._source.scopes import DEFINITIONS, Function, Module, Scope, blocks, decorator_names, index_of, last_name, start
 from .conditions import Answers, Conditions, is_type_checking
 from .statements import may_be_a_guard
 from .values import catches
@@ -208,13 +208,15 @@ class Reach:
         # By the time that a function is called, its whole module has run.
         top = outer.module.scope
         self._pass(route, self._exits_before(top.node.body, len(top.node.body), top))
-        if isinstance(outer.node, ast.ClassDef) and node.name not in _SET_UP:
-            is_static = any(getattr(d, "id", "") in ("staticmethod", "classmethod") for d in node.decorator_list)
-            for method in () if is_static else self._set_up_methods(outer):
-                raising = [s for s in method.node.body if not any(isinstance(n, ast.Return) for n in _statements(s))]
-                # One that always raises is abstract, and subclasses replace it.
-                if not any(isinstance(statement, ast.Raise) for statement in raising):
-                    self._pass(route, self._exits_of(raising, method))
+        earlier = _fixtures(route.scope)
+        is_static = decorator_names(node) & {"staticmethod", "classmethod"}
+        if isinstance(outer.node, ast.ClassDef) and node.name not in _SET_UP and not is_static:
+            earlier += self._set_up_methods(outer)
+        for function in earlier:
+            raising = [s for s in function.node.body if not any(isinstance(n, ast.Return) for n in _statements(s))]
+            # One that always raises is abstract, and subclasses replace it.
+            if not any(isinstance(statement, ast.Raise) for statement in raising):
+                self._pass(route, self._exits_of(raising, function))
 
     def _set_up_methods(self, cls: Scope) -> list[Scope]:
         if ("set up", cls) not in cls.module.cache:
@@ -304,6 +306,18 @@ class Reach:
             if may & ~must and self._timeline.recorded & ~may:
                 refusals += (Refusal(_words(test), may & ~must),)
         return Exits(must, may, refusals)
+
+
+def _fixtures(test: Scope) -> list[Scope]:
+    """The pytest fixtures of its own module that run before a test."""
+    if not getattr(test.node, "name", "").startswith("test"):
+        return []
+    return [
+        function
+        for function in test.module.scope.functions()
+        for text in map(test.module.source_of, getattr(function.node, "decorator_list", ()))
+        if "fixture" in text and ("autouse=True" in text or getattr(function.node, "name", "") in test.parameters)
+    ]
 
 
 def _statements(node: ast.stmt) -> Iterator[ast.stmt]:

@@ -18,6 +18,7 @@ from .._source.scopes import (
     blocks,
     decorator_names,
     index_of,
+    last_name,
     own_bindings,
     start,
     target_names,
@@ -144,6 +145,10 @@ class Variables(Expressions):
         takes_owner = isinstance(scope.parent.node, ast.ClassDef) and "staticmethod" not in decorator_names(scope.node)
         if takes_owner and name == names.pop(0):
             return OwnClass(scope.parent, is_instance="classmethod" not in decorator_names(scope.node))
+        declared = next(a.annotation for a in ast.walk(scope.node.args) if isinstance(a, ast.arg) and a.arg == name)
+        for node in scope.module.scope.binders.get(last_name(declared), ()):
+            if isinstance(node, ast.ClassDef):
+                return OwnClass(scope.module.scope.child(node), is_instance=True)
         sources = [(default, Frame(scope.parent, start(scope.node))) for default in [scope.parameters[name]] if default]
         for call, caller in scope.module.calls_of(scope.node.name) if re.match("_[^_]", scope.node.name) else ():
             given = dict(zip(names, call.args, strict=False)) | {
@@ -151,9 +156,9 @@ class Variables(Expressions):
             }
             if name in given and isinstance(given[name], (ast.Name, ast.Attribute, ast.Compare, ast.Call, ast.BoolOp)):
                 sources.append((given[name], Frame(caller, start(call))))
-        for node, frame in sources[:10]:
+        for source, frame in sources[:10]:
             try:
-                (value,), from_version = self.operands([node], frame)
+                (value,), from_version = self.operands([source], frame)
             except Raised:
                 continue
             if from_version and (is_unsure(value) or isinstance(value, bool)):

@@ -170,6 +170,10 @@ class ExpressionWalk:
 
         if called in ("skipif", "skipIf", "skipUnless") and node.args and self._may_be_a_check(hints, arguments):
             self.checks.append(Check(node.args[0], None))
+        elif called == "partial" and values and isinstance(later := values[0], Torch):
+            # The call that it will make, with more arguments to come.
+            call = ast.Call(node.args[0], node.args[1:], [*node.keywords, ast.keyword(None, node)])
+            self.uses.append(Use(later.name, len(later.name), node.args[0], self._kind, call, later.origin))
         takes_a_name = called in ("hasattr", "getattr", "import_module") and node.args
         if takes_a_name and (named := self._named_by_a_string(node, called, values[0])):
             return named
