@@ -4,6 +4,9 @@ use_directory_urls: false # so that the pages also open from a folder
 
 nav:
   - Why: index.md
+  - torch-api-check:
+      - torch-api.md
+      - torch-api-results.md
   - checkpoint-scope:
       - checkpoint-scope.md
       - checkpoint-scope-limits.md
@@ -21,6 +24,7 @@ nav:
   - Reference:
       - reference/checkpoint_scope.md
       - reference/frontend_hooks.md
+      - reference/torch_api_check.md
       - reference/torch_test_utils.md
       - compatibility.md
       - versions.md

@@ -90,7 +90,7 @@ class Interpreter(Statements):
 
     def own_attribute(self, owner: OwnModule | OwnClass, name: str) -> Any:
         if isinstance(owner, OwnClass):
-            return self._member(owner, name)
+            return self.remembered(owner.scope.module, (owner, name), lambda: self._member(owner, name))
         value = self.module_variable(owner.path, name)
         if value is NOT_KNOWN or value == UNKNOWN:
             folder = owner.path.parent if owner.path.name == "__init__.py" else owner.path

@@ -40,7 +40,7 @@ from .values import (
     tells_of_torch,
 )
 
-_MAX_BINDERS = 100
+_MAX_BINDERS = 50
 
 
 class Variables(Expressions):
