@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ._data.api import Api
 from ._data.releases import Timeline
 from ._errors import CheckError
-from ._findings import Report
+from ._findings import Need, Report
 from ._rules.checker import Checker, Outcome
 from ._source.files import find_files
 from ._source.project import Project
@@ -78,7 +78,7 @@ def check(
     ranges = _ranges(job, torch, timeline)
     work = [(path, ranges[path.parent].points) for path in job.files]
     report = Report(scope=" ".join(dict.fromkeys(chosen.sentence for chosen in ranges.values())))
-    needs = []
+    needs: list[tuple[int, Need]] = []
     for path, outcome in zip(job.files, _outcomes(job, api, work, jobs), strict=True):
         if outcome.failure:
             report.failures[path] = outcome.failure

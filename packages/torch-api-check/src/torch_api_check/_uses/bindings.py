@@ -50,8 +50,8 @@ Value = Torch | Class | Instance | Other | None
 
 def agreed(values: Iterable[Value]) -> Value:
     """What a variable stands for if it has any one of these values."""
-    found = [value for value in values if value is not Other.PLACEHOLDER] or [Other.PLACEHOLDER]
-    first = found[0]
+    found: list[Value] = [value for value in values if value is not Other.PLACEHOLDER]
+    first = found[0] if found else Other.PLACEHOLDER
     if all(value == first for value in found):
         return first
     if isinstance(first, Torch) and all(isinstance(value, Torch) and value.name == first.name for value in found):

@@ -46,8 +46,8 @@ def sounds_like_a_version(name: str) -> bool:
 
 
 @functools.cache
-def _child_fields(kind: type[ast.AST]) -> tuple[str, ...]:
-    return tuple(name for name in kind._fields if name not in _NO_NODES)
+def _child_fields(fields: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(name for name in fields if name not in _NO_NODES)
 
 
 class ExpressionWalk:
@@ -77,7 +77,7 @@ class ExpressionWalk:
             _VISITORS.get(type(node), ExpressionWalk._children)(self, node)
 
     def _children(self, node: ast.AST) -> None:
-        for name in _child_fields(type(node)):
+        for name in _child_fields(node._fields):
             child = getattr(node, name, None)
             for item in child if type(child) is list else (child,):
                 if isinstance(item, ast.AST):
