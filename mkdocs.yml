@@ -32,6 +32,7 @@ nav:
       - testing.md
       - releasing.md
       - internals/frontend-hooks.md
+      - internals/checkpoint-scope.md
       - internals/stored-formats.md
 
 theme:

@@ -83,6 +83,13 @@ def nightly(session: nox.Session) -> None:
 
 
 @nox.session
+def ops(session: nox.Session) -> None:
+    """Run torch's own samples of every op and module without and with a scope. See `-- --help`."""
+    install(session, *NEWEST.requirements, *suite.requirements("ops"), *built_packages(session))
+    session.run("python", "-m", "tests.checkpoint_scope.op_sweep", *session.posargs, env=suite.VARIABLES)
+
+
+@nox.session
 def packaging(session: nox.Session) -> None:
     """Run the tests that do not depend on the torch version: builds, releases and the torch-compat command."""
     install_without_torch(session, *suite.requirements("packaging"))

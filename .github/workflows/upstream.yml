@@ -46,6 +46,26 @@ jobs:
     with:
       jobs: ${{ needs.matrix.outputs.upstream }}
 
+  ops:
+    name: Every op in a scope, part ${{ matrix.part }}
+    runs-on: ubuntu-latest
+    timeout-minutes: 90
+    permissions:
+      contents: read
+    strategy:
+      fail-fast: false
+      matrix:
+        part: [1, 2, 3, 4]
+    steps:
+      - uses: actions/checkout@v6
+        with:
+          persist-credentials: false
+      - uses: ./.github/actions/setup
+      - run: nox -s ops -- --part "$PART" 4
+        env:
+          PART: ${{ matrix.part }}
+          UV_TORCH_BACKEND: cpu
+
   report:
     needs: suite
     if: ${{ !cancelled() }}

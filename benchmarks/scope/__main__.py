@@ -62,11 +62,10 @@ def main() -> None:
     if PROBES in options.cases:
         with measure.new_process(pristine=True) as process:
             probed = process.submit(probes.probe).result()
-    verdicts = report.target_table(targets.verdicts(comparisons, probed))
-    print(verdicts)
+    print(report.target_table(targets.verdicts(comparisons, probed)))
     if options.write_docs:
         picture = f"![Peak memory against step time for each method]({PLOT})"
-        sections = [hardware, picture, verdicts, *map(report.comparison_table, comparisons)]
+        sections = [hardware, picture, *map(report.comparison_table, comparisons)]
         report.rewrite(DOCS / "benchmarks.md", "\n\n".join(sections))
         report.plot(comparisons, DOCS / PLOT)
 

@@ -46,7 +46,12 @@ def _transformer(model: str, results: dict[str, Result]) -> Iterator[Verdict]:
     if (ours := results.get("scope-block")) and (peer := results.get("torch-block")):
         case = f"{model}, scope per block"
         yield _memory(case, "Held and peak at most torch checkpoint's", ours, peer, "torch-block", 1)
-        yield _ratio(case, "Time at most torch checkpoint's", ours, peer, 1)
+    yield from _whole_blocks(model, results)
+
+
+def _whole_blocks(model: str, results: dict[str, Result]) -> Iterator[Verdict]:
+    if (ours := results.get("scope-block")) and (peer := results.get("torch-block")):
+        yield _ratio(f"{model}, scope per block", "Time at most torch checkpoint's", ours, peer, 1)
 
 
 def _weight_noise(results: dict[str, Result]) -> Iterator[Verdict]:
@@ -64,7 +69,7 @@ def _bookkeeping(results: dict[str, Result]) -> Iterator[Verdict]:
         if peer := results.get("returnn"):
             yield _ratio("100 tiny ops", "Time at most a third of RETURNN's", ours, peer, 1 / 3)
         if peer := results.get("torch-block"):
-            yield _ratio("100 tiny ops", "Aim: time at most torch checkpoint's", ours, peer, 1)
+            yield _ratio("100 tiny ops", "Time at most torch checkpoint's", ours, peer, 1)
 
 
 def _probes(probes: Probes) -> Iterator[Verdict]:
@@ -74,11 +79,11 @@ def _probes(probes: Probes) -> Iterator[Verdict]:
         f"needed ops ran {', '.join(map(str, probes.needed_replays))} times; the other {probes.needless_replays}",
         set(probes.needed_replays) == {1} and not probes.needless_replays,
     )
-    for case, growth in (
-        (f"{10 * SIZE:,} ops against {SIZE:,}", probes.growth_with_ops),
-        (f"{5 * SIZE:,} scopes against {SIZE // 2:,}", probes.growth_with_scopes),
+    for case, growth, limit in (
+        (f"{10 * SIZE:,} ops against {SIZE:,}", probes.growth_with_ops, 12),
+        (f"{5 * SIZE:,} scopes against {SIZE // 2:,}", probes.growth_with_scopes, 11),
     ):
-        yield Verdict(case, "About ten times the time (at most 12)", f"{growth:.1f} times", growth <= 12)
+        yield Verdict(case, f"At most {limit} times the time", f"{growth:.1f} times", growth <= limit)
     imported = probes.imports_dynamo
     yield Verdict("First use", "Does not import dynamo", "imported" if imported else "not imported", not imported)
 
@@ -97,6 +102,8 @@ def verdicts(comparisons: list[Comparison], probes: Probes | None) -> Iterator[V
         case, results = comparison.case, comparison.results
         if case.model in ("llama", "gpt2") and case.precision == "fp32":
             yield from _transformer(str(case), results)
+        elif (case.model, case.precision) in (("resnet", "fp32"), ("llama", "bf16")):
+            yield from _whole_blocks(str(case), results)
         elif (case.model, case.precision, case.device) == ("weight-noise", "bf16", "cpu"):
             yield from _weight_noise(results)
         elif case.model == "tiny-ops":

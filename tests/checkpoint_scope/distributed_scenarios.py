@@ -128,6 +128,22 @@ def ddp_batch_norm_and_accumulation(trial):
 
 
 @scenario
+def ddp_two_forwards_with_a_buffer(trial):
+    """DDP overwrites the buffer between the two. https://github.com/pytorch/pytorch/issues/22095"""
+
+    class Shifted(Block):
+        def forward(self, x):
+            return super().forward(x + self.shift)
+
+    block = Shifted(trial)
+    block.register_buffer("shift", torch.arange(float(WIDTH)))
+    trial.apply(nn.Sequential(block), Shifted)
+    model = nn.parallel.DistributedDataParallel(block)
+    trial.train(model, lambda x: model(x) + model(x * 2))
+    assert not model._forward_pre_hooks
+
+
+@scenario
 def ddp_inside_scope(trial):
     model = nn.parallel.DistributedDataParallel(blocks(trial, norm=nn.BatchNorm1d))
     trial.train(model, trial.scope()(model.__call__))

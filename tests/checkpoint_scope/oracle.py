@@ -9,6 +9,7 @@ import contextlib
 import functools
 import gc
 
+import pytest
 import torch
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -92,16 +93,11 @@ def _bits(tensor):
     return tensor.detach().clone(memory_format=torch.contiguous_format).reshape(-1).view(torch.uint8)
 
 
-def check(program, may_refuse=None, **options):
-    """Compare with the oracle. ``may_refuse`` lists words, one of which makes a RecomputeError a clear refusal."""
+def check(program, **options):
+    """Compare with the oracle. `options` are those of the scope."""
     want, oracle = _run(program, lambda **_: contextlib.nullcontext())
     assert not oracle.leaked, "broken case: the oracle leaks"
-    try:
-        got, probe = _run(program, functools.partial(gradient_checkpoint_scope, **options))
-    except RecomputeError as error:
-        if may_refuse and any(word in str(error).lower() for word in may_refuse):
-            return
-        raise
+    got, probe = _run(program, functools.partial(gradient_checkpoint_scope, **options))
     wrong = list(_differences(want, got))
     if wrong:
         raise SilentlyWrong("; ".join(wrong[:4]))
@@ -109,6 +105,12 @@ def check(program, may_refuse=None, **options):
         raise Leaked(f"{len(probe.leaked)} still alive: {sorted(set(probe.leaked))}")
     if probe.not_freed:
         raise NotFreed(f"{len(probe.not_freed)} still stored: {sorted(set(probe.not_freed))}")
+
+
+def check_refused(program, message):
+    """Plain autograd runs the program. With the scope it raises a RecomputeError that matches `message`."""
+    with pytest.raises(RecomputeError, match=message):
+        check(program)
 
 
 def hooks_are_on():
@@ -139,9 +141,6 @@ class CountOps(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         self.counts[func.overloadpacket.__name__] += 1
         return func(*args, **(kwargs or {}))
-
-
-MUTATED = ("in-place", "inplace", "in place", "modified", "mutated")
 
 
 def leaves(n, shape=(6, 6)):

@@ -12,7 +12,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from checkpoint_scope import gradient_checkpoint_scope
 from tests.checkpoint_scope.oracle import (
-    MUTATED,
     check,
     finish,
     leaves,
@@ -136,7 +135,22 @@ def test_cast_of_a_changed_result_is_stored(change, of_the_cast):
         del x, cast
         return finish(y, a, c)
 
-    check(program, may_refuse=MUTATED if of_the_cast else None)
+    check(program)
+
+
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+@pytest.mark.parametrize("dtype", [torch.complex32, torch.complex128])
+def test_complex_cast_after_the_scope_is_dropped(dtype):
+    def program(scope, probe):
+        a = torch.randn(6, dtype=torch.complex64, requires_grad=True)
+        with scope():
+            x = a * 2
+        y = probe.watch(x.to(dtype)) * a.to(dtype)
+        del x
+        probe.expect_dropped()
+        return finish(y.cfloat().abs(), a)
+
+    check(program)
 
 
 def test_swap_tensors_within_a_scope_under_autocast():

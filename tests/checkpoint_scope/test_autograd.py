@@ -9,7 +9,6 @@ import torch.nn.functional as F
 
 from checkpoint_scope import gradient_checkpoint_scope
 from tests.checkpoint_scope.oracle import (
-    MUTATED,
     CountOps,
     Square,
     check,
@@ -60,13 +59,8 @@ def test_autograd_inplace_guard_survives():
         unrelated = b * 2
         y = unrelated.sin()
         unrelated.add_(1)
-        try:
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             (y + x).sum().backward()
-        except RuntimeError as error:
-            if not any(word in str(error).lower() for word in MUTATED):
-                raise
-            return "refused or correct"
-        return "refused or correct" if torch.equal(b.grad, (b * 2).cos() * 2) else "wrong gradient"
 
     check(program)
 

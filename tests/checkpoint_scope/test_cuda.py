@@ -107,3 +107,16 @@ def test_verify_sees_a_write_between_the_scope_and_the_consumer(dtype):
     del x
     with pytest.raises(checkpoint_scope.RecomputeError, match="differs"):
         y.sum().backward()
+
+
+@pytest.mark.torch_skip("<2.4", reason="fused dropout is stored there")
+def test_recomputed_dropout_leaves_the_dropout_of_an_rnn_alone():
+    def program(scope, probe):
+        rnn, a = nn.LSTM(8, 8, 2, dropout=0.5).cuda(), torch.randn(4, 2, 8, device="cuda", requires_grad=True)
+        for _ in range(2):
+            with scope():
+                x = F.dropout(a, 0.5).sin()
+            state = finish(rnn(x)[0], a)
+        return state
+
+    check(program)

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import checkpoint_scope
 from checkpoint_scope import gradient_checkpoint_scope
 from tests.checkpoint_scope.oracle import CountOps, check, finish, leaves
 
@@ -153,3 +154,22 @@ def test_draw_by_another_thread_just_before_the_op():
     del x
     y.sum().backward()
     assert torch.equal(c.grad, drawn)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("shape", "redraws"), [((64, 72), 0), ((65, 67), 1), ((6, 6), 1)])
+def test_expensive_keeps_a_large_dropout_mask_as_bits(dtype, shape, redraws):
+    seen = []
+
+    def program(scope, probe):
+        a = torch.randn(shape, dtype=dtype, requires_grad=True)
+        with checkpoint_scope.report() as report:
+            with scope():
+                y = F.dropout(a.t(), 0.3).sin()
+        with CountOps() as ops:
+            state = finish(y, a)
+        seen.append((ops.counts["bernoulli_"], report.pinned))
+        return state
+
+    check(program, keep="expensive")
+    assert seen[1] == (redraws, 0 if redraws else shape[0] * shape[1] // 8)

@@ -451,3 +451,36 @@ def test_result_is_dropped_when_the_scope_ends_with_a_metric():
         return finish(y, w), state, metric
 
     check(program)
+
+
+def test_python_state_is_not_rerun():
+    """Hooks fire once and an adapter switched later is ignored. https://github.com/huggingface/peft/issues/2832"""
+
+    def program(scope, probe):
+        adapters, (a,) = nn.ModuleList([nn.Linear(6, 6), nn.Linear(6, 6)]), leaves(1)
+        calls, y = [], 0
+        adapters[0].register_forward_hook(lambda *_: calls.append("forward"))
+        for active in range(2):
+            with scope():
+                h = adapters[active](a).tanh()
+            y = y + h * a
+        return finish(y, a, adapters), calls
+
+    check(program)
+
+
+def test_literals_and_data_dependent_shapes():
+    def program(scope, probe):
+        (a,), (c,), numbers = leaves(1), leaves(1, ()), [1.0, 2.0]
+        with scope():
+            scale = torch.tensor(numbers)
+            x = a[a > 0] + scale[0] + a.detach().round().unique().sum() + a.sum().item()
+            scale.mul_(3)
+            x = probe.watch(x.repeat_interleave((x > 1).long() + 1) + scale[1])
+        numbers[0] = 9.0
+        y = x * c
+        del x
+        probe.expect_dropped()
+        return finish(y, a, c)
+
+    check(program)

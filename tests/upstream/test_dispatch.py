@@ -79,6 +79,7 @@ def test_written_arguments_are_declared():
     assert [written_arguments(op) for op in ops] == [["self"], ["out"], ["self"], [], []]
 
 
+@pytest.mark.upstream("schemas-omit-writes-and-aliases")
 @pytest.mark.parametrize(
     ("op", "arguments"),
     [
@@ -108,6 +109,7 @@ def test_rrelu_writes_its_noise_without_raising_its_version():
     assert noise._version == 0
 
 
+@pytest.mark.upstream("schemas-omit-writes-and-aliases")
 def test_unsafe_view_shares_memory_undeclared():
     x = torch.ones(4)
     assert aten._unsafe_view.default(x, [2, 2]).data_ptr() == x.data_ptr()

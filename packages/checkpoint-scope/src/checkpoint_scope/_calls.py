@@ -45,7 +45,7 @@ class _FrameGuard:
 
     @hidden_from_dynamo
     def __del__(self) -> None:
-        if self.call in _calls.running:
+        if getattr(self, "call", None) in _calls.running:  # Ctrl-C may have come before `__init__` set it
             _close(self.call)
 
 

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import UntypedStorage
 
-from ._tensors import view_of
 from ._torch.dispatch import unobserved
 
 _SMALL_BYTES = 1 << 15
 _SAMPLED_WORDS = 1 << 8
+_CPU = torch.device("cpu")
 _Memory = ctypes.c_char * (sys.maxsize >> 1)
 
 
@@ -23,7 +23,7 @@ def fingerprint(storage: UntypedStorage, size: int) -> int:
         return zlib.crc32(memory[:size])
     count: Any = (size // 8,)
     with unobserved():
-        total = view_of(storage, (torch.int64, count, (1,), 0, False, False)).sum().item()
+        total = torch.empty(0, dtype=torch.int64, device=_CPU).set_(storage, 0, count).sum().item()
     # A sum misses a change of order, which a sample finds. An odd step does not keep to a few columns of a matrix.
     sample = memoryview(memory).cast("B")[: size & ~7].cast("Q")[:: size // 8 // _SAMPLED_WORDS | 1]
     return hash((total, sample.tobytes(), memory[size & ~7 : size]))

@@ -55,6 +55,7 @@ class Options:
         for item in self._through:
             self._add_trusted(item)
         self.keeps_some = bool(self._keep)
+        self.keeps_expensive = any(isinstance(item, str) for item in self._keep)
 
     def __reduce__(self) -> tuple[Any, ...]:
         keep, through = [_portable(item) for item in self._keep], [_portable(item) for item in self._through]

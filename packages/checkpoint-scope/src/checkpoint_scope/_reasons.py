@@ -2,10 +2,12 @@
 
 # Because of the op that made the tensor.
 KEPT = "kept by keep="
+WOULD_PIN = "recomputing it would hold a kept result that is at least as large"
 NOT_ATEN = "made by a custom op or a collective"
 NOT_REPEATABLE = "made by an op that may not repeat bit for bit"
 WOULD_SYNCHRONISE = "recomputing it would wait for the device"
 TUNED = "made by a convolution under cudnn.benchmark, which may choose another algorithm in backward"
+AUTOCAST_INSIDE = "made by an op whose kernel obeys autocast"
 SIDE_EFFECTS = "made by an op with side effects"
 UNKNOWN_DRAW = "random numbers whose generator state could not be captured"
 
@@ -14,7 +16,7 @@ IN_FUNCTION = "made in a custom Function, compiled code or inference_mode"
 IN_BACKWARD = "made during backward"
 NOT_PLAIN = "made from or as a subclass, sparse, nested, quantized or inference tensor"
 GATHERED = "made from a weight that FSDP gathered within the scope"
-UNINITIALISED = "uninitialised memory that no single op filled"
+UNINITIALISED = "uninitialised memory that recorded ops did not fill"
 
 # Because of what happened to it later.
 CHANGED = "changed by something that the scope did not record"

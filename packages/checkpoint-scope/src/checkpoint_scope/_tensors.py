@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from ._torch.dispatch import unobserved
-from ._torch.tensors import alias_of, keeping_version, negated_view, version_of
+from ._torch.dispatch import no_torch_function, unobserved
+from ._torch.tensors import alias_of, dense_parts, keeping_version, negated_view, version_of
 
 #: dtype, shape, strides, storage offset, conjugate bit and negative bit. Not a NamedTuple: one is made for each op.
 Geometry = tuple[torch.dtype, torch.Size, tuple[int, ...], Any, bool, bool]
@@ -32,6 +32,14 @@ def storage_of(tensor: Tensor) -> UntypedStorage | None:
         return tensor.untyped_storage()
     except RuntimeError:  # includes NotImplementedError
         return None
+
+
+def storages_of(tensor: Tensor) -> list[UntypedStorage]:
+    """The storages that hold the data of any tensor, also of a wrapper subclass or a sparse one."""
+    if (storage := storage_of(tensor)) is not None:
+        return [storage]
+    with no_torch_function():
+        return [part.untyped_storage() for part in dense_parts(tensor)]
 
 
 def is_ordinary(tensor: Tensor) -> bool:
@@ -71,8 +79,12 @@ def view_of(storage: UntypedStorage, geometry: Geometry) -> Tensor:
 
 def view_like(tensor: Tensor, geometry: Geometry | None) -> Tensor:
     """A tensor with this geometry on the storage of `tensor`. A geometry of None means that of `tensor` itself."""
-    if geometry is None or geometry == geometry_of(tensor):
+    if geometry is None or geometry == (own := geometry_of(tensor)):
         return tensor
+    dtype, shape, strides, offset, conjugate, negative = geometry
+    if dtype == own[0] and (conjugate, negative) == own[4:]:
+        with unobserved():
+            return tensor.as_strided(shape, strides, offset)
     return view_of(tensor.untyped_storage(), geometry)
 
 

@@ -13,12 +13,15 @@ Each module imports only those below it, and owns the state named beside it:
     saved_hooks
     recorder      the open scopes, and `Region.latest`
     sources
+    masks
     casts         notes on autograd's nodes
     ledger        the report's totals
     slots         the copies of recipes for a pass with retain_graph=True
     tracker       each thread's regions and observers
     region        a scope's inputs, and how long they are held
+    pins
     buffers       which storages have a recipe
+    gaps          which parts of uninitialised memory have been filled
     observer
     hook_stack    our place on torch's stack of saved-tensor hooks
 """

@@ -14,6 +14,7 @@ from .._torch import nodes
 from .._torch.dispatch import unobserved
 from .._torch.dynamo import hidden_from_dynamo
 from .._torch.tensors import revive, root_of, version_of
+from .gaps import Gaps
 from .observer import Observer
 
 #: The tracked buffers of all threads, by the id of their storage. A storage that is freed removes its entry by a
@@ -21,6 +22,7 @@ from .observer import Observer
 _BUFFERS: dict[int, "Buffer"] = {}
 #: `find(id(storage))` is the storage's buffer, or None if the storage is not tracked.
 find = _BUFFERS.get
+_forget = _BUFFERS.pop
 
 
 def latest_buffers(count: int) -> list["Buffer"]:
@@ -38,7 +40,18 @@ class Buffer(weakref.ref[UntypedStorage]):
     Invariant: as long as `doubt` finds nothing, replaying `value` gives the bytes of the storage.
     """
 
-    __slots__ = ("_kept", "_sealed", "_witness", "fingerprint", "nbytes", "no_grad", "table", "value", "version")
+    __slots__ = (
+        "_kept",
+        "_sealed",
+        "_witness",
+        "fingerprint",
+        "gaps",
+        "nbytes",
+        "no_grad",
+        "table",
+        "value",
+        "version",
+    )
 
     def __init__(
         self, storage: UntypedStorage, on_free: Any, /, *, table: "BufferTable", nbytes: int, value: Value | None
@@ -48,6 +61,8 @@ class Buffer(weakref.ref[UntypedStorage]):
         self.nbytes = nbytes
         #: None while the memory is uninitialised, and once it is stored.
         self.value = value
+        #: While uninitialised memory is being filled by parts: which are filled, and the recipe for them.
+        self.gaps: Gaps | None = None
         #: The number of recorded writes, which is what the version counter of its tensors should read.
         self.version = 0
         #: A hash of the present value, taken when it is first saved or sealed. Off the CPU only with verify=True.
@@ -65,8 +80,10 @@ class Buffer(weakref.ref[UntypedStorage]):
 
     def doubt(self, tensor: Tensor, storage: UntypedStorage) -> str | None:
         """Why the recipe may not describe what `tensor`, a view of the storage, holds now. None if it does."""
-        if self.value is None:
-            return _reasons.UNINITIALISED
+        return _reasons.UNINITIALISED if self.value is None else self.unrecorded_change(tensor, storage)
+
+    def unrecorded_change(self, tensor: Tensor, storage: UntypedStorage) -> str | None:
+        """A sign that something other than the recorded ops may have written the storage. None if there is none."""
         version, witness = self.version, self._witness
         if version_of(tensor) != version or storage.nbytes() != self.nbytes:
             return _reasons.CHANGED
@@ -80,7 +97,9 @@ class Buffer(weakref.ref[UntypedStorage]):
             return _reasons.CHANGED
         if self._sealed and _hashes.fingerprint(storage, self.nbytes) != self.fingerprint:
             return _reasons.CHANGED
-        return _reasons.THROUGH_FUNCTION if _passed_through_function(tensor) else None
+        if self.table.may_have_function_views and _passed_through_function(tensor):
+            return _reasons.THROUGH_FUNCTION
+        return None
 
     def can_follow_write(self, target: Tensor) -> bool:
         """Whether a write through `target` advances the same version counter as the earlier recorded writes did."""
@@ -91,9 +110,9 @@ class Buffer(weakref.ref[UntypedStorage]):
         return _tensors.share_counter(self._witness, target)
 
     def note_write(self, value: Value | None) -> None:
-        """A recorded in-place op has run and given the storage this value. None means that the data did not change."""
+        """A recorded in-place op has run and given the storage this value. None leaves the recipe as it is."""
         if value is not None:
-            self.value, self.fingerprint, self._sealed = value, None, False
+            self.value, self.gaps, self.fingerprint, self._sealed = value, None, None, False
         self.version += 1
 
     def take_fingerprint(self, storage: UntypedStorage, on_cpu: bool, verify: bool) -> None:
@@ -119,7 +138,7 @@ class Buffer(weakref.ref[UntypedStorage]):
 
     def store(self, storage: UntypedStorage, reason: str) -> None:
         """Give up the recipe. Slots that refer to this buffer now keep the storage alive, as autograd would."""
-        self._kept, self.value = storage, None
+        self._kept, self.value, self.gaps = storage, None, None
         self.table.note_stored(storage, reason)
         self.table.untrack(id(storage))
 
@@ -131,6 +150,9 @@ class BufferTable:
         """`on_empty` is called once the table is closed and has lost its last buffer."""
         self.site, self.observers, self._on_empty = site, observers, on_empty
         self.is_open = True
+        #: False while the recorder has seen every view being made, and none with gradients off. A custom Function runs
+        #: with gradients off, so then no tensor can have `_passed_through_function`, which is slow to find out.
+        self.may_have_function_views = False
         #: The keys of our entries in `_BUFFERS`. While the table is open it has stale ones too, since being told of
         #: each freed storage would cost time. Once it is closed, each key has a weak reference that removes it.
         self.keys: dict[int, weakref.ref[UntypedStorage] | None] = {}
@@ -138,7 +160,7 @@ class BufferTable:
     def track(self, storage: UntypedStorage, nbytes: int, value: Value | None) -> Buffer:
         key = id(storage)
         self.keys[key] = None if self.is_open else weakref.ref(storage, partial(self.untrack, key))
-        buffer = _BUFFERS[key] = Buffer(storage, partial(_BUFFERS.pop, key), table=self, nbytes=nbytes, value=value)
+        buffer = _BUFFERS[key] = Buffer(storage, partial(_forget, key), table=self, nbytes=nbytes, value=value)
         return buffer
 
     @hidden_from_dynamo
@@ -166,12 +188,15 @@ class BufferTable:
 
     def close(self) -> list[int]:
         """Seal the buffers that outlive the scope, and return their sizes. Safe to repeat."""
-        self.is_open = False
+        self.is_open, self.may_have_function_views = False, True
         survivors = self.survivors()
         for buffer, storage in survivors:
             self.keys[id(storage)] = weakref.ref(storage, partial(self.untrack, id(storage)))
             buffer.seal(storage)
         return [buffer.nbytes for buffer, _ in survivors]
+
+    def note_view_without_grad(self) -> None:
+        self.may_have_function_views = True
 
     def note_stored(self, storage: UntypedStorage, reason: str) -> None:
         for observer in self.observers:

@@ -30,6 +30,7 @@ from .region import Region
 _KEY = "checkpoint_scope"
 _SMALL_ELEMENTS = 1 << 10
 _COMPARED_AT_ONCE = 1 << 16
+_INTEGERS = {dtype.itemsize: dtype for dtype in (torch.int8, torch.int16, torch.int32, torch.int64)}
 #: How many of the latest results a cast without a node is compared with.
 _CANDIDATES = 1 << 9
 #: Views that may lie between a result and its cast, by the name of their node.
@@ -52,10 +53,10 @@ class Results:
     A result gets its node only after the recorder has returned it. So the recorder calls `mark` and `watch` for each
     result when the next op arrives.
 
-    Marking covers a result as its op returned it. Some tensors are also *watched*, by weak reference. Those that are
-    still alive when the scope closes are marked as they are then, views included, and tell the region that a consumer
-    may follow. A weak reference to a tensor blocks swap_tensors, so we watch only the scope's last result, and all of
-    them only under autocast.
+    Marking covers a result as its op returned it. A tensor can also be *watched*, by weak reference. If it is still
+    alive when the scope closes, it is marked as it is then, views included, and tells the region that a consumer may
+    follow. That is cheaper, since most results die in the scope. But a weak reference to a tensor blocks swap_tensors.
+    So we watch all results only under autocast, and otherwise only the scope's last.
     """
 
     def __init__(self, table: BufferTable) -> None:
@@ -69,7 +70,7 @@ class Results:
         self.is_unmarked = False
         if next_args and next_args[0] is result and type(result) is Tensor and result.numel() < _SMALL_ELEMENTS:
             return  # a link in a chain of tiny ops is not worth the time
-        if torch.is_inference_mode_enabled():
+        if (self.watch_all and type(result) is Tensor and result.requires_grad) or torch.is_inference_mode_enabled():
             return
         for tensor in _ops.tensors_in(result):
             if (found := self._buffer_of(tensor)) is not None and tensor.is_floating_point():
@@ -81,9 +82,12 @@ class Results:
                         buffer.no_grad = tensor.dtype, _tensors.witness_of(tensor)
 
     def watch(self, result: Any) -> None:
-        for tensor in _ops.tensors_in(result):
-            if type(tensor) is Tensor and tensor.requires_grad:
-                self._watched.append(weakref.ref(tensor))
+        if type(result) is Tensor:
+            if result.requires_grad:
+                self._watched.append(weakref.ref(result))
+        elif isinstance(result, (tuple, list)):
+            for item in result:
+                self.watch(item)
 
     def note_last(self, result: Any) -> None:
         """No op follows the scope's last result."""
@@ -146,7 +150,7 @@ def track_cast(tensor: Tensor, storage: UntypedStorage, regions: _Regions) -> Bu
     copy = _ops.describe(torch.ops.aten.copy_.default)
     sources: list[Source] = [(0, Scratch.like(cast), None), (1, buffer.value, _tensors.geometry_of(source))]
     step = Step(copy, [None, None], {}, sources, settings.current(copy.uses_libraries), buffer.table.site, target=0)
-    return buffer.table.track(storage, storage.nbytes(), Value(step))
+    return buffer.table.track(storage, storage.nbytes(), Value(step, storage.nbytes()))
 
 
 def _find_by_contents(cast: Tensor, regions: _Regions) -> _Origin | None:
@@ -209,6 +213,13 @@ def _find_by_node(cast: Tensor, regions: _Regions) -> _Origin | None:
         return None
     if cast.is_cpu:  # assigning to `.data` gives a tensor other contents and leaves its node
         with unobserved():
-            if not torch.equal(source.to(cast.dtype), cast):
+            if not torch.equal(_as_integers(source.to(cast.dtype)), _as_integers(cast)):
                 return None
     return buffer, source
+
+
+def _as_integers(tensor: Tensor) -> Tensor:
+    """The bits of a tensor. `torch.equal` refuses some dtypes, and finds a NaN unequal to itself."""
+    tensor = tensor.resolve_conj().resolve_neg()
+    real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    return real.view(_INTEGERS[real.itemsize])

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor, UntypedStorage
 
+from .. import _reasons
 from .._errors import Site
 from .._graph.recipes import Step, Value, inputs_of
 from .._torch.nodes import saves_own_result
@@ -81,6 +82,9 @@ class Ledger(Observer):
         visited: set[Step] = set()
         for dropped, memory in all_dropped:
             if (value := dropped.value()) is None:
+                self._hold(memory)
+            elif value.data is not None:  # see pins.py
+                memory.why_stored = dropped.site(), _reasons.WOULD_PIN
                 self._hold(memory)
             else:
                 self._pin_inputs(value, self.tallies[dropped.site()], visited)

@@ -14,15 +14,14 @@ from .._graph.recipes import Step, Value
 from .._ops import Op
 from .._options import Options, caller_location
 from .._torch.autograd import backward_id, outside_custom_function
-from .._torch.dispatch import any_autocast_enabled, no_torch_function
+from .._torch.dispatch import any_autocast_enabled
 from .._torch.dynamo import hidden_from_dynamo, in_inductor_code
 from .._torch.modes import DispatchMode
-from .._torch.tensors import dense_parts
-from . import buffers, casts
+from . import buffers, casts, masks
 from .buffers import Buffer
 from .observer import Call
 from .region import Region
-from .sources import StepMaker, Unrecordable
+from .sources import StepMaker, Unrecordable, scratch_for
 
 
 class OpenScope:
@@ -72,6 +71,10 @@ class Recorder(DispatchMode):
         op = _ops.KNOWN.get(id(func)) or _ops.describe(func)
         kwargs = kwargs or {}
         region = self.region
+        if op.obeys_autocast:
+            op = op.under_autocast(kwargs)
+        if op.is_inert and not torch.is_grad_enabled():
+            region.buffers.note_view_without_grad()
         if region.paused:
             return op.call(*args, **kwargs)
         latest, results = region.latest, self._results
@@ -132,10 +135,10 @@ class Recorder(DispatchMode):
     def _step_for(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Step | None:
         """None if the op reads no tensor's data, like `empty_like` or `zeros_like`, or changes none, like `t_`."""
         if op.is_batch_norm:
-            step = self._steps.for_call(op, args, kwargs, op.writes if op.written(args, kwargs) else ())
+            statistics = {op.place(position, args): op.argument(position, args, kwargs) for position in op.writes}
+            step = self._steps.for_call(op, args, kwargs, scratch_for(statistics) if op.written(args, kwargs) else {})
             # In eval mode too, recipes get a copy of the statistics: a later update advances no version counter.
-            statistics = [op.argument(position, args, kwargs) for position in op.writes]
-            self._before_unrecorded_write(op, list(_ops.tensors_in(statistics)), _reasons.SIDE_EFFECTS)
+            self._before_unrecorded_write(op, list(_ops.tensors_in([*statistics.values()])), _reasons.SIDE_EFFECTS)
             return step
         if op.writes:
             return self._steps.for_write(op, args, kwargs)
@@ -184,7 +187,7 @@ class Recorder(DispatchMode):
         for _, source, _ in step.sources or ():
             if type(source) is Input and source.storage() is storage:  # a view of an input
                 return None
-        value = Value(step)
+        value = Value(step, nbytes)
         buffer = table.track(storage, nbytes, value)
         if op.prepares_memory or self.region.verify:
             self._hash(op, buffer, value, storage)
@@ -209,8 +212,14 @@ class Recorder(DispatchMode):
             elif step is None:
                 buffer.note_write(None)
             else:
-                buffer.note_write(value := Value(step))
-                self._hash(op, buffer, value, storage)
+                if op.name == "bernoulli_" and any(options.keeps_expensive for options in self._keeping):
+                    step = masks.step_from_bits(step, target, storage, self.region)
+                value, gaps = Value(step, buffer.nbytes), buffer.gaps
+                if gaps is None or gaps.closed_by(value, args, target):
+                    buffer.note_write(value)
+                    self._hash(op, buffer, value, storage)
+                else:
+                    buffer.note_write(None)
         except BaseException:  # the op may have written a part
             buffer.store(storage, _reasons.CHANGED)
             raise
@@ -233,9 +242,7 @@ class Recorder(DispatchMode):
 
     def _before_unrecorded_write(self, op: Op, written: list[Tensor], reason: str) -> None:
         """The written storages lose their recipes, and recipes that read them get a copy of the old contents."""
-        with no_torch_function():
-            storages = [part.untyped_storage() for tensor in written for part in dense_parts(tensor)]
-        for storage in storages:
+        for storage in [storage for tensor in written for storage in _tensors.storages_of(tensor)]:
             if (buffer := buffers.find(id(storage))) is not None:
                 buffer.store(storage, reason)
             if op.gathers:
@@ -244,8 +251,11 @@ class Recorder(DispatchMode):
                 inputs.before_write(storage)
 
     def _note_stored(self, result: Any, reason: str) -> Any:
-        if self.region.observers:
+        may_pin = reason is _reasons.KEPT and not self._plans  # a plan has weighed what its rules pin
+        if may_pin or self.region.observers:
             for output in _ops.tensors_in(result):
                 if (storage := _tensors.storage_of(output)) is not None:
+                    if may_pin:
+                        self.region.kept[id(storage)] = weakref.ref(storage)
                     self.region.buffers.note_stored(storage, reason)
         return result

@@ -23,6 +23,7 @@ from .._graph.recipes import Value, inputs_of
 from .._torch.dynamo import hidden_from_dynamo
 from .._torch.nodes import next_node_number
 from .._torch.tensors import identity_of, is_lazy_zero, root_of, stream_of
+from . import pins
 from .buffers import Buffer, BufferTable
 from .observer import Dropped, Observer
 
@@ -63,7 +64,8 @@ class Lease:
 
     @hidden_from_dynamo
     def __del__(self) -> None:
-        self.region.graph_freed()
+        if hasattr(self, "region"):  # Ctrl-C may have come before `__init__` set it
+            self.region.graph_freed()
 
 
 class Region:
@@ -83,6 +85,8 @@ class Region:
         self.epoch = 0
         #: Held during a replay, since backward has a thread for each device.
         self.lock = threading.RLock()
+        #: The results that `keep=` has stored and autograd has not saved so far, by the id of their storage.
+        self.kept: dict[int, weakref.ref[UntypedStorage]] = {}
         self._inputs: dict[Hashable, weakref.ref[Input]] = {}
         self._dropped: list[weakref.ref[Dropped]] = []
         self._lease: weakref.ref[Lease] | None = None
@@ -125,6 +129,12 @@ class Region:
         """Whether a CUDA tensor is saved on the same stream as the first that this region saved on its device."""
         stream = stream_of(tensor)
         return self._streams.setdefault(tensor.get_device(), stream) == stream
+
+    def release_pins(self) -> None:
+        """Just before closing: free the kept results that cost as much to hold as the tensors made from them."""
+        if self.kept:
+            kept, self.kept = self.kept, {}
+            pins.release(kept.values(), {value for _, value in self.saved_values()}, self.buffers)
 
     def close(self, last_nodes: list[Any]) -> None:
         """End the recording. `last_nodes` are autograd nodes of results that outlive the scope. Safe to repeat."""

@@ -52,6 +52,8 @@ class Hooks(OwnHooks):
                     slot = Slot(region, buffer, tensor, storage, is_whole, self.outer is not None)
                     return _observed(slot, storage, region.observers) if region.observers else slot
                 buffer.store(storage, reason)
+            elif tracker.open_region is not None:
+                tracker.open_region.kept.pop(id(storage), None)
         packed = (
             _Stored(tensor) if self.outer is None else _Delegated(tracker.paused(self.outer[0], tensor), self.outer)
         )
@@ -170,4 +172,5 @@ class _SettleAfterBackward:
 
     @never_compiled
     def __del__(self) -> None:
-        self.tracker.settle()
+        if hasattr(self, "tracker"):  # Ctrl-C may have come before `__init__` set it
+            self.tracker.settle()

@@ -1,6 +1,7 @@
 """Opening and closing scopes. Both leave torch as they found it if they are interrupted: see _interrupts.py."""
 
 import functools
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -49,6 +50,10 @@ def close_scope(owner: object) -> None:
     scope = None
     try:
         scope = _innermost_of(owner)
+        recorder = _session.recorder
+        # An exception that ends the scope may mean that memory has run out, so replay nothing then.
+        if recorder is not None and recorder.scopes == (scope,) and sys.exc_info()[0] is None:
+            this_thread().paused(recorder.region.release_pins)
         _close(scope)
     except BaseException:
         _close(scope or _innermost_of(owner))

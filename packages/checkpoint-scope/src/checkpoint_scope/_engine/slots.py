@@ -88,9 +88,11 @@ class Slot:
         if data is None:
             data, expected = value.data, buffer.fingerprint
             assert data is not None
-            if expected is not None and expected != _hash_of(data, buffer.nbytes):
-                described = _tensors.describe(self._geometry)
-                raise _errors.result_differs(region.site, str(value.op), described, verified=region.verify)
+            if expected is not None and not value.is_checked:
+                if expected != _hash_of(data, buffer.nbytes):
+                    described = _tensors.describe(self._geometry)
+                    raise _errors.result_differs(region.site, str(value.op), described, verified=region.verify)
+                value.is_checked = backward != NO_BACKWARD
         if isinstance(node, CustomNode):
             tensor = _tensors.view_like(value.lend(), self._geometry)
             return tensor if self._witness is None else _tensors.with_counter_of(self._witness, tensor)

@@ -3,18 +3,27 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, UntypedStorage
 
 from .. import _reasons, _tensors
 from .._errors import Site
 from .._graph import settings
-from .._graph.recipes import Place, Scratch, Source, Step
-from .._ops import Op, tensors_in
+from .._graph.recipes import Place, Scratch, Source, Step, Value
+from .._ops import Op, describe, tensors_in
 from .._torch.tensors import version_of
 from . import buffers
+from .buffers import Buffer
+from .gaps import Gaps, fills_a_part
 from .region import Region
 
 _HOLDS_TENSORS = (Tensor, list)
+_NOTHING: Mapping[Any, Source] = {}
+
+
+def scratch_for(arguments: Mapping[Any, Tensor | None]) -> dict[Any, Source]:
+    """Sources for arguments, given by their place, that an op only writes."""
+    return {place: (place, Scratch.like(tensor), None) for place, tensor in arguments.items() if tensor is not None}
 
 
 class Unrecordable(Exception):
@@ -36,18 +45,21 @@ class StepMaker:
         op: Op,
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
-        unread: Sequence[Any] = (),
+        given: Mapping[Any, Source] = _NOTHING,
         target: Place | None = None,
     ) -> Step:
-        """`unread` has the places of the tensors whose contents the result does not depend on."""
+        """`given` has the sources of the arguments whose present contents the op does not read, by their place."""
         sources: list[Source] = []
         gapped, gapped_kwargs = [*args], {**kwargs}
         for index, argument in enumerate(args):
-            if isinstance(argument, _HOLDS_TENSORS):
-                gapped[index] = self._take(index, argument, sources, unread)
+            if type(argument) in _tensors.PLAIN_TYPES and not given:  # the usual case of the next branch, only faster
+                sources.append(self._source(index, argument))
+                gapped[index] = None
+            elif isinstance(argument, _HOLDS_TENSORS):
+                gapped[index] = self._take(index, argument, sources, given)
         for keyword, argument in kwargs.items():
             if isinstance(argument, _HOLDS_TENSORS):
-                gapped_kwargs[keyword] = self._take(keyword, argument, sources, unread)
+                gapped_kwargs[keyword] = self._take(keyword, argument, sources, given)
         return Step(op, gapped, gapped_kwargs, sources, settings.current(op.uses_libraries), self.site, target)
 
     def for_write(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Step | None:
@@ -61,9 +73,14 @@ class StepMaker:
         replaces = op.overwrites and _tensors.covers(target, storage) and not (target.is_conj() or target.is_neg())
         if replaces:  # unless the target is also an input: a kernel that reads it sees what it has written so far
             replaces = sum(_tensors.storage_of(t) is storage for t in tensors_in([args, *kwargs.values()])) == 1
-        if not (replaces and buffer.value is None) and (reason := buffer.doubt(target, storage)):
+        if buffer.value is None and not replaces and fills_a_part(op, args, target):
+            step: Step | None = self._for_part(op, args, kwargs, place, buffer, target)
+        elif not (replaces and buffer.value is None) and (reason := buffer.doubt(target, storage)):
             raise Unrecordable(reason)
-        step = None if op.reshapes else self.for_call(op, args, kwargs, (place,) if replaces else (), place)
+        else:
+            buffer.gaps = None
+            given = scratch_for({place: target}) if replaces else _NOTHING
+            step = None if op.reshapes else self.for_call(op, args, kwargs, given, place)
         # Looking at another argument on the same storage may have found a doubt, and stored the buffer.
         if buffer.is_stored or not buffer.can_follow_write(target):
             raise Unrecordable(_reasons.CHANGED)
@@ -78,14 +95,29 @@ class StepMaker:
         sources: list[Source] = [(0, Scratch.like(result), None)]
         return Step(fill, fill_args, fill_kwargs, sources, settings.current(fill.uses_libraries), self.site, target=0)
 
-    def _take(self, place: Any, argument: Any, sources: list[Source], unread: Sequence[Any]) -> Any:
+    def _for_part(
+        self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], place: Place, buffer: Buffer, target: Tensor
+    ) -> Step:
+        """For a write to a part of uninitialised memory. The first such write starts from a recipe that allocates."""
+        if reason := buffer.unrecorded_change(target, target.untyped_storage()):
+            raise Unrecordable(reason)
+        if buffer.gaps is None:
+            empty = describe(torch.ops.aten.empty.memory_format)
+            options = {"dtype": torch.uint8, "device": target.device}
+            allocate = Step(empty, [(buffer.nbytes,)], options, [], settings.current(empty.uses_libraries), self.site)
+            buffer.gaps = Gaps(Value(allocate, buffer.nbytes), target.itemsize)
+        if buffer.gaps.itemsize != target.itemsize or buffer.nbytes % target.itemsize:
+            raise Unrecordable(_reasons.UNINITIALISED)
+        return self.for_call(op, args, kwargs, {place: (place, buffer.gaps.value, _tensors.geometry_of(target))}, place)
+
+    def _take(self, place: Any, argument: Any, sources: list[Source], given: Mapping[Any, Source]) -> Any:
         """Move the tensors of an argument to `sources`, and return what is left of it."""
         if type(argument) is list:
             return tuple(
-                self._take((place, index), item, sources, ()) if isinstance(item, Tensor) else item
+                self._take((place, index), item, sources, _NOTHING) if isinstance(item, Tensor) else item
                 for index, item in enumerate(argument)
             )
-        sources.append((place, Scratch.like(argument), None) if place in unread else self._source(place, argument))
+        sources.append(given.get(place) or self._source(place, argument))
         return None
 
     def _source(self, place: Place, tensor: Tensor) -> Source:

@@ -1,15 +1,19 @@
 """The tensors that recipes start from, and making sure that they still hold what the scope read."""
 
 import copy
+import threading
 import weakref
-from typing import Any
+from functools import partial
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, UntypedStorage, nn
 
 from .. import _errors, _tensors
 from .._tensors import Geometry
+from .._torch import ddp
 from .._torch.dispatch import unobserved
+from .._torch.dynamo import hidden_from_dynamo
 from .._torch.saved_hooks import HookPair
 from .._torch.tensors import alias_of, revive, root_of, version_of
 
@@ -28,6 +32,7 @@ class Input:
 
     __slots__ = (
         "__weakref__",
+        "_broadcast",
         "_geometry",
         "_loaded",
         "_neighbours",
@@ -55,9 +60,13 @@ class Input:
         self.nbytes = storage.nbytes()
         root = root_of(tensor)
         #: Whether it is a parameter or another leaf of the graph, and so would stay in memory without us.
-        self.is_weight = isinstance(root, nn.Parameter) or (root.requires_grad and root.is_leaf)
-        self._neighbours: _InputsOnStorage | None = _inputs_on(storage)
-        self._neighbours.add(self)
+        self.is_weight = (root.requires_grad and root.is_leaf) or isinstance(root, nn.Parameter)
+        self._neighbours: _InputsOnStorage | None = _register(self, storage)
+        self._broadcast = None if self.is_weight else _BroadcastWatch.of(ddp.running_ddp())
+
+    @property
+    def is_offloaded(self) -> bool:
+        return self._packed is not None
 
     def still_is(self, tensor: Tensor, storage: UntypedStorage) -> bool:
         """Whether this stands for the present value of `tensor`, given that it was made from the same view."""
@@ -141,26 +150,80 @@ class Input:
 _ALIGNMENT = 64
 
 
-class _InputsOnStorage(weakref.WeakSet[Input]):
-    """The inputs on one storage, from all scopes. Each of them keeps this set alive."""
+class _InputsOnStorage(list[weakref.ref[Input]]):
+    """The inputs on one storage, from all scopes. Each of them keeps this list alive.
+
+    A WeakSet would be simpler, but making one takes longer than all else that an input needs.
+    """
+
+    __slots__ = ("__weakref__", "limit", "storage")
 
     storage: weakref.ref[UntypedStorage]
+    #: The length at which dead references are next removed.
+    limit: int
 
 
-_BY_STORAGE: weakref.WeakValueDictionary[int, _InputsOnStorage] = weakref.WeakValueDictionary()
+#: By the id of the storage. A list that is freed removes its entry.
+_BY_STORAGE: dict[int, weakref.ref[_InputsOnStorage]] = {}
+_forget = _BY_STORAGE.pop
+_pruning = threading.RLock()
 
 
-def _inputs_on(storage: UntypedStorage) -> _InputsOnStorage:
-    inputs = _BY_STORAGE.get(id(storage))
-    if inputs is None or inputs.storage() is not storage:
-        inputs = _BY_STORAGE[id(storage)] = _InputsOnStorage()
-        inputs.storage = weakref.ref(storage)
+def _inputs_on(storage: UntypedStorage) -> _InputsOnStorage | None:
+    reference = _BY_STORAGE.get(id(storage))
+    inputs = None if reference is None else reference()
+    return inputs if inputs is not None and inputs.storage() is storage else None
+
+
+def _register(held: Input, storage: UntypedStorage) -> _InputsOnStorage:
+    inputs = _inputs_on(storage)
+    if inputs is None:
+        inputs = _InputsOnStorage()
+        inputs.storage, inputs.limit = held.storage, 8
+        _BY_STORAGE[id(storage)] = weakref.ref(inputs, partial(_forget, id(storage)))
+    elif len(inputs) >= inputs.limit:
+        with _pruning:  # other threads may append meanwhile, which leaves the first part of the list alone
+            seen = inputs.copy()
+            inputs[: len(seen)] = [reference for reference in seen if reference() is not None]
+        inputs.limit = 2 * len(inputs) + 8
+    inputs.append(weakref.ref(held))
     return inputs
 
 
 def before_write(storage: UntypedStorage) -> None:
     """Give each recipe that reads `storage`, in any scope, a copy of the old value."""
-    inputs = _BY_STORAGE.pop(id(storage), None)
-    if inputs is not None and inputs.storage() is storage:
-        for held in list(inputs):
-            held.preserve(storage)
+    if inputs := _inputs_on(storage):
+        _forget(id(storage), None)
+        for reference in inputs.copy():
+            if (held := reference()) is not None:
+                held.preserve(storage)
+
+
+class _BroadcastWatch:
+    """A forward pre-hook on a DistributedDataParallel wrapper, for as long as an input read in its forward lives.
+
+    The wrapper overwrites its module's buffers before each forward, outside any scope. If that happens a second time
+    before backward, old versions make it look like a change (pytorch/pytorch#22095), and new ones hide a real one.
+    """
+
+    _all: ClassVar[weakref.WeakValueDictionary[int, "_BroadcastWatch"]] = weakref.WeakValueDictionary()
+
+    def __init__(self, wrapper: nn.Module) -> None:
+        self._wrapper = weakref.ref(wrapper)
+        weakref.finalize(self, wrapper.register_forward_pre_hook(_before_broadcast).remove)
+
+    @classmethod
+    def of(cls, wrapper: nn.Module | None) -> "_BroadcastWatch | None":
+        if wrapper is None:
+            return None
+        watch = cls._all.get(id(wrapper))
+        if watch is None or watch._wrapper() is not wrapper:
+            watch = cls._all[id(wrapper)] = cls(wrapper)
+        return watch
+
+
+@hidden_from_dynamo
+def _before_broadcast(wrapper: nn.Module, args: object) -> None:
+    for buffer in ddp.buffers_to_broadcast(wrapper):
+        if (storage := _tensors.storage_of(buffer)) is not None:
+            before_write(storage)

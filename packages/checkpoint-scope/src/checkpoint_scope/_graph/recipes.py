@@ -113,10 +113,11 @@ class Value:
     Invariant: exactly one of `step` and `data` is set. A replay sets `data` and clears `step`.
     """
 
-    __slots__ = ("__weakref__", "checksum", "data", "lent", "op", "order", "readers", "step")
+    __slots__ = ("__weakref__", "checksum", "data", "is_checked", "lent", "nbytes", "op", "order", "readers", "step")
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: Step, nbytes: int) -> None:
         self.step: Step | None = step
+        self.nbytes = nbytes
         #: A tensor on the recomputed storage.
         self.data: Tensor | None = None
         self.op = step.op
@@ -125,6 +126,8 @@ class Value:
         #: How many uses of it are still to come: one for each argument of a step that has not run, and one for each
         #: call of `freeze`. The count may be too high, as when a step is freed unused. It is never too low.
         self.readers = 0
+        #: Whether a slot has compared `data` with the fingerprint from forward, so that the next one need not.
+        self.is_checked = False
         #: The tensor that `lend` handed out.
         self.lent: Tensor | None = None
         #: With verify=True: the checksum of the value in forward, and the line of the program that made it.

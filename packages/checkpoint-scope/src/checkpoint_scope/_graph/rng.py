@@ -1,4 +1,8 @@
-"""Capturing the generator state that a random op starts from, and running the op from that state again."""
+"""Capturing the generator state that a random op starts from, and running the op from that state again.
+
+The state of a CUDA generator is never set here. Setting it, even to the value that it has, makes the next cuDNN RNN
+draw a new seed for its dropout, so all later random numbers would change (upstream:set-state-resets-rnn-dropout).
+"""
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -9,8 +13,6 @@ import torch
 from torch import Tensor
 
 from .. import _ops
-
-_State = tuple[Callable[[], Tensor], Callable[[Tensor], Any]]
 
 
 def draws(op: _ops.Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
@@ -30,16 +32,13 @@ class Draw:
     def repeat(self, op: _ops.Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if seeded := _taking_generator(op):
             return _call_with(self.generator(), seeded, args, kwargs)
-        state = _default_state(self.device)
-        assert state is not None
-        read, write = state
-        before = read()
+        rewind, restore = self._switch_default()
         try:
-            write(self.state)
+            rewind()
             result = op.call(*args, **kwargs)
-            write(before)
+            restore()
         except BaseException:  # see _interrupts.py for why this is not `finally`
-            write(before)
+            restore()
             raise
         return result
 
@@ -48,44 +47,71 @@ class Draw:
         generator.set_state(self.state)
         return generator
 
+    def _switch_default(self) -> tuple[Callable[[], object], Callable[[], object]]:
+        """Two functions: one gives the device's default generator this draw's state, and one undoes that."""
+        default = _default_generator(self.device)
+        if self.device.type == "cuda":  # point the generator at another state object, and leave its own untouched
+            switch = default.graphsafe_set_state
+            return partial(switch, self.generator()), partial(switch, default.graphsafe_get_state())
+        return partial(default.set_state, self.state), partial(default.set_state, default.get_state())
+
 
 def run(op: _ops.Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Draw | None]:
     """Run a random op. Returns its result, and what repeats it unless that cannot be known."""
     generator = op.argument(op.position("generator"), args, kwargs)
-    state: _State | None
     if generator is not None:
-        device, state = generator.device, (generator.get_state, generator.set_state)
+        device = generator.device
     else:
         tensor = next(_ops.tensors_in([args, *kwargs.values()]), None)
         device = kwargs.get("device") or (torch.device("cpu") if tensor is None else tensor.device)
-        state = _default_state(device)
-    if state is None or (device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
-        return op.call(*args, **kwargs), None
-    read, write = state
-    draw = Draw(device, read())
+        generator = _default_generator(device)
     seeded = _taking_generator(op)
+    if generator is None or (device.type == "cuda" and not _can_repeat_on_cuda(generator, seeded)):
+        return op.call(*args, **kwargs), None
+    draw = Draw(device, generator.get_state())
     if seeded is None or threading.active_count() == 1:
         return op.call(*args, **kwargs), draw
 
-    # Another thread could draw between the read above and the op. So draw from a copy, then commit it.
+    # Another thread could draw between the reading of the state and the op. So draw from a private copy first.
     private = draw.generator()
     result = _call_with(private, seeded, args, kwargs)
-    advanced = private.get_state()
-    if not torch.equal(read(), draw.state):
-        return op.call(*args, **kwargs), None
-    write(advanced)
-    return result, draw
+    if device.type != "cuda" and torch.equal(generator.get_state(), draw.state):
+        generator.set_state(private.get_state())
+        return result, draw
+    # Draw for real. If the generator then ends where the copy did, no other thread has come in between.
+    del result
+    result = op.call(*args, **kwargs)
+    return result, draw if torch.equal(generator.get_state(), private.get_state()) else None
 
 
-def _default_state(device: torch.device) -> _State | None:
+def _can_repeat_on_cuda(generator: torch.Generator, seeded: _ops.Op | None) -> bool:
+    can_switch = hasattr(generator, "graphsafe_set_state")  # from 2.4
+    return (seeded is not None or can_switch) and not torch.cuda.is_current_stream_capturing()
+
+
+class _DeviceState:
+    """Stands in for the default generator of a device whose module only has functions to get and set the state."""
+
+    def __init__(self, module: Any, *device: torch.device) -> None:
+        self._module, self._device = module, device
+
+    def get_state(self) -> Any:
+        return self._module.get_rng_state(*self._device)
+
+    def set_state(self, state: Tensor) -> None:
+        self._module.set_rng_state(state, *self._device)
+
+
+def _default_generator(device: torch.device) -> Any:
+    """None if the device has none that we can read."""
     if device.type == "cpu":
-        return torch.default_generator.get_state, torch.default_generator.set_state
+        return torch.default_generator
+    if device.type == "cuda":
+        return torch.cuda.default_generators[torch.cuda.current_device() if device.index is None else device.index]
     if device.type == "mps":  # torch 2.3 takes no device here
-        return torch.mps.get_rng_state, torch.mps.set_rng_state
-    module: Any = getattr(torch, device.type, None)
-    if not hasattr(module, "get_rng_state"):
-        return None
-    return partial(module.get_rng_state, device), lambda state: module.set_rng_state(state, device)
+        return _DeviceState(torch.mps)
+    module = getattr(torch, device.type, None)
+    return _DeviceState(module, device) if hasattr(module, "get_rng_state") else None
 
 
 @cache

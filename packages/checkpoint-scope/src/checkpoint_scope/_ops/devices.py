@@ -15,6 +15,8 @@ _SERIAL_ELEMENTS = 1024
 
 def refusal_on_device(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
     """Why this call's results are stored, given where its arguments live. For ops that have `depends_on_device`."""
+    if op.name == "_to_copy" and kwargs.get("device") is None:  # a cast, as autocast makes for each matmul
+        return None
     tensors = list(tensors_in(args))
     if op.name in ("_to_copy", "copy_"):
         devices = {tensor.device for tensor in tensors} | {kwargs.get("device") or tensors[0].device}

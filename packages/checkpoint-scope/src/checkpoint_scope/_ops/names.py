@@ -19,8 +19,20 @@ ATTENTIONS = _names(
     "_scaled_dot_product_attention_math_for_mps"
 )
 
+#: Common ops, other than those tagged as pointwise, for which no flag chooses among the kernels of a library.
+OWN_KERNELS = _names(
+    "_to_copy copy_ cat stack mean sum amax native_layer_norm _softmax _log_softmax embedding empty bernoulli_ "
+    "native_dropout fill_ zero_ uniform_ normal_"
+)
 #: The kernels of these ops may pass conjugate views to other ops.
 CALLS_OPS = re.compile("linalg|cholesky|lu_|ormqr|geqrf|_solve|fft|conv|trilinear|_backward|sparse")
+#: The kernels of these ops call ops that autocast acts on. Each maps to the ops through which programs reach it.
+OBEY_AUTOCAST: dict[str, tuple[str, ...]] = {
+    "_trilinear": ("aten::bilinear",),
+    "affine_grid_generator": (),
+    "linalg_matrix_exp": (),
+    "linalg_pinv": (),
+}
 #: These return an alias without declaring it (upstream:schemas-omit-writes-and-aliases).
 UNDECLARED_VIEWS = _names("_unsafe_view unsafe_split unsafe_split_with_sizes")
 #: In training these update arguments 3 and 4, mostly without declaring it, and their results do not depend on them.

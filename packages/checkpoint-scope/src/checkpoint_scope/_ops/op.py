@@ -1,5 +1,6 @@
 """The facts about one op, worked out once from its schema, its tags and the lists of names."""
 
+import copy
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import _reasons
-from .._torch import dispatch
+from .._torch import autocast, dispatch
 from . import names
 
 
@@ -36,6 +37,10 @@ class Op:
         self._learn_repeatability()
         #: Runs the op from within a dispatch mode, or in a replay.
         self.call = self._choose_call()
+        is_custom = not self.is_aten and schema is not None and not self.is_inert
+        #: Whether its kernel may call ops that autocast acts on.
+        self.obeys_autocast = is_custom or self.name in names.OBEY_AUTOCAST
+        self._under_autocast: dict[autocast.State, Op] = {(): self}
 
     def _learn_writes(self) -> None:
         name, arguments = self.name, self._arguments
@@ -77,7 +82,7 @@ class Op:
     def _learn_repeatability(self) -> None:
         name, tags = self.name, self._tags
         #: Whether flags such as TF32 can choose another kernel for it.
-        self.uses_libraries = torch.Tag.pointwise not in tags
+        self.uses_libraries = torch.Tag.pointwise not in tags and name not in names.OWN_KERNELS
         #: Why the op's results are always stored, if they are.
         self.refusal: str | None = None
         if name in names.UNREPEATABLE or torch.Tag.nondeterministic_bitwise in tags:
@@ -103,6 +108,19 @@ class Op:
         if not self.is_aten or (self.writes and not self._returns) or names.CALLS_OPS.search(self.name):
             call = dispatch.with_keys_restored(call, for_writes=bool(self._declared) and not self._returns)
         return dispatch.whole_if_composite(self.func, call)
+
+    def under_autocast(self, kwargs: Mapping[str, Any]) -> "Op":
+        """From within a dispatch mode: this op, or a copy whose `call` restores the autocast that its kernel needs."""
+        state = autocast.state_in_kernel([self.func.name(), *names.OBEY_AUTOCAST.get(self.name, ())])
+        if state and self.name == "linalg_pinv" and autocast.comes_from_pinverse(kwargs):
+            state = autocast.state_in_kernel(["aten::pinverse"])
+        if state not in self._under_autocast:
+            variant = copy.copy(self)
+            variant.call = autocast.under(state, self.call)
+            if self.is_aten:  # a mode that is on only in backward would hide autocast from the replay
+                variant.refusal = _reasons.AUTOCAST_INSIDE
+            self._under_autocast[state] = variant
+        return self._under_autocast[state]
 
     def __str__(self) -> str:
         return self.label

@@ -40,6 +40,11 @@ def revive(reference: Callable[[], _Held | None]) -> _Held | None:
     return cast(_Held, found)
 
 
+def tensors_on(storage: UntypedStorage) -> int:
+    """How many tensors, in Python and in C++, are on the storage."""
+    return cast(int, _C._storage_Use_Count(storage._cdata)) - 1  # its Python object counts as a user
+
+
 def dense_parts(tensor: Any) -> Iterator[Tensor]:
     """The strided tensors that hold the data of a wrapper subclass or a sparse tensor, or else the tensor itself."""
     if hasattr(tensor, "__tensor_flatten__"):

@@ -1,0 +1,87 @@
+"""Following memory from `torch.empty` that several writes fill by parts.
+
+A replay cannot reproduce bytes that no op wrote, and a hand-written kernel may have filled them by pointer. So such a
+storage gets a recipe only once the recorded writes have covered every element.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._graph.recipes import Value
+from .._ops import Op
+from .._torch.dispatch import no_torch_function, unobserved
+
+#: The shape, strides and storage offset of a view that was overwritten whole.
+_Part = tuple[tuple[int, ...], tuple[int, ...], Any]
+
+_aten = torch.ops.aten
+#: Ops that set chosen elements without reading their target. Each maps to a function that sets the same elements of a
+#: boolean tensor, given that tensor and the op's other arguments.
+_INDEXED: dict[str, Callable[..., object]] = {
+    "aten.index_copy_.default": lambda marks, dim, index, source: marks.index_fill_(dim, index, True),
+    "aten.scatter_.src": lambda marks, dim, index, source: marks.scatter_(dim, index, True),
+    "aten.masked_fill_.Scalar": lambda marks, mask, value: marks.masked_fill_(mask, True),
+    "aten.masked_scatter_.default": lambda marks, mask, source: marks.masked_fill_(mask, True),
+    "aten.index_put_.default": lambda marks, indices, *_: _aten.index_put_(marks, indices, marks.new_ones(())),
+}
+
+
+def fills_a_part(op: Op, args: Sequence[Any], target: Tensor) -> bool:
+    """Whether `Gaps` can follow this write. Indices on another device cannot be read without waiting for it."""
+    accumulates = op.name == "index_put_" and len(args) > 3 and args[3]
+    return op.overwrites or (op.label in _INDEXED and target.is_cpu and not accumulates)
+
+
+class Gaps:
+    """Which elements of one storage have been written so far."""
+
+    def __init__(self, value: Value, itemsize: int) -> None:
+        #: The recipe for the writes so far. Nothing but the next write may read it.
+        self.value = value
+        self.itemsize, self._count = itemsize, value.nbytes // itemsize
+        self._parts: list[_Part] = []
+        self._written = 0
+        #: One boolean for each element, made at the first write by index.
+        self._marks: Tensor | None = None
+
+    def closed_by(self, value: Value, args: Sequence[Any], target: Tensor) -> bool:
+        """Note a write that `fills_a_part` and has given `value`. Returns whether all elements are written now."""
+        self.value, op = value, value.op
+        part = tuple(target.shape), target.stride(), target.storage_offset()
+        with unobserved(), no_torch_function():
+            if op.overwrites:
+                self._parts += [part] if target.numel() else []
+            else:
+                if self._marks is None:
+                    self._marks = torch.zeros(self._count, dtype=torch.bool, device="cpu")
+                _INDEXED[op.label](self._marks.as_strided(*part), *args[1:])
+            self._written += target.numel()  # never too low, so most writes need no closer look
+            if self._written < self._count:
+                return False
+            if self._marks is None:
+                return _cover(tuple(self._parts), self._count)
+            return _all_marked(self._marks, self._parts)
+
+
+@functools.lru_cache(maxsize=64)
+def _cover(parts: tuple[_Part, ...], count: int) -> bool:
+    """Whether the parts cover `count` elements. Where they consist of whole rows, one mark stands for a row."""
+    lengths = [shape[-1] if strides[-1:] == (1,) else 1 for shape, strides, _ in parts]
+    row = math.gcd(count, *lengths, *[n for _, strides, offset in parts for n in (*strides[:-1], offset)])
+    if row > 1:
+        parts = tuple(
+            ((*shape[:-1], shape[-1] // row), (*[n // row for n in strides[:-1]], 1), offset // row)
+            for shape, strides, offset in parts
+        )
+    return _all_marked(torch.zeros(count // row, dtype=torch.bool, device="cpu"), parts)
+
+
+def _all_marked(marks: Tensor, parts: Sequence[_Part]) -> bool:
+    for part in parts:
+        marks.as_strided(*part).fill_(True)
+    return bool(marks.all())

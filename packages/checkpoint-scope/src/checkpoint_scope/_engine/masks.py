@@ -1,0 +1,62 @@
+"""With `keep="expensive"`, keeping the mask of dropout on the CPU, at one bit an element.
+
+On the CPU torch draws random numbers one at a time, so repeating a dropout takes about as long as a matmul. Its mask is
+a tensor of zeros and ones from `bernoulli_`. We pack that into a thirty-second of its size, and give the mask a recipe
+that unpacks it.
+"""
+
+import copy
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from .. import _ops, _tensors
+from .._graph.recipes import Scratch, Step
+from .._torch.dispatch import no_torch_function, unobserved
+from .region import Region
+
+#: Below this, drawing again is as fast as packing.
+_FEWEST_ELEMENTS = 1 << 12
+#: Multiplying eight bytes that are each 0 or 1 by this number gathers them as the bits of the top byte.
+_GATHER = 0x0102040810204080
+
+
+def step_from_bits(step: Step, mask: Tensor, storage: UntypedStorage, region: Region) -> Step:
+    """For a `bernoulli_` that has just filled `mask`: a step to use in place of its own, or else that same step."""
+    count = mask.numel()
+    is_plain = mask.is_cpu and not mask.is_neg() and _tensors.covers(mask, storage)
+    if not is_plain or count < _FEWEST_ELEMENTS or count % 8:
+        return step
+    with unobserved(), no_torch_function():
+        words = _flat(mask).to(torch.bool, copy=True).view(torch.int64)
+        bits = words.mul_(_GATHER).bitwise_right_shift_(56).to(torch.uint8)
+    held = region.input_for(bits, bits.untyped_storage())
+    if held is None:
+        return step
+    sources: Any = [(0, Scratch.like(mask), None), (1, held, None)]
+    return Step(_unpacking(step.op), [None, None], {}, sources, step.settings, step.site, target=0)
+
+
+@functools.cache
+def _unpacking(bernoulli: _ops.Op) -> _ops.Op:
+    op = copy.copy(bernoulli)
+    op.call = _unpack
+    return op
+
+
+def _unpack(mask: Tensor, bits: Tensor) -> None:
+    with unobserved():
+        _flat(mask).copy_(_spread_bytes().index_select(0, bits.int()).view(torch.uint8))
+
+
+@functools.cache
+def _spread_bytes() -> Tensor:
+    """For each value of a byte, the number whose eight bytes are its eight bits."""
+    numbers = [sum((byte >> bit & 1) << 8 * bit for bit in range(8)) for byte in range(256)]
+    return torch.tensor(numbers, device="cpu")
+
+
+def _flat(mask: Tensor) -> Tensor:
+    return mask.as_strided((mask.numel(),), (1,))

@@ -1,0 +1,138 @@
+"""With `keep=`, not holding a kept result for backward if holding what is made from it costs no more.
+
+In `softmax(q @ k)` autograd saves the softmax and not the product. If the product is kept, the softmax's recipe *pins*
+it: holds it, where plain autograd would have freed it. Dropping the softmax then saves nothing, and backward needs both
+at once. But in `h * sigmoid(h)` with `h` kept, the sigmoid is worth dropping, because autograd saves `h` anyway.
+
+Which case it is shows only when the scope closes. Then we give up the recipes that are not worth having, which frees
+the kept results that they pinned. If the program still has the dropped tensor, we store it. Otherwise we replay its
+recipe, which costs no time, since backward would have run the same ops.
+"""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Iterable
+from operator import attrgetter
+
+from torch import UntypedStorage
+
+from .. import _reasons
+from .._graph import replay
+from .._graph.inputs import Input
+from .._graph.recipes import Step, Value, ancestors
+from .._torch.tensors import revive, tensors_on
+from .buffers import BufferTable
+
+#: We look no further than this many values from a kept result, so that a long scope takes linear time.
+_FARTHEST = 64
+
+
+def release(kept: Iterable[weakref.ref[UntypedStorage]], saved: set[Value], table: BufferTable) -> None:
+    """Give up those recipes of a scope that pin more than they drop, or as much if giving them up takes no replay.
+
+    Args:
+        kept: The kept results that autograd has not saved.
+        saved: The values that the scope's slots stand for.
+        table: The scope's buffers.
+    """
+    storages = [storage for reference in kept if (storage := revive(reference)) is not None]
+    if not storages:
+        return
+    alive = {buffer.value: (buffer, storage) for buffer, storage in table.survivors() if buffer.value is not None}
+    to_store, to_compute = _Recipes(storages, saved, set(alive)).not_worth_having()
+    storages.clear()  # so that each is freed as soon as it has been read
+    while to_store:
+        buffer, storage = alive.pop(to_store.pop())
+        buffer.store(storage, _reasons.WOULD_PIN)
+    for value in to_compute:
+        replay.compute(value)
+
+
+class _Recipes:
+    """The recipes of one scope, with their references reversed, so that they can be followed from an input."""
+
+    def __init__(self, kept: list[UntypedStorage], saved: set[Value], alive: set[Value]) -> None:
+        self._saved, self._alive, self._wanted = saved, alive, saved | alive
+        #: The scope's output, most likely. A later scope will store it anyway.
+        self._last = max(self._wanted, key=attrgetter("order"), default=None)
+        self._kept = {id(storage): storage for storage in kept}
+        self._results: dict[Step, list[Value]] = defaultdict(list)
+        #: The steps that read each value, and each kept result by the id of its storage.
+        self._readers: dict[Value | int, set[Step]] = defaultdict(set)
+        self._inputs_on: dict[int, set[Input]] = defaultdict(set)
+        #: The steps that have been chosen to be given up.
+        self._chosen: set[Step] = set()
+        for value in ancestors(self._wanted):
+            step = value.step
+            assert step is not None
+            self._results[step].append(value)
+            for _, source, _ in step.sources or ():
+                if type(source) is Value:
+                    self._readers[source].add(step)
+                elif type(source) is Input and (key := id(source.storage())) in self._kept:
+                    self._readers[key].add(step)
+                    self._inputs_on[key].add(source)
+
+    def not_worth_having(self) -> tuple[list[Value], list[Value]]:
+        """The saved values to store, and those to compute now."""
+        to_store: list[Value] = []
+        to_compute: list[Value] = []
+        for key in self._kept:
+            nearest = self._nearest_saved(key)
+            steps = self._steps_for(nearest)
+            if not steps:
+                continue
+            unpinned, left = self._unpinned_by(steps), self._left_by(steps)
+            gain = sum(self._kept[key].nbytes() for key in unpinned) - sum(value.nbytes for value in left)
+            can_store = left <= self._alive and not any(self._readers[value] for value in left)
+            # If the program still has a kept result, autograd may yet save it. An even trade would then be a loss.
+            is_even = gain == 0 and can_store and not any(map(self._program_has, unpinned))
+            if gain > 0 or (is_even and self._last not in left):
+                self._chosen |= steps
+                (to_store if can_store else to_compute).extend(left if can_store else nearest)
+        return to_store, sorted(to_compute, key=attrgetter("order"))
+
+    def _nearest_saved(self, key: int) -> set[Value]:
+        """The first saved value on each path from a kept result."""
+        seen: set[Value] = set()
+        steps = list(self._readers[key])
+        while steps and len(seen) < _FARTHEST:
+            for value in self._results[steps.pop()]:
+                if value not in seen:
+                    seen.add(value)
+                    steps += () if value in self._saved else self._readers[value]
+        return seen & self._saved
+
+    def _steps_for(self, values: set[Value]) -> set[Step]:
+        """The steps that computing `values` adds to the chosen ones. Empty if they are too many or cannot run."""
+        steps: set[Step] = set()
+        unvisited = list(values)
+        while unvisited:
+            step = unvisited.pop().step
+            if step is None or step in steps or step in self._chosen:
+                continue
+            if step.sources is None or len(steps) == _FARTHEST:
+                return set()
+            steps.add(step)
+            for _, source, _ in step.sources:
+                if type(source) is Value:
+                    unvisited.append(source)
+                elif type(source) is Input and (source.is_offloaded or not source.claim()):
+                    return set()
+        return steps
+
+    def _unpinned_by(self, steps: set[Step]) -> list[int]:
+        """The kept results that only these steps and the chosen ones read."""
+        read = {id(source.storage()) for step in steps for _, source, _ in step.sources or () if type(source) is Input}
+        return [key for key in read if key in self._kept and not self._is_read_later(key, steps)]
+
+    def _left_by(self, steps: set[Step]) -> set[Value]:
+        """The results of these steps that would have to stay in memory."""
+        results = (value for step in steps for value in self._results[step])
+        return {value for value in results if value in self._wanted or self._is_read_later(value, steps)}
+
+    def _is_read_later(self, source: Value | int, steps: set[Step]) -> bool:
+        return any(step not in steps and step not in self._chosen for step in self._readers[source])
+
+    def _program_has(self, key: int) -> bool:
+        return tensors_on(self._kept[key]) > len(self._inputs_on[key])

@@ -1,0 +1,61 @@
+"""Letting autocast reach the ops that a kernel calls, as it does outside a dispatch mode.
+
+The kernel of `nn.Bilinear` calls `bmm`, and a custom op may call anything. Autocast normally acts on those calls. But
+while a mode handles an op, torch has switched autocast off (upstream:mode-hides-autocast-from-kernels).
+"""
+
+import contextlib
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+_C: Any = torch._C
+_KEYS = {
+    device: key
+    for device in ("cpu", "cuda", "mps", "xpu", "hpu")
+    if (key := getattr(_C.DispatchKey, f"Autocast{device.upper()}", None)) is not None
+}
+#: Each type of device for which autocast is on, with its dtype.
+State = tuple[tuple[str, torch.dtype], ...]
+
+
+def state_in_kernel(callers: Sequence[str]) -> State:
+    """From within a mode: the autocast that the kernel of the current op would run under without the mode.
+
+    torch remembers only the state at the program's own call. An op with an autocast rule switches autocast off for all
+    that it calls. So `callers` names the op itself and those through which programs reach it, as in "aten::bilinear".
+    """
+    if _C._len_torch_dispatch_stack():  # another mode, which would hide autocast without us too
+        return ()
+    with torch.overrides.enable_reentrant_dispatch():
+        off = _C._dispatch_tls_local_exclude_set()
+    return tuple(
+        (device, torch.autocast(device).fast_dtype)
+        for device, key in _KEYS.items()
+        if not off.has(key) and not any(_C._dispatch_has_kernel_for_dispatch_key(name, key) for name in callers)
+    )
+
+
+def under(state: State, call: Callable[..., Any]) -> Callable[..., Any]:
+    def with_autocast(*args: Any, **kwargs: Any) -> Any:
+        with contextlib.ExitStack() as stack:
+            for device, dtype in state:
+                stack.enter_context(torch.autocast(device, dtype))
+            return call(*args, **kwargs)
+
+    return with_autocast
+
+
+def comes_from_pinverse(kwargs: Mapping[str, Any]) -> bool:
+    """Whether a call of `linalg_pinv` comes from `pinverse`, which has an autocast rule, and not from `linalg.pinv`.
+
+    A mode cannot ask. The signs are the default tolerance of `pinverse`, and that name in the code that called torch.
+    """
+    if kwargs.get("atol") is None or kwargs.get("rtol") is None or kwargs["rtol"].ndim:
+        return False
+    frame: Any = sys._getframe()
+    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] == __name__.partition(".")[0]:
+        frame = frame.f_back
+    return "pinverse" in frame.f_code.co_names or (kwargs["rtol"].is_cpu and kwargs["rtol"].item() == 1e-15)
