@@ -1,0 +1,110 @@
+"""Finding the blocks of a model: the submodules that a plan may put in a scope.
+
+The layers of a network make the best blocks, since little passes from one to the next. What lies between the layers,
+such as the embedding or the head, forms blocks too.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from torch import nn
+
+from .._select import Selector, choose, has_forward
+
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+#: Words in the name of a container whose members run side by side on the same input, not one after the other.
+_PARALLEL = ("expert", "head", "branch", "moe")
+#: transformers derives the layers that it would checkpoint from this class.
+_DECLARED_LAYER = "GradientCheckpointingLayer"
+#: A module of FSDP gathers its weights in a hook, which has to run outside any scope.
+_SHARDED = ("FSDPModule", "FullyShardedDataParallel")
+
+
+@dataclass(frozen=True)
+class Block:
+    name: str
+    module: nn.Module
+    #: For a block that is much more than one layer: the submodules at whose inputs a trial may split it.
+    joints: tuple[nn.Module, ...] = ()
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The model inside DDP. A plan's names refer to that, so one plan serves the model with and without DDP."""
+    return model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
+
+
+def find_blocks(model: nn.Module, to: Selector | Iterable[Selector] | None) -> list[Block]:
+    """`to` is matched against `model` as it is given. The blocks' names are those within `unwrapped(model)`."""
+    inside = unwrapped(model)
+    found = {block.module: block for block in _blocks_in("", inside, is_layer=False)}
+    if to is None:
+        return list(found.values())
+    names = {module: name for name, module in inside.named_modules()}
+    blocks = []
+    for chosen in choose(model, to).values():
+        module = unwrapped(chosen)
+        inner = tuple(other for other in module.modules() if other in found)
+        blocks.append(Block(names[module], module, found[module].joints if module in found else inner))
+    return blocks
+
+
+def _blocks_in(name: str, module: nn.Module, *, is_layer: bool) -> Iterator[Block]:
+    descendants = list(module.modules())[1:]
+    if not has_forward(module) or any(_derives_from(other, _DECLARED_LAYER, *_SHARDED) for other in descendants):
+        descend = True
+    elif _derives_from(module, _DECLARED_LAYER):
+        descend, is_layer = False, True
+    else:
+        descend = _is_stage(module) if is_layer else any(map(_layers_in, module.modules()))
+    if descend:
+        layers = _layers_in(module)
+        for key, child in module.named_children():
+            yield from _blocks_in(f"{name}.{key}" if name else key, child, is_layer=child in layers)
+    elif descendants or not name or any(True for _ in module.parameters()):
+        yield Block(name, module, () if is_layer else _joints_of(module, is_root=not name))
+
+
+def _derives_from(module: nn.Module, *names: str) -> bool:
+    """By name, so that the libraries that define these classes need not be imported."""
+    return any(base.__name__ in names for base in type(module).__mro__)
+
+
+def _is_deep(module: nn.Module) -> bool:
+    """Whether the module has at least two weight matrices, as the layers of nearly all architectures do."""
+    matrices = (parameter for parameter in module.parameters() if parameter.dim() > 1)
+    return has_forward(module) and next(matrices, None) is not None and next(matrices, None) is not None
+
+
+def _layers_in(module: nn.Module) -> list[nn.Module]:
+    """The deep children that stand in a container or have a sibling of the same class."""
+    children = [child for child in module.children() if _is_deep(child) and not _is_adapted(child)]
+    counts = Counter(map(type, children))
+    return [child for child in children if isinstance(module, _CONTAINERS) or counts[type(child)] > 1]
+
+
+def _is_adapted(module: nn.Module) -> bool:
+    """Whether the module is one linear layer with an adapter, as LoRA makes them. It only looks deep."""
+    return hasattr(module, "in_features")
+
+
+def _is_stage(layer: nn.Module) -> bool:
+    """Whether what looks like a layer is mostly a sequence of smaller layers, as the stages of a ResNet are."""
+    for key, container in [("", layer), *layer.named_children()]:
+        if isinstance(container, _CONTAINERS) and not any(word in key.lower() for word in _PARALLEL):
+            inner = _layers_in(container)
+            if len(set(map(type, inner))) == 1 and 2 * sum(map(_weights, inner)) >= _weights(layer):
+                return True
+    return False
+
+
+def _weights(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def _joints_of(module: nn.Module, *, is_root: bool) -> tuple[nn.Module, ...]:
+    """The members of the outermost long containers in a module and, for the whole model, its children too."""
+    if isinstance(module, _CONTAINERS) and len(module) > 3:
+        return tuple(module.children())
+    joints = [joint for child in module.children() for joint in _joints_of(child, is_root=False)]
+    return (*joints, *(filter(has_forward, module.children()) if is_root else ()))

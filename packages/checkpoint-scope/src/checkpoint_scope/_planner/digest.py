@@ -1,0 +1,170 @@
+"""Turning a traced trial into the records from which any plan can be simulated.
+
+The trial ran with everything recomputed. To get a base that holds for every plan, this takes out of its allocations
+what was due to that choice: what replays allocated, and the extra time for which recipes kept their inputs.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from itertools import accumulate
+from typing import NamedTuple
+
+from .meter import Recording
+from .records import Allocation, Call, Graph, Memory, Operation, Trace, Use, Value
+from .trace import SeenCall, SeenOp, SeenSave, SeenStorage, SeenValue, Tracer
+
+
+def digest(tracer: Tracer, recording: Recording) -> Trace:
+    return _Digest(tracer, recording).trace()
+
+
+class _Slot(NamedTuple):
+    """A saved tensor that a plan may drop."""
+
+    value: SeenValue
+    save: SeenSave
+
+
+class _Digest:
+    def __init__(self, tracer: Tracer, recording: Recording) -> None:
+        self.tracer, self.recording, self.at = tracer, recording, recording.moment_of
+        #: The allocations of the base, by their index in the recording.
+        self.base = dict(enumerate(recording.allocations))
+        self.starts = [allocation.start for allocation in recording.allocations]
+        found = ((storage, recording.find(storage.address, self.at(storage.alive_at))) for storage in tracer.storages)
+        #: The allocation of each storage that the step made on the device that is measured.
+        self.index = {storage: index for storage, index in found if index is not None}
+        self.slots: dict[SeenCall, list[_Slot]] = defaultdict(list)
+        #: For each storage, the calls that might hold it for backward.
+        self.holders: dict[SeenStorage, set[SeenCall]] = defaultdict(set)
+
+    def trace(self) -> Trace:
+        always_held = self._sort_saves()
+        ends = {call: max(self._released(slot.save) for slot in slots) for call, slots in self.slots.items()}
+        pinned = set()
+        for call in self.tracer.calls:
+            for read in (read for op in call.ops for read in op.reads):
+                storage = _storage(read)
+                self.holders[storage].add(call)
+                if read is storage or storage.is_split or storage.is_stored:
+                    pinned.add(storage)
+        for storage, index in self.index.items():
+            start, end, size = self.recording.allocations[index]
+            if storage in pinned or storage.is_split:
+                # A free well after backward has left these calls was the program's doing, and needs no correction.
+                last = max((ends.get(call, self._returned(call)) for call in self.holders[storage]), default=0)
+                if bisect_right(self.starts, last) >= bisect_left(self.starts, end):
+                    end = min(end, self.at(storage.wanted_until))
+            self.base[index] = Allocation(start, max(end, always_held.get(storage, 0), start + 1), size)
+        calls = [self._call(call, ends[call]) for call in self.tracer.calls if call in ends]
+        backward = self.recording.length if self.tracer.backward is None else self.at(self.tracer.backward)
+        return Trace(list(self.base.values()), calls, self.recording.length, backward)
+
+    def _sort_saves(self) -> dict[SeenStorage, int]:
+        """Find the slots and remove what replays allocated. Returns until when the other saves hold their storage."""
+        always_held: dict[SeenStorage, int] = {}
+        for storage in self.tracer.storages:
+            for save in storage.saves:
+                for began, ended in save.unpacks:
+                    for index in self._made_between(self.at(began), self.at(ended)):
+                        self.base.pop(index, None)
+                if storage.value is not None and not storage.is_stored and (save.dropped or storage.is_split):
+                    self.slots[storage.value.call].append(_Slot(storage.value, save))
+                    self.holders[storage].add(storage.value.call)
+                else:
+                    always_held[storage] = max(always_held.get(storage, 0), self._released(save))
+        return always_held
+
+    def _made_between(self, first: int, last: int) -> range:
+        return range(bisect_right(self.starts, first), bisect_left(self.starts, last))
+
+    def _released(self, save: SeenSave) -> int:
+        return self.recording.length - 1 if save.released is None else self.at(save.released)
+
+    def _returned(self, call: SeenCall) -> int:
+        return self.at(call.ops[-1].ended)
+
+    def _call(self, call: SeenCall, end: int) -> Call:
+        builder = _GraphBuilder(self, call, end)
+        ops = tuple(builder.operation(op) for op in call.ops)
+        uses: list[tuple[int, int | None, int]] = []
+        for value, save in self.slots[call]:
+            uses += [(self.at(began), self.at(ended), builder.values[value]) for began, ended in save.unpacks]
+            uses.append((self._released(save), None, builder.values[value]))
+        uses.sort(key=lambda use: use[0])
+        used = (moment for use in uses for moment in use[:2] if moment is not None)
+        moments = sorted({self.at(call.began), *used, *(memory.let_go for memory in builder.memories)})
+        tick = {moment: number for number, moment in enumerate(moments)}
+        graph = Graph(
+            tuple(Memory(size, tick[let_go], shared) for size, let_go, shared in builder.memories),
+            tuple(builder.records),
+            ops,
+            tuple(Use(tick[moment], None if until is None else tick[until], value) for moment, until, value in uses),
+            len(moments),
+        )
+        return Call(call.block, graph, moments, self._returned(call), builder.shared)
+
+
+class _GraphBuilder:
+    """Numbers the memories and values of one call. `Memory.let_go` is a moment here, not yet a tick."""
+
+    def __init__(self, source: _Digest, call: SeenCall, end: int) -> None:
+        self.source, self.call, self.began, self.end = source, call, source.at(call.began), end
+        self.memories: list[Memory] = []
+        self.shared: dict[int, Allocation] = {}
+        self.records: list[Value] = []
+        self.values: dict[SeenValue | SeenStorage, int] = {}
+        self._places: dict[SeenStorage, int] = {}
+
+    def operation(self, op: SeenOp) -> Operation:
+        source = self.source
+        reads = [self._value(read) for read in op.reads if isinstance(read, SeenValue) or self._may_be_held(read)]
+        makes = tuple(self._value(made) for made in op.makes if isinstance(made, SeenValue))
+        results = {source.index.get(_storage(made)) for made in op.makes}
+        ended, changes = source.at(op.ended), []
+        for index in source._made_between(source.at(op.began), ended):
+            start, end, size = source.recording.allocations[index]
+            if index not in results and ended < end < source.recording.length - 1:
+                # The recipe owns this: the state of a random generator, or a copy of a buffer that the op changed.
+                source.base.pop(index, None)
+                self.memories.append(Memory(size, ended, shared=False))
+                self.records.append(Value(len(self.memories) - 1, None, keepable=True))
+                reads.append(len(self.records) - 1)
+            else:
+                changes += [(start, size), (end, -size)]
+        high = max(accumulate(change for _, change in sorted(changes)), default=0)
+        overwrites = None if op.overwrites is None else self.values[op.overwrites]
+        return Operation(op.name, op.occurrence, tuple(dict.fromkeys(reads)), makes, overwrites, high, op.flops, op.moved)
+
+    def _allocation(self, storage: SeenStorage) -> Allocation | None:
+        index = self.source.index.get(storage)
+        return None if index is None else self.source.base.get(index)
+
+    def _may_be_held(self, storage: SeenStorage) -> bool:
+        """False for an input that outlives the call's backward in any case, such as a weight."""
+        allocation = self._allocation(storage)
+        return allocation is not None and allocation.end < self.end
+
+    def _value(self, seen: SeenValue | SeenStorage) -> int:
+        if seen not in self.values:
+            place = self._place(_storage(seen))
+            self.values[seen] = len(self.records)
+            is_made = isinstance(seen, SeenValue)
+            self.records.append(Value(place, seen.maker, seen.keepable) if is_made else Value(place, None, True))  # type: ignore[union-attr]
+        return self.values[seen]
+
+    def _place(self, storage: SeenStorage) -> int:
+        if storage not in self._places:
+            place = self._places[storage] = len(self.memories)
+            allocation, holders = self._allocation(storage), self.source.holders[storage]
+            if allocation is None or self.call not in holders:  # no rule makes this call hold it
+                self.memories.append(Memory(0 if allocation is None else allocation.size, self.began, shared=False))
+            else:
+                self.memories.append(Memory(allocation.size, max(allocation.end, self.began), len(holders) > 1))
+                if len(holders) > 1:
+                    self.shared[place] = allocation._replace(end=self.memories[place].let_go)
+        return self._places[storage]
+
+
+def _storage(seen: SeenValue | SeenStorage) -> SeenStorage:
+    return seen.storage if isinstance(seen, SeenValue) else seen

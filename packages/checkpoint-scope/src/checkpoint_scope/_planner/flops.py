@@ -1,0 +1,32 @@
+"""The floating-point operations of matmuls, convolutions and attention. Other ops count as none."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from .._ops import ATTENTIONS, CONVOLUTIONS, MATMULS, Op
+
+EXPENSIVE = MATMULS | CONVOLUTIONS | ATTENTIONS
+
+
+def flops_of(op: Op, args: Sequence[Any], result: Any) -> int:
+    """Two for each multiplication and addition, as torch's FlopCounterMode counts them."""
+    name = op.name
+    if name not in EXPENSIVE:
+        return 0
+    tensors = [argument for argument in args if isinstance(argument, Tensor)]
+    if any(tensor.is_nested for tensor in tensors):
+        return 0
+    if name in ATTENTIONS:
+        query, key, value = tensors[:3]
+        keys = key.shape[-2 if name.startswith("_scaled") else -3]
+        return 2 * math.prod(query.shape[:-1]) * keys * (query.shape[-1] + value.shape[-1])
+    if name in CONVOLUTIONS:
+        transposed = op.argument(op.position("transposed"), args, {})
+        positions: Tensor = tensors[0] if transposed else result
+        return 2 * positions.numel() * math.prod(tensors[1].shape[1:])
+    left, right = tensors[1:3] if "add" in name else tensors[:2]  # addmm and its like take the addend first
+    columns = right.shape[0] if name.endswith("linear") else right.shape[-1] if right.dim() > 1 else 1
+    return 2 * left.numel() * columns

@@ -1,0 +1,110 @@
+"""What a trial showed, as plain data."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Memory(NamedTuple):
+    """One storage that a block makes or reads."""
+
+    size: int
+    #: The tick at which the storage is freed, unless backward needs it for this block.
+    let_go: int
+    #: Whether another block may hold it too, as all layers do with an attention mask. It must then be counted once.
+    shared: bool
+
+
+class Value(NamedTuple):
+    """The contents of a storage between two writes."""
+
+    #: An index of `Graph.memories`.
+    memory: int
+    #: The index of the op that can recompute it. None for an input of the block, and for what the engine must store.
+    maker: int | None
+    #: False if a later op overwrites it. Backward can then get it only by recomputing it.
+    keepable: bool
+
+
+class Operation(NamedTuple):
+    """One op that the engine is able to recompute. `reads`, `makes` and `overwrites` are indices of `Graph.values`."""
+
+    name: str
+    #: How many ops of this name the block ran before this one.
+    occurrence: int
+    reads: tuple[int, ...]
+    makes: tuple[int, ...]
+    #: For an in-place op, the value whose storage it writes. That value is also in `reads`.
+    overwrites: int | None
+    #: The most that the op has allocated at once, counting its results and its workspace.
+    high: int
+    flops: int
+    #: The bytes that it reads and writes.
+    moved: int
+
+
+class Use(NamedTuple):
+    """Autograd unpacks a saved value between two ticks or, if `until` is None, releases it."""
+
+    tick: int
+    until: int | None
+    value: int
+
+
+class Graph(NamedTuple):
+    """The dataflow of one call of a block.
+
+    Its times are *ticks*: the moments that concern this call, numbered from 0. So identical layers have equal graphs,
+    and what is worked out for one serves them all.
+    """
+
+    memories: tuple[Memory, ...]
+    values: tuple[Value, ...]
+    ops: tuple[Operation, ...]
+    #: In order of time, and never empty. Each saved tensor is released exactly once.
+    uses: tuple[Use, ...]
+    ticks: int
+
+    @property
+    def turn(self) -> int:
+        """The tick at which backward reaches the call."""
+        return next((use.tick for use in self.uses if use.until is not None), self.uses[-1].tick)
+
+
+class Allocation(NamedTuple):
+    """Bytes that are in use from the moment `start` until just before the moment `end`."""
+
+    start: int
+    end: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call of a block in the traced step."""
+
+    block: str
+    graph: Graph
+    #: The moment of each tick. The first is the start of the call.
+    moments: list[int]
+    #: The moment at which its forward returns.
+    returned: int
+    #: The allocation behind each shared memory of the graph, by the memory's index.
+    shared: dict[int, Allocation]
+
+    @property
+    def end(self) -> int:
+        """The moment at which backward is done with the call."""
+        return self.moments[self.graph.uses[-1].tick]
+
+
+@dataclass(frozen=True)
+class Trace:
+    """A whole step."""
+
+    #: What every plan allocates, with the lifetimes that it would have if backward needed nothing from `calls`.
+    base: list[Allocation]
+    calls: list[Call]
+    #: The number of moments.
+    length: int
+    #: The first moment that is known to belong to a backward pass.
+    backward: int

@@ -1,0 +1,47 @@
+"""Which ops of a block are recomputed. Users' pickles name `Rule` in this module."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+
+class _Named(Protocol):
+    name: str
+
+
+@dataclass(frozen=True)
+class Rule:
+    """For each op name, a digit for each of its occurrences in a call of the block: 1 to recompute, 0 to keep.
+
+    `{"mm": "110", "silu": "1"}` recomputes the first two matmuls and the activation. Counting each name apart keeps
+    the rule on the right ops when another batch adds a copy or a cast somewhere. If a batch runs an op more often
+    than the rule foresees, as when it reaches more experts, the extra occurrences follow the majority.
+    """
+
+    digits: Mapping[str, str]
+
+    @classmethod
+    def of(cls, decisions: Iterable[tuple[str, int, bool]]) -> "Rule":
+        """From the name and the occurrence of some ops, and whether each is recomputed. Ops left out are kept."""
+        found: dict[str, list[str]] = {}
+        for name, occurrence, recomputed in decisions:
+            digits = found.setdefault(name, [])
+            digits += "0" * (occurrence + 1 - len(digits))
+            digits[occurrence] = str(int(recomputed))
+        return cls({name: "".join(digits) for name, digits in sorted(found.items()) if "1" in digits})
+
+    def recomputes(self, name: str, occurrence: int) -> bool:
+        digits = self.digits.get(name)
+        if digits is None:
+            return False
+        return digits[occurrence] == "1" if occurrence < len(digits) else 2 * digits.count("1") >= len(digits)
+
+    def __call__(self) -> Callable[[_Named], bool]:
+        """A function for one call of the block, which the engine asks about each op in turn."""
+        seen: dict[str, int] = {}
+
+        def recomputes_next(op: _Named) -> bool:
+            occurrence = seen[op.name] = seen.get(op.name, -1) + 1
+            return self.recomputes(op.name, occurrence)
+
+        return recomputes_next

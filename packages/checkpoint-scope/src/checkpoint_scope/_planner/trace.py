@@ -1,0 +1,238 @@
+"""Watching one trial: what each op of a block reads and makes, and when backward uses each saved tensor.
+
+All times here are numbers of the meter's marks. Nothing here keeps a tensor alive.
+"""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, UntypedStorage, nn
+
+from .._engine.observer import Call, Observer
+from .._errors import Site
+from .._ops import Op, tensors_in
+from .._tensors import storage_of
+from .._torch.dynamo import hidden_from_dynamo
+from .._torch.tensors import root_of
+from .flops import flops_of
+from .meter import Meter
+from .rule import Rule
+
+#: The reason that a trial gives when it splits a block. Unlike the engine's own reasons, it binds no plan.
+SPLIT = "stored by fit, to split a long block"
+
+
+@dataclass(eq=False)
+class SeenStorage:
+    reference: weakref.ref[UntypedStorage]
+    address: int
+    #: A mark at which it was alive, to tell it from others that had the same address.
+    alive_at: int
+    #: Its present contents, if an op of a block made them and the engine can recompute them.
+    value: "SeenValue | None" = None
+    #: Whether the engine had to store it, and whether the trial chose to.
+    is_stored: bool = False
+    is_split: bool = False
+    #: Whether it comes from a scope that the user wrote outside all blocks. A plan changes nothing about it.
+    is_foreign: bool = False
+    saves: list["SeenSave"] = field(default_factory=list)
+    #: If the trial holds a storage, its free does not tell when the program was done with it. The program's own
+    #: tensors on it do. These are the ones that are still alive, by id, and the latest mark at which one was.
+    tensors: dict[int, weakref.ref[Tensor]] = field(default_factory=dict)
+    wanted_until: int = 0
+
+
+@dataclass(eq=False)
+class SeenValue:
+    storage: SeenStorage
+    call: "SeenCall"
+    maker: int
+    keepable: bool = True
+
+
+@dataclass(eq=False)
+class SeenSave:
+    dropped: bool
+    #: The first and last mark of each unpacking.
+    unpacks: list[tuple[int, int]] = field(default_factory=list)
+    released: int | None = None
+
+
+@dataclass(eq=False)
+class SeenOp:
+    name: str
+    occurrence: int
+    began: int
+    ended: int = 0
+    #: A storage stands for itself where the op cannot get its contents by recomputing.
+    reads: list[SeenValue | SeenStorage] = field(default_factory=list)
+    makes: list[SeenValue | SeenStorage] = field(default_factory=list)
+    overwrites: SeenValue | None = None
+    flops: int = 0
+    moved: int = 0
+
+
+@dataclass(eq=False)
+class SeenCall:
+    block: str
+    began: int
+    ops: list[SeenOp] = field(default_factory=list)
+
+
+class _Token:
+    """The engine keeps this for exactly as long as autograd keeps the saved tensor."""
+
+    def __init__(self, save: SeenSave, meter: Meter, is_timed: bool) -> None:
+        self.save, self.meter, self.is_timed, self.began = save, meter, is_timed, 0
+
+    @hidden_from_dynamo
+    def __del__(self) -> None:
+        self.save.released = self.meter.mark()
+
+
+class Tracer(Observer):
+    def __init__(self, meter: Meter) -> None:
+        self._meter = meter
+        self.calls: list[SeenCall] = []
+        self.storages: list[SeenStorage] = []
+        #: The mark at which backward first unpacked something.
+        self.backward: int | None = None
+        #: Why scopes could do nothing, if some could not.
+        self.idle: str | None = None
+        self._by_id: dict[int, SeenStorage] = {}
+        #: The op that the engine has asked about and is running now.
+        self._running: tuple[SeenCall, SeenOp] | None = None
+
+    def begin_call(self, block: str) -> Callable[[Op], bool]:
+        """Takes the place of a rule, and has every op recomputed."""
+        call = SeenCall(block, self._meter.mark())
+        self.calls.append(call)
+        seen: dict[str, int] = {}
+
+        def recomputes(op: Op) -> bool:
+            occurrence = seen[op.name] = seen.get(op.name, -1) + 1
+            self._running = call, SeenOp(op.name, occurrence, self._meter.mark())
+            return True
+
+        return recomputes
+
+    def splitting(self, tensor: Tensor) -> None:
+        """The trial is about to store this tensor by choice."""
+        if (storage := storage_of(tensor)) is not None and (seen := self._known(storage)) is not None:
+            seen.is_split = True
+            self._follow(tensor, seen, self._meter.mark())
+
+    def finish(self) -> None:
+        """Weak references to tensors would block `swap_tensors`."""
+        for storage in self.storages:
+            if storage.tensors:
+                storage.tensors.clear()
+                storage.wanted_until = self._meter.mark()
+
+    def rules(self) -> dict[str, Rule]:
+        """The plan that does what this trial did: recompute all but the results at which it split a block."""
+        decisions: dict[str, list[tuple[str, int, bool]]] = {}
+        for call in self.calls:
+            for op in call.ops:
+                split = any(type(made) is SeenValue and made.keepable and made.storage.is_split for made in op.makes)
+                decisions.setdefault(call.block, []).append((op.name, op.occurrence, not split))
+        return {block: Rule.of(own) for block, own in decisions.items()}
+
+    # ---- the engine's events ----
+
+    def scope_opened(self, site: Site, idle: str | None) -> None:
+        self.idle = self.idle or idle
+
+    def backward_began(self) -> None:
+        if self.backward is None:
+            self.backward = self._meter.mark()
+
+    def op_ran(self, event: Call) -> None:
+        running, self._running = self._running, None
+        op, now = event.op, self._meter.mark()
+        written = op.written(event.args, event.kwargs) if op.writes and not op.is_batch_norm else []
+        if event.reason is not None:
+            for _, target in self._seen_in(written, now):
+                if target.value is not None:
+                    target.value.keepable = False
+                target.value, target.is_stored = None, True
+        elif running is None:
+            for _, result in self._seen_in(event.result, now):
+                result.is_foreign = True
+        else:
+            running[1].ended = now
+            self._add_op(*running, event, written)
+
+    def stored(self, site: Site, storage: UntypedStorage, reason: str) -> None:
+        if reason != SPLIT:
+            (self._known(storage) or self._add(storage, self._meter.mark())).is_stored = True
+
+    def saved(self, storage: UntypedStorage, dropped: bool) -> _Token | None:
+        seen = self._known(storage) or self._add(storage, self._meter.mark())
+        if seen.is_foreign:
+            return None
+        seen.saves.append(SeenSave(dropped))
+        return _Token(seen.saves[-1], self._meter, is_timed=dropped or seen.is_split)
+
+    def unpack_began(self, token: Any) -> None:
+        if token.is_timed:
+            token.began = self._meter.mark()
+
+    def unpack_ended(self, token: Any) -> None:
+        if token.is_timed:
+            token.save.unpacks.append((token.began, self._meter.mark()))
+
+    # ---- building the graph ----
+
+    def _add_op(self, call: SeenCall, noted: SeenOp, event: Call, written: list[Tensor]) -> None:
+        op, now = event.op, noted.ended
+        arguments = self._seen_in([event.args, *event.kwargs.values()], now)
+        if op.fill is None and not op.is_uninitialised:  # those use only the shape of their argument
+            for tensor, storage in arguments:
+                value = storage.value
+                is_own = value is not None and value.call is call and not storage.is_stored
+                noted.reads.append(value if value is not None and is_own else storage)
+                noted.moved += tensor.nbytes
+                if not is_own or storage.is_split:
+                    self._follow(tensor, storage, now)
+        noted.flops = flops_of(op, event.args, event.result)
+        results = self._seen_in(written or event.result, now)
+        if written:
+            noted.overwrites = results[0][1].value
+            if noted.overwrites is None or noted.overwrites.call is not call:
+                return
+            noted.overwrites.keepable = False
+        for tensor, storage in results:
+            if written or all(storage is not other for _, other in arguments):  # or else it is a view
+                storage.value = None if storage.is_stored else SeenValue(storage, call, len(call.ops))
+                noted.makes.append(storage.value or storage)
+                noted.moved += tensor.nbytes
+        call.ops.append(noted)
+
+    def _follow(self, tensor: Tensor, storage: SeenStorage, now: int) -> None:
+        storage.wanted_until = now
+        root, meter = root_of(tensor), self._meter
+        key = id(root)
+        if key not in storage.tensors and not isinstance(root, nn.Parameter):
+
+            @hidden_from_dynamo
+            def freed(_: object) -> None:
+                storage.tensors.pop(key, None)
+                storage.wanted_until = meter.mark()
+
+            storage.tensors[key] = weakref.ref(root, freed)
+
+    def _seen_in(self, nest: Any, now: int) -> list[tuple[Tensor, SeenStorage]]:
+        pairs = ((tensor, storage_of(tensor)) for tensor in tensors_in(nest))
+        return [(t, self._known(storage) or self._add(storage, now)) for t, storage in pairs if storage is not None]
+
+    def _known(self, storage: UntypedStorage) -> SeenStorage | None:
+        seen = self._by_id.get(id(storage))
+        return seen if seen is not None and seen.reference() is storage else None
+
+    def _add(self, storage: UntypedStorage, now: int) -> SeenStorage:
+        seen = self._by_id[id(storage)] = SeenStorage(weakref.ref(storage), storage.data_ptr(), now)
+        self.storages.append(seen)
+        return seen

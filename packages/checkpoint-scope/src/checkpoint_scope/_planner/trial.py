@@ -1,0 +1,161 @@
+"""Running the user's step, with some rules installed for that one run."""
+
+import gc
+import math
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from torch import UntypedStorage, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from .._apply import ApplyHandle, add_scopes
+from .._calls import RuleForCall, close_abandoned
+from .._engine.observer import Observer
+from .._engine.session import store_now
+from .._engine.tracker import this_thread
+from .._ops import tensors_in
+from .._options import Options
+from .._torch import profiler
+from .._torch.dynamo import never_compiled
+from .blocks import Block
+from .digest import digest
+from .meter import Meter, TensorMeter
+from .records import Trace
+from .rule import Rule
+from .state import Guard, State, changes_parameters
+from .trace import SPLIT, Tracer
+
+
+def install(model: nn.Module, rules: Mapping[str, RuleForCall], location: str) -> ApplyHandle:
+    modules = {name: model.get_submodule(name) for name in rules}
+    scopes = {m: Options(location, None, name or type(m).__name__, False, None) for name, m in modules.items()}
+    return add_scopes(model, tuple(rules), scopes, {modules[name]: rule for name, rule in rules.items()})
+
+
+class Trials:
+    """Call `close` at the end, whatever happens. It undoes all that the trials did."""
+
+    def __init__(self, model: nn.Module, step: Callable[[], object], blocks: Sequence[Block], location: str) -> None:
+        self._model, self._step, self._blocks, self._location = model, step, blocks, location
+        self.state = State(model)
+        #: False if another profiler is on, so that the workspace of kernels cannot be measured.
+        self.sees_workspace = profiler.is_available()
+        self.forward_flops = 0
+        self.idle: str | None = None
+        self._collector_was_on = gc.isenabled()
+        #: What ends the running trial. Each function is listed before its counterpart runs, and can run twice.
+        self._undo: list[Callable[[], object]] = []
+
+    def warm_up(self) -> None:
+        """Check the step, and let it allocate what only a first step does, such as workspaces and caches."""
+        gc.disable()  # so that memory is freed at the same moments in every run
+        guard = Guard(self.state)
+        self._run(dict.fromkeys((block.name for block in self._blocks), _everything), guard, _Splitter(self._blocks))
+        if not guard.saw_backward:
+            raise ValueError(
+                "the step ran no backward pass. It must run forward and backward, "
+                "as in: step = lambda: model(batch).loss.backward()"
+            )
+        self.forward_flops = guard.forward_flops
+
+    def trace(self) -> tuple[Trace, int, dict[str, Rule]]:
+        """Run with everything recomputed. Returns the trace, the peak, and the rules that amount to this run."""
+        meter = self._meter()
+        tracer = Tracer(meter)
+        rules = {block.name: partial(tracer.begin_call, block.name) for block in self._blocks}
+        self._run(rules, meter, _Splitter(self._blocks, tracer), tracer)
+        self.idle, recording = tracer.idle, meter.recording()
+        return digest(tracer, recording), recording.peak, tracer.rules()
+
+    def measure(self, rules: Mapping[str, Rule]) -> int:
+        meter = self._meter()
+        self._run(rules, meter)
+        return meter.recording().peak
+
+    def close(self) -> None:
+        """Can be called again if it was interrupted."""
+        self._end_trial()
+        self.state.restore()
+        if self._collector_was_on:
+            gc.enable()
+
+    def _meter(self) -> Meter:
+        return Meter() if self.sees_workspace else TensorMeter()
+
+    def _run(
+        self,
+        rules: Mapping[str, RuleForCall],
+        watcher: Guard | Meter,
+        splitter: "_Splitter | None" = None,
+        tracer: Tracer | None = None,
+    ) -> None:
+        undo, tracker = self._undo, this_thread()
+        self.state.rewind_generators()  # every trial then drops out the same units and picks the same experts
+        undo.append(install(self._model, rules, self._location).remove)
+        undo.append(register_optimizer_step_pre_hook(_refuse_update).remove)
+        for observer in (splitter if splitter and splitter.joints else None, tracer):
+            if observer is not None:
+                undo.append(partial(tracker.stop_observing, observer))
+                tracker.start_observing(observer)
+        for joint in splitter.joints if splitter else ():
+            undo.append(joint.register_forward_pre_hook(splitter.at_joint, with_kwargs=True).remove)
+        undo.append(watcher.stop)
+        if tracer is not None:
+            undo.append(tracer.finish)
+        undo.append(close_abandoned)
+        watcher.start()
+        self._step()
+        self._end_trial()
+        self.state.check_parameters()
+        gc.collect(0)  # with the collector off, all of the trial's garbage is in the youngest generation
+
+    def _end_trial(self) -> None:
+        while self._undo:
+            self._undo[-1]()
+            self._undo.pop()
+
+
+def _everything() -> Callable[[object], bool]:
+    return lambda op: True
+
+
+def _refuse_update(optimizer: object, args: object, kwargs: object) -> None:
+    raise changes_parameters(f"it calls {type(optimizer).__name__}.step()")
+
+
+class _Splitter(Observer):
+    """Splits long blocks in the trials that recompute everything, by storing what passes through some joints.
+
+    Without this, backward would bring back all of a flat `nn.Sequential` at once, which needs as much memory as a plain
+    step. If a block saves `total` bytes and `passing` bytes go through a joint, the peak is lowest when each part
+    saves about the square root of `total * passing`.
+    """
+
+    def __init__(self, blocks: Sequence[Block], tracer: Tracer | None = None) -> None:
+        self.joints = list(dict.fromkeys(joint for block in blocks for joint in block.joints))
+        self._tracer = tracer
+        self._counted: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+        self._passed = self._dropped = self._dropped_at_split = 0
+
+    def scope_opened(self, site: object, idle: str | None) -> None:
+        self._dropped_at_split = self._dropped
+
+    def saved(self, storage: UntypedStorage, dropped: bool) -> None:
+        if dropped and storage not in self._counted:
+            self._counted.add(storage)
+            self._dropped += storage.nbytes()
+
+    @never_compiled
+    def at_joint(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self._passed += 1
+        tensors = [tensor for tensor in tensors_in([args, *kwargs.values()]) if tensor.requires_grad]
+        passing = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+        total = self._dropped * max(1, len(self.joints) / self._passed)  # an estimate from the joints passed so far
+        if self._dropped - self._dropped_at_split >= max(2 * passing, math.sqrt(total * passing)) > 0:
+            self._dropped_at_split = self._dropped
+            for tensor in tensors:
+                if self._tracer is not None:
+                    self._tracer.splitting(tensor)
+                store_now(tensor, SPLIT)
