@@ -2,6 +2,10 @@
 
 from ._apply import ApplyHandle, apply
 from ._errors import RecomputeError
+from ._planner.budget import BudgetError
+from ._planner.contents import CurvePoint
+from ._planner.fit import fit
+from ._planner.plan import Plan
 from ._report import Report, ScopeReport, report
 from ._scope import gradient_checkpoint_scope
 
@@ -13,12 +17,16 @@ except ModuleNotFoundError:  # a source tree that was never built
 
 __all__ = [
     "ApplyHandle",
+    "BudgetError",
+    "CurvePoint",
+    "Plan",
     "RecomputeError",
     "Report",
     "ScopeReport",
     "__long_version__",
     "__version__",
     "apply",
+    "fit",
     "gradient_checkpoint_scope",
     "report",
 ]

@@ -8,7 +8,7 @@ Users' pickles name `ApplyHandle`, `_Hook`, `_before_forward`, `_after_forward` 
 
 import weakref
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -20,7 +20,7 @@ from . import _calls
 from ._options import Keep, Options, Through, caller_location
 from ._select import Selector, choose
 from ._torch.dynamo import never_compiled
-from ._torch.modules import empty_hook_tables
+from ._torch.modules import empty_hook_tables, forward_hook_tables
 
 
 class ApplyHandle:
@@ -100,8 +100,13 @@ def apply(
     return add_scopes(model, tuple(chosen), scopes if enabled else {})
 
 
-def add_scopes(model: nn.Module, names: tuple[str, ...], scopes: dict[nn.Module, Options]) -> ApplyHandle:
-    """Give each of these submodules of `model` its scope. If that is interrupted, none gets one."""
+def add_scopes(
+    model: nn.Module,
+    names: tuple[str, ...],
+    scopes: Mapping[nn.Module, Options],
+    rules: Mapping[nn.Module, _calls.RuleForCall] | None = None,
+) -> ApplyHandle:
+    """Give each of these submodules of `model` its scope, and a plan's rule. If that is interrupted, none gets one."""
     fused = {m for layer in model.modules() if isinstance(layer, nn.TransformerEncoderLayer) for m in layer.modules()}
     hooks: list[RemovableHandle] = []
     handle = ApplyHandle(names, hooks, fused.intersection(scopes))
@@ -111,16 +116,50 @@ def add_scopes(model: nn.Module, names: tuple[str, ...], scopes: dict[nn.Module,
                 for table in empty_hook_tables(module):
                     setattr(module, table, _TrainingHooks())
             # Ours are the innermost hooks, so that others, such as FSDP's gather and release, run outside the scope.
-            hooks.append(module.register_forward_hook(_Hook(_after_forward, options), prepend=True, always_call=True))
-            hooks.append(module.register_forward_pre_hook(_Hook(_before_forward, options)))
+            planned = {} if rules is None else {"rule": rules[module]}
+            before, after = (_Hook(function, options, **planned) for function in (_before_forward, _after_forward))
+            hooks.append(module.register_forward_hook(after, prepend=True, always_call=True))
+            hooks.append(module.register_forward_pre_hook(before))
     except BaseException:
         handle.remove()
         raise
     return handle
 
 
+class EarlierPlan:
+    """The hooks that plans have put on a model. They are found on the model, since a copy has hooks but no handle."""
+
+    def __init__(self, model: nn.Module) -> None:
+        #: For each module that has such hooks: its tables, each with its name and its present entries.
+        self._tables = {
+            module: [(name, table, dict(table)) for name, table in forward_hook_tables(module).items()]
+            for module in model.modules()
+            if self._keys(module)
+        }
+
+    @staticmethod
+    def _keys(module: nn.Module) -> set[int]:
+        entries = (entry for table in forward_hook_tables(module).values() for entry in table.items())
+        return {key for key, hook in entries if isinstance(hook, _Hook) and "rule" in hook.keywords}
+
+    def take_off(self) -> None:
+        for module, tables in self._tables.items():
+            for key in self._keys(module):
+                for _, table, _ in tables:
+                    table.pop(key, None)
+        ApplyHandle((), [], self._tables).remove()
+
+    def put_back(self) -> None:
+        """Safe to repeat."""
+        for module, tables in self._tables.items():
+            for name, table, entries in tables:
+                table.clear()
+                table.update(entries)
+                setattr(module, name, table)
+
+
 class _Hook(partial[None]):
-    """One of our forward hooks, bound to the options of its scope."""
+    """One of our forward hooks, bound to the options of its scope. The hooks of a plan also have the keyword `rule`."""
 
     def __getattr__(self, name: str) -> Any:
         message = f"{type(self).__name__!r} object has no attribute {name!r}"
@@ -133,13 +172,13 @@ class _Hook(partial[None]):
 
 
 @never_compiled
-def _before_forward(options: Options, module: nn.Module, args: object) -> None:
+def _before_forward(options: Options, module: nn.Module, args: object, rule: _calls.RuleForCall | None = None) -> None:
     if not torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled():
-        _calls.begin_call(options, module)
+        _calls.begin_call(options, module, rule)
 
 
 @never_compiled
-def _after_forward(options: Options, module: nn.Module, args: object, output: object) -> None:
+def _after_forward(options: Options, module: nn.Module, args: object, output: object, rule: object = None) -> None:
     if not torch.compiler.is_dynamo_compiling():
         _calls.end_call(options, module)
 

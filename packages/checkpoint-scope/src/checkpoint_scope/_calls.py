@@ -11,13 +11,18 @@ not after a `KeyboardInterrupt`. Two fallbacks close the scope then:
 
 import sys
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
 from ._engine.session import close_scope, open_scope
+from ._ops import Op
 from ._options import Options
 from ._torch.dynamo import hidden_from_dynamo
+
+#: Called at the start of each call of a module. What it returns is asked, for each op in turn, whether to recompute it.
+RuleForCall = Callable[[], Callable[[Op], bool]]
 
 
 class _Call:
@@ -50,17 +55,16 @@ class _FrameGuard:
 
 
 @hidden_from_dynamo
-def begin_call(options: Options, module: nn.Module) -> None:
+def begin_call(options: Options, module: nn.Module, rule: RuleForCall | None) -> None:
     """Open a scope for the call of `module` whose pre-hooks are running."""
     frame: Any = sys._getframe()
     while str(frame.f_globals.get("__package__")).partition(".")[0] == __package__:
         frame = frame.f_back
-    while _calls.running and not _is_running(_calls.running[-1], frame):
-        _close(_calls.running[-1])
+    close_abandoned(frame)
     call = _Call(options, module, frame)
     frame.f_locals[f"checkpoint_scope_{id(call)}"] = _FrameGuard(call)
     _calls.running.append(call)
-    open_scope(call, options)
+    open_scope(call, options, None if rule is None else rule())
 
 
 @hidden_from_dynamo
@@ -70,6 +74,12 @@ def end_call(options: Options, module: nn.Module) -> None:
         if call.key == (id(options), id(module)):
             _close(call)
             break
+
+
+def close_abandoned(frame: Any = None) -> None:
+    """Close the scopes of the calls that are not among the callers of `frame`, or else of this function."""
+    while _calls.running and not _is_running(_calls.running[-1], frame or sys._getframe(1)):
+        _close(_calls.running[-1])
 
 
 def _close(call: _Call) -> None:

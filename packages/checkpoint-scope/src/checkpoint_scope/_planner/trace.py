@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor, UntypedStorage, nn
 
-from .._engine.observer import Call, Observer
+from .._engine.observer import Call, Dropped, Observer
 from .._errors import Site
 from .._ops import Op, tensors_in
 from .._tensors import storage_of
@@ -169,12 +169,14 @@ class Tracer(Observer):
         if reason != SPLIT:
             (self._known(storage) or self._add(storage, self._meter.mark())).is_stored = True
 
-    def saved(self, storage: UntypedStorage, dropped: bool) -> _Token | None:
+    def saved(self, storage: UntypedStorage | None, dropped: Dropped | None) -> _Token | None:
+        if storage is None:
+            return None
         seen = self._known(storage) or self._add(storage, self._meter.mark())
         if seen.is_foreign:
             return None
-        seen.saves.append(SeenSave(dropped))
-        return _Token(seen.saves[-1], self._meter, is_timed=dropped or seen.is_split)
+        seen.saves.append(SeenSave(dropped is not None))
+        return _Token(seen.saves[-1], self._meter, is_timed=dropped is not None or seen.is_split)
 
     def unpack_began(self, token: Any) -> None:
         if token.is_timed:

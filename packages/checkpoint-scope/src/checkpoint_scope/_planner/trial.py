@@ -1,5 +1,6 @@
 """Running the user's step, with some rules installed for that one run."""
 
+import contextlib
 import gc
 import math
 import weakref
@@ -12,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .._apply import ApplyHandle, add_scopes
 from .._calls import RuleForCall, close_abandoned
-from .._engine.observer import Observer
+from .._engine.observer import Dropped, Observer
 from .._engine.session import store_now
 from .._engine.tracker import this_thread
 from .._ops import tensors_in
@@ -95,10 +96,11 @@ class Trials:
         self.state.rewind_generators()  # every trial then drops out the same units and picks the same experts
         undo.append(install(self._model, rules, self._location).remove)
         undo.append(register_optimizer_step_pre_hook(_refuse_update).remove)
+        observing = contextlib.ExitStack()
+        undo.append(observing.close)
         for observer in (splitter if splitter and splitter.joints else None, tracer):
             if observer is not None:
-                undo.append(partial(tracker.stop_observing, observer))
-                tracker.start_observing(observer)
+                observing.enter_context(tracker.observing(observer))
         for joint in splitter.joints if splitter else ():
             undo.append(joint.register_forward_pre_hook(splitter.at_joint, with_kwargs=True).remove)
         undo.append(watcher.stop)
@@ -142,8 +144,8 @@ class _Splitter(Observer):
     def scope_opened(self, site: object, idle: str | None) -> None:
         self._dropped_at_split = self._dropped
 
-    def saved(self, storage: UntypedStorage, dropped: bool) -> None:
-        if dropped and storage not in self._counted:
+    def saved(self, storage: UntypedStorage | None, dropped: Dropped | None) -> None:
+        if dropped is not None and storage is not None and storage not in self._counted:
             self._counted.add(storage)
             self._dropped += storage.nbytes()
 

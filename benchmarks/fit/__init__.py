@@ -1,0 +1,1 @@
+"""What `checkpoint_scope.fit` achieves, and what planning costs."""

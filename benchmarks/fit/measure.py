@@ -1,0 +1,100 @@
+"""Measuring a step with torch's public tools. None of this shares code with the planner."""
+
+from __future__ import annotations
+
+import gc
+import itertools
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
+
+import checkpoint_scope
+
+Step = Callable[[], object]
+
+
+def peak_of(step: Step, device: str = "cpu") -> int:
+    """The most bytes that the step has allocated at once, above what was alive before it."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        with torch.autograd.profiler.profile(profile_memory=True) as profile:  # type: ignore[no-untyped-call]
+            step()
+    finally:
+        if was_on:
+            gc.enable()
+    events = [e for e in profile.kineto_results.events() if e.name() == "[memory]"]
+    events = [e for e in events if e.device_type().name.lower() == device]
+    events.sort(key=lambda event: event.start_ns() if hasattr(event, "start_ns") else event.start_us())
+    return max(itertools.accumulate((event.nbytes() for event in events), initial=0))
+
+
+def matmul_flops_of(step: Step) -> int:
+    counter: Any = FlopCounterMode(display=False)
+    with counter:
+        step()
+    return sum(count for op, count in counter.get_flop_counts()["Global"].items() if "attention" not in str(op))
+
+
+def seconds_of(work: Step) -> float:
+    """CPU time, which other processes disturb less than they do the time on the clock."""
+    start = time.process_time()
+    work()
+    return time.process_time() - start
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: nn.Module
+    loss: Callable[[], Tensor]
+    #: Switches on the checkpointing that a user would otherwise use. It cannot be switched off again.
+    use_checkpointing: Callable[[], object]
+
+    def step(self) -> None:
+        self.loss().backward()  # type: ignore[no-untyped-call]
+
+    def run(self) -> tuple[int, list[Tensor]]:
+        """The peak and the gradients of a step. Each run draws the same random numbers, and has the same buffers."""
+        buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers()]
+        self.model.zero_grad(set_to_none=False)
+        torch.manual_seed(0)
+        peak = peak_of(self.step)
+        for buffer, before in buffers:
+            if not torch.equal(buffer, before):
+                buffer.copy_(before)
+        return peak, [p.grad.clone() for p in self.model.parameters() if p.grad is not None]
+
+    def floor(self) -> int:
+        try:
+            checkpoint_scope.fit(self.model, self.step, peak=1)
+        except checkpoint_scope.BudgetError as error:
+            return error.floor
+        raise AssertionError("no step runs in one byte")
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """One call of `fit`, and a step under its plan."""
+
+    budget: int
+    predicted: int
+    measured: int
+    is_exact: bool
+    planning_seconds: float
+    #: None unless they were asked for.
+    matmul_flops: int | None
+
+
+def fitted(workload: Workload, budget: int, plain_gradients: list[Tensor], *, count_flops: bool = False) -> Fitted:
+    start = time.process_time()
+    with checkpoint_scope.fit(workload.model, workload.step, peak=budget) as plan:
+        seconds = time.process_time() - start
+        peak, gradients = workload.run()
+        flops = matmul_flops_of(workload.step) if count_flops else None
+    is_exact = all(torch.equal(ours, plain) for ours, plain in zip(gradients, plain_gradients, strict=True))
+    return Fitted(budget, plan.peak, peak, is_exact, seconds, flops)
