@@ -23,7 +23,7 @@ def peak_of(step: Step, device: str = "cpu") -> int:
     was_on = gc.isenabled()
     gc.disable()
     try:
-        with torch.autograd.profiler.profile(profile_memory=True) as profile:  # type: ignore[no-untyped-call]
+        with torch.autograd.profiler.profile(profile_memory=True) as profile:
             step()
     finally:
         if was_on:
@@ -53,25 +53,25 @@ class Workload:
     model: nn.Module
     loss: Callable[[], Tensor]
     #: Switches on the checkpointing that a user would otherwise use. It cannot be switched off again.
-    use_checkpointing: Callable[[], object]
+    use_checkpointing: Callable[[], object] | None = None
 
     def step(self) -> None:
-        self.loss().backward()  # type: ignore[no-untyped-call]
+        self.loss().backward()
 
     def run(self) -> tuple[int, list[Tensor]]:
         """The peak and the gradients of a step. Each run draws the same random numbers, and has the same buffers."""
         buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers()]
         self.model.zero_grad(set_to_none=False)
         torch.manual_seed(0)
-        peak = peak_of(self.step)
+        peak = peak_of(self.step, next(self.model.parameters()).device.type)
         for buffer, before in buffers:
             if not torch.equal(buffer, before):
                 buffer.copy_(before)
         return peak, [p.grad.clone() for p in self.model.parameters() if p.grad is not None]
 
-    def floor(self) -> int:
+    def floor(self, **options: Any) -> int:
         try:
-            checkpoint_scope.fit(self.model, self.step, peak=1)
+            checkpoint_scope.fit(self.model, self.step, peak=1, **options)
         except checkpoint_scope.BudgetError as error:
             return error.floor
         raise AssertionError("no step runs in one byte")

@@ -20,7 +20,7 @@ from . import _calls
 from ._options import Keep, Options, Through, caller_location
 from ._select import Selector, choose
 from ._torch.dynamo import never_compiled
-from ._torch.modules import empty_hook_tables, forward_hook_tables
+from ._torch.modules import empty_hook_tables
 
 
 class ApplyHandle:
@@ -126,36 +126,9 @@ def add_scopes(
     return handle
 
 
-class EarlierPlan:
-    """The hooks that plans have put on a model. They are found on the model, since a copy has hooks but no handle."""
-
-    def __init__(self, model: nn.Module) -> None:
-        #: For each module that has such hooks: its tables, each with its name and its present entries.
-        self._tables = {
-            module: [(name, table, dict(table)) for name, table in forward_hook_tables(module).items()]
-            for module in model.modules()
-            if self._keys(module)
-        }
-
-    @staticmethod
-    def _keys(module: nn.Module) -> set[int]:
-        entries = (entry for table in forward_hook_tables(module).values() for entry in table.items())
-        return {key for key, hook in entries if isinstance(hook, _Hook) and "rule" in hook.keywords}
-
-    def take_off(self) -> None:
-        for module, tables in self._tables.items():
-            for key in self._keys(module):
-                for _, table, _ in tables:
-                    table.pop(key, None)
-        ApplyHandle((), [], self._tables).remove()
-
-    def put_back(self) -> None:
-        """Safe to repeat."""
-        for module, tables in self._tables.items():
-            for name, table, entries in tables:
-                table.clear()
-                table.update(entries)
-                setattr(module, name, table)
+def has_rule(hook: object) -> bool:
+    """Whether this forward hook belongs to a plan."""
+    return isinstance(hook, _Hook) and "rule" in hook.keywords
 
 
 class _Hook(partial[None]):

@@ -83,8 +83,8 @@ class Report:
         if not self.scopes:
             return "No scope ran in this thread. Scopes that are disabled or compiled are not counted."
         rows: list[tuple[str, ...]] = [("scope", "calls", "dropped", "pinned", "net saving")]
-        rows += [(s.name or s.location, str(s.calls), *map(_size, (s.dropped, s.pinned, s.net))) for s in self.scopes]
-        rows += [("total", "", *map(_size, (self.dropped, self.pinned, self.net)))]
+        rows += [(s.name or s.location, str(s.calls), *map(format_size, (s.dropped, s.pinned, s.net))) for s in self.scopes]
+        rows += [("total", "", *map(format_size, (self.dropped, self.pinned, self.net)))]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         notes = [[], *map(_notes, self.scopes), []]
         lines = []
@@ -96,13 +96,13 @@ class Report:
 
 def _notes(scope: ScopeReport) -> list[str]:
     notes = [f"! {scope.warning}"] if scope.warning else []
-    notes += [f"stored {_size(size)}: {reason}" for reason, size in scope.stored.items()]
+    notes += [f"stored {format_size(size)}: {reason}" for reason, size in scope.stored.items()]
     if scope.referenced:
-        notes.append(f"{_size(scope.referenced)} of the dropped is freed only once the program lets go of it")
+        notes.append(f"{format_size(scope.referenced)} of the dropped is freed only once the program lets go of it")
     return notes
 
 
-def _size(nbytes: int) -> str:
+def format_size(nbytes: int) -> str:
     for unit, power in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
         if abs(nbytes) >= 1 << power:
             return f"{nbytes / (1 << power):.1f} {unit}"

@@ -1,13 +1,13 @@
 """`fit`: the trials in their order, and the choice of a plan from the curve."""
 
 import re
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 
 import torch
 from torch import nn
 
-from .._apply import EarlierPlan
 from .._options import caller_location
 from .._select import Selector
 from . import wording
@@ -15,6 +15,7 @@ from .blocks import find_blocks, unwrapped
 from .budget import BudgetError, bytes_in
 from .contents import BlockPlan, Contents, CurvePoint, ModelSummary
 from .flops import EXPENSIVE
+from .hooks import EarlierPlan, uninstall
 from .plan import Plan
 from .rule import Rule
 from .solve import Point, Solver
@@ -59,25 +60,21 @@ def fit(
     budget, location = bytes_in(peak), caller_location()
     blocks = find_blocks(model, to)
     model = unwrapped(model)
+    if not model.training and any(isinstance(module, nn.Dropout) and module.p for module in model.modules()):
+        advice = "If you train with dropout, call model.train() before fit, or the step may exceed the budget"
+        warnings.warn(f"fit is planning for a model in eval mode. {advice}", stacklevel=2)
     earlier = EarlierPlan(model)
     trials = Trials(model, step, blocks, location)
     try:
         try:
-            earlier.take_off()
+            uninstall(model)
             contents = _Search(model, trials, budget).run()
         finally:
-            _despite_interrupt(trials.close)
+            trials.close()
         return Plan(contents, model, location)
     except BaseException:
-        _despite_interrupt(earlier.put_back)
-        raise
-
-
-def _despite_interrupt(clean_up: Callable[[], None]) -> None:
-    try:
-        clean_up()
-    except KeyboardInterrupt:
-        clean_up()
+        trials.close()  # again, in case Ctrl-C came during the first call
+        earlier.put_back()
         raise
 
 

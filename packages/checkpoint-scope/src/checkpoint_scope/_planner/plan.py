@@ -7,12 +7,11 @@ from typing import Any
 
 from torch import nn
 
-from .._apply import EarlierPlan
 from .._options import caller_location
 from . import files, wording
 from .blocks import unwrapped
 from .contents import Contents, CurvePoint, ModelSummary
-from .trial import install
+from .hooks import EarlierPlan, install, uninstall
 
 
 class Plan:
@@ -77,7 +76,7 @@ class Plan:
             )
         earlier = EarlierPlan(model)
         try:
-            earlier.take_off()
+            uninstall(model)
             return cls(contents, model, caller_location())
         except BaseException:
             earlier.put_back()

@@ -21,6 +21,7 @@ from .simulate import Outcome, simulate
 
 #: About how many points the curve has at most.
 _POINTS = 160
+_NOTHING = Rule({})
 #: Starts with a peak and a cost.
 _Ranked = TypeVar("_Ranked", bound=tuple[Any, ...])
 
@@ -204,9 +205,6 @@ class Solver:
             deltas[self._slot[allocation.end]] += allocation.size
             deltas[self._slot[until]] -= allocation.size
         return list(map(add, self._highs, accumulate(deltas)))
-
-
-_NOTHING = Rule({})
 
 
 def _levels(allocations: Iterable[Allocation], length: int) -> list[int]:

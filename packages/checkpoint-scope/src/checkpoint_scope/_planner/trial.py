@@ -2,37 +2,24 @@
 
 import contextlib
 import gc
-import math
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
 
-from torch import UntypedStorage, nn
+from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from .._apply import ApplyHandle, add_scopes
 from .._calls import RuleForCall, close_abandoned
-from .._engine.observer import Dropped, Observer
-from .._engine.session import store_now
 from .._engine.tracker import this_thread
-from .._ops import tensors_in
-from .._options import Options
 from .._torch import profiler
-from .._torch.dynamo import never_compiled
 from .blocks import Block
 from .digest import digest
+from .hooks import install
 from .meter import Meter, TensorMeter
 from .records import Trace
 from .rule import Rule
+from .splitter import Splitter
 from .state import Guard, State, changes_parameters
-from .trace import SPLIT, Tracer
-
-
-def install(model: nn.Module, rules: Mapping[str, RuleForCall], location: str) -> ApplyHandle:
-    modules = {name: model.get_submodule(name) for name in rules}
-    scopes = {m: Options(location, None, name or type(m).__name__, False, None) for name, m in modules.items()}
-    return add_scopes(model, tuple(rules), scopes, {modules[name]: rule for name, rule in rules.items()})
+from .trace import Tracer
 
 
 class Trials:
@@ -53,7 +40,7 @@ class Trials:
         """Check the step, and let it allocate what only a first step does, such as workspaces and caches."""
         gc.disable()  # so that memory is freed at the same moments in every run
         guard = Guard(self.state)
-        self._run(dict.fromkeys((block.name for block in self._blocks), _everything), guard, _Splitter(self._blocks))
+        self._run(dict.fromkeys((block.name for block in self._blocks), _everything), guard, Splitter(self._blocks))
         if not guard.saw_backward:
             raise ValueError(
                 "the step ran no backward pass. It must run forward and backward, "
@@ -66,7 +53,7 @@ class Trials:
         meter = self._meter()
         tracer = Tracer(meter)
         rules = {block.name: partial(tracer.begin_call, block.name) for block in self._blocks}
-        self._run(rules, meter, _Splitter(self._blocks, tracer), tracer)
+        self._run(rules, meter, Splitter(self._blocks, tracer), tracer)
         self.idle, recording = tracer.idle, meter.recording()
         return digest(tracer, recording), recording.peak, tracer.rules()
 
@@ -89,7 +76,7 @@ class Trials:
         self,
         rules: Mapping[str, RuleForCall],
         watcher: Guard | Meter,
-        splitter: "_Splitter | None" = None,
+        splitter: Splitter | None = None,
         tracer: Tracer | None = None,
     ) -> None:
         undo, tracker = self._undo, this_thread()
@@ -102,7 +89,7 @@ class Trials:
             if observer is not None:
                 observing.enter_context(tracker.observing(observer))
         for joint in splitter.joints if splitter else ():
-            undo.append(joint.register_forward_pre_hook(splitter.at_joint, with_kwargs=True).remove)
+            undo.append(joint.register_forward_pre_hook(splitter.at_joint).remove)
         undo.append(watcher.stop)
         if tracer is not None:
             undo.append(tracer.finish)
@@ -125,39 +112,3 @@ def _everything() -> Callable[[object], bool]:
 
 def _refuse_update(optimizer: object, args: object, kwargs: object) -> None:
     raise changes_parameters(f"it calls {type(optimizer).__name__}.step()")
-
-
-class _Splitter(Observer):
-    """Splits long blocks in the trials that recompute everything, by storing what passes through some joints.
-
-    Without this, backward would bring back all of a flat `nn.Sequential` at once, which needs as much memory as a plain
-    step. If a block saves `total` bytes and `passing` bytes go through a joint, the peak is lowest when each part
-    saves about the square root of `total * passing`.
-    """
-
-    def __init__(self, blocks: Sequence[Block], tracer: Tracer | None = None) -> None:
-        self.joints = list(dict.fromkeys(joint for block in blocks for joint in block.joints))
-        self._tracer = tracer
-        self._counted: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
-        self._passed = self._dropped = self._dropped_at_split = 0
-
-    def scope_opened(self, site: object, idle: str | None) -> None:
-        self._dropped_at_split = self._dropped
-
-    def saved(self, storage: UntypedStorage | None, dropped: Dropped | None) -> None:
-        if dropped is not None and storage is not None and storage not in self._counted:
-            self._counted.add(storage)
-            self._dropped += storage.nbytes()
-
-    @never_compiled
-    def at_joint(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        self._passed += 1
-        tensors = [tensor for tensor in tensors_in([args, *kwargs.values()]) if tensor.requires_grad]
-        passing = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
-        total = self._dropped * max(1, len(self.joints) / self._passed)  # an estimate from the joints passed so far
-        if self._dropped - self._dropped_at_split >= max(2 * passing, math.sqrt(total * passing)) > 0:
-            self._dropped_at_split = self._dropped
-            for tensor in tensors:
-                if self._tracer is not None:
-                    self._tracer.splitting(tensor)
-                store_now(tensor, SPLIT)

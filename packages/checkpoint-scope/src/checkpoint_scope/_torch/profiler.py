@@ -6,7 +6,9 @@ several times as long as the step of a small model.
 """
 
 import gc
-from collections.abc import Iterator
+import os
+import tempfile
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -35,12 +37,30 @@ def start() -> None:
     config = settings(_profiler.ProfilerState.KINETO, False, True, False, False, False, _profiler._ExperimentalConfig())
     activities = {_profiler.ProfilerActivity.CPU}  # the allocators of all devices report from the host
     _autograd._prepare_profiler(config, activities)
-    _autograd._enable_profiler(config, activities, {_profiler.RecordScope.USER_SCOPE})
+    _quietly(_autograd._enable_profiler, config, activities, {_profiler.RecordScope.USER_SCOPE})
 
 
 def stop() -> Any:
     """Returns the recording, or None if the profiler is not on."""
-    return _autograd._disable_profiler() if _autograd._profiler_enabled() else None
+    return _quietly(_autograd._disable_profiler) if _autograd._profiler_enabled() else None
+
+
+def _quietly(function: Callable[..., Any], *args: object) -> Any:
+    """Call a function, and keep the lines in which the profiler announces its stages out of the standard error.
+
+    They are written in C++, and the only setting that hides them would also hide its errors for the whole process.
+    """
+    with tempfile.TemporaryFile() as written, open(os.dup(2), "wb") as stderr:
+        try:
+            os.dup2(written.fileno(), 2)
+            result = function(*args)
+            os.dup2(stderr.fileno(), 2)
+        except BaseException:  # see _interrupts.py for why this is not `finally`
+            os.dup2(stderr.fileno(), 2)
+            raise
+        written.seek(0)
+        stderr.writelines(line for line in written if not line.startswith((b"USDT:", b"STAGE:")))
+        return result
 
 
 def mark(number: int) -> None:

@@ -1,0 +1,65 @@
+"""Splitting long blocks in the trials that recompute everything.
+
+Without this, backward would bring back all of a flat `nn.Sequential` at once, which needs as much memory as a plain
+step. To split a block is to store all its results that the program still refers to, so that no later recipe reaches
+back past that point.
+"""
+
+import math
+import weakref
+from collections.abc import Sequence
+
+from torch import Tensor, UntypedStorage, nn
+
+from .._engine.observer import Call, Dropped, Observer
+from .._engine.session import store_now
+from .._ops import tensors_in
+from .._torch.dynamo import hidden_from_dynamo
+from .._torch.tensors import revive
+from .blocks import Block
+from .trace import SPLIT, Tracer
+
+
+class Splitter(Observer):
+    """Decides before each joint whether to split there.
+
+    If a block saves `total` bytes and a split stores `passing` bytes, the peak is lowest when each part saves about
+    the square root of `total * passing`.
+    """
+
+    def __init__(self, blocks: Sequence[Block], tracer: Tracer | None = None) -> None:
+        self.joints = list(dict.fromkeys(joint for block in blocks for joint in block.joints))
+        self._tracer = tracer
+        self._counted: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+        #: The results since the last split, by id.
+        self._results: dict[int, weakref.ref[Tensor]] = {}
+        self._passed = self._dropped = self._dropped_at_split = 0
+
+    def scope_opened(self, site: object, idle: str | None) -> None:
+        self._dropped_at_split = self._dropped
+
+    def scope_closed(self, site: object) -> None:
+        self._results = {}
+
+    def op_ran(self, call: Call) -> None:
+        if call.reason is None:
+            self._results.update((id(tensor), weakref.ref(tensor)) for tensor in tensors_in(call.result))
+
+    def saved(self, storage: UntypedStorage | None, dropped: Dropped | None) -> None:
+        if dropped is not None and storage is not None and storage not in self._counted:
+            self._counted.add(storage)
+            self._dropped += storage.nbytes()
+
+    @hidden_from_dynamo
+    def at_joint(self, module: nn.Module, args: object) -> None:
+        self._passed += 1
+        alive = {key: tensor for key, reference in self._results.items() if (tensor := revive(reference)) is not None}
+        self._results = {key: self._results[key] for key in alive}
+        passing = sum(tensor.numel() * tensor.element_size() for tensor in alive.values())
+        total = self._dropped * max(1, len(self.joints) / self._passed)  # an estimate from the joints passed so far
+        if self._dropped - self._dropped_at_split >= max(2 * passing, math.sqrt(total * passing)) > 0:
+            self._dropped_at_split, self._results = self._dropped, {}
+            for tensor in alive.values():
+                if self._tracer is not None:
+                    self._tracer.splitting(tensor)
+                store_now(tensor, SPLIT)

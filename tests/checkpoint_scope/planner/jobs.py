@@ -1,0 +1,93 @@
+"""Small training jobs to plan for. Peaks are measured by the benchmark's code, which shares none with the planner."""
+
+import random
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import checkpoint_scope
+from benchmarks.fit.measure import Workload, fitted
+
+WIDTH = 32
+
+
+class Layer(nn.Module):
+    def __init__(self, width=WIDTH):
+        super().__init__()
+        self.norm, self.qkv = nn.LayerNorm(width), nn.Linear(width, 3 * width)
+        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+
+    def activation(self, x):
+        return F.gelu(x)
+
+    def forward(self, x):
+        query, key, value = self.qkv(self.norm(x)).chunk(3, dim=-1)
+        x = x + F.dropout((query @ key.mT).softmax(-1), 0.1) @ value
+        return x + self.down(self.activation(self.up(x)))
+
+
+def stack(layer=Layer, depth=4):
+    torch.manual_seed(0)
+    return nn.Sequential(*(layer() for _ in range(depth)))
+
+
+def job(model=None, *, shape=(4, 48, WIDTH), device="cpu", autocast=False):
+    model = (stack() if model is None else model).to(device)
+    batch = torch.randn(shape, generator=torch.Generator().manual_seed(1)).to(device)
+
+    def loss():
+        with torch.autocast(batch.device.type, torch.bfloat16, enabled=autocast):
+            return model(batch).float().square().mean()
+
+    return Workload(model, loss)
+
+
+def plain_run(workload):
+    """The peak and the gradients of a step that finds its gradients allocated."""
+    workload.step()
+    return workload.run()
+
+
+def check_budgets(workload, shares=(0, 0.5), *, floor_below=0.7):
+    """Fit budgets at these shares of the way from the floor to the plain peak. Returns the floor."""
+    plain, gradients = plain_run(workload)
+    floor = workload.floor()
+    assert floor < floor_below * plain
+    for share in shares:
+        result = fitted(workload, int(floor + share * (plain - floor)), gradients)
+        assert result.measured <= min(result.budget, plain)
+        assert abs(result.predicted - result.measured) <= 0.03 * result.measured
+        assert result.is_exact
+    return floor
+
+
+def at_floor(workload, **options):
+    return checkpoint_scope.fit(workload.model, workload.step, peak=workload.floor(**options), **options)
+
+
+def same(tensors, others):
+    return all(torch.equal(one, other) for one, other in zip(tensors, others, strict=True))
+
+
+def hooks_of(model):
+    return [(list(module._forward_pre_hooks), list(module._forward_hooks)) for module in model.modules()]
+
+
+def snapshot(model):
+    """All that planning must leave alone, in a form that `==` compares."""
+
+    def described(tensor):
+        local = tensor.to_local() if hasattr(tensor, "to_local") else tensor
+        return None if tensor is None else (id(tensor), local.detach().tolist())
+
+    return {
+        "parameters": {name: described(parameter) for name, parameter in model.named_parameters()},
+        "gradients": {name: described(parameter.grad) for name, parameter in model.named_parameters()},
+        "buffers": {name: described(buffer) for name, buffer in model.named_buffers()},
+        "torch": torch.get_rng_state().tolist(),
+        "cuda": [state.tolist() for state in torch.cuda.get_rng_state_all()] if torch.cuda.is_initialized() else None,
+        "python": random.getstate(),
+        "numpy": np.random.get_state()[1].tolist() + list(np.random.get_state()[2:]),
+    }
