@@ -52,7 +52,9 @@ _SPECIAL: dict[str, dict[str, Any]] = {
 _SHORT = ("mamba", "falcon_mamba")
 
 
-def build(auto_class: str, model_type: str, **changes: Any) -> Workload:
+def build(model_type: str, auto_class: str | None = None, **changes: Any) -> Workload:
+    """A model type that is not in `KINDS` needs its `auto_class`. `changes` go to the configuration."""
+    auto_class = auto_class or next(auto for auto, types in KINDS.values() if model_type in types.split())
     transformers = importlib.import_module("transformers")
     transformers.logging.set_verbosity_error()
     kind = transformers.CONFIG_MAPPING[model_type]

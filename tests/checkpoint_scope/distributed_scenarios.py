@@ -9,6 +9,7 @@ import sys
 import traceback
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -16,7 +17,9 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import checkpoint_scope
+from benchmarks.fit.measure import peak_of
 from tests.checkpoint_scope.oracle import hooks_are_on
+from tests.checkpoint_scope.planner import jobs
 from tests.checkpoint_scope.program_runtime import describe
 
 WIDTH = 8
@@ -29,7 +32,7 @@ class Trial:
     def __init__(self, enabled):
         self.scope = functools.partial(checkpoint_scope.gradient_checkpoint_scope, enabled=enabled)
         self.apply = functools.partial(checkpoint_scope.apply, enabled=enabled)
-        self.watched, self.stored, self.seen = [], [], []
+        self.enabled, self.watched, self.stored, self.seen = enabled, [], [], []
 
     def watch(self, tensor):
         self.watched.append(StorageWeakRef(tensor.untyped_storage()))
@@ -261,6 +264,59 @@ def fsdp_result_used_by_next_unit(trial):
     model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(4)))
     trial.apply(model, nn.Linear)
     trial.train(shard(model))
+
+
+def fit_and_train(trial, model):
+    """Rank 0 asks for the floor and rank 1 for more, so they find different plans."""
+    batch = torch.randn(256 * (1 + dist.get_rank()), WIDTH)
+
+    def step():
+        model(batch).float().square().mean().backward()
+        trial.watched.clear()
+
+    def planned(peak):
+        before = jobs.snapshot(model)
+        try:
+            return checkpoint_scope.fit(model, step, peak=peak)
+        finally:
+            assert jobs.snapshot(model) == before, "planning left a trace"
+
+    with pytest.raises(checkpoint_scope.BudgetError) as refusal:
+        planned(1)
+    step()
+    plan = planned(refusal.value.floor * (1 + dist.get_rank() / 4))
+    step()
+    peak = peak_of(step)
+    assert plan.names and 0.97 * plan.peak <= peak <= plan.budget, f"the peak was {peak} under {plan}"
+    if not trial.enabled:
+        plan.remove()
+    trial.train(model)
+
+
+@scenario(
+    saves=False,
+    default={},
+    static_graph={"static_graph": True},
+    bucket_view={"gradient_as_bucket_view": True},
+    unused={"find_unused_parameters": True},
+)
+def ddp_fit(trial, **options):
+    fit_and_train(trial, nn.parallel.DistributedDataParallel(blocks(trial, norm=nn.BatchNorm1d), **options))
+
+
+@scenario(saves=False, resharded={}, kept_gathered={"reshard_after_forward": False})
+def fsdp_fit(trial, **options):
+    fit_and_train(trial, shard(blocks(trial), **options))
+
+
+@scenario(saves=False)
+def fsdp_fit_after_evaluation(trial):
+    """A forward pass with no backward leaves the root's parameters gathered."""
+    model = shard(blocks(trial).append(nn.Linear(WIDTH, WIDTH)), reshard_after_forward=False)
+    with torch.no_grad():
+        model(torch.ones(WIDTH))
+    checkpoint_scope.fit(model, lambda: model(torch.ones(WIDTH)).sum().backward(), peak="1GiB")
+    trial.train(model)
 
 
 def observe(function, enabled):

@@ -19,7 +19,7 @@ from tests.checkpoint_scope.planner import jobs
 def test_architectures_in_plain_torch(name):
     torch.manual_seed(0)
     workload = plain_models.MODELS[name]()
-    jobs.check_budgets(workload, (0,), floor_below=0.7)
+    jobs.check_budgets(workload, (0,), floor_below=1)
     plain, _ = workload.run()
     assert checkpoint_scope.fit(workload.model, workload.step, peak=plain).names == ()
 

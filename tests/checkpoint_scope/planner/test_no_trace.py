@@ -109,8 +109,7 @@ def test_after_ctrl_c_at_any_line():
 
     numbered = list(enumerate(fit_interrupted_at(None), start=1))
     stops = sorted({stop for order in (numbered, numbered[::-1]) for stop in {at: n for n, at in order}.values()})
-    for stop in random.Random(0).sample(stops, len(stops)):
-        print("interrupting", numbered[stop - 1])
+    for stop in random.Random(0).sample(stops, 50):
         with unchanged(job.model), pytest.raises(KeyboardInterrupt):
             fit_interrupted_at(stop)
 

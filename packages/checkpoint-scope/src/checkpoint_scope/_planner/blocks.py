@@ -34,6 +34,13 @@ def unwrapped(model: nn.Module) -> nn.Module:
     return model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
 
 
+def reshard(model: nn.Module) -> None:
+    """Have FSDP2 free the weights that a forward pass left gathered. Until then the model shows other parameters."""
+    for module in model.modules():
+        if _derives_from(module, "FSDPModule"):
+            module.reshard()  # type: ignore[operator]
+
+
 def find_blocks(model: nn.Module, to: Selector | Iterable[Selector] | None) -> list[Block]:
     """`to` is matched against `model` as it is given. The blocks' names are those within `unwrapped(model)`."""
     inside = unwrapped(model)

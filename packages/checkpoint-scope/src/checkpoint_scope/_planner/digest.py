@@ -57,6 +57,8 @@ class _Digest:
                     end = min(end, self.at(storage.wanted_until))
             self.base[index] = Allocation(start, max(end, always_held.get(storage, 0), start + 1), size)
         calls = [self._call(call, ends[call]) for call in self.tracer.calls if call in ends]
+        for marks in (marks for call in self.tracer.calls for op in call.ops for marks in op.copies):
+            self.take_copies(marks)  # those that are left were made for calls in which no plan has a scope
         backward = self.recording.length if self.tracer.backward is None else self.at(self.tracer.backward)
         return Trace(list(self.base.values()), calls, self.recording.length, backward)
 
@@ -66,7 +68,7 @@ class _Digest:
         for storage in self.tracer.storages:
             for save in storage.saves:
                 for began, ended in save.unpacks:
-                    for index in self._made_between(self.at(began), self.at(ended)):
+                    for index in self.made_between(self.at(began), self.at(ended)):
                         self.base.pop(index, None)
                 if storage.value is not None and not storage.is_stored and (save.dropped or storage.is_split):
                     self.slots[storage.value.call].append(_Slot(storage.value, save))
@@ -75,7 +77,13 @@ class _Digest:
                     always_held[storage] = max(always_held.get(storage, 0), self._released(save))
         return always_held
 
-    def _made_between(self, first: int, last: int) -> range:
+    def take_copies(self, marks: tuple[int, int]) -> int:
+        """Remove from the base what outlives an in-place op that ran between these marks. Returns the bytes."""
+        began, ended = map(self.at, marks)
+        outliving = [index for index in self.made_between(began, ended) if self.recording.allocations[index].end > ended]
+        return sum(self.base.pop(index).size for index in outliving if index in self.base)
+
+    def made_between(self, first: int, last: int) -> range:
         return range(bisect_right(self.starts, first), bisect_left(self.starts, last))
 
     def _released(self, save: SeenSave) -> int:
@@ -115,26 +123,38 @@ class _GraphBuilder:
         self.records: list[Value] = []
         self.values: dict[SeenValue | SeenStorage, int] = {}
         self._places: dict[SeenStorage, int] = {}
+        self._copies: dict[tuple[int, int], int] = {}
 
     def operation(self, op: SeenOp) -> Operation:
         source = self.source
         reads = [self._value(read) for read in op.reads if isinstance(read, SeenValue) or self._may_be_held(read)]
+        reads += map(self._copy, op.copies)
         makes = tuple(self._value(made) for made in op.makes if isinstance(made, SeenValue))
         results = {source.index.get(_storage(made)) for made in op.makes}
         ended, changes = source.at(op.ended), []
-        for index in source._made_between(source.at(op.began), ended):
+        for index in source.made_between(source.at(op.began), ended):
             start, end, size = source.recording.allocations[index]
             if index not in results and ended < end < source.recording.length - 1:
                 # The recipe owns this: the state of a random generator, or a copy of a buffer that the op changed.
                 source.base.pop(index, None)
-                self.memories.append(Memory(size, ended, shared=False))
-                self.records.append(Value(len(self.memories) - 1, None, keepable=True))
-                reads.append(len(self.records) - 1)
+                reads.append(self._owned_by_recipes(size, ended))
             else:
                 changes += [(start, size), (end, -size)]
         high = max(accumulate(change for _, change in sorted(changes)), default=0)
         overwrites = None if op.overwrites is None else self.values[op.overwrites]
         return Operation(op.name, op.occurrence, tuple(dict.fromkeys(reads)), makes, overwrites, high, op.flops, op.moved)
+
+    def _copy(self, marks: tuple[int, int]) -> int:
+        if marks not in self._copies:
+            made = self.source.take_copies(marks)
+            self._copies[marks] = self._owned_by_recipes(made, self.source.at(marks[1]))
+        return self._copies[marks]
+
+    def _owned_by_recipes(self, size: int, made: int) -> int:
+        """A new value, which is in memory only if an op that reads it is recomputed."""
+        self.memories.append(Memory(size, made, shared=False))
+        self.records.append(Value(len(self.memories) - 1, None, keepable=True))
+        return len(self.records) - 1
 
     def _allocation(self, storage: SeenStorage) -> Allocation | None:
         index = self.source.index.get(storage)
@@ -149,8 +169,8 @@ class _GraphBuilder:
         if seen not in self.values:
             place = self._place(_storage(seen))
             self.values[seen] = len(self.records)
-            is_made = isinstance(seen, SeenValue)
-            self.records.append(Value(place, seen.maker, seen.keepable) if is_made else Value(place, None, True))  # type: ignore[union-attr]
+            maker, keepable = (seen.maker, seen.keepable) if isinstance(seen, SeenValue) else (None, True)
+            self.records.append(Value(place, maker, keepable))
         return self.values[seen]
 
     def _place(self, storage: SeenStorage) -> int:

@@ -11,7 +11,7 @@ from torch import nn
 from .._options import caller_location
 from .._select import Selector
 from . import wording
-from .blocks import find_blocks, unwrapped
+from .blocks import find_blocks, reshard, unwrapped
 from .budget import BudgetError, bytes_in
 from .contents import BlockPlan, Contents, CurvePoint, ModelSummary
 from .flops import EXPENSIVE
@@ -63,6 +63,7 @@ def fit(
     if not model.training and any(isinstance(module, nn.Dropout) and module.p for module in model.modules()):
         advice = "If you train with dropout, call model.train() before fit, or the step may exceed the budget"
         warnings.warn(f"fit is planning for a model in eval mode. {advice}", stacklevel=2)
+    reshard(model)
     earlier = EarlierPlan(model)
     trials = Trials(model, step, blocks, location)
     try:

@@ -38,6 +38,8 @@ class SeenStorage:
     #: Whether it comes from a scope that the user wrote outside all blocks. A plan changes nothing about it.
     is_foreign: bool = False
     saves: list["SeenSave"] = field(default_factory=list)
+    #: The ops that have read its present contents and cannot recompute them.
+    readers: list["SeenOp"] = field(default_factory=list)
     #: If the trial holds a storage, its free does not tell when the program was done with it. The program's own
     #: tensors on it do. These are the ones that are still alive, by id, and the latest mark at which one was.
     tensors: dict[int, weakref.ref[Tensor]] = field(default_factory=dict)
@@ -70,6 +72,8 @@ class SeenOp:
     reads: list[SeenValue | SeenStorage] = field(default_factory=list)
     makes: list[SeenValue | SeenStorage] = field(default_factory=list)
     overwrites: SeenValue | None = None
+    #: For each input that a later op overwrote, the two marks between which the engine copied it for this op.
+    copies: list[tuple[int, int]] = field(default_factory=list)
     flops: int = 0
     moved: int = 0
 
@@ -104,6 +108,8 @@ class Tracer(Observer):
         self._by_id: dict[int, SeenStorage] = {}
         #: The op that the engine has asked about and is running now.
         self._running: tuple[SeenCall, SeenOp] | None = None
+        #: The mark at which the latest op ended, or the latest scope was opened.
+        self._latest = 0
 
     def begin_call(self, block: str) -> Callable[[Op], bool]:
         """Takes the place of a rule, and has every op recomputed."""
@@ -143,7 +149,7 @@ class Tracer(Observer):
     # ---- the engine's events ----
 
     def scope_opened(self, site: Site, idle: str | None) -> None:
-        self.idle = self.idle or idle
+        self.idle, self._latest = self.idle or idle, self._meter.mark()
 
     def backward_began(self) -> None:
         if self.backward is None:
@@ -151,13 +157,17 @@ class Tracer(Observer):
 
     def op_ran(self, event: Call) -> None:
         running, self._running = self._running, None
-        op, now = event.op, self._meter.mark()
+        op, began, now = event.op, self._latest, self._meter.mark()
+        self._latest = now
         written = op.written(event.args, event.kwargs) if op.writes and not op.is_batch_norm else []
         if event.reason is not None:
             for _, target in self._seen_in(written, now):
                 if target.value is not None:
                     target.value.keepable = False
-                target.value, target.is_stored = None, True
+                for reader in target.readers:
+                    reader.reads = [read for read in reader.reads if read is not target]
+                    reader.copies.append((began, now))
+                target.value, target.is_stored, target.readers = None, True, []
         elif running is None:
             for _, result in self._seen_in(event.result, now):
                 result.is_foreign = True
@@ -197,6 +207,8 @@ class Tracer(Observer):
                 is_own = value is not None and value.call is call and not storage.is_stored
                 noted.reads.append(value if value is not None and is_own else storage)
                 noted.moved += tensor.nbytes
+                if not is_own:
+                    storage.readers.append(noted)
                 if not is_own or storage.is_split:
                     self._follow(tensor, storage, now)
         noted.flops = flops_of(op, event.args, event.result)

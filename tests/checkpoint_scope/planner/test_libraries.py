@@ -1,0 +1,69 @@
+"""`fit` on transformers' models, with LoRA, and under the Trainer."""
+
+import pytest
+import torch
+
+import checkpoint_scope
+from benchmarks.fit import transformers_models
+from benchmarks.fit.measure import Workload, peak_of
+from tests.checkpoint_scope.planner import jobs
+
+transformers = pytest.importorskip("transformers")
+
+
+@pytest.fixture(autouse=True)
+def _short_sequences(monkeypatch):
+    monkeypatch.setattr(transformers_models, "TOKENS", 64)
+    monkeypatch.setattr(transformers_models, "PIXELS", 32)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "bloom", "bart", "swin", "mixtral"])
+def test_the_floor_is_as_low_as_transformers_own_checkpointing(model_type):
+    workload = transformers_models.build(model_type)
+    floor = jobs.check_budgets(workload, (0.1,))
+    workload.use_checkpointing()
+    assert floor <= 1.03 * workload.run()[0]
+
+
+def test_experts_stay_exact_when_a_batch_reaches_other_experts():
+    workload = transformers_models.build("mixtral")
+    one_token = torch.full((1, 2), 7)
+    other = Workload(workload.model, lambda: workload.model(one_token, labels=one_token).loss)
+    (_, gradients), (_, other_gradients) = jobs.plain_run(workload), jobs.plain_run(other)
+    for planned, run, expected in ((workload, other, other_gradients), (other, workload, gradients)):
+        with jobs.at_floor(planned):
+            assert jobs.same(run.run()[1], expected)
+
+
+def test_lora():
+    peft = pytest.importorskip("peft")
+    workload = transformers_models.build("llama")
+    config = peft.LoraConfig(r=4, target_modules="all-linear", lora_dropout=0.1, init_lora_weights=False)
+    jobs.check_budgets(Workload(peft.get_peft_model(workload.model, config).train(), workload.loss), floor_below=0.4)
+
+
+def test_the_trainer_recipe_gives_the_same_weights_within_the_budget(tmp_path):
+    pytest.importorskip("accelerate")
+
+    def train(budget):
+        model = transformers_models.build("gpt2", n_layer=3).model
+        rows = [{"input_ids": tokens, "labels": tokens} for tokens in torch.randint(512, (8, 64))]
+        options = {"per_device_train_batch_size": 4, "num_train_epochs": 1, "save_strategy": "no", "report_to": []}
+        arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, disable_tqdm=True, **options)
+        trainer = transformers.Trainer(model, arguments, train_dataset=rows)
+        batch = trainer.data_collator(rows[:4])
+
+        def step():
+            with trainer.accelerator.autocast():
+                loss = trainer.compute_loss(model, batch)
+            loss.backward()
+
+        if budget is not None:
+            checkpoint_scope.fit(model.train(), step, peak=budget)
+        trainer.train()
+        step()
+        return list(model.parameters()), peak_of(step)
+
+    weights, plain = train(None)
+    planned_weights, peak = train(plain // 2)
+    assert jobs.same(planned_weights, weights) and peak <= plain // 2
