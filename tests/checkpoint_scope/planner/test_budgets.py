@@ -137,7 +137,14 @@ def test_a_second_plan_replaces_the_first_and_a_refusal_keeps_it():
 
 @pytest.mark.parametrize(
     ("peak", "size"),
-    [("6GiB", 6 << 30), (" 1.5 gib ", 3 << 29), ("500MB", 5 * 10**8), ("4096", 4096), ("8 KiB", 8192), (6e9, 6 * 10**9)],
+    [
+        ("6GiB", 6 << 30),
+        (" 1.5 gib ", 3 << 29),
+        ("500MB", 5 * 10**8),
+        ("4096", 4096),
+        ("8 KiB", 8192),
+        (6e9, 6 * 10**9),
+    ],
 )
 def test_ways_to_write_a_budget(peak, size):
     job = jobs.job(nn.Linear(2, 2), shape=(2,))

@@ -83,7 +83,9 @@ class Report:
         if not self.scopes:
             return "No scope ran in this thread. Scopes that are disabled or compiled are not counted."
         rows: list[tuple[str, ...]] = [("scope", "calls", "dropped", "pinned", "net saving")]
-        rows += [(s.name or s.location, str(s.calls), *map(format_size, (s.dropped, s.pinned, s.net))) for s in self.scopes]
+        rows += [
+            (s.name or s.location, str(s.calls), *map(format_size, (s.dropped, s.pinned, s.net))) for s in self.scopes
+        ]
         rows += [("total", "", *map(format_size, (self.dropped, self.pinned, self.net)))]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         notes = [[], *map(_notes, self.scopes), []]

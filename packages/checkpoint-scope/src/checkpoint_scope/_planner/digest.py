@@ -80,7 +80,9 @@ class _Digest:
     def take_copies(self, marks: tuple[int, int]) -> int:
         """Remove from the base what outlives an in-place op that ran between these marks. Returns the bytes."""
         began, ended = map(self.at, marks)
-        outliving = [index for index in self.made_between(began, ended) if self.recording.allocations[index].end > ended]
+        outliving = [
+            index for index in self.made_between(began, ended) if self.recording.allocations[index].end > ended
+        ]
         return sum(self.base.pop(index).size for index in outliving if index in self.base)
 
     def made_between(self, first: int, last: int) -> range:
@@ -142,7 +144,9 @@ class _GraphBuilder:
                 changes += [(start, size), (end, -size)]
         high = max(accumulate(change for _, change in sorted(changes)), default=0)
         overwrites = None if op.overwrites is None else self.values[op.overwrites]
-        return Operation(op.name, op.occurrence, tuple(dict.fromkeys(reads)), makes, overwrites, high, op.flops, op.moved)
+        return Operation(
+            op.name, op.occurrence, tuple(dict.fromkeys(reads)), makes, overwrites, high, op.flops, op.moved
+        )
 
     def _copy(self, marks: tuple[int, int]) -> int:
         if marks not in self._copies:

@@ -63,7 +63,9 @@ def _document(data: bytes) -> dict[str, Any]:
     if type(document) is not dict or document.get("kind") != KIND:
         raise ValueError("it is not a file that Plan.save wrote")
     if (found := _field(document, "format", int)) != FORMAT:
-        raise ValueError(f"it has format {found}, and this version reads {FORMAT}. Upgrade checkpoint-scope, or run fit")
+        raise ValueError(
+            f"it has format {found}, and this version reads {FORMAT}. Upgrade checkpoint-scope, or run fit"
+        )
     return document
 
 
@@ -74,7 +76,9 @@ def _members(container: Any) -> Any:
 def _contents(document: dict[str, Any]) -> Contents:
     model = _field(document, "model", dict)
     blocks = tuple(map(_block, _field(document, "blocks", list)))
-    curve = tuple(CurvePoint(_field(p, "peak", int), _field(p, "extra_flops", int)) for p in _field(document, "curve", list))
+    curve = tuple(
+        CurvePoint(_field(p, "peak", int), _field(p, "extra_flops", int)) for p in _field(document, "curve", list)
+    )
     if not curve or len({block.name for block in blocks}) < len(blocks):
         raise _damaged("a block is listed twice" if curve else "the curve is empty")
     return Contents(

@@ -28,7 +28,11 @@ _NEARLY = 1.005
 
 
 def fit(
-    model: nn.Module, step: Callable[[], object], *, peak: int | float | str, to: Selector | Iterable[Selector] | None = None
+    model: nn.Module,
+    step: Callable[[], object],
+    *,
+    peak: int | float | str,
+    to: Selector | Iterable[Selector] | None = None,
 ) -> Plan:
     """Install the cheapest plan of recomputation that keeps a training step within a memory budget.
 
@@ -161,7 +165,9 @@ class _Search:
         point, peak = min(final, key=lambda pair: pair[1])
         floor = max(peak, self.least) if point.rules else peak
         occupants = self._occupants(point.rules, floor)
-        return BudgetError(wording.refusal(self.budget, floor, occupants, self.trials.idle), self.budget, floor, occupants)
+        return BudgetError(
+            wording.refusal(self.budget, floor, occupants, self.trials.idle), self.budget, floor, occupants
+        )
 
     def _occupants(self, rules: Mapping[str, Rule], floor: int) -> dict[str, int]:
         found: Counter[str] = Counter()

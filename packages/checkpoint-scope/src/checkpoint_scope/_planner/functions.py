@@ -44,7 +44,9 @@ class PlanOptions(Options):
         while frame is not None:
             is_plain = _forward_is_plain(frame.f_code, frame.f_code.co_filename)
             if is_plain is not None:
-                if not is_plain or not all(_is_data(value, torch.Tensor, FunctionCtx) for value in frame.f_locals.values()):
+                if not is_plain or not all(
+                    _is_data(value, torch.Tensor, FunctionCtx) for value in frame.f_locals.values()
+                ):
                     return False
                 found = True
             frame = frame.f_back
@@ -53,7 +55,10 @@ class PlanOptions(Options):
 
 @functools.lru_cache(maxsize=4096)
 def _forward_is_plain(code: CodeType, filename: str) -> bool | None:
-    """None if the code is not the forward of a Function. Without `filename`, equal code in two files would be one key."""
+    """None if the code is not the forward of a Function.
+
+    `filename` is part of the cache's key, since equal code in two files compares equal.
+    """
     for function in _subclasses(torch.autograd.Function):
         forward = function.forward
         if getattr(inspect.unwrap(forward), "__code__", None) is code:
@@ -107,7 +112,16 @@ def _uses_plain_names(code: CodeType, scope: dict[str, Any], seen: set[FunctionT
 def _known() -> tuple[set[int], set[str]]:
     """The ids of the functions and modules that plain code may refer to, and the attributes that it may read."""
     objects = {id(each) for each in (*_NAMESPACES, torch.nn, *(getattr(builtins, name) for name in _BUILTINS.split()))}
-    attributes = {*dir(torch.Tensor), *dir(FunctionCtx), "needs_input_grad", "nn", "functional", "Tensor", "finfo", "eps"}
+    attributes = {
+        *dir(torch.Tensor),
+        *dir(FunctionCtx),
+        "needs_input_grad",
+        "nn",
+        "functional",
+        "Tensor",
+        "finfo",
+        "eps",
+    }
     for namespace in _NAMESPACES:
         for name, value in vars(namespace).items():
             if name.startswith("_") or name in _ESCAPES.split():

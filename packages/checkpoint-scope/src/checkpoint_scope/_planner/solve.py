@@ -114,7 +114,9 @@ class Solver:
                 yield "recomputed" if tick >= call.graph.turn else "kept", call.block, outcome.levels[tick]
         for start, end, size in self._trace.base:
             if start <= moment < end:
-                block = next((call.block for call in self._trace.calls if call.moments[0] <= start < call.returned), None)
+                block = next(
+                    (call.block for call in self._trace.calls if call.moments[0] <= start < call.returned), None
+                )
                 yield "backward" if block is None and start >= self._trace.backward else "kept", block, size
         for allocation, until in self._shared(pairs).items():
             if allocation.end <= moment < until:

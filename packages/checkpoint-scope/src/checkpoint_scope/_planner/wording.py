@@ -30,7 +30,9 @@ def plan(contents: Contents) -> str:
     if not contents.blocks:
         lines = [f"Plan for {name}: nothing is recomputed. The peak is {peak}, within the budget of {budget}."]
     else:
-        share = f", {contents.extra_flops / contents.forward_flops:.0%} of a forward pass" if contents.forward_flops else ""
+        share = (
+            f", {contents.extra_flops / contents.forward_flops:.0%} of a forward pass" if contents.forward_flops else ""
+        )
         lines = [
             f"Plan for {name}: peak {peak} (budget {budget}, {format_size(contents.curve[-1].peak)} without a plan)",
             f"Extra work: {flops(contents.extra_flops)} a step{share}",
