@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import inspect
 from typing import Any
@@ -69,8 +70,6 @@ def build(model_type: str, auto_class: str | None = None, **changes: Any) -> Wor
         tokens = torch.randint(2, VOCABULARY, (BATCH, TOKENS // 4 if model_type in _SHORT else TOKENS))
         batch = {"input_ids": tokens, "labels": tokens}
 
-    def use_checkpointing() -> None:
-        if model.supports_gradient_checkpointing:
-            model.gradient_checkpointing_enable({"use_reentrant": False})
-
-    return Workload(model, lambda: model(**batch).loss, use_checkpointing)
+    use_checkpointing = functools.partial(model.gradient_checkpointing_enable, {"use_reentrant": False})
+    can_checkpoint = model.supports_gradient_checkpointing
+    return Workload(model, lambda: model(**batch).loss, use_checkpointing if can_checkpoint else None)

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import argparse
 import os
-from pathlib import Path
 
 import torch
 
+from benchmarks import pages
 from benchmarks.scope import measure, probes, report, targets
 from benchmarks.scope.methods import METHODS
 from benchmarks.scope.workloads import NETWORKS, WORKLOADS, Case
 
-DOCS = Path(__file__).parents[2] / "docs"
 PLOT = "benchmarks-scope.png"
 PROBES = "probes"
 
@@ -52,7 +51,8 @@ def main() -> None:
     options = parse()
     torch.set_num_threads(1)
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or the profiler logs each start and stop.
-    hardware = report.hardware(options.devices, options.rounds)
+    machine = pages.hardware(options.devices, ["transformers", "torch-remat", "returnn"])
+    hardware = f"{machine} Each time is the median of {options.rounds} rounds."
     print(hardware, end="\n\n", flush=True)
     comparisons = []
     for case in cases(options):
@@ -62,12 +62,12 @@ def main() -> None:
     if PROBES in options.cases:
         with measure.new_process(pristine=True) as process:
             probed = process.submit(probes.probe).result()
-    print(report.target_table(targets.verdicts(comparisons, probed)))
+    print(pages.target_table(targets.verdicts(comparisons, probed)))
     if options.write_docs:
         picture = f"![Peak memory against step time for each method]({PLOT})"
         sections = [hardware, picture, *map(report.comparison_table, comparisons)]
-        report.rewrite(DOCS / "benchmarks.md", "\n\n".join(sections))
-        report.plot(comparisons, DOCS / PLOT)
+        pages.rewrite(pages.BENCHMARKS, "scope", "\n\n".join(sections))
+        report.plot(comparisons, pages.BENCHMARKS.with_name(PLOT))
 
 
 if __name__ == "__main__":

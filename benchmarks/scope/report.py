@@ -2,46 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib
-import importlib.metadata
-import platform
-import re
 import statistics
-from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-import torch
-
+from benchmarks.pages import MIB, table
 from benchmarks.scope.measure import Comparison
 from benchmarks.scope.methods import BASELINE, METHODS
-from benchmarks.scope.targets import MIB, Verdict
 from benchmarks.scope.workloads import NETWORKS
-
-START, END = "<!-- scope results: start -->", "<!-- scope results: end -->"
-
-
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join("| " + " | ".join(cell.replace("|", r"\|") for cell in line) + " |" for line in lines)
 
 
 def _quartiles(values: list[float]) -> list[float]:
     return statistics.quantiles(values, n=4, method="inclusive")
-
-
-def hardware(devices: Sequence[str], rounds: int) -> str:
-    cpu = platform.processor()
-    with contextlib.suppress(OSError):
-        if found := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
-            cpu = found[1]
-    gpu = torch.cuda.get_device_name() if "cuda" in devices else "no GPU"
-    versions = [f"Python {platform.python_version()}", f"torch {torch.__version__}"]
-    for name in ("transformers", "torch-remat", "returnn"):
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            versions.append(f"{name} {importlib.metadata.version(name)}")
-    machine = f"{platform.system()} {platform.machine()}"
-    return f"Measured on {cpu} ({machine}), one thread, {gpu}, in {rounds} rounds, with {', '.join(versions)}."
 
 
 def comparison_table(comparison: Comparison) -> str:
@@ -62,12 +34,7 @@ def comparison_table(comparison: Comparison) -> str:
         )
     rows += [[METHODS[name].label, *"----", f"fails: `{error[:100]}`"] for name, error in comparison.errors.items()]
     header = ["Method", "Held, MiB", "Peak, MiB", "Step, ms", "Relative time", "Exact"]
-    return f"### {comparison.case}\n\n{_table(header, rows)}"
-
-
-def target_table(verdicts: Iterable[Verdict]) -> str:
-    rows = [[v.case, v.target, v.measured, "met" if v.met else "**missed**"] for v in verdicts]
-    return f"### Targets\n\n{_table(['Case', 'Target', 'Measured', 'Verdict'], rows)}"
+    return f"### {comparison.case}\n\n{table(header, rows)}"
 
 
 def plot(comparisons: list[Comparison], path: Path) -> None:
@@ -93,12 +60,3 @@ def plot(comparisons: list[Comparison], path: Path) -> None:
     note = "Lower left is better. Lines span the quartiles. A hollow marker is not bit-exact."
     figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=3, frameon=False, title=note)
     figure.savefig(path, dpi=100)
-
-
-def rewrite(page: Path, results: str) -> None:
-    """Replace what stands between the page's two markers."""
-    before, start, rest = page.read_text(encoding="utf-8").partition(START)
-    _, end, after = rest.partition(END)
-    if not (start and end):
-        raise SystemExit(f"{page} has no place for the results: put {START} and {END} in it.")
-    page.write_text(f"{before}{START}\n{results}\n{END}{after}", encoding="utf-8")

@@ -3,24 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
+from benchmarks.pages import MIB, Verdict
 from benchmarks.scope.measure import Comparison, Result
 from benchmarks.scope.methods import BASELINE, METHODS
 from benchmarks.scope.probes import SIZE, Probes
 from benchmarks.scope.workloads import NOISY_WEIGHT_BYTES
 
-MIB = 2**20
 # The peers that, like keep="expensive", do not repeat matmuls, and that need no code from the user to be exact.
 SELECTIVE_PEERS = ("torch-selective", "remat", "returnn")
-
-
-@dataclass(frozen=True)
-class Verdict:
-    case: str
-    target: str
-    measured: str
-    met: bool
 
 
 def _memory(case: str, target: str, ours: Result, peer: Result, peer_name: str, slack: float) -> Verdict:

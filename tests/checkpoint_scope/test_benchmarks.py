@@ -2,8 +2,8 @@
 
 import pytest
 
-from benchmarks import demo
-from benchmarks.scope import report, targets
+from benchmarks import demo, pages
+from benchmarks.scope import targets
 from benchmarks.scope.measure import Comparison, Result
 from benchmarks.scope.worker import Trainer
 from benchmarks.scope.workloads import NOISY_WEIGHT_BYTES, Case
@@ -45,15 +45,15 @@ def test_targets_are_set_by_the_best_exact_peer(ours, memory_time_and_exactness)
     }
     verdicts = list(targets.verdicts([Comparison(Case("gpt2"), results)], None))
     assert [verdict.met for verdict in verdicts] == memory_time_and_exactness
-    assert report.target_table(verdicts).count("missed") == memory_time_and_exactness.count(False)
+    assert pages.target_table(verdicts).count("missed") == memory_time_and_exactness.count(False)
 
 
 def test_rewriting_the_page_keeps_its_prose(tmp_path):
-    page = tmp_path / "page.md"
-    page.write_text(f"before\n{report.START}\nold\n{report.END}\nafter\n")
-    report.rewrite(page, "new")
-    assert page.read_text() == f"before\n{report.START}\nnew\n{report.END}\nafter\n"
+    page, start, end = tmp_path / "page.md", "<!-- scope results: start -->", "<!-- scope results: end -->"
+    page.write_text(f"before\n{start}\nold\n{end}\nafter\n")
+    pages.rewrite(page, "scope", "new")
+    assert page.read_text() == f"before\n{start}\nnew\n{end}\nafter\n"
     page.write_text("no markers")
     with pytest.raises(SystemExit, match="no place for the results"):
-        report.rewrite(page, "new")
+        pages.rewrite(page, "scope", "new")
     assert page.read_text() == "no markers"
