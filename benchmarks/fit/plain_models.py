@@ -57,7 +57,7 @@ class UNet(nn.Module):
         return nn.Sequential(*_convolution(inputs, outputs), *_convolution(outputs, outputs))
 
     def forward(self, x: Tensor) -> Tensor:
-        skips = [self.down[0](x)]
+        skips: list[Tensor] = [self.down[0](x)]
         for block in list(self.down)[1:]:
             skips.append(block(F.max_pool2d(skips[-1], 2)))
         x = skips.pop()

@@ -21,9 +21,8 @@ def fingerprint(storage: UntypedStorage, size: int) -> int:
     memory: Any = _Memory.from_address(storage.data_ptr())
     if size <= _SMALL_BYTES:
         return zlib.crc32(memory[:size])
-    count: Any = (size // 8,)
     with unobserved():
-        total = torch.empty(0, dtype=torch.int64, device=_CPU).set_(storage, 0, count).sum().item()
+        total = torch.empty(0, dtype=torch.int64, device=_CPU).set_(storage, 0, (size // 8,), (1,)).sum().item()
     # A sum misses a change of order, which a sample finds. An odd step does not keep to a few columns of a matrix.
     sample = memoryview(memory).cast("B")[: size & ~7].cast("Q")[:: size // 8 // _SAMPLED_WORDS | 1]
     return hash((total, sample.tobytes(), memory[size & ~7 : size]))

@@ -47,4 +47,4 @@ def bytes_in(peak: object) -> int:
         raise ValueError(f"peak={peak!r} is not a size. {advice}")
     if 0 < float(peak) < 1:
         raise ValueError(f"peak={peak!r} looks like a share of something, but it is a size. {advice}")
-    return math.floor(peak)
+    return int(math.floor(peak))  # noqa: RUF046  Another kind of number may floor to its own kind of integer.

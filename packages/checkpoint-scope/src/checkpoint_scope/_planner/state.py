@@ -68,10 +68,10 @@ class State:
                 sharing.setdefault((parameter.device, dtype), []).append(parameter)
         for (device, dtype), group in sharing.items():
             scratch = torch.zeros(max(parameter.numel() for parameter in group), dtype=dtype, device=device)
-            for parameter in group:
-                part = scratch[: parameter.numel()].view(parameter.shape)
-                is_dense = covers(parameter, parameter.untyped_storage())
-                parameter.grad = (part.as_strided(parameter.shape, parameter.stride()) if is_dense else part).detach()
+            for member in group:
+                part = scratch[: member.numel()].view(member.shape)
+                is_dense = covers(member, member.untyped_storage())
+                member.grad = (part.as_strided(member.shape, member.stride()) if is_dense else part).detach()
             self.spare += sum(parameter.numel() for parameter in group) * dtype.itemsize - scratch.nbytes
         copies = sum(part.nbytes() for buffer, _, copy in self._buffers if buffer.is_cpu for part in storages_in(copy))
         self.spare = max(0, self.spare - copies)

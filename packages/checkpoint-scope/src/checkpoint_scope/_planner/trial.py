@@ -88,8 +88,9 @@ class Trials:
         for observer in (splitter if splitter and splitter.joints else None, tracer):
             if observer is not None:
                 observing.enter_context(tracker.observing(observer))
-        for joint in splitter.joints if splitter else ():
-            undo.append(joint.register_forward_pre_hook(splitter.at_joint).remove)
+        if splitter is not None:
+            for joint in splitter.joints:
+                undo.append(joint.register_forward_pre_hook(splitter.at_joint).remove)
         undo.append(watcher.stop)
         if tracer is not None:
             undo.append(tracer.finish)
