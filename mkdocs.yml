@@ -8,16 +8,22 @@ nav:
       - torch-api.md
       - torch-api-results.md
   - checkpoint-scope:
+      - fit.md
       - checkpoint-scope.md
       - checkpoint-scope-limits.md
       - benchmarks.md
   - frontend-hooks: frontend-hooks.md
   - torch-test-utils:
-      - torch-compat.md
-      - suggest.md
-      - report.md
+      - tutorial.md
       - gates.md
-      - gates-command.md
+      - torch-compat:
+          - torch-compat.md
+          - run.md
+          - suggest.md
+          - ci.md
+          - report.md
+          - bisect.md
+          - gates-command.md
       - isolation.md
       - memory.md
       - processes.md

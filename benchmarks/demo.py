@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 from dataclasses import dataclass
@@ -31,27 +32,31 @@ def new_model() -> nn.Module:
     return nn.Sequential(nn.Embedding(VOCABULARY, WIDTH), *layers, nn.Linear(WIDTH, VOCABULARY))
 
 
+def loss_of(model: nn.Module) -> Tensor:
+    """The task is to give each token's successor in the vocabulary."""
+    tokens = torch.randint(VOCABULARY, (4, 64))
+    return F.cross_entropy(model(tokens).flatten(0, 1), (tokens.flatten() + 1) % VOCABULARY)
+
+
+def forward_and_backward(model: nn.Module) -> None:
+    loss_of(model).backward()
+
+
 def train(model: nn.Module) -> Run:
-    """Teach the model to give each token's successor in the vocabulary."""
     torch.manual_seed(1)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.3)
-
-    def forward() -> Tensor:
-        tokens = torch.randint(VOCABULARY, (4, 64))
-        return F.cross_entropy(model(tokens).flatten(0, 1), (tokens.flatten() + 1) % VOCABULARY)
-
     losses, gradients = [], []
     for _ in range(STEPS):
         optimizer.zero_grad(set_to_none=False)
-        loss = forward()
+        loss = loss_of(model)
         loss.backward()
         optimizer.step()
         losses.append(loss.item())
         gradients += [parameter.grad.clone() for parameter in model.parameters() if parameter.grad is not None]
     with measure_memory() as step:
-        forward().backward()
+        forward_and_backward(model)
     with measure_memory() as forward_only:
-        awaiting_backward = forward()
+        awaiting_backward = loss_of(model)
     del awaiting_backward
     return Run(losses, gradients, forward_only.retained, step.peak)
 
@@ -59,7 +64,12 @@ def train(model: nn.Module) -> Run:
 def main() -> int:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or the profiler logs each start and stop.
     plain = train(new_model())
-    runs = {"plain PyTorch": plain}
+    runs, plans = {"plain PyTorch": plain}, []
+    for percent in (60, 30):
+        model = new_model()
+        step = functools.partial(forward_and_backward, model)
+        plans.append(checkpoint_scope.fit(model, step, peak=plain.peak * percent // 100))
+        runs[f"fit(model, step, peak={percent}% of plain)"] = train(model)
     for label, keep in (('apply(model, Layer, keep="expensive")', "expensive"), ("apply(model, Layer)", None)):
         model = new_model()
         checkpoint_scope.apply(model, nn.TransformerEncoderLayer, keep=keep)
@@ -77,7 +87,7 @@ def main() -> int:
         print(f"{label:39}{memory}{run.losses[0]:9.4f} -> {run.losses[-1]:.4f}  {verdict}".rstrip())
     if not all(equal.values()):
         return 1
-    print("\nEvery gradient of every step is equal to plain PyTorch's.")
+    print(f"\nEvery gradient of every step is equal to plain PyTorch's. The second plan:\n\n{plans[-1]}")
     return 0
 
 

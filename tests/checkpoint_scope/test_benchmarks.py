@@ -14,7 +14,7 @@ def test_demo_finds_equal_gradients(monkeypatch, capsys):
     monkeypatch.setattr(demo, "WIDTH", 16)
     monkeypatch.setattr(demo, "STEPS", 1)
     assert demo.main() == 0
-    assert capsys.readouterr().out.count("  equal\n") == 2
+    assert capsys.readouterr().out.count("  equal\n") == 4
 
 
 def test_footprint_counts_what_forward_holds():

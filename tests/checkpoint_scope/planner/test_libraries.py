@@ -51,9 +51,11 @@ def test_the_trainer_recipe_gives_the_same_weights_within_the_budget(tmp_path):
         options = {"per_device_train_batch_size": 4, "num_train_epochs": 1, "save_strategy": "no", "report_to": []}
         arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, disable_tqdm=True, **options)
         trainer = transformers.Trainer(model, arguments, train_dataset=rows)
-        batch = trainer.data_collator(rows[:4])
+        longest = sorted(rows, key=lambda row: len(row["input_ids"]))[-arguments.train_batch_size :]
+        batch = {name: value.to(arguments.device) for name, value in trainer.data_collator(longest).items()}
 
         def step():
+            model.zero_grad()
             with trainer.accelerator.autocast():
                 loss = trainer.compute_loss(model, batch)
             loss.backward()

@@ -177,10 +177,10 @@ class _Search:
             elif block is None:
                 found["tensors made outside the blocks, such as masks and those of the loss"] += size
             elif kind == "recomputed":
-                found[f"tensors that {block or 'the model'} needs for its backward"] += size
+                found[f"tensors for the backward of {f'the block {block!r}' if block else 'the model'}"] += size
             else:
-                family = re.sub(r"\b\d+\b", "*", block) or "the model"
-                found[f"tensors from the forward of {family}"] += size
+                family = re.sub(r"\b\d+\b", "*", block)
+                found[f"tensors from the forward of {f'the blocks {family!r}' if block else 'the model'}"] += size
         rest = floor - found.total()
         if rest > 0:
             found["what planning itself needs, and small allocations"] = rest

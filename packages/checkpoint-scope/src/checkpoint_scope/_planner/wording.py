@@ -37,7 +37,7 @@ def plan(contents: Contents) -> str:
             f"Plan for {name}: peak {peak} (budget {budget}, {format_size(contents.curve[-1].peak)} without a plan)",
             f"Extra work: {flops(contents.extra_flops)} a step{share}",
         ]
-        rows = [("in", "recomputes", "extra work")]
+        rows = [("block", "recomputes", "extra work")]
         same = groupby(contents.blocks, lambda block: (block.name.rpartition(".")[0], block.summary, block.extra_flops))
         for (_, summary, each), group in same:
             names = [block.name or name for block in group]
