@@ -10,6 +10,7 @@ from torch import nn
 import checkpoint_scope
 from checkpoint_scope import gradient_checkpoint_scope
 from tests.checkpoint_scope.oracle import check, finish, hooks_are_on, leaves, modes_are_on
+from tests.dynamo import require_dynamo
 
 
 def test_scope_in_compiled_function():
@@ -30,6 +31,7 @@ def test_scope_in_compiled_function():
 
 @pytest.fixture(autouse=True)
 def fresh_compiler():
+    require_dynamo()
     torch.compiler.reset()
 
 

@@ -7,6 +7,7 @@ import pytest
 from frontend_hooks import capture, register_forward_hook, remove_hooks
 from frontend_hooks import setup_post_hook_on_method as post
 from frontend_hooks import setup_pre_hook_on_method as pre
+from tests.dynamo import require_dynamo
 from tests.frontend_hooks.samples import next_argument, plus1, times2
 
 torch = pytest.importorskip("torch")
@@ -34,6 +35,7 @@ def fresh_compiler():
 
 
 def compiled(module):
+    require_dynamo()
     return torch.compile(module, backend="eager", fullgraph=True)
 
 
@@ -42,6 +44,7 @@ def exported(module):
 
 
 def exported_strictly(module):
+    require_dynamo()
     return torch.export.export(module, (ONE,), strict=True).module()
 
 
@@ -97,6 +100,8 @@ def test_module_that_is_used_twice(trace):
 @pytest.mark.parametrize("strict", [False, True])
 @pytest.mark.parametrize("make", [OwnCall, sequential])
 def test_exported_parameters_keep_their_names(make, strict):
+    if strict:
+        require_dynamo()
     model = Parent(make())
     register_forward_hook(model.child, plus1)
     program = torch.export.export(model, (ONE,), strict=strict)
@@ -149,6 +154,7 @@ class Accumulating(Net):
 
 @pytest.mark.torch_xfail("<2.4", issue="dynamo-replaced-buffer", raises=AssertionError)
 def test_a_hooked_module_that_replaces_a_buffer_reads_the_new_one():
+    require_dynamo()
     net = Accumulating()
     post(net, "forward", plus1)
     model = torch.compile(Parent(net), backend="eager")
@@ -174,6 +180,7 @@ def test_first_hook_after_compiling(attr):
 
 @pytest.mark.parametrize("order", ["hook compile", "compile hook", "hook compile hook"])
 def test_module_compiled_in_place(order):
+    require_dynamo()
     net = Net()
     for step in order.split():
         register_forward_hook(net, plus1) if step == "hook" else net.compile(backend="eager")
@@ -206,6 +213,7 @@ def test_capture_inside_a_compiled_model(make):
 
 
 def test_capture_inside_a_compiled_layer_that_would_run_as_one_kernel():
+    require_dynamo()
     model = Parent(torch.nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)).eval()
     with torch.no_grad(), capture(model, "child.linear1") as record:
         torch.compile(model, backend="eager")(torch.ones(1, 2, 4))
@@ -246,6 +254,7 @@ class WithOtherMethods(Net):
 
 @pytest.mark.parametrize("attr", ["own", "plain", "static", "of_class"])
 def test_other_methods_of_a_module(attr):
+    require_dynamo()
     net = WithOtherMethods(attr)
     post(net, attr, plus1)
     assert torch.compile(Parent(net), backend="eager", fullgraph=attr in ("own", "plain"))(ONE).item() == 20

@@ -7,6 +7,7 @@ import pytest
 
 from frontend_hooks import capture, register_forward_hook
 from frontend_hooks import setup_post_hook_on_method as post
+from tests.dynamo import require_dynamo
 from tests.frontend_hooks.patches import ORDERS
 from tests.frontend_hooks.samples import times2
 
@@ -81,6 +82,7 @@ def test_capture_agrees_with_the_hidden_states(models):
 @pytest.mark.torch_skip("==2.6", reason="Dynamo cannot trace the decorators of transformers 5, hooks or no hooks")
 @pytest.mark.parametrize("models", [llama], indirect=True)
 def test_compile(models):
+    require_dynamo()
     model, reference = models
     torch.compiler.reset()
     with capture(model, "model.layers.0") as record:  # its class overrides __call__

@@ -3,10 +3,13 @@
 import pytest
 import torch
 
+from tests.dynamo import require_dynamo
+
 
 @pytest.fixture(autouse=True)
 def fresh_caches():
     """Other tests may have used up the recompilations of code that they share with these."""
+    require_dynamo()
     torch.compiler.reset()
 
 

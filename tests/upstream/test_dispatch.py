@@ -5,6 +5,7 @@ import sys
 import pytest
 import torch
 
+from tests.dynamo import require_dynamo
 from tests.upstream.helpers import OpLog
 
 aten = torch.ops.aten
@@ -20,6 +21,7 @@ def test_one_detach_reaches_a_mode_once():
 
 @pytest.mark.upstream("pytorch/pytorch#190286")
 def test_a_function_first_called_under_a_mode_is_compiled_later():
+    require_dynamo()
     runs = []
 
     def backend(graph, example_inputs):

@@ -5,6 +5,7 @@ import contextlib
 import pytest
 import torch
 
+from tests.dynamo import require_dynamo
 from tests.upstream.helpers import OpLog
 
 
@@ -77,6 +78,8 @@ def test_a_mode_can_pass_a_higher_order_op_on():
 
 @pytest.mark.upstream("guards-fail-under-a-mode")
 def test_a_function_is_compiled_once_under_a_mode_that_lets_it_compile():
+    require_dynamo()
+
     class LetCompile(OpLog):
         @classmethod
         def ignore_compile_internals(cls):

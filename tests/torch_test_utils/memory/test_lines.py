@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 
+from tests.dynamo import require_dynamo
 from tests.torch_test_utils.memory import helpers
 from tests.torch_test_utils.memory.helpers import N, T, next_line, profile, tensor
 from torch_test_utils import measure_memory
@@ -231,6 +232,7 @@ def test_lines_are_unknown_once_a_debugger_takes_over():
 
 
 def test_a_compiled_function_is_measured_and_the_compiler_sees_only_it():
+    require_dynamo()
     graphs = []
 
     def backend(graph, inputs):
