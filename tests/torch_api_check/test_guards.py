@@ -172,6 +172,45 @@ def test_a_class_that_refuses_old_releases_in_a_way_that_cannot_be_followed(expe
     """)
 
 
+@pytest.mark.parametrize(
+    "requirement",
+    ['min_versions = {"torch": "2.5.0"}', 'MIN_TORCH_VERSION: str = "2.5"', 'requires = ("numpy", "torch>=2.5")'],
+)
+def test_a_class_that_states_its_requirement_as_data(expect, requirement):
+    expect(f"""
+        class Base:
+            {requirement}
+        class Exporter(Base):
+            def run(self):
+                nn.Buffer
+                torch.accelerator  # missing-name 2.5
+        @register("export")
+        def _patch():
+            nn.Buffer
+        def public():
+            nn.Buffer  # missing-name 2.4
+    """)
+
+
+@pytest.mark.parametrize(
+    "attribute",
+    ['tested = {"torch": "2.5"}', 'min_versions = {"onnx": "2.5"}', 'min_torchvision = "2.5"', 'min_version = "2.5"'],
+)
+def test_other_versions_in_a_class_guard_nothing(expect, attribute):
+    expect(f"""
+        class Strict:
+            min_versions = {{"torch": "2.5"}}
+        class Exporter(Strict):
+            min_versions = {{}}
+            {attribute}
+            def run(self):
+                nn.Buffer  # missing-name 2.4
+        @register("export")
+        def _patch():
+            nn.Buffer  # missing-name 2.4
+    """)
+
+
 def test_a_condition_that_has_the_name_as_a_string(expect):
     expect("""
         def export(method, backend):

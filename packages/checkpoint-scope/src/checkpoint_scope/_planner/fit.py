@@ -63,6 +63,7 @@ def fit(
         raise TypeError(f"step must be a function that runs forward and backward, not a {type(step).__name__}")
     budget, location = bytes_in(peak), caller_location()
     blocks = find_blocks(model, to)
+    has_bucket_views = getattr(model, "gradient_as_bucket_view", False) is True
     model = unwrapped(model)
     if not model.training and any(isinstance(module, nn.Dropout) and module.p for module in model.modules()):
         advice = "If you train with dropout, call model.train() before fit, or the step may exceed the budget"
@@ -73,6 +74,7 @@ def fit(
     try:
         try:
             uninstall(model)
+            trials.state.lend_gradients(has_bucket_views)
             contents = _Search(model, trials, budget).run()
         finally:
             trials.close()
@@ -88,7 +90,6 @@ class _Search:
         self.model, self.trials, self.budget = model, trials, budget
         # Each step takes part in collectives, so all ranks must run the same number, whatever each one finds.
         self.in_lockstep = torch.distributed.is_available() and torch.distributed.is_initialized()
-        trials.state.lend_gradients()
         for _ in range(2 if self.in_lockstep else 1):  # DDP allocates its buckets anew in its second step
             trials.warm_up()
         trace, traced_peak, rules = trials.trace()

@@ -49,10 +49,14 @@ class State:
         #: By how many bytes the trials stay under the set of gradients that planning may allocate.
         self.spare = 0
 
-    def lend_gradients(self) -> None:
+    def lend_gradients(self, has_bucket_views: bool) -> None:
         """Put the gradients aside, and give trials others to accumulate into, as in every step but the first.
 
         Nobody reads the sums, so all dense parameters of one dtype and device share a single buffer.
+
+        Args:
+            has_bucket_views: DDP makes the gradients views of its buckets, so after the first step they must be copied.
+                Nothing then counts as spare, also before that step, or the floor would rise with it.
         """
         sparse = {id(p) for m in self._model.modules() if getattr(m, "sparse", None) is True for p in m.parameters()}
         sharing: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
@@ -74,7 +78,7 @@ class State:
                 member.grad = (part.as_strided(member.shape, member.stride()) if is_dense else part).detach()
             self.spare += sum(parameter.numel() for parameter in group) * dtype.itemsize - scratch.nbytes
         copies = sum(part.nbytes() for buffer, _, copy in self._buffers if buffer.is_cpu for part in storages_in(copy))
-        self.spare = max(0, self.spare - copies)
+        self.spare = 0 if has_bucket_views else max(0, self.spare - copies)
 
     def put_gradient_aside(self, leaf: Tensor) -> None:
         known = self._gradients.get(id(leaf))

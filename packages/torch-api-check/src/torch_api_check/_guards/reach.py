@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeGuard, cast
 
 from .._source.scopes import DEFINITIONS, Function, Module, Scope, blocks, decorator_names, index_of, last_name, start
 from .conditions import Answers, Conditions, is_type_checking
+from .declared import admitted
 from .statements import may_be_a_guard
 from .values import catches
 
@@ -208,6 +209,10 @@ class Reach:
         # By the time that a function is called, its whole module has run.
         top = outer.module.scope
         self._pass(route, self._exits_before(top.node.body, len(top.node.body), top))
+        if isinstance(outer.node, ast.ClassDef):
+            route.points &= self._admitted(outer)
+        elif outer is top and node.decorator_list and node.name.startswith("_"):
+            route.points &= self._admitted_by_module(top)  # Its decorator may register it for those classes to call.
         earlier = _fixtures(route.scope)
         is_static = decorator_names(node) & {"staticmethod", "classmethod"}
         if isinstance(outer.node, ast.ClassDef) and node.name not in _SET_UP and not is_static:
@@ -218,13 +223,30 @@ class Reach:
             if not any(isinstance(statement, ast.Raise) for statement in raising):
                 self._pass(route, self._exits_of(raising, function))
 
+    def _own_ancestry(self, cls: Scope) -> list[Scope]:
+        """A class, and those of its ancestors that the project defines."""
+        ancestry = self._conditions.once(lambda: list(self._conditions.interpreter.ancestry(cls)))
+        return [scope for scope in ancestry if isinstance(scope, Scope)] if isinstance(ancestry, list) else [cls]
+
+    def _admitted(self, cls: Scope) -> int:
+        if (admitted, cls) not in cls.module.cache:
+            cls.module.cache[admitted, cls] = admitted(self._own_ancestry(cls), self._timeline)
+        points: int = cls.module.cache[admitted, cls]
+        return points
+
+    def _admitted_by_module(self, top: Scope) -> int:
+        """The points that any public class of a module admits."""
+        points = 0
+        for node in top.node.body:
+            if isinstance(node, ast.ClassDef) and not node.name.startswith("_"):
+                points |= self._admitted(top.child(node))
+        return points or self._everything
+
     def _set_up_methods(self, cls: Scope) -> list[Scope]:
         if ("set up", cls) not in cls.module.cache:
-            ancestry = self._conditions.once(lambda: list(self._conditions.interpreter.ancestry(cls)))
-            classes = [scope for scope in ancestry if isinstance(scope, Scope)] if isinstance(ancestry, list) else [cls]
             methods = [
                 scope.child(node)
-                for scope in classes
+                for scope in self._own_ancestry(cls)
                 for node in scope.node.body
                 if isinstance(node, Function) and node.name in _SET_UP
             ]
