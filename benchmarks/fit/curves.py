@@ -14,7 +14,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import checkpoint_scope
-from benchmarks.fit.measure import Workload, fitted, matmul_flops_of
+from benchmarks.fit.measure import Step, Workload
 from benchmarks.pages import MIB, Verdict, table
 from benchmarks.scope import workloads
 
@@ -41,17 +41,25 @@ def _llama() -> tuple[Workload, list[Any]]:
 
 
 def _point(setting: str, workload: Workload, plain_flops: int) -> Point:
-    return Point(setting, workload.run()[0], matmul_flops_of(workload.step) / plain_flops)
+    return Point(setting, workload.run()[0], _profiled_flops(workload.step) / plain_flops)
+
+
+def _profiled_flops(step: Step) -> int:
+    """The FLOPs of the matmuls. Under torch's `FlopCounterMode` a compiled model would run uncompiled."""
+    with torch.profiler.profile(with_flops=True) as profile:
+        step()
+    return sum(event.flops for event in profile.key_averages() if event.key in ("aten::mm", "aten::addmm", "aten::bmm"))
 
 
 def _by_fit(plain_flops: int) -> Iterator[Point]:
     workload, _ = _llama()
     (plain, gradients), floor = workload.run(), workload.floor()
     for budget in numpy.geomspace(floor, plain, BUDGETS).round().astype(int).tolist():
-        fit = fitted(workload, budget, gradients, count_flops=True)
-        if not fit.is_exact or fit.measured > budget or fit.matmul_flops is None:
-            raise SystemExit(f"fit broke its promise on the Llama: {fit}")
-        yield Point(f"budget {budget / MIB:.1f} MiB", fit.measured, fit.matmul_flops / plain_flops)
+        with checkpoint_scope.fit(workload.model, workload.step, peak=budget):
+            point = _point(f"budget {budget / MIB:.1f} MiB", workload, plain_flops)
+            if point.peak > budget or not all(map(torch.equal, workload.run()[1], gradients)):
+                raise SystemExit(f"fit broke its promise on the Llama: {point}")
+        yield point
 
 
 def _by_apply(plain_flops: int) -> Iterator[Point]:
@@ -84,7 +92,7 @@ def _by_compile(plain_flops: int) -> Iterator[Point]:
 
 
 def measure() -> Curves:
-    plain_flops = matmul_flops_of(_llama()[0].step)
+    plain_flops = _profiled_flops(_llama()[0].step)
     ways = {FIT: _by_fit, APPLY: _by_apply, CHECKPOINT: _by_checkpoint, COMPILE: _by_compile}
     return {name: list(way(plain_flops)) for name, way in ways.items()}
 
@@ -98,7 +106,8 @@ def verdicts(curves: Curves) -> Iterator[Verdict]:
     mixes = curves[APPLY]
     best = sorted((p.peak, p.work) for p in mixes if not any(q.peak < p.peak and q.work < p.work for q in mixes))
     peaks, works = zip(*best, strict=True)
-    excess = max(point.work - float(numpy.interp(point.peak, peaks, works)) for point in curves[FIT])
+    beside = [point for point in curves[FIT] if point.peak >= peaks[0]]  # The line ends at the lowest mix.
+    excess = max(point.work - float(numpy.interp(point.peak, peaks, works)) for point in beside)
     yield Verdict("Llama", "At most 0.01 above the line through `apply`'s mixes", f"{excess:+.3f}", excess <= 0.01)
     for name in (CHECKPOINT, COMPILE):
         theirs = curves[name]

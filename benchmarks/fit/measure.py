@@ -86,15 +86,12 @@ class Fitted:
     measured: int
     is_exact: bool
     planning_seconds: float
-    #: None unless they were asked for.
-    matmul_flops: int | None
 
 
-def fitted(workload: Workload, budget: int, plain_gradients: list[Tensor], *, count_flops: bool = False) -> Fitted:
+def fitted(workload: Workload, budget: int, plain_gradients: list[Tensor]) -> Fitted:
     start = time.process_time()
     with checkpoint_scope.fit(workload.model, workload.step, peak=budget) as plan:
         seconds = time.process_time() - start
         peak, gradients = workload.run()
-        flops = matmul_flops_of(workload.step) if count_flops else None
     is_exact = all(torch.equal(ours, plain) for ours, plain in zip(gradients, plain_gradients, strict=True))
-    return Fitted(budget, plan.peak, peak, is_exact, seconds, flops)
+    return Fitted(budget, plan.peak, peak, is_exact, seconds)
