@@ -131,7 +131,7 @@ def tuned_interpreter() -> Iterator[None]:
     """Allow deep recursion, and collect garbage less often: scanning syntax trees takes as long as building them."""
     limit, thresholds = sys.getrecursionlimit(), gc.get_threshold()
     sys.setrecursionlimit(max(limit, _RECURSION_LIMIT))
-    gc.set_threshold(200_000, 5, 5)
+    gc.set_threshold(2_000_000, 1000, 1000)
     try:
         yield
     finally:
@@ -141,8 +141,12 @@ def tuned_interpreter() -> Iterator[None]:
 
 def _check_share(job: Job, share: Sequence[tuple[Path, int]], api: Api | None = None) -> list[Outcome]:
     checker = job.checker(api or Api(job.recordings))
+    outcomes = []
     with tuned_interpreter():
-        return [checker.check(path, supported) for path, supported in share]
+        for path, supported in share:
+            outcomes.append(checker.check(path, supported))
+            gc.collect(0)  # The file's tree is garbage now, and still in the processor's cache.
+    return outcomes
 
 
 def _outcomes(job: Job, api: Api, work: list[tuple[Path, int]], jobs: int | None) -> list[Outcome]:

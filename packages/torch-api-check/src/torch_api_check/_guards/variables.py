@@ -95,7 +95,9 @@ class Variables(Expressions):
                 if not (isinstance(node, ast.ImportFrom) and node.names[0].name == "*"):
                     continue
                 path = self.project.imported_from(scope.module.path, node)
-                if path and (value := self.module_variable(path, name)) not in (NOT_KNOWN, UNKNOWN):
+                if not path or not self.project.may_bind(path, name):
+                    continue
+                if (value := self.module_variable(path, name)) not in (NOT_KNOWN, UNKNOWN):
                     return value
             return NOT_KNOWN
 

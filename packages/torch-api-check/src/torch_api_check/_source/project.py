@@ -1,6 +1,7 @@
 """The project's modules, found by import name or by a word that they contain, and parsed on demand."""
 
 import ast
+import gc
 import os
 import re
 from collections import defaultdict
@@ -16,6 +17,7 @@ from .text import MAX_SOURCE_BYTES, Unreadable, read_text
 _MAX_KEPT_SOURCE = 12 * 2**20
 # Searching every file for a word costs about a thirtieth of indexing all words.
 _SEARCHES_BEFORE_INDEX = 30
+_STAR_IMPORT = re.compile(rb"import[\s\\]*\*")
 _ONLY_WORDS = bytes(byte if byte > 127 or re.match(rb"\w", bytes([byte])) else 32 for byte in range(256))
 
 
@@ -32,8 +34,11 @@ class Project:
         self._files = files
         self._modules: dict[Path, Module | None] = {}
         self._imported: set[Path] = set()
+        self._imported_size = 0
         self._found: dict[tuple[Path, str, int], Path | None] = {}
         self._searches: dict[str, list[Path]] = {}
+        self._mentions: dict[str, set[Path]] = {}
+        self._has_star_import: dict[Path, bool] = {}
 
     def open(self, path: Path) -> Module:
         """The module to check next. Pass it to `close` afterwards.
@@ -48,19 +53,24 @@ class Project:
         """Forget a checked module unless another imports it. Forget all of them once they take too much memory."""
         if path not in self._imported:
             self._modules.pop(path, None)
-        if sum(len(module.text.source) for module in self._modules.values() if module) > _MAX_KEPT_SOURCE:
+        if self._imported_size > _MAX_KEPT_SOURCE:
             self._modules.clear()
             self._imported.clear()
+            self._imported_size = 0
+            gc.collect()  # Their trees are in cycles, and too old for the collection that follows each file.
 
     def load(self, path: Path) -> Module | None:
         """A module that another refers to. None if it cannot be read, which its own check reports."""
-        self._imported.add(path)
         if path not in self._modules:
             try:
                 self._modules[path] = Module(path, read_text(path))
             except Unreadable:
                 self._modules[path] = None
-        return self._modules[path]
+        module = self._modules[path]
+        if path not in self._imported:
+            self._imported.add(path)
+            self._imported_size += len(module.text.source) if module else 0
+        return module
 
     def find(self, importer: Path, name: str, level: int = 0) -> Path | None:
         """The file, or the folder of a namespace package, that an import in `importer` leads to."""
@@ -130,6 +140,16 @@ class Project:
             pattern = re.compile(rb"%b(?![\w\x80-\xff])(?<![\w\x80-\xff]%b)" % (literal, literal))
             self._searches[word] = [path for path, content in self._contents.items() if pattern.search(content)]
         return self._searches[word]
+
+    def may_bind(self, path: Path, name: str) -> bool:
+        """False if a module surely lacks a name. It spares parsing all that a package gathers with ``import *``."""
+        if path not in self._contents:
+            return True
+        if path not in self._has_star_import:
+            self._has_star_import[path] = bool(_STAR_IMPORT.search(self._contents[path]))
+        if name not in self._mentions:
+            self._mentions[name] = set(self.mentioning(name))
+        return self._has_star_import[path] or path in self._mentions[name]
 
     def content(self, path: Path) -> bytes:
         return self._contents.get(path, b"")
