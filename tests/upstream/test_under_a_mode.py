@@ -88,7 +88,8 @@ def test_a_function_is_compiled_once_under_a_mode_that_lets_it_compile():
     graphs = []
     compiled = torch.compile(lambda x: x.sin() + 1, backend=lambda graph, inputs: graphs.append(graph) or graph)
     x = torch.zeros(3)
-    torch._C._push_on_torch_dispatch_stack(LetCompile())  # `with` would switch dynamo off on some versions
+    mode = LetCompile()  # torch 2.4 crashes if only its stack refers to the mode
+    torch._C._push_on_torch_dispatch_stack(mode)  # `with` would switch dynamo off on some versions
     try:
         for _ in range(3):
             compiled(x)
