@@ -211,6 +211,30 @@ def test_other_versions_in_a_class_guard_nothing(expect, attribute):
     """)
 
 
+def test_a_question_about_the_fields_of_a_torch_class(expect):
+    expect("""
+        from dataclasses import fields
+        from torch.distributed.launcher.api import LaunchConfig
+        def launch():
+            has_numa = any(field.name == "numa_options" for field in fields(LaunchConfig))
+            if has_numa:
+                from torch.numa.binding import NumaOptions
+            if "numa_options" in LaunchConfig.__dataclass_fields__:
+                from torch.numa.binding import NumaOptions
+            from torch.numa.binding import NumaOptions  # missing-name 2.4 to 2.8
+    """)
+
+
+def test_a_vendors_device_guards_the_names_that_its_build_adds(expect):
+    expect("""
+        from another_project import is_hpu_available
+        def activities():
+            if is_hpu_available():
+                torch.profiler.ProfilerActivity.HPU
+                nn.Buffer  # missing-name 2.4
+    """)
+
+
 def test_a_condition_that_has_the_name_as_a_string(expect):
     expect("""
         def export(method, backend):

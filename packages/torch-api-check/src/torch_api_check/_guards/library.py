@@ -57,7 +57,7 @@ _CONSTRUCTORS: list[tuple[str, Callable[[str], Any]]] = [
 ]
 _TYPES = {"str": str, "int": int, "float": float, "tuple": tuple, "list": list, "dict": dict, "Version": Version}
 _LEAVES = {"sys.exit", "exit", "quit", "os._exit", "pytest.skip", "pytest.xfail", "pytest.fail", "pytest.exit"}
-_LOOKS_INSIDE = re.compile(r"inspect\..*|dir|vars|hasattr|getattr")
+_LOOKS_INSIDE = re.compile(r"inspect\..*|dataclasses\.fields|typing\.get_type_hints|dir|vars|hasattr|getattr")
 _TORCH_MODULE = re.compile(r"torch(\.\w+)*")
 
 

@@ -27,6 +27,8 @@ RAISING = MAY_RAISE | UNSURE_RAISE | UNSURE_EXIT
 
 _MAX_STEPS = 20_000
 _COMMON_CLASSES: list[Name] = [("torch", "Tensor"), ("torch", "nn", "Module"), ("torch", "optim", "Optimizer")]
+#: Attributes that tell what a torch object has, and so differ between releases.
+_DESCRIPTIONS = {"__doc__", "__dict__", "__code__", "__all__", "__members__", "__dataclass_fields__", "__annotations__"}
 
 
 class OutOfSteps(Exception):
@@ -160,7 +162,7 @@ class Machine:
             return TorchVersion(self.version())
         if name == ("torch", "version", "__version__"):
             return self.version()
-        if name[-1] in ("__doc__", "__dict__", "__code__", "__all__", "__members__"):
+        if name[-1] in _DESCRIPTIONS:
             return UNSURE
         found = self.api.lookup(name)
         exists = self.exists(name) if found.present or found.missing else UNKNOWN

@@ -15,8 +15,8 @@ from .values import catches
 
 # If one of these raises, the other methods of its class never run.
 _SET_UP = {"__init__", "__new__", "__post_init__", "setUp", "setUpClass", "setup_method", "setup_class"}
-# Before these modules were in torch, a vendor's package added them. Any question about the device guards them.
-_DEVICES = {"xpu": re.compile("xpu|ipex", re.IGNORECASE), "mtia": re.compile("mtia", re.IGNORECASE)}
+# Before these devices were in torch, a vendor's package added them. Any question about the device guards them.
+_DEVICES = {"xpu": re.compile("(?i)xpu|ipex"), "mtia": re.compile("(?i)mtia"), "hpu": re.compile("(?i)hpu|habana")}
 _CATCHING_CONTEXTS = {"suppress", "raises", "assertRaises", "assertRaisesRegex"}
 
 
@@ -70,7 +70,7 @@ def _is_text(node: ast.AST) -> TypeGuard[ast.Constant]:
 
 def _asks_for(test: ast.expr, word: str) -> bool:
     """Whether a condition may ask if `word` exists, as ``supports("word")`` and ``"word" in names`` do."""
-    if device := _DEVICES.get(word):
+    if device := _DEVICES.get(word.lower()):
         return any(map(device.search, _words(test)))
     asked: list[ast.expr] = []
     for node in ast.walk(test):
