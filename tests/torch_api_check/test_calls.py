@@ -1,5 +1,7 @@
 """missing-argument, changed-default and deprecated."""
 
+from torch_api_check import check
+
 
 def test_keywords(expect):
     expect("""
@@ -97,3 +99,9 @@ def test_the_minimum_and_the_uses_that_set_it(expect):
 def test_the_minimum_may_lie_below_the_range(expect):
     assert expect("torch.compile").minimum == "2.0"
     assert expect("torch.relu").minimum == "1.13"
+
+
+def test_a_release_whose_cpp_signatures_are_unreadable_follows_its_neighbours(project):
+    project({"main.py": "import torch\ntorch.nn.functional.gelu(x, approximate='tanh', aproximate='tanh')\n"})
+    (finding,) = check(torch=">=2.6,<=2.8").findings
+    assert "aproximate" in finding.message and finding.versions == ("2.6", "2.7", "2.8")

@@ -192,12 +192,22 @@ class Api:
 
     def keyword(self, name: Name, keyword: str) -> tuple[int, int]:
         """The points at which `name` has this parameter, and those at which it rejects the keyword."""
-        has = rejects = 0
+        has = rejects = known = native = 0
         for parsed, points in self.signatures(name):
+            known |= points
+            native |= points if parsed.positional is None else 0
             if keyword in parsed.keywords:
                 has |= points
             elif not parsed.takes_any_keyword:
                 rejects |= points
+        # The compiler of some builds, such as 2.7's, cuts up the text of C++ signatures. Such a release counts as its
+        # two neighbours do, if they agree.
+        unread = self.lookup(name).present & ~known if native else 0
+        minors = [mask for mask in self.timeline.masks.values() if mask & self.timeline.shipped] if unread else []
+        for before, between, after in zip(minors, minors[1:], minors[2:], strict=False):
+            if between & unread and native & before and native & after:
+                has |= between if has & before and has & after else 0
+                rejects |= between if rejects & before and rejects & after else 0
         return has, rejects
 
     def defaults(self, name: Name) -> dict[str, dict[str, int]]:
