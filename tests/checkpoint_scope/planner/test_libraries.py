@@ -35,6 +35,30 @@ def test_experts_stay_exact_when_a_batch_reaches_other_experts():
             assert jobs.same(run.run()[1], expected)
 
 
+@pytest.mark.parametrize("model_type", ["llama", "bart"])
+def test_the_ops_that_only_a_padded_batch_runs_are_recomputed_too(model_type):
+    model, tokens = transformers_models.build(model_type).model, torch.randint(2, 500, (4, 64))
+    mask = torch.ones_like(tokens)
+    workload = Workload(model, lambda: model(input_ids=tokens, attention_mask=mask, labels=tokens).loss)
+    mask[1:, 50:] = 0
+    (_, gradients), padded_floor = jobs.plain_run(workload), workload.floor()
+    mask.fill_(1)
+    with jobs.at_floor(workload):
+        mask[1:, 50:] = 0
+        peak, planned_gradients = workload.run()
+    assert peak <= 1.1 * padded_floor and jobs.same(planned_gradients, gradients)
+
+
+def test_a_model_that_drops_layers_at_random_is_planned_with_all_of_them():
+    workload = transformers_models.build("opt", layerdrop=0.6)
+    decoder = workload.model.model.decoder
+    with jobs.at_floor(workload) as plan:
+        assert decoder.layerdrop == 0.6
+        decoder.layerdrop = 0.0
+        workload.step()
+        assert peak_of(workload.step) <= plan.budget
+
+
 def test_lora():
     peft = pytest.importorskip("peft")
     workload = transformers_models.build("llama")
@@ -51,8 +75,9 @@ def test_the_trainer_recipe_gives_the_same_weights_within_the_budget(tmp_path):
         options = {"per_device_train_batch_size": 4, "num_train_epochs": 1, "save_strategy": "no", "report_to": []}
         arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, disable_tqdm=True, **options)
         trainer = transformers.Trainer(model, arguments, train_dataset=rows)
-        longest = sorted(rows, key=lambda row: len(row["input_ids"]))[-arguments.train_batch_size :]
-        batch = {name: value.to(arguments.device) for name, value in trainer.data_collator(longest).items()}
+        *others, longest = sorted(rows, key=lambda row: len(row["input_ids"]))
+        examples = [longest, *others[: arguments.train_batch_size - 1]]
+        batch = {name: value.to(arguments.device) for name, value in trainer.data_collator(examples).items()}
 
         def step():
             model.zero_grad()

@@ -171,11 +171,25 @@ def test_planning_prints_nothing_and_hides_nothing_that_the_step_prints(capfd):
     assert capfd.readouterr() == ("", "step\n" * 3)
 
 
-def test_a_model_with_dropout_in_eval_mode_gets_a_warning():
-    job = jobs.job(nn.Sequential(jobs.Layer(), nn.Dropout()).eval())
+@pytest.mark.parametrize("layer", [nn.Dropout(), nn.Identity()], ids=["module", "functional"])
+def test_a_model_with_dropout_in_eval_mode_gets_a_warning(layer):
+    if isinstance(layer, nn.Identity):
+        layer.attention_dropout = 0.1
+    job = jobs.job(nn.Sequential(jobs.Layer(), layer).eval())
     with pytest.warns(UserWarning, match=r"call model.train\(\) before fit"):
         fit(job.model, job.step, peak="1GiB")
     assert not job.model.training
+
+
+def test_a_step_that_skips_a_layer_gets_a_warning():
+    model, batch = jobs.stack(), torch.randn(4, 48, jobs.WIDTH)
+    with pytest.warns(UserWarning, match="the step did not run 2, 3. "):
+        fit(model, lambda: model[:2](batch).sum().backward(), peak="1GiB")
+
+
+def test_a_step_that_runs_another_model_is_named_as_the_cause():
+    with pytest.raises(BudgetError, match="Check that the step calls this very model"):
+        fit(jobs.stack(), jobs.job().step, peak=1)
 
 
 def test_a_lazy_model_is_refused():

@@ -5,7 +5,7 @@ such as the embedding or the head, forms blocks too.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
 from dataclasses import dataclass
 
 from torch import nn
@@ -54,6 +54,18 @@ def find_blocks(model: nn.Module, to: Selector | Iterable[Selector] | None) -> l
         inner = tuple(other for other in module.modules() if other in found)
         blocks.append(Block(names[module], module, found[module].joints if module in found else inner))
     return blocks
+
+
+def skipped_layers(blocks: Iterable[Block], called: Set[str]) -> list[str]:
+    """The numbered blocks that did not run, although a sibling of the same class did."""
+    kinds = {
+        block.name: (parent, type(block.module))
+        for block in blocks
+        for parent, _, key in [block.name.rpartition(".")]
+        if key.isdecimal()
+    }
+    running = {kind for name, kind in kinds.items() if name in called}
+    return [name for name, kind in kinds.items() if name not in called and kind in running]
 
 
 def _blocks_in(name: str, module: nn.Module, *, is_layer: bool) -> Iterator[Block]:

@@ -11,7 +11,7 @@ from torch import nn
 from .._options import caller_location
 from .._select import Selector
 from . import wording
-from .blocks import find_blocks, reshard, unwrapped
+from .blocks import find_blocks, reshard, skipped_layers, unwrapped
 from .budget import BudgetError, bytes_in
 from .contents import BlockPlan, Contents, CurvePoint, ModelSummary
 from .flops import EXPENSIVE
@@ -65,7 +65,7 @@ def fit(
     blocks = find_blocks(model, to)
     has_bucket_views = getattr(model, "gradient_as_bucket_view", False) is True
     model = unwrapped(model)
-    if not model.training and any(isinstance(module, nn.Dropout) and module.p for module in model.modules()):
+    if not model.training and any(map(_has_dropout, model.modules())):
         advice = "If you train with dropout, call model.train() before fit, or the step may exceed the budget"
         warnings.warn(f"fit is planning for a model in eval mode. {advice}", stacklevel=2)
     reshard(model)
@@ -78,11 +78,20 @@ def fit(
             contents = _Search(model, trials, budget).run()
         finally:
             trials.close()
+        if skipped := skipped_layers(blocks, trials.called):
+            advice = "A step that runs more layers may exceed the budget, so plan with a step that runs them all"
+            warnings.warn(f"the step did not run {', '.join(skipped)}. {advice}", stacklevel=2)
         return Plan(contents, model, location)
     except BaseException:
         trials.close()  # again, in case Ctrl-C came during the first call
         earlier.put_back()
         raise
+
+
+def _has_dropout(module: nn.Module) -> bool:
+    """Modules that call the functional dropout keep its probability in an attribute."""
+    chances = (value for name, value in vars(module).items() if "drop" in f"{type(module).__name__}{name}".lower())
+    return any(isinstance(chance, float) and chance > 0 for chance in chances)
 
 
 class _Search:
@@ -166,9 +175,8 @@ class _Search:
         point, peak = min(final, key=lambda pair: pair[1])
         floor = max(peak, self.least) if point.rules else peak
         occupants = self._occupants(point.rules, floor)
-        return BudgetError(
-            wording.refusal(self.budget, floor, occupants, self.trials.idle), self.budget, floor, occupants
-        )
+        message = wording.refusal(self.budget, floor, occupants, self.trials.idle, bool(self.trials.called))
+        return BudgetError(message, self.budget, floor, occupants)
 
     def _occupants(self, rules: Mapping[str, Rule], floor: int) -> dict[str, int]:
         found: Counter[str] = Counter()

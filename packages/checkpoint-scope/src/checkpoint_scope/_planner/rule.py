@@ -15,25 +15,28 @@ class Rule:
 
     `{"mm": "110", "silu": "1"}` recomputes the first two matmuls and the activation. Counting each name apart keeps
     the rule on the right ops when another batch adds a copy or a cast somewhere. If a batch runs an op more often
-    than the rule foresees, as when it reaches more experts, the extra occurrences follow the majority.
+    than the rule foresees, as when it reaches more experts, the extra occurrences follow the majority. An op that
+    the rule does not name, such as the mask of a padded batch, is recomputed, since storing it could break the budget.
+    The empty rule recomputes nothing.
     """
 
     digits: Mapping[str, str]
 
     @classmethod
     def of(cls, decisions: Iterable[tuple[str, int, bool]]) -> "Rule":
-        """From the name and the occurrence of some ops, and whether each is recomputed. Ops left out are kept."""
+        """From the name and the occurrence of some ops, and whether each is recomputed."""
         found: dict[str, list[str]] = {}
         for name, occurrence, recomputed in decisions:
             digits = found.setdefault(name, [])
             digits += "0" * (occurrence + 1 - len(digits))
             digits[occurrence] = str(int(recomputed))
-        return cls({name: "".join(digits) for name, digits in sorted(found.items()) if "1" in digits})
+        recomputes_any = any("1" in digits for digits in found.values())
+        return cls({name: "".join(digits) for name, digits in sorted(found.items()) if recomputes_any})
 
     def recomputes(self, name: str, occurrence: int) -> bool:
         digits = self.digits.get(name)
         if digits is None:
-            return False
+            return bool(self.digits)
         return digits[occurrence] == "1" if occurrence < len(digits) else 2 * digits.count("1") >= len(digits)
 
     def __call__(self) -> Callable[[_Named], bool]:

@@ -4,6 +4,7 @@ import contextlib
 import gc
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -32,6 +33,8 @@ class Trials:
         self.sees_workspace = profiler.is_available()
         self.forward_flops = 0
         self.idle: str | None = None
+        #: The names of the blocks that the step called.
+        self.called: set[str] = set()
         self._collector_was_on = gc.isenabled()
         #: What ends the running trial. Each function is listed before its counterpart runs, and can run twice.
         self._undo: list[Callable[[], object]] = []
@@ -55,6 +58,7 @@ class Trials:
         rules = {block.name: partial(tracer.begin_call, block.name) for block in self._blocks}
         self._run(rules, meter, Splitter(self._blocks, tracer), tracer)
         self.idle, recording = tracer.idle, meter.recording()
+        self.called = {call.block for call in tracer.calls}
         return digest(tracer, recording), recording.peak, tracer.rules()
 
     def measure(self, rules: Mapping[str, Rule]) -> int:
@@ -81,6 +85,9 @@ class Trials:
     ) -> None:
         undo, tracker = self._undo, this_thread()
         self.state.rewind_generators()  # every trial then drops out the same units and picks the same experts
+        for holder, chance in _layer_drop(self._model):
+            undo.append(partial(setattr, holder, "layerdrop", chance))
+            holder.layerdrop = 0.0
         undo.append(install(self._model, rules, self._location).remove)
         undo.append(register_optimizer_step_pre_hook(_refuse_update).remove)
         observing = contextlib.ExitStack()
@@ -105,6 +112,13 @@ class Trials:
         while self._undo:
             self._undo[-1]()
             self._undo.pop()
+
+
+def _layer_drop(model: nn.Module) -> list[tuple[Any, float]]:
+    """Where transformers keeps the chance of skipping a layer. The plan must hold for a step that skips none."""
+    holders = (holder for module in model.modules() for holder in (module, vars(module).get("config")))
+    chances = ((holder, getattr(holder, "__dict__", {}).get("layerdrop")) for holder in holders)
+    return [(holder, chance) for holder, chance in chances if isinstance(chance, float) and chance]
 
 
 def _everything() -> Callable[[object], bool]:

@@ -61,7 +61,7 @@ def _listed(names: list[str]) -> str:
     return ", ".join([names[0], *keys[1:]])
 
 
-def refusal(budget: int, floor: int, occupants: Mapping[str, int], idle: str | None) -> str:
+def refusal(budget: int, floor: int, occupants: Mapping[str, int], idle: str | None, ran_blocks: bool) -> str:
     lines = [
         f"no plan keeps the step within {format_size(budget)}. "
         f"The lowest budget that fit can meet is {format_size(floor)} (peak={floor}), which is taken up by:"
@@ -69,5 +69,11 @@ def refusal(budget: int, floor: int, occupants: Mapping[str, int], idle: str | N
     lines += [f"  {format_size(size):>10}  {description}" for description, size in occupants.items()]
     if idle is not None:
         lines.append(f"Nothing could be recomputed in some blocks, which ran {idle}.")
-    lines.append("Raise the budget or use a smaller batch. If you passed `to`, let it match more.")
+    if ran_blocks:
+        lines.append("Raise the budget or use a smaller batch. If you passed `to`, let it match more.")
+    else:
+        lines.append(
+            "No block of the model ran in a scope. Check that the step calls this very model, as model(...) and not "
+            "model.forward(...), and without torch.compile."
+        )
     return "\n".join(lines)
