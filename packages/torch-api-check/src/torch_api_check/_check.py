@@ -103,7 +103,8 @@ def _ranges(job: Job, torch: str | None, timeline: Timeline) -> dict[Path, _Rang
 
     def chosen(specs: Sequence[str], origin: str) -> _Range:
         points = timeline.select(specs, origin)
-        written = " or ".join(dict.fromkeys(f"torch{spec.strip().removeprefix('torch')}" for spec in specs))
+        ranges = (spec.strip().removeprefix("torch") for spec in specs)
+        written = " or ".join(dict.fromkeys(f"torch{'==' * text[:1].isdigit()}{text}" for text in ranges))
         return _Range(points, f"Checked against torch {timeline.describe(points)} ({written}, from {origin}).")
 
     @functools.cache

@@ -103,5 +103,5 @@ def of_source(api: Api, old: int, new: int, job: Job) -> tuple[list[str], dict[P
     ]
     return [
         *lines,
-        f"{counted(len(places), 'change')} in what {counted(len(job.files) - len(failures), 'file')} use.",
+        f"{counted(len(places), 'change')} in the API used by {counted(len(job.files) - len(failures), 'file')}.",
     ], failures

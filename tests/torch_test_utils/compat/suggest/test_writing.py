@@ -130,6 +130,24 @@ def test_a_malformed_registry_is_left_as_it_is(runs, torch_compat):
     assert "upstream-issues.toml:3: e: torch:" in err and "2.10 would be read as 2.1" in err
 
 
+def test_no_registry_is_written_into_a_subfolder(save, torch_compat, monkeypatch):
+    save("2.4.1", {"tests/test_a.py::test": Result("failed", message="RuntimeError: no")})
+    save("2.5.1", {"tests/test_a.py::test": Result("passed")})
+    Path("tests").mkdir()
+    Path("tests/test_a.py").touch()
+    monkeypatch.chdir("tests")
+    status, _, err = torch_compat("suggest", "../results", "--write")
+    assert status == 2 and "run suggest there" in err and not PATH.exists()
+
+
+def test_a_title_leaves_out_the_folders_of_this_machine(save, torch_compat):
+    message = "ImportError: cannot import name 'x' from 'torch' (/home/me/env/torch/__init__.py)"
+    save("2.4.1", {"test_a.py::test": Result("failed", message=message)})
+    save("2.5.1", {"test_a.py::test": Result("passed")})
+    torch_compat("suggest", "results", "--write")
+    assert "(.../__init__.py)" in PATH.read_text() and "/home" not in PATH.read_text()
+
+
 def test_the_registry_is_the_one_that_the_runs_used_unless_that_lies_outside_the_project(runs, torch_compat):
     def use(name):
         for path in Path("results").iterdir():

@@ -45,7 +45,19 @@ class Callers:
                 wanted = self._through_references(scope, wanted, exception if scope is route.scope else "")
             scope = scope.parent
         at_import = "" if _in_function(route.scope) else exception
-        return wanted and self._through_imports(route.scope.module.path, wanted, at_import)
+        path = route.scope.module.path
+        return wanted and self._through_imports(path, wanted & ~self._not_collected(path), at_import)
+
+    def _not_collected(self, path: Path) -> int:
+        """The points at which a conftest.py may put a test file on its ``collect_ignore``."""
+        points = 0
+        for folder in path.parents if "test" in path.name else ():
+            conftest = folder / "conftest.py"
+            module = self._project.load(conftest) if folder.is_relative_to(self._project.root) else None
+            for node in module.nodes_near(path.stem) if module and "collect_ignore" in module.text.source else ():
+                if module and isinstance(node, ast.Constant) and str(node.value).rpartition("/")[2] == path.name:
+                    points |= self._reach.route(module, node).points
+        return points
 
     def _union(self, key: object, entries: Iterator[tuple[Route, int]], wanted: int, exception: str) -> int:
         """The points that get in by any of the entries. If there is none, a user is the caller, and all get in."""

@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeGuard, cast
 from .._source.scopes import DEFINITIONS, Function, Module, Scope, blocks, decorator_names, index_of, last_name, start
 from .conditions import Answers, Conditions, is_type_checking
 from .declared import admitted
+from .gated import GatedTests
 from .statements import may_be_a_guard
 from .values import catches
 
@@ -81,6 +82,12 @@ def _asks_for(test: ast.expr, word: str) -> bool:
     return any(_is_text(node) and node.value == word for node in asked)
 
 
+def _patches_in(call: ast.Call, word: str) -> bool:
+    """Whether a call supplies a missing name, as ``mock.patch("torch.nn.word", create=True)`` does."""
+    names = [str(node.value).rpartition(".")[2] for node in call.args if _is_text(node)]
+    return word in names and any(keyword.arg == "create" for keyword in call.keywords)
+
+
 def _words(test: ast.expr) -> frozenset[str]:
     """The names and strings in a condition."""
     parts = (str(node.value) if _is_text(node) else last_name(node) for node in ast.walk(test))
@@ -108,6 +115,7 @@ class Reach:
         self._conditions = conditions
         self._timeline = conditions.timeline
         self._everything = conditions.timeline.everything
+        self._gated = GatedTests(conditions.interpreter.project.root, conditions.timeline)
 
     def route(self, module: Module, target: ast.stmt | ast.expr, word: str = "") -> Route:
         route = Route(self._everything, module.scope, word)
@@ -123,6 +131,7 @@ class Reach:
                 break
             self._enter_block(route, statement, block, position)
             body = block
+        route.points &= ~self._gated.at(route.scope)
         return route
 
     @staticmethod
@@ -165,6 +174,11 @@ class Reach:
             for call in (item.context_expr for item in node.items if isinstance(item.context_expr, ast.Call)):
                 if last_name(call.func) in _CATCHING_CONTEXTS:
                     route.handlers += call.args
+                elif last_name(call.func) in ("patch", "object") and _patches_in(call, route.word):
+                    route.points = 0
+                elif may_be_a_guard(call, route.scope):
+                    statement = ast.copy_location(ast.Expr(call), call)
+                    self._keep(route, self._conditions.raises(statement, route.scope).opposite)
         elif isinstance(node, ast.Match):
             for case in node.cases:
                 fits = self._conditions.case_matches(node.subject, case.pattern, route.scope)
@@ -262,6 +276,10 @@ class Reach:
                     self._narrow(route, operand, isinstance(parent.op, ast.And))
             elif isinstance(parent, ast.IfExp) and child is not parent.test:
                 self._narrow(route, parent.test, child is parent.body)
+            elif isinstance(parent, ast.Call):
+                for marks in (keyword.value for keyword in parent.keywords if keyword.arg == "marks"):
+                    if isinstance(child, ast.Lambda):  # a case of `pytest.param`, which only its test calls
+                        self._keep(route, self._conditions.skips(marks, route.scope).opposite)
             elif isinstance(parent, ast.Lambda):
                 route.handlers = []
             elif isinstance(parent, ast.comprehension) and child in parent.ifs:
@@ -312,6 +330,10 @@ class Reach:
                         fails = self._conditions.fails_with(node.body, handler, scope)
                         total = self._branches(fails, self._exits_of(handler.body, scope), total, None)
                 return total
+            case ast.Expr(value=ast.Call(func=ast.Attribute(value=owner, attr="error" | "exit"))) if (
+                last_name(owner).lower().endswith("parser")
+            ):
+                return always
             case ast.Expr() if may_be_a_guard(node.value, scope):
                 return self._branches(self._conditions.raises(node, scope), always, Exits(), None)
             case ast.Assign(value=ast.Call(func=ast.Attribute(attr="importorskip"))):
@@ -334,11 +356,14 @@ def _fixtures(test: Scope) -> list[Scope]:
     """The pytest fixtures of its own module that run before a test."""
     if not getattr(test.node, "name", "").startswith("test"):
         return []
+    marks = [mark for mark in getattr(test.node, "decorator_list", ()) if isinstance(mark, ast.Call)]
+    used = [name for mark in marks if last_name(mark.func) == "usefixtures" for name in mark.args]
+    wanted = {*test.parameters, *(name.value for name in used if _is_text(name))}
     return [
         function
         for function in test.module.scope.functions()
         for text in map(test.module.source_of, getattr(function.node, "decorator_list", ()))
-        if "fixture" in text and ("autouse=True" in text or getattr(function.node, "name", "") in test.parameters)
+        if "fixture" in text and ("autouse=True" in text or getattr(function.node, "name", "") in wanted)
     ]
 
 

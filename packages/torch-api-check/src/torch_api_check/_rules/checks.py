@@ -66,7 +66,10 @@ class CheckRules:
         advice = (
             "Compare the major and the minor together, as in `(major, minor) >= (2, 5)`."
             if isinstance(node, ast.BoolOp)
-            else 'As text or as a float, 2.10 comes before 2.5. Compare versions, as in `torch.__version__ >= "2.5"`.'
+            else (
+                "As text or as a float, 2.10 comes before 2.5 and starts like 2.1. "
+                'Compare versions, as in `torch.__version__ >= "2.5"`.'
+            )
         )
         sheet.add(node, "wrong-check", _NAME, wrong, message, advice)
         return True

@@ -20,7 +20,8 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-MAX_BYTES = 2 * 2**20
+MAX_BYTES = 4 * 2**20
+_REGISTRY = "upstream-issues.toml"
 _ROOT_MARKERS = ("pyproject.toml", "setup.cfg", "setup.py", ".git")
 _TORCH_REQUIREMENT = re.compile(
     r"\s*torch\s*(?:\[[^\]]*\])?\s*\(?\s*((?:[<>=!~][^;#)\\]*?)?)\s*\)?\s*(?:[;#@\\].*|--.*)?", re.I
@@ -64,6 +65,15 @@ def _pyproject(folder: Path) -> dict[str, Any]:
     return _table(_read(folder / "pyproject.toml", tomllib.loads)) if (folder / "pyproject.toml").is_file() else {}
 
 
+def registry_entries(root: Path) -> list[dict[str, Any]]:
+    """The entries of torch-test-utils' registry and their cases. Empty if the project has no registry."""
+    pytest = _table(_pyproject(root), "tool", "pytest")
+    path = root / str(_table(pytest, "ini_options").get("torch_registry") or pytest.get("torch_registry") or _REGISTRY)
+    registry = _read(path, tomllib.loads) if path.is_file() else {}
+    entries = [_table(entry) for entry in registry.values()]
+    return entries + [_table(case) for entry in entries for case in _table(entry, "cases").values()]
+
+
 def _up_to_repository(folder: Path) -> Iterator[Path]:
     for candidate in (folder, *folder.parents):
         yield candidate
@@ -85,7 +95,10 @@ def read_settings(paths: Sequence[Path]) -> Settings:
     """The settings of the project that holds all of `paths`: the nearest ``[tool.torch-api]`` at or above its root."""
     root = find_root(Path(os.path.commonpath([os.path.abspath(path) for path in paths])))
     for folder in _up_to_repository(root):
-        if (table := _table(_pyproject(folder), "tool").get("torch-api")) is not None:
+        tools = _table(_pyproject(folder), "tool")
+        if misspelt := sorted(tools.keys() & {"torch_api", "torch_api_check", "torch-api-check"}):
+            raise CheckError(f"{folder / 'pyproject.toml'}: rename [tool.{misspelt[0]}] to [tool.torch-api].")
+        if (table := tools.get("torch-api")) is not None:
             return _from_table(folder, table)
     return _from_table(root, {})
 

@@ -81,7 +81,8 @@ def _read_notebook(data: bytes) -> Text:
                 lines += code
                 cells += [(number, line) for line in range(1, len(code) + 1)]
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise Unreadable(f"it does not parse as a Jupyter notebook of format 4: {error!r}") from None
+        cause = error if isinstance(error, ValueError) else "its JSON has another structure"
+        raise Unreadable(f"it does not parse as a Jupyter notebook of format 4: {cause}") from None
     source = "\n".join(lines)
     if len(source) > MAX_SOURCE_BYTES:
         raise Unreadable(f"its code is too large: the limit is {MAX_SOURCE_BYTES >> 20} MB. Split it or exclude it")

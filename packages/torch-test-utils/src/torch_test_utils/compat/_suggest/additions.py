@@ -115,6 +115,7 @@ def _title(cause: Cause, example: Result) -> str:
     if cause is CRASH:
         return "The test ends its process"
     line = printable(first_line(split_message(example.message, example.error_class)[1])) if cause.literals else ""
+    line = re.sub(r"(?<![\w.:/])(?:/|[A-Za-z]:\\)(?:[^\s/\\]+[/\\]){2,}", ".../", line)  # the folders of this machine
     return clipped(line, _TITLE_LIMIT) or cause.error_class
 
 

@@ -60,6 +60,10 @@ def _registry_of(runs: list[Run]) -> Path:
     if len(names) > 1:
         raise CommandError(f"the runs used different registries ({', '.join(sorted(names))}); give --registry")
     path = Path(names.pop() if names else DEFAULT_NAME)
+    files = {test.partition("::")[0] for run in runs for test in run.tests}
+    roots = (folder for folder in (Path.cwd(), *Path.cwd().parents) if any((folder / file).exists() for file in files))
+    if (root := next(roots, Path.cwd())) != Path.cwd():
+        raise CommandError(f"pytest reads the registry in {root}; run suggest there, or give --registry")
     # Results may come from another machine, so they do not get to name a file outside the project.
     if not path.resolve().is_relative_to(Path.cwd().resolve()) and path != Path(DEFAULT_NAME):
         raise CommandError(f"the runs used the registry {path}, outside this folder; name it with --registry")
