@@ -34,6 +34,14 @@ def test_allocations_have_ids_only_if_shapes_are_recorded(record_shapes):
     assert [each is not None for each in ids] == [record_shapes] * 2
 
 
+@pytest.mark.isolated
+@pytest.mark.upstream("python-calls-crash-the-profiler")
+def test_python_calls_can_be_profiled():
+    with torch.autograd.profiler.profile(use_kineto=True, with_stack=True) as run:
+        torch.nn.Linear(2, 2)(torch.ones(2))
+    assert "aten::linear" in [event.name for event in run.function_events]
+
+
 @pytest.mark.upstream("pytorch/pytorch#180348")
 def test_a_plain_profile_gives_no_warning(monkeypatch):
     monkeypatch.setattr(torch.profiler.profiler, "_WARNINGS_SHOWN", set(), raising=False)  # it is given only once

@@ -79,7 +79,7 @@ def test_after_an_error_in_the_step(job, error, where, trial):
 
 
 def test_after_ctrl_c_at_any_line():
-    """Interrupts the first and the last run of a seeded sample of the lines that change or restore state."""
+    """Interrupts the first and the last run of the profiler's lines, and of a sample of those that change state."""
     job = jobs.job(jobs.stack(Restless, 2), shape=(512, 8))
     job.step()
     floor, package = job.floor(), Path(checkpoint_scope.__file__).parent
@@ -109,7 +109,8 @@ def test_after_ctrl_c_at_any_line():
 
     numbered = list(enumerate(fit_interrupted_at(None), start=1))
     stops = sorted({stop for order in (numbered, numbered[::-1]) for stop in {at: n for n, at in order}.values()})
-    for stop in random.Random(0).sample(stops, 50):
+    starting = [stop for stop in stops if numbered[stop - 1][1][0].endswith("profiler.py")]
+    for stop in sorted({*random.Random(0).sample(stops, 50), *starting}):
         with unchanged(job.model), pytest.raises(KeyboardInterrupt):
             fit_interrupted_at(stop)
 

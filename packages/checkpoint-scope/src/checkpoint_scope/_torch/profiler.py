@@ -5,6 +5,7 @@ allocators of accelerators in the same form. The public classes would also recor
 several times as long as the step of a small model.
 """
 
+import functools
 import gc
 import os
 import tempfile
@@ -13,6 +14,8 @@ from typing import Any
 
 import torch
 from torch._C import _profiler
+
+from .._interrupts import all_at_once
 
 _autograd: Any = torch._C._autograd
 _MARK = "checkpoint_scope mark "
@@ -36,8 +39,9 @@ def start() -> None:
     settings: Any = _profiler.ProfilerConfig
     config = settings(_profiler.ProfilerState.KINETO, False, True, False, False, False, _profiler._ExperimentalConfig())
     activities = {_profiler.ProfilerActivity.CPU}  # the allocators of all devices report from the host
-    _autograd._prepare_profiler(config, activities)
-    _quietly(_autograd._enable_profiler, config, activities, {_profiler.RecordScope.USER_SCOPE})
+    prepare = functools.partial(_autograd._prepare_profiler, config, activities)
+    enable = functools.partial(_autograd._enable_profiler, config, activities, {_profiler.RecordScope.USER_SCOPE})
+    _quietly(all_at_once, prepare, enable)  # Ctrl-C between the two would keep every later profiler from starting.
 
 
 def stop() -> Any:
