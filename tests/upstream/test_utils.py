@@ -91,3 +91,11 @@ def test_the_cmake_prefix_path_leads_to_the_package_configuration():
 @pytest.mark.upstream("pytorch/pytorch#50458")
 def test_the_python_side_of_deploy_can_be_imported():
     assert callable(importlib.import_module("torch._deploy")._load_storages)
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.upstream("script-misses-lazy-annotations")
+def test_a_module_can_be_scripted():
+    layer, x = torch.nn.Linear(2, 2), torch.ones(2)
+    torch.testing.assert_close(torch.jit.script(layer)(x), layer(x))

@@ -174,6 +174,9 @@ class _Search:
         final = [pair for pair in self.measured if any(pair[0] is p for p in (self.curve[0], self.traced, self.plain))]
         point, peak = min(final, key=lambda pair: pair[1])
         floor = max(peak, self.least) if point.rules else peak
+        if self.in_lockstep:
+            # Another thread frees what a collective sent, such as DDP's copy of the buffers, so peaks vary a little.
+            floor += floor // 100 + sum(buffer.nbytes for buffer in self.model.buffers())
         occupants = self._occupants(point.rules, floor)
         message = wording.refusal(self.budget, floor, occupants, self.trials.idle, bool(self.trials.called))
         return BudgetError(message, self.budget, floor, occupants)
