@@ -175,11 +175,22 @@ class _Search:
         point, peak = min(final, key=lambda pair: pair[1])
         floor = max(peak, self.least) if point.rules else peak
         if self.in_lockstep:
-            # Another thread frees what a collective sent, such as DDP's copy of the buffers, so peaks vary a little.
-            floor += floor // 100 + sum(buffer.nbytes for buffer in self.model.buffers())
+            floor += self._collective_margin(point.rules)
         occupants = self._occupants(point.rules, floor)
         message = wording.refusal(self.budget, floor, occupants, self.trials.idle, bool(self.trials.called))
         return BudgetError(message, self.budget, floor, occupants)
+
+    def _collective_margin(self, blocks: Iterable[str]) -> int:
+        """How much higher the same step may measure next time.
+
+        Now and then a collective's own thread frees what was sent, and the profiler does not see that free. DDP sends
+        a copy of the buffers. FSDP2 sends a block's parameters in forward and their gradients in backward.
+        """
+        sharded = (
+            sum(p.nbytes for p in self.model.get_submodule(name).parameters() if hasattr(p, "device_mesh"))
+            for name in blocks
+        )
+        return sum(buffer.nbytes for buffer in self.model.buffers()) + 2 * max(sharded, default=0)
 
     def _occupants(self, rules: Mapping[str, Rule], floor: int) -> dict[str, int]:
         found: Counter[str] = Counter()
