@@ -24,6 +24,7 @@ def test_it_fails_when_a_minor_exists_that_the_database_lacks(tmp_path, versions
             metadata = f"Metadata-Version: 2.1\nName: torch\nVersion: {version}\n"
             wheel.writestr(f"torch-{version}.dist-info/METADATA", metadata)
     (project / "index.html").write_text("".join(f'<a href="{f.name}">{f.name}</a>' for f in project.iterdir()))
-    index = {"UV_DEFAULT_INDEX": project.parent.as_uri(), "UV_TORCH_BACKEND": "", "UV_OFFLINE": "1"}
+    index = {"UV_DEFAULT_INDEX": project.parent.as_uri(), "UV_NO_CONFIG": "1"}
+    index |= dict.fromkeys(["UV_TORCH_BACKEND", "UV_INDEX", "UV_INDEX_URL", "UV_EXTRA_INDEX_URL", "UV_FIND_LINKS"])
     done = run(sys.executable, "-m", "tools.api_database", cwd=ROOT, check=False, UV_CACHE_DIR=str(tmp_path), **index)
     assert done.returncode == status and message in done.stdout

@@ -33,6 +33,7 @@ def audit(project, torch_compat):
 
 
 def test_each_pattern_that_matches_nothing_is_a_finding(project, audit):
+    project("torch.py", "__version__ = '2.9.1'")  # no gate applies without a torch
     project("tests/test_new.py", "import torch_of_tomorrow")
     selectors = {
         "some": 'tests = ["tests/test_b.py", "tests/test_gone.py", "tests/test_a.py::test_gone", "*/test_a.py::x*"]',

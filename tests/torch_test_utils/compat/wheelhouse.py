@@ -66,7 +66,7 @@ def repack(folder, distribution):
     files = {
         file.as_posix(): file.read_binary()
         for file in distribution.files
-        if not (file.parts[0] == ".." or file.parts[0].endswith(".dist-info") or file.suffix == ".pyc")
+        if not (file.parts[0] == ".." or file.parts[0].endswith(".dist-info") or "__pycache__" in file.parts)
     }
     # Each new environment would otherwise spend seconds on compiling pytest.
     for path in [path for path in files if path.endswith(".py") and "pygments/lexers/" not in path]:
