@@ -139,6 +139,42 @@ def test_custom_code_is_recomputed_only_on_request(trusted, call, opted_in):
     check(program, through=[trusted] if opted_in else Square)
 
 
+@pytest.fixture(scope="module")
+def cube():
+    if not hasattr(torch.library, "custom_op"):
+        pytest.skip("this torch has no torch.library.custom_op")
+
+    @torch.library.custom_op("checkpoint_scope_tests::cube", mutates_args=())
+    def cube(x: torch.Tensor) -> torch.Tensor:
+        return x**3
+
+    cube.register_autograd(
+        lambda ctx, grad: 3 * ctx.saved_tensors[0] ** 2 * grad,
+        setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+    )
+    return torch.ops.checkpoint_scope_tests.cube
+
+
+@pytest.mark.parametrize("case", ["trusted", "not trusted", "inside an untrusted Function"])
+def test_a_custom_op_with_a_backward_formula_is_recomputed_on_request(cube, case):
+    class Outer(RoundThrough):
+        @staticmethod
+        def forward(ctx, x):
+            with torch.enable_grad():
+                return cube(x).detach()
+
+    def program(scope, probe):
+        w, x = leaves(2)
+        with scope():
+            cubed = probe.watch((Outer.apply if "inside" in case else cube)(w))
+        y = x @ cubed
+        del cubed
+        probe.expect_dropped() if case == "trusted" else probe.expect_stored()
+        return finish(y, w, x)
+
+    check(program, through=Square if case == "not trusted" else cube)
+
+
 def test_verify_names_the_first_op_that_differs():
     data, (c,) = torch.rand(6, 6), leaves(1)
     shifts[:] = [1, 2]

@@ -13,7 +13,7 @@ from .._graph.inputs import Input
 from .._graph.recipes import Step, Value
 from .._ops import Op
 from .._options import Options, caller_location
-from .._torch.autograd import backward_id, outside_custom_function
+from .._torch.autograd import backward_id, only_in_own_function, outside_custom_function
 from .._torch.dispatch import any_autocast_enabled
 from .._torch.dynamo import hidden_from_dynamo, in_inductor_code
 from .._torch.modes import DispatchMode
@@ -117,6 +117,7 @@ class Recorder(DispatchMode):
             return _reasons.IN_BACKWARD
         if not outside_custom_function():
             trusted = any(scope.options.trusts_running_function() for scope in self.scopes)
+            trusted = trusted or (not op.is_aten and only_in_own_function())
             if not trusted or torch.is_inference_mode_enabled():
                 return _reasons.IN_FUNCTION
         elif not torch.is_grad_enabled() and in_inductor_code():

@@ -11,6 +11,8 @@ MATMULS = _names(
     "mm addmm addmm_ bmm baddbmm baddbmm_ addbmm addbmm_ mv addmv addmv_ dot _addmm_activation _trilinear _int_mm "
     "_scaled_mm _scaled_mm_v2 _grouped_mm _scaled_grouped_mm mkldnn_linear linear"
 )
+#: Custom ops of other libraries that do in plain torch code what an ATen op does, each with the name of that op.
+STAND_INS = {"transformers::grouped_mm_fallback": "_grouped_mm"}
 CONVOLUTIONS = _names("convolution _convolution convolution_overrideable conv_tbc mkldnn_convolution cudnn_convolution")
 ATTENTIONS = _names(
     "_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention _flash_attention_forward "

@@ -26,8 +26,9 @@ class Op:
         self._returns: list[Any] = schema.returns if schema else []
         self._tags: list[Any] = func.tags if schema else []
         self.is_aten = self._namespace == "aten"
-        #: Without namespace and overload. Empty outside ATen, so that no list of names matches a custom op.
-        self.name: str = name if self.is_aten else ""
+        #: Without namespace and overload. Outside ATen it is empty, so that no list of names matches a custom op,
+        #: unless the op is one of `names.STAND_INS`.
+        self.name: str = name if self.is_aten else names.STAND_INS.get(f"{namespace}::{name}", "")
         #: FSDP2 fills a weight with this op, and frees the weight again after the owner's forward.
         self.gathers = name == "split_with_sizes_copy"
         self.signature = {argument.name: str(argument.type) for argument in self._arguments}

@@ -9,17 +9,17 @@ operations. That holds for all of its branches, so it also holds for batches tha
 import builtins
 import dis
 import functools
-import inspect
 import math
 import sys
-from collections.abc import Iterator
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 import torch
 from torch.autograd.function import FunctionCtx
 
+from .._ops import Op
 from .._options import Options
+from .._torch.autograd import function_with_forward
 
 _NAMESPACES = (math, torch, torch.nn.functional, torch.special, torch.linalg, torch.fft)
 _CONSTANTS = (int, float, complex, str, slice, type(None), torch.dtype, torch.device)
@@ -29,13 +29,16 @@ _ESCAPES = "data data_ptr const_data_ptr numpy storage untyped_storage to_dlpack
 
 
 class PlanOptions(Options):
-    """The options of a plan's scopes. They act as if `through` named all plain Functions."""
+    """The options of a plan's scopes. They act as if `through` named all plain Functions and `STAND_INS`."""
 
     def __init__(self, location: str, name: str) -> None:
         super().__init__(location, None, name, False, None)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return PlanOptions, (self.site.location, self.site.name)
+
+    def trusts(self, op: Op) -> bool:
+        return bool(op.name)  # of the custom ops, only the stand-ins have a name
 
     def trusts_running_function(self) -> bool:
         """Whether all the forwards that are running are plain, and were handed nothing that could be a kernel."""
@@ -59,20 +62,14 @@ def _forward_is_plain(code: CodeType, filename: str) -> bool | None:
 
     `filename` is part of the cache's key, since equal code in two files compares equal.
     """
-    for function in _subclasses(torch.autograd.Function):
-        forward = function.forward
-        if getattr(inspect.unwrap(forward), "__code__", None) is code:
-            while hasattr(forward, "__wrapped__") and "torch/amp/" in forward.__code__.co_filename.replace("\\", "/"):
-                forward = forward.__wrapped__  # `custom_fwd` only casts the arguments
-            has_setup = function.setup_context is not torch.autograd.Function.setup_context
-            return _is_plain(forward, set()) and (not has_setup or _is_plain(function.setup_context, set()))
-    return None
-
-
-def _subclasses(base: type[torch.autograd.Function]) -> Iterator[type[torch.autograd.Function]]:
-    for subclass in base.__subclasses__():
-        yield subclass
-        yield from _subclasses(subclass)
+    function = function_with_forward(code)
+    if function is None:
+        return None
+    forward = function.forward
+    while hasattr(forward, "__wrapped__") and "torch/amp/" in forward.__code__.co_filename.replace("\\", "/"):
+        forward = forward.__wrapped__  # `custom_fwd` only casts the arguments
+    has_setup = function.setup_context is not torch.autograd.Function.setup_context
+    return _is_plain(forward, set()) and (not has_setup or _is_plain(function.setup_context, set()))
 
 
 def _is_data(value: object, *others: type) -> bool:

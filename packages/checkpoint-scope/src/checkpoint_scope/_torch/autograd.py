@@ -1,6 +1,10 @@
 """What autograd's engine is doing in this thread."""
 
+import functools
+import inspect
+import sys
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 import torch
@@ -14,6 +18,33 @@ backward_id: Callable[[], int] = _C._current_graph_task_id
 NO_BACKWARD = -1
 #: Whether the running backward pass retains its graph. Old versions cannot tell, so assume that it does.
 retains_graph: Callable[[], bool] = getattr(_C._autograd, "_get_current_graph_task_keep_graph", lambda: True)
+
+
+def function_with_forward(code: CodeType) -> type[torch.autograd.Function] | None:
+    """A custom Function whose forward has this code, if there is one."""
+    functions = torch.autograd.Function.__subclasses__()
+    for function in functions:
+        if getattr(inspect.unwrap(function.forward), "__code__", None) is code:
+            return function
+        functions += function.__subclasses__()
+    return None
+
+
+@functools.lru_cache(maxsize=4096)
+def _function_name(code: CodeType, filename: str) -> str:
+    """`filename` is part of the cache's key, since equal code in two files compares equal."""
+    return getattr(function_with_forward(code), "__name__", "")
+
+
+def only_in_own_function() -> bool:
+    """Whether the one running Function is the one that torch wraps around a custom op with a backward formula."""
+    running = []
+    frame: Any = sys._getframe(1)
+    while frame is not None:
+        if name := _function_name(frame.f_code, frame.f_code.co_filename):
+            running.append(name)
+        frame = frame.f_back
+    return len(running) == 1 and running[0].startswith("GeneratedBackwardFor_")
 
 
 def after_backward(callback: Callable[[], None]) -> None:
