@@ -21,6 +21,8 @@ CALLS = {
     "cdist, which has a rule": lambda x: torch.cdist(x, x + 1, compute_mode="use_mm_for_euclid_dist"),
     "custom op": lambda x: square(x.detach()),
 }
+if hasattr(torch.linalg, "polar"):
+    CALLS["polar"] = lambda x: torch.linalg.polar(x.detach())[0]
 
 
 @pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)

@@ -34,6 +34,7 @@ OBEY_AUTOCAST: dict[str, tuple[str, ...]] = {
     "affine_grid_generator": (),
     "linalg_matrix_exp": (),
     "linalg_pinv": (),
+    "linalg_polar": (),
 }
 #: These return an alias without declaring it (upstream:schemas-omit-writes-and-aliases).
 UNDECLARED_VIEWS = _names("_unsafe_view unsafe_split unsafe_split_with_sizes")
