@@ -1,0 +1,130 @@
+"""A guard's value is followed through the statements that compute it. nn.Buffer came in 2.5."""
+
+import textwrap
+
+import pytest
+
+# Each sets NEW to whether torch is 2.5 or later.
+COMPUTATIONS = {
+    "starred unpacking": """
+        MAJOR, MINOR, *REST = torch.__version__.split(".")
+        NEW = (int(MAJOR), int(MINOR)) >= (2, 5)
+    """,
+    "augmented assignment": """
+        NUMBER = int(torch.__version__.split(".")[0]) * 100
+        NUMBER += int(torch.__version__.split(".")[1])
+        NEW = NUMBER >= 205
+    """,
+    "a list that grows": """
+        NAMES = ["Linear"]
+        if torch.__version__ >= "2.5":
+            NAMES.append("Buffer")
+        NEW = "Buffer" in NAMES
+    """,
+    "a dict that is filled by key": """
+        HAS = {}
+        HAS["buffer"] = hasattr(nn, "Buffer")
+        NEW = HAS["buffer"]
+    """,
+    "a loop that returns": """
+        def has_all(*names):
+            for name in names:
+                if not hasattr(nn, name):
+                    return False
+            return True
+        NEW = has_all("Linear", "Buffer")
+    """,
+    "an assertion that is caught": """
+        try:
+            assert torch.__version__ >= "2.5"
+            NEW = True
+        except AssertionError:
+            NEW = False
+    """,
+    "a suppressed error": """
+        import contextlib
+        NEW = False
+        with contextlib.suppress(ImportError):
+            from torch.nn import Buffer
+            NEW = True
+    """,
+    "an inner function": """
+        def is_new():
+            def minor():
+                return int(torch.__version__.split(".")[1])
+            return minor() >= 5
+        NEW = is_new()
+    """,
+    "branches that agree": """
+        import os
+        if os.environ.get("QUICK"):
+            NEW = hasattr(nn, "Buffer")
+        else:
+            NEW = torch.__version__ >= "2.5"
+    """,
+}
+USES = """
+if NEW:
+    nn.Buffer
+else:
+    nn.Buffer  # missing-name 2.4
+"""
+
+
+@pytest.mark.parametrize("source", COMPUTATIONS.values(), ids=COMPUTATIONS)
+def test_each_branch_gets_exactly_its_releases(expect, source):
+    expect(textwrap.dedent(source) + USES)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        """
+        NEW = False
+        def set_up():
+            global NEW
+            NEW = torch.__version__ >= "2.5"
+        def build():
+            if NEW:
+                nn.Buffer
+        """,
+        """
+        def build(use_buffer):
+            if use_buffer and torch.__version__ < "2.5":
+                use_buffer = False
+            if use_buffer:
+                nn.Buffer
+        """,
+        """
+        def _build(fancy):
+            if fancy:
+                nn.Buffer
+        _build(torch.__version__ >= "2.5")
+        """,
+        """
+        NEW = False
+        for name in dir(nn):
+            if name == "Buffer":
+                NEW = True
+                break
+        if NEW:
+            nn.Buffer
+        """,
+        """
+        PARTS = []
+        for part in torch.__version__.split(".")[:2]:
+            PARTS.append(int(part))
+        if PARTS >= [2, 5]:
+            nn.Buffer
+        """,
+    ],
+    ids=[
+        "set by a function",
+        "turned off on old torch",
+        "passed as an argument",
+        "a loop that breaks",
+        "a loop's list",
+    ],
+)
+def test_a_guard_that_cannot_be_followed_exactly_gives_no_alarm(expect, source):
+    expect(source)
