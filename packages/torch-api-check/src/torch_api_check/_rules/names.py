@@ -102,7 +102,7 @@ class NameRules:
         else:
             exception = Kind.IMPORT.value if use.kind is Kind.IMPORT else Kind.READ.value
             failing = self._failing(use, missing, present, sheet, exception, word)
-        if not failing or (use.kind is not Kind.ASSIGNED and self._project_supplies(name, failing)):
+        if not failing or (use.kind is not Kind.ASSIGNED and self._project_supplies(name, failing, sheet)):
             return
         self._need(use.node, "missing-name", dotted(name), failing, present, sheet)
         if failing := failing & sheet.supported:
@@ -120,11 +120,12 @@ class NameRules:
         starts = (name[:length] for length in range(2, len(name) + 1))
         return next(start for start in starts if self._api.lookup(start).missing & points)
 
-    def _project_supplies(self, name: Name, points: int) -> bool:
+    def _project_supplies(self, name: Name, points: int, sheet: Sheet) -> bool:
         if self._api.rejects_assignment(name):
             return False
         owner, member = dotted(self._first_absent(name, points)).split(".")[-2:]
-        return self._patches.adds(owner, member)
+        # Outside the supported range a missing name is no error, and only raises the minimum.
+        return self._patches.adds(owner, member, anywhere=bool(points & sheet.supported))
 
     def _remedy(self, failing: int, present: int) -> str:
         timeline = self._timeline

@@ -8,21 +8,29 @@ from .project import Project
 class Patches:
     def __init__(self, project: Project) -> None:
         self._project = project
-        self._known: dict[tuple[str, str], bool] = {}
+        self._known: dict[tuple[str, str, bool], bool] = {}
 
-    def adds(self, owner: str, member: str) -> bool:
-        """Whether any file assigns to ``owner.member``, where `owner` is the last part of a torch name."""
-        if (owner, member) not in self._known:
+    def adds(self, owner: str, member: str, anywhere: bool) -> bool:
+        """Whether a file assigns to ``owner.member``, where `owner` is the last part of a torch name.
+
+        Unless `anywhere` is true, only the checked files count, which spares reading the rest of the project.
+        """
+        key, project = (owner, member, anywhere), self._project
+        if key not in self._known:
             spellings = [owner, "F"] if owner == "functional" else [owner]
-            contents = map(self._project.content, self._project.mentioning(member))
-            self._known[owner, member] = any(
+            contents = (
+                map(project.content, project.mentioning(member)) if anywhere else project.checked_contents.values()
+            )
+            self._known[key] = any(
                 _assigns(content, spelling.encode(), member.encode()) for content in contents for spelling in spellings
             )
-        return self._known[owner, member]
+        return self._known[key]
 
 
 def _assigns(content: bytes, owner: bytes, member: bytes) -> bool:
     """This reads the text and not the syntax tree, to spare parsing every file that has the word."""
+    if member not in content:
+        return False
     assignment = rb"""%b(?:\.%b *=(?!=)|, *["']%b["'] *, *(?!None|False))""" % (owner, member, member)
     for match in re.finditer(assignment, content):
         before = content[content.rfind(b"\n", 0, match.start()) + 1 : match.start()]

@@ -5,7 +5,7 @@ import gc
 import os
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -26,6 +26,17 @@ def top_package(path: Path) -> Path:
     while (path.parent / "__init__.py").is_file() and path.parent != path.parent.parent:
         path = path.parent
     return path
+
+
+def _read(paths: Iterable[Path]) -> dict[Path, bytes]:
+    contents = {}
+    for path in paths:
+        try:
+            if path.stat().st_size <= MAX_SOURCE_BYTES:
+                contents[path] = path.read_bytes()
+        except OSError:
+            continue
+    return contents
 
 
 class Project:
@@ -112,15 +123,13 @@ class Project:
         folders = (
             {self.root} if is_project else {top_package(folder / "_") for folder in {f.parent for f in self._files}}
         )
-        paths = {*self._files, *(path for folder in folders if folder.is_dir() for path in files_under(folder))}
-        contents = {}
-        for path in sorted(paths, key=str):
-            try:
-                if path.stat().st_size <= MAX_SOURCE_BYTES:
-                    contents[path] = path.read_bytes()
-            except OSError:
-                continue
-        return contents
+        others = {path for folder in folders if folder.is_dir() for path in files_under(folder)}.difference(self._files)
+        return dict(sorted({**self.checked_contents, **_read(others)}.items(), key=lambda item: str(item[0])))
+
+    @cached_property
+    def checked_contents(self) -> dict[Path, bytes]:
+        """The files that were given to check, without the rest of their project."""
+        return _read(self._files)
 
     @cached_property
     def _index(self) -> dict[bytes, list[Path]]:
