@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import checkpoint_scope
-from benchmarks.fit.measure import Step, Workload
+from benchmarks.fit.measure import Step, Workload, matmul_flops_of
 from benchmarks.pages import MIB, Verdict, table
 from benchmarks.scope import workloads
 
@@ -40,12 +40,16 @@ def _llama() -> tuple[Workload, list[Any]]:
     return workload, [module for module in made.model.modules() if isinstance(module, made.blocks)]
 
 
-def _point(setting: str, workload: Workload, plain_flops: int) -> Point:
-    return Point(setting, workload.run()[0], _profiled_flops(workload.step) / plain_flops)
+def _point(setting: str, workload: Workload, plain_flops: int, count: Callable[[Step], int] = matmul_flops_of) -> Point:
+    return Point(setting, workload.run()[0], count(workload.step) / plain_flops)
 
 
 def _profiled_flops(step: Step) -> int:
-    """The FLOPs of the matmuls. Under torch's `FlopCounterMode` a compiled model would run uncompiled."""
+    """The FLOPs of the matmuls of a compiled model, which would run uncompiled under torch's `FlopCounterMode`.
+
+    It suits no other way. The profiler counts an op twice in a scope, and counts the op at which torch's checkpoint
+    stops although that does not run.
+    """
     with torch.profiler.profile(with_flops=True) as profile:
         step()
     return sum(event.flops for event in profile.key_averages() if event.key in ("aten::mm", "aten::addmm", "aten::bmm"))
@@ -88,11 +92,14 @@ def _by_compile(plain_flops: int) -> Iterator[Point]:
         with config.patch(activation_memory_budget=budget):
             workload.model.compile(backend="aot_eager_decomp_partition")
             workload.step()
-            yield _point(f"budget {budget}", workload, plain_flops)
+            yield _point(f"budget {budget}", workload, plain_flops, _profiled_flops)
 
 
 def measure() -> Curves:
-    plain_flops = _profiled_flops(_llama()[0].step)
+    plain_step = _llama()[0].step
+    plain_flops = matmul_flops_of(plain_step)
+    if _profiled_flops(plain_step) != plain_flops:
+        raise SystemExit("The profiler and FlopCounterMode disagree on a plain step, so their curves do not compare.")
     ways = {FIT: _by_fit, APPLY: _by_apply, CHECKPOINT: _by_checkpoint, COMPILE: _by_compile}
     return {name: list(way(plain_flops)) for name, way in ways.items()}
 
