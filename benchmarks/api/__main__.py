@@ -15,8 +15,11 @@ from typing import NamedTuple
 
 CHECK = ["-m", "torch_api_check", "check"]
 PARSE = ["-c", "import ast, pathlib\nfor path in pathlib.Path().rglob('*.py'): ast.parse(path.read_bytes())"]
-# The second has errors, for which the rest of the project is searched for callers and importers.
-SINGLE_FILES = ["transformers/models/llama/modeling_llama.py", "transformers/modeling_utils.py"]
+SINGLE_FILES = [
+    "transformers/models/llama/modeling_llama.py",  # of a usual size
+    "transformers/modeling_utils.py",  # one of the largest
+    "transformers/distributed/checkpoint.py",  # has an error, so the project is searched for its callers and importers
+]
 
 
 class Cost(NamedTuple):

@@ -42,6 +42,16 @@ def test_a_single_file_sees_the_projects_helpers_and_callers(project):
     assert [(finding.name, finding.versions) for finding in report.findings] == [("torch.accelerator", ("2.5",))]
 
 
+def test_below_the_range_a_single_files_minimum_is_its_own(project):
+    guard = "import torch\nif torch.__version__ >= '2.3':\n    "
+    project({"demo/__init__.py": f"{guard}from . import modern\n", "demo/modern.py": "import torch\ntorch.uint16\n"})
+    assert check(["demo"]).minimum == "1.13"
+    assert check(["demo/modern.py"]).minimum == "2.3"
+    assert check(["demo/modern.py"], torch=">=2.0").minimum == "1.13"
+    project({"demo/modern.py": f"def _use():\n    torch.uint16\n{guard}_use()\n"})
+    assert check(["demo/modern.py"]).minimum == "1.13"
+
+
 def test_notebook(project):
     cells = [
         "# torch.char",

@@ -31,14 +31,17 @@ class Job(NamedTuple):
     settings: Settings
     files: list[Path]
     recordings: list[Path]
+    only_files: bool
+    """Whether the user named files and no folder."""
 
     @classmethod
     def of(cls, paths: Sequence[PathArgument], recordings: Sequence[PathArgument]) -> "Job":
         given = [Path(path) for path in paths] or [Path()]
         settings = read_settings(given)
         files, excluded = find_files(given, settings.root, settings.exclude)
+        only_files = all(path.is_file() for path in given)
         # pre-commit names the files of a commit, all of which may be excluded.
-        if not files and not (excluded and all(path.is_file() for path in given)):
+        if not files and not (excluded and only_files):
             cause = (
                 "All are excluded by [tool.torch-api]"
                 if excluded
@@ -48,10 +51,10 @@ class Job(NamedTuple):
                 f"no Python files or notebooks in {', '.join(map(str, given))}. {cause}; name another path."
             )
         own = dict.fromkeys(Path(path).absolute() for path in (*settings.recordings, *recordings))
-        return cls(settings, files, list(own))
+        return cls(settings, files, list(own), only_files)
 
     def checker(self, api: Api) -> Checker:
-        return Checker(api, Project(self.settings.root, self.files), self.settings.rules)
+        return Checker(api, Project(self.settings.root, self.files), self.settings.rules, only_files=self.only_files)
 
 
 def check(

@@ -30,8 +30,10 @@ def _in_function(scope: Scope | None) -> bool:
 
 
 class Callers:
-    def __init__(self, project: Project, conditions: Conditions, reach: Reach) -> None:
+    def __init__(self, project: Project, conditions: Conditions, reach: Reach, *, across_files: bool) -> None:
+        """Without `across_files`, only callers in the same file count, which spares reading the project."""
         self._project, self._conditions, self._reach = project, conditions, reach
+        self._across_files = across_files
         self._known: dict[object, int] = {}
         self._open: set[object] = set()
 
@@ -44,6 +46,8 @@ class Callers:
             if _is_private(scope) and _in_function(route.scope):
                 wanted = self._through_references(scope, wanted, exception if scope is route.scope else "")
             scope = scope.parent
+        if not self._across_files:
+            return wanted
         at_import = "" if _in_function(route.scope) else exception
         path = route.scope.module.path
         return wanted and self._through_imports(path, wanted & ~self._not_collected(path), at_import)
@@ -86,7 +90,7 @@ class Callers:
 
         def modules() -> Iterator[Module]:
             yield home
-            if scope.parent and not isinstance(scope.parent.node, Function):
+            if self._across_files and scope.parent and not isinstance(scope.parent.node, Function):
                 owner = getattr(
                     scope.parent.node, "name", home.path.parent.name if home.path.stem == "__init__" else home.path.stem
                 )

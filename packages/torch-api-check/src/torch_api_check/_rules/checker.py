@@ -27,11 +27,13 @@ class Outcome(NamedTuple):
 
 
 class Checker:
-    def __init__(self, api: Api, project: Project, rules: Collection[str]) -> None:
+    def __init__(self, api: Api, project: Project, rules: Collection[str], *, only_files: bool) -> None:
         self._api, self._project, self._rules = api, project, rules
         self._conditions = Conditions(api, project)
         reach = Reach(self._conditions)
-        self._names = NameRules(api, project, reach, Callers(project, self._conditions, reach))
+        callers = Callers(project, self._conditions, reach, across_files=True)
+        for_minimum = Callers(project, self._conditions, reach, across_files=False) if only_files else callers
+        self._names = NameRules(api, project, reach, callers, for_minimum)
         self._checks = CheckRules(self._conditions, reach)
 
     @contextmanager

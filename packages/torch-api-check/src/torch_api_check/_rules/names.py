@@ -32,9 +32,13 @@ def _facts(api: Api, written: Name, known: int) -> _Facts:
 
 
 class NameRules:
-    def __init__(self, api: Api, project: Project, reach: Reach, callers: Callers) -> None:
+    def __init__(
+        self, api: Api, project: Project, reach: Reach, callers: Callers, callers_for_minimum: Callers
+    ) -> None:
+        """`callers_for_minimum` serves uses that work on every supported release, and so can only set the minimum."""
         self._api, self._timeline = api, api.timeline
         self._patches, self._reach, self._callers = Patches(project), reach, callers
+        self._callers_for_minimum = callers_for_minimum
         self._floor = 0
         """The newest point known to be too old for the project. Older points cannot affect the minimum."""
 
@@ -70,7 +74,8 @@ class NameRules:
         route = self._reach.route(sheet.module, node, word)
         if use.origin and route.points & wanted:
             wanted &= self._reach.route(sheet.module, use.origin).points or wanted
-        return self._callers.reaching(route, wanted, exception)
+        callers = self._callers if wanted & sheet.supported else self._callers_for_minimum
+        return callers.reaching(route, wanted, exception)
 
     def _failing(self, use: Use, absent: int, present: int, sheet: Sheet, exception: str, word: str) -> int:
         """The points that fail at a use. Those outside the range count only if they could raise the minimum."""
