@@ -17,6 +17,8 @@ from .text import MAX_SOURCE_BYTES, Unreadable, read_text
 _MAX_KEPT_SOURCE = 12 * 2**20
 # Searching every file for a word costs about a thirtieth of indexing all words.
 _SEARCHES_BEFORE_INDEX = 30
+# A check of more files than this nearly always comes to need the index, so it starts with it.
+_FILES_FOR_INDEX = 500
 _STAR_IMPORT = re.compile(rb"import[\s\\]*\*")
 _ONLY_WORDS = bytes(byte if byte > 127 or re.match(rb"\w", bytes([byte])) else 32 for byte in range(256))
 
@@ -142,7 +144,8 @@ class Project:
     def mentioning(self, word: str) -> list[Path]:
         """The files in which `word` occurs as a whole word."""
         encoded = word.encode()
-        if word not in self._searches and len(self._searches) >= _SEARCHES_BEFORE_INDEX:
+        use_index = len(self._searches) >= _SEARCHES_BEFORE_INDEX or len(self._files) > _FILES_FOR_INDEX
+        if use_index and word not in self._searches:
             return self._index.get(encoded, [])
         if word not in self._searches:
             literal = re.escape(encoded)
