@@ -92,10 +92,12 @@ def test_after_ctrl_c_at_any_line():
         def trace(frame, event, _):
             if frame.f_code.co_filename not in files or frame.f_code.co_name.startswith("<"):
                 return None
-            if event == "line":
-                lines.append((frame.f_code.co_filename, frame.f_lineno))
+            line = frame.f_code.co_filename, frame.f_lineno
+            # The profiler reports an extra free now and then, which would shift the numbers of all later lines.
+            if event == "line" and not (frame.f_code.co_name == "events_of" and line in lines):
+                lines.append(line)
                 if len(lines) == stop:
-                    raise KeyboardInterrupt(lines[-1])
+                    raise KeyboardInterrupt(line)
             return trace
 
         previous = sys.gettrace()
