@@ -1,6 +1,8 @@
 """A traced module gives what the eager one gives: each hook runs once."""
 
 import copy
+import sys
+import weakref
 
 import pytest
 
@@ -268,6 +270,26 @@ def test_graph_module_can_be_edited_and_copied(attr):
         graph.recompile()
         assert graph(2 * ONE).item() == copy.deepcopy(graph)(2 * ONE).item() == 6
     assert graph(2 * ONE).item() == 5
+
+
+@pytest.mark.parametrize("make", [Net, linear])
+def test_a_hooked_module_may_die_in_compiled_code(make, monkeypatch):
+    require_dynamo()
+    errors, graphs, doomed = [], [], [make()]
+    monkeypatch.setattr(sys, "unraisablehook", lambda event: errors.append(event.exc_value))
+    post(doomed[0], "forward", plus1)
+    alive = weakref.ref(doomed[0])
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    def step(x):
+        doomed.clear()
+        return x + 1
+
+    assert torch.compile(step, backend=backend, fullgraph=True)(ONE).item() == 2
+    assert (alive(), errors, len(graphs)) == (None, [], 1)
 
 
 @needs_jit

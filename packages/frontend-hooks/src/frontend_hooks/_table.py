@@ -50,7 +50,7 @@ class Table:
         # Only the cycle collector frees a class. So that hooks do not wait for it, drop them when the owner dies.
         exiting = sys.is_finalizing  # taken now, because at exit this module's globals may be gone
         with contextlib.suppress(TypeError):
-            self._owner = weakref.ref(obj, lambda _: None if exiting() else self.close())
+            self._owner = weakref.ref(obj, lambda _: None if exiting() else _torch.call_without_dynamo(self.close))
 
     def chains(self) -> dict[str, Chain]:
         """Return the hooks by method name."""

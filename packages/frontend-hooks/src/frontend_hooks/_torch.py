@@ -150,6 +150,22 @@ def constant_while_tracing(function: Callable[_P, bool]) -> Callable[_P, bool]:
     return function
 
 
+def call_without_dynamo(function: Callable[[], None]) -> None:
+    """Keep Dynamo out of the function and all that it calls. For finalizers, which can fire within compiled code.
+
+    Dynamo would try to compile them too. Under ``fullgraph=True`` or strict export, its error would end the finalizer
+    halfway and leave Dynamo switched off for the rest of the call.
+    """
+    if "torch._dynamo" not in sys.modules:
+        return function()
+    set_eval_frame = sys.modules["torch"]._C._dynamo.eval_frame.set_eval_frame
+    callback = set_eval_frame(None)
+    try:
+        return function()
+    finally:
+        set_eval_frame(callback)
+
+
 def expected_globals() -> dict[str, object]:
     """Return the globals that Dynamo's rewritten code takes for granted (upstream:dynamo-needs-torch-global)."""
     return {"torch": sys.modules.get("torch")}
