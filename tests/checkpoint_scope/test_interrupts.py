@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import linecache
 import os
 import re
 import sys
@@ -17,7 +18,9 @@ from tests.checkpoint_scope.oracle import hooks_are_on, modes_are_on
 
 PACKAGE = os.path.dirname(checkpoint_scope.__file__)
 #: Every line of these modules is tried, and to save time a sample of the others.
-CHANGES_THREAD_STATE = re.compile(r"(session|hook_stack|tracker|modes|_calls|_scope|_interrupts|rng|settings)\.py")
+CHANGES_THREAD_STATE = re.compile(
+    r"(session|hook_stack|tracker|modes|_calls|_scope|_interrupts|rng|settings|replay|masks|gaps)\.py"
+)
 
 
 def in_torchs_own_with(frame):
@@ -25,6 +28,12 @@ def in_torchs_own_with(frame):
     while frame.f_code.co_filename.startswith(PACKAGE):
         frame = frame.f_back
     return frame.f_code in (saved_tensors_hooks.__enter__.__code__, saved_tensors_hooks.__exit__.__code__)
+
+
+def leaves_no_torch_function(frame):
+    """Tracing reports a `with` line again just before its `__exit__`. This one is in C, so no signal can land there."""
+    line = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+    return line.endswith(" no_torch_function():\n") and not torch._C._is_torch_function_enabled()
 
 
 class Interrupter:
@@ -36,7 +45,7 @@ class Interrupter:
     def __call__(self, frame, event, arg):
         if event == "call" and (not frame.f_code.co_filename.startswith(PACKAGE) or in_torchs_own_with(frame)):
             return None
-        if event == "line":
+        if event == "line" and not leaves_no_torch_function(frame):
             self.lines.append(f"{frame.f_code.co_filename}:{frame.f_lineno}")
             if len(self.lines) - 1 == self.at:
                 raise KeyboardInterrupt
@@ -106,6 +115,7 @@ def test_interrupt_at_each_line(step, monkeypatch):
     monkeypatch.setattr(sys, "unraisablehook", lambda event: ignored.append(event.exc_type))
     want, before = seeded(step, lambda **_: contextlib.nullcontext()), thread_state()
     assert seeded(step, gradient_checkpoint_scope) == want
+    gc.collect()  # the finalizers of earlier tests would add lines to the survey
     survey = Interrupter()
     survey.run(step)
     assert len(survey.lines) > 500
