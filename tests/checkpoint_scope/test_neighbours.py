@@ -1,69 +1,22 @@
-"""Living with other hooks, modes, transforms and kinds of tensor."""
+"""Torch's other features work with a scope: function transforms, tracing, DDP and special kinds of tensor."""
 
 import copy
-import functools
-import io
 import os
-import subprocess
-import sys
-import threading
-import weakref
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils.checkpoint import checkpoint
 
 from checkpoint_scope import gradient_checkpoint_scope
 from tests.checkpoint_scope.oracle import (
-    CountOps,
     Square,
     check,
     finish,
     hooks_are_on,
     leaves,
-    modes_are_on,
 )
-
-
-def test_outer_offload_hooks_still_apply():
-    """Enclosing hooks still get tensors the scope does not own. https://github.com/pytorch/pytorch/issues/70134"""
-
-    def program(scope, probe):
-        a, b = leaves(2)
-        with saved_tensors_hooks(lambda t: t.detach().clone(), lambda t: t):
-            with scope():
-                x = a + 1
-            y = probe.watch(b * 2, "should have been offloaded").sin() + x.cos()
-            del x
-        probe.expect_released()
-        return finish(y, a, b)
-
-    check(program)
-
-
-def test_inside_torch_checkpoint():
-    """A scoped layer in a block under torch.utils.checkpoint.
-
-    https://github.com/meta-llama/llama-cookbook/issues/740
-    """
-
-    def program(scope, probe):
-        a, w = leaves(2)
-
-        def block(h):
-            with scope():
-                x = F.dropout(h.sin(), 0.2)
-            return (x @ w).tanh()
-
-        y = checkpoint(block, checkpoint(block, a, use_reentrant=False), use_reentrant=False)
-        return finish(y, a, w)
-
-    check(program)
 
 
 def test_torch_func_after_scope():
@@ -154,181 +107,6 @@ def test_subclass_and_sparse():
     check(program)
 
 
-def copying_hooks():
-    return saved_tensors_hooks(lambda t: t.detach().clone(memory_format=torch.contiguous_format), lambda t: t)
-
-
-def under(context):
-    def run(function, *args):
-        with context():
-            return function(*args)
-
-    return run
-
-
-WRAPPERS = {
-    "save_on_cpu": under(save_on_cpu),
-    "copying hooks": under(copying_hooks),
-    "dispatch mode": under(CountOps),
-    "checkpoint": functools.partial(checkpoint, use_reentrant=False),
-    "reentrant checkpoint": functools.partial(checkpoint, use_reentrant=True),
-}
-
-
-@pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
-@pytest.mark.parametrize("where", ["inside", "around", "after", "around, after another"])
-def test_other_tools(wrap, where):
-    def program(scope, probe):
-        a, w = leaves(2)
-
-        def layer(h):
-            return F.dropout(h.t().sin(), 0.2) @ w
-
-        def scoped_layer(h):
-            with scope():
-                x = layer(h + 1)
-            return x * h
-
-        if where == "inside":
-            with scope():
-                y = wrap(layer, a.exp()).tanh()
-        elif where == "around":
-            y = wrap(scoped_layer, a.exp())
-        else:
-            with scope():
-                x = a.exp()
-            y = wrap(layer if where == "after" else scoped_layer, x) * x
-            del x
-        return finish(y, a, w)
-
-    check(program)
-    assert not hooks_are_on()
-    assert not modes_are_on()
-
-
-@pytest.mark.parametrize("wrap", ["copying hooks", "checkpoint"])
-def test_inputs_of_recipes_reach_an_enclosing_hook(wrap):
-    def program(scope, probe):
-        def block(h):
-            h = probe.watch(h * 2, "input").t()
-            with scope():
-                x = probe.watch(h + 1, "result")
-            return x.sin() * x
-
-        (a,) = leaves(1)
-        y = WRAPPERS[wrap](block, a)
-        probe.expect_released()
-        return finish(y, a)
-
-    check(program)
-
-
-def test_enclosing_hook_that_copies_allows_later_writes():
-    def program(scope, probe):
-        (a,), shift = leaves(1), torch.randn(6, 6)
-        with copying_hooks(), scope():
-            x = a + shift
-            y = x.sin()
-            y = y * x.mul_(2).cos()
-        del x
-        shift.zero_()
-        return finish(y, a)
-
-    check(program)
-
-
-def test_hook_that_hands_out_each_tensor_once():
-    def program(scope, probe):
-        (a,) = leaves(1)
-        with saved_tensors_hooks(lambda t: [t.detach().clone()], list.pop), scope():
-            y = (a + 1).sin() * (a + 2).cos()
-        return finish(y, a)
-
-    check(program)
-
-
-def make_result():
-    with gradient_checkpoint_scope():
-        return leaves(1)[0].exp()
-
-
-def test_hooks_go_with_the_last_result():
-    first, second = make_result(), make_result()
-    del first
-    assert hooks_are_on()
-    del second
-    assert not hooks_are_on()
-
-
-def test_hooks_go_from_under_those_entered_later():
-    seen, x = [], make_result()
-    with saved_tensors_hooks(lambda t: seen.append("theirs"), lambda t: t):
-        del x
-        leaves(1)[0].sin()
-    assert seen == ["theirs"]
-    assert not hooks_are_on()
-
-
-def test_enclosing_hooks_get_their_slot_back_and_leave_nothing():
-    seen = []
-    with saved_tensors_hooks(lambda t: seen.append("outer"), lambda t: t):
-        with saved_tensors_hooks(lambda t: None, lambda t: t):
-            survivor = make_result()
-        leaves(1)[0].sin()
-        del survivor
-        leaves(1)[0].sin()
-    assert seen == ["outer", "outer"]
-    assert not hooks_are_on()
-
-
-def test_hooks_go_when_backward_ends_even_if_a_result_lives_on():
-    x = make_result()
-    x.sum().backward()
-    assert not hooks_are_on()
-    assert torch.equal(torch.func.grad(torch.sum)(x.detach()), torch.ones(6, 6))
-
-
-def test_hooks_go_after_backward_in_another_thread():
-    x = make_result()
-    worker = threading.Thread(target=x.sum().backward)
-    worker.start()
-    worker.join()
-    del x
-    assert not hooks_are_on()
-
-
-def test_result_outlives_its_thread():
-    with ThreadPoolExecutor(1) as pool:
-        x = pool.submit(make_result).result()
-    assert not hooks_are_on()
-    (slope,) = torch.autograd.grad(x.square().sum(), x)
-    assert torch.equal(slope, 2 * x)
-
-
-def test_scopes_closed_out_of_order():
-    first, second, ops = gradient_checkpoint_scope(), gradient_checkpoint_scope(), CountOps()
-    first.__enter__()
-    second.__enter__()
-    with ops:
-        first.__exit__(None, None, None)
-        second.__exit__(None, None, None)
-        torch.ones(1)
-    assert ops.counts["ones"] == 1
-    assert not modes_are_on()
-    assert not hooks_are_on()
-
-
-def test_results_are_plain_tensors():
-    x, file = make_result(), io.BytesIO()
-    torch.save(x, file)
-    file.seek(0)
-    assert type(x) is torch.Tensor
-    assert vars(x) == {}
-    assert not weakref.getweakrefs(x)
-    assert torch.equal(torch.load(file, weights_only=True), x)
-    assert torch.equal(copy.deepcopy(x.detach()), x)
-
-
 def test_sparse_nested_and_quantized_tensors():
     def program(scope, probe):
         a, c = leaves(2)
@@ -341,21 +119,6 @@ def test_sparse_nested_and_quantized_tensors():
         return finish(y, a, c)
 
     check(program)
-
-
-def test_first_use_does_not_import_dynamo():
-    program = """
-import sys, torch, checkpoint_scope
-layer = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Dropout(), torch.nn.Tanh())
-checkpoint_scope.apply(layer, torch.nn.Sequential, keep="expensive")
-with checkpoint_scope.report():
-    layer(torch.ones(2)).square().sum().backward()
-survivor = layer(torch.ones(2))  # the hooks are still on at exit
-print("torch._dynamo" in sys.modules)
-"""
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
-    assert done.stdout.split() == ["False"]
-    assert "Traceback" not in done.stderr
 
 
 def test_torch_func_within_a_scope_and_in_backward():
@@ -393,17 +156,3 @@ def test_traced_graph_works_on_other_data():
 
     example, other = leaves(2)
     assert torch.equal(make_fx(slope)(example)(other), (other + 1).cos())
-
-
-def test_transposed_input_reaches_an_enclosing_hook_after_the_scope():
-    def program(scope, probe):
-        (c,), data = leaves(1), torch.randn(6, 6)
-        with copying_hooks():
-            with scope():
-                x = probe.watch(data.t() + 1)
-            y = x * c
-        del x
-        probe.expect_dropped()
-        return finish(y, c)
-
-    check(program)

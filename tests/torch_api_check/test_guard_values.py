@@ -128,3 +128,37 @@ def test_each_branch_gets_exactly_its_releases(expect, source):
 )
 def test_a_guard_that_cannot_be_followed_exactly_gives_no_alarm(expect, source):
     expect(source)
+
+
+def test_the_checked_code_is_never_run(expect, tmp_path):
+    expect("""
+        import os
+        def is_torch_new():
+            open("ran", "w").close()
+            os.mkdir("ran")
+            return torch.__version__ >= "2.5"
+        if is_torch_new():
+            nn.Buffer
+    """)
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "while True: pass",
+        "return is_torch_new() and is_torch_new()",
+        "return len(torch.__version__ * 10**10) > 9**9**9",
+        'return re.match("(.*)*x", torch.__version__ + "a" * 99)',
+        'return re.match("(((.*)*)*)*x", torch.__version__ + "aaaaaaaa")',
+    ],
+)
+def test_a_helper_that_would_never_finish(expect, body):
+    expect(f"""
+        import re
+        def is_torch_new():
+            {body}
+        if is_torch_new():
+            pass
+        nn.Buffer  # missing-name 2.4
+    """)
