@@ -21,6 +21,7 @@ from torch import nn
 
 import checkpoint_scope
 import frontend_hooks
+import torch_api_check
 import torch_test_utils
 from tests.stored import samples
 from tools.interface import snapshots
@@ -28,7 +29,7 @@ from tools.workspace import find_packages
 from torch_test_utils.memory._baselines import Tolerance
 
 HERE = Path(__file__).resolve().parent
-PACKAGES = (checkpoint_scope, frontend_hooks, torch_test_utils)
+PACKAGES = (checkpoint_scope, frontend_hooks, torch_api_check, torch_test_utils)
 
 REGISTRY = """\
 # Every key of the registry.
@@ -57,6 +58,48 @@ platform = ["linux", "windows"]
 [tracked]
 title = "Works on every release"
 url = "https://example.org/tracked"
+
+[by-name]
+title = "Half precision is missing"
+torch = ["<=2.4", ">=2.5"]
+untested = "==2.5"
+python = ">=3.10"
+raises = "NotImplementedError"
+tests = ["test_suite.py::test_select*", "test_elsewhere.py"]
+parameters = { dtype = "float16" }
+
+[by-name.cases.by-id]
+torch = "*"
+strict = false
+parameters = ["bfloat16", "int8"]
+
+[by-name.cases.other-accelerators]
+torch = "*"
+device = ["mps", "xpu"]
+tests = "test_suite.py"
+
+[no-module]
+title = "A module does not import"
+torch = "*"
+raises = "ImportError"
+tests = "test_gated_import.py"
+"""
+
+ENDS_BADLY = """
+import os
+import pytest
+
+@pytest.fixture
+def leaky():
+    yield
+    raise OSError("cannot close")
+
+def test_teardown(leaky):
+    pass
+
+@pytest.mark.isolated
+def test_crash():
+    os.abort()
 """
 
 WRITE_MANIFEST = """
@@ -96,6 +139,43 @@ def scope_objects():
         loss = model(torch.ones(3, 4)).sum()
     loss.backward()
     yield "report", (report, report.as_dict())
+
+
+def planned_model():
+    """A model with the plan of its lowest peak, and the error that named that peak."""
+    model = samples.deep_network()
+    try:
+        checkpoint_scope.fit(model, lambda: samples.step(model), peak=0)
+    except checkpoint_scope.BudgetError as error:
+        return model, checkpoint_scope.fit(model, lambda: samples.step(model), peak=error.floor), error
+
+
+def plan_objects():
+    model, plan, error = planned_model()
+    yield "planned", model
+    yield "plan", (model, plan, str(plan), plan.curve)
+    yield "budget-error", (error, str(error))
+
+
+def write_plans(folder):
+    folder.mkdir()
+    model, plan, _ = planned_model()
+    plan.save(folder / "floor.json")
+    for name, peak in (("middle", (plan.peak + plan.curve[-1].peak) // 2), ("empty", "1GiB")):
+        checkpoint_scope.fit(model, lambda: samples.step(model), peak=peak).save(folder / f"{name}.json")
+
+
+def write_api_files(folder):
+    """A recording of the installed torch, and the findings in a small project."""
+    folder.mkdir()
+    command = [sys.executable, "-m", "torch_api_check"]
+    subprocess.run([*command, "record", folder / "recording.zip"], check=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        samples.write_checked_project(Path(scratch))
+        found = subprocess.run([*command, "check", "--format=json"], cwd=scratch, capture_output=True)
+        (folder / "findings.json").write_bytes(found.stdout)
+        report = torch_api_check.check([scratch])
+    (folder.parent / "pickles/api-report.pickle").write_bytes(pickle.dumps(report))
 
 
 def hook_objects():
@@ -154,15 +234,16 @@ def public_objects():
     named = {name: value for name, value in public.items() if getattr(value, "__name__", "") == name.split(".")[1]}
     yield "public-names", named
     errors = {name: kind for name, kind in named.items() if isinstance(kind, type) and issubclass(kind, Exception)}
+    del errors["checkpoint_scope.BudgetError"]  # it takes more arguments, and has a pickle of its own
     yield "errors", {name: kind("the message") for name, kind in errors.items()}
 
 
 def write_pickles(folder):
     folder.mkdir()
-    for objects in (scope_objects, hook_objects, utils_objects, public_objects):
+    for objects in (scope_objects, plan_objects, hook_objects, utils_objects, public_objects):
         for name, value in objects():
             (folder / f"{name}.pickle").write_bytes(pickle.dumps(value))
-            if name == "hooked-and-applied":
+            if name in ("hooked-and-applied", "planned"):
                 torch.save(value, folder / f"{name}.pt")
 
 
@@ -172,6 +253,7 @@ def write_pytest_files(folder):
         project = Path(scratch)
         shutil.copy(folder / "upstream-issues.toml", project)
         shutil.copy(HERE / "suite.txt", project / "test_suite.py")
+        shutil.copy(HERE / "suite.txt", folder)
 
         def pytest(results, *arguments):
             command = [sys.executable, "-m", "pytest", "-q", f"--torch-results={folder / results}", *arguments]
@@ -179,6 +261,11 @@ def write_pytest_files(folder):
 
         pytest("results-clean.json", "--torch-memory-update", "-k", "whole or parts")
         pytest("results-every-outcome.json")
+        (project / "test_gated_import.py").write_text("import nothing_of_the_kind\n")
+        (project / "test_ends_badly.py").write_text(ENDS_BADLY)
+        (project / "upstream-issues.toml").rename(project / "known.toml")
+        pytest("results-every-phase.json", "-o", "torch_registry=known.toml")
+        (project / "known.toml").rename(project / "upstream-issues.toml")
         (project / "test_unimportable.py").write_text("import nothing_of_the_kind\n")
         pytest("results-incomplete.json")
         shutil.copy(project / "torch-memory-baselines.json", folder)
@@ -200,6 +287,8 @@ def main(checkout):
     folder = HERE / commit
     (folder / "dist").mkdir(parents=True)
     write_pickles(folder / "pickles")
+    write_plans(folder / "plans")
+    write_api_files(folder / "api")
     write_pytest_files(folder)
     write_interface(folder / "interface", Path(checkout))
     shutil.copy(Path(checkout, "upstream-issues.toml"), folder / "own-upstream-issues.toml")

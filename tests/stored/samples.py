@@ -1,6 +1,7 @@
 """The user's side of the stored pickles. They name these classes and functions, so none may be renamed."""
 
 import dataclasses
+import json
 
 import torch
 from torch import nn
@@ -11,6 +12,39 @@ from frontend_hooks import ForwardHooksMixin
 def network():
     torch.manual_seed(0)
     return nn.Sequential(*(nn.Sequential(nn.Linear(4, 8), nn.GELU(), nn.Dropout(), nn.Linear(8, 4)) for _ in range(2)))
+
+
+def deep_network():
+    torch.manual_seed(0)
+    blocks = (nn.Sequential(nn.Linear(4, 32), nn.GELU(), nn.Dropout(), nn.Linear(32, 4)) for _ in range(4))
+    return nn.Sequential(*blocks)
+
+
+def step(model):
+    model(torch.ones(256, 4)).square().sum().backward()
+
+
+def write_checked_project(folder):
+    """A project with a finding of each of torch-api's first six rules, and one in a notebook."""
+    files = {
+        "pyproject.toml": '[project]\nname = "demo"\nversion = "1"\ndependencies = ["torch>=2.3,<2.17"]\n',
+        "demo.py": "import torch\n\n"
+        "scale = torch.nn.Buffer(torch.ones(1))\n"
+        "torch.nn.functional.scaled_dot_product_attention(scale, scale, scale, enable_gqa=True)\n"
+        "weights = torch.load('naïve.pt')\n"
+        "torch.cuda.amp.autocast()\n"
+        "if str(torch.__version__) >= '2.4':\n    pass\n"
+        "if torch.__version__ < '2.0':\n    pass\n",
+        "demo.ipynb": json.dumps(
+            {
+                "nbformat": 4,
+                "metadata": {},
+                "cells": [{"cell_type": "code", "source": text} for text in ("import torch", "torch.nn.RMSNorm(4)")],
+            }
+        ),
+    }
+    for name, text in files.items():
+        (folder / name).write_text(text, encoding="utf-8")
 
 
 def encoder_layer():

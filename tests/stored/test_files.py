@@ -5,7 +5,6 @@ import json
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -21,7 +20,7 @@ MINOR = ".".join(torch.__version__.split(".")[:2])
 def project(pytester, stored):
     """The project that the release's results came from."""
     shutil.copy(stored / "upstream-issues.toml", pytester.path)
-    shutil.copy(Path(__file__).with_name("suite.txt"), pytester.path / "test_suite.py")
+    shutil.copy(stored / "suite.txt", pytester.path / "test_suite.py")
     return pytester
 
 
@@ -84,6 +83,36 @@ def test_results_appear_in_a_report(stored, tmp_path, name, shown):
     assert (done.returncode, done.stderr) == (0, "")
     page = html.unescape((tmp_path / "page.html").read_text(encoding="utf-8"))
     assert [text for text in (read_json(results)["torch"]["version"], *shown) if text not in page] == []
+
+
+def test_results_with_every_optional_key_appear_in_a_report(stored_with_plans, tmp_path):
+    done = torch_compat("report", stored_with_plans / "results-every-phase.json", "--html", tmp_path / "page.html")
+    assert (done.returncode, done.stderr) == (0, "")
+    page = html.unescape((tmp_path / "page.html").read_text(encoding="utf-8"))
+    shown = ["SIGABRT", "cannot close", "A module does not import", "Half precision is missing", "JSONDecodeError"]
+    assert [text for text in shown if text not in page] == []
+
+
+def test_an_entry_still_covers_a_module_that_does_not_import(pytester, stored_with_plans):
+    shutil.copy(stored_with_plans / "upstream-issues.toml", pytester.path)
+    pytester.makepyfile(test_gated_import="import nothing_of_the_kind", test_other="def test_it(): pass")
+    pytester.runpytest_subprocess("--torch-results=now.json").assert_outcomes(passed=1, skipped=1)
+    then = read_json(stored_with_plans / "results-every-phase.json")["tests"]["test_gated_import.py"]
+    now = read_json(pytester.path / "now.json")["tests"]["test_gated_import.py"]
+    assert {key: now[key] for key in then} == then
+
+
+def test_suggest_compares_stored_results(stored_with_plans, tmp_path):
+    """The same stored run stands for a later torch too, on which one failing test passes."""
+    run = read_json(stored_with_plans / "results-every-outcome.json")
+    (tmp_path / "old.json").write_text(json.dumps(run))
+    run["torch"]["version"] = "2.4.1"
+    run["tests"]["test_suite.py::test_fails"] |= {"outcome": "passed", "message": ""}
+    (tmp_path / "new.json").write_text(json.dumps(run))
+    registry = shutil.copy(stored_with_plans / "upstream-issues.toml", tmp_path)
+    done = torch_compat("suggest", tmp_path / "old.json", tmp_path / "new.json", "--registry", registry)
+    assert done.returncode == 0, done.stderr
+    assert 'tests = "test_suite.py::test_fails"' in done.stdout and 'torch = "<=2.3"' in done.stdout
 
 
 def test_the_snapshots_still_promise_the_released_interface(stored):
