@@ -1,4 +1,27 @@
+import importlib
+
 import pytest
+
+STAND_IN = "standin"
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "on_device: uses the fixture torch_device. Added automatically")
+    if config.getoption("torch_device") == STAND_IN:
+        importlib.import_module("tests.stand_in_device")
+
+
+def pytest_itemcollected(item):
+    if "torch_device" in getattr(item, "fixturenames", ()):
+        item.add_marker("on_device")
+
+
+@pytest.fixture
+def stand_in(torch_device):
+    """The package `tests.stand_in_device`, for a test that needs its switches or counters."""
+    if torch_device.type != STAND_IN:
+        pytest.skip(f"needs --torch-device={STAND_IN}")
+    return importlib.import_module("tests.stand_in_device")
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,7 @@
 """Choosing the device, and skipping for missing hardware."""
 
+import types
+
 import pytest
 import torch
 
@@ -88,3 +90,19 @@ def test_a_project_keeps_its_own_device_option(run, pytester):
         }
     )
     run(None, "--device", "cuda").assert_outcomes(passed=1)
+
+
+def test_a_run_on_an_out_of_tree_backend(run, pretend, results):
+    pretend().npu = types.SimpleNamespace(current_device=lambda: 1)
+    source = "def test_it(torch_device): assert torch_device == ('npu', 1)"
+    run(source, "--torch-device=npu", "--torch-results=run.json").assert_outcomes(passed=1)
+    assert (results()["device"], results()["gpu"]) == ("npu", "npu")
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("cdua", "torch knows no device 'cdua'*import the package"), ("cuda:1", "invalid choice")]
+)
+def test_a_name_that_is_no_type_of_device_is_refused(run, name, message):
+    result = run("def test_it(): pass", f"--torch-device={name}")
+    assert result.ret == pytest.ExitCode.USAGE_ERROR
+    result.stderr.fnmatch_lines([f"*{message}*"])

@@ -30,6 +30,13 @@ RUN_DEVICE = pytest.StashKey[str]()
 _OWN_OPTION = "torch_device_option"
 
 
+class _DeviceTypes(tuple[str, ...]):
+    """The choices of --torch-device. Any plain name is accepted too, since a backend may be imported only later."""
+
+    def __contains__(self, name: object) -> bool:
+        return re.fullmatch(r"[a-z][a-z0-9_]*", str(name)) is not None
+
+
 def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
     pluginmanager.add_hookspecs(_hookspec)
 
@@ -37,9 +44,11 @@ def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.getgroup("torch-test-utils").addoption(
         "--torch-device",
-        choices=DEVICES,
+        choices=_DeviceTypes(DEVICES),
         default="cpu",
-        help="device of the torch_device fixture (default: cpu); with any other, the run fails unless it works. "
+        metavar="TYPE",
+        help=f"device of the torch_device fixture: {', '.join(DEVICES)}, or the name of an out-of-tree backend such as "
+        "npu (default: cpu). With any but cpu, the run fails unless the device works. "
         "Also spelled --device, unless something else defines that.",
     )
     parser.addini(_OWN_OPTION, "the project's own option that chooses the device, such as --device")
@@ -169,6 +178,7 @@ def torch_device(request: pytest.FixtureRequest) -> torch.device:
 
     device = device_of(request.node).partition(",")[0]
     # With the index, so that `tensor.device == torch_device` holds.
-    if device in ("cuda", "xpu"):
-        return torch.device(device, getattr(torch, device).current_device())
-    return torch.device("mps", 0) if device == "mps" else torch.device(device)
+    if device in ("cpu", "meta"):
+        return torch.device(device)
+    current_device = getattr(getattr(torch, device, None), "current_device", None)
+    return torch.device(device, current_device() if current_device else 0)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from .._core.build import installed_build
+from .._core.gate import DEVICES
 
 
 def gpu_count() -> int:
@@ -25,6 +26,15 @@ def working_gpu(device: str) -> str:
         raise RuntimeError(f"torch {build} was built without CUDA")
     import torch
 
+    if device not in DEVICES:
+        try:
+            torch.device(device)
+        except RuntimeError:
+            raise RuntimeError(
+                f"torch knows no device {device!r}. Choose from {', '.join(DEVICES)}, or import the package of an "
+                "out-of-tree backend in conftest.py or with -p"
+            ) from None
     # A card that this build has no kernels for is still reported as available.
     torch.ones(1, device=device).sum().item()
-    return device if device == "mps" else str(getattr(torch, device).get_device_name())
+    get_name = getattr(getattr(torch, device, None), "get_device_name", None)
+    return str(get_name()) if get_name else device
