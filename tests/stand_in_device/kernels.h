@@ -177,6 +177,10 @@ torch::CppFunction boxed() {
   return torch::CppFunction::makeFromBoxedFunction<kernel>();
 }
 
+// copy_from handles lazily conjugated and negated views. torch would resolve them with a copy, and so recurse forever.
+TORCH_LIBRARY_IMPL(aten, Conjugate, library) { library.impl("_copy_from", torch::CppFunction::makeFallthrough()); }
+TORCH_LIBRARY_IMPL(aten, Negative, library) { library.impl("_copy_from", torch::CppFunction::makeFallthrough()); }
+
 TORCH_LIBRARY_IMPL(_, PrivateUse1, library) { library.fallback(boxed<run_on_twins>()); }
 
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
