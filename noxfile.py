@@ -11,11 +11,11 @@ import nox
 
 sys.path.insert(0, str(Path(__file__).resolve().parent))
 
+from common.releases import NIGHTLY_INDEX
 from tools import github, suite
 from tools.errors import ToolError
 from tools.matrix import read_matrix
-from tools.workspace import ROOT, find_packages
-from torch_test_utils.compat._project.releases import NIGHTLY_INDEX
+from tools.workspace import ROOT, Package, find_packages
 
 nox.needs_version = ">=2025.10.14"
 nox.options.sessions = ["lint", "docs", "packaging", "tests"]
@@ -39,16 +39,16 @@ def install(session: nox.Session, *arguments: str) -> None:
     )
 
 
-def built_packages(session: nox.Session) -> list[str]:
+def built_packages(session: nox.Session, packages: Sequence[Package] = PACKAGES) -> list[str]:
     wheels = os.environ.get("WHEELS_DIR")
     if wheels and not any(Path(wheels).glob("*.whl")):
         session.error(f"WHEELS_DIR is {wheels}, which holds no wheels. Did `nox -s release` find a changed package?")
-    return suite.package_arguments(PACKAGES, Path(wheels) if wheels else None)
+    return suite.package_arguments(packages, Path(wheels) if wheels else None)
 
 
 def install_without_torch(session: nox.Session, *arguments: str) -> None:
-    install(session, *suite.dependencies_but_torch(PACKAGES), *arguments)
-    install(session, "--no-deps", *built_packages(session))
+    """Install the packages that do not require torch."""
+    install(session, *built_packages(session, [each for each in PACKAGES if not each.needs_torch]), *arguments)
 
 
 def run_suite(session: nox.Session, torch: str, requirements: Sequence[str] = ()) -> None:
@@ -103,7 +103,8 @@ def lint(session: nox.Session) -> None:
     install(session, *NEWEST.requirements, *suite.requirements("lint"), *built_packages(session))
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
-    session.run("mypy", *(str(package.source) for package in PACKAGES), "tools", "benchmarks", "noxfile.py")
+    session.run("python", "tools/common_code.py")
+    session.run("mypy", *(str(package.source) for package in PACKAGES), "common", "tools", "benchmarks", "noxfile.py")
     # Not tests but a caller's code, which shows what the published annotations accept and reject.
     session.run("mypy", *map(str, ROOT.glob("tests/*/typing_api.py")))
     session.run("python", "-m", "tools.interface", "--check")

@@ -7,12 +7,12 @@ import pytest
 
 from tools.workspace import ROOT, find_packages
 
-SOURCES = [package.source for package in find_packages()] + [ROOT / "tools"]
+SOURCES = [package.source for package in find_packages()] + [ROOT / "common", ROOT / "tools"]
 MODULES = [
     ".".join(file.relative_to(source.parent).with_suffix("").parts).removesuffix(".__init__")
     for source in SOURCES
     for file in sorted(source.rglob("*.py"))
-    if b">>> " in file.read_bytes()
+    if b">>> " in file.read_bytes() and file.parent.name != "_common"
 ]
 assert MODULES
 

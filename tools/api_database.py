@@ -6,14 +6,13 @@ import sys
 
 from packaging.version import Version
 
+from common.releases import MINORS, constraints_for, pin_of
+from common.versions import dotted
 from tools.commands import run
 from tools.environments import temporary_environment
 from tools.errors import ToolError
 from tools.workspace import ROOT
-from torch_api_check import CheckError
-from torch_api_check._data.archive import Archive
-from torch_api_check._data.record import record_into
-from torch_test_utils.compat._project.releases import constraints_for, pin_of
+from torch_api_check import CheckError, record_into
 
 DATABASE = ROOT / "packages/torch-api-check/src/torch_api_check/_data/torch-api.zip"
 
@@ -28,7 +27,7 @@ def newest_minor() -> str:
 
 def require_newest() -> None:
     newest = newest_minor()
-    if newest not in [release.label for release in Archive(DATABASE).releases]:
+    if newest not in map(dotted, MINORS):
         raise ToolError(f"The database lacks torch {newest}. Add it with `nox -s api-database -- {newest}`.")
     print(f"The database has torch {newest}, the newest minor.")
 
@@ -38,7 +37,7 @@ def add(minor: str) -> None:
         # Some of torch's modules import these three without requiring them.
         environment.install(pin_of(minor), "numpy", "packaging", "setuptools", *constraints_for(minor))
         version = record_into(DATABASE, str(environment.python), as_minor=True)
-    print(f"Recorded torch {version}. Commit {DATABASE.relative_to(ROOT)}.")
+    print(f"Recorded torch {version}. Give it its row in common/releases.py, and commit {DATABASE.relative_to(ROOT)}.")
 
 
 def minor(text: str) -> str:

@@ -1,7 +1,7 @@
 """This repository's version matrix, as typed records.
 
 The torch minors and their requirements are in [tool.torch-compat] of pyproject.toml. Each minor runs on all the
-Pythons that it has wheels for, unless that table names others. matrix.toml picks what the workflows run.
+Pythons that it has wheels for. matrix.toml picks what the workflows run.
 """
 
 from dataclasses import dataclass
@@ -9,13 +9,11 @@ from pathlib import Path
 
 from packaging.version import Version
 
+from common.releases import latest_release, pin_of, pythons_with_wheels, torch_names
+from common.versions import typed_range
 from tools.errors import ToolError
 from tools.tomlfile import read_toml
 from tools.workspace import ROOT
-from torch_test_utils.compat._errors import CommandError
-from torch_test_utils.compat._project.project import read_project
-from torch_test_utils.compat._project.releases import pin_of, pythons_with_wheels
-from torch_test_utils.compat._project.settings import read_settings
 
 
 @dataclass(frozen=True)
@@ -56,17 +54,24 @@ def session_name(python: str, torch: str) -> str:
     return f"tests-{python}(torch='{torch}')"
 
 
-def read_matrix(root: Path = ROOT) -> Matrix:
+def _read_minors(path: Path) -> dict[str, TorchMinor]:
+    """nox lists its sessions before torch-compat is installed. A test compares this with `torch-compat matrix`."""
     try:
-        settings = read_settings(read_project(root))
-    except CommandError as error:
-        raise ToolError(str(error)) from None
-    minors = {
-        version: TorchMinor(version, tuple(pythons), tuple(settings.requirements_for(version)))
-        for version in settings.torch
-        if (pythons := settings.pythons_for(version) or pythons_with_wheels(version))
-    }
+        table = read_toml(path)["tool"]["torch-compat"]
+        limited = [(typed_range(key), each.get("requirements", ())) for key, each in table.get("per-torch", {}).items()]
+        versions = torch_names(table["torch"])
+    except (KeyError, AttributeError, ValueError) as error:
+        raise ToolError(f'{path}: [tool.torch-compat] must give torch as one range, such as ">=2.3": {error}') from None
+    minors = {}
+    for version in versions:
+        lines = [line for wanted, lines in limited if wanted.matches(latest_release(version)) for line in lines]
+        if pythons := pythons_with_wheels(version):
+            minors[version] = TorchMinor(version, tuple(pythons), tuple(lines))
+    return minors
 
+
+def read_matrix(root: Path = ROOT) -> Matrix:
+    minors = _read_minors(root / "pyproject.toml")
     path = root / "matrix.toml"
     match read_toml(path):
         case {"ci": {"torch": list(torch), "python": python, **unknown}, **more} if not (unknown or more):

@@ -4,12 +4,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from packaging.requirements import Requirement
-
+from common.releases import is_release
 from tools.workspace import ROOT, Package
-from torch_test_utils.compat._project.releases import is_release
 
-TORCH_FREE_TESTS = ("tests/tools", "tests/torch_api_check", "tests/torch_test_utils/compat")
+TORCH_FREE_TESTS = ("tests/common", "tests/tools", "tests/torch_api_check", "tests/torch_test_utils/compat")
 """These do not depend on the torch version, so they run once, in `nox -s packaging`."""
 
 # One thread per xdist worker. Bytecode must be written, or each subprocess test compiles torch again.
@@ -31,11 +29,6 @@ def package_arguments(packages: Sequence[Package], wheels: Path | None = None) -
         # A dirty tree keeps its version while its code changes.
         arguments += [f"--reinstall-package={package.name}", *map(str, built or [package.path])]
     return arguments
-
-
-def dependencies_but_torch(packages: Sequence[Package]) -> list[str]:
-    skipped = {"torch", *(package.name for package in packages)}
-    return [line for package in packages for line in package.dependencies if Requirement(line).name not in skipped]
 
 
 def pytest_arguments(extra: Sequence[str]) -> list[str]:

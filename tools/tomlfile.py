@@ -4,8 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
+from common import files
 from tools.errors import ToolError
-from torch_test_utils._core import files
 
 _T = TypeVar("_T")
 

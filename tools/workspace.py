@@ -25,6 +25,10 @@ class Package:
         return self.path / "src" / self.import_name
 
     @property
+    def needs_torch(self) -> bool:
+        return any(Requirement(line).name == "torch" for line in self.dependencies)
+
+    @property
     def file_prefix(self) -> str:
         """The name as wheel and sdist file names spell it."""
         return self.name.replace("-", "_")

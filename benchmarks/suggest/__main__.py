@@ -17,8 +17,8 @@ from typing import NamedTuple
 
 import psutil
 
+from torch_test_utils._common.registry import DEFAULT_NAME, load_registry
 from torch_test_utils._core.build import Build
-from torch_test_utils._core.registry import DEFAULT_NAME, load_registry
 from torch_test_utils._core.results import Result, Run, write_run
 
 TARGET_SECONDS = 60

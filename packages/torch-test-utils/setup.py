@@ -1,4 +1,4 @@
-"""Hands the build to tools/versioning.py. This file is the same in every package."""
+"""Copies common/ into the package, and hands the build to tools/versioning.py."""
 
 import runpy
 from email.parser import BytesHeaderParser
@@ -13,6 +13,7 @@ if (package / "PKG-INFO").is_file():
     # An sdist is already stamped, and whatever lies around it is not ours.
     setup(version=BytesHeaderParser().parsebytes((package / "PKG-INFO").read_bytes())["Version"])
 elif versioning.is_file():
+    runpy.run_path(str(versioning.with_name("common_code.py")))["place"](package)
     runpy.run_path(str(versioning))["setup_package"](package)
 else:
     raise SystemExit(

@@ -71,7 +71,7 @@ class Repo:
     @classmethod
     def create(cls, path, *, real_packages=False):
         """An uncommitted copy of the tools, alone or with our packages."""
-        wanted = ["tools", "noxfile.py", "matrix.toml", "pyproject.toml", ".git*", "LICENSE", ":!.github"]
+        wanted = ["common", "tools", "noxfile.py", "matrix.toml", "pyproject.toml", ".git*", "LICENSE", ":!.github"]
         wanted += ["packages", "CHANGELOG.md"] if real_packages else []
         listing = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", "--", *wanted]
         for name in subprocess.check_output(listing, cwd=ROOT, text=True).split("\0"):

@@ -14,8 +14,8 @@ from tools.errors import ToolError
 from tools.matrix import read_matrix
 from tools.tomlfile import read_toml
 from tools.workspace import ROOT, find_packages
-from torch_test_utils._core.versions import dotted
-from torch_test_utils.compat._project.releases import OLDEST_TORCH
+from torch_test_utils._common.releases import OLDEST_TORCH
+from torch_test_utils._common.versions import dotted
 
 WORKFLOWS = {file.name: file.read_text(encoding="utf-8") for file in (ROOT / ".github/workflows").glob("*.yml")}
 
@@ -36,6 +36,14 @@ def job_lists():
         line.partition("=") for line in nox("-s", "github-matrix").stdout.splitlines() if not line.startswith("nox >")
     )
     return {name: json.loads(value) for name, _, value in lines}
+
+
+def test_the_sessions_install_what_torch_compat_would():
+    table = read_toml(ROOT / "pyproject.toml")["tool"]["torch-compat"]
+    done = run(sys.executable, "-m", "torch_test_utils.compat", "matrix", cwd=ROOT)
+    entries = json.loads(done.stdout[done.stdout.index("[\n") :])
+    expected = [[line for line in each["requirements"] if line not in table["requirements"]] for each in entries]
+    assert [minor.requirements for minor in read_matrix().minors.values()] == expected
 
 
 def test_valid_pairs_are_sessions_and_others_are_not(sessions):

@@ -52,6 +52,7 @@ def test_the_registry_gates_tests_by_their_id(expect, tmp_path):
     (tmp_path / "upstream-issues.toml").write_text("""
         format = 1
         [buffer]
+        title = "Buffer is new"
         torch = "<=2.4"
         tests = ["demo/main.py::test_gated[cpu]", "demo/*::TestAll"]
         [buffer.cases.module]

@@ -42,7 +42,8 @@ def test_with_no_requirement_it_says_so_and_checks_all(write, cli):
 
 def test_each_project_of_a_repository_has_its_own_range(write):
     write({"pyproject.toml": "", "a/a.py": EVERYWHERE, "b/b.py": EVERYWHERE})
-    write({"a/setup.py": "'torch==2.4.*'", "b/setup.py": "'torch==2.5.*'"})
+    write({"a/setup.py": "setup(install_requires='torch==2.4.*')"})
+    write({"b/setup.py": "setup(install_requires='torch==2.5.*')"})
     assert [finding.versions for finding in check().findings] == [("2.4",), ("2.5",)]
 
 

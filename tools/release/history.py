@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from packaging.version import InvalidVersion, Version
+from torch_test_utils._core.files import MAX_BYTES
 
 from tools.commands import git
 from tools.errors import ToolError
 from tools.versioning import Stamp
-from torch_test_utils._core.files import MAX_BYTES
 
 
 @dataclass(frozen=True)

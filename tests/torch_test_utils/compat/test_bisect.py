@@ -4,12 +4,10 @@ import re
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from tests.torch_test_utils.compat.sleepers import SLEEPER, are_gone, wait_for_sleepers
-from torch_test_utils.compat._envs.own_wheel import REQUIREMENTS
 
 
 @pytest.fixture
@@ -139,12 +137,3 @@ def test_bad_arguments_are_refused_before_any_install(project, torch_compat, arg
     status, out, err = torch_compat("bisect", "--no-index", *arguments.split())
     assert (status, out) == (2, "")
     assert message in err
-
-
-def test_the_environments_get_the_dependencies_that_the_package_declares():
-    pyproject = Path(__file__).parents[3] / "packages" / "torch-test-utils" / "pyproject.toml"
-    toml = pytest.importorskip("tomllib" if sys.version_info >= (3, 11) else "tomli")
-    declared = toml.loads(pyproject.read_text(encoding="utf-8"))["project"]["dependencies"]
-    assert list(REQUIREMENTS) == [
-        requirement for requirement in declared if not requirement.startswith(("torch", "pyyaml", "tomlkit", "uv"))
-    ]

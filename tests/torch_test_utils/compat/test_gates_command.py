@@ -148,4 +148,4 @@ def test_an_incomplete_picture_is_an_error_and_not_a_finding(project, torch_comp
 )
 def test_a_dependency_keeps_the_meaning_it_has_for_pip(tmp_path, dependency, supported):
     (tmp_path / "pyproject.toml").write_text(f'[project]\ndependencies = ["{dependency}"]')
-    assert str(declared_support(tmp_path / "pyproject.toml")) == supported
+    assert str(declared_support(tmp_path)) == supported

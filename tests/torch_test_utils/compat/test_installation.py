@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from torch_test_utils._common.project import read_project
 from torch_test_utils.compat._envs.venv import Installer
-from torch_test_utils.compat._project.project import read_project
 from torch_test_utils.compat._project.settings import read_settings
 from torch_test_utils.compat._run.installation import Installation
 
@@ -75,7 +75,7 @@ def installed():
             {
                 "pyproject.toml": PACKAGE
                 + '[dependency-groups]\ntest = ["scipy", { include-group = "Deep_Learning" }]\n'
-                'deep-learning = ["torch==2.9.1", { include-group = "test" }]'
+                'deep-learning = ["torch==2.9.1"]'
             },
             ["--editable=.", "scipy", "torch"],
         ),

@@ -6,7 +6,7 @@ import math
 import pytest
 
 from torch_test_utils import torch_matches
-from torch_test_utils._core.versions import dotted
+from torch_test_utils._common.versions import dotted
 from torch_test_utils.compat._bisect.bisection import failing_range
 from torch_test_utils.compat._bisect.search import Search
 

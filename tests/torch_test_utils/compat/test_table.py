@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from torch_test_utils._common.project import read_project
 from torch_test_utils._core.results import read_run
 from torch_test_utils.compat._project.cells import choose_cells
-from torch_test_utils.compat._project.project import read_project
 from torch_test_utils.compat._project.settings import read_settings
 
 HEAD = """\
@@ -171,7 +171,10 @@ def test_matrix_prints_what_another_tool_needs_and_leaves_out_pairs_without_a_wh
         "requirements": ["torch==2.2.*", "scipy", "numpy<2", "transformers<5"],
         "pytest-args": ["-m", "not slow", "-x"],
     }
-    assert err == "Left out: torch 2.2 has no wheel for Python 3.14, only for 3.10 to 3.12.\n"
+    assert err.splitlines() == [
+        "Left out: torch 2.2 has no wheel for Python 3.14, only for 3.10 to 3.12.",
+        "The torch releases come from [tool.torch-compat] in pyproject.toml.",
+    ]
 
 
 def test_matrix_marks_the_jobs_that_left_no_results(project, torch_compat):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from torch_test_utils.compat._envs.own_wheel import REQUIREMENTS
+from torch_test_utils.compat._envs.own_wheel import plugin_requirements
 
 RELEASES = ["1.13.1", "2.3.0", "2.3.1", "2.4.0", "2.4.1", "2.5.0", "2.5.1", "2.6.0", "2.7.0", "2.9.0", "2.10.0"]
 BROKEN = "2.7.0"
@@ -40,7 +40,7 @@ def fill(folder):
     stand_in(folder, "torchvision", "0.2", "")  # from before it named a torch version
     backend = Path(__file__).with_name("tiny_backend.py").read_text(encoding="utf-8")
     stand_in(folder, "tiny_backend", "1", backend, requires="tomli; python_version < '3.11'")
-    wanted, done = list(REQUIREMENTS), set()
+    wanted, done = plugin_requirements(), {"torch"}
     while wanted:
         requirement = Requirement(wanted.pop())
         if requirement.name not in done and (not requirement.marker or requirement.marker.evaluate({"extra": ""})):

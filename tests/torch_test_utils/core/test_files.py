@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from torch_test_utils._core.files import MAX_DEPTH, parse_json, parse_toml, read_text, write_atomically
+from torch_test_utils._common.files import MAX_DEPTH, parse_json, parse_toml, read_text, write_atomically
 
 NESTINGS = {
     "json lists": (parse_json, lambda n: "[" * n + "]" * n),

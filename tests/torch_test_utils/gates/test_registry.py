@@ -2,8 +2,8 @@
 
 import pytest
 
-from torch_test_utils._core.gate import GateError
-from torch_test_utils._core.registry import load_registry
+from torch_test_utils._common.gate import GateError
+from torch_test_utils._common.registry import load_registry
 
 REGISTRY = """\
 format = 1

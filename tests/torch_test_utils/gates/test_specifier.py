@@ -8,7 +8,7 @@ import torch
 from packaging.version import Version
 
 from torch_test_utils import torch_matches
-from torch_test_utils._core.versions import Specifier
+from torch_test_utils._common.versions import Specifier
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import psutil  # noqa: F401  pytester would unload it after an isolated run, and
 import pytest
 
 from tests.torch_test_utils.memory.helpers import MINOR, UPDATE, document, figures
-from torch_test_utils._core import files
+from torch_test_utils._common import files
 from torch_test_utils.memory._baseline_file import MAX_BYTES
 
 PRUNE = "--torch-memory-prune"

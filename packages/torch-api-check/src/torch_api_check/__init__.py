@@ -1,6 +1,7 @@
 """Find what in your source breaks on which PyTorch release, without installing torch."""
 
 from ._check import check
+from ._data.record import record_into
 from ._errors import CheckError
 from ._findings import Finding, Need, Place, Report
 
@@ -10,4 +11,14 @@ try:
 except ModuleNotFoundError:  # a source tree that was never built
     __version__ = __long_version__ = "unknown"
 
-__all__ = ["CheckError", "Finding", "Need", "Place", "Report", "__long_version__", "__version__", "check"]
+__all__ = [
+    "CheckError",
+    "Finding",
+    "Need",
+    "Place",
+    "Report",
+    "__long_version__",
+    "__version__",
+    "check",
+    "record_into",
+]

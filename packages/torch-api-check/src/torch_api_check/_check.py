@@ -9,14 +9,18 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+from ._common.project import read_project
+from ._common.releases import patches_in
+from ._common.support import supported_torch
+from ._common.versions import typed_range
 from ._data.api import Api
 from ._data.releases import Timeline
-from ._errors import CheckError
+from ._errors import CheckError, reading
 from ._findings import Need, Report
 from ._rules.checker import Checker, Outcome
 from ._source.files import find_files
 from ._source.project import Project
-from ._source.settings import Settings, declared_torch, find_root, read_settings
+from ._source.settings import Settings, find_root, read_settings
 
 # Below this much source for each process, starting it costs more than it saves.
 _BYTES_PER_PROCESS = 2 * 2**20
@@ -104,16 +108,23 @@ class _Range(NamedTuple):
 def _ranges(job: Job, torch: str | None, timeline: Timeline) -> dict[Path, _Range]:
     """The range for each folder. In a repository of several projects, each has its own requirement."""
 
-    def chosen(specs: Sequence[str], origin: str) -> _Range:
-        points = timeline.select(specs, origin)
-        ranges = (spec.strip().removeprefix("torch") for spec in specs)
-        written = " or ".join(dict.fromkeys(f"torch{'==' * text[:1].isdigit()}{text}" for text in ranges))
-        return _Range(points, f"Checked against torch {timeline.describe(points)} ({written}, from {origin}).")
+    def chosen(releases: Sequence[tuple[int, ...]], wanted: str) -> _Range:
+        points = timeline.select(releases, wanted)
+        return _Range(points, f"Checked against torch {timeline.describe(points)} ({wanted}).")
+
+    def typed(text: str, origin: str) -> _Range:
+        try:
+            specifier = typed_range(text)
+        except ValueError:
+            raise CheckError(f"{origin}: {text!r} is not a version range. Write one such as '>=2.4,<2.10'.") from None
+        return chosen(patches_in(specifier), f"torch{specifier if specifier.clauses else ''}, from {origin}")
 
     @functools.cache
     def of_project(root: Path) -> _Range:
-        if declared := declared_torch(root):
-            return chosen(declared.specs, os.path.relpath(root / declared.origin))
+        with reading(root):
+            support = supported_torch(read_project(root))
+        if support:
+            return chosen(support.releases(), support.described(os.path.relpath(root / support.file)))
         if root != job.settings.root:
             return of_project(job.settings.root)
         releases = timeline.describe(timeline.recorded)
@@ -124,9 +135,9 @@ def _ranges(job: Job, torch: str | None, timeline: Timeline) -> dict[Path, _Rang
 
     folders = dict.fromkeys(path.parent for path in job.files)
     if torch is not None:
-        return dict.fromkeys(folders, chosen([torch], "--torch"))
+        return dict.fromkeys(folders, typed(torch, "--torch"))
     if job.settings.torch is not None:
-        return dict.fromkeys(folders, chosen([job.settings.torch], "[tool.torch-api]"))
+        return dict.fromkeys(folders, typed(job.settings.torch, "[tool.torch-api]"))
     return {folder: of_project(find_root(folder)) for folder in folders}
 
 

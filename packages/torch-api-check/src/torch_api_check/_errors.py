@@ -1,5 +1,22 @@
 """The one error that the command shows without a traceback."""
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ._common.errors import ProjectError
+
 
 class CheckError(Exception):
     """The job cannot be done as asked. The message gives the cause and the remedy."""
+
+
+@contextmanager
+def reading(root: Path) -> Iterator[None]:
+    """Report a fault in the files of the project at `root` as a `CheckError`."""
+    try:
+        yield
+    except ProjectError as error:
+        folder = os.path.relpath(root)
+        raise CheckError(f"{error}." if folder == "." else f"in {folder}: {error}.") from None

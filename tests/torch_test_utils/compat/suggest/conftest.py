@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
+from torch_test_utils._common.registry import load_registry
 from torch_test_utils._core.build import Build
-from torch_test_utils._core.registry import load_registry
 from torch_test_utils._core.results import Result, Run, write_run
 
 

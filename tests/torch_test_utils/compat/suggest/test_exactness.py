@@ -4,8 +4,8 @@ import random
 
 import pytest
 
+from torch_test_utils._common.versions import release_of
 from torch_test_utils._core.results import Result
-from torch_test_utils._core.versions import release_of
 
 VERSIONS = ["1.13.1", "2.4.0", "2.4.1", "2.7.1", "2.10.0"]
 MODULES = ["t/a/test_x.py", "t/a/test_y.py", "t/b/test[z].py", "test_top.py"]

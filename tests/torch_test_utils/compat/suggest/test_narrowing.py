@@ -3,8 +3,8 @@
 import sys
 from pathlib import Path
 
+from torch_test_utils._common.registry import load_registry
 from torch_test_utils._core.build import PLATFORM
-from torch_test_utils._core.registry import load_registry
 
 TESTS = """
     import torch

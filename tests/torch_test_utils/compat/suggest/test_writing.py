@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from torch_test_utils._core.files import parse_toml
+from torch_test_utils._common.files import parse_toml
 from torch_test_utils._core.results import GateRecord, Result
 
 PATH = Path("upstream-issues.toml")

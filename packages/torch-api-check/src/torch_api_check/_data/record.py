@@ -25,6 +25,9 @@ def record_into(path: Path, python: str, *, as_minor: bool = False) -> str:
     """Add the torch of the interpreter `python` to a file of recordings, which need not exist. Returns its version.
 
     With `as_minor` the recording stands for the whole minor, as those of the shipped database do.
+
+    Raises:
+        CheckError: If the file is of another kind or cannot be written, or `python` does not import torch.
     """
     # Both problems should show before the slow part, and a file of another kind must not be overwritten.
     recordings = Archive(path).recordings() if path.exists() else {}

@@ -3,24 +3,12 @@
 A *point* is one version, such as 2.4.1. A set of points is an integer *mask* with one bit a point, oldest first.
 """
 
-import operator
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from .._common.versions import typed_range
 from .._errors import CheckError
-
-_CLAUSE = re.compile(
-    r"(~=|===?|!=|<=|>=|<|>|)\s*v?(\d{1,9}(?:\.\d{1,9})*)(\.\*|[-.+]?(?:a|b|rc|dev|post|nv)[\w.+]*|\+[\w.]+)?"
-)
-COMPARISONS = {
-    "<": operator.lt,
-    "<=": operator.le,
-    "==": operator.eq,
-    "!=": operator.ne,
-    ">=": operator.ge,
-    ">": operator.gt,
-}
 
 
 class Release(NamedTuple):
@@ -54,19 +42,7 @@ def matches(spec: str, version: str) -> bool:
     Raises:
         ValueError: If `spec` is not a specifier.
     """
-    actual = (*numbers(version), 0, 0, 0)
-    results = []
-    for clause in filter(None, (clause.strip() for clause in spec.split(",") if clause.strip() != "*")):
-        if not (match := _CLAUSE.fullmatch(clause)):
-            raise ValueError(clause)
-        sign, bound = match[1], numbers(match[2])
-        if sign == "~=":
-            results.append(actual >= bound and actual[: len(bound) - 1] == bound[:-1])
-            continue
-        if len(bound) == 1 and match[3] != ".*":
-            bound += (0,)
-        results.append(COMPARISONS.get(sign, operator.eq)(actual[: len(bound)], bound))
-    return all(results)
+    return typed_range(spec).matches((*numbers(version), 0, 0, 0)[:3])
 
 
 class Timeline:
@@ -105,20 +81,17 @@ class Timeline:
         future = self.everything & ~self.recorded & ~self.past
         return recorded | (self.past if recorded & oldest else 0) | (future if recorded & newest else 0)
 
-    def select(self, specs: Sequence[str], origin: str) -> int:
-        """The shipped points that meet any of `specs`, and the user's own recordings."""
+    def select(self, releases: Iterable[tuple[int, ...]], wanted: str) -> int:
+        """The shipped points that stand for `releases`, and the user's own recordings. `wanted` is for the message."""
+        points = {numbers(self.points[index].version): 1 << index for index in bits(self.shipped)}
+        # A patch that is newer than its minor's recording is taken to have the same API.
+        last_of_minor = {version[:2]: point for version, point in points.items()}
         mask = 0
-        for spec in specs:
-            try:
-                wanted = re.sub(r"^\s*torch", "", spec)
-                mask |= sum(1 << index for index in bits(self.shipped) if matches(wanted, self.points[index].version))
-            except ValueError:
-                raise CheckError(
-                    f"{origin}: {spec!r} is not a version range. Write one such as '>=2.4,<2.10'."
-                ) from None
+        for release in releases:
+            mask |= points.get(release) or last_of_minor.get(release[:2], 0)
         if not mask | self.own:
             raise CheckError(
-                f"{origin}: no known torch release matches {specs[0]!r}. "
+                f"no known torch release matches {wanted}. "
                 f"The database covers {self.describe(self.shipped)}. "
                 "Widen the range, upgrade torch-api-check, or add your torch with `torch-api record`."
             )

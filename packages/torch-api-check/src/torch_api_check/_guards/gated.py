@@ -1,13 +1,15 @@
 """The tests that torch-test-utils' registry gates by their pytest id, with no marker in their source."""
 
 import ast
-import re
 from functools import cached_property
 from pathlib import Path
 
-from .._data.releases import Timeline, matches
+from .._common.pytest_config import project_registry
+from .._common.selector import Selector, function_of
+from .._common.versions import release_of
+from .._data.releases import Timeline
+from .._errors import reading
 from .._source.scopes import Scope
-from .._source.settings import registry_entries
 
 
 class GatedTests:
@@ -15,23 +17,19 @@ class GatedTests:
         self._root, self._timeline = root, timeline
 
     @cached_property
-    def _gates(self) -> list[tuple[re.Pattern[str], int]]:
-        """A pattern of ids, and the points at which those tests are skipped or must fail."""
+    def _gates(self) -> list[tuple[Selector, int]]:
+        """The tests of each gate, and the points at which they are skipped or must fail."""
+        with reading(self._root):
+            registry = project_registry(self._root)
+        releases = [release_of(point.version) for point in self._timeline.points]
         gates = []
-        for entry in registry_entries(self._root):
-            if patterns := _strings(entry.get("tests")):
+        for gate in registry.selecting_gates:
+            # Under a gate for one device, platform or Python, the test still runs on the others.
+            if gate.selector and gate.torch and not (gate.device or gate.platform or gate.python):
                 # The source does not tell a test's parameters apart, so a gate on some of them counts for all.
-                written = (re.escape(pattern.partition("[")[0].rstrip("/")) for pattern in patterns)
-                ids = "|".join(re.sub(r"(\\\*)+", ".*", pattern) for pattern in written)
-                gates.append((re.compile(f"(?:{ids})(?:$|/|::)"), self._points(_strings(entry.get("torch")))))
+                tests = Selector(tuple(map(function_of, gate.selector.patterns)))
+                gates.append((tests, sum(1 << i for i, each in enumerate(releases) if gate.torch.matches(each))))
         return gates
-
-    def _points(self, specs: list[str]) -> int:
-        points = self._timeline.points
-        try:
-            return sum(1 << i for i, point in enumerate(points) if any(matches(spec, point.version) for spec in specs))
-        except ValueError:  # pytest names the mistake when it reads the registry.
-            return 0
 
     def at(self, scope: Scope) -> int:
         """The points at which the test, class or module that holds a scope is gated."""
@@ -44,10 +42,6 @@ class GatedTests:
             scope = scope.parent
         test = "::".join([scope.module.path.relative_to(self._root).as_posix(), *names])
         points = 0
-        for pattern, gated in self._gates:
-            points |= gated if pattern.match(test) else 0
+        for tests, gated in self._gates:
+            points |= gated if tests.selects(test) else 0
         return points
-
-
-def _strings(value: object) -> list[str]:
-    return [item for item in (value if isinstance(value, list) else [value]) if isinstance(item, str)]

@@ -1,9 +1,9 @@
 """Finding the files of a project."""
 
 import os
+import re
 import subprocess
-from collections.abc import Iterator, Sequence
-from fnmatch import fnmatchcase
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from .._errors import CheckError
@@ -42,17 +42,15 @@ def files_under(folder: Path) -> Iterator[Path]:
         yield from (Path(path) for path in paths if path not in ignored and os.path.isfile(path))
 
 
-def is_excluded(path: Path, root: Path, patterns: Sequence[str]) -> bool:
-    """A pattern with a slash matches a path from the root, and one without matches any file or folder name."""
-    parts = path.relative_to(root).parts if path.is_relative_to(root) else (path.name,)
-    prefixes = ["/".join(parts[:length]) for length in range(1, len(parts) + 1)]
-    for pattern in patterns:
-        pattern = pattern.replace("\\", "/").rstrip("/")
-        candidates = prefixes if "/" in pattern else parts
-        pattern = pattern.removeprefix("./").removeprefix("/")
-        if any(fnmatchcase(name, form) for name in candidates for form in (pattern, pattern.replace("**/", ""))):
-            return True
-    return False
+def _without_excluded(paths: Iterable[Path], root: Path, patterns: Sequence[str]) -> list[Path]:
+    """The patterns are read like the lines of a .gitignore file in `root`."""
+    from pathspec import GitIgnoreSpec  # slow to import
+
+    try:
+        spec = GitIgnoreSpec.from_lines(re.sub(r"^\./", "/", pattern.replace("\\", "/")) for pattern in patterns)
+    except ValueError as error:
+        raise CheckError(f"[tool.torch-api] exclude: {error}. Write patterns as in a .gitignore file.") from None
+    return [p for p in paths if not spec.match_file(p.relative_to(root) if p.is_relative_to(root) else p.name)]
 
 
 def find_files(paths: Sequence[Path], root: Path, exclude: Sequence[str]) -> tuple[list[Path], int]:
@@ -63,5 +61,5 @@ def find_files(paths: Sequence[Path], root: Path, exclude: Sequence[str]) -> tup
         if not (path.is_dir() or path.is_file()):
             raise CheckError(f"{given} is not a file or a folder. Check the spelling and the working directory.")
         found.update(dict.fromkeys(files_under(path) if path.is_dir() else [path]))
-    kept = [path for path in found if not (exclude and is_excluded(path, root, exclude))]
+    kept = _without_excluded(found, root, exclude) if exclude else list(found)
     return kept, len(found) - len(kept)

@@ -9,10 +9,10 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from .files import read_bytes
+from .._common.files import read_bytes
+from .._common.gate import PLATFORMS, Gate
+from .._common.versions import Release, release_of
 
-PLATFORMS = {"linux": "linux", "macos": "macos", "darwin": "macos", "windows": "windows", "win32": "windows"}
-"""Our name for each spelling of a platform."""
 PLATFORM = PLATFORMS.get(sys.platform, sys.platform)
 
 
@@ -43,6 +43,27 @@ def installed_build() -> Build | None:
         return None
     # A plain folder named torch has no origin.
     return _read_build(spec.origin) if spec is not None and spec.origin else None
+
+
+def require_torch(feature: str) -> Build:
+    """Describe the installed torch, or say in one line that ``feature`` needs it."""
+    build = installed_build()
+    if build is None:
+        raise ModuleNotFoundError(
+            f"{feature} needs torch, which is not installed; add it with `pip install torch`", name="torch"
+        )
+    return build
+
+
+def installed_release() -> Release:
+    return release_of(require_torch("comparing torch versions").version)
+
+
+def applies_here(gate: Gate, device: str) -> bool:
+    """Tell whether a gate applies in this process, to a test that runs on ``device``."""
+    if gate.torch is None or installed_build() is None:
+        return False
+    return gate.torch.matches(installed_release()) and gate.fits(sys.version_info[:3], PLATFORM, device)
 
 
 _DETAILS = ("cuda", "hip", "git_version")

@@ -18,9 +18,10 @@ from pathlib import Path
 from platform import machine
 from typing import Any
 
+from .._common.files import MIB, read_json, write_atomically
+from .._common.gate import Gate
 from .build import PLATFORM, Build
 from .causes import Cause, cause_of
-from .files import MIB, read_json, write_atomically
 
 FORMAT = 1
 KIND = "torch-test-utils results"
@@ -48,6 +49,10 @@ class GateRecord:
     reason: str
     via: str | None = None
     """How a gate from the registry got onto the test: ``marker`` or ``selector``. None for any other gate."""
+
+    @classmethod
+    def of(cls, gate: Gate, via: str | None) -> GateRecord:
+        return cls(gate.action, gate.issue and gate.name, gate.url, gate.scope, gate.reason, via)
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ import sys
 from collections.abc import Sequence
 
 from .. import __long_version__
+from .._common.errors import ProjectError
 from ._cleanup import Stopped, stoppable
 from ._errors import CommandError
 
@@ -42,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             status: int = options.run(options)
             sys.stdout.flush()
             return status
-    except CommandError as error:
+    except (CommandError, ProjectError) as error:
         print(f"torch-compat: error: {error}", file=sys.stderr)
         return 2
     except Stopped as stop:

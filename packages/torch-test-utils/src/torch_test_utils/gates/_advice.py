@@ -12,12 +12,12 @@ from collections.abc import Mapping
 
 import pytest
 
-from .._core.build import installed_build
-from .._core.gate import Gate
+from .._common.gate import Gate
+from .._common.selector import function_of, parameter_id
+from .._common.text import command_line, counted, listed
+from .._common.versions import Ranges, dotted
+from .._core.build import installed_build, installed_release
 from .._core.results import GateRecord, Result
-from .._core.selector import function_of, parameter_id
-from .._core.text import command_line, counted, listed
-from .._core.versions import Ranges, dotted, installed_release
 
 _SUGGEST = "`torch-compat suggest RESULTS --write` makes this change from the results of a run."
 

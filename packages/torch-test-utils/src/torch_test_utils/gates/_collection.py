@@ -11,7 +11,9 @@ from dataclasses import asdict
 
 import pytest
 
-from .._core.gate import Gate, GateError
+from .._common.gate import Gate, GateError
+from .._core.build import applies_here
+from .._core.results import GateRecord
 from . import _verdict
 from ._devices import run_device
 from ._markers import registry_of
@@ -70,7 +72,9 @@ def _gates_of(collector: pytest.Collector) -> list[Gate]:
     config = collector.config
     if config.getoption("torch_ignore_gates"):
         return []
-    return [gate for gate in registry_of(config).gates_selecting(collector.nodeid) if gate.applies(run_device(config))]
+    return [
+        gate for gate in registry_of(config).gates_selecting(collector.nodeid) if applies_here(gate, run_device(config))
+    ]
 
 
 def _unwrapped(error: BaseException) -> BaseException:
@@ -84,4 +88,4 @@ def _skip(report: pytest.CollectReport, collector: pytest.Collector, gate: Gate)
     lead = "fails to import, as expected: " if gate.action == "xfail" else ""
     report.outcome = "skipped"
     report.longrepr = (str(collector.path), 1, f"Skipped: {collector.nodeid} {lead}{_verdict.describe(gate)}")
-    vars(report)["torch_gates"] = [asdict(gate.record("selector"))]
+    vars(report)["torch_gates"] = [asdict(GateRecord.of(gate, "selector"))]

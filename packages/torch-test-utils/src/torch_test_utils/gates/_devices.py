@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from .._core.build import installed_build
+from .._common.gate import DEVICES
+from .._common.text import counted
+from .._core.build import installed_build, require_torch
 from .._core.causes import first_line
-from .._core.gate import DEVICES
-from .._core.text import counted
 from . import _hookspec
 from ._hardware import gpu_count, working_gpu
 from ._markers import needs_of
@@ -174,6 +174,10 @@ def missing_hardware(item: pytest.Item) -> str | None:
 @pytest.fixture
 def torch_device(request: pytest.FixtureRequest) -> torch.device:
     """The device chosen with --torch-device; always cuda in a test marked requires_cuda or requires_gpus."""
+    try:
+        require_torch("the torch_device fixture")
+    except ModuleNotFoundError as error:
+        raise pytest.fail.Exception(str(error), pytrace=False) from None
     import torch
 
     device = device_of(request.node).partition(",")[0]

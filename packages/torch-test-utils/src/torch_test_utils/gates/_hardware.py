@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from .._common.gate import DEVICES
 from .._core.build import installed_build
-from .._core.gate import DEVICES
 
 
 def gpu_count() -> int:

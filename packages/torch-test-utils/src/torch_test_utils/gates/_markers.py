@@ -9,11 +9,11 @@ from typing import Any
 
 import pytest
 
-from .._core.gate import Gate, GateError, link_to
-from .._core.registry import DEFAULT_NAME, Registry, load_registry
+from .._common.gate import Gate, GateError, link_to
+from .._common.gate_settings import read_settings
+from .._common.registry import DEFAULT_NAME, Registry, load_registry
+from .._common.text import shown
 from .._core.results import GateRecord
-from .._core.settings import read_settings
-from .._core.text import shown
 from ._parameters import parameters_of
 
 SIGNATURES = {
@@ -72,9 +72,9 @@ def gates_of(item: pytest.Item) -> list[Gate]:
 
 def record_of(gate: Gate, item: pytest.Item) -> GateRecord:
     if not gate.registered:
-        return gate.record(None)
+        return GateRecord.of(gate, None)
     is_marked = any(_arguments(mark, "issue").get("issue") == gate.issue for mark in item.iter_markers("upstream"))
-    return gate.record("marker" if is_marked or gate.selector is None else "selector")
+    return GateRecord.of(gate, "marker" if is_marked or gate.selector is None else "selector")
 
 
 def needs_of(item: pytest.Item) -> Needs:

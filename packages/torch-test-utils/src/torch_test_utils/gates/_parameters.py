@@ -7,7 +7,7 @@ import inspect
 
 import pytest
 
-from .._core.selector import parameter_text
+from .._common.selector import parameter_text
 
 _LENGTH_LIMIT = 60
 _PARAMETERS = pytest.StashKey[dict[str, str]]()

@@ -12,8 +12,9 @@ from typing import Any
 
 import pytest
 
-from .._core.gate import Gate, GateError
-from .._core.registry import DEFAULT_NAME
+from .._common.gate import Gate, GateError
+from .._common.registry import DEFAULT_NAME
+from .._core.build import applies_here
 from . import _devices, _verdict
 from ._markers import PURPOSES, SIGNATURES, gates_of, record_of, registry_of
 from ._parameters import parameters_of
@@ -105,7 +106,7 @@ def _faults(items: Iterable[pytest.Item]) -> str:
 def _choose_gates(item: pytest.Item, state: _State) -> None:
     device = _devices.device_of(item)
     declared = [] if item.config.getoption("torch_ignore_gates") else gates_of(item)
-    state.dormant = [gate for gate in declared if not gate.applies(device)]
+    state.dormant = [gate for gate in declared if not applies_here(gate, device)]
     applicable = [gate for gate in declared if gate not in state.dormant]
     for gate in applicable:
         gate.exception_types()  # fails on a wrong class name now, instead of while a report is being made

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING
 
 import pytest
 
+from .._common.registry import DEFAULT_NAME
+from .._common.text import counted
 from .._core.build import PLATFORM, installed_build
 from .._core.causes import split_message
-from .._core.registry import DEFAULT_NAME
 from .._core.results import BAD_OUTCOMES, OUTCOMES, GateRecord, Result, Run, is_replaceable, now, write_run
-from .._core.text import counted
 from ._advice import revise
 from ._devices import GPU_NAME, RUN_DEVICE
 from ._reports import message_of, outcome_of

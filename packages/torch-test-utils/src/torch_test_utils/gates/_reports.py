@@ -8,8 +8,8 @@ import traceback
 
 import pytest
 
+from .._common.text import clipped
 from .._core.results import MISUSE
-from .._core.text import clipped
 
 _MESSAGE_LIMIT = 500
 

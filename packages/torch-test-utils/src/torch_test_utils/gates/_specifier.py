@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from .._core.versions import Ranges, installed_release, release_of
+from .._common.versions import Ranges, release_of
+from .._core.build import installed_release
 
 
 def torch_matches(spec: str | Sequence[str], version: str | None = None) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pytest
 
-from .._core.gate import Gate
+from .._common.gate import Gate
 from ._advice import advice_for
 from ._reports import is_misuse
 

@@ -13,8 +13,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from .._core import files
-from .._core.versions import parse_release
+from .._common import files
+from .._common.versions import parse_release
 from ._errors import MeasurementError
 
 if TYPE_CHECKING:

@@ -12,8 +12,8 @@ from typing import Any
 
 import pytest
 
-from .._core.text import counted, shown
-from .._core.versions import parse_release
+from .._common.text import counted, shown
+from .._common.versions import parse_release
 from ..isolation._channel import CHILD_PLUGIN
 from ._baseline_file import BaselineFile, store
 from ._baselines import (

@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, TypedDict
 
-from .._core.versions import dotted, installed_release, parse_release
+from .._common.versions import dotted, parse_release
+from .._core.build import installed_release
 from ._baseline_file import FIGURES, Baseline, BaselineFile, store
 from ._errors import MeasurementError, MemoryCheckError
 from ._format import format_figure

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from .._core.text import closest
+from .._common.text import closest
 
 
 class MemoryCheckError(AssertionError):

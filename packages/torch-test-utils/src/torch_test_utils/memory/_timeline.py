@@ -9,7 +9,7 @@ from itertools import accumulate, pairwise
 from pathlib import Path
 from xml.sax.saxutils import escape
 
-from .._core.files import write_atomically
+from .._common.files import write_atomically
 from ._format import group, totals
 from ._sizes import format_exact, format_size
 from ._usage import Allocation, DeviceUsage

@@ -5,8 +5,8 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from ..._core.text import counted, printable
-from ..._core.versions import Specifier
+from ..._common.text import counted, printable
+from ..._common.versions import Ranges, Specifier
 from .findings import declared_support, findings, listing
 from .inventory import collect_inventory, find_citations
 from .usage import Usage
@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--supported",
         type=_specifier,
         metavar="SPEC",
-        help='the torch versions of the project, such as ">=2.3,<=2.16" (default: the dependency in ./pyproject.toml)',
+        help='the torch versions of the project, such as ">=2.3,<=2.16" (default: what its dependencies allow)',
     )
     add(
         "--source",
@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    supported = options.supported or declared_support(Path("pyproject.toml"))
+    supported = options.supported or declared_support(Path.cwd())
     inventory = collect_inventory([*options.paths, *options.pytest_arguments])
     citations = find_citations(options.source, inventory.registry)
     usage = Usage(inventory)
@@ -56,11 +56,11 @@ def run(options: argparse.Namespace) -> int:
     return 1 if found else 0
 
 
-def _specifier(text: str) -> Specifier:
+def _specifier(text: str) -> Ranges:
     try:
         specifier = Specifier.parse(text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from error
     if specifier.is_empty():
         raise argparse.ArgumentTypeError(f"no version matches {text!r}")
-    return specifier
+    return Ranges((specifier,))

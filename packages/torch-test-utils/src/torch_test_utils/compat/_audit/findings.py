@@ -6,47 +6,29 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from packaging.requirements import Requirement
-from packaging.version import Version
-
-from ..._core.files import read_toml
-from ..._core.gate import Gate
-from ..._core.registry import Entry
-from ..._core.text import counted, natural_key
-from ..._core.versions import Specifier, dotted
-from .._errors import CommandError
+from ..._common.gate import Gate
+from ..._common.project import read_project
+from ..._common.registry import Entry
+from ..._common.support import required_torch
+from ..._common.text import counted, natural_key
+from ..._common.versions import Ranges
 from .inventory import Inventory
 from .usage import Usage
 
 Citations = Mapping[str, list[str]]
 
 
-def declared_support(pyproject: Path) -> Specifier | None:
-    """Read the torch range from a project's dependencies, if they name torch just once and limit it."""
-    try:
-        dependencies = read_toml(pyproject).get("project", {}).get("dependencies", [])
-        found = [wanted for wanted in map(Requirement, dependencies) if wanted.name.lower() == "torch"]
-    except FileNotFoundError:
-        return None
-    except (OSError, ValueError, TypeError, AttributeError) as error:
-        raise CommandError(f"cannot read the supported torch from {pyproject} ({error}); give --supported") from error
-    if len(found) != 1 or not found[0].specifier:
-        return None
-    clauses = []
-    for clause in sorted(found[0].specifier, key=lambda clause: clause.operator, reverse=True):
-        release = Version(clause.version.removesuffix(".*")).release[:3]
-        # To pip, `>2.7` admits 2.7.1 and `<=2.7` does not.
-        if not clause.version.endswith(".*") and clause.operator not in (">=", "<", "~="):
-            release = (*release, 0, 0)[:3]
-        clauses.append(clause.operator[:2] + dotted(release))
-    return Specifier.parse(",".join(clauses))
+def declared_support(root: Path) -> Ranges | None:
+    """Read the torch range from a project's dependencies, if they limit it."""
+    support = required_torch(read_project(root))
+    return support.ranges if support and all(each.clauses for each in support.ranges.specifiers) else None
 
 
-def findings(usage: Usage, citations: Citations, supported: Specifier | None) -> list[str]:
+def findings(usage: Usage, citations: Citations, supported: Ranges | None) -> list[str]:
     inventory = usage.inventory
 
     def unreachable(gate: Gate) -> bool:
-        return bool(supported and gate.torch and not gate.torch.overlaps(supported))
+        return bool(supported and gate.torch and not any(map(gate.torch.overlaps, supported.specifiers)))
 
     found = []
     for gate in _all_gates(inventory):

@@ -10,10 +10,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..._core.files import MIB, read_bytes
-from ..._core.gate import GITHUB_ISSUE, Gate
-from ..._core.registry import Registry
-from ..._core.text import shown
+from ..._common.files import MIB, read_bytes
+from ..._common.gate import GITHUB_ISSUE, Gate
+from ..._common.registry import Registry
+from ..._common.text import shown
 from .._cleanup import scratch_folder
 from .._command import run
 from .._errors import CommandError, quoted

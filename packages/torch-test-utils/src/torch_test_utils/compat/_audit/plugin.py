@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from ..._core.gate import GateError
-from ..._core.selector import function_of
+from ..._common.gate import GateError
+from ..._common.selector import function_of
 from ...gates._markers import gates_of, registry_of
 from .inventory import FILE_VARIABLE, Inventory
 

@@ -10,8 +10,8 @@ import re
 from collections.abc import Iterator
 from functools import cached_property
 
-from ..._core.gate import Gate
-from ..._core.selector import Selector, function_of, lineage, literal_id
+from ..._common.gate import Gate
+from ..._common.selector import Selector, function_of, lineage, literal_id
 from .inventory import Inventory, read_source, source_files
 
 

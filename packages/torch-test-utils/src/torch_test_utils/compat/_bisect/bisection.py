@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..._core.text import counted
-from ..._core.versions import Release, dotted
+from ..._common.text import counted
+from ..._common.versions import Release, dotted
 from .._cleanup import scratch_folder
 from .._command import say
 from .._envs.environment import Recipe, create_environment

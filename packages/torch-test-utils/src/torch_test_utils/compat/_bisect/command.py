@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import sys
 
-from ..._core.versions import parse_release
+from ..._common.versions import parse_release
 from .._arguments import checked, seconds
 from .._envs.environment import Recipe
 from .._envs.options import add_environment_options, installer_of, requirement_files

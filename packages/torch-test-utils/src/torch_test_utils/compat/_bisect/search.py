@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from ..._core.versions import Release
+from ..._common.versions import Release
 from .._errors import CommandError
 
 _LAST_MINOR = {1: 13}

@@ -7,14 +7,14 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..._core.gate import DEVICES
+from ..._common.gate import DEVICES
+from ..._common.project import read_project
+from ..._common.releases import NIGHTLY, constraints_for, pin_of, python_name, torch_names
 from ..._core.results import unfinished_run, write_run
 from .._arguments import checked, positive
 from .._command import say
 from .._errors import CommandError
-from .._project.cells import Cell, choose_cells, with_wheels
-from .._project.project import read_project
-from .._project.releases import NIGHTLY, constraints_for, pin_of, python_name, torch_names
+from .._project.cells import Cell, choose_cells, origin_of_cells, with_wheels
 from .._project.settings import Settings, read_settings
 
 EPILOG = "The cells are those that `run` would run, less pairs with no wheel. Exit status: 0 done, 2 error."
@@ -41,6 +41,7 @@ def run(options: argparse.Namespace) -> int:
     cells = with_wheels(choose_cells(project, settings, options.torch, options.python))
     jobs = [(cell, (number, options.shards)) for cell in cells for number in range(1, options.shards + 1)]
     if options.mark_missing is None:
+        say(origin_of_cells(project, settings, options.torch))
         print(json.dumps([_entry(cell, options.device, shard, settings) for cell, shard in jobs], indent=2))
     else:
         for cell, shard in jobs:

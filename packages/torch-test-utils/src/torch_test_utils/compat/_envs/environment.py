@@ -6,10 +6,10 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..._core.versions import Release, release_of
+from ..._common.releases import NIGHTLY, NIGHTLY_INDEX, constraints_for, is_release, pin_of
+from ..._common.versions import Release, release_of
 from .._command import run, say
 from .._errors import CommandError, NoResult, quoted
-from .._project.releases import NIGHTLY, NIGHTLY_INDEX, constraints_for, is_release, pin_of
 from .optional_torch import unmet_extras
 from .own_wheel import build_own_wheel
 from .venv import Installer, Venv

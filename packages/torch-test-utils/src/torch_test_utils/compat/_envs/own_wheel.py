@@ -1,8 +1,7 @@
 """Packs the running torch-test-utils into a wheel.
 
 Every environment needs the pytest plugin. Installing it by name could fetch another version, or a stranger's package
-of the same name. So the wheel is made from the folder that was imported, which exists whether this copy came from a
-wheel, an editable install or a bare source tree.
+of the same name. So the wheel is made from the modules that were imported and from the installed metadata.
 """
 
 from __future__ import annotations
@@ -10,53 +9,61 @@ from __future__ import annotations
 import base64
 import hashlib
 import zipfile
+from importlib import metadata
 from pathlib import Path
 
-from ... import __version__
+from ... import _common
+from ..._common.requirement_lines import leading_name
+from .._errors import CommandError
 
-# As in pyproject.toml, less torch and what only commands use: PyYAML, tomlkit and uv. A test compares the lists.
-REQUIREMENTS = (
-    "filelock>=3.12",
-    "packaging>=23",
-    "psutil>=5.9",
-    "pytest>=8",
-    "tomli>=2; python_version < '3.11'",
-)
+# The plugin does not import these, and they could conflict with a project's own requirements.
+_FOR_COMMANDS = ("dependency-groups", "pyyaml", "tomlkit", "uv")
 
 
 def own_files() -> dict[str, bytes]:
     """Read the package's files, by their paths in a wheel."""
     package = Path(__file__).resolve().parents[2]
-    return {
-        f"torch_test_utils/{path.relative_to(package).as_posix()}": path.read_bytes()
-        for path in sorted(package.rglob("*"))
+    files = {
+        path.relative_to(package).as_posix(): path
+        for path in package.rglob("*")
         if path.is_file() and "__pycache__" not in path.relative_to(package).parts
     }
+    # Under an editable install, the common modules are imported from outside the package.
+    common = {f"_common/{path.name}": path for path in Path(_common.__path__[0]).glob("[!_]*.py")}
+    return {f"torch_test_utils/{name}": path.read_bytes() for name, path in sorted((files | common).items())}
+
+
+def plugin_requirements() -> list[str]:
+    return [line for line in _installed().requires or () if leading_name(line) not in _FOR_COMMANDS]
 
 
 def build_own_wheel(folder: Path) -> Path:
-    version = "0" if __version__ == "unknown" else __version__
-    info = f"torch_test_utils-{version}.dist-info"
+    installed = _installed()
+    info = f"torch_test_utils-{installed.version}.dist-info"
     files = own_files()
-    requirements = [*REQUIREMENTS, 'matplotlib>=3.6; extra == "plot"']
-    metadata = ["Metadata-Version: 2.1", "Name: torch-test-utils", f"Version: {version}", "Provides-Extra: plot"]
+    fields = ["Metadata-Version: 2.1", "Name: torch-test-utils", f"Version: {installed.version}"]
+    fields += [f"Provides-Extra: {extra}" for extra in installed.metadata.get_all("Provides-Extra", [])]
     for name, lines in {
-        "METADATA": metadata + [f"Requires-Dist: {requirement}" for requirement in requirements],
+        "METADATA": fields + [f"Requires-Dist: {line}" for line in plugin_requirements()],
         "WHEEL": ["Wheel-Version: 1.0", "Generator: torch-compat", "Root-Is-Purelib: true", "Tag: py3-none-any"],
-        "entry_points.txt": [
-            *("[pytest11]", "torch_test_utils = torch_test_utils._plugin"),
-            *("[console_scripts]", "torch-compat = torch_test_utils.compat._cli:main"),
-        ],
+        "entry_points.txt": (installed.read_text("entry_points.txt") or "").splitlines(),
     }.items():
         files[f"{info}/{name}"] = "".join(f"{line}\n" for line in lines).encode()
     record = "".join(f"{name},sha256={_digest(data)},{len(data)}\n" for name, data in files.items())
     files[f"{info}/RECORD"] = f"{record}{info}/RECORD,,\n".encode()
 
-    wheel = folder / f"torch_test_utils-{version}-py3-none-any.whl"
+    wheel = folder / f"torch_test_utils-{installed.version}-py3-none-any.whl"
     with zipfile.ZipFile(wheel, "w") as archive:
         for name, data in files.items():
             archive.writestr(name, data)
     return wheel
+
+
+def _installed() -> metadata.Distribution:
+    try:
+        return metadata.distribution("torch-test-utils")
+    except metadata.PackageNotFoundError:
+        raise CommandError("torch-test-utils is imported from a bare folder; install it with pip first") from None
 
 
 def _digest(data: bytes) -> str:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
-from ..._core.versions import release_of
+from ..._common.versions import release_of
 from .._cleanup import remove_folder
 from .._command import Finished, run
 from .._errors import CommandError, NoResult, quoted

@@ -8,15 +8,15 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..._core.files import MIB, read_bytes, read_text, write_atomically
-from ..._core.text import counted
-from ..._core.versions import dotted
+from ..._common.files import MIB, read_bytes, read_text, write_atomically
+from ..._common.project import PYPROJECT, Project, read_project
+from ..._common.releases import NEWEST_TORCH, NIGHTLY, pythons_with_wheels
+from ..._common.text import counted
+from ..._common.versions import dotted
 from .._arguments import positive
 from .._command import say
 from .._errors import CommandError
 from .._project.cells import RUNNING_PYTHON, Cell, choose_cells, with_wheels
-from .._project.project import PYPROJECT, Project, read_project
-from .._project.releases import NEWEST_TORCH, NIGHTLY, pythons_with_wheels
 from .._project.settings import TABLE, read_settings
 from .origin import NAME, git_output, origin
 from .rows import Block, find_blocks
@@ -117,7 +117,7 @@ def _create(project: Project, repository: Path, path: Path, options: argparse.Na
         nightly=None if options.no_nightly else _nightly(cells),
         folder="" if folder == "." else folder,
         output=options.output and Path(os.path.relpath(options.output)).as_posix(),
-        needs_history=bool(_VERSION_FROM_GIT.search(repr((project.pyproject, project.setup_requirements)))),
+        needs_history=bool(_VERSION_FROM_GIT.search(repr((project.pyproject, project.setup_strings)))),
     ).text()
     if os.path.lexists(path) and not options.force:
         if _read(path) != text:

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import yaml
 
-from ..._core.files import MAX_DEPTH
+from ..._common.files import MAX_DEPTH
+from ..._common.releases import NIGHTLY
 from .._project.cells import Cell
-from .._project.releases import NIGHTLY
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .._envs.own_wheel import REQUIREMENTS
 from .._errors import CommandError
 from .._project.cells import Cell
 from .rows import rows_of
@@ -108,10 +107,8 @@ jobs:
         with:
           python-version: ${{{{ matrix.python }}}}
       - &install
-        name: Install torch-compat, without torch
-        run: |
-          python -m pip install uv pyyaml {shlex.join(line.replace("'", '"') for line in REQUIREMENTS)}
-          python -m pip install --no-deps "$TORCH_COMPAT_SOURCE"{self._at_top}
+        name: Install torch-compat
+        run: python -m pip install "$TORCH_COMPAT_SOURCE"{self._at_top}
       - name: Test
         run: >-
           torch-compat run --verbose --results {results}

@@ -6,11 +6,12 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..._core.versions import dotted, parse_release
+from ..._common.project import PYPROJECT, Project
+from ..._common.releases import NEWEST_TORCH, NIGHTLY, OLDEST_TORCH, latest_release, pythons_with_wheels, releases_in
+from ..._common.support import Support, supported_torch
+from ..._common.versions import dotted, parse_release
 from .._command import say
 from .._errors import CommandError
-from .project import PYPROJECT, Project
-from .releases import NEWEST_TORCH, NIGHTLY, OLDEST_TORCH, latest_release, pythons_with_wheels, releases_in
 from .settings import TABLE, Settings
 
 RUNNING_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
@@ -60,18 +61,26 @@ def choose_cells(
     one nearest to ``running`` is taken.
     """
 
-    def cells_of(name: str) -> list[Cell]:
-        pythons = python or settings.pythons_for(name) or [_default_python(name, project, running)]
+    def cells_of(name: str, support: Support | None = None) -> list[Cell]:
+        pythons = python or settings.pythons_for(name) or [_default_python(name, project, running, support)]
         return [Cell(name, version) for version in pythons]
 
     if names := torch or settings.torch:
         cells = {cell for name in names for cell in cells_of(name)}
     else:
-        declared = [cell for name in _declared_releases(project) for cell in cells_of(name)]
-        cells = _oldest_and_newest(declared, project, python or settings.python)
+        support = _declared(project)
+        declared = [cell for release in releases_in(support.ranges) for cell in cells_of(dotted(release), support)]
+        cells = _oldest_and_newest(declared, support, python or settings.python)
     return sorted(
         cells, key=lambda cell: (cell.torch == NIGHTLY, latest_release(cell.torch), parse_release(cell.python))
     )
+
+
+def origin_of_cells(project: Project, settings: Settings, torch: Sequence[str] = ()) -> str:
+    """Say in a sentence where `choose_cells` takes the torch releases from."""
+    if torch or settings.torch:
+        return f"The torch releases come from {'--torch' if torch else f'[{TABLE}] in {PYPROJECT}'}."
+    return f"The torch releases are the oldest and the newest that the project allows ({_declared(project)})."
 
 
 def with_wheels(cells: Sequence[Cell]) -> list[Cell]:
@@ -84,32 +93,34 @@ def with_wheels(cells: Sequence[Cell]) -> list[Cell]:
     raise CommandError(f"no cell has a wheel; change torch or python below [{TABLE}] in {PYPROJECT}")
 
 
-def _oldest_and_newest(cells: list[Cell], project: Project, pythons: Sequence[str]) -> set[Cell]:
+def _oldest_and_newest(cells: list[Cell], support: Support, pythons: Sequence[str]) -> set[Cell]:
     """Take both ends of the cells that can be installed: for each of ``pythons``, or overall if there are none."""
-    usable = [cell for cell in cells if not cell.missing_wheel and _admits(project, cell.python)] or cells
+    usable = [cell for cell in cells if not cell.missing_wheel and _allows(support, cell)] or cells
     rows = [row for version in pythons if (row := [cell for cell in usable if cell.python == version])]
     return {end for row in rows or [usable] for end in (row[0], row[-1])}
 
 
-def _declared_releases(project: Project) -> list[str]:
-    declared = project.declared_torch()
+def _declared(project: Project) -> Support:
+    support = supported_torch(project)
     remedy = f'give --torch VERSION, or add torch = ["2.4", "2.16"] below [{TABLE}] in {PYPROJECT}'
-    if declared is None:
+    if support is None:
         raise CommandError(f"the project in {project.root} does not say which torch it needs; {remedy}")
-    if releases := releases_in(declared):
-        return [dotted(release) for release in releases]
-    known = f"{dotted(OLDEST_TORCH)} to {dotted(NEWEST_TORCH)}"
-    raise CommandError(f"the project needs torch {declared}, which matches none of torch {known}; {remedy}")
+    support = support.here()
+    if not releases_in(support.ranges):
+        known = f"{dotted(OLDEST_TORCH)} to {dotted(NEWEST_TORCH)}"
+        raise CommandError(f"the project needs {support}, which matches none of torch {known}; {remedy}")
+    return support
 
 
-def _default_python(torch: str, project: Project, running: str) -> str:
+def _default_python(torch: str, project: Project, running: str, support: Support | None) -> str:
     """Take the running Python, or else the nearest that has a wheel of this release and that the project allows."""
     possible = pythons_with_wheels(torch) or [running, *(pythons_with_wheels(dotted(NEWEST_TORCH)) or ())]
-    if latest_release(torch)[:2] == OLDEST_TORCH and any(map(project.declared, ("torchvision", "torchaudio"))):
+    if latest_release(torch)[:2] == OLDEST_TORCH and any(map(project.mentions, ("torchvision", "torchaudio"))):
         possible = possible[:1]  # their wheels for this release end at Python 3.10
-    allowed = [version for version in possible if _admits(project, version)] or possible
+    allowed = [version for version in possible if project.allows_python(version)] or possible
+    allowed = [version for version in allowed if support and _allows(support, Cell(torch, version))] or allowed
     return min(allowed, key=lambda version: abs(parse_release(version)[1] - parse_release(running)[1]))
 
 
-def _admits(project: Project, python: str) -> bool:
-    return any(project.requires_python.contains(version) for version in (python, f"{python}.99"))
+def _allows(support: Support, cell: Cell) -> bool:
+    return support.allows(latest_release(cell.torch), parse_release(cell.python))

@@ -13,13 +13,13 @@ from typing import Any, NoReturn, TypeVar
 
 from packaging.utils import canonicalize_name
 
-from ..._core.files import read_toml
-from ..._core.text import closest, suggestion
-from ..._core.versions import NUMBER_TRAP, Specifier
+from ..._common.files import read_toml
+from ..._common.project import PYPROJECT, Project
+from ..._common.releases import latest_release, python_name, torch_names
+from ..._common.requirement_lines import local_path, option_of, requirement_of
+from ..._common.text import closest, suggestion
+from ..._common.versions import NUMBER_TRAP, Specifier
 from .._errors import CommandError
-from .project import PYPROJECT, Project
-from .releases import latest_release, python_name, torch_names
-from .requirement_lines import local_path, option_of, requirement_of
 
 TABLE = "tool.torch-compat"
 _KEYS = ("torch", "python", "extras", "groups", "requirements", "pytest-args", "install", "per-torch")

@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from ..._common.selector import function_of, lineage
 from ..._core.causes import first_line, literals_of
 from ..._core.results import FAILURES, Result, Run, WarningRecord
-from ..._core.selector import function_of, lineage
 from .runs import NO_TORCH, setup_of, version_of
 
 

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator
 from html import escape
 from importlib import resources
 
+from ..._common.text import counted, listed
 from ..._core.results import GateRecord
-from ..._core.text import counted, listed
 from . import wording
 from .matrix import SYMBOLS, WORDS, Matrix, Row
 from .runs import name_of, version_of

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator
 
+from ..._common.text import counted, listed, printable
 from ..._core.results import BAD_OUTCOMES, GateRecord
-from ..._core.text import counted, listed, printable
 from . import wording
 from .matrix import SYMBOLS, WORDS, Matrix, Row, outcomes_in
 from .runs import name_of, version_of

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from pathlib import Path
 
-from ..._core.files import write_atomically
+from ..._common.files import write_atomically
 from ..._core.results import Run
 from .._errors import CommandError
 from .html import render_html

@@ -8,9 +8,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
+from ..._common.text import natural_key
+from ..._common.versions import release_of
 from ..._core.results import OUTCOMES, NotResults, Result, Run, read_run
-from ..._core.text import natural_key
-from ..._core.versions import release_of
 from .._errors import CommandError
 
 NO_TORCH = "no torch"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ..._core.text import counted, listed, printable
+from ..._common.text import counted, listed, printable
 from . import wording
 from .matrix import Matrix
 

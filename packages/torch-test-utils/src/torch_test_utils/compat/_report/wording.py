@@ -6,10 +6,10 @@ import itertools
 import re
 from collections.abc import Collection
 
+from ..._common.gate import GPUS
+from ..._common.text import clipped, counted, listed, natural_key
 from ..._core.causes import first_line
-from ..._core.gate import GPUS
 from ..._core.results import GateRecord, Run
-from ..._core.text import clipped, counted, listed, natural_key
 from .groups import FailureGroup, NewWarning
 from .matrix import WORDS, Matrix, Row
 from .runs import NO_TORCH, devices_of, name_of, setup_of, version_of

@@ -8,18 +8,18 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..._core.gate import DEVICES
+from ..._common.gate import DEVICES
+from ..._common.project import read_project
+from ..._common.releases import python_name, torch_names
+from ..._common.text import command_line, counted, listed, shown
 from ..._core.results import FAILURES, Run, read_run
-from ..._core.text import command_line, counted, listed, shown
 from .._arguments import checked, seconds
 from .._cleanup import Stopped
 from .._command import run as run_program
 from .._command import say
 from .._envs.options import add_environment_options, installer_of, requirement_files
 from .._errors import CommandError, quoted
-from .._project.cells import choose_cells
-from .._project.project import read_project
-from .._project.releases import python_name, torch_names
+from .._project.cells import choose_cells, origin_of_cells
 from .._project.settings import TABLE, read_settings, requirement_line
 from .._report.markdown import render_markdown
 from .._report.matrix import build_matrix
@@ -135,6 +135,7 @@ def _run(options: argparse.Namespace) -> int:
     pins = dict.fromkeys(pin for job in jobs for pin in installation.loosened_pins(job.cell.torch))
     installer, contents = installation.installer.name, installation.description()
     say(f"Running {counted(len(jobs), 'cell')}. Beside torch and pytest, {installer} installs {contents}.")
+    say(origin_of_cells(installation.project, installation.settings, options.torch))
     if installer == "pip" and options.installer is None:
         say("uv was not found. Install it: it is much faster than pip, and it fetches the Pythons that are missing.")
     if pins:

@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ..._common.text import listed
 from ..._core.results import Run
-from ..._core.text import listed
 from .._command import Finished
 from .progress import Selection
 

@@ -10,13 +10,13 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from ..._core.files import read_bytes, write_atomically
+from ..._common.files import read_bytes, write_atomically
+from ..._common.releases import NIGHTLY
 from .._cleanup import remove_folder
 from .._command import say
 from .._envs.environment import Recipe, create_environment
 from .._envs.venv import Venv
 from .._errors import NoResult
-from .._project.releases import NIGHTLY
 
 # Written last, so that an environment whose install was interrupted is never used.
 _MARKER = "complete"

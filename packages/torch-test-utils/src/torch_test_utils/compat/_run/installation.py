@@ -13,12 +13,12 @@ from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
 
-from ..._core.text import shown
+from ..._common.project import Project
+from ..._common.requirement_lines import TORCH_PACKAGES, flattened, local_path, option_of, requirement_of
+from ..._common.text import shown
 from .._envs.environment import Recipe
 from .._envs.own_wheel import own_files
 from .._envs.venv import Installer
-from .._project.project import Project
-from .._project.requirement_lines import flattened, local_path, option_of, requirement_of
 from .._project.settings import Settings
 from .sources import NATIVE_SUFFIXES, stamps
 
@@ -28,8 +28,6 @@ _TEST_FILES = (
     *("requirements-{}.txt", "requirements_{}.txt", "requirements.{}.txt", "requirements/{}.txt"),
     *("{}-requirements.txt", "{}_requirements.txt", "{}/requirements.txt"),
 )
-# Each release of these goes with exactly one release of torch.
-_COMPANIONS = ("torch", "torchaudio", "torchvision")
 _BROUGHT_BY_TORCH = re.compile(r"triton|nvidia-[\w-]+-cu[0-9]+")
 _OWN_NAME = re.compile(r"torch[-_.]test[-_.]utils", re.IGNORECASE)
 # An upper bound below pytest 8, which the plugin needs.
@@ -71,7 +69,7 @@ class Installation:
 
     def description(self) -> str:
         """Say what is installed beside torch and pytest."""
-        parts = ["the project"] if self.installs_project else ["its dependencies"] * bool(self.project.dependencies)
+        parts = ["the project"] if self.installs_project else ["its dependencies"] * bool(self.project.required.lines)
         parts += [f"extra {name}" for name in self.needs.extras] + [f"group {name}" for name in self.needs.groups]
         parts += [line.removeprefix("-r ") for line in (*self._main_file(), *self.needs.requirements, *self.added)]
         return ", ".join(parts) or "nothing else"
@@ -117,7 +115,11 @@ class Installation:
     def _main_file(self) -> list[str]:
         """A project that declares no dependencies has them in its requirements file, unless the table names others."""
         project = self.project
-        declares = project.dependencies or (self.installs_project and any(map(_is_torch, project.setup_requirements)))
+        lines = project.required.lines
+        if project.required.file in ("setup.py", "setup.cfg"):  # which often list less than the requirements file
+            declares = self.installs_project and any(map(_is_torch, (*lines, *project.setup_strings)))
+        else:
+            declares = bool(lines)
         names_files = any(option_of(line)[0] == "r" for line in self.settings.requirements or ())
         return [f"-r {project.main_file}"] if project.main_file and not (declares or names_files) else []
 
@@ -128,7 +130,7 @@ class Installation:
         def is_usable(lines: list[str]) -> bool:
             lines = flattened(lines, project.root)
             # uv finds a package's source only through the name of the extra or group, and would ask the index instead.
-            names = {found.name for found in map(requirement_of, lines) if found} - set(_COMPANIONS)
+            names = {found.name for found in map(requirement_of, lines) if found} - set(TORCH_PACKAGES)
             return bool(names & project.uv_sources) or all(_loosened(line) == line for line in lines)
 
         extras, groups = project.extras or {}, project.standard_groups
@@ -139,7 +141,7 @@ class Installation:
 
     def _lines(self, torch: str, with_project: bool) -> list[str]:
         project, named = self.project, self._named(with_project)
-        lines = [] if with_project else list(project.dependencies)
+        lines = [] if with_project else list(project.required.lines)
         for name in self.needs.extras:
             lines += [] if name in named.extras else (project.extras or {}).get(name, [])
         for name in self.needs.groups:
@@ -165,7 +167,7 @@ class Installation:
         arguments += [f"--group={name}" for name in named.groups]
         if self.installer.uv:
             # Such a source is an index of one CUDA version, which has only a few torch releases.
-            arguments += [f"--no-sources-package={name}" for name in _COMPANIONS if name in project.uv_sources]
+            arguments += [f"--no-sources-package={name}" for name in TORCH_PACKAGES if name in project.uv_sources]
         build = tuple(line for line in project.build_requirements if not _is_torch(line))
         return Recipe(
             self.installer,
@@ -173,7 +175,9 @@ class Installation:
             tuple(arguments),
             tuple(lines),
             build_requirements=build if with_project and project.builds_with_torch else None,
-            overrides_own_package=bool(_OWN_NAME.search(repr((project.pyproject, project.setup_requirements)))),
+            overrides_own_package=bool(
+                _OWN_NAME.search(repr((project.pyproject, project.required, project.setup_strings)))
+            ),
         )
 
 
@@ -202,7 +206,7 @@ def _loosened(line: str) -> str | None:
     pins = [clause.version for clause in requirement.specifier if clause.operator in ("==", "===", "~=")]
     if pins and _BROUGHT_BY_TORCH.fullmatch(requirement.name):
         return None
-    holds_torch = requirement.name in _COMPANIONS and (pins or requirement.url)
+    holds_torch = requirement.name in TORCH_PACKAGES and (pins or requirement.url)
     holds_pytest = requirement.name == "pytest" and _OLD_PYTEST.search(str(requirement.specifier))
     if not (holds_torch or holds_pytest):
         return line

@@ -12,14 +12,14 @@ from datetime import date
 from functools import cached_property
 from pathlib import Path
 
+from ..._common.releases import NIGHTLY, is_release
+from ..._common.text import command_line, printable
 from ..._core.results import Result, Run, read_run, unfinished_run, write_run
-from ..._core.text import command_line, printable
 from .._command import Finished, run, say
 from .._envs.environment import Recipe
 from .._envs.venv import Venv
 from .._errors import CommandError, NoResult, quoted
 from .._project.cells import RUNNING_PYTHON, Cell
-from .._project.releases import NIGHTLY, is_release
 from .._project.settings import TABLE
 from .crashes import can_restart, with_crashes
 from .environments import discard, kept_venv, temporary_venv

@@ -6,8 +6,8 @@ import argparse
 from collections.abc import Collection
 from pathlib import Path
 
+from ..._common.versions import Release, dotted
 from ..._core.results import Run
-from ..._core.versions import Release, dotted
 from .._cleanup import scratch_folder
 from .._project.cells import choose_cells
 from .command import installation_of

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from ..._core.files import MIB, read_json, write_atomically
+from ..._common.files import MIB, read_json, write_atomically
 from .._cleanup import SCRATCH_PREFIX, remove_folder, uninterrupted
 from .._errors import CommandError
 from .sources import CODE_SUFFIXES, stamps

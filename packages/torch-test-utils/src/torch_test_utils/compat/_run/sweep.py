@@ -6,8 +6,8 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from ..._common.text import shown
 from ..._core.results import OUTCOMES, Result, Run, read_run
-from ..._core.text import shown
 from .._cleanup import scratch_folder
 from .._command import say
 from .._errors import NoResult

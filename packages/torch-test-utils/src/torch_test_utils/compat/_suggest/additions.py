@@ -9,12 +9,12 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
+from ..._common.gate import Gate
+from ..._common.selector import function_of
+from ..._common.text import clipped, counted, printable
+from ..._common.versions import Ranges
 from ..._core.causes import Cause, first_line, split_message
-from ..._core.gate import Gate
 from ..._core.results import Result
-from ..._core.selector import function_of
-from ..._core.text import clipped, counted, printable
-from ..._core.versions import Ranges
 from .chance import wandering
 from .cover import Cover
 from .evidence import Evidence, Failures

@@ -6,8 +6,8 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
+from ..._common.selector import Parameters, Selector, function_of, pattern_for
 from ..._core.causes import Cause
-from ..._core.selector import Parameters, Selector, function_of, pattern_for
 from .evidence import Evidence, Failures
 from .failures import cause_to_gate
 

@@ -6,10 +6,10 @@ import argparse
 from functools import partial
 from pathlib import Path
 
-from ..._core.gate import GateError
-from ..._core.registry import DEFAULT_NAME, Registry, load_registry
+from ..._common.gate import GateError
+from ..._common.registry import DEFAULT_NAME, Registry, load_registry
+from ..._common.text import counted, printable
 from ..._core.results import Run
-from ..._core.text import counted, printable
 from .._envs.options import add_environment_options
 from .._errors import CommandError
 from .._report.runs import load_runs

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 
-from ..._core.selector import Parameters, Selector, function_of, lineage, parameter_id, pattern_for
+from ..._common.selector import Parameters, Selector, function_of, lineage, parameter_id, pattern_for
 from .evidence import EVERYTHING, Evidence
 
 _VALUES_IN_CONDITION = 3

@@ -10,9 +10,9 @@ import tomlkit
 from tomlkit.exceptions import TOMLKitError
 from tomlkit.items import Array, Table, Whitespace
 
-from ..._core.files import MAX_BYTES, MIB, read_bytes, read_text, write_atomically
-from ..._core.gate import Gate, GateError
-from ..._core.registry import FORMAT, GATE_KEYS, SELECTOR_KEYS, parse_registry
+from ..._common.files import MAX_BYTES, MIB, read_bytes, read_text, write_atomically
+from ..._common.gate import Gate, GateError
+from ..._common.registry import FORMAT, GATE_KEYS, SELECTOR_KEYS, parse_registry
 from .._errors import CommandError
 from .revisions import Revision
 from .spelling import entry_text, path_of, settings_of, string

@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..._core.gate import Gate
+from ..._common.gate import Gate
+from ..._common.selector import Selector, lineage, literal_id
+from ..._common.versions import Release, release_of
 from ..._core.results import FAILURES, GateRecord, Result, Run
-from ..._core.selector import Selector, lineage, literal_id
-from ..._core.versions import Release, release_of
 
 EVERYTHING = "*"
 """The id that stands above all folders."""

@@ -5,8 +5,8 @@ from __future__ import annotations
 import builtins
 import re
 
+from ..._common.gate import Gate
 from ..._core.causes import Cause, is_exception_text, split_message
-from ..._core.gate import Gate
 from ..._core.results import MISUSE, GateRecord, Result
 
 CRASH = Cause("", ("the test ends its process",))

@@ -6,12 +6,12 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
+from ..._common.gate import DEVICES, Gate
+from ..._common.registry import Registry
+from ..._common.text import counted
+from ..._common.versions import Release, dotted
 from ..._core.build import PLATFORM
-from ..._core.gate import DEVICES, Gate
-from ..._core.registry import Registry
 from ..._core.results import Run
-from ..._core.text import counted
-from ..._core.versions import Release, dotted
 from .._command import say
 from .._errors import NoResult
 from .plan import Plan, make_plan

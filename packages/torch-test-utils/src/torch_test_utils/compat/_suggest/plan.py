@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from ..._core.gate import Gate
-from ..._core.registry import Registry
+from ..._common.gate import Gate
+from ..._common.registry import Registry
 from ..._core.results import Result
 from .additions import add_gates
 from .evidence import Evidence, Failures

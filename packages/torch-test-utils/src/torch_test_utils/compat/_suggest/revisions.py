@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
-from ..._core.gate import Gate
-from ..._core.selector import Selector
-from ..._core.text import counted
-from ..._core.versions import Ranges, Release, Specifier, dotted
+from ..._common.gate import Gate
+from ..._common.selector import Selector
+from ..._common.text import counted
+from ..._common.versions import Ranges, Release, Specifier, dotted
 from . import scopes
 from .cover import Cover
 from .evidence import Evidence, Failures

@@ -6,8 +6,8 @@ import json
 import re
 from collections.abc import Sequence
 
-from ..._core.gate import Gate
-from ..._core.selector import Parameters
+from ..._common.gate import Gate
+from ..._common.selector import Parameters
 
 _LINE_LIMIT = 100
 

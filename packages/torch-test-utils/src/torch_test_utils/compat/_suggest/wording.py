@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
+from ..._common.gate import Gate
+from ..._common.text import clipped, counted, listed, printable
+from ..._common.versions import Release, dotted
 from ..._core.causes import Cause, first_line
-from ..._core.gate import Gate
 from ..._core.results import GateRecord, Result
-from ..._core.text import clipped, counted, listed, printable
-from ..._core.versions import Release, dotted
 from .._report.runs import name_of
 from .chance import is_about_tolerance
 from .evidence import Evidence

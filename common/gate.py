@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import pkgutil
 import re
-import sys
 from dataclasses import dataclass, replace
 
-from .build import PLATFORM, installed_build
-from .results import GateRecord
 from .selector import Selector
-from .versions import Ranges, Release, installed_release
+from .versions import Ranges, Release
 
 GPUS = ("cuda", "mps", "xpu")
 DEVICES = ("cpu", *GPUS)
+PLATFORMS = {"linux": "linux", "macos": "macos", "darwin": "macos", "windows": "windows", "win32": "windows"}
+"""Our name for each spelling of a platform."""
 GITHUB_ISSUE = re.compile(r"([\w.-]+/[\w.-]+)#([0-9]+)", re.ASCII)
 
 
@@ -73,15 +72,6 @@ class Gate:
     def portable(self) -> Gate:
         """Return the gate with names in place of classes, for a process that cannot import them."""
         return replace(self, raises=self.raised_names)
-
-    def record(self, via: str | None) -> GateRecord:
-        return GateRecord(self.action, self.issue and self.name, self.url, self.scope, self.reason, via)
-
-    def applies(self, device: str) -> bool:
-        """Tell whether the gate applies in this process, to a test that runs on ``device``."""
-        if self.torch is None or installed_build() is None:
-            return False
-        return self.torch.matches(installed_release()) and self.fits(sys.version_info[:3], PLATFORM, device)
 
     def fits(self, python: Release, platform: str, device: str) -> bool:
         """Tell whether the gate's conditions other than the torch version hold."""

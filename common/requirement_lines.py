@@ -4,18 +4,69 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-from ..._core.files import read_text
-from ..._core.text import shown
-from .._errors import CommandError
+from .errors import ProjectError
+from .files import read_text
+from .text import shown
 
 _MAX_NESTING = 16
 _OPTION = re.compile(r"(--requirements?|--constraints?|--find-links|--editable|-[rcfe])[\s=]*(.+)")
 _LETTERS = {"--requirement": "r", "--constraint": "c", "--find-link": "f", "--editable": "e"}
+TORCH_PACKAGES = ("torch", "torchaudio", "torchvision")
+"""torch, and the packages whose releases each go with one release of it."""
+_NAME = re.compile(r"\s*([A-Za-z0-9][\w.-]*)(?=$|[\s\[(<>=!~;@^,$])")
+
+
+@dataclass(frozen=True)
+class Declared:
+    """A list of requirements in a project's metadata."""
+
+    lines: list[str]
+    file: str
+    """For messages."""
+    is_certain: bool = True
+    """False if the list is computed, and may have a line about torch that `lines` lacks."""
+
+    @classmethod
+    def in_files(cls, names: list[str]) -> Declared:
+        return cls([f"-r {name}" for name in names], ", ".join(names))
+
+    def after(self, other: Declared | None) -> Declared:
+        """Append these lines to another list."""
+        if other is None:
+            return self
+        return Declared(other.lines + self.lines, other.file, other.is_certain and self.is_certain)
+
+    def where(self, marker: str) -> Declared:
+        """Make every line depend on a marker."""
+        parts = [line.partition(";") for line in self.lines]
+        return replace(self, lines=[f"{line}; ({marker})" + f" and ({own})" * bool(own) for line, _, own in parts])
+
+
+def lines_of(text: str) -> list[str]:
+    """Split text into lines, without comments and with each continued line joined to the next."""
+    text = re.sub(r"(^|\s)#.*", r"\1", text, flags=re.MULTILINE).replace("\\\n", "")
+    return [line.strip() for line in text.split("\n") if line.strip()]
+
+
+def leading_name(line: str) -> str | None:
+    """Return the normalised name that a line starts with, even if the rest of it is not a valid requirement."""
+    found = _NAME.match(line)
+    return found and canonicalize_name(found[1])
+
+
+def may_limit_torch(start: str) -> bool:
+    """Tell whether a line of which only the start is known could be about one of `TORCH_PACKAGES`.
+
+    >>> may_limit_torch("numpy>="), may_limit_torch("torch>="), may_limit_torch("torch"), may_limit_torch("cupy-")
+    (False, True, True, False)
+    """
+    return leading_name(start) in TORCH_PACKAGES or any(name.startswith(start.lower()) for name in TORCH_PACKAGES)
 
 
 def option_of(line: str) -> tuple[str, str]:
@@ -33,7 +84,7 @@ def option_of(line: str) -> tuple[str, str]:
 def requirement_of(line: str) -> Requirement | None:
     """Parse a line that names a package, and normalise the name. Return None for an option, a path or a bare URL."""
     try:
-        requirement = Requirement(re.sub(r"\s+--.*", "", line))
+        requirement = Requirement(re.sub(r"\s+-.*", "", line))
     except InvalidRequirement:
         return None
     requirement.name = canonicalize_name(requirement.name)
@@ -80,10 +131,9 @@ def _expand(lines: Iterable[str], root: Path, folder: Path, parents: tuple[Path,
 def _file_lines(path: Path, root: Path, parents: tuple[Path, ...]) -> list[str]:
     name = shown(path, root) + (f", which {shown(parents[-1], root)} includes" if parents else "")
     if len(parents) >= _MAX_NESTING:
-        raise CommandError(f"cannot read {name}: -r is nested more than {_MAX_NESTING} files deep, which is the limit")
+        raise ProjectError(f"cannot read {name}: -r is nested more than {_MAX_NESTING} files deep, which is the limit")
     try:
         text = read_text(path)
     except (OSError, ValueError) as error:
-        raise CommandError(f"cannot read {name}: {getattr(error, 'strerror', error)}") from error
-    text = re.sub(r"(^|\s)#.*", r"\1", text, flags=re.MULTILINE).replace("\\\n", " ")
-    return [line.strip() for line in text.split("\n") if line.strip()]
+        raise ProjectError(f"cannot read {name}: {getattr(error, 'strerror', error)}") from error
+    return lines_of(text)

@@ -7,8 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
-from .build import PLATFORMS
-from .gate import DEVICES, GateError
+from .gate import DEVICES, PLATFORMS, GateError
 from .selector import Parameters, parameter_text
 from .text import suggestion
 from .versions import Ranges

@@ -12,8 +12,6 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from .build import installed_build
-
 Release = tuple[int, ...]
 """Major, minor and patch, or the first one or two of them."""
 
@@ -27,14 +25,8 @@ _COMPARISONS: dict[str, Callable[[Release, Release], bool]] = {
 }
 _CLAUSE = re.compile(r"(==|!=|<=|>=|<|>|~=)\s*([0-9]+(?:\.[0-9]+){0,2})(\.\*)?")
 _RELEASE = re.compile(r"\s*v?([0-9]+\.[0-9]+(?:\.[0-9]+)?)")
+_TYPED = re.compile(r"^(===|[=!<>~]=|[<>]|)\s*v?([0-9][0-9.*]*?)(?:[-.]?(?:a|b|rc|dev|post|nv)[\w.+]*|\+[\w.]+)?$")
 NUMBER_TRAP = "as a number, 2.10 would be read as 2.1"
-
-
-def installed_release() -> Release:
-    build = installed_build()
-    if build is None:
-        raise ModuleNotFoundError("cannot compare torch versions: torch is not installed", name="torch")
-    return release_of(build.version)
 
 
 def release_of(version: object) -> Release:
@@ -158,6 +150,17 @@ class Ranges:
 
     def overlaps(self, other: Specifier) -> bool:
         return any(not (specifier & other).is_empty() for specifier in self.specifiers)
+
+
+def typed_range(text: str) -> Specifier:
+    """Read a range as people type one for ``--torch``, where a sign is optional and a build counts as its release.
+
+    >>> [str(typed_range(text)) for text in ("2.4", "torch>=2.4,<2.7", "==2.4.1+cpu")]
+    ['==2.4', '>=2.4,<2.7', '==2.4.1']
+    """
+    clauses = filter(None, map(str.strip, text.strip().removeprefix("torch").split(",")))
+    plain = (_TYPED.sub(lambda found: (found[1] or "==")[:2] + found[2], each) for each in clauses if each != "*")
+    return Specifier.parse(",".join(plain) or "*")
 
 
 def _advice(clause: str) -> str:

@@ -12,8 +12,8 @@ from typing import Any
 
 from .files import TOMLDecodeError, parse_toml, read_text
 from .gate import Gate, GateError, link_to
+from .gate_settings import read_settings
 from .selector import Parameters, Selector
-from .settings import read_settings
 from .text import suggestion
 from .versions import NUMBER_TRAP
 

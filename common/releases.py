@@ -6,7 +6,9 @@ A release is named by a string: a minor such as "2.4", which means its last patc
 
 from __future__ import annotations
 
-from ..._core.versions import Release, Specifier, dotted, parse_release, release_of
+from typing import NamedTuple
+
+from .versions import Ranges, Release, Specifier, dotted, parse_release, release_of
 
 NIGHTLY = "nightly"
 NIGHTLY_INDEX = "https://download.pytorch.org/whl/nightly/cpu"
@@ -14,16 +16,37 @@ OLDEST_TORCH = (1, 13)
 OLDEST_PYTHON = (3, 10)
 """The pytest plugin is installed into every environment, and needs this Python."""
 
-# The oldest and the newest Python 3 that each minor has Linux wheels for, from OLDEST_PYTHON on.
-_PYTHONS: dict[Release, tuple[int, int]] = {
-    (1, 13): (10, 11),
-    **{(2, minor): (10, 11) for minor in range(2)},
-    **{(2, minor): (10, 12) for minor in range(2, 5)},
-    **{(2, minor): (10, 13) for minor in range(5, 9)},
-    **{(2, minor): (10, 14) for minor in range(9, 15)},
-    **{(2, minor): (11, 15) for minor in range(15, 17)},
+
+class Minor(NamedTuple):
+    last_patch: int
+    oldest_python: int
+    """The oldest Python 3 that the minor has Linux wheels for."""
+    newest_python: int
+
+
+MINORS: dict[Release, Minor] = {
+    (1, 13): Minor(1, 7, 11),
+    (2, 0): Minor(1, 8, 11),
+    (2, 1): Minor(2, 8, 11),
+    (2, 2): Minor(2, 8, 12),
+    (2, 3): Minor(1, 8, 12),
+    (2, 4): Minor(1, 8, 12),
+    (2, 5): Minor(1, 9, 13),
+    (2, 6): Minor(0, 9, 13),
+    (2, 7): Minor(1, 9, 13),
+    (2, 8): Minor(0, 9, 13),
+    (2, 9): Minor(1, 10, 14),
+    (2, 10): Minor(0, 10, 14),
+    (2, 11): Minor(0, 10, 14),
+    (2, 12): Minor(1, 10, 14),
+    (2, 13): Minor(0, 10, 14),
+    (2, 14): Minor(1, 10, 14),
+    (2, 15): Minor(0, 11, 15),
+    (2, 16): Minor(0, 11, 15),
 }
-NEWEST_TORCH = max(_PYTHONS)
+"""The known releases. A test checks that the checker's database has a recording of each minor's last patch."""
+NEWEST_TORCH = max(MINORS)
+PYTHONS = [(3, minor) for minor in range(MINORS[OLDEST_TORCH].oldest_python, MINORS[NEWEST_TORCH].newest_python + 1)]
 # Limits that old releases do not declare, each with the first release that is free of it.
 _UNDECLARED_LIMITS = {
     "numpy<2": (2, 3),
@@ -72,19 +95,34 @@ def python_name(text: str) -> str:
     return dotted(release)
 
 
-def releases_in(specifier: Specifier) -> list[Release]:
+def patches_in(wanted: Specifier | Ranges) -> list[Release]:
+    """List the patch releases in a range, oldest first. The newest minor may have patches that `MINORS` lacks."""
+    specifiers = wanted.specifiers if isinstance(wanted, Ranges) else (wanted,)
+    last_patches = {minor: known.last_patch for minor, known in MINORS.items()}
+    # A range that includes a minor by name shows that it exists, even if it is newer than the table.
+    named = [bound[:2] for each in specifiers for sign, bound in each.clauses if sign in ("<=", "==")]
+    major, newest = NEWEST_TORCH
+    last = max([newest, *(bound[1] for bound in named if len(bound) == 2 and bound[0] == major)])
+    last_patches |= {(major, minor): _LATE_PATCH for minor in range(newest, min(last, _LATE_PATCH) + 1)}
+    releases = ((*minor, patch) for minor, last_patch in last_patches.items() for patch in range(last_patch + 1))
+    return list(filter(wanted.matches, releases))
+
+
+def releases_in(wanted: Specifier | Ranges) -> list[Release]:
     """List each minor in a range. Where the range ends inside a minor, give the last patch that it admits instead."""
-    minors = list(_PYTHONS)
-    # A range that includes a minor by name shows that it exists, even if it is newer than the table above.
-    named = max((bound[:2] for sign, bound in specifier.clauses if sign in ("<=", "==")), default=NEWEST_TORCH)
-    if named > NEWEST_TORCH and named[0] == NEWEST_TORCH[0]:
-        minors += [(named[0], minor) for minor in range(NEWEST_TORCH[1] + 1, min(named[1], _LATE_PATCH) + 1)]
-    releases = []
-    for minor in minors:
-        patches = [patch for patch in range(_LATE_PATCH + 1) if specifier.matches((*minor, patch))]
-        if patches:
-            releases.append(minor if patches[-1] == _LATE_PATCH else (*minor, patches[-1]))
-    return releases
+    last = {release[:2]: release for release in patches_in(wanted)}
+
+    def is_open(minor: Release, patch: int) -> bool:
+        is_last = minor not in MINORS or patch >= MINORS[minor].last_patch
+        return is_last and wanted.matches((*minor, _LATE_PATCH))
+
+    return [minor if is_open(minor, release[2]) else release for minor, release in last.items()]
+
+
+def has_wheel(release: Release, python: Release) -> bool:
+    """Tell whether a release has a wheel for a Python. One that is not known is taken to be like the newest."""
+    known = MINORS.get(release[:2], MINORS[NEWEST_TORCH])
+    return known.oldest_python <= python[1] <= known.newest_python
 
 
 def latest_release(torch: str) -> Release:
@@ -95,9 +133,11 @@ def latest_release(torch: str) -> Release:
 
 
 def pythons_with_wheels(torch: str) -> list[str] | None:
-    """List the Pythons that a release has wheels for, oldest first. Return None if the release is not known."""
-    span = _PYTHONS.get(latest_release(torch)[:2])
-    return span and [f"3.{minor}" for minor in range(span[0], span[1] + 1)]
+    """List the Pythons from `OLDEST_PYTHON` on that a release has wheels for. Return None if it is not known."""
+    release = latest_release(torch)
+    if release[:2] not in MINORS:
+        return None
+    return [dotted(python) for python in PYTHONS if python >= OLDEST_PYTHON and has_wheel(release, python)]
 
 
 def is_release(version: str, torch: str) -> bool:

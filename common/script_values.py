@@ -1,0 +1,162 @@
+"""The values with which `setup_script` computes, and the library functions that it may really call."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .files import MAX_BYTES, read_text
+
+
+class Unsure(Exception):
+    """Only a real run of the script could tell what an expression or a statement does."""
+
+
+@dataclass(frozen=True, eq=False)
+class Unknown:
+    """A value that only a real run could tell.
+
+    In a list it stands for any number of items. As a dictionary's key it stands for any entries.
+    """
+
+    prefix: str = ""
+    """How the value starts, if it is text. ``f"numpy>={oldest}"`` cannot be about torch, whatever ``oldest`` is."""
+
+    def __bool__(self) -> bool:
+        raise Unsure
+
+
+@dataclass(frozen=True)
+class Imported:
+    """Something from another module, or a builtin, by its dotted name."""
+
+    name: str
+
+    def __bool__(self) -> bool:
+        raise Unsure
+
+
+_PLAIN = (str, bytes, int, float, type(None), Path, io.StringIO, re.Pattern, re.Match)
+_STRING_METHODS = """strip lstrip rstrip split rsplit splitlines partition rpartition startswith endswith replace lower
+    upper join format find index count removeprefix removesuffix isspace isalpha isdigit encode"""
+_METHODS: dict[type, list[str]] = {
+    str: _STRING_METHODS.split(),
+    bytes: ["decode", "strip", "splitlines"],
+    list: ["append", "extend", "insert", "remove", "pop", "copy", "sort", "index"],
+    set: ["add", "update", "union", "difference", "discard", "copy"],
+    dict: ["get", "items", "keys", "values", "update", "setdefault", "pop", "copy"],
+    io.StringIO: ["read", "readline", "readlines", "close"],
+    re.Pattern: ["match", "fullmatch", "search", "findall", "split", "sub"],
+    re.Match: ["group", "groups"],
+    Path: ["joinpath", "with_name", "as_posix"],
+}
+PATH_ATTRIBUTES = ("parent", "name", "stem", "suffix")
+_PURE: dict[str, Callable[..., Any]] = {
+    **{f.__name__: f for f in (str, list, tuple, set, dict, len, sorted, sum, any, all, bool, int, min, max)},
+    **{f"os.path.{name}": getattr(os.path, name) for name in ("join", "dirname", "basename", "normpath", "split")},
+    **{f"re.{name}": getattr(re, name) for name in (*_METHODS[re.Pattern], "compile")},
+    **{f"str.{name}": getattr(str, name) for name in _METHODS[str]},
+    "zip": lambda *lists: list(zip(*lists, strict=False)),
+    "enumerate": lambda items: list(enumerate(items)),
+    "itertools.chain": lambda *lists: [item for items in lists for item in items],
+    "itertools.chain.from_iterable": lambda lists: [item for items in lists for item in items],
+    "pathlib.Path": Path,
+    "os.fspath": os.fspath,
+}
+
+
+def nested(value: object) -> Iterator[object]:
+    """Yield a value and everything that it holds, each once."""
+    waiting, seen = [value], set()
+    while waiting:
+        if id(item := waiting.pop()) not in seen:
+            seen.add(id(item))
+            yield item
+            if isinstance(item, list | tuple | set | dict):
+                waiting += [*item, *item.values()] if isinstance(item, dict) else item
+
+
+def known(value: Any) -> Any:
+    """Return a value that is plain data throughout. Raise `Unsure` for any other."""
+    if not all(isinstance(item, (*_PLAIN, list, tuple, set, dict)) for item in nested(value)):
+        raise Unsure
+    return value
+
+
+def spoil(value: object) -> None:
+    """Record that code which was not followed may have changed a value."""
+    for item in list(nested(value)):
+        if isinstance(item, list):
+            item[:] = [Unknown()]
+        elif isinstance(item, set):
+            item.add(Unknown())
+        elif isinstance(item, dict):
+            item.update({key: Unknown() for key in (*item, Unknown())})
+
+
+def checked(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    """Call a real function. A failure, or a result past the size limit, leaves the script's behaviour open."""
+    try:
+        result = function(*arguments, **keywords)
+    except Exception as error:
+        raise Unsure from error
+    if isinstance(result, str | bytes | list | tuple) and len(result) > MAX_BYTES:
+        raise Unsure
+    return result
+
+
+class Library:
+    """Functions without side effects, and reading the files of the project at ``root``."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root.resolve()
+        self.functions: dict[str, Callable[..., Any]] = _PURE | {
+            **dict.fromkeys(("open", "io.open", "codecs.open"), self._open),
+            **dict.fromkeys(("os.path.abspath", "os.path.realpath"), lambda name: str(self._path(name))),
+            **dict.fromkeys(("os.path.exists", "os.path.isfile"), lambda name: self._path(name).exists()),
+            "os.getcwd": lambda: str(self.root),
+            "pathlib.Path.cwd": lambda: self.root,
+        }
+        self._path_methods: dict[str, Callable[..., Any]] = {
+            "open": self._open,
+            "read_text": lambda path, *_, **__: self._open(path).read(),
+            **dict.fromkeys(("exists", "is_file"), lambda path: self._path(path).exists()),
+            **dict.fromkeys(("resolve", "absolute"), self._path),
+        }
+
+    def call_method(self, owner: Any, name: str, arguments: list[Any], keywords: dict[str, Any]) -> Any:
+        if isinstance(owner, Path) and name in self._path_methods:
+            return checked(self._path_methods[name], owner, *known(arguments), **known(keywords))
+        if not any(isinstance(owner, kind) and name in names for kind, names in _METHODS.items()):
+            raise Unsure
+        if isinstance(owner, list) and name == "extend":
+            arguments = [[each] if isinstance(each, Unknown | Imported) else each for each in arguments]
+        elif isinstance(owner, dict):
+            # These only move values about, so the values need not be known.
+            known(list(owner))
+            known(arguments[:1] * (name != "update"))
+        elif not (isinstance(owner, list) and name in ("append", "copy")):
+            known([owner, arguments, keywords])
+        result = checked(getattr(owner, name), *arguments, **keywords)
+        return list(result) if name in ("items", "keys", "values") else result
+
+    def _path(self, name: str | Path) -> Path:
+        path = (self.root / name).resolve()
+        if not path.is_relative_to(self.root):
+            # A project in a larger repository may read its neighbours' files.
+            top = next((folder for folder in self.root.parents if (folder / ".git").exists()), None)
+            if top is None or not path.is_relative_to(top):
+                raise Unsure
+        return path
+
+    def _open(self, file: str | Path, mode: str = "r", *_: object, **__: object) -> io.StringIO:
+        with contextlib.suppress(OSError, ValueError):
+            if mode in ("r", "rt") and self._path(file).is_file():
+                return io.StringIO(read_text(self._path(file)))
+        raise Unsure

@@ -1,0 +1,467 @@
+"""Works out the arguments that a setup.py gives to ``setup()``, without running it.
+
+A script may do anything, and the checker must be safe on code that nobody has reviewed. So this module follows the
+statements itself, and knows only what scripts commonly use to build a list: strings, containers, loops, their own
+functions, and reading the project's files. Everything else gives `Unknown`.
+
+The rule is that a value is either exactly what a real run would compute, or is marked unknown. So when a statement
+cannot be followed, such as an ``if`` on an environment variable, whatever it could change becomes unknown.
+"""
+
+from __future__ import annotations
+
+import ast
+import io
+import operator
+from collections import ChainMap
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .script_values import PATH_ATTRIBUTES, Imported, Library, Unknown, Unsure, checked, known, spoil
+
+Names = ChainMap[str, Any]
+_MAX_STEPS = 500_000
+_MAX_CALL_DEPTH = 20
+_OPERATORS: dict[type, Callable[..., Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Div: operator.truediv,
+    ast.Mod: operator.mod,
+    ast.BitOr: operator.or_,
+    ast.Not: operator.not_,
+    ast.USub: operator.neg,
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Is: operator.is_,
+    ast.IsNot: operator.is_not,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+    ast.In: lambda item, items: item in items,
+    ast.NotIn: lambda item, items: item not in items,
+}
+# Calls that leave their arguments as they are.
+_READERS = ("print", "len", "sorted", "list", "tuple", "set", "str", "repr", "isinstance", "any", "all", "sum", "setup")
+_READING_METHODS = ("join", "format", "get", "items", "keys", "values", "copy", "info", "debug", "warn", "setup")
+
+
+class _TooLong(Exception):
+    pass
+
+
+class _Jump(Exception):
+    """A ``return``, ``break`` or ``continue`` on its way out. Its arguments are the statement's type and its value."""
+
+
+@dataclass(frozen=True, eq=False)
+class _Function:
+    node: ast.FunctionDef | ast.Lambda
+    names: Names
+
+
+def setup_calls(tree: ast.Module, root: Path) -> list[dict[Any, Any]]:
+    """List the keywords of each call of ``setup()`` that the script may make. It is empty if none could be followed."""
+    script = _Script(root)
+    try:
+        script.block(tree.body, script.globals)
+    except (_TooLong, _Jump, Unsure, RecursionError):
+        return []
+    return script.calls
+
+
+def _callee(call: ast.Call) -> str:
+    return getattr(call.func, "id", None) or getattr(call.func, "attr", "")
+
+
+def _parts(node: ast.AST, *boundaries: type) -> Iterator[ast.AST]:
+    """Walk a tree, but not into the nodes of the given types."""
+    yield node
+    if not isinstance(node, boundaries):
+        for child in ast.iter_child_nodes(node):
+            yield from _parts(child, *boundaries)
+
+
+def _perhaps(items: object) -> list[Unknown]:
+    """Stand in for items that a list may or may not have been given."""
+    if not isinstance(items, list | tuple):
+        return [Unknown()]
+    return [Unknown(f"{item} " if isinstance(item, str) else getattr(item, "prefix", "")) for item in items]
+
+
+class _Script:
+    def __init__(self, root: Path) -> None:
+        self.library = Library(root)
+        self.globals: Names = ChainMap({"__name__": "__main__", "__file__": str(self.library.root / "setup.py")})
+        self.calls: list[dict[Any, Any]] = []
+        self.steps = self.depth = 0
+        self.doubts = 0
+        """Counts what could not be followed, and so might have raised an exception."""
+
+    def block(self, statements: list[ast.stmt], names: Names) -> None:
+        for statement in statements:
+            try:
+                self._statement(statement, names)
+            except Unsure:
+                self._skip([statement], names)
+
+    def _statement(self, node: ast.stmt, names: Names) -> None:
+        match node:
+            case ast.Expr(value):
+                self.value(value, names)
+            case ast.Assign(targets, value):
+                result = self.value(value, names)
+                for target in targets:
+                    self._assign(target, result, names)
+            case ast.AnnAssign(target, _, value) if value is not None:
+                self._assign(target, self.value(value, names), names)
+            case ast.AugAssign(target, sign, value):
+                old, new = self.value(target, names), self.value(value, names)
+                if isinstance(old, list) and isinstance(sign, ast.Add):
+                    self.library.call_method(old, "extend", [new], {})
+                else:
+                    self._assign(target, self._operation(sign, old, new), names)
+            case ast.If(test, body, orelse):
+                self.block(body if self._truth(test, names) else orelse, names)
+            case ast.For(target, items, body, []):
+                self._loop(target, self._items(items, names), body, names)
+            case ast.With(items, body):
+                for item in items:
+                    entered = self.value(item.context_expr, names)
+                    if item.optional_vars:
+                        self._assign(item.optional_vars, entered, names)
+                self.block(body, names)
+            case ast.Try(body, handlers, orelse, finalbody):
+                doubts = self.doubts
+                self.block(body, names)
+                if self.doubts == doubts or not handlers:
+                    self.block(orelse, names)
+                else:  # The body may have stopped halfway.
+                    self._skip([*body, *handlers, *orelse], names)
+                self.block(finalbody, names)
+            case ast.FunctionDef(name, decorator_list=[]):
+                names[name] = _Function(node, names)
+            case ast.Import(aliases):
+                self.doubts += 1
+                for alias in aliases:
+                    top = alias.name.partition(".")[0]
+                    names[alias.asname or top] = Imported(alias.name if alias.asname else top)
+            case ast.ImportFrom(module, aliases):
+                self.doubts += 1
+                names.update({alias.asname or alias.name: Imported(f"{module}.{alias.name}") for alias in aliases})
+            case ast.Return(value):
+                raise _Jump(ast.Return, value and self.value(value, names))
+            case ast.Break() | ast.Continue():
+                raise _Jump(type(node), None)
+            case ast.Pass() | ast.Assert():
+                pass
+            case _:
+                raise Unsure
+
+    def _loop(self, target: ast.expr, items: list[Any], body: list[ast.stmt], names: Names) -> None:
+        for item in items:
+            self._assign(target, item, names)
+            try:
+                self.block(body, names)
+            except _Jump as jump:
+                if jump.args[0] is ast.Return:
+                    raise
+                if jump.args[0] is ast.Break:
+                    return
+
+    def _assign(self, target: ast.expr, value: Any, names: Names) -> None:
+        match target:
+            case ast.Name(name):
+                names[name] = value
+            case ast.Tuple(parts) | ast.List(parts) if isinstance(value, list | tuple) and len(value) == len(parts):
+                for part, item in zip(parts, value, strict=True):
+                    self._assign(part, item, names)
+            case ast.Subscript(owner, key) if isinstance(table := self.value(owner, names), dict):
+                checked(operator.setitem, table, known(self.value(key, names)), value)
+            case _:
+                raise Unsure
+
+    def _skip(self, nodes: list[Any], names: Names, entered: tuple[ast.AST, ...] = ()) -> None:
+        """Account for code that may run any number of times, or not at all."""
+        self.doubts += 1
+        parts = [part for node in nodes for part in ast.walk(node)]
+        self._count(len(parts))
+        grown = {id(part.target) for part in parts if isinstance(part, ast.AugAssign)}
+        for part in parts:
+            if isinstance(part, ast.Name) and not isinstance(part.ctx, ast.Load):
+                if not (id(part) in grown and isinstance(names.get(part.id), list)):
+                    names[part.id] = Unknown()
+            elif isinstance(part, ast.FunctionDef | ast.ClassDef):
+                names[part.name] = Unknown()
+            elif isinstance(part, ast.Global | ast.Nonlocal):
+                for scope in names.maps:
+                    scope.update(dict.fromkeys(part.names, Unknown()))
+        for part in parts:
+            self._spoil_changed(part, names, entered)
+        for part in parts:
+            if isinstance(part, ast.Call) and self._is_setup(part, names):
+                self.calls.append(self._keywords(part, names))
+        if not entered:
+            # Whether the code after a jump runs is open too, so the loop or function around it must be skipped.
+            for kinds, boundaries in ((ast.Return, ()), ((ast.Break, ast.Continue), (ast.For, ast.While))):
+                inside = (part for node in nodes for part in _parts(node, ast.FunctionDef, *boundaries))
+                if any(isinstance(part, kinds) for part in inside):
+                    raise Unsure
+
+    def _spoil_changed(self, part: ast.AST, names: Names, entered: tuple[ast.AST, ...]) -> None:
+        match part:
+            case ast.Call(ast.Attribute(owner, "append"), [item]) if isinstance(self._peek(owner, names), list):
+                self._peek(owner, names).extend(_perhaps([self._peek(item, names)]))
+            case ast.Call(ast.Attribute(owner, "extend"), [items]) | ast.AugAssign(owner, ast.Add(), items) if (
+                isinstance(self._peek(owner, names), list)
+            ):
+                self._peek(owner, names).extend(_perhaps(self._peek(items, names)))
+            case ast.Subscript(owner, key, ast.Store() | ast.Del()):
+                table, name = self._peek(owner, names), self._peek(key, names)
+                if isinstance(table, dict):
+                    table[name if isinstance(name, str) else Unknown()] = Unknown()
+                else:
+                    self._spoil(owner, names)
+            case ast.AugAssign(owner):
+                self._spoil(owner, names)
+            case ast.Assign(value=ast.Name() as other):  # The new name could be used to change the value.
+                spoil(self._peek(other, names))
+            case ast.Call(function, arguments, keywords):
+                if isinstance(own := self._peek(function, names), _Function):
+                    if own.node not in entered:
+                        self._skip_function(own, entered)
+                elif _callee(part) in (_READING_METHODS if isinstance(function, ast.Attribute) else _READERS):
+                    return
+                receiver = [function.value] if isinstance(function, ast.Attribute) else []
+                for each in (*receiver, *arguments, *(keyword.value for keyword in keywords)):
+                    self._spoil(each, names)
+
+    def _spoil(self, node: ast.expr, names: Names) -> None:
+        """Spoil what an expression stands for. If ``table[key]`` is not known, that is anything in the table."""
+        value = self._peek(node, names)
+        match node:
+            case ast.Subscript(owner) | ast.Call(ast.Attribute(owner, "get" | "setdefault")) if isinstance(
+                value, Unknown
+            ) and isinstance(self._peek(owner, names), dict):
+                self._spoil(owner, names)
+            case _:
+                spoil(value)
+
+    def _skip_function(self, function: _Function, entered: tuple[ast.AST, ...] = ()) -> None:
+        node = function.node
+        own = {part.arg: Unknown() for part in ast.walk(node.args) if isinstance(part, ast.arg)}
+        body = node.body if isinstance(node.body, list) else [node.body]
+        self._skip(body, function.names.new_child(own), (*entered, node))
+
+    def _peek(self, node: ast.expr, names: Names) -> Any:
+        """Evaluate an expression that calls nothing, and so changes nothing."""
+        return Unknown() if any(isinstance(part, ast.Call) for part in ast.walk(node)) else self.value(node, names)
+
+    def _count(self, steps: int) -> None:
+        self.steps += steps
+        if self.steps > _MAX_STEPS:
+            raise _TooLong
+
+    def _truth(self, node: ast.expr, names: Names) -> bool:
+        value = self.value(node, names)
+        if isinstance(value, list | set | dict) and value and all(isinstance(item, Unknown) for item in value):
+            raise Unsure
+        return bool(value)
+
+    def _items(self, node: ast.expr, names: Names) -> list[Any]:
+        items = self.value(node, names)
+        if not isinstance(items, list | tuple | set | dict | str | io.StringIO):
+            raise Unsure
+        listed: list[Any] = checked(list, items)
+        if any(isinstance(item, Unknown) for item in listed):
+            raise Unsure
+        return listed
+
+    def value(self, node: ast.expr, names: Names) -> Any:
+        self._count(1)
+        try:
+            return self._expression(node, names)
+        except Unsure:
+            self.doubts += 1
+            if any(isinstance(part, ast.Call | ast.NamedExpr) for part in ast.walk(node)):
+                self._skip([node], names)
+            return Unknown()
+
+    def _expression(self, node: ast.expr, names: Names) -> Any:
+        match node:
+            case ast.Constant(value):
+                return value
+            case ast.Name(name):
+                return names.get(name, Imported(name))
+            case ast.List(parts):
+                return self._sequence(parts, names)
+            case ast.Tuple(parts):
+                return tuple(self._sequence(parts, names))
+            case ast.Set(parts):
+                return checked(set, self._sequence(parts, names))
+            case ast.Dict(keys, values):
+                entries = [(key and self.value(key, names), each) for key, each in zip(keys, values, strict=True)]
+                return self._table(entries, names)
+            case ast.JoinedStr(parts):
+                text = ""
+                for part in parts:
+                    text = self._operation(ast.Add(), text, self.value(part, names))
+                return text
+            case ast.FormattedValue(value, -1, None):
+                return str(known(self.value(value, names)))
+            case ast.BinOp(left, sign, right) | ast.Compare(left, [sign], [right]):
+                return self._operation(sign, self.value(left, names), self.value(right, names))
+            case ast.UnaryOp(sign, operand):
+                return self._operation(sign, self.value(operand, names))
+            case ast.BoolOp(sign, [*first, last]):
+                for part in first:
+                    if bool(result := known(self.value(part, names))) == isinstance(sign, ast.Or):
+                        return result
+                return self.value(last, names)
+            case ast.IfExp(test, body, orelse):
+                return self.value(body if self._truth(test, names) else orelse, names)
+            case ast.NamedExpr(target, value):
+                self._assign(target, result := self.value(value, names), names)
+                return result
+            case ast.Slice(lower, upper, step):
+                return slice(*(part and known(self.value(part, names)) for part in (lower, upper, step)))
+            case ast.Subscript(owner, key):
+                table, index = self.value(owner, names), self.value(key, names)
+                known(list(table) if isinstance(table, dict) else table)
+                return checked(operator.getitem, table, index)
+            case ast.Attribute(owner, name):
+                return self._attribute(self.value(owner, names), name)
+            case ast.ListComp(item, loops) | ast.GeneratorExp(item, loops):
+                return [self.value(item, inner) for inner in self._rounds(loops, names.new_child())]
+            case ast.SetComp(item, loops):
+                return checked(set, [self.value(item, inner) for inner in self._rounds(loops, names.new_child())])
+            case ast.DictComp(key, item, loops):
+                rounds = self._rounds(loops, names.new_child())
+                return checked(dict, [(self.value(key, inner), self.value(item, inner)) for inner in rounds])
+            case ast.Lambda():
+                return _Function(node, names)
+            case ast.Call():
+                return self._call(node, names)
+        raise Unsure
+
+    def _attribute(self, owner: Any, name: str) -> Any:
+        if isinstance(owner, Imported):
+            return Imported(f"{owner.name}.{name}")
+        if isinstance(owner, Path) and name in PATH_ATTRIBUTES:
+            return getattr(owner, name)
+        raise Unsure
+
+    def _operation(self, sign: ast.AST, *operands: Any) -> Any:
+        if isinstance(sign, ast.Add):
+            left, right = operands
+            if isinstance(left, str) and isinstance(right, Unknown | Imported):
+                return Unknown(left)
+            if isinstance(left, Unknown) and left.prefix:
+                return left
+            if isinstance(left, list) and isinstance(right, list):
+                return checked(operator.add, left, right)
+        if type(sign) not in _OPERATORS:
+            raise Unsure
+        return checked(_OPERATORS[type(sign)], *known(operands))
+
+    def _sequence(self, parts: list[ast.expr], names: Names) -> list[Any]:
+        items: list[Any] = []
+        for part in parts:
+            if isinstance(part, ast.Starred):
+                self.library.call_method(items, "extend", [self.value(part.value, names)], {})
+            else:
+                items.append(self.value(part, names))
+        return items
+
+    def _table(self, entries: list[tuple[Any, ast.expr]], names: Names) -> dict[Any, Any]:
+        """Build a dictionary. The key None stands for ``**``."""
+        table: dict[Any, Any] = {}
+        for key, node in entries:
+            value = self.value(node, names)
+            if key is not None:
+                checked(operator.setitem, table, Unknown() if isinstance(key, Imported) else key, value)
+            else:
+                table |= value if isinstance(value, dict) else {Unknown(): Unknown()}
+        return table
+
+    def _keywords(self, call: ast.Call, names: Names) -> dict[Any, Any]:
+        return self._table([(keyword.arg, keyword.value) for keyword in call.keywords], names)
+
+    def _rounds(self, loops: list[ast.comprehension], names: Names) -> Iterator[Names]:
+        """Set the variables of a comprehension for each of its items in turn."""
+        if not loops:
+            yield names
+            return
+        for item in self._items(loops[0].iter, names):
+            self._assign(loops[0].target, item, names)
+            if all(self._truth(test, names) for test in loops[0].ifs):
+                yield from self._rounds(loops[1:], names)
+
+    def _is_setup(self, call: ast.Call, names: Names) -> bool:
+        function = self._peek(call.func, names)
+        name = function.name.rpartition(".")[2] if isinstance(function, Imported) else _callee(call)
+        return name == "setup" and not isinstance(function, _Function)
+
+    def _call(self, node: ast.Call, names: Names) -> Any:
+        if self._is_setup(node, names):
+            self.calls.append(self._keywords(node, names))
+            return None
+        if isinstance(node.func, ast.Attribute):
+            owner = self.value(node.func.value, names)
+            if not isinstance(owner, Imported):
+                arguments, keywords = self._sequence(node.args, names), self._keywords(node, names)
+                known(list(keywords))
+                return self.library.call_method(owner, node.func.attr, arguments, keywords)
+            function = self._attribute(owner, node.func.attr)
+        else:
+            function = self.value(node.func, names)
+        return self._apply(function, self._sequence(node.args, names), self._keywords(node, names))
+
+    def _apply(self, function: Any, arguments: list[Any], keywords: dict[Any, Any]) -> Any:
+        known(list(keywords))
+        match function, arguments:
+            case _Function(), _:
+                return self._run(function, arguments, keywords)
+            case Imported("print"), _:
+                return None
+            case Imported("dict"), []:
+                return keywords
+            case Imported("list" | "tuple" | "sorted"), [list(items)] if any(isinstance(i, Unknown) for i in items):
+                return list(items)
+            case Imported("map"), [each, items]:
+                return [self._apply(each, [item], {}) for item in checked(list, known(items))]
+            case Imported("filter"), [test, items]:
+                items = checked(list, known(items))
+                return [item for item in items if (item if test is None else self._apply(test, [item], {}))]
+            case Imported(name), _ if name in self.library.functions:
+                return checked(self.library.functions[name], *known(arguments), **known(keywords))
+        raise Unsure
+
+    def _run(self, function: _Function, arguments: list[Any], keywords: dict[str, Any]) -> Any:
+        node, signature = function.node, function.node.args
+        positional = [each.arg for each in (*signature.posonlyargs, *signature.args)]
+        defaults = [
+            *zip(reversed(positional), reversed(signature.defaults), strict=False),
+            *zip((each.arg for each in signature.kwonlyargs), signature.kw_defaults, strict=True),
+        ]
+        own = dict.fromkeys(positional, Unknown())
+        own |= {name: self.value(default, function.names) for name, default in defaults if default}
+        own |= dict(zip(positional, arguments, strict=False)) | keywords
+        if signature.vararg:
+            own[signature.vararg.arg] = tuple(arguments[len(positional) :])  # type: ignore[assignment]
+        unusual = (ast.Yield, ast.YieldFrom, ast.Global, ast.Nonlocal)
+        if signature.kwarg or self.depth >= _MAX_CALL_DEPTH or any(isinstance(p, unusual) for p in ast.walk(node)):
+            raise Unsure
+        names = function.names.new_child(own)
+        self.depth += 1
+        try:
+            if isinstance(node, ast.Lambda):
+                return self.value(node.body, names)
+            self.block(node.body, names)
+        except _Jump as jump:
+            return jump.args[1]
+        finally:
+            self.depth -= 1
+        return None

@@ -1,0 +1,219 @@
+"""The torch releases that a project supports, and the place that says so.
+
+A requirement means what pip would install. Its lines must all hold, on each machine that their markers select, and a
+limit on torchvision or torchaudio is a limit on torch. Separate extras are alternatives, since a user picks among them.
+"""
+
+from __future__ import annotations
+
+import itertools
+import platform
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from packaging.markers import Marker, UndefinedComparison, UndefinedEnvironmentName
+from packaging.utils import canonicalize_name
+
+from .errors import ProjectError
+from .project import PYPROJECT, Project
+from .releases import NEWEST_TORCH, NIGHTLY, PYTHONS, has_wheel, patches_in, torch_names
+from .requirement_lines import Declared, flattened, requirement_of
+from .torch_limits import Limit, limits_in
+from .versions import Ranges, Release, Specifier, dotted, typed_range
+
+_REMEDY = f'give --torch, or state the range in {PYPROJECT}, as torch = ">=2.4" below [tool.torch-compat]'
+_MAX_ALTERNATIVES = 256
+# sys_platform, platform_system, os_name and platform_machine of the systems that torch has wheels for.
+_SYSTEMS = (
+    ("linux", "Linux", "posix", "x86_64"),
+    ("linux", "Linux", "posix", "aarch64"),
+    ("darwin", "Darwin", "posix", "arm64"),
+    ("darwin", "Darwin", "posix", "x86_64"),
+    ("win32", "Windows", "nt", "AMD64"),
+)
+
+
+class Machine(NamedTuple):
+    """A place where the project may be installed, as far as markers can tell places apart."""
+
+    system: tuple[str, str, str, str]
+    python: Release
+
+    def meets(self, marker: Marker | None, extra: str) -> bool:
+        if marker is None:
+            return True
+        values = dict(zip(("sys_platform", "platform_system", "os_name", "platform_machine"), self.system, strict=True))
+        values |= {"python_version": dotted(self.python), "python_full_version": f"{dotted(self.python)}.99"}
+        values |= {"implementation_name": "cpython", "platform_python_implementation": "CPython", "extra": extra}
+        try:
+            return marker.evaluate(values)
+        except (UndefinedComparison, UndefinedEnvironmentName, ValueError, KeyError):
+            return True  # such as a test of platform_release, which some machine will pass
+
+
+@dataclass(frozen=True)
+class Support:
+    """The torch versions that a project allows."""
+
+    by_machine: dict[Machine, Ranges]
+    """A machine on which the project asks for no torch is left out."""
+    written: str
+    """The requirement in the project's own words, such as ``torch>=2.4``."""
+    file: str
+    """The file that has those words, from the project's root."""
+    part: str = ""
+    """Which part of the file, if not the dependencies: "the extras", say."""
+
+    def __str__(self) -> str:
+        return self.described(self.file)
+
+    def described(self, file: str) -> str:
+        return f"{self.written}, from {self.part}{' in ' * bool(self.part)}{file}"
+
+    @property
+    def ranges(self) -> Ranges:
+        """What is allowed on any machine."""
+        return _union(list(self.by_machine.values()))
+
+    def releases(self) -> list[Release]:
+        """List each known patch release that pip could install on some machine, oldest first."""
+        pairs = {(machine.python, ranges) for machine, ranges in self.by_machine.items()}
+        allowed = patches_in(self.ranges)
+        built = [r for r in allowed if any(ranges.matches(r) and has_wheel(r, python) for python, ranges in pairs)]
+        return built or allowed
+
+    def here(self) -> Support:
+        """Keep what holds on this operating system and processor, unless the project asks for no torch here."""
+        system = max(_SYSTEMS, key=lambda each: (each[0] == sys.platform, each[3] == platform.machine()))
+        kept = {machine: ranges for machine, ranges in self.by_machine.items() if machine.system == system}
+        return Support(kept or self.by_machine, self.written, self.file, self.part)
+
+    def allows(self, release: Release, python: Release) -> bool:
+        return any(ranges.matches(release) for m, ranges in self.by_machine.items() if m.python == python[:2])
+
+
+def supported_torch(project: Project) -> Support | None:
+    """Find the first place that states the project's torch. Return None if there is none.
+
+    Raises:
+        ProjectError: the place cannot be read, or only a build could tell what it says and no table makes up for that.
+    """
+    for part, choices in _places(project):
+        if isinstance(choices, Support):
+            return choices
+        if doubtful := [declared for declared in choices.values() if not declared.is_certain]:
+            if table := _from_tables(project):
+                return table
+            what = "extras" if part else "dependencies"
+            raise ProjectError(
+                f"{doubtful[0].file} computes its {what} in a way that only a build can follow; {_REMEDY}"
+            )
+        try:
+            if support := _combined(project, choices, part):
+                return support
+        except ProjectError:
+            if table := _from_tables(project):
+                return table
+            raise
+    return None
+
+
+def required_torch(project: Project) -> Support | None:
+    """Like `supported_torch`, but ask only the dependencies, which bind every user of the project."""
+    return _combined(project, {"": project.required}, "") if project.required.is_certain else None
+
+
+def _places(project: Project) -> Iterator[tuple[str, dict[str, Declared] | Support]]:
+    """Yield each place that may state the requirement, with its alternatives by name. The first has most authority."""
+    yield "", {"": project.required}
+    unknown = {"": Declared([], project.unknown_extras_in, is_certain=False)} if project.unknown_extras_in else {}
+    yield "the extras", {name: _with_own_extras(project, name) for name in project.optional} | unknown
+    main, others = project.requirement_files()
+    yield "", {"": Declared.in_files([main])} if main else {}
+    if table := _from_tables(project):
+        yield "", table
+    yield "", {name: Declared.in_files([name]) for name in others}
+    yield "the dependency groups", {name: Declared(lines, PYPROJECT) for name, lines in project.groups.items()}
+
+
+def _with_own_extras(project: Project, name: str) -> Declared:
+    """Add the lines of the extras that an extra includes, as ``all = ["demo[cpu]"]`` does in the project demo."""
+    extras = {canonicalize_name(key): declared for key, declared in project.optional.items()}
+    result, included = project.optional[name], [canonicalize_name(name)]
+    for extra in included:  # which grows as it is read
+        for requirement in filter(None, map(requirement_of, extras[extra].lines)):
+            if requirement.name == project.name and not requirement.marker:
+                for other in sorted(set(map(canonicalize_name, requirement.extras)) & extras.keys() - set(included)):
+                    included.append(other)
+                    result = extras[other].after(result)
+    return result
+
+
+def _combined(project: Project, choices: dict[str, Declared], part: str) -> Support | None:
+    found = {}
+    for name, declared in choices.items():
+        try:
+            if limits := limits_in(flattened(declared.lines, project.root), project.root):
+                found[name] = limits
+        except ValueError as error:
+            raise ProjectError(f"{declared.file}: {error}, or {_REMEDY}") from error
+    # An alternative that lists a bare torch or torchvision beside others with a limit says nothing about the range.
+    for tells in (lambda limit: limit.package == "torch" and limit.is_narrow, lambda limit: limit.is_narrow):
+        found = {name: limits for name, limits in found.items() if any(map(tells, limits))} or found
+    if not found:
+        return None
+
+    everywhere = [Machine(system, python) for system in _SYSTEMS for python in PYTHONS]
+    machines = [machine for machine in everywhere if project.allows_python(dotted(machine.python))] or everywhere
+    by_machine = {}
+    for machine in machines:
+        if ranges := [each for name, limits in found.items() for each in _on(machine, limits, name)]:
+            by_machine[machine] = _union(ranges)
+    if not by_machine:  # The markers select only machines that are not in the table.
+        by_machine = dict.fromkeys(machines, _union([limit.ranges for limits in found.values() for limit in limits]))
+    written = " or ".join(dict.fromkeys(map(_written, found.values())))
+    return Support(by_machine, written, ", ".join(dict.fromkeys(choices[name].file for name in found)), part)
+
+
+def _on(machine: Machine, limits: list[Limit], extra: str) -> Iterator[Ranges]:
+    """Yield what the limits allow together. A marker may name an extra, which makes one more alternative."""
+    named = {name for limit in limits for name in re.findall(r'extra == "(.*?)"', str(limit.marker))}
+    for chosen in (extra, *sorted(named)):
+        applying = [limit for limit in limits if machine.meets(limit.marker, chosen)]
+        if any(not limit.is_constraint for limit in applying):
+            picks = itertools.product(*(limit.ranges.specifiers for limit in applying))
+            clauses = (sum((each.clauses for each in pick), ()) for pick in itertools.islice(picks, _MAX_ALTERNATIVES))
+            yield Ranges(tuple(Specifier(tuple(dict.fromkeys(each))) for each in clauses))
+
+
+def _written(limits: list[Limit]) -> str:
+    telling = [limit for limit in limits if limit.is_narrow] or limits[:1]
+    return " and ".join(dict.fromkeys(limit.written for limit in telling))
+
+
+def _union(alternatives: Sequence[Ranges]) -> Ranges:
+    return Ranges(tuple(dict.fromkeys(specifier for ranges in alternatives for specifier in ranges.specifiers)))
+
+
+def _from_tables(project: Project) -> Support | None:
+    """Read the ``torch`` key of either command's table, so that a project need state its range only once."""
+    for tool in ("torch-api", "torch-compat"):
+        table = project.pyproject.get("tool", {}).get(tool)
+        if not isinstance(table, dict) or (value := table.get("torch")) is None:
+            continue
+        texts = value if isinstance(value, list) else [value]
+        try:
+            if not texts or not all(isinstance(text, str) for text in texts):
+                raise ValueError('write versions in quotes, as in ">=2.4"')
+            if tool == "torch-compat":
+                texts = [f">={dotted(NEWEST_TORCH)}" if torch_names(text) == [NIGHTLY] else text for text in texts]
+            ranges = Ranges(tuple(map(typed_range, texts)))
+        except ValueError as error:
+            raise ProjectError(f"{PYPROJECT}: [tool.{tool}] torch: {error}") from error
+        machines = (Machine(system, python) for system in _SYSTEMS for python in PYTHONS)
+        written = " or ".join(f"torch{specifier}" for specifier in ranges.specifiers)
+        return Support(dict.fromkeys(machines, ranges), written, PYPROJECT, f"[tool.{tool}]")
+    return None

@@ -1,0 +1,136 @@
+"""Turns requirement lines into limits on the version of torch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+from urllib.request import url2pathname
+
+from packaging.markers import Marker
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+from packaging.utils import InvalidWheelFilename, parse_wheel_filename
+from packaging.version import Version
+
+from .poetry import Either
+from .requirement_lines import TORCH_PACKAGES, flattened, leading_name, option_of, requirement_of
+from .versions import Ranges, Release, Specifier, dotted
+
+
+@dataclass(frozen=True)
+class Limit:
+    """What one line asks of torch, itself or through torchvision or torchaudio."""
+
+    package: str
+    ranges: Ranges
+    marker: Marker | None
+    written: str
+    is_constraint: bool = False
+    """Whether the line is in a constraints file, and so holds only if another line asks for the package."""
+
+    @property
+    def is_narrow(self) -> bool:
+        return all(specifier.clauses for specifier in self.ranges.specifiers)
+
+
+def limits_in(lines: Iterable[str], root: Path) -> list[Limit]:
+    """Read flattened lines. Raise ValueError for a line about torch that does not tell its versions."""
+    limits, constraints = [], []
+    for line in lines:
+        letter, value = option_of(line)
+        if letter == "c" and value.startswith("file:"):
+            inner = flattened([f"-r {url2pathname(urlsplit(value).path)}"], root)
+            constraints += [replace(limit, is_constraint=True) for limit in filter(None, map(_limit, inner))]
+        elif letter == "r":
+            raise ValueError(f"{value!r:.80} is not a file of the project, so it cannot be read; copy its lines in")
+        elif limit := _limit(line):
+            limits.append(limit)
+    asked = {"torch", *(limit.package for limit in limits)} if limits else set()
+    return limits + [limit for limit in constraints if limit.package in asked]
+
+
+def _limit(line: str) -> Limit | None:
+    requirements = [_requirement(each) for each in (line.alternatives if isinstance(line, Either) else [line])]
+    if (first := requirements[0]) is None:
+        return None
+    specifiers, words = [], []
+    for requirement in filter(None, requirements):
+        clauses = tuple(_to_torch(first.name, *clause) for clause in pip_range(requirement.specifier).clauses)
+        specifiers.append(Specifier(clauses))
+        words.append(first.name + ",".join(sorted(map(str, requirement.specifier), reverse=True)))
+    written = " or ".join(words) + (f" where {first.marker}" if first.marker else "")
+    return Limit(first.name, Ranges(tuple(specifiers)), first.marker, written)
+
+
+def _requirement(line: str) -> Requirement | None:
+    """Parse a line about one of `TORCH_PACKAGES`. The address of a wheel becomes the version in its name."""
+    requirement = requirement_of(line)
+    if requirement is not None and (requirement.name not in TORCH_PACKAGES or not requirement.url):
+        return requirement if requirement.name in TORCH_PACKAGES else None
+    address, _, marker = ((requirement and requirement.url) or option_of(line)[1]).partition(";")
+    try:
+        name, version, _, _ = parse_wheel_filename(unquote(address.partition("#")[0].strip().rpartition("/")[2]))
+    except (InvalidWheelFilename, ValueError):
+        if requirement is None and leading_name(line) in TORCH_PACKAGES:
+            raise ValueError(f"{line!r:.80} is not a requirement that pip accepts; correct it") from None
+        if (requirement.name if requirement else address.partition("#egg=")[2]) == "torch":
+            raise ValueError(f"{line!r:.80} does not tell which version it installs; name one") from None
+        return None
+    if name not in TORCH_PACKAGES:
+        return None
+    marker = str(requirement.marker or "") if requirement else marker
+    return Requirement(f"{name}=={version}" + f";{marker}" * bool(marker))
+
+
+def pip_range(specifiers: SpecifierSet) -> Specifier:
+    """Spell pip's specifiers in our terms, in which two numbers mean a whole minor.
+
+    >>> [str(pip_range(SpecifierSet(text))) for text in (">2.4,<2.9", "==2.4", "~=2.4.1", ">2.5.0rc1", "!=2.4.1+cpu")]
+    ['>2.4.0,<2.9', '==2.4.0', '>=2.4.1,==2.4', '>=2.5.0', '*']
+    """
+    return Specifier(
+        tuple(clause for each in sorted(specifiers, key=str, reverse=True) for clause in _clauses(str(each)))
+    )
+
+
+def _clauses(text: str) -> Iterator[tuple[str, Release]]:
+    (clause,) = SpecifierSet(text)
+    sign, spelled = clause.operator[:2], Version(clause.version.removesuffix(".*")).release
+    short, exact = spelled[:3], (*spelled, 0, 0)[:3]
+    # Whether the release at the limit is in or out. A suffix such as rc1 or .post1 can turn that round.
+    is_in = clause.contains(dotted(exact))
+    if clause.version.endswith(".*"):
+        yield sign, short
+    elif sign == "==":
+        yield sign, exact  # A nightly or vendor build counts as the release that it is named after.
+    elif sign == "!=":
+        yield from [] if is_in else [(sign, exact)]
+    elif sign[0] == "<":
+        yield ("<=", exact) if is_in else ("<", short)
+    else:
+        yield (">=", short) if is_in else (">", exact)
+        if sign == "~=":
+            yield "==", spelled[:-1][:3]
+
+
+def _to_torch(package: str, sign: str, release: Release) -> tuple[str, Release]:
+    """Turn a limit on a package into one on torch. torchvision 0.14 goes with torch 1.13, 0.15 with 2.0, and so on.
+
+    >>> _to_torch("torchvision", "==", (0, 19, 1)), _to_torch("torchvision", "<", (1,))
+    (('==', (2, 4, 1)), ('<', (3,)))
+    >>> _to_torch("torchaudio", ">=", (0, 13)), _to_torch("torchaudio", ">=", (2, 2))
+    (('>=', (1, 13)), ('>=', (2, 2)))
+    """
+    if package == "torch":
+        return sign, release
+    if release == (0,) and (sign == ">=" or package == "torchvision"):
+        return ("<", (0,)) if sign == "<" else (">=", (0,))
+    if package == "torchaudio":
+        return sign, release if release[0] >= 2 else (2,) if release[0] else (1, *release[1:])
+    if release[0] > 0:
+        return sign, (3,)
+    if release[:2] == (0, 15) and len(release) == 3:  # 0.15.1 goes with 2.0.0, and 0.15.2 with 2.0.1
+        return sign, (2, 0, max(release[2] - 1, 0))
+    return sign, (2, release[1] - 15, *release[2:]) if release[1] >= 15 else (1, max(release[1] - 1, 0), *release[2:])
