@@ -92,15 +92,27 @@ def test_poetry(ends, value, expected):
         (requiring() | {"setup.py": 'setup(extras_require={"a": ["torch>=2.6"]})'}, None),
         ({"pyproject.toml": PROJECT, "setup.cfg": "[options]\ninstall_requires = torch>=2.6"}, None),
         ({"setup.cfg": "[options]\ninstall_requires = numpy; torch>=2.6"}, "2.6.0 to"),
-        ({"setup.cfg": "[options]\ninstall_requires = file: a, b", "a": "torch>=2.6", "b": "torch<2.8"}, "2.6.0 to 2.7.1"),
-        ({"setup.cfg": "[options]\ninstall_requires = torch", "setup.py": "setup(install_requires='torch>2.6')"}, "2.7.0 to"),
-        ({"pyproject.toml": HATCH + '[tool.hatch.metadata.hooks.requirements_txt]\nfiles = ["a"]', "a": "torch>=2.6"}, "2.6.0 to"),
+        (
+            {"setup.cfg": "[options]\ninstall_requires = file: a, b", "a": "torch>=2.6", "b": "torch<2.8"},
+            "2.6.0 to 2.7.1",
+        ),
+        (
+            {"setup.cfg": "[options]\ninstall_requires = torch", "setup.py": "setup(install_requires='torch>2.6')"},
+            "2.7.0 to",
+        ),
+        (
+            {
+                "pyproject.toml": HATCH + '[tool.hatch.metadata.hooks.requirements_txt]\nfiles = ["a"]',
+                "a": "torch>=2.6",
+            },
+            "2.6.0 to",
+        ),
         ({"pyproject.toml": HATCH, "PKG-INFO": "Name: demo\nRequires-Dist: torch>=2.6\n"}, "2.6.0 to"),
         ({"pyproject.toml": HATCH + '[tool.torch-api]\ntorch = ">2.5"'}, "2.6.0 to"),
         ({"pyproject.toml": '[tool.flit.metadata]\nrequires = ["torch (>=2.6)"]'}, "2.6.0 to"),
         ({"requirements.in": "torch>=2.3", "requirements.txt": "torch==2.8.0"}, "2.3.0 to"),
     ],
-)  # fmt: skip
+)
 def test_the_place_that_the_build_reads_decides(ends, files, expected):
     assert ends(files) == expected
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from packaging.version import InvalidVersion, Version
-from torch_test_utils._core.files import MAX_BYTES
 
+from common.files import MAX_BYTES
 from tools.commands import git
 from tools.errors import ToolError
 from tools.versioning import Stamp
