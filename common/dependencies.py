@@ -63,7 +63,7 @@ def read_dependencies(root: Path, pyproject: Mapping[str, Any], setup: SetupFile
         has_script = (root / "setup.py").is_file() and not backend.startswith(_IGNORE_SETUP_FILES)
         found = _under_project_table(metadata, found, is_poetry=is_poetry, is_complete=has_script or is_poetry)
     is_open = found.required is not None and not found.required.is_certain
-    is_open = is_open or found.unknown_extras_in or not all(each.is_certain for each in found.optional.values())
+    is_open = is_open or bool(found.unknown_extras_in) or not all(each.is_certain for each in found.optional.values())
     declares_nothing = metadata is None and found.required is None and not found.optional
     return (_built(root) if is_open or declares_nothing else None) or found
 

@@ -116,7 +116,8 @@ class Library:
 
     def __init__(self, root: Path) -> None:
         self.root = root.resolve()
-        self.functions: dict[str, Callable[..., Any]] = _PURE | {
+        self.functions: dict[str, Callable[..., Any]] = {
+            **_PURE,
             **dict.fromkeys(("open", "io.open", "codecs.open"), self._open),
             **dict.fromkeys(("os.path.abspath", "os.path.realpath"), lambda name: str(self._path(name))),
             **dict.fromkeys(("os.path.exists", "os.path.isfile"), lambda name: self._path(name).exists()),

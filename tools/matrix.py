@@ -1,7 +1,7 @@
 """This repository's version matrix, as typed records.
 
 The torch minors and their requirements are in [tool.torch-compat] of pyproject.toml. Each minor runs on all the
-Pythons that it has wheels for. matrix.toml picks what the workflows run.
+Pythons that it has wheels for, unless that table names others. matrix.toml picks what the workflows run.
 """
 
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from pathlib import Path
 from packaging.version import Version
 
 from common.releases import latest_release, pin_of, pythons_with_wheels, torch_names
-from common.versions import typed_range
+from common.versions import Specifier, typed_range
 from tools.errors import ToolError
 from tools.tomlfile import read_toml
 from tools.workspace import ROOT
@@ -56,17 +56,20 @@ def session_name(python: str, torch: str) -> str:
 
 def _read_minors(path: Path) -> dict[str, TorchMinor]:
     """nox lists its sessions before torch-compat is installed. A test compares this with `torch-compat matrix`."""
+    table = read_toml(path).get("tool", {}).get("torch-compat", {})
     try:
-        table = read_toml(path)["tool"]["torch-compat"]
-        limited = [(typed_range(key), each.get("requirements", ())) for key, each in table.get("per-torch", {}).items()]
+        Specifier.parse(table.get("torch"))
         versions = torch_names(table["torch"])
-    except (KeyError, AttributeError, ValueError) as error:
-        raise ToolError(f'{path}: [tool.torch-compat] must give torch as one range, such as ">=2.3": {error}') from None
+        ranges = [(typed_range(key), settings) for key, settings in table.get("per-torch", {}).items()]
+    except (TypeError, ValueError) as error:
+        raise ToolError(f"{path}: [tool.torch-compat]: {error}") from None
     minors = {}
     for version in versions:
-        lines = [line for wanted, lines in limited if wanted.matches(latest_release(version)) for line in lines]
-        if pythons := pythons_with_wheels(version):
-            minors[version] = TorchMinor(version, tuple(pythons), tuple(lines))
+        own = [settings for wanted, settings in ranges if wanted.matches(latest_release(version))]
+        pythons = next((each["python"] for each in reversed([table, *own]) if "python" in each), None)
+        lines = tuple(line for each in own for line in each.get("requirements", ()))
+        if pythons := [pythons] if isinstance(pythons, str) else pythons or pythons_with_wheels(version):
+            minors[version] = TorchMinor(version, tuple(pythons), lines)
     return minors
 
 

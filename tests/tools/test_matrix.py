@@ -149,7 +149,7 @@ def test_the_table_gives_old_minors_their_requirements():
         ("matrix.toml", 'torch = ["2.3"', 'torch = ["2.2"', "torch has '2.2'. Write one of \"2.3\""),
         ("matrix.toml", "python =", "pythons =", "must hold one table"),
         ("matrix.toml", "[ci]", "[ci", "cannot be read: Expected"),
-        ("pyproject.toml", '">=2.3"', "2.10", "torch: 2.10 is a number"),
+        ("pyproject.toml", '">=2.3"', "2.10", "must be a string .* not 2.10"),
     ],
 )
 def test_a_malformed_matrix_is_explained(repo, name, old, new, message):

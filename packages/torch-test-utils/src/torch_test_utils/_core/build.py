@@ -50,7 +50,7 @@ def require_torch(feature: str) -> Build:
     build = installed_build()
     if build is None:
         raise ModuleNotFoundError(
-            f"{feature} needs torch, which is not installed; add it with `pip install torch`", name="torch"
+            f"torch is not installed, and {feature} needs it; add it with `pip install torch`", name="torch"
         )
     return build
 

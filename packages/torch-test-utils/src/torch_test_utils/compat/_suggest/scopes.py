@@ -6,9 +6,8 @@ import itertools
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 
-from ..._common.gate import DEVICES, Gate
+from ..._common.gate import DEVICES, PLATFORMS, Gate
 from ..._common.versions import Ranges, Release, Specifier
-from ..._core.build import PLATFORMS
 from .._bisect.search import minors
 from .._errors import CommandError
 from .evidence import Evidence
