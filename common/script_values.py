@@ -118,17 +118,23 @@ class Library:
         self.root = root.resolve()
         self.functions: dict[str, Callable[..., Any]] = {
             **_PURE,
-            **dict.fromkeys(("open", "io.open", "codecs.open"), self._open),
-            **dict.fromkeys(("os.path.abspath", "os.path.realpath"), lambda name: str(self._path(name))),
-            **dict.fromkeys(("os.path.exists", "os.path.isfile"), lambda name: self._path(name).exists()),
+            "open": self._open,
+            "io.open": self._open,
+            "codecs.open": self._open,
+            "os.path.abspath": lambda name: str(self._path(name)),
+            "os.path.realpath": lambda name: str(self._path(name)),
+            "os.path.exists": lambda name: self._path(name).exists(),
+            "os.path.isfile": lambda name: self._path(name).is_file(),
             "os.getcwd": lambda: str(self.root),
             "pathlib.Path.cwd": lambda: self.root,
         }
         self._path_methods: dict[str, Callable[..., Any]] = {
             "open": self._open,
             "read_text": lambda path, *_, **__: self._open(path).read(),
-            **dict.fromkeys(("exists", "is_file"), lambda path: self._path(path).exists()),
-            **dict.fromkeys(("resolve", "absolute"), self._path),
+            "exists": self.functions["os.path.exists"],
+            "is_file": self.functions["os.path.isfile"],
+            "resolve": self._path,
+            "absolute": self._path,
         }
 
     def call_method(self, owner: Any, name: str, arguments: list[Any], keywords: dict[str, Any]) -> Any:
