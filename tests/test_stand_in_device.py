@@ -32,6 +32,15 @@ def test_results_and_gradients_equal_the_cpu_s(device):
     assert torch.equal(on_device[1].running_mean.cpu(), on_cpu[1].running_mean)
 
 
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_recurrent_layers_agree_with_the_cpu_s(device, kind):
+    on_cpu, x = kind(3, 4), torch.randn(5, 2, 3)
+    on_device = copy.deepcopy(on_cpu).to(device)
+    on_cpu(x)[0].sum().backward()
+    on_device(x.to(device))[0].sum().backward()
+    torch.testing.assert_close([p.grad.cpu() for p in on_device.parameters()], [p.grad for p in on_cpu.parameters()])
+
+
 def test_tensors_of_two_devices_do_not_mix(device):
     with pytest.raises(RuntimeError, match="same device"):
         torch.ones(2, 2, device=device) @ torch.ones(2, 2)

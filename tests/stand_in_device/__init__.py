@@ -14,7 +14,7 @@ import ctypes
 
 import torch
 
-from . import _device_module
+from . import _device_module, _rnn_cells  # noqa: F401
 from ._build import built_library
 
 NAME = "standin"

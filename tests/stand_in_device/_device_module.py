@@ -19,6 +19,9 @@ from torch.accelerator import (  # noqa: F401
 default_generators = []
 """One for each device. It is filled once the device is registered."""
 
+_initialized = True
+"""torch's checkpoint restores the device's generator only if this is set."""
+
 
 def is_available():
     return True

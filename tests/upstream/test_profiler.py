@@ -51,3 +51,13 @@ def test_a_plain_profile_gives_no_warning(monkeypatch):
             allocate()
     messages = [str(each.message) for each in caught if each.category is UserWarning]
     assert not messages, messages
+
+
+@pytest.mark.upstream("tree-drops-device-memory-events")
+def test_a_free_outside_any_op_is_in_the_flat_list_but_for_an_accelerator_not_in_the_tree(torch_device):
+    with torch.autograd.profiler.profile(use_kineto=True, profile_memory=True) as run:
+        x = torch.empty(512, dtype=torch.uint8, device=torch_device)
+        del x
+    roots = [event.name for event in run.kineto_results.experimental_event_tree()]
+    assert ("[memory]" in roots) == (torch_device.type == "cpu")
+    assert [event.nbytes() for event in run.kineto_results.events() if event.name() == "[memory]"] == [512, -512]

@@ -42,6 +42,8 @@ def test_one_byte_more_fails_with_limit_actual_and_the_largest_lines_first():
         (" 1.5 kib ", 1536),
         ("0.001MB", 1000),
         ("2_000", 2000),
+        ("2_000_ B", 2000),
+        ("1000.5B", 1000),
         (1e3, 1000),
     ],
 )

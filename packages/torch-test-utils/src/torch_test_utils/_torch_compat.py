@@ -7,19 +7,25 @@ from __future__ import annotations
 
 import functools
 import gc
-from collections.abc import Callable, Iterator
-from operator import attrgetter
+import json
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from operator import attrgetter, itemgetter
+from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch._C import _profiler
 from torch.autograd import profiler as _autograd_profiler
 
+from .memory._errors import MeasurementError
 from .memory._events import Event, Location, MemoryEvent, OpEvent, PythonEvent
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
+_MEMORY = "[memory]"
 _BACKWARD_PREFIX = "autograd::engine::evaluate_function: "
 _BACKWARD_SCOPE = _profiler.RecordScope.BACKWARD_FUNCTION.value
 _LABEL_SCOPE = _profiler.RecordScope.USER_SCOPE.value
@@ -69,6 +75,36 @@ def stop_recording_ops() -> None:
     So the profiler still notes each allocation and free, at about 50 bytes each.
     """
     torch._C._autograd._enable_record_function(False)
+
+
+def accelerators() -> list[str]:
+    """The types of accelerator that this machine has, an out-of-tree backend included."""
+    kinds = ["cuda", "xpu", torch._C._get_privateuse1_backend_name()]
+    available = [kind for kind in kinds if hasattr(torch, kind) and getattr(torch, kind).is_available()]
+    return [*available, "mps"] if torch.backends.mps.is_available() else available
+
+
+def accelerators_in_use() -> list[str]:
+    """The types of accelerator that this process has started to use. Asking does not start one."""
+    kinds = [kind for kind in ("cuda", "xpu") if getattr(torch, kind).is_initialized()]
+    out_of_tree = torch._C._get_privateuse1_backend_name()
+    if module := getattr(torch, out_of_tree, None):
+        kinds += [out_of_tree] if getattr(module, "is_initialized", module.is_available)() else []
+    if torch.backends.mps.is_available() and torch.mps.current_allocated_memory():  # it has no is_initialized
+        kinds.append("mps")
+    return kinds
+
+
+def allocator_statistics(kind: str, index: int) -> Mapping[str, int]:
+    """What `torch.cuda.memory_stats` gives, for any accelerator. Empty if its allocator keeps no statistics."""
+    module = getattr(torch, kind)
+    try:
+        if hasattr(module, "memory_stats"):
+            return dict(module.memory_stats(index))
+        accelerator: Any = getattr(torch, "accelerator", None)
+        return dict(accelerator.memory_stats(index)) if hasattr(accelerator, "memory_stats") else {}
+    except RuntimeError:  # how torch says that this allocator has none
+        return {}
 
 
 def clear_cublas_workspaces() -> None:
@@ -137,8 +173,59 @@ def read_events(trace: Any, *, with_inputs: bool = False) -> list[Event]:
                 break
         else:
             pending.pop()
+    if accelerators_in_use():
+        events += _memory_events_outside_the_tree(trace, events)
     events.sort(key=attrgetter("time_ns"))
     return events
+
+
+def _memory_events_outside_the_tree(trace: Any, in_tree: Sequence[Event]) -> list[MemoryEvent]:
+    """Recover an accelerator's allocations and frees that happened outside every op and range.
+
+    The tree leaves those out (tree-drops-device-memory-events in upstream-issues.toml). A range around the whole block
+    avoids that on the calling thread, but not on backward's, where a callback may free a tensor. The trace's flat list
+    has these events without their addresses, so the addresses are read from an exported copy of the trace.
+    """
+    cpu = torch._C._autograd.DeviceType.CPU
+    listed = [event for event in trace.events() if event.device_type() != cpu and event.name() == _MEMORY]
+    known = Counter(
+        (event.time_ns // 1000, event.pointer, event.size)
+        for event in in_tree
+        if type(event) is MemoryEvent and event.device != "cpu"
+    )
+    if len(listed) == known.total():
+        return []
+    listed.sort(key=_start_ns)
+    out_of_tree = torch._C._get_privateuse1_backend_name()
+    missing = []
+    for event, address in zip(listed, _accelerator_addresses(trace), strict=True):
+        time_ns, size = _start_ns(event), event.nbytes()
+        if known[time_ns // 1000, address, size]:
+            known[time_ns // 1000, address, size] -= 1
+        else:
+            kind = event.device_type().name.lower().replace("privateuse1", out_of_tree)
+            missing.append(MemoryEvent(time_ns, None, f"{kind}:{event.device_index()}", address, size, None))
+    return missing
+
+
+def _start_ns(event: Any) -> int:
+    return int(event.start_ns() if hasattr(event, "start_ns") else event.start_us() * 1000)  # start_ns from 2.4
+
+
+def _accelerator_addresses(trace: Any) -> list[int]:
+    """The address of each allocation and free on an accelerator, in time order."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "trace.json")
+        try:
+            trace.save(str(path))
+        except RuntimeError as error:
+            raise MeasurementError(
+                "the profile has device memory events that can be read only by exporting it, and torch exports a "
+                "profile only once. Report a profile that has not been exported or reported before."
+            ) from error
+        exported = json.loads(path.read_bytes())["traceEvents"]
+    events = [event for event in exported if event.get("name") == _MEMORY and event["args"]["Device Type"] != 0]
+    return [event["args"]["Addr"] for event in sorted(events, key=itemgetter("ts"))]
 
 
 def _read_event(node: Any, parent: Event | None, with_inputs: bool) -> Event | None:

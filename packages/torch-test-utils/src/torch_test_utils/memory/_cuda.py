@@ -30,6 +30,9 @@ def reset_allocator() -> None:
     if _may_release():
         compat.clear_cublas_workspaces()
         torch.cuda.empty_cache()
+    for kind in compat.accelerators_in_use():
+        if kind != "cuda" and hasattr(getattr(torch, kind), "empty_cache"):
+            getattr(torch, kind).empty_cache()
 
 
 def release_workspaces() -> None:

@@ -24,6 +24,17 @@ NOTHING_SEEN = (
 )
 
 
+def require_torch() -> None:
+    """Raise if torch is missing. The rest of this package works without it."""
+    __tracebackhide__ = True
+    try:
+        import torch  # noqa: F401
+    except ModuleNotFoundError as error:
+        if error.name != "torch":
+            raise
+        raise MeasurementError("the memory checks need torch, which is not installed: pip install torch") from None
+
+
 def unknown_name(what: str, name: object, known: Collection[str]) -> str:
     """Word the complaint about a misspelt name."""
     close = closest(str(name), known)

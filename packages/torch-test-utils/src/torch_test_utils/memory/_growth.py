@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from ._errors import NOTHING_SEEN, MeasurementError, MemoryCheckError
+from ._errors import NOTHING_SEEN, MeasurementError, MemoryCheckError, require_torch
 from ._format import Origin, format_totals, group, totals
 from ._measure import MemoryMeasurement, analysis_of, checked_devices, measure_memory
 from ._sizes import format_exact, format_size, parse_size
@@ -46,6 +46,7 @@ def assert_no_growth(
         MeasurementError: The profiler saw nothing of the checked steps.
     """
     __tracebackhide__ = True
+    require_torch()
     from .._torch_compat import marker
 
     allowed = parse_size(tolerance, "tolerance")

@@ -9,8 +9,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from ._errors import NOTHING_SEEN, MeasurementError
-from ._events import OpEvent, collector_paused
+from ._device_names import device_name, refuse_unseen, selects
+from ._errors import NOTHING_SEEN, MeasurementError, require_torch
+from ._events import Event, OpEvent, collector_paused
 from ._format import format_allocations
 from ._sizes import format_exact
 from ._usage import Allocation, Analysis, DeviceUsage, analyse
@@ -19,7 +20,7 @@ from ._user_code import UserCode, user_code_filter
 if TYPE_CHECKING:
     import torch
 
-_START = "torch_test_utils start"
+_BLOCK = "torch_test_utils block"
 
 
 class MemoryMeasurement:
@@ -29,6 +30,8 @@ class MemoryMeasurement:
     for them holds for every device. `on` and `devices` give each device's own figures.
     """
 
+    _unseen: Mapping[str, str] = {}  # the devices that the profiler did not see in full, each with the reason
+
     def __init__(self, device: str | None = None) -> None:
         self._device = device
         self._analysis: Analysis | None = None
@@ -36,12 +39,13 @@ class MemoryMeasurement:
     @property
     def devices(self) -> Mapping[str, DeviceUsage]:
         """The usage of each device that was allocated on, by names such as "cpu" and "cuda:0"."""
-        return {name: usage for name, usage in analysis_of(self).devices.items() if _selects(self._device, name)}
+        return {name: usage for name, usage in analysis_of(self).devices.items() if selects(self._device, name)}
 
     def on(self, device: str | torch.device) -> DeviceUsage:
         """The usage of one device. "cuda" means the GPU with the highest peak."""
-        wanted = _device_name(device)
-        usages = [usage for name, usage in analysis_of(self).devices.items() if _selects(wanted, name)]
+        wanted = device_name(device)
+        refuse_unseen(self._unseen, wanted)
+        usages = [usage for name, usage in analysis_of(self).devices.items() if selects(wanted, name)]
         return max(usages, key=lambda usage: usage.peak, default=DeviceUsage(wanted))
 
     @property
@@ -112,7 +116,8 @@ def measure_memory(
             path. By default, all but torch, the standard library and pytest.
 
     Raises:
-        MeasurementError: A profiler or another measurement is running, or the block started one.
+        MeasurementError: A profiler or another measurement is running, or the block started one. Or the profiler
+            missed memory on an accelerator: its allocator does not report, or another thread allocated there.
 
     >>> import torch
     >>> with measure_memory() as m:
@@ -120,12 +125,13 @@ def measure_memory(
     >>> m.peak, m.retained
     (8000, 4000)
     """
+    require_torch()
     from .. import _torch_compat as compat
-    from . import _cuda
+    from . import _accelerators, _cuda
     from ._forks import in_each_fork
     from ._lines import LineTracer
 
-    measurement = MemoryMeasurement(None if device is None else _device_name(device))
+    measurement = MemoryMeasurement(None if device is None else device_name(device))
     tracer = LineTracer(user_code_filter(user_code))
     if compat.profiler_is_running():
         raise MeasurementError(
@@ -145,29 +151,40 @@ def measure_memory(
     with collector_paused(), in_each_fork(stop_measuring):
         gc.collect(0)  # from here on, the youngest generation holds exactly the block's objects
         collections = _collections()
+        allocated_before = _accelerators.allocated_so_far()
         compat.start_memory_profiler()
         try:
-            with compat.marker(_START):
-                pass
-            tracer.start()
-            try:
-                yield measurement
-            finally:
-                tracer.stop()
-            # If the block has run the collector itself, its objects may have moved to an older generation.
-            gc.collect(0 if _collections() == collections else 2)
-            _cuda.release_workspaces()
+            # An accelerator's memory events are quick to read only if they lie inside some range, so this is one.
+            with compat.marker(_BLOCK):
+                tracer.start()
+                try:
+                    yield measurement
+                finally:
+                    tracer.stop()
+                # If the block has run the collector itself, its objects may have moved to an older generation.
+                gc.collect(0 if _collections() == collections else 2)
+                _cuda.release_workspaces()
         finally:
             trace = compat.stop_memory_profiler()
-        events = [] if trace is None else _cuda.without_workspaces(compat.read_events(trace))
-        start = next((event for event in events if isinstance(event, OpEvent) and event.name == _START), None)
-        if start is None:
-            raise MeasurementError(
-                "the measurement was lost, because the block started or stopped a profiler and torch allows only "
-                "one. Profile and measure in separate runs."
-            )
-        events.remove(start)
+        events = _without_block_range([] if trace is None else compat.read_events(trace))
+        measurement._unseen = _accelerators.unseen_devices(events, allocated_before)
+        refuse_unseen(measurement._unseen, measurement._device)
+        events = _cuda.without_workspaces(events)
         measurement._analysis = analyse(events, tracer.stacks, trust_last=not tracer.displaced)
+
+
+def _without_block_range(events: list[Event]) -> list[Event]:
+    block = next((event for event in events if isinstance(event, OpEvent) and event.name == _BLOCK), None)
+    if block is None:
+        raise MeasurementError(
+            "the measurement was lost, because the block started or stopped a profiler and torch allows only "
+            "one. Profile and measure in separate runs."
+        )
+    events.remove(block)
+    for event in events:
+        if event.parent is block:
+            event.parent = None
+    return events
 
 
 def analysis_of(measurement: MemoryMeasurement) -> Analysis:
@@ -196,17 +213,3 @@ def checked_devices(measurement: MemoryMeasurement) -> Mapping[str, DeviceUsage]
 
 def _collections() -> list[int]:
     return [generation["collections"] for generation in gc.get_stats()]
-
-
-def _device_name(device: str | torch.device) -> str:
-    import torch
-
-    try:
-        parsed = torch.device(device)
-    except (RuntimeError, TypeError) as error:
-        raise ValueError(f"device={device!r} is not a torch device such as 'cpu' or 'cuda:0'.") from error
-    return "cpu" if parsed.type == "cpu" else str(parsed)
-
-
-def _selects(wanted: str | None, name: str) -> bool:
-    return wanted in (None, name, name.partition(":")[0])

@@ -12,7 +12,7 @@ import pytest
 from ._baseline_run import FILE_SETTING, PRUNE_FLAG, TOLERANCE_SETTING, BaselineRun
 from ._baselines import FALLBACK_SETTING, UPDATE_FLAG, MemoryBaseline, Tolerance
 from ._budget import budget_problems, parse_limits
-from ._errors import MeasurementError, MemoryCheckError, unknown_name
+from ._errors import MeasurementError, MemoryCheckError, require_torch, unknown_name
 from ._measure import MemoryMeasurement, measure_memory
 from ._user_code import user_code_filter
 
@@ -80,8 +80,9 @@ def torch_memory_baseline(request: pytest.FixtureRequest) -> MemoryBaseline:
 def pytest_runtest_setup(item: pytest.Item) -> None:
     if mark := item.get_closest_marker("torch_memory"):
         try:
+            require_torch()
             item.stash[_CHECK] = _parse(mark, item)
-        except (TypeError, ValueError) as error:
+        except (MeasurementError, TypeError, ValueError) as error:
             raise pytest.fail.Exception(f"torch_memory: {error}", pytrace=False) from None
 
 

@@ -5,11 +5,15 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ._device_names import device_name, refuse_unseen, selects
 from ._errors import NOTHING_SEEN, MeasurementError
 from ._events import Event, MemoryEvent, OpEvent, PythonEvent, pair_frees
 from ._user_code import is_test_runner
+
+if TYPE_CHECKING:
+    import torch
 
 FIELDS = {
     "alloc": ("id", "name", "size", "total_alloc"),
@@ -37,10 +41,12 @@ class Profile(NamedTuple):
     remaining: list[ProfileEvent]  # allocations that were never freed
 
 
-def read_profile(prof: object, is_user: Callable[[str], bool]) -> Profile:
+def read_profile(prof: object, is_user: Callable[[str], bool], device: str | torch.device | None) -> Profile:
     """Read a finished `torch.profiler.profile`, or say why it cannot be checked."""
     from .. import _torch_compat as compat
+    from ._accelerators import unseen_devices
 
+    wanted = None if device is None else device_name(device)
     backend = compat.backend_of(prof)
     trace = compat.trace_of(backend)
     if trace is None:
@@ -56,6 +62,10 @@ def read_profile(prof: object, is_user: Callable[[str], bool]) -> Profile:
     if missing:
         raise MeasurementError(f"the profile was taken without {' and '.join(missing)}. Take it with {_RECIPE}.")
     events = compat.read_events(trace, with_inputs=True)
+    refuse_unseen(unseen_devices(events), wanted)
+    events = [event for event in events if not isinstance(event, MemoryEvent) or selects(wanted, event.device)]
+    if wanted not in (None, "cpu") and not any(isinstance(event, MemoryEvent) for event in events):
+        raise MeasurementError(f"nothing was allocated on {wanted}, so there is nothing to check.")
     if not any(isinstance(e, MemoryEvent) or (isinstance(e, OpEvent) and not e.is_label) for e in events):
         raise MeasurementError(NOTHING_SEEN)
     alive: dict[MemoryEvent, ProfileEvent] = {}

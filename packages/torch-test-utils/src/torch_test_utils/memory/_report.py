@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ._errors import MemoryCheckError
+from ._errors import MemoryCheckError, require_torch
 from ._events import collector_paused
 from ._expectations import Expectation, Outcome, differing_fields, match, parse_expectations
 from ._profile_events import ProfileEvent, read_profile
@@ -25,6 +25,7 @@ def report_profile(
     *,
     allow_remaining_allocs: bool = False,
     size_threshold: int | str = 100,
+    device: str | torch.device | None = None,
     user_code: UserCode = None,
     _size_threshold: int | None = None,
 ) -> None:
@@ -38,19 +39,21 @@ def report_profile(
             (`caller_loc`, `caller_name`, `callsite_name`) and `pyccall` (`caller_loc`, `caller_name`).
         allow_remaining_allocs: Accept allocations that are still alive at the end.
         size_threshold: Smaller allocations need no entry, and `total_alloc` may be off by less than this.
+        device: Show and check only the allocations and frees on this device, or with "cuda" on any GPU.
         user_code: The files whose calls are shown and named, as for `measure_memory`.
         _size_threshold: RETURNN's spelling of `size_threshold`.
 
     Raises:
         MemoryCheckError: An event or an entry found no match, or an allocation remained.
-        MeasurementError: The profile is unfinished, lacks a flag, or saw nothing.
+        MeasurementError: The profile is unfinished, lacks a flag, saw nothing, or cannot see a device's memory.
         ValueError: An entry is malformed.
     """
     __tracebackhide__ = True
+    require_torch()
     threshold = parse_size(size_threshold if _size_threshold is None else _size_threshold, "size_threshold")
     with collector_paused():  # for speed: the collector would scan the growing list of records again and again
         expected = None if check_events is None else parse_expectations(check_events)
-        events, remaining = read_profile(prof, user_code_filter(user_code))
+        events, remaining = read_profile(prof, user_code_filter(user_code), device)
         outcome = None if expected is None else match(events, expected, threshold)
         print("\n".join(_tree(events, outcome)))
 

@@ -10,19 +10,19 @@ from numbers import Real
 _BINARY = {"KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "TiB": 2**40}
 _UNITS = {"B": 1, "kB": 10**3, "MB": 10**6, "GB": 10**9, "TB": 10**12, **_BINARY}
 _FACTORS = {"": 1} | {unit.lower(): factor for unit, factor in _UNITS.items()}
-_SIZE = re.compile(r"\s*(\d+(?:_\d+)*(?:\.\d*)?|\.\d+)\s*([a-z]*)\s*", re.IGNORECASE)
+_SIZE = re.compile(r"\s*(\d[\d_]*(?:\.\d*)?|\.\d+)\s*([a-z]*)\s*", re.IGNORECASE)
 
 
 def parse_size(size: object, name: str) -> int:
     """The bytes in a number or in text such as "1.5 GiB", rounded down. `name` is the argument to blame."""
     # A number between 0 and 1 was surely meant as a share of something.
     if isinstance(size, Real) and not isinstance(size, bool) and (size == 0 or 1 <= float(size) < math.inf):
-        return int(float(size))
+        return int(math.floor(size))  # noqa: RUF046  numpy's numbers floor to numpy's own types
     match = _SIZE.fullmatch(size) if isinstance(size, str) else None
     if match and match[2].lower() in _FACTORS:
         count = Fraction(match[1].replace("_", ""))
         factor = _FACTORS[match[2].lower()]
-        if factor > 1 or count.denominator == 1:
+        if match[2] or count.denominator == 1:
             return int(count * factor)
     raise ValueError(
         f"{name}={size!r} is not a size. Give a number of bytes, 0 or more, or text such as '64MiB' or '1.5 GB' "

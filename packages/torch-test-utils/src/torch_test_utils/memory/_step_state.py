@@ -18,6 +18,8 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, nn
 
+from .._torch_compat import accelerators
+
 Params: TypeAlias = nn.Module | Tensor | Iterable[nn.Module | Tensor]
 
 _LISTED = 10
@@ -175,13 +177,14 @@ def _random_sources(
     }
     if numpy := sys.modules.get("numpy"):
         sources["numpy"] = (numpy.random.get_state, numpy.random.set_state)
-    for backend in ("cuda", "xpu"):
-        module = getattr(torch, backend)
-        for index in range(module.device_count() if module.is_available() else 0):
-            get, put = partial(module.get_rng_state, index), partial(module.set_rng_state, device=index)
-            sources[f"torch on {backend}:{index}"] = (get, put)
-    if torch.backends.mps.is_available():
-        sources["torch on mps"] = (torch.mps.get_rng_state, torch.mps.set_rng_state)
+    for kind in accelerators():
+        module = getattr(torch, kind)
+        if kind == "mps":
+            sources["torch on mps"] = (module.get_rng_state, module.set_rng_state)
+        elif hasattr(module, "get_rng_state"):
+            for index in range(module.device_count()):
+                get, put = partial(module.get_rng_state, index), partial(module.set_rng_state, device=index)
+                sources[f"torch on {kind}:{index}"] = (get, put)
     for index, generator in enumerate(generators):
         sources[f"generators[{index}]"] = (generator.get_state, generator.set_state)
     return sources

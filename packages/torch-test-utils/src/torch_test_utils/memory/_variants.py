@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
-from ._errors import MeasurementError, MemoryCheckError
+from ._errors import MeasurementError, MemoryCheckError, require_torch
 from ._format import format_allocations
 from ._measure import MemoryMeasurement, checked_devices, measure_memory
 from ._sizes import format_exact
@@ -60,6 +60,7 @@ def assert_same_with_less_memory(
         MeasurementError: `a` allocated nothing, or gave nothing to compare.
     """
     __tracebackhide__ = True
+    require_torch()
     from ._step_state import StepState, differences
 
     # A fraction such as 1.1 is a way to limit an overhead. One such as 70 was meant as a percentage, and would pass
