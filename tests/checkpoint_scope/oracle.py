@@ -1,4 +1,4 @@
-"""Runs a small program twice from one seed, without and with the scope, and compares the two bit for bit.
+"""Runs a small program from one seed, without and with the scope, and compares the runs bit for bit.
 
 The cycle collector is off meanwhile: memory that comes back only at some later collection has not been saved.
 A URL in a test names the report that suggested it; most are about other checkpointing tools.
@@ -8,6 +8,7 @@ import collections
 import contextlib
 import functools
 import gc
+from unittest import mock
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from checkpoint_scope import RecomputeError, gradient_checkpoint_scope
+from checkpoint_scope._history import History
 
 
 class SilentlyWrong(AssertionError):
@@ -93,11 +95,23 @@ def _bits(tensor):
     return tensor.detach().clone(memory_format=torch.contiguous_format).reshape(-1).view(torch.uint8)
 
 
-def check(program, **options):
-    """Compare with the oracle. `options` are those of the scope."""
+def as_in_later_runs():
+    """A context in which scopes apply what they have learned so far, and act as if their careful runs were over."""
+    return mock.patch.object(History, "begin_careful_op", lambda *args: False)
+
+
+def check(program, careful_runs=1, **options):
+    """Compare with the oracle, in a scope's first runs and in a later one. `options` are those of the scope."""
     want, oracle = _run(program, lambda **_: contextlib.nullcontext())
     assert not oracle.leaked, "broken case: the oracle leaks"
-    got, probe = _run(program, functools.partial(gradient_checkpoint_scope, **options))
+    scope = functools.partial(gradient_checkpoint_scope, **options)
+    for _ in range(careful_runs):
+        _compare(want, *_run(program, scope))
+    with as_in_later_runs():
+        _compare(want, *_run(program, scope))
+
+
+def _compare(want, got, probe):
     wrong = list(_differences(want, got))
     if wrong:
         raise SilentlyWrong("; ".join(wrong[:4]))
@@ -107,10 +121,11 @@ def check(program, **options):
         raise NotFreed(f"{len(probe.not_freed)} still stored: {sorted(set(probe.not_freed))}")
 
 
-def check_refused(program, message):
-    """Plain autograd runs the program. With the scope it raises a RecomputeError that matches `message`."""
+def check_refused_if_new(program, message):
+    """The program is exact if a scope's first runs show what it does. If only a later run does, that run raises."""
     with pytest.raises(RecomputeError, match=message):
-        check(program)
+        check(program, careful_runs=0)
+    check(program, careful_runs=2)
 
 
 def hooks_are_on():

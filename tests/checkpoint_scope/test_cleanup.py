@@ -5,7 +5,6 @@ import io
 import subprocess
 import sys
 import threading
-import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -97,7 +96,6 @@ def test_results_are_plain_tensors():
     file.seek(0)
     assert type(x) is torch.Tensor
     assert vars(x) == {}
-    assert not weakref.getweakrefs(x)
     assert torch.equal(torch.load(file, weights_only=True), x)
     assert torch.equal(copy.deepcopy(x.detach()), x)
 

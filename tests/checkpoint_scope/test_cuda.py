@@ -1,5 +1,7 @@
 """What only a GPU can show: its generators, its autocast, its allocator, and that nothing waits for it."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -63,20 +65,68 @@ def test_allocator_peak():
     assert peak() < 0.35 * plain
 
 
-def test_nothing_waits_for_the_device():
+def test_later_runs_never_wait_for_the_device():
     (a,) = (leaf.cuda().detach().requires_grad_() for leaf in leaves(1))
-    with gradient_checkpoint_scope():
-        picked = (a.detach()[a > 0].sum() + torch.ones(6).cuda()) * a  # these wait in forward, with or without us
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    for step in range(5):
         with gradient_checkpoint_scope():
-            x = F.dropout((a @ a).relu_(), 0.5)
-        y = x.sin() + picked
-        del x, picked
-        y.sum().backward()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+            picked = (a.detach()[a > 0].sum() + torch.ones(6).cuda()) * a  # these wait in forward, with or without us
+        torch.cuda.set_sync_debug_mode("error" if step >= 2 else "default")
+        try:
+            with gradient_checkpoint_scope():
+                x = F.dropout((a @ a).relu_(), 0.5) + torch.zeros_like(a)
+            y = x.sin() + picked
+            del x, picked
+            y.sum().backward()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
     assert a.grad is not None
+
+
+@pytest.mark.parametrize("make", [torch.zeros_like, torch.empty_like, torch.sin])
+def test_a_triton_kernel_outside_any_function(make):
+    pytest.importorskip("triton")
+    from tests.checkpoint_scope.triton_kernel import double_into
+
+    def train(scope):
+        torch.manual_seed(0)
+        weight = torch.randn(4096, device="cuda", requires_grad=True)
+        for step in range(6):
+            data = torch.randn(4096, device="cuda")
+            torch.cuda.set_sync_debug_mode("error" if step >= 4 else "default")
+            try:
+                with scope():
+                    scale = make(data)
+                    double_into[(4,)](data, scale, 1024)
+                    y = (weight * scale).sin()
+                    del scale
+                y.sum().backward()
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        return weight.grad
+
+    assert torch.equal(train(gradient_checkpoint_scope), train(contextlib.nullcontext))
+
+
+def test_a_step_can_be_captured_in_a_cuda_graph():
+    a, stream, graph = (
+        torch.randn(64, 64, device="cuda", requires_grad=True),
+        torch.cuda.Stream(),
+        torch.cuda.CUDAGraph(),
+    )
+
+    def gradient(scope):
+        with scope():
+            y = (a + 1).sin().cos()
+        return torch.autograd.grad(y.sum(), a)[0]
+
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        gradient(gradient_checkpoint_scope)
+    with torch.cuda.graph(graph, stream=stream):
+        captured = gradient(gradient_checkpoint_scope)
+    a.detach().normal_()
+    graph.replay()
+    assert torch.equal(captured, gradient(contextlib.nullcontext))
 
 
 @pytest.mark.parametrize(
@@ -95,18 +145,6 @@ def test_convolution_that_cudnn_may_not_repeat_is_stored(convolve, flags, stored
         convolve(x, kernel).sin()
     assert bool(report.scopes[0].stored) == stored
     assert bool(report.dropped) != stored
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-def test_verify_sees_a_write_between_the_scope_and_the_consumer(dtype):
-    a = torch.randn(6, 6, device="cuda", requires_grad=True)
-    with gradient_checkpoint_scope(verify=True):
-        x = a + 1
-    x.data.mul_(2)
-    y = x.to(dtype).sin()
-    del x
-    with pytest.raises(checkpoint_scope.RecomputeError, match="differs"):
-        y.sum().backward()
 
 
 @pytest.mark.torch_skip("<2.4", reason="fused dropout is stored there")

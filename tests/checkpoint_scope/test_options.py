@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from checkpoint_scope import RecomputeError, gradient_checkpoint_scope
-from tests.checkpoint_scope.oracle import CountOps, Square, check, finish, leaves
+from tests.checkpoint_scope.oracle import CountOps, Square, as_in_later_runs, check, finish, leaves
 
 aten = torch.ops.aten
 
@@ -187,10 +187,11 @@ def test_verify_names_the_first_op_that_differs():
         (x * c).sum().backward()
 
 
-def test_verify_sees_one_changed_element_among_many():
+def test_verify_makes_every_run_careful():
     data, (c,) = torch.rand(300, 300), leaves(1, ())
-    with gradient_checkpoint_scope(verify=True):
+    with as_in_later_runs(), gradient_checkpoint_scope(verify=True):
         y = data.exp().sin() * c
+    expected = data.exp().sin().sum()
     data.data[0, 7] += 1
-    with pytest.raises(RecomputeError, match="recomputed aten.exp"):
-        y.sum().backward()
+    y.sum().backward()
+    assert torch.equal(c.grad, expected)

@@ -86,7 +86,7 @@ def test_kept_result_that_the_program_still_has_may_be_saved_later():
 
     with CountOps() as ops:
         check(program, keep="expensive")
-    assert ops.counts["sigmoid"] == 3
+    assert ops.counts["sigmoid"] == 5  # once without the scope, and twice in each of two runs with it
 
 
 def test_offloaded_inputs_are_not_fetched_in_forward():

@@ -5,7 +5,8 @@ import ctypes
 import pytest
 import torch
 
-from tests.checkpoint_scope.oracle import Square, check, check_refused, finish, leaves
+from checkpoint_scope import RecomputeError, gradient_checkpoint_scope
+from tests.checkpoint_scope.oracle import Square, check, check_refused_if_new, finish, leaves
 from tests.checkpoint_scope.writes import UNSEEN_WRITES, add_one_by_pointer, poke
 
 
@@ -49,7 +50,7 @@ def test_buffer_filled_by_a_kernel_within_the_scope(make, write):
     check(program)
 
 
-def test_any_result_changed_by_pointer_within_the_scope_is_refused():
+def test_any_result_changed_by_pointer_within_the_scope():
     def program(scope, probe):
         a, c = leaves(2)
         with scope():
@@ -60,7 +61,7 @@ def test_any_result_changed_by_pointer_within_the_scope_is_refused():
         del x
         return finish(y, a, c)
 
-    check_refused(program, "differs from the forward pass.* a pointer")
+    check_refused_if_new(program, "differs from the forward pass.* a pointer")
 
 
 def test_custom_function_that_marks_its_input_dirty():
@@ -108,6 +109,66 @@ def test_saved_result_changed_through_data_is_seen_as_by_autograd():
         return finish(y, a)
 
     check(program)
+
+
+@pytest.mark.usefixtures("on_each_device")
+@pytest.mark.parametrize("saved", ["in the scope", "after it", "as a view"])
+def test_saved_result_changed_through_data_after_the_scope_and_then_freed(saved):
+    def program(scope, probe):
+        a, c = leaves(2)
+        with scope():
+            x = a.sigmoid() if saved == "in the scope" else a + 1
+            x = x.t() if saved == "as a view" else x
+        y = x + 1 if saved == "in the scope" else x * c
+        x.data.clamp_(0.4, 0.6)
+        del x
+        return finish(y, a, c)
+
+    check(program)
+
+
+def test_a_result_that_outlives_its_scope_only_as_an_alias_is_stored():
+    def program(scope, probe):
+        (a,) = leaves(1)
+        with scope():
+            x = a.sigmoid()
+            y, alias = x + 1, x.data
+            del x
+        alias.round_()
+        del alias
+        return finish(y, a)
+
+    check(program)
+
+
+@pytest.mark.parametrize("which", ["dropped input", "dropped result", "stored input", "stored result"])
+def test_assigning_to_data_of_a_saved_tensor(which):
+    """Autograd sees the new data of an op's input, and the old data of its result."""
+
+    def program(scope, probe):
+        a, c = leaves(2)
+        with scope():
+            x = a + 1 if which == "dropped input" else a.exp()
+        if which.startswith("stored"):
+            alive, x = x, c + 1 if which == "stored input" else c.exp()  # noqa: F841
+        y = x * c if which.endswith("input") else x + 1
+        x.data = torch.ones(6, 6)
+        if which != "dropped input":
+            del x
+        return finish(y, a, c)
+
+    check(program)
+
+
+def test_assigning_to_data_of_a_dropped_input_and_freeing_it_is_refused():
+    a, c = leaves(2)
+    with gradient_checkpoint_scope():
+        x = a + 1
+    y = x * c
+    x.data = torch.ones(6, 6)
+    del x
+    with pytest.raises(RecomputeError, match=r"assigned to its \.data and freed it"):
+        y.sum().backward()
 
 
 def test_write_through_data_is_not_mistaken_for_a_later_one():

@@ -42,3 +42,17 @@ def test_a_weak_reference_dies_with_its_storage():
     assert in_cpp.expired()
     assert len(dead) == 1, "no callback"
     assert with_callback() is None
+
+
+@pytest.mark.upstream("hooks-replace-saved-objects")
+def test_a_function_gets_back_the_object_that_the_unpack_hook_returned():
+    class Saves(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x + 1
+
+    weight = torch.nn.Parameter(torch.ones(1))
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: t):
+        result = Saves.apply(weight)
+    assert torch._C._FunctionBase.saved_tensors.__get__(result.grad_fn)[0] is weight, "another object"

@@ -59,5 +59,23 @@ def result_differs(site: Site, op: str, tensor: str, *, verified: bool) -> Recom
     )
 
 
+def result_differed(site: Site, op: str) -> RecomputeError:
+    return RecomputeError(
+        f"{site} recomputed {op} in this backward pass or a recent one, and the result differed from the forward pass. "
+        "The gradients of that pass are wrong; the device reports this late, so that the host need not wait for it. "
+        "An input or the result was modified in-place unseen by torch (through .data, a pointer or a fused optimizer) "
+        "in a way that the scope's first runs did not show, or the op is not deterministic. Store the op's result "
+        "with keep=, move the op out of the scope, or pass verify=True to guard every run."
+    )
+
+
+def data_replaced(site: Site, tensor: str) -> RecomputeError:
+    return RecomputeError(
+        f"{site} dropped {tensor}. After autograd had saved that tensor, the program assigned to its .data and freed "
+        "it, so the new data, which backward would use, is gone. Assign before the tensor is used, write with "
+        ".data.copy_(), or store the tensor with keep=."
+    )
+
+
 def failed_before(site: Site, op: str) -> RecomputeError:
     return RecomputeError(f"{site} cannot recompute {op}: an earlier attempt failed. Run the forward pass again.")

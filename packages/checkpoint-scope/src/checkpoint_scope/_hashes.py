@@ -1,35 +1,67 @@
 """Hashes of storages. They reveal the writes that no version counter sees, such as those by pointer or numpy."""
 
 import ctypes
+import math
 import sys
 import zlib
 from typing import Any
 
 import torch
-from torch import UntypedStorage
+from torch import Tensor, UntypedStorage
 
-from ._torch.dispatch import unobserved
+from ._torch.dispatch import no_torch_function, unobserved
+
+#: A number for a CPU storage. For any other it is a small tensor on that device, so that making it waits for nothing.
+Fingerprint = int | Tensor
 
 _SMALL_BYTES = 1 << 15
 _SAMPLED_WORDS = 1 << 8
+#: On a device, a fingerprint has the sums of at most this many parts of the storage. They fit into one block of CUDA's.
+_PARTS = 64
+_WORDS = {dtype.itemsize: dtype for dtype in (torch.uint8, torch.int16, torch.int32, torch.int64)}
 _CPU = torch.device("cpu")
 _Memory = ctypes.c_char * (sys.maxsize >> 1)
 
 
-def fingerprint(storage: UntypedStorage, size: int) -> int:
-    """A hash of all `size` bytes of a CPU storage, at the speed of memory."""
-    memory: Any = _Memory.from_address(storage.data_ptr())
+def fingerprint(storage: UntypedStorage, size: int, start: int = 0) -> Fingerprint:
+    """A hash of `size` bytes of a storage, at the speed of memory. `start` must be a multiple of 8."""
+    device = storage.device
+    if device != _CPU:
+        word = math.gcd(size, 8)
+        parts = math.gcd(size // word, _PARTS)
+        with unobserved(), no_torch_function():
+            words = torch.empty(0, dtype=_WORDS[word], device=device)
+            length = size // word // parts
+            return words.set_(storage, start // word, (parts, length), (length, 1)).sum(1, dtype=words.dtype)
+    memory: Any = _Memory.from_address(storage.data_ptr() + start)
     if size <= _SMALL_BYTES:
         return zlib.crc32(memory[:size])
     with unobserved():
-        total = torch.empty(0, dtype=torch.int64, device=_CPU).set_(storage, 0, (size // 8,), (1,)).sum().item()
+        total = (
+            torch.empty(0, dtype=torch.int64, device=_CPU).set_(storage, start // 8, (size // 8,), (1,)).sum().item()
+        )
     # A sum misses a change of order, which a sample finds. An odd step does not keep to a few columns of a matrix.
     sample = memoryview(memory).cast("B")[: size & ~7].cast("Q")[:: size // 8 // _SAMPLED_WORDS | 1]
     return hash((total, sample.tobytes(), memory[size & ~7 : size]))
 
 
+def on_host(found: Fingerprint) -> int:
+    """A fingerprint as a number. This waits for the device."""
+    if isinstance(found, int):
+        return found
+    with unobserved(), no_torch_function():
+        return hash(tuple(found.tolist()))
+
+
+def contents(storage: UntypedStorage, size: int, start: int = 0) -> bytearray:
+    """A copy, in the host's memory, of `size` bytes of a storage on any device. This waits for the device."""
+    if storage.device != _CPU:
+        with unobserved(), no_torch_function():
+            part = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage, start, (size,), (1,))
+            storage, start = part.cpu().untyped_storage(), 0
+    return bytearray(memoryview(_Memory.from_address(storage.data_ptr() + start)).cast("B")[:size])
+
+
 def checksum(storage: UntypedStorage) -> int:
-    """A stronger and slower hash, of a storage on any device. It waits for the device."""
-    with unobserved():
-        host = storage.cpu()
-    return zlib.crc32(memoryview(_Memory.from_address(host.data_ptr())).cast("B")[: host.nbytes()])
+    """A stronger and slower hash, of a storage on any device. This waits for the device."""
+    return zlib.crc32(contents(storage, storage.nbytes()))

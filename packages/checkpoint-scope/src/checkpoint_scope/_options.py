@@ -10,6 +10,7 @@ import torch
 
 from . import _ops
 from ._errors import Site
+from ._history import History
 from ._torch import dispatch
 
 #: "expensive", an ATen op, a predicate, or an iterable of those.
@@ -44,6 +45,7 @@ class Options:
             raise TypeError(f"name must be a string or None, not {name!r}")
         self.site = Site(name, location)
         self.verify = bool(verify)
+        self.history = History()
         self._keep, self._through = as_tuple(keep), as_tuple(through)
         self._kept_names: set[str] = set()
         self._kept_ops: set[Any] = set()

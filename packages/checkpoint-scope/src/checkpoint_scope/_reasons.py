@@ -20,6 +20,8 @@ UNINITIALISED = "uninitialised memory that recorded ops did not fill"
 
 # Because of what happened to it later.
 CHANGED = "changed by something that the scope did not record"
+CHANGED_BEFORE = "in an earlier run, changed by something that the scope did not record"
+UNWATCHED = "outlives its scope as a detached alias, through which it could be changed unseen"
 THROUGH_FUNCTION = "passed through a custom Function, which may have changed it"
 LATER_SCOPE = "input of a later scope"
 INPUT_GONE = "an input was changed or freed before it was saved"

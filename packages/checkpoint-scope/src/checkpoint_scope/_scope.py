@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 import torch
 
 from ._engine.session import close_scope, open_scope
+from ._history import history_of
 from ._options import Keep, Options, Through, caller_location
 from ._torch.dynamo import hidden_from_dynamo, never_compiled
 
@@ -93,6 +94,7 @@ def gradient_checkpoint_scope(
 @hidden_from_dynamo
 def _make_scope(enabled: bool, keep: Keep, name: str | None, verify: bool, through: Through) -> _Idle:
     options = Options(caller_location(), keep, name, verify, through)
+    options.history = history_of(options.site)
     return _Scope(options) if enabled else _Idle()
 
 

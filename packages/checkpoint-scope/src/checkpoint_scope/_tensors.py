@@ -49,6 +49,12 @@ def is_ordinary(tensor: Tensor) -> bool:
     return tensor.is_cpu or tensor.device.type not in ("meta", "xla", "lazy")
 
 
+def is_capturing() -> bool:
+    """Whether a CUDA graph is being captured. Nothing may wait for the device then, or ask how far it has come."""
+    cuda: Any = torch.cuda
+    return bool(cuda.is_initialized() and cuda.is_current_stream_capturing())
+
+
 def span_of(geometry: Geometry) -> int:
     """How many elements of the storage lie between the first and the last of the tensor, both included."""
     _, shape, strides, *_ = geometry
@@ -72,9 +78,7 @@ def view_of(storage: UntypedStorage, geometry: Geometry) -> Tensor:
     dtype, shape, strides, offset, conjugate, negative = geometry
     with unobserved():
         tensor = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, strides)
-        if conjugate:
-            tensor = tensor.conj()
-        return negated_view(tensor) if negative else tensor
+    return _flipped(tensor, conjugate, negative)
 
 
 def view_like(tensor: Tensor, geometry: Geometry | None) -> Tensor:
@@ -97,9 +101,22 @@ def copy_of(storage: UntypedStorage, start: int = 0, stop: int | None = None) ->
 
 def witness_of(tensor: Tensor) -> Tensor:
     """An empty tensor that shares the version counter of `tensor`: it sees writes and holds no memory."""
-    witness = alias_of(tensor)
-    witness.data = _EMPTY_ON_CPU if tensor.is_cpu else _empty_on(tensor.device)
+    if tensor.is_cpu:
+        witness = alias_of(tensor)
+        witness.data = _EMPTY_ON_CPU
+    else:
+        witness = alias_of(_flipped(tensor, tensor.is_conj(), tensor.is_neg()))
+        witness.data = _empty_on(tensor.device)
     return witness
+
+
+def _flipped(tensor: Tensor, conjugate: bool, negative: bool) -> Tensor:
+    """A view with these bits flipped. On an out-of-tree device, `.data` takes only a tensor with the same bits."""
+    if not (conjugate or negative):
+        return tensor
+    with unobserved():
+        tensor = tensor.conj() if conjugate else tensor
+        return negated_view(tensor) if negative else tensor
 
 
 @functools.cache
@@ -113,10 +130,11 @@ _EMPTY_ON_CPU = _empty_on(torch.device("cpu"))
 
 def with_counter_of(witness: Tensor, tensor: Tensor) -> Tensor:
     """An alias of `tensor` whose writes `witness` sees."""
+    bits = tensor.is_conj(), tensor.is_neg()
     with unobserved():
         alias = alias_of(witness)
-        alias.data = tensor
-    return alias
+        alias.data = _flipped(tensor, *bits)
+    return _flipped(alias, *bits)
 
 
 def share_counter(witness: Tensor, tensor: Tensor) -> bool:

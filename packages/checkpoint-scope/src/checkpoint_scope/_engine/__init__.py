@@ -17,6 +17,8 @@ Each module imports only those below it, and owns the state named beside it:
     casts         notes on autograd's nodes
     ledger        the report's totals
     slots         the copies of recipes for a pass with retain_graph=True
+    audit         the comparisons that a device has yet to report
+    watches
     tracker       each thread's regions and observers
     region        a scope's inputs, and how long they are held
     pins

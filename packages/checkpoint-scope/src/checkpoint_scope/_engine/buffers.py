@@ -10,6 +10,7 @@ from torch import Tensor, UntypedStorage, dtype
 from .. import _hashes, _reasons, _tensors
 from .._errors import Site
 from .._graph.recipes import Value
+from .._hashes import Fingerprint
 from .._torch import nodes
 from .._torch.dispatch import unobserved
 from .._torch.dynamo import hidden_from_dynamo
@@ -46,11 +47,13 @@ class Buffer(weakref.ref[UntypedStorage]):
         "_witness",
         "fingerprint",
         "gaps",
+        "last_fingerprint",
         "nbytes",
         "no_grad",
         "table",
         "value",
         "version",
+        "watch",
     )
 
     def __init__(
@@ -65,8 +68,12 @@ class Buffer(weakref.ref[UntypedStorage]):
         self.gaps: Gaps | None = None
         #: The number of recorded writes, which is what the version counter of its tensors should read.
         self.version = 0
-        #: A hash of the present value, taken when it is first saved or sealed. Off the CPU only with verify=True.
-        self.fingerprint: int | None = None
+        #: A hash of the present value, taken when it is first saved or sealed.
+        self.fingerprint: Fingerprint | None = None
+        #: A hash from when the program let go of the storage, if the host could not wait to compare it then.
+        self.last_fingerprint: Fingerprint | None = None
+        #: The `Watch` that its slots share.
+        self.watch: weakref.ref[Any] | None = None
         #: For a result that needs no gradient: its dtype and a witness of its counter, by which its casts are found.
         self.no_grad: tuple[dtype, Tensor] | None = None
         self._kept: UntypedStorage | None = None
@@ -77,6 +84,12 @@ class Buffer(weakref.ref[UntypedStorage]):
     @property
     def is_stored(self) -> bool:
         return self._kept is not None
+
+    @property
+    def is_watched(self) -> bool:
+        """Whether a `Watch` is waiting for one of its tensors to be freed."""
+        watch = None if self.watch is None else self.watch()
+        return watch is not None and watch() is not None
 
     def doubt(self, tensor: Tensor, storage: UntypedStorage) -> str | None:
         """Why the recipe may not describe what `tensor`, a view of the storage, holds now. None if it does."""
@@ -95,11 +108,31 @@ class Buffer(weakref.ref[UntypedStorage]):
                 return _reasons.CHANGED
         if not storage.resizable():  # numpy() leaves this mark, and numpy can then write at any time
             return _reasons.CHANGED
-        if self._sealed and _hashes.fingerprint(storage, self.nbytes) != self.fingerprint:
+        if self._sealed and self._contents_differ(storage):
             return _reasons.CHANGED
         if self.table.may_have_function_views and _passed_through_function(tensor):
             return _reasons.THROUGH_FUNCTION
         return None
+
+    def last_look(self, storage: UntypedStorage) -> bool:
+        """The program lets go of a storage that autograd has saved. Returns whether it is known to have changed."""
+        if self.fingerprint is None or storage.nbytes() != self.nbytes:
+            return False
+        if self._can_wait(storage):
+            return self._contents_differ(storage)
+        self.last_fingerprint = _hashes.fingerprint(storage, self.nbytes)
+        return False
+
+    def _contents_differ(self, storage: UntypedStorage) -> bool:
+        assert self.fingerprint is not None
+        if _hashes.on_host(_hashes.fingerprint(storage, self.nbytes)) == _hashes.on_host(self.fingerprint):
+            return False
+        if self.value is not None and (turn := self.value.turn) is not None:
+            turn[0].result_changed(turn[1])
+        return True
+
+    def _can_wait(self, storage: UntypedStorage) -> bool:
+        return self.table.is_careful or storage.device.type == "cpu"
 
     def can_follow_write(self, target: Tensor) -> bool:
         """Whether a write through `target` advances the same version counter as the earlier recorded writes did."""
@@ -115,17 +148,15 @@ class Buffer(weakref.ref[UntypedStorage]):
             self.value, self.gaps, self.fingerprint, self._sealed = value, None, None, False
         self.version += 1
 
-    def take_fingerprint(self, storage: UntypedStorage, on_cpu: bool, verify: bool) -> None:
-        """Note the hash that the recomputed value must have. On another device that means waiting for the device."""
-        if not on_cpu:
-            self.fingerprint = _hashes.checksum(storage) if verify else None
-        elif self.fingerprint is None:
+    def take_fingerprint(self, storage: UntypedStorage) -> None:
+        """Note the hash that the recomputed value must have."""
+        if self.fingerprint is None:
             self.fingerprint = _hashes.fingerprint(storage, self.nbytes)
 
     def seal(self, storage: UntypedStorage) -> None:
-        """Have `doubt` compare the hash of a CPU storage from now on, to find writes that advance no counter."""
-        if storage.device.type == "cpu" and storage.nbytes() == self.nbytes:  # the program may have resized it
-            self.take_fingerprint(storage, on_cpu=True, verify=False)
+        """Have `doubt` compare the hash from now on, unless that would make a later run wait for the device."""
+        if self._can_wait(storage) and storage.nbytes() == self.nbytes:  # the program may have resized it
+            self.take_fingerprint(storage)
             self._sealed = True
 
     def frozen(self, storage: UntypedStorage) -> "Buffer":
@@ -150,6 +181,8 @@ class BufferTable:
         """`on_empty` is called once the table is closed and has lost its last buffer."""
         self.site, self.observers, self._on_empty = site, observers, on_empty
         self.is_open = True
+        #: Whether the run has met an op that its history does not know well. See _history.py.
+        self.is_careful = False
         #: False while the recorder has seen every view being made, and none with gradients off. A custom Function runs
         #: with gradients off, so then no tensor can have `_passed_through_function`, which is slow to find out.
         self.may_have_function_views = False

@@ -211,7 +211,7 @@ def _find_by_node(cast: Tensor, regions: _Regions) -> _Origin | None:
             source = _VIEWS[name](view, source) if name in _VIEWS else source.view(cast.shape)
     if source.shape != cast.shape or buffer.doubt(source, storage):
         return None
-    if cast.is_cpu:  # assigning to `.data` gives a tensor other contents and leaves its node
+    if cast.is_cpu or buffer.table.is_careful:  # assigning to `.data` gives a tensor other contents and leaves its node
         with unobserved():
             if not torch.equal(_as_integers(source.to(cast.dtype)), _as_integers(cast)):
                 return None

@@ -36,7 +36,9 @@ def step_from_bits(step: Step, mask: Tensor, storage: UntypedStorage, region: Re
     if held is None:
         return step
     sources: Any = [(0, Scratch.like(mask), None), (1, held, None)]
-    return Step(_unpacking(step.op), [None, None], {}, sources, step.settings, step.site, target=0)
+    unpacking = Step(_unpacking(step.op), [None, None], {}, sources, step.settings, step.site, target=0)
+    unpacking.turn = step.turn
+    return unpacking
 
 
 @functools.cache

@@ -73,6 +73,18 @@ class Observer:
         """
         return None
 
+    def must_store(self, site: Site, name: str, occurrence: int) -> bool:
+        """An op cannot be recomputed as it was recorded: its input or its result was changed later.
+
+        Args:
+            site: The innermost scope around the op that has a rule, or else the outermost scope.
+            name, occurrence: The op, counted as that scope's rule counts. The same op can be told more than once.
+
+        Returns:
+            True to have backward go on with wrong values where it would raise RecomputeError, as a trial may.
+        """
+        return False
+
     def backward_began(self) -> None:
         """A backward pass is about to unpack its first tensor."""
 

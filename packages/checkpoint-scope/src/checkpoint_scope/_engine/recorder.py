@@ -2,15 +2,18 @@
 
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from .. import _hashes, _ops, _reasons, _tensors
+from .._errors import Site
 from .._graph import inputs, rng
 from .._graph.inputs import Input
 from .._graph.recipes import Step, Value
+from .._history import Run
 from .._ops import Op
 from .._options import Options, caller_location
 from .._torch.autograd import backward_id, only_in_own_function, outside_custom_function
@@ -19,7 +22,7 @@ from .._torch.dynamo import hidden_from_dynamo, in_inductor_code
 from .._torch.modes import DispatchMode
 from . import buffers, casts, masks
 from .buffers import Buffer
-from .observer import Call
+from .observer import Call, Observer
 from .region import Region
 from .sources import StepMaker, Unrecordable, scratch_for
 
@@ -29,6 +32,12 @@ class OpenScope:
 
     def __init__(self, owner: weakref.ref[Any], options: Options, recompute: Callable[[Op], bool] | None) -> None:
         self.owner, self.options, self.recompute = owner, options, recompute
+        #: Made once the scope counts ops.
+        self.run: Run | None = None
+
+
+def _must_store(observers: list[Observer], site: Site, name: str, occurrence: int) -> bool:
+    return True in [observer.must_store(site, name, occurrence) for observer in observers]
 
 
 class Recorder(DispatchMode):
@@ -44,13 +53,21 @@ class Recorder(DispatchMode):
         self._backward = backward_id()
         self._plans: list[Callable[[Op], bool]] = []
         self._keeping: list[Options] = []
+        #: The run of the innermost scope that has a rule, or else of the outermost scope.
+        self._run: Run
 
     def set_scopes(self, scopes: tuple[OpenScope, ...]) -> None:
         self._plans = [scope.recompute for scope in scopes if scope.recompute is not None]
         self._keeping = [scope.options for scope in scopes if scope.options.keeps_some]
         if scopes:
+            counting = next((scope for scope in reversed(scopes) if scope.recompute is not None), scopes[0])
+            if counting.run is None:
+                tell = partial(_must_store, self.region.observers)
+                counting.run = Run(counting.options.history, counting.options.site, tell)
+            self._run = counting.run
             self._steps.site = scopes[-1].options.site
             self.region.verify |= scopes[-1].options.verify
+            self.region.buffers.is_careful |= self.region.verify
             self._results.watch_all |= any_autocast_enabled()
         self.scopes = scopes
 
@@ -100,7 +117,8 @@ class Recorder(DispatchMode):
         else:
             if op.is_simple:
                 result = op.call(*args, **kwargs)
-                latest.buffer = self._track(op, step, result)
+                buffer = self._track(op, step, result)
+                latest.buffer = None if region.buffers.is_careful else buffer
             else:
                 result = self._record(op, args, kwargs, step)
             latest.result, results.is_unmarked = result, True
@@ -126,12 +144,19 @@ class Recorder(DispatchMode):
             return op.refusal
         if op.depends_on_device and (reason := _ops.refusal_on_device(op, args, kwargs)):
             return reason
+        run, name = self._run, op.name
+        occurrence = name, run.counts.get(name, 0)
+        count = run.counts[name] = occurrence[1] + 1
         if self._plans and False in [bool(recompute(op)) for recompute in self._plans]:  # each counts the ops
             return _reasons.KEPT
         for options in self._keeping:
             if options.keeps(op, args, kwargs):
                 return _reasons.KEPT
-        return None
+        history = run.history
+        if count > history.familiar.get(name, 0) and history.begin_careful_op(run, name, count):
+            self.region.buffers.is_careful = True
+        self._steps.turn, self._steps.to_copy = (run, occurrence), history.copied.get(occurrence, ())
+        return _reasons.CHANGED_BEFORE if occurrence in history.stored else None
 
     def _step_for(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Step | None:
         """None if the op reads no tensor's data, like `empty_like` or `zeros_like`, or changes none, like `t_`."""
@@ -190,7 +215,7 @@ class Recorder(DispatchMode):
                 return None
         value = Value(step, nbytes)
         buffer = table.track(storage, nbytes, value)
-        if op.prepares_memory or self.region.verify:
+        if op.prepares_memory or table.is_careful:
             self._hash(op, buffer, value, storage)
         return buffer
 
@@ -230,7 +255,7 @@ class Recorder(DispatchMode):
         """Hash a new value right away if there is a reason to. Most are hashed only once they are saved."""
         if self.region.verify:
             value.checksum = _hashes.checksum(storage), caller_location("torch")
-        elif op.prepares_memory:
+        if op.prepares_memory or self.region.buffers.is_careful:
             buffer.seal(storage)
 
     # ---- ops that are not recorded ----

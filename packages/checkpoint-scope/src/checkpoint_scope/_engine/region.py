@@ -16,13 +16,13 @@ from typing import Any, Protocol
 
 from torch import Tensor, UntypedStorage
 
-from .. import _tensors
+from .. import _reasons, _tensors
 from .._errors import Site
 from .._graph.inputs import Input
 from .._graph.recipes import Value, inputs_of
 from .._torch.dynamo import hidden_from_dynamo
 from .._torch.nodes import next_node_number
-from .._torch.tensors import identity_of, is_lazy_zero, root_of, stream_of
+from .._torch.tensors import identity_of, is_lazy_zero, revive, root_of, stream_of
 from . import pins
 from .buffers import Buffer, BufferTable
 from .observer import Dropped, Observer
@@ -38,6 +38,12 @@ class Owner(Protocol):
     def settle(self) -> None: ...
 
     def settle_when_freed(self, storage: UntypedStorage) -> None: ...
+
+
+class Slot(Dropped, Protocol):
+    """What a region needs of its slots."""
+
+    def outlive_scope(self) -> Buffer | None: ...
 
 
 class Latest:
@@ -88,7 +94,7 @@ class Region:
         #: The results that `keep=` has stored and autograd has not saved so far, by the id of their storage.
         self.kept: dict[int, weakref.ref[UntypedStorage]] = {}
         self._inputs: dict[Hashable, weakref.ref[Input]] = {}
-        self._dropped: list[weakref.ref[Dropped]] = []
+        self._dropped: list[weakref.ref[Slot]] = []
         self._lease: weakref.ref[Lease] | None = None
         #: Set if a result that needs a gradient outlived the scope, so that an op which saves it may still follow.
         self._expects_consumer = False
@@ -109,13 +115,13 @@ class Region:
             return None
         if held is not None:  # the input for the older value moves to another key, where `_loosen` still finds it
             self._inputs[key, id(held)] = weakref.ref(held)
-        held = Input(tensor, storage, geometry)
+        held = Input(tensor, storage, geometry, self.buffers.is_careful)
         self._inputs[key] = weakref.ref(held)
         for observer in self.observers:
             observer.input_read(tensor, storage)
         return held
 
-    def note_dropped(self, dropped: Dropped) -> Lease:
+    def note_dropped(self, dropped: Slot) -> Lease:
         """Register a new slot, which must keep the lease that this returns."""
         self._dropped.append(weakref.ref(dropped))
         return self._take_lease()
@@ -141,6 +147,7 @@ class Region:
         self.closed_at = next_node_number()
         self._expects_consumer |= bool(last_nodes)
         self.epoch += 1
+        self._watch_survivors()
         sizes = self.buffers.close()
         for node in last_nodes:
             node.metadata[Lease] = self._take_lease()
@@ -177,6 +184,13 @@ class Region:
             if self.buffers.survivors():
                 self._loosen(self._live_inputs())
             self._owner.settle()
+
+    def _watch_survivors(self) -> None:
+        """Watch the dropped tensors that the program still has, and store those that cannot be watched."""
+        slots = [slot for reference in self._dropped if (slot := reference()) is not None]
+        for buffer in [slot.outlive_scope() for slot in slots]:
+            if buffer is not None and not buffer.is_watched and (storage := revive(buffer)) is not None:
+                buffer.store(storage, _reasons.UNWATCHED)
 
     def _take_lease(self) -> Lease:
         lease = None if self._lease is None else self._lease()

@@ -1,5 +1,7 @@
 """The saved-tensor hooks: deciding for each tensor that autograd saves whether it is dropped."""
 
+from functools import partial
+from types import FrameType
 from typing import Any
 
 from torch import Tensor, UntypedStorage
@@ -7,7 +9,8 @@ from torch import Tensor, UntypedStorage
 from .. import _errors, _reasons, _tensors
 from .._graph.inputs import Input
 from .._graph.recipes import claim_inputs
-from .._torch import modes, saved_hooks
+from .._history import History
+from .._torch import functions, modes, nodes, saved_hooks
 from .._torch.autograd import NO_BACKWARD, after_backward, backward_id
 from .._torch.dynamo import hidden_from_dynamo, never_compiled
 from .._torch.saved_hooks import HookPair
@@ -34,7 +37,7 @@ class Hooks(OwnHooks):
 
     @hidden_from_dynamo
     def pack(self, tensor: Tensor) -> "_Packed":
-        tracker = self.tracker
+        tracker, call = self.tracker, functions.saving_call()
         storage = _tensors.storage_of(tensor)
         if not tracker.regions:
             tracker.settle()
@@ -46,18 +49,21 @@ class Hooks(OwnHooks):
             if buffer is not None and region is not None:
                 latest = region.latest
                 is_whole = buffer is latest.buffer and tensor is latest.result and not version_of(tensor)
-                needs_no_check = is_whole and self.outer is None and tensor.is_cpu
+                needs_no_check = is_whole and self.outer is None and not tensor.is_cuda
                 reason = None if needs_no_check else self._why_stored(region, buffer, tensor, storage)
                 if reason is None:
                     slot = Slot(region, buffer, tensor, storage, is_whole, self.outer is not None)
-                    return _observed(slot, storage, region.observers) if region.observers else slot
+                    packed = _observed(slot, storage, region.observers) if region.observers else slot
+                    return packed if call is None or self.outer else _ForFunction(packed, tensor, call, is_kept=False)
                 buffer.store(storage, reason)
             elif tracker.open_region is not None:
                 tracker.open_region.kept.pop(id(storage), None)
-        packed = (
-            _Stored(tensor) if self.outer is None else _Delegated(tracker.paused(self.outer[0], tensor), self.outer)
-        )
-        return _observed(packed, storage, tracker.observers) if tracker.observers else packed
+        if self.outer is None:
+            packed = _Stored(tensor, call)
+        else:
+            packed = _Delegated(tracker.paused(self.outer[0], tensor), self.outer)
+        packed = _observed(packed, storage, tracker.observers) if tracker.observers else packed
+        return packed if call is None or self.outer else _ForFunction(packed, tensor, call, is_kept=True)
 
     @hidden_from_dynamo
     def unpack(self, packed: "_Packed") -> Tensor:
@@ -66,6 +72,7 @@ class Hooks(OwnHooks):
         if backward != tracker.last_backward and backward != NO_BACKWARD:
             after_backward(_SettleAfterBackward(tracker))
             tracker.last_backward = backward
+            History.backward_passes += 1
             if not in_transform():  # the compiler runs a backward pass of its own on fake tensors
                 tracker.backward_began()
         return packed.unpack(backward)
@@ -95,10 +102,10 @@ class _Stored:
 
     __slots__ = ("identity", "tensor", "version")
 
-    def __init__(self, tensor: Tensor) -> None:
-        # Holding an op's own output would leak its graph (pytorch/pytorch#115255). A leaf is held itself, as by
-        # autograd, because sharders assign to its .data between forward and backward.
-        if not tensor.is_leaf:
+    def __init__(self, tensor: Tensor, function_call: FrameType | None) -> None:
+        # Holding an op's own result would leak its graph (pytorch/pytorch#115255). Any other tensor is held itself, as
+        # by autograd, because programs assign to .data between forward and backward.
+        if nodes.may_be_own_result(tensor, function_call):
             tensor = alias_of(tensor) if type(tensor) is Tensor else tensor.detach()
         self.tensor = tensor
         self.version = version_of(tensor)
@@ -147,7 +154,31 @@ class _Observed:
                 observer.unpack_ended(token)
 
 
-_Packed = Slot | _Stored | _Delegated | _Observed
+class _ForFunction:
+    """A tensor that a custom Function saved. Its backward may read the tensor's Python attributes, or set some."""
+
+    __slots__ = ("packed", "repair")
+
+    def __init__(self, packed: "_Packed", tensor: Tensor, call: FrameType, is_kept: bool) -> None:
+        functions.repair_saved_tensors()
+        self.packed = packed
+        self.repair: functions.Repair | None = None
+        if not nodes.may_be_own_result(tensor, call):  # for its own result, plain autograd makes a new object too
+            self.repair = (lambda _: tensor) if is_kept else partial(_with_attributes, vars(tensor))
+
+    def unpack(self, backward: int) -> Tensor:
+        tensor = self.packed.unpack(backward)
+        if (repairs := functions.reading.repairs) is not None:
+            repairs.append(self.repair)
+        return tensor
+
+
+_Packed = Slot | _Stored | _Delegated | _Observed | _ForFunction
+
+
+def _with_attributes(attributes: dict[str, Any], tensor: Tensor) -> Tensor:
+    tensor.__dict__ = attributes
+    return tensor
 
 
 def _observed(packed: _Packed, storage: UntypedStorage | None, observers: list[Observer]) -> _Packed:

@@ -14,7 +14,7 @@ from .. import _reasons, _tensors
 from .._ops import Op
 from .._options import Options
 from .._torch.dynamo import hidden_from_dynamo
-from . import buffers
+from . import audit, buffers
 from .recorder import OpenScope, Recorder
 from .saved_hooks import Hooks, in_transform
 from .tracker import this_thread, yield_to_transforms
@@ -36,6 +36,7 @@ def open_scope(owner: object, options: Options, recompute: Callable[[Op], bool] 
         owner: The scope ends at `close_scope(owner)`, or else when `owner` is freed.
         recompute: Asked once, before it runs, about each op that could be recorded. False acts like `keep=`.
     """
+    audit.raise_if_failed()
     scope = OpenScope(weakref.ref(owner, _owner_freed), options, recompute)
     try:
         _open(scope)

@@ -10,20 +10,33 @@ from .. import _errors, _hashes, _tensors
 from .._errors import Site
 from .._graph import recipes, replay
 from .._graph.recipes import Value
+from .._hashes import Fingerprint
 from .._torch.autograd import NO_BACKWARD, after_backward, retains_graph
 from .._torch.dynamo import hidden_from_dynamo
 from .._torch.nodes import CustomNode, running_node
-from .._torch.tensors import revive, version_of
+from .._torch.tensors import revive, root_of, version_of
+from .audit import Audit, Subject
 from .buffers import Buffer
 from .observer import Dropped
 from .region import Region
 from .tracker import this_thread
+from .watches import Watch
 
 
 class Slot:
-    """A saved view of a tracked storage. It never changes. Autograd frees it once its node has run."""
+    """A saved view of a tracked storage. Autograd frees it once its node has run."""
 
-    __slots__ = ("__weakref__", "_buffer", "_geometry", "_is_whole", "_lease", "_version", "_witness")
+    __slots__ = (
+        "__weakref__",
+        "_buffer",
+        "_geometry",
+        "_is_root",
+        "_is_whole",
+        "_lease",
+        "_root",
+        "_version",
+        "_witness",
+    )
 
     def __init__(
         self, region: Region, buffer: Buffer, tensor: Tensor, storage: UntypedStorage, is_whole: bool, frozen: bool
@@ -34,13 +47,31 @@ class Slot:
             frozen: The slot stands for the present value and allows later writes. That is how an enclosing hook that
                 copies the tensor, such as `save_on_cpu`, would behave.
         """
-        buffer.take_fingerprint(storage, tensor.is_cpu, region.verify)
+        buffer.take_fingerprint(storage)
         self._buffer = buffer.frozen(storage) if frozen else buffer
         self._geometry, self._is_whole = _tensors.geometry_of(tensor), is_whole
         # Hooks switch off autograd's check for in-place changes, so we make it, with these two.
         self._witness = None if frozen else _tensors.witness_of(tensor)
         self._version = buffer.version
+        root = root_of(tensor)
+        self._is_root = root is tensor
+        #: A `Watch`, once writes that no version counter sees are to be looked for.
+        self._root: weakref.ref[Tensor] | None = None
+        if self._witness is not None:
+            is_watched = region.buffers.is_careful or not region.buffers.is_open
+            self._root = Watch.of(root, buffer, storage, self._witness) if is_watched else weakref.ref(root)
         self._lease = region.note_dropped(self)
+
+    def outlive_scope(self) -> Buffer | None:
+        """The scope closes. Returns the buffer if its storage is still alive, and the saved tensor is not."""
+        buffer, reference = self._buffer, self._root
+        if reference is None or buffer.value is None or (storage := revive(buffer)) is None:
+            return None
+        if (root := revive(reference)) is None:
+            return buffer
+        assert self._witness is not None
+        self._root = Watch.of(root, buffer, storage, self._witness)
+        return None
 
     def site(self) -> Site:
         return self._lease.region.site
@@ -70,6 +101,10 @@ class Slot:
         buffer = self._buffer
         if (version := version_of(witness)) != self._version:
             raise _errors.result_modified(region.site, _tensors.describe(self._geometry), version, self._version)
+        if self._is_root and isinstance(watch := self._root, Watch) and watch.is_replaced_for(running_node()):
+            if (replaced := revive(watch)) is None:
+                raise _errors.data_replaced(region.site, _tensors.describe(self._geometry))
+            return replaced
         if buffer() is None or (region.verify and buffer.value is not None):
             return None
         storage = revive(buffer)
@@ -86,17 +121,35 @@ class Slot:
             value = self._replay(value, region, backward, node)
         data = value.lent  # a custom Function may have changed this, and plain autograd would see that change too
         if data is None:
-            data, expected = value.data, buffer.fingerprint
+            data = value.data
             assert data is not None
-            if expected is not None and not value.is_checked:
-                if expected != _hash_of(data, buffer.nbytes):
-                    described = _tensors.describe(self._geometry)
-                    raise _errors.result_differs(region.site, str(value.op), described, verified=region.verify)
+            if buffer.fingerprint is not None and not value.is_checked:
+                self._check(
+                    value, buffer.fingerprint, _hashes.fingerprint(data.untyped_storage(), buffer.nbytes), backward
+                )
                 value.is_checked = backward != NO_BACKWARD
         if isinstance(node, CustomNode):
             tensor = _tensors.view_like(value.lend(), self._geometry)
             return tensor if self._witness is None else _tensors.with_counter_of(self._witness, tensor)
         return data if self._is_whole and not buffer.version else _tensors.view_like(data, self._geometry)
+
+    def _check(self, value: Value, expected: Fingerprint, found: Fingerprint, backward: int) -> None:
+        """Make sure that the replay gave the contents from forward. On a device the verdict may come later."""
+        region, last = self._lease.region, self._buffer.last_fingerprint
+        run, op = value.turn or (None, ("", 0))
+        is_careful, can_defer = region.buffers.is_careful, isinstance(found, Tensor) and backward != NO_BACKWARD
+        if (is_careful or not can_defer) and _hashes.on_host(found) != _hashes.on_host(expected):
+            if run is not None:
+                if run.is_spoiled or (is_careful and run.result_changed(op)):
+                    return
+                run.history.start_over()
+            described = _tensors.describe(self._geometry)
+            raise _errors.result_differs(region.site, str(value.op), described, verified=region.verify)
+        if can_defer:  # in a careful run too, so that a trial needs as much memory as any later step
+            subject = Subject(region.site, value.op, None if run is None else run.history)
+            for other in (expected, last):
+                if isinstance(other, Tensor) and isinstance(found, Tensor):
+                    Audit.of(backward).expect_equal(found, other, subject)
 
     def _replay(self, value: Value, region: Region, backward: int, node: Any) -> Value:
         """Compute `value`, or a copy of it if its recipe will be needed again. Returns the one that has the data."""
@@ -108,11 +161,6 @@ class Slot:
             if value.data is None:
                 this_thread().paused(replay.compute, value)
         return value
-
-
-def _hash_of(data: Tensor, nbytes: int) -> int:
-    storage = data.untyped_storage()
-    return _hashes.fingerprint(storage, nbytes) if data.is_cpu else _hashes.checksum(storage)
 
 
 class _RetainedPass:

@@ -1,6 +1,6 @@
 """Turning a call into a step before it runs: finding out where each of its tensor arguments comes from."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from .. import _reasons, _tensors
 from .._errors import Site
 from .._graph import settings
 from .._graph.recipes import Place, Scratch, Source, Step, Value
+from .._history import Turn
 from .._ops import Op, describe, tensors_in
 from .._torch.tensors import version_of
 from . import buffers
@@ -39,6 +40,9 @@ class StepMaker:
         self.site: Site = region.site
         #: The ids of the storages that FSDP filled in this scope. It will free them, so no recipe may read them.
         self.gathered: set[int] = set()
+        #: The op that is being recorded, and the places of the inputs that it needs copies of.
+        self.turn: Turn | None = None
+        self.to_copy: Collection[Hashable] = ()
 
     def for_call(
         self,
@@ -60,7 +64,9 @@ class StepMaker:
         for keyword, argument in kwargs.items():
             if isinstance(argument, _HOLDS_TENSORS):
                 gapped_kwargs[keyword] = self._take(keyword, argument, sources, given)
-        return Step(op, gapped, gapped_kwargs, sources, settings.current(op.uses_libraries), self.site, target)
+        step = Step(op, gapped, gapped_kwargs, sources, settings.current(op.uses_libraries), self.site, target)
+        step.turn = self.turn
+        return step
 
     def for_write(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Step | None:
         """For an op that writes one tensor. None if it changes only that tensor's shape or strides."""
@@ -93,7 +99,9 @@ class StepMaker:
             return None
         fill, fill_args, fill_kwargs = op.as_fill(args, kwargs)
         sources: list[Source] = [(0, Scratch.like(result), None)]
-        return Step(fill, fill_args, fill_kwargs, sources, settings.current(fill.uses_libraries), self.site, target=0)
+        step = Step(fill, fill_args, fill_kwargs, sources, settings.current(fill.uses_libraries), self.site, target=0)
+        step.turn = self.turn
+        return step
 
     def _for_part(
         self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], place: Place, buffer: Buffer, target: Tensor
@@ -145,4 +153,6 @@ class StepMaker:
         held = self._region.input_for(tensor, storage)
         if held is None:
             raise Unrecordable(_reasons.NOT_PLAIN)
+        if place in self.to_copy:
+            held.preserve(storage)
         return place, held, None

@@ -3,6 +3,7 @@
 import copy
 import threading
 import weakref
+from collections.abc import Hashable
 from functools import partial
 from typing import Any, ClassVar
 
@@ -10,12 +11,14 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from .. import _errors, _tensors
+from .._history import Turn
 from .._tensors import Geometry
 from .._torch import ddp
 from .._torch.dispatch import unobserved
 from .._torch.dynamo import hidden_from_dynamo
 from .._torch.saved_hooks import HookPair
 from .._torch.tensors import alias_of, revive, root_of, version_of
+from .spares import Spare
 
 
 class Input:
@@ -37,15 +40,17 @@ class Input:
         "_loaded",
         "_neighbours",
         "_packed",
+        "_spare",
         "_tensor",
         "_version",
+        "_was_changed",
         "_witness",
         "is_weight",
         "nbytes",
         "storage",
     )
 
-    def __init__(self, tensor: Tensor, storage: UntypedStorage, geometry: Geometry) -> None:
+    def __init__(self, tensor: Tensor, storage: UntypedStorage, geometry: Geometry, careful: bool) -> None:
         with unobserved():
             # An alias has no graph to keep alive, and survives `tensor.data = ...` and swap_tensors.
             self._witness = alias_of(tensor)
@@ -63,6 +68,12 @@ class Input:
         self.is_weight = (root.requires_grad and root.is_leaf) or isinstance(root, nn.Parameter)
         self._neighbours: _InputsOnStorage | None = _register(self, storage)
         self._broadcast = None if self.is_weight else _BroadcastWatch.of(ddp.running_ddp())
+        self._spare: Spare | None = None
+        #: Whether a replay found it changed, and switched to the spare copy.
+        self._was_changed = False
+        if careful and tensor.numel() and (extent := self._extent())[1] <= self.nbytes:
+            kind = "weight" if self.is_weight else "activation" if tensor.requires_grad else "other"
+            self._spare = Spare(storage, *extent, kind)
 
     @property
     def is_offloaded(self) -> bool:
@@ -70,7 +81,7 @@ class Input:
 
     def still_is(self, tensor: Tensor, storage: UntypedStorage) -> bool:
         """Whether this stands for the present value of `tensor`, given that it was made from the same view."""
-        return self.storage() is storage and self._version == version_of(tensor)
+        return self.storage() is storage and self._version == version_of(tensor) and self._matches_spare(storage)
 
     def loosen(self) -> None:
         """Stop keeping the tensor alive."""
@@ -107,17 +118,33 @@ class Input:
         """The input for a copied recipe. If it is offloaded, the copy's loaded tensor is freed with the copy."""
         return self if self._packed is None else copy.copy(self)
 
-    def read(self, site: _errors.Site, op: object) -> Tensor:
-        """The tensor as the scope saw it. Raises RecomputeError if that is lost."""
+    def read(self, site: _errors.Site, op: object, turn: Turn | None, place: Hashable) -> Tensor:
+        """The tensor as the scope saw it, for this argument of this op. Raises RecomputeError if that is lost."""
         tensor = self._tensor if self._packed is None else self._load(self._packed)
         assert tensor is not None, "a saved tensor claims its inputs"
         storage = tensor.untyped_storage()
-        if storage is self.storage():  # and not a hook's own copy
-            if version_of(self._witness) != self._version:
+        if storage is not self.storage():  # a hook's own copy
+            return tensor
+        if storage.nbytes() < self.nbytes:
+            raise _errors.input_freed(site, str(op), _tensors.describe(self._geometry))
+        is_changed = version_of(self._witness) != self._version or not self._matches_spare(storage)
+        if is_changed or self._was_changed:
+            may_go_on = turn is not None and turn[0].input_changed(turn[1], place)
+            if not is_changed:
+                return tensor
+            if self._spare is not None and (old := self._spare.restored(storage.device)) is not None:
+                self._was_changed = True
+                return self._switch_to(old)
+            if turn is None or not may_go_on:
+                if turn is not None:
+                    turn[0].history.start_over()  # other ops may read changed inputs too
                 raise _errors.input_modified(site, str(op), _tensors.describe(self._geometry))
-            if storage.nbytes() < self.nbytes:
-                raise _errors.input_freed(site, str(op), _tensors.describe(self._geometry))
+            turn[0].is_spoiled = True
         return tensor
+
+    def _matches_spare(self, storage: UntypedStorage) -> bool:
+        spare = self._spare
+        return spare is None or (storage.nbytes() >= self.nbytes and spare.matches(storage, self._extent()[0]))
 
     def _load(self, packed: tuple[Any, HookPair]) -> Tensor:
         if self._loaded is None:
@@ -135,16 +162,24 @@ class Input:
         """`storage` is about to be written. Switch to a private copy of the part that the tensor covers."""
         if self._is_modified() or storage.nbytes() < self.nbytes or storage is not self.storage():
             return
-        dtype, shape, strides, offset, conjugate, negative = self._geometry
-        padding = offset % (_ALIGNMENT // dtype.itemsize)  # some kernels are chosen by alignment
-        start, stop = offset - padding, offset + _tensors.span_of(self._geometry)
-        self._geometry = (dtype, shape, strides, padding, conjugate, negative)
         with torch.inference_mode(False):
-            private = _tensors.copy_of(storage, start * dtype.itemsize, stop * dtype.itemsize)
-            self._tensor = self._witness = _tensors.view_of(private, self._geometry)
+            self._switch_to(_tensors.copy_of(storage, *self._extent()))
+
+    def _extent(self) -> tuple[int, int]:
+        """The bytes of the storage that a copy needs. It keeps the alignment, by which some kernels are chosen."""
+        itemsize, offset = self._geometry[0].itemsize, self._geometry[3]
+        start = offset * itemsize
+        return start - start % _ALIGNMENT, start + _tensors.span_of(self._geometry) * itemsize
+
+    def _switch_to(self, private: UntypedStorage) -> Tensor:
+        """`private` has the bytes of `_extent`."""
+        dtype, shape, strides, offset, conjugate, negative = self._geometry
+        self._geometry = (dtype, shape, strides, offset % (_ALIGNMENT // dtype.itemsize), conjugate, negative)
+        self._tensor = self._witness = _tensors.view_of(private, self._geometry)
         self._version = version_of(self._witness)
         self._packed = self._loaded = self._neighbours = None
         self.storage, self.nbytes, self.is_weight = weakref.ref(private), private.nbytes(), False
+        return self._witness
 
 
 _ALIGNMENT = 64

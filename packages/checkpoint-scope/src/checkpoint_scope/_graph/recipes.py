@@ -19,6 +19,7 @@ from torch import Tensor
 
 from .._chains import Link
 from .._errors import Site
+from .._history import Turn
 from .._ops import Op
 from .._tensors import Geometry, copy_of, geometry_of, view_of
 from .inputs import Input
@@ -66,6 +67,7 @@ class Step:
         "sources",
         "stretch",
         "target",
+        "turn",
     )
 
     def __init__(
@@ -81,6 +83,8 @@ class Step:
         self.op, self.args, self.kwargs, self.settings, self.site = op, args, kwargs, settings, site
         #: For an in-place op, the place of the source that it writes. That tensor is also its result.
         self.target = target
+        #: Which op of which run it is. None if the engine made the step up.
+        self.turn: Turn | None = None
         #: For a random op, the state of the generator.
         self.draw: Draw | None = None
         #: For an op with several results, the value of each that has one, by its position among the results.
@@ -113,14 +117,26 @@ class Value:
     Invariant: exactly one of `step` and `data` is set. A replay sets `data` and clears `step`.
     """
 
-    __slots__ = ("__weakref__", "checksum", "data", "is_checked", "lent", "nbytes", "op", "order", "readers", "step")
+    __slots__ = (
+        "__weakref__",
+        "checksum",
+        "data",
+        "is_checked",
+        "lent",
+        "nbytes",
+        "op",
+        "order",
+        "readers",
+        "step",
+        "turn",
+    )
 
     def __init__(self, step: Step, nbytes: int) -> None:
         self.step: Step | None = step
         self.nbytes = nbytes
         #: A tensor on the recomputed storage.
         self.data: Tensor | None = None
-        self.op = step.op
+        self.op, self.turn = step.op, step.turn
         #: Values are recomputed in this order, which is that of forward.
         self.order = next(_order)
         #: How many uses of it are still to come: one for each argument of a step that has not run, and one for each
@@ -225,6 +241,6 @@ def _duplicate_step(step: Step, copies: dict[Any, Any]) -> Step:
                 copies[source] = source.for_one_pass()
         sources = [(place, copies.get(source, source), geometry) for place, source, geometry in step.sources]
         twin = Step(step.op, step.args, step.kwargs, sources, step.settings, step.site, step.target)
-        twin.draw = step.draw
+        twin.draw, twin.turn = step.draw, step.turn
     twin.siblings = None if step.siblings is None else {}
     return twin

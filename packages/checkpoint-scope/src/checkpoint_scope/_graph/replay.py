@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from .. import _errors, _hashes, _tensors
+from .._ops import tensors_in
 from .._torch.dispatch import below_autograd, no_torch_function
 from . import settings
 from .inputs import Input
@@ -40,7 +41,7 @@ def _run(value: Value, settings_now: tuple[Settings, Settings]) -> None:
             if geometry is not None:
                 tensor = _tensors.view_like(tensor, geometry)
         elif type(source) is Input:
-            tensor = source.read(step.site, op)
+            tensor = source.read(step.site, op, step.turn, place)
         else:
             assert type(source) is Scratch
             tensor = source.allocate()
@@ -51,11 +52,13 @@ def _run(value: Value, settings_now: tuple[Settings, Settings]) -> None:
         else:
             _put(tensor, place, args, kwargs)
 
-    now = settings_now[op.uses_libraries]
+    wanted, now = step.settings, settings_now[op.uses_libraries]
+    if wanted != now and not _runs_on_cpu(args, kwargs):
+        wanted = settings.for_device(wanted, now)
     if step.draw is not None:
-        result = settings.call_under(step.settings, now, partial(step.draw.repeat, op, args, kwargs))
-    elif now != step.settings:
-        result = settings.call_under(step.settings, now, partial(op.call, *args, **kwargs))
+        result = settings.call_under(wanted, now, partial(step.draw.repeat, op, args, kwargs))
+    elif wanted != now:
+        result = settings.call_under(wanted, now, partial(op.call, *args, **kwargs))
     else:
         result = op.call(*args, **kwargs)
 
@@ -65,6 +68,11 @@ def _run(value: Value, settings_now: tuple[Settings, Settings]) -> None:
         for position, reference in step.siblings.items():
             if (sibling := reference()) is not None:
                 _finish(sibling, step, result[position])
+
+
+def _runs_on_cpu(args: list[Any], kwargs: dict[str, Any]) -> bool:
+    device = kwargs.get("device")
+    return (device is None or device.type == "cpu") and all(tensor.is_cpu for tensor in tensors_in(args))
 
 
 def _old_value(sources: list[Source], target: Place) -> tuple[Value | None, Tensor | None]:

@@ -28,6 +28,11 @@ def current(with_libraries: bool) -> Settings:
     return (*basic, *[read() for read in _LIBRARY_READERS]) if with_libraries else basic
 
 
+def for_device(wanted: Settings, now: Settings) -> Settings:
+    """What an op that runs on an accelerator needs of `wanted`. The host's threads and denormals do not affect it."""
+    return (wanted[0], *now[1:3], *wanted[3:])
+
+
 def call_under(wanted: Settings, now: Settings, function: Callable[[], _T]) -> _T:
     """Switch from the settings `now` to those `wanted` for one call."""
     changes = [(write, old, new) for write, old, new in zip(_WRITERS, now, wanted, strict=False) if old != new]

@@ -9,6 +9,7 @@ kept small, or holds the nodes of its inputs through a `Link`, which frees them 
 import sys
 from collections.abc import Callable
 from operator import methodcaller
+from types import FrameType
 from typing import Any
 
 import torch
@@ -16,14 +17,16 @@ from torch import Tensor
 
 from .._chains import Link
 from .dispatch import with_autograd_only
+from .functions import may_have_made
 from .tensors import root_of, version_of
 
 _C: Any = torch._C
+_forward_ad: Any = torch.autograd.forward_ad
 
 #: Autograd numbers the nodes of a thread in the order in which it makes them.
 next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
 number_of: Callable[[Any], int] = methodcaller("_sequence_nr")
-CustomNode: type = _C._FunctionBase
+CustomNode: Any = _C._FunctionBase
 
 _KEY = "checkpoint_scope.freeing"
 #: In the metadata of each counted node. Its reference count is therefore the number of those nodes that are alive.
@@ -62,6 +65,23 @@ def running_node() -> Any:
 def saves_own_result(tensor: Tensor) -> bool:
     """Whether the op that made `tensor` saved it for backward, as `exp` and `softmax` do."""
     return hasattr(node_of(root_of(tensor)), "_raw_saved_result")
+
+
+def may_be_own_result(tensor: Tensor, function_call: FrameType | None) -> bool:
+    """From a pack hook: False only if the op or the custom Function that saves the tensor did not make it."""
+    if tensor.is_leaf:
+        return False
+    if version_of(tensor) and root_of(tensor) is not tensor:  # asking a written view for its node can raise
+        return True
+    try:
+        node = node_of(tensor)
+    except RuntimeError:
+        return True
+    if function_call is not None:
+        return may_have_made(function_call, tensor, node)
+    # An op makes its node before it saves anything. Only a `_foreach` op and forward-mode AD make more nodes meanwhile.
+    is_newest = number_of(node) == next_node_number() - 1
+    return is_newest or _forward_ad._current_level >= 0 or type(node).__name__.startswith("Foreach")
 
 
 def saved_integer(node: Any, name: str) -> Any:

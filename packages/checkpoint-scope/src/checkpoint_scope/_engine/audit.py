@@ -1,0 +1,109 @@
+"""Comparing fingerprints that are on a device, without making the host wait for the device.
+
+A backward pass collects the pairs that should be equal. When it ends, one kernel compares them all and the verdict
+starts on its way to the host. The host looks at it once it has arrived: at the end of that backward pass if the device
+is done by then, and otherwise when a later scope opens or a later pass ends.
+"""
+
+import weakref
+from collections import defaultdict, deque
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import _errors, _hashes
+from .._errors import Site
+from .._history import History
+from .._tensors import is_capturing
+from .._torch.autograd import after_backward
+from .._torch.dispatch import no_torch_function, unobserved
+from .._torch.dynamo import hidden_from_dynamo
+
+
+class Subject(NamedTuple):
+    """The dropped tensor that a pair of fingerprints is about."""
+
+    site: Site
+    op: object
+    history: History | None
+
+
+class _Verdict(NamedTuple):
+    #: Completes when `differs` can be read.
+    event: Any
+    #: A boolean on the host for each number of each fingerprint.
+    differs: Tensor
+    #: Each subject, with the length of its fingerprint.
+    subjects: list[tuple[Subject, int]]
+
+
+_on_their_way: deque[_Verdict] = deque()
+
+
+class Audit:
+    """The pairs of one backward pass."""
+
+    _running: ClassVar[weakref.WeakValueDictionary[int, "Audit"]] = weakref.WeakValueDictionary()
+
+    def __init__(self) -> None:
+        self._pairs: dict[torch.device, list[tuple[Tensor, Tensor, Subject]]] = defaultdict(list)
+
+    @classmethod
+    def of(cls, backward: int) -> "Audit":
+        found = cls._running.get(backward)
+        if found is None:
+            found = cls._running[backward] = cls()
+            after_backward(found._send)  # the engine holds the only reference, and drops it also if the pass fails
+        return found
+
+    def expect_equal(self, first: Tensor, second: Tensor, subject: Subject) -> None:
+        self._pairs[first.device].append((first, second, subject))
+
+    @hidden_from_dynamo
+    def _send(self) -> None:
+        while self._pairs and not is_capturing():
+            device, pairs = self._pairs.popitem()
+            firsts, seconds, subjects = zip(*pairs, strict=True)
+            with unobserved(), no_torch_function():
+                differs = (torch.cat(firsts) != torch.cat(seconds)).to("cpu", non_blocking=True)
+                lengths = [first.numel() for first in firsts]
+            _on_their_way.append(_Verdict(_event_on(device), differs, list(zip(subjects, lengths, strict=True))))
+        raise_if_failed()
+
+
+def _event_on(device: torch.device) -> Any:
+    """An event that completes after all the work that the device's current stream has been given so far."""
+    module = getattr(torch, device.type)
+    if device.type == "mps":  # it has one stream
+        event = module.Event()
+        event.record()
+    elif hasattr(module, "Event") and hasattr(module, "current_stream"):
+        event = module.current_stream(device).record_event()
+    else:
+        event = torch.Event(device)
+        event.record()
+    return event
+
+
+def raise_if_failed() -> None:
+    """Read the verdicts that have arrived."""
+    while _on_their_way and not is_capturing():
+        try:
+            verdict = _on_their_way.popleft()
+        except IndexError:  # another thread took it
+            return
+        if not verdict.event.query():
+            _on_their_way.appendleft(verdict)
+            return
+        differs, start, failed = _hashes.contents(verdict.differs.untyped_storage(), verdict.differs.nbytes), 0, []
+        if 1 not in differs:
+            continue
+        for subject, length in verdict.subjects:
+            if 1 in differs[start : start + length]:
+                failed.append(subject)
+                if subject.history is not None:
+                    subject.history.start_over()
+            start += length
+        _on_their_way.clear()  # the steps since then have the same fault, and one error is enough
+        raise _errors.result_differed(failed[0].site, str(failed[0].op))

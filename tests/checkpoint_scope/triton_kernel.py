@@ -1,0 +1,10 @@
+"""A real kernel that writes by pointer. Importing this needs Triton."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def double_into(source, target, BLOCK: tl.constexpr):
+    offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(target + offsets, 2 * tl.load(source + offsets))
