@@ -25,6 +25,8 @@ _Memory = ctypes.c_char * (sys.maxsize >> 1)
 
 def fingerprint(storage: UntypedStorage, size: int, start: int = 0) -> Fingerprint:
     """A hash of `size` bytes of a storage, at the speed of memory. `start` must be a multiple of 8."""
+    if not size:
+        return 0
     device = storage.device
     if device != _CPU:
         word = math.gcd(size, 8)

@@ -14,7 +14,7 @@ from .._hashes import Fingerprint
 from .._torch import nodes
 from .._torch.dispatch import unobserved
 from .._torch.dynamo import hidden_from_dynamo
-from .._torch.tensors import revive, root_of, version_of
+from .._torch.tensors import identity_of, revive, root_of, version_of
 from .gaps import Gaps
 from .observer import Observer
 
@@ -44,9 +44,10 @@ class Buffer(weakref.ref[UntypedStorage]):
     __slots__ = (
         "_kept",
         "_sealed",
-        "_witness",
+        "_counters",
         "fingerprint",
         "gaps",
+        "hashed",
         "last_fingerprint",
         "nbytes",
         "no_grad",
@@ -62,11 +63,13 @@ class Buffer(weakref.ref[UntypedStorage]):
         """The positional arguments are those of `weakref.ref`, whose `__new__` has already taken them."""
         self.table = table
         self.nbytes = nbytes
+        #: How many of those bytes a fingerprint covers: all, or none if the op leaves some unwritten.
+        self.hashed = nbytes
         #: None while the memory is uninitialised, and once it is stored.
         self.value = value
         #: While uninitialised memory is being filled by parts: which are filled, and the recipe for them.
         self.gaps: Gaps | None = None
-        #: The number of recorded writes, which is what the version counter of its tensors should read.
+        #: The number of recorded writes.
         self.version = 0
         #: A hash of the present value, taken when it is first saved or sealed.
         self.fingerprint: Fingerprint | None = None
@@ -78,8 +81,9 @@ class Buffer(weakref.ref[UntypedStorage]):
         self.no_grad: tuple[dtype, Tensor] | None = None
         self._kept: UntypedStorage | None = None
         self._sealed = False
-        #: Shares the version counter that the recorded writes advanced. None before the first write.
-        self._witness: Tensor | None = None
+        #: The version counters that the recorded writes advanced. There are several if the storage has aliases with
+        #: counters of their own, as the gates of torch's recurrent cells do.
+        self._counters: tuple[Counter, ...] = ()
 
     @property
     def is_stored(self) -> bool:
@@ -97,15 +101,9 @@ class Buffer(weakref.ref[UntypedStorage]):
 
     def unrecorded_change(self, tensor: Tensor, storage: UntypedStorage) -> str | None:
         """A sign that something other than the recorded ops may have written the storage. None if there is none."""
-        version, witness = self.version, self._witness
-        if version_of(tensor) != version or storage.nbytes() != self.nbytes:
+        version = version_of(tensor)
+        if storage.nbytes() != self.nbytes or ((version or self._counters) and not self._explains(tensor, version)):
             return _reasons.CHANGED
-        if witness is not None:
-            if version_of(witness) != version:
-                return _reasons.CHANGED
-            # An alias from .data or unsafe_chunk has its own counter, which other writes can bring to the same number.
-            if version and tensor.requires_grad and not _tensors.share_counter(witness, tensor):
-                return _reasons.CHANGED
         if not storage.resizable():  # numpy() leaves this mark, and numpy can then write at any time
             return _reasons.CHANGED
         if self._sealed and self._contents_differ(storage):
@@ -114,18 +112,33 @@ class Buffer(weakref.ref[UntypedStorage]):
             return _reasons.THROUGH_FUNCTION
         return None
 
+    def _explains(self, tensor: Tensor, version: int) -> bool:
+        """Whether the recorded writes account for the tensor's version, and for those of the written aliases."""
+        for counter in self._counters:
+            if version_of(counter.witness) != counter.version:
+                return False
+        return not version or self._counter_of(tensor, version) is not None
+
+    def _counter_of(self, tensor: Tensor, version: int) -> "Counter | None":
+        root = identity_of(root_of(tensor))
+        candidates = [counter for counter in self._counters if counter.version == version]
+        for counter in candidates:
+            if counter.root == root:
+                return counter
+        return next((counter for counter in candidates if _tensors.share_counter(counter.witness, tensor)), None)
+
     def last_look(self, storage: UntypedStorage) -> bool:
         """The program lets go of a storage that autograd has saved. Returns whether it is known to have changed."""
         if self.fingerprint is None or storage.nbytes() != self.nbytes:
             return False
         if self._can_wait(storage):
             return self._contents_differ(storage)
-        self.last_fingerprint = _hashes.fingerprint(storage, self.nbytes)
+        self.last_fingerprint = _hashes.fingerprint(storage, self.hashed)
         return False
 
     def _contents_differ(self, storage: UntypedStorage) -> bool:
         assert self.fingerprint is not None
-        if _hashes.on_host(_hashes.fingerprint(storage, self.nbytes)) == _hashes.on_host(self.fingerprint):
+        if _hashes.on_host(_hashes.fingerprint(storage, self.hashed)) == _hashes.on_host(self.fingerprint):
             return False
         if self.value is not None and (turn := self.value.turn) is not None:
             turn[0].result_changed(turn[1])
@@ -134,24 +147,29 @@ class Buffer(weakref.ref[UntypedStorage]):
     def _can_wait(self, storage: UntypedStorage) -> bool:
         return self.table.is_careful or storage.device.type == "cpu"
 
-    def can_follow_write(self, target: Tensor) -> bool:
-        """Whether a write through `target` advances the same version counter as the earlier recorded writes did."""
-        if self._witness is None:
-            with unobserved():
-                self._witness = _tensors.witness_of(target)
-            return True
-        return _tensors.share_counter(self._witness, target)
+    def before_write(self, target: Tensor) -> "Counter":
+        """The counter that a recorded write through `target` will advance. `doubt` must have found nothing."""
+        version = version_of(target)
+        counter = self._counter_of(target, version) if self._counters else None
+        if counter is None:
+            counter = Counter(target, version)
+            self._counters += (counter,)
+        return counter
 
-    def note_write(self, value: Value | None) -> None:
+    def note_write(self, counter: "Counter", value: Value | None, storage: UntypedStorage) -> None:
         """A recorded in-place op has run and given the storage this value. None leaves the recipe as it is."""
-        if value is not None:
-            self.value, self.gaps, self.fingerprint, self._sealed = value, None, None, False
+        counter.version += 1
         self.version += 1
+        if value is not None:
+            was_hashed = self.fingerprint is not None
+            self.value, self.gaps, self.fingerprint, self._sealed = value, None, None, False
+            if was_hashed and len(self._counters) > 1:  # a slot with another counter stands for the new value now
+                self.take_fingerprint(storage)
 
     def take_fingerprint(self, storage: UntypedStorage) -> None:
         """Note the hash that the recomputed value must have."""
         if self.fingerprint is None:
-            self.fingerprint = _hashes.fingerprint(storage, self.nbytes)
+            self.fingerprint = _hashes.fingerprint(storage, self.hashed)
 
     def seal(self, storage: UntypedStorage) -> None:
         """Have `doubt` compare the hash from now on, unless that would make a later run wait for the device."""
@@ -164,7 +182,7 @@ class Buffer(weakref.ref[UntypedStorage]):
         assert self.value is not None
         self.value.freeze()
         copy = Buffer(storage, None, table=self.table, nbytes=self.nbytes, value=self.value)
-        copy.fingerprint, copy.version = self.fingerprint, self.version
+        copy.fingerprint, copy.version, copy.hashed = self.fingerprint, self.version, self.hashed
         return copy
 
     def store(self, storage: UntypedStorage, reason: str) -> None:
@@ -172,6 +190,19 @@ class Buffer(weakref.ref[UntypedStorage]):
         self._kept, self.value, self.gaps = storage, None, None
         self.table.note_stored(storage, reason)
         self.table.untrack(id(storage))
+
+
+class Counter:
+    """A version counter that recorded writes advance, and what it should read."""
+
+    __slots__ = ("root", "version", "witness")
+
+    def __init__(self, tensor: Tensor, version: int) -> None:
+        with unobserved():
+            self.witness = _tensors.witness_of(tensor)
+        self.version = version
+        #: The views of this tensor share the counter, which saves asking `share_counter`.
+        self.root = identity_of(root_of(tensor))
 
 
 class BufferTable:

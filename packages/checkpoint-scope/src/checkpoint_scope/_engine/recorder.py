@@ -166,6 +166,8 @@ class Recorder(DispatchMode):
             # In eval mode too, recipes get a copy of the statistics: a later update advances no version counter.
             self._before_unrecorded_write(op, list(_ops.tensors_in([*statistics.values()])), _reasons.SIDE_EFFECTS)
             return step
+        if op.workspace is not None:
+            return self._steps.for_call(op.with_gradients, args, kwargs)
         if op.writes:
             return self._steps.for_write(op, args, kwargs)
         return None if op.is_uninitialised or op.fill is not None else self._steps.for_call(op, args, kwargs)
@@ -193,13 +195,14 @@ class Recorder(DispatchMode):
         elif step is not None and isinstance(result, (tuple, list)):
             step.siblings = {}
             for position, output in enumerate(result[: op.droppable]):
-                if isinstance(output, Tensor) and (buffer := self._track(op, step, output)) and buffer.value:
+                is_opaque = position == op.workspace
+                if isinstance(output, Tensor) and (buffer := self._track(op, step, output, is_opaque)) and buffer.value:
                     step.siblings[position] = weakref.ref(buffer.value)
             self._note_stored(result[op.droppable :], _reasons.NOT_REPEATABLE)
         return result
 
-    def _track(self, op: Op, step: Step | None, output: Tensor) -> Buffer | None:
-        """Start tracking a new result. Without a step it is tracked as uninitialised."""
+    def _track(self, op: Op, step: Step | None, output: Tensor, is_opaque: bool = False) -> Buffer | None:
+        """Start tracking a new result. Without a step it is tracked as uninitialised. An opaque one is never hashed."""
         storage, table = _tensors.storage_of(output), self.region.buffers
         if storage is None or buffers.find(id(storage)) is not None:  # the latter is a view, whatever the schema says
             return None
@@ -215,7 +218,9 @@ class Recorder(DispatchMode):
                 return None
         value = Value(step, nbytes)
         buffer = table.track(storage, nbytes, value)
-        if op.prepares_memory or table.is_careful:
+        if is_opaque:
+            buffer.hashed = 0
+        elif op.prepares_memory or table.is_careful:
             self._hash(op, buffer, value, storage)
         return buffer
 
@@ -224,6 +229,7 @@ class Recorder(DispatchMode):
         storage, geometry = target.untyped_storage(), _tensors.geometry_of(target)
         buffer = buffers.find(id(storage))
         assert buffer is not None
+        counter = buffer.before_write(target)
         try:
             reason = None
             if step is not None and op.is_random:
@@ -236,16 +242,16 @@ class Recorder(DispatchMode):
             if reason is not None:
                 buffer.store(storage, reason)
             elif step is None:
-                buffer.note_write(None)
+                buffer.note_write(counter, None, storage)
             else:
                 if op.name == "bernoulli_" and any(options.keeps_expensive for options in self._keeping):
                     step = masks.step_from_bits(step, target, storage, self.region)
                 value, gaps = Value(step, buffer.nbytes), buffer.gaps
                 if gaps is None or gaps.closed_by(value, args, target):
-                    buffer.note_write(value)
+                    buffer.note_write(counter, value, storage)
                     self._hash(op, buffer, value, storage)
                 else:
-                    buffer.note_write(None)
+                    buffer.note_write(counter, None, storage)
         except BaseException:  # the op may have written a part
             buffer.store(storage, _reasons.CHANGED)
             raise

@@ -52,7 +52,7 @@ class Slot:
         self._geometry, self._is_whole = _tensors.geometry_of(tensor), is_whole
         # Hooks switch off autograd's check for in-place changes, so we make it, with these two.
         self._witness = None if frozen else _tensors.witness_of(tensor)
-        self._version = buffer.version
+        self._version = version_of(tensor)
         root = root_of(tensor)
         self._is_root = root is tensor
         #: A `Watch`, once writes that no version counter sees are to be looked for.
@@ -125,7 +125,7 @@ class Slot:
             assert data is not None
             if buffer.fingerprint is not None and not value.is_checked:
                 self._check(
-                    value, buffer.fingerprint, _hashes.fingerprint(data.untyped_storage(), buffer.nbytes), backward
+                    value, buffer.fingerprint, _hashes.fingerprint(data.untyped_storage(), buffer.hashed), backward
                 )
                 value.is_checked = backward != NO_BACKWARD
         if isinstance(node, CustomNode):

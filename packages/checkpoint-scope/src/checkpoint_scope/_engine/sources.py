@@ -81,14 +81,14 @@ class StepMaker:
             replaces = sum(_tensors.storage_of(t) is storage for t in tensors_in([args, *kwargs.values()])) == 1
         if buffer.value is None and not replaces and fills_a_part(op, args, target):
             step: Step | None = self._for_part(op, args, kwargs, place, buffer, target)
-        elif not (replaces and buffer.value is None) and (reason := buffer.doubt(target, storage)):
+        elif reason := (buffer.unrecorded_change if replaces else buffer.doubt)(target, storage):
             raise Unrecordable(reason)
         else:
             buffer.gaps = None
             given = scratch_for({place: target}) if replaces else _NOTHING
             step = None if op.reshapes else self.for_call(op, args, kwargs, given, place)
         # Looking at another argument on the same storage may have found a doubt, and stored the buffer.
-        if buffer.is_stored or not buffer.can_follow_write(target):
+        if buffer.is_stored:
             raise Unrecordable(_reasons.CHANGED)
         return step
 

@@ -1,6 +1,7 @@
 """The facts about one op, worked out once from its schema, its tags and the lists of names."""
 
 import copy
+import functools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -71,10 +72,12 @@ class Op:
         self.is_inert = self._schema is not None and not self.writes and (is_view or not returns_tensors)
         self.is_uninitialised = name in names.UNINITIALISED
         self.prepares_memory = name in names.PREPARE_MEMORY
-        self.is_random = torch.Tag.nondeterministic_seeded in self._tags or "generator" in self._argument_names
+        is_seeded = torch.Tag.nondeterministic_seeded in self._tags and name not in names.WORKSPACES
+        self.is_random = is_seeded or "generator" in self._argument_names
         self.fill = names.FILLS.get(name) if not self.writes and "names" not in self._argument_names else None
         #: How many results may be dropped. The others hold seeds and padding that a replay does not reproduce.
         self.droppable = 1 if name in names.ATTENTIONS and "cpu" not in name else 3 if self.is_batch_norm else 1 << 30
+        self.workspace = names.WORKSPACES.get(name)
         special = self.writes or self.is_random or self.is_uninitialised or self.fill or self.prepares_memory
         exotic = not self.is_aten or re.search("quant|nested|jagged", name)
         #: Returns one new ordinary tensor as a pure function of the arguments, as most ops do.
@@ -92,7 +95,7 @@ class Op:
             self.refusal = _reasons.SIDE_EFFECTS
         self.races = name.rstrip("_") in names.RACY
         self.races_on_accelerators = self.races or name.rstrip("_") in names.RACY_ON_ACCELERATORS
-        by_name = name in names.CONVOLUTIONS or name in ("_to_copy", "copy_")
+        by_name = name in names.CONVOLUTIONS or name in names.WORKSPACES or name in ("_to_copy", "copy_")
         #: Whether `refusal_on_device` has anything to look at.
         self.depends_on_device = self.races_on_accelerators or torch.Tag.dynamic_output_shape in tags or by_name
 
@@ -122,6 +125,13 @@ class Op:
                 variant.refusal = _reasons.AUTOCAST_INSIDE
             self._under_autocast[state] = variant
         return self._under_autocast[state]
+
+    @functools.cached_property
+    def with_gradients(self) -> "Op":
+        """A copy whose `call` switches gradients on. Without them, oneDNN's recurrent layer makes no workspace."""
+        variant = copy.copy(self)
+        variant.call = torch.enable_grad()(self.call)
+        return variant
 
     def __str__(self) -> str:
         return self.label
