@@ -122,7 +122,7 @@ def _translated(sign: str, version: str) -> list[Clause]:
         return [(sign, version)]
     # Poetry allows a wildcard or a local version after any sign, and PEP 440 only after those two.
     version = version.removesuffix(".*").partition("+")[0]
-    if sign not in ("^", "~"):
+    if sign not in ("^", "~") and (sign != "~=" or "." in version):
         return [(sign, version)]
     numbers = Version(version).release[:3]
     first_nonzero = next((index for index, number in enumerate(numbers) if number), len(numbers) - 1)

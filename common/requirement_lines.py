@@ -18,7 +18,7 @@ _MAX_NESTING = 16
 _OPTION = re.compile(r"(--requirements?|--constraints?|--find-links|--editable|-[rcfe])[\s=]*(.+)")
 _LETTERS = {"--requirement": "r", "--constraint": "c", "--find-link": "f", "--editable": "e"}
 TORCH_PACKAGES = ("torch", "torchaudio", "torchvision")
-"""torch, and the packages whose releases each go with one release of it."""
+"""torch, and the packages whose version limits that of torch."""
 _NAME = re.compile(r"\s*([A-Za-z0-9][\w.-]*)(?=$|[\s\[(<>=!~;@^,$])")
 
 
@@ -31,6 +31,8 @@ class Declared:
     """For messages."""
     is_certain: bool = True
     """False if the list is computed, and may have a line about torch that `lines` lacks."""
+    fault: str = ""
+    """The syntax error, if that is why the list is not certain."""
 
     @classmethod
     def in_files(cls, names: list[str]) -> Declared:

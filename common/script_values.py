@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import io
 import os
 import re
+from collections import ChainMap
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from .files import MAX_BYTES, read_text
+from .requirement_lines import may_limit_torch
 
 
 class Unsure(Exception):
@@ -40,6 +43,18 @@ class Imported:
 
     def __bool__(self) -> bool:
         raise Unsure
+
+
+Names = ChainMap[str, Any]
+"""The variables that code can see, innermost scope first."""
+
+
+@dataclass(frozen=True, eq=False)
+class Function:
+    """A function that the script defines."""
+
+    node: ast.FunctionDef | ast.Lambda
+    names: Names
 
 
 _PLAIN = (str, bytes, int, float, type(None), Path, io.StringIO, re.Pattern, re.Match)
@@ -98,6 +113,22 @@ def spoil(value: object) -> None:
             item.add(Unknown())
         elif isinstance(item, dict):
             item.update({key: Unknown() for key in (*item, Unknown())})
+
+
+def perhaps(items: object) -> list[Unknown]:
+    """Stand in for items that a list may or may not hold."""
+    if not isinstance(items, list | tuple):
+        return [Unknown()]
+    return [Unknown(f"{item} " if isinstance(item, str) and item else getattr(item, "prefix", "")) for item in items]
+
+
+def either(values: list[Any]) -> Any:
+    """Stand in for one of several values. Of lists or texts, this keeps whether any of them is about torch."""
+    if all(isinstance(value, list) for value in values):
+        return [item for value in values for item in perhaps(value)]
+    if all(isinstance(value, str) for value in values):
+        return max(perhaps(values), key=lambda each: may_limit_torch(each.prefix))
+    return Unknown()
 
 
 def checked(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:

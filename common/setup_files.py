@@ -80,10 +80,21 @@ def _read_script(path: Path, found: SetupFiles) -> None:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about escapes in the script's strings, say
-            tree = ast.parse(read_bytes(path))
+            tree = ast.parse(read_bytes(path), path.name)
             calls = setup_calls(tree, path.parent)
-    except (SyntaxError, RecursionError, MemoryError):  # it may be written for a later Python than this one
-        tree, calls = ast.Module([], []), []
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        # The script may be written for a later Python than this one, so an installer could still run it.
+        found.required = Declared([], path.name, is_certain=False, fault=str(error) or "it is nested too deeply")
+        found.has_unknown_extras = True
+        return
+
+    nodes = list(ast.walk(tree))
+    modules = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    modules += [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)]
+    packages = {module.partition(".")[0] for module in modules}
+    if not calls and packages.isdisjoint(("setuptools", "distutils", "skbuild")):
+        return  # Other scripts have this name too, such as one that downloads data.
+    found.imports_torch = "torch" in packages
 
     if (required := _argument(calls, "install_requires")) is not None:
         found.required = _script_list(required)
@@ -94,14 +105,10 @@ def _read_script(path: Path, found: SetupFiles) -> None:
         found.extras = {name: _script_list(lines) for name, lines in table.items() if isinstance(name, str)}
         found.has_unknown_extras = len(found.extras) < len(table)
 
-    nodes = list(ast.walk(tree))
     keys = [key for node in nodes if isinstance(node, ast.Dict) for key in node.keys]
     keys += [node.slice for node in nodes if isinstance(node, ast.Subscript)]
     found.keys = _strings(keys) + [node.arg for node in nodes if isinstance(node, ast.keyword) and node.arg]
     found.strings = _strings(nodes)
-    modules = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    modules += [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)]
-    found.imports_torch = any(module.partition(".")[0] == "torch" for module in modules)
 
 
 def _strings(nodes: list[Any]) -> list[str]:

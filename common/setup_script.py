@@ -5,7 +5,7 @@ statements itself, and knows only what scripts commonly use to build a list: str
 functions, and reading the project's files. Everything else gives `Unknown`.
 
 The rule is that a value is either exactly what a real run would compute, or is marked unknown. So when a statement
-cannot be followed, such as an ``if`` on an environment variable, whatever it could change becomes unknown.
+cannot be followed, such as an ``if`` on an environment variable, `skipped_code` marks what it could change.
 """
 
 from __future__ import annotations
@@ -15,13 +15,22 @@ import io
 import operator
 from collections import ChainMap
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .script_values import PATH_ATTRIBUTES, Imported, Library, Unknown, Unsure, checked, known, spoil
+from .script_values import (
+    PATH_ATTRIBUTES,
+    Function,
+    Imported,
+    Library,
+    Names,
+    Unknown,
+    Unsure,
+    checked,
+    known,
+)
+from .skipped_code import Skipper, callee
 
-Names = ChainMap[str, Any]
 _MAX_STEPS = 500_000
 _MAX_CALL_DEPTH = 20
 _OPERATORS: dict[type, Callable[..., Any]] = {
@@ -43,9 +52,6 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.In: lambda item, items: item in items,
     ast.NotIn: lambda item, items: item not in items,
 }
-# Calls that leave their arguments as they are.
-_READERS = ("print", "len", "sorted", "list", "tuple", "set", "str", "repr", "isinstance", "any", "all", "sum", "setup")
-_READING_METHODS = ("join", "format", "get", "items", "keys", "values", "copy", "info", "debug", "warn", "setup")
 
 
 class _TooLong(Exception):
@@ -54,12 +60,6 @@ class _TooLong(Exception):
 
 class _Jump(Exception):
     """A ``return``, ``break`` or ``continue`` on its way out. Its arguments are the statement's type and its value."""
-
-
-@dataclass(frozen=True, eq=False)
-class _Function:
-    node: ast.FunctionDef | ast.Lambda
-    names: Names
 
 
 def setup_calls(tree: ast.Module, root: Path) -> list[dict[Any, Any]]:
@@ -72,10 +72,6 @@ def setup_calls(tree: ast.Module, root: Path) -> list[dict[Any, Any]]:
     return script.calls
 
 
-def _callee(call: ast.Call) -> str:
-    return getattr(call.func, "id", None) or getattr(call.func, "attr", "")
-
-
 def _parts(node: ast.AST, *boundaries: type) -> Iterator[ast.AST]:
     """Walk a tree, but not into the nodes of the given types."""
     yield node
@@ -84,11 +80,19 @@ def _parts(node: ast.AST, *boundaries: type) -> Iterator[ast.AST]:
             yield from _parts(child, *boundaries)
 
 
-def _perhaps(items: object) -> list[Unknown]:
-    """Stand in for items that a list may or may not have been given."""
-    if not isinstance(items, list | tuple):
-        return [Unknown()]
-    return [Unknown(f"{item} " if isinstance(item, str) else getattr(item, "prefix", "")) for item in items]
+def _is_true(value: object) -> bool:
+    if isinstance(value, list | set | dict) and value and all(isinstance(item, Unknown) for item in value):
+        raise Unsure
+    return bool(value)
+
+
+def _only_computes(function: object) -> bool:
+    """Tell whether a function of the script is one ``return`` that calls nothing."""
+    if not (isinstance(function, Function) and isinstance(function.node, ast.FunctionDef)):
+        return False
+    *before, last = function.node.body
+    calls = any(isinstance(part, ast.Call) for part in ast.walk(function.node))
+    return isinstance(last, ast.Return) and all(isinstance(each, ast.Expr) for each in before) and not calls
 
 
 class _Script:
@@ -97,6 +101,8 @@ class _Script:
         self.globals: Names = ChainMap({"__name__": "__main__", "__file__": str(self.library.root / "setup.py")})
         self.calls: list[dict[Any, Any]] = []
         self.steps = self.depth = 0
+        self.peeks = 0
+        """How many calls of `_peek` are under way. No value may change during one."""
         self.doubts = 0
         """Counts what could not be followed, and so might have raised an exception."""
 
@@ -142,7 +148,7 @@ class _Script:
                     self._skip([*body, *handlers, *orelse], names)
                 self.block(finalbody, names)
             case ast.FunctionDef(name, decorator_list=[]):
-                names[name] = _Function(node, names)
+                names[name] = Function(node, names)
             case ast.Import(aliases):
                 self.doubts += 1
                 for alias in aliases:
@@ -183,81 +189,31 @@ class _Script:
             case _:
                 raise Unsure
 
-    def _skip(self, nodes: list[Any], names: Names, entered: tuple[ast.AST, ...] = ()) -> None:
+    def _skip(self, nodes: list[Any], names: Names) -> None:
         """Account for code that may run any number of times, or not at all."""
         self.doubts += 1
-        parts = [part for node in nodes for part in ast.walk(node)]
-        self._count(len(parts))
-        grown = {id(part.target) for part in parts if isinstance(part, ast.AugAssign)}
-        for part in parts:
-            if isinstance(part, ast.Name) and not isinstance(part.ctx, ast.Load):
-                if not (id(part) in grown and isinstance(names.get(part.id), list)):
-                    names[part.id] = Unknown()
-            elif isinstance(part, ast.FunctionDef | ast.ClassDef):
-                names[part.name] = Unknown()
-            elif isinstance(part, ast.Global | ast.Nonlocal):
-                for scope in names.maps:
-                    scope.update(dict.fromkeys(part.names, Unknown()))
-        for part in parts:
-            self._spoil_changed(part, names, entered)
-        for part in parts:
-            if isinstance(part, ast.Call) and self._is_setup(part, names):
-                self.calls.append(self._keywords(part, names))
-        if not entered:
+        if not self.peeks:
+            for call, scope in Skipper(self._peek).skip(nodes, names):
+                if self._is_setup(call, scope):
+                    self.calls.append(self._keywords(call, scope))
             # Whether the code after a jump runs is open too, so the loop or function around it must be skipped.
             for kinds, boundaries in ((ast.Return, ()), ((ast.Break, ast.Continue), (ast.For, ast.While))):
                 inside = (part for node in nodes for part in _parts(node, ast.FunctionDef, *boundaries))
                 if any(isinstance(part, kinds) for part in inside):
                     raise Unsure
 
-    def _spoil_changed(self, part: ast.AST, names: Names, entered: tuple[ast.AST, ...]) -> None:
-        match part:
-            case ast.Call(ast.Attribute(owner, "append"), [item]) if isinstance(self._peek(owner, names), list):
-                self._peek(owner, names).extend(_perhaps([self._peek(item, names)]))
-            case ast.Call(ast.Attribute(owner, "extend"), [items]) | ast.AugAssign(owner, ast.Add(), items) if (
-                isinstance(self._peek(owner, names), list)
-            ):
-                self._peek(owner, names).extend(_perhaps(self._peek(items, names)))
-            case ast.Subscript(owner, key, ast.Store() | ast.Del()):
-                table, name = self._peek(owner, names), self._peek(key, names)
-                if isinstance(table, dict):
-                    table[name if isinstance(name, str) else Unknown()] = Unknown()
-                else:
-                    self._spoil(owner, names)
-            case ast.AugAssign(owner):
-                self._spoil(owner, names)
-            case ast.Assign(value=ast.Name() as other):  # The new name could be used to change the value.
-                spoil(self._peek(other, names))
-            case ast.Call(function, arguments, keywords):
-                if isinstance(own := self._peek(function, names), _Function):
-                    if own.node not in entered:
-                        self._skip_function(own, entered)
-                elif _callee(part) in (_READING_METHODS if isinstance(function, ast.Attribute) else _READERS):
-                    return
-                receiver = [function.value] if isinstance(function, ast.Attribute) else []
-                for each in (*receiver, *arguments, *(keyword.value for keyword in keywords)):
-                    self._spoil(each, names)
-
-    def _spoil(self, node: ast.expr, names: Names) -> None:
-        """Spoil what an expression stands for. If ``table[key]`` is not known, that is anything in the table."""
-        value = self._peek(node, names)
-        match node:
-            case ast.Subscript(owner) | ast.Call(ast.Attribute(owner, "get" | "setdefault")) if isinstance(
-                value, Unknown
-            ) and isinstance(self._peek(owner, names), dict):
-                self._spoil(owner, names)
-            case _:
-                spoil(value)
-
-    def _skip_function(self, function: _Function, entered: tuple[ast.AST, ...] = ()) -> None:
-        node = function.node
-        own = {part.arg: Unknown() for part in ast.walk(node.args) if isinstance(part, ast.arg)}
-        body = node.body if isinstance(node.body, list) else [node.body]
-        self._skip(body, function.names.new_child(own), (*entered, node))
-
     def _peek(self, node: ast.expr, names: Names) -> Any:
-        """Evaluate an expression that calls nothing, and so changes nothing."""
-        return Unknown() if any(isinstance(part, ast.Call) for part in ast.walk(node)) else self.value(node, names)
+        """Evaluate an expression if that can change nothing."""
+        for part in ast.walk(node):
+            if isinstance(part, ast.Call) and not _only_computes(names.get(getattr(part.func, "id", ""))):
+                return Unknown()
+            if isinstance(part, ast.NamedExpr):
+                return Unknown()
+        self.peeks += 1
+        try:
+            return self.value(node, names)
+        finally:
+            self.peeks -= 1
 
     def _count(self, steps: int) -> None:
         self.steps += steps
@@ -265,10 +221,7 @@ class _Script:
             raise _TooLong
 
     def _truth(self, node: ast.expr, names: Names) -> bool:
-        value = self.value(node, names)
-        if isinstance(value, list | set | dict) and value and all(isinstance(item, Unknown) for item in value):
-            raise Unsure
-        return bool(value)
+        return _is_true(self.value(node, names))
 
     def _items(self, node: ast.expr, names: Names) -> list[Any]:
         items = self.value(node, names)
@@ -321,7 +274,10 @@ class _Script:
                         return result
                 return self.value(last, names)
             case ast.IfExp(test, body, orelse):
-                return self.value(body if self._truth(test, names) else orelse, names)
+                if isinstance(answer := self.value(test, names), Unknown | Imported):
+                    self._skip([body, orelse], names)
+                    return Unknown() if self.peeks else Skipper(self._peek).one_of(node, names)
+                return self.value(body if _is_true(answer) else orelse, names)
             case ast.NamedExpr(target, value):
                 self._assign(target, result := self.value(value, names), names)
                 return result
@@ -341,7 +297,7 @@ class _Script:
                 rounds = self._rounds(loops, names.new_child())
                 return checked(dict, [(self.value(key, inner), self.value(item, inner)) for inner in rounds])
             case ast.Lambda():
-                return _Function(node, names)
+                return Function(node, names)
             case ast.Call():
                 return self._call(node, names)
         raise Unsure
@@ -401,8 +357,8 @@ class _Script:
 
     def _is_setup(self, call: ast.Call, names: Names) -> bool:
         function = self._peek(call.func, names)
-        name = function.name.rpartition(".")[2] if isinstance(function, Imported) else _callee(call)
-        return name == "setup" and not isinstance(function, _Function)
+        name = function.name.rpartition(".")[2] if isinstance(function, Imported) else callee(call)
+        return name == "setup" and not isinstance(function, Function)
 
     def _call(self, node: ast.Call, names: Names) -> Any:
         if self._is_setup(node, names):
@@ -422,7 +378,7 @@ class _Script:
     def _apply(self, function: Any, arguments: list[Any], keywords: dict[Any, Any]) -> Any:
         known(list(keywords))
         match function, arguments:
-            case _Function(), _:
+            case Function(), _:
                 return self._run(function, arguments, keywords)
             case Imported("print"), _:
                 return None
@@ -439,7 +395,7 @@ class _Script:
                 return checked(self.library.functions[name], *known(arguments), **known(keywords))
         raise Unsure
 
-    def _run(self, function: _Function, arguments: list[Any], keywords: dict[str, Any]) -> Any:
+    def _run(self, function: Function, arguments: list[Any], keywords: dict[str, Any]) -> Any:
         node, signature = function.node, function.node.args
         positional = [each.arg for each in (*signature.posonlyargs, *signature.args)]
         defaults = [

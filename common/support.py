@@ -107,6 +107,8 @@ def supported_torch(project: Project) -> Support | None:
         if doubtful := [declared for declared in choices.values() if not declared.is_certain]:
             if table := _from_tables(project):
                 return table
+            if doubtful[0].fault:
+                raise ProjectError(f"cannot read {doubtful[0].file}: {doubtful[0].fault}; correct it, or {_REMEDY}")
             what = "extras" if part else "dependencies"
             raise ProjectError(
                 f"{doubtful[0].file} computes its {what} in a way that only a build can follow; {_REMEDY}"

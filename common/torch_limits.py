@@ -18,6 +18,13 @@ from .poetry import Either
 from .requirement_lines import TORCH_PACKAGES, flattened, leading_name, option_of, requirement_of
 from .versions import Ranges, Release, Specifier, dotted
 
+# torchvision 0.29.1 and torchaudio 2.11 are the first that work with later releases of torch as well.
+# Each row has those releases, in the numbers that `_to_torch` gives them, and the torch that they accept.
+_UNPINNED = {
+    "torchvision": (Specifier.parse("~=2.14.1"), Specifier.parse(">=2.14")),
+    "torchaudio": (Specifier.parse("==2.11"), Specifier.parse(">=2.11")),
+}
+
 
 @dataclass(frozen=True)
 class Limit:
@@ -59,6 +66,8 @@ def _limit(line: str) -> Limit | None:
     for requirement in filter(None, requirements):
         clauses = tuple(_to_torch(first.name, *clause) for clause in pip_range(requirement.specifier).clauses)
         specifiers.append(Specifier(clauses))
+        if first.name in _UNPINNED and not (Specifier(clauses) & _UNPINNED[first.name][0]).is_empty():
+            specifiers.append(_UNPINNED[first.name][1])
         words.append(first.name + ",".join(sorted(map(str, requirement.specifier), reverse=True)))
     written = " or ".join(words) + (f" where {first.marker}" if first.marker else "")
     return Limit(first.name, Ranges(tuple(specifiers)), first.marker, written)

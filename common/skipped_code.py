@@ -1,0 +1,165 @@
+"""Marks as unknown whatever a piece of a setup.py could change, when `setup_script` cannot follow that piece."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable
+from typing import Any
+
+from .script_values import Function, Names, Unknown, either, nested, perhaps, spoil
+
+# Calls that leave their arguments as they are.
+_READERS = ("print", "len", "sorted", "list", "tuple", "set", "str", "repr", "isinstance", "any", "all", "sum", "setup")
+_CHANGING_METHODS = ("append", "extend", "insert", "remove", "pop", "clear", "update", "add")
+_READING_METHODS = ("join", "format", "get", "items", "keys", "values", "copy", "info", "debug", "warn", "setup")
+
+
+def callee(call: ast.Call) -> str:
+    return getattr(call.func, "id", None) or getattr(call.func, "attr", "")
+
+
+def _changes_in_place(node: ast.AST) -> bool:
+    return any(
+        isinstance(part, ast.AugAssign) or (isinstance(part, ast.Call) and callee(part) in _CHANGING_METHODS)
+        for part in ast.walk(node)
+    )
+
+
+class Skipper:
+    def __init__(self, peek: Callable[[ast.expr, Names], Any]) -> None:
+        """``peek`` evaluates an expression if that can change nothing, and otherwise gives `Unknown`."""
+        self._peek = peek
+        self._entered: list[ast.AST] = []
+        self._calls: dict[ast.Call, Names] = {}
+
+    def skip(self, nodes: list[Any], names: Names) -> list[tuple[ast.Call, Names]]:
+        """Assume that the code may run any number of times. Return the calls that it may make, with their variables."""
+        parts = [part for node in nodes for part in ast.walk(node)]
+        self._forget_assigned(parts, names)
+        for part in parts * 2:  # In a loop, a later change reaches an earlier statement.
+            self._spoil_changed(part, names)
+        self._calls |= {part: names for part in parts if isinstance(part, ast.Call)}
+        return list(self._calls.items())
+
+    def one_of(self, node: ast.IfExp, names: Names) -> Any:
+        """Stand in for a conditional expression whose condition is not known."""
+        value = either([self._unshared(node.body, names), self._unshared(node.orelse, names)])
+        self._spoil_shared(node, names)
+        return value
+
+    def _unshared(self, node: ast.expr, names: Names) -> Any:
+        """Peek at a value, unless it is a list that has another name, by which it could change later."""
+        value = self._peek(node, names)
+        is_shared = isinstance(value, list) and any(value is item for item in nested([*names.values()]))
+        return Unknown() if is_shared else value
+
+    def _spoil_shared(self, node: ast.expr, names: Names) -> None:
+        """Spoil each existing value that an expression may give or hold, since it could now change by another name."""
+        match node:
+            case ast.Name() | ast.Subscript():
+                self._spoil(node, names)
+            case ast.IfExp(_, body, orelse):
+                self._spoil_shared(body, names)
+                self._spoil_shared(orelse, names)
+            case ast.BoolOp(values=parts) | ast.Tuple(parts) | ast.List(parts) | ast.Dict(values=parts):
+                for part in parts:
+                    self._spoil_shared(part, names)
+            case ast.Call(ast.Attribute(owner, "get" | "values" | "items")):
+                self._spoil(owner, names)
+
+    def _forget_assigned(self, parts: list[ast.AST], names: Names) -> None:
+        """Make each variable that the code may assign stand for its old value or any of the new ones."""
+        sources = {id(p.targets[0]): p.value for p in parts if isinstance(p, ast.Assign) and len(p.targets) == 1}
+        grown = {id(part.target) for part in parts if isinstance(part, ast.AugAssign)}
+        assigned: dict[str, list[ast.expr | None]] = {}
+        for part in parts:
+            if isinstance(part, ast.Name) and not isinstance(part.ctx, ast.Load):
+                if not (id(part) in grown and isinstance(names.get(part.id), list)):
+                    assigned.setdefault(part.id, []).append(sources.get(id(part)))
+            elif isinstance(part, ast.FunctionDef | ast.ClassDef):
+                assigned.setdefault(part.name, []).append(None)
+            elif isinstance(part, ast.alias) and isinstance(names.get(part.asname or part.name), list | dict | str):
+                assigned.setdefault(part.asname or part.name, []).append(None)
+            elif isinstance(part, ast.Global | ast.Nonlocal):
+                for scope in names.maps:
+                    scope.update(dict.fromkeys(part.names, Unknown()))
+        old = {name: [names[name]] for name in assigned if name in names.maps[0]}
+        names.update(dict.fromkeys(assigned, Unknown()))
+        new = {name: [node and self._unshared(node, names) for node in nodes] for name, nodes in assigned.items()}
+        names.update({name: self._merged(old.get(name, []), values) for name, values in new.items()})
+
+    @staticmethod
+    def _merged(old: list[Any], new: list[Any]) -> Any:
+        """Combine the old value, if there is one, with new ones. An old list is kept, as other names may share it."""
+        value = either([*old, *new])
+        if old and isinstance(value, list):
+            old[0][:] = value
+            return old[0]
+        spoil(old[:])
+        return value
+
+    def _spoil_changed(self, part: ast.AST, names: Names) -> None:
+        match part:
+            case ast.Call(ast.Attribute(owner, "append"), [item]) if isinstance(self._peek(owner, names), list):
+                self._peek(owner, names).extend(perhaps([self._peek(item, names)]))
+            case ast.Call(ast.Attribute(owner, "extend"), [items]) | ast.AugAssign(owner, ast.Add(), items) if (
+                isinstance(self._peek(owner, names), list)
+            ):
+                self._peek(owner, names).extend(perhaps(self._peek(items, names)))
+            case ast.AugAssign(target) | ast.AnnAssign(target):
+                self._spoil(target, names)
+                self._store_perhaps(target, Unknown(), names)
+            case ast.For(ast.AST(), items, body) if any(_changes_in_place(each) for each in body):
+                # The loop's variable may stand for a list inside the collection.
+                for each in ast.walk(items):
+                    if isinstance(each, ast.Name) and isinstance(held := names.get(each.id), list | tuple | dict):
+                        spoil(list(held.values() if isinstance(held, dict) else held))
+            case ast.Delete(targets):
+                for target in targets:
+                    self._store_perhaps(target, Unknown(), names)
+            case ast.Assign(targets, value):
+                for target in targets:
+                    self._store_perhaps(target, self._unshared(value, names), names)
+                self._spoil_shared(value, names)
+            case ast.Call(function, arguments, keywords):
+                if isinstance(own := self._peek(function, names), Function):
+                    if own.node not in self._entered:
+                        self._skip_function(own)
+                elif callee(part) in (_READING_METHODS if isinstance(function, ast.Attribute) else _READERS):
+                    return
+                receiver = [function.value] if isinstance(function, ast.Attribute) else []
+                for each in (*receiver, *arguments, *(keyword.value for keyword in keywords)):
+                    self._spoil(each, names)
+
+    def _store_perhaps(self, target: ast.expr, value: Any, names: Names) -> None:
+        """Account for a possible assignment to ``table[key]``."""
+        if isinstance(target, ast.Tuple | ast.List):
+            for each in target.elts:
+                self._store_perhaps(each, Unknown(), names)
+        elif isinstance(target, ast.Subscript):
+            table, key = self._peek(target.value, names), self._peek(target.slice, names)
+            if isinstance(table, dict) and isinstance(key, str):
+                table[key] = self._merged([table[key]] if key in table else [], [value])
+            elif isinstance(table, dict):
+                spoil(table)
+            else:
+                self._spoil(target.value, names)
+
+    def _spoil(self, node: ast.expr, names: Names) -> None:
+        """Spoil what an expression stands for. If ``table[key]`` is not known, that is anything in the table."""
+        value = self._peek(node, names)
+        match node:
+            case ast.Subscript(owner) | ast.Call(ast.Attribute(owner, "get" | "setdefault")) if isinstance(
+                value, Unknown
+            ) and isinstance(self._peek(owner, names), dict):
+                self._spoil(owner, names)
+            case _:
+                spoil(value)
+
+    def _skip_function(self, function: Function) -> None:
+        node = function.node
+        own = {part.arg: Unknown() for part in ast.walk(node.args) if isinstance(part, ast.arg)}
+        body = node.body if isinstance(node.body, list) else [node.body]
+        self._entered.append(node)
+        self.skip(body, function.names.new_child(own))
+        self._entered.pop()
