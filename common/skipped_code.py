@@ -115,11 +115,11 @@ class Skipper:
                     if isinstance(each, ast.Name) and isinstance(held := names.get(each.id), list | tuple | dict):
                         spoil(list(held.values() if isinstance(held, dict) else held))
             case ast.Delete(targets):
-                for target in targets:
-                    self._store_perhaps(target, Unknown(), names)
+                for each in targets:
+                    self._store_perhaps(each, Unknown(), names)
             case ast.Assign(targets, value):
-                for target in targets:
-                    self._store_perhaps(target, self._unshared(value, names), names)
+                for each in targets:
+                    self._store_perhaps(each, self._unshared(value, names), names)
                 self._spoil_shared(value, names)
             case ast.Call(function, arguments, keywords):
                 if isinstance(own := self._peek(function, names), Function):
