@@ -1,6 +1,6 @@
 """How hooks follow an object into its copies and pickles.
 
-The object is copied by its real class's own rules. The copy then gets a stand-in class of its own, with the hooks.
+The object is copied by its real class's own rules. The copy then gets a table of its own, with the same hooks.
 
 Pickles name `rebuild`, `State` and `Entry`, so those must stay where they are.
 """
@@ -15,7 +15,7 @@ from typing import Any, SupportsIndex
 
 from ._chain import Chain, Entry
 from ._lookup import MISSING, class_attribute, inherited, is_plain_method, own_attributes
-from ._stand_in import StandIn, real_class, remove_attribute, set_attribute
+from ._stand_in import StandIn, real_class, remove_attribute, set_attribute, set_class
 from ._table import chains_of, clock, set_chains, table_of
 
 _FORMAT = 1
@@ -44,7 +44,10 @@ def copy_methods(base: type) -> dict[str, object]:
         # Code that copies by hand begins with ``self.__new__(type(self))``, as DataParallel does for its replicas.
         clone = base.__new__(real_class(cls), *args, **kwargs)
         if isinstance(cls, StandIn) and type(clone) is base:
-            set_chains(clone, cls.__frontend_hooks__.chains(), copy_methods)
+            if (table := cls.__frontend_hooks__.table) is not None:
+                set_chains(clone, table.chains(), copy_methods)
+            else:  # a shared stand-in: the hooks will come with the attributes that the clone is about to be given
+                set_class(clone, cls)
         return clone
 
     def __copy__(self: object) -> Any:
@@ -73,13 +76,13 @@ def _hooks_of(obj: object) -> Hooks:
     return {name: value for name, value in hooks.items() if value[0]}
 
 
-def _set_hooks(obj: object, hooks: Hooks) -> None:
+def _set_hooks(obj: object, hooks: Hooks, private: bool = False) -> None:
     base = real_class(type(obj))  # its methods may have changed since the hooks were saved
     chains = {
         name: Chain(entries, outermost or not is_plain_method(base, name))
         for name, (entries, outermost) in hooks.items()
     }
-    set_chains(obj, chains, copy_methods)
+    set_chains(obj, chains, copy_methods, private=private)
 
 
 def _is_same_kind(clone: object, base: type) -> bool:
@@ -122,10 +125,14 @@ def rebuild(version: int, create: Callable[..., Any], args: tuple[Any, ...], mod
     table = table_of(obj)
     # `create` may return an existing object, such as an enum member. If that has hooks, keep them: handles know them.
     is_new = table is None or table.born > started or not table.sites
-    if is_new:
+    # Until the state is set, the stand-in must be private: it is given a __setstate__, and the state would replace a
+    # table that is kept inside a module.
+    if not is_new:
+        set_chains(obj, chains_of(obj), copy_methods, private=True)
+    else:
         # The wrappers come first, since the state may hold bound methods, which are pickled as getattr(obj, name).
         try:
-            _set_hooks(obj, {name: ((), outermost) for name, outermost in modes.items()})
+            _set_hooks(obj, {name: ((), outermost) for name, outermost in modes.items()}, private=True)
         except TypeError as error:
             raise TypeError(
                 f"Cannot copy this hooked object: its __reduce__ turns it into a {type(obj).__name__}, which cannot "
@@ -138,6 +145,8 @@ def rebuild(version: int, create: Callable[..., Any], args: tuple[Any, ...], mod
             (saved.setter or _set_state)(self, saved.state)
         if is_new:
             _set_hooks(self, saved.hooks)
+        else:
+            set_chains(self, chains_of(self), copy_methods)
 
     set_attribute(type(obj), "__setstate__", __setstate__)
     return obj

@@ -5,6 +5,7 @@ have gone, or on a copy. So a wrapper can be called when it is out of date. It t
 hooks that its object has now, unless a newer wrapper further out is running them already.
 """
 
+import weakref
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -22,10 +23,17 @@ _LONG = 32
 
 
 class Site:
-    """One hooked method. The table that owns the site changes it, under the lock; wrappers only read it."""
+    """One hooked method. Tables change a site, under the lock; wrappers only read it.
 
-    def __init__(self, cls: type, base: type, name: str, slot: str, style: Style, hooks: HookList) -> None:
+    On a private stand-in, one site has both the wrapper and the hooks. For a torch module with a shared stand-in these
+    are two sites: the stand-in's has the wrapper and `is_shared`, and the module's own has the hooks and no `cls`.
+    """
+
+    def __init__(
+        self, cls: type | None, base: type, name: str, slot: str, style: Style, hooks: HookList, is_shared: bool = False
+    ) -> None:
         self.cls = cls  # the stand-in class
+        self.is_shared = is_shared
         self.base = base  # the real class
         self.name = name
         self.slot = slot  # the attribute that is wrapped: `name`, except for a torch module's __call__
@@ -39,23 +47,26 @@ class Site:
         # Set if a patch on the real class has saved our wrapper as the method that it calls. From then on the wrapper
         # calls this, the method from before the patch. Looking the method up would find the patch and never end.
         self.pinned: Any = None
-        # The post hooks, if a call has nothing else to do. None sends the wrapper down its general path.
+        # Whether a call only has to run this site's hooks around `original`. If not, the wrapper asks `resolve`.
+        self.is_simple = style == "function"
+        # The post hooks, if there is no pre hook and none is always_call. The wrapper runs these by itself.
         self.only_post: tuple[Callable[..., Any], ...] | None = None
         self._chain: Chain | None = None
         self._is_long = False
-        # torch.compile cannot trace taking a lock, so it has to call this for real.
-        self._prepare_chain = _torch.constant_while_tracing(lambda: bool(self._chain or self._make_chain()))
+        # torch.compile cannot trace taking a lock, so it has to call this for real. The proxy avoids a reference cycle.
+        site = weakref.proxy(self)
+        self._prepare_chain = _torch.constant_while_tracing(lambda: bool(site._chain or site._make_chain()))
         self.hooks_changed()
 
     def hooks_changed(self) -> None:
         """Make the next call run what `hooks` holds now."""
         self._is_long = len(self.hooks) > _LONG
         self._chain = chain = None if self._is_long else self.hooks.snapshot()
-        self.only_post = chain.post if chain is not None and chain.post_only and self.style == "function" else None
+        self.only_post = chain.post if chain is not None and chain.post_only else None
 
     def retire(self) -> None:
         """Let go of the hooks, because the wrapper has been removed or replaced."""
-        self.is_retired = True
+        self.is_retired, self.is_simple = True, False
         self.hooks = HookList()
         self.hooks_changed()
 
@@ -82,7 +93,8 @@ class Site:
 
     def _hooks_due(self, obj: object) -> Chain:
         """Return the object's hooks, or none if it is another wrapper's job to run them."""
-        now = self if type(obj) is self.cls and not self.is_retired else current_site(obj, self.name)
+        is_current = type(obj) is self.cls and not self.is_retired and not self.is_shared
+        now = self if is_current else current_site(obj, self.name)
         if now is None or now.slot != self.slot or now.style == "descriptor":
             return NO_HOOKS
         if now.style == "in_dict" and self.name in obj.__dict__:
@@ -94,5 +106,8 @@ class Site:
 
 def current_site(obj: object, name: str) -> Site | None:
     """Return the site that runs the hooks of ``obj.name`` now."""
-    table = getattr(type(obj), "__frontend_hooks__", None)
+    wrappers = getattr(type(obj), "__frontend_hooks__", None)
+    if wrappers is None:
+        return None
+    table = _torch.stored_table(obj) if wrappers.table is None else wrappers.table
     return None if table is None else table.sites.get(name)

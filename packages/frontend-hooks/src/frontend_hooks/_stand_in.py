@@ -28,7 +28,7 @@ class StandIn(type):
     """The metaclass of stand-ins; it is combined with the metaclass of the real class."""
 
     __frontend_hooks__: Any
-    """The object's table of hooks. Only its ``class_patched`` and ``wrappers`` are used here."""
+    """The stand-in's `WrapperSet`."""
     __displaced__: list[tuple[object, object]]
     """For each patch made through the stand-in: our wrapper, and what the real class had under that name."""
     __shadowed__: dict[str, object]
@@ -38,7 +38,7 @@ class StandIn(type):
         """Subclass the real class when someone subclasses a stand-in. `make_stand_in` does not come through here."""
         if _torch.is_tracing_proxy(bases):  # torch.export runs this class in the object's place, so it needs the hooks
             namespace = (
-                next(base for base in bases if isinstance(base, StandIn)).__frontend_hooks__.wrappers() | namespace
+                next(base for base in bases if isinstance(base, StandIn)).__frontend_hooks__.attributes() | namespace
             )
         namespace = {"__module__": sys._getframe(1).f_globals.get("__name__"), **namespace}  # as type() would set it
         return types.new_class(name, tuple(map(real_class, bases)), kwargs, lambda body: body.update(namespace))
@@ -69,7 +69,7 @@ class StandIn(type):
         _patch_real_class(cls, name, value)
 
     def __delattr__(cls, name: str) -> None:
-        _patch_real_class(cls, name, cls.__shadowed__.get(name, MISSING))
+        _patch_real_class(cls, name, cls.__shadowed__.pop(name, MISSING))
 
 
 def _patch_real_class(cls: StandIn, name: str, value: object) -> None:

@@ -5,12 +5,14 @@ of it right. Where it departs from Python, it would skip a hook without an error
 package uses is in this file. A workaround names its entry in upstream-issues.toml, the registry of torch's bugs.
 """
 
+import contextlib
 import copy
+import functools
 import sys
 import warnings
 import weakref
-from collections.abc import Callable
-from types import FrameType
+from collections.abc import Callable, Collection, Hashable
+from types import FrameType, FunctionType, MethodType
 from typing import Any, ParamSpec
 
 from ._lookup import class_attribute, own_attributes
@@ -19,6 +21,15 @@ _P = ParamSpec("_P")
 
 CALL_IMPL = "_call_impl"
 """The method that ``Module.__call__`` hands over to. It runs torch's own hooks and ``forward``."""
+
+STORE = "_forward_hooks_always_called"
+"""The dict in a module that holds its table of hooks, under `STORE_KEY`.
+
+Dynamo can reuse a graph for another module only if it reaches the hooks through the module's own attributes. A new
+attribute would show in ``vars(module)``, so the table goes into this dict of torch's. torch only ever asks that dict
+whether it contains the id of one of torch's hooks, and those ids are never negative.
+"""
+STORE_KEY = -1
 
 # TransformerEncoderLayer runs its fused kernel only if this attribute is not 0.
 _FUSABLE = "activation_relu_or_gelu"
@@ -59,6 +70,7 @@ def is_looked_up_by_type(cls: type) -> bool:
 def class_attributes(base: type) -> dict[str, object]:
     """Return what the stand-in for a module class needs besides its wrappers."""
     attributes: dict[str, object] = {"__prepare_scriptable__": _refuse_script}
+    attributes[STORE] = {}  # for a copy that has no attributes yet
     if not hasattr(base, "torchdynamo_force_dynamic"):
         attributes["torchdynamo_force_dynamic"] = property(_force_dynamic)
     if not hasattr(base, "qconfig"):
@@ -77,6 +89,59 @@ def fuses_submodules(cls: type) -> bool:
     The layer avoids that kernel while it has one of torch's hooks, and `class_attributes` makes it do so for ours.
     """
     return getattr(sys.modules.get("torch.nn.modules.transformer"), "TransformerEncoderLayer", None) in cls.__mro__
+
+
+# Where a module keeps its table
+
+
+def can_store_table(obj: object, base: type, hooked_names: Collection[str]) -> bool:
+    """Tell whether this is a module that can keep its table in `STORE`.
+
+    It cannot before ``Module.__init__`` has run, or if reading `STORE` would itself run hooks. Up to 2.4 it must not:
+    Dynamo compiles each module apart there, and would count all of them against the limit of one shared wrapper.
+    """
+    if not is_module(base) or _is_torch("2.3.", "2.4."):
+        return False
+    return STORE in own_attributes(obj) and "__getattribute__" not in hooked_names
+
+
+def graph_key(hook: object) -> Hashable:
+    """Return the parts of a hook for whose every value Dynamo makes another graph: its code and its integers.
+
+    Modules whose hooks differ in these gain nothing from a shared stand-in, and would lose by it. Dynamo allows only a
+    few graphs for one function, and the function that it compiles for a hooked module is the stand-in's wrapper.
+    """
+    held: list[object] = []
+    if isinstance(hook, functools.partial):
+        held += [*hook.args, *hook.keywords.values()]
+        hook = hook.func
+    if isinstance(hook, MethodType):
+        hook = hook.__func__
+    if not isinstance(hook, FunctionType):
+        return id(type(hook))
+    held += [*(hook.__defaults__ or ()), *(hook.__kwdefaults__ or {}).values()]
+    for cell in hook.__closure__ or ():
+        with contextlib.suppress(ValueError):  # the variable has no value yet
+            held.append(cell.cell_contents)
+    return hook.__code__, *(value for value in held if type(value) is int)
+
+
+def stored_table(module: Any) -> Any:
+    """Return the table in a module, or None. Dynamo traces this."""
+    return module._forward_hooks_always_called.get(STORE_KEY)
+
+
+def store_table(module: object, table: object, separate: bool) -> None:
+    """Put a table into a module. `separate` first copies `STORE`, which a shallow copy shares with its original."""
+    own = own_attributes(module)
+    if separate:
+        own[STORE] = copy.copy(own[STORE])
+    own[STORE][STORE_KEY] = table
+
+
+def discard_table(module: object) -> None:
+    """Take the table out of a module."""
+    own_attributes(module).get(STORE, {}).pop(STORE_KEY, None)
 
 
 # Hooks on __call__
@@ -128,11 +193,11 @@ def note_change(obj: object) -> None:
     From 2.9 to 2.11, compiled code skips its checks of a module unless the module's ``__dict__`` has been written to,
     and so would miss a new stand-in class (pytorch/pytorch#117758). This writes an entry and then restores it.
     """
-    own, name = own_attributes(obj), "_forward_hooks_always_called"
-    if name in own and is_module(type(obj)):
-        value = own[name]
-        own[name] = copy.copy(value)
-        own[name] = value
+    own = own_attributes(obj)
+    if STORE in own and is_module(type(obj)):
+        value = own[STORE]
+        own[STORE] = copy.copy(value)
+        own[STORE] = value
 
 
 def is_tracing_proxy(bases: tuple[type, ...]) -> bool:
