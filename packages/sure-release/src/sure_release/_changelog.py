@@ -1,0 +1,142 @@
+"""Takes release notes from the text of a changelog, which is headed either by dates or by versions."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from datetime import date
+
+from packaging.utils import canonicalize_name
+from packaging.version import InvalidVersion, Version
+
+from ._errors import ReleaseError
+
+_DATED = re.compile(r"^## +\d{4}-\d\d-\d\d\s*$", re.MULTILINE)
+_UNDERLINE = re.compile(r"""([-=~^"'`*+#_.])\1{2,}""")
+_VERSION = re.compile(r"(?<![\w.])v?(\d+(?:\.\d+)+(?:[-.]?(?:alpha|beta|rc|a|b|post|dev)\.?\d*)*)(?!\w|\.\w)", re.I)
+
+
+@dataclass(frozen=True)
+class _Item:
+    package: str
+    text: str
+    line: int
+
+    @property
+    def key(self) -> tuple[str, str]:
+        """Wrapping an item again, or moving it to another date, does not make it news."""
+        return self.package, " ".join(self.text.split()[1:])
+
+
+@dataclass(frozen=True)
+class _Heading:
+    title: str
+    level: int
+    start: int
+    body_start: int
+
+    @property
+    def version(self) -> Version | None:
+        match = _VERSION.search(self.title)
+        try:
+            return Version(match[1]) if match else None
+        except InvalidVersion:
+            return None
+
+
+def is_dated(text: str) -> bool:
+    """Whether the changelog has the layout `## DATE`, `### PACKAGE`, items."""
+    return _DATED.search(text) is not None
+
+
+def dated_notes(
+    file: str, package: str, now: str, at_last_release: str, is_package: Callable[[str], bool], *, alone: bool
+) -> str:
+    """The items that `now` has for the package and `at_last_release` had not.
+
+    If the package is `alone` in the changelog, its items need no `### PACKAGE` heading.
+    """
+    owner = package if alone else None
+    seen = (
+        Counter(item.key for item in _items(file, at_last_release, owner)) if is_dated(at_last_release) else Counter()
+    )
+    news = []
+    # From the bottom, so that of two equal items the newer one counts as new.
+    for item in reversed(_items(file, now, owner)):
+        seen[item.key] -= 1
+        if seen[item.key] >= 0:
+            continue
+        if not is_package(item.package):
+            raise ReleaseError(f"{file}:{item.line}: there is no package {item.package!r}. Correct the heading above.")
+        if item.package == package:
+            news.append(item.text.rstrip())
+    return "\n".join(reversed(news))
+
+
+def _items(file: str, markdown: str, owner: str | None) -> list[_Item]:
+    """Read `## DATE`, `### PACKAGE` and list items. Prose above the first date is passed over."""
+    items: list[_Item] = []
+    dated, package, in_item = False, None, False
+    for number, line in enumerate(map(str.rstrip, markdown.splitlines()), 1):
+        if line.startswith("## "):
+            _check_date(line[3:].strip(), f"{file}:{number}")
+            dated, package, in_item = True, owner, False
+        elif line.startswith("### ") and dated:
+            package, in_item = owner or canonicalize_name(line[4:].strip(" `")), False
+        elif package is not None and re.match(r"[-*+] ", line):
+            items.append(_Item(package, line, number))
+            in_item = True
+        elif in_item and not line.startswith("#"):
+            last = items.pop()
+            items.append(_Item(last.package, f"{last.text}\n{line}", last.line))
+        elif line and (dated or line.startswith("##")):
+            raise ReleaseError(
+                f"{file}:{number}: {line!r} would be in no package's release notes. "
+                "Write changes as `- ` items under `## YYYY-MM-DD` and `### PACKAGE`."
+            )
+    return items
+
+
+def _check_date(text: str, place: str) -> None:
+    try:
+        date.fromisoformat(text)
+    except ValueError:
+        raise ReleaseError(
+            f"{place}: the heading {text!r} is not a date, as the others are. Write `## YYYY-MM-DD`."
+        ) from None
+
+
+def version_notes(file: str, text: str, version: Version, is_for_package: Callable[[str], bool]) -> str:
+    """The section headed by this version, or else the one headed "Unreleased", in Markdown or reStructuredText.
+
+    `is_for_package` tells whether a heading is about the package, for a changelog that several share.
+    """
+    lines = [line.rstrip() for line in text.splitlines()]
+    headings = list(_headings(lines))
+    ours = [each for each in headings if is_for_package(each.title)]
+    unreleased = [each for each in ours if "unreleased" in each.title.lower() and each.version is None]
+    for heading in [each for each in ours if each.version == version] + unreleased:
+        # Some changelogs put minor releases one level above patch releases, so a lower version ends a section too.
+        later = (each for each in headings if each.start > heading.start)
+        ends = (each.start for each in later if each.level <= heading.level or _VERSION.match(each.title.lstrip("[")))
+        if notes := "\n".join(lines[heading.body_start : next(ends, len(lines))]).strip("\n"):
+            return notes
+    raise ReleaseError(f"{file} has no notes under a heading with the version {version}. Add them.")
+
+
+def _headings(lines: list[str]) -> Iterator[_Heading]:
+    styles: list[tuple[str, bool]] = []  # reStructuredText ranks its underlines by their first use
+    in_code = False
+    for number, (above, line, below) in enumerate(zip(["", *lines], lines, [*lines[1:], ""], strict=False)):
+        # In reStructuredText, a row of backticks directly under a title is its underline.
+        is_underline = bool(_UNDERLINE.fullmatch(line)) and len(line) >= len(above) > 3
+        if line.lstrip().startswith("```") and (in_code or not is_underline):
+            in_code = not in_code
+        elif in_code:
+            continue
+        elif marks := re.match(r"(#{1,6}) +(.*)", line):
+            yield _Heading(marks[2], len(marks[1]), number, number + 1)
+        elif line and _UNDERLINE.fullmatch(below) and below != "```" and not re.match(r"\s|[-*+] ", line):
+            style = (below[0], above == below)
+            styles += [style] * (style not in styles)
+            yield _Heading(line, styles.index(style) + 1, number - (above == below), number + 2)

@@ -1,0 +1,178 @@
+"""The checks that suit every project, apart from the one on the API, and the running of a project's own."""
+
+import io
+import os
+import shlex
+import sys
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path, PurePosixPath
+
+from packaging.utils import (
+    InvalidSdistFilename,
+    InvalidWheelFilename,
+    canonicalize_name,
+    parse_sdist_filename,
+    parse_wheel_filename,
+)
+from packaging.version import Version
+
+from . import _layout
+from ._archives import Metadata, Wheel
+from ._commands import run
+from ._console import progress, warn
+from ._environments import Environment
+from ._errors import ReleaseError, listing
+from ._settings import PLACEHOLDER, TABLE
+from ._stamping import needs_lower_bound, version_file
+from ._tree import Tree
+from ._workspace import Package
+
+_IMPORT_TIMEOUT = 600
+# Files of these kinds lie among modules without being needed at run time.
+_NO_DATA = {"", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".in", ".md", ".pxd", ".pxi", ".pyx", ".rs", ".rst"}
+
+
+def check_identity(file: Path, metadata: Metadata, name: str, version: Version) -> None:
+    """A file's name and its metadata must both give the release's name and version."""
+    try:
+        in_name = (parse_wheel_filename if file.suffix == ".whl" else parse_sdist_filename)(file.name)[:2]
+    except (InvalidWheelFilename, InvalidSdistFilename) as error:
+        raise ReleaseError(f"An index would not take {file.name}: {error}. Correct the build.") from None
+    for place, found in (("name", in_name), ("metadata", (metadata.name, metadata.version))):
+        if found != (name, version):
+            raise ReleaseError(
+                f"The {place} of {file.name} says {found[0]} {found[1]}, but the release is {name} {version}. "
+                "Every file must be built from this commit, with that version."
+            )
+
+
+def check_bounds(wheel: Wheel, siblings: Collection[str]) -> None:
+    for requirement in wheel.metadata.requirements:
+        if canonicalize_name(requirement.name) in siblings and needs_lower_bound(requirement):
+            raise ReleaseError(
+                f"{wheel.path.name} requires `{requirement}` without a lower bound. Write one into the package's "
+                "requirements. A wheel built elsewhere also gets one if it is built from the sdist in dist/."
+            )
+
+
+def check_metadata(file: Path) -> None:
+    """Check what `twine check` does: that the metadata is valid, and that an index can render the description."""
+    # Imported here because they are slow to load, and `sure-release version` has no use for them.
+    from twine.exceptions import TwineException
+    from twine.package import PackageFile
+
+    try:
+        fields = PackageFile.from_filename(str(file), comment=None).metadata_dictionary()
+    except TwineException as error:
+        raise ReleaseError(f"An index would not take {file.name}. Correct the package's metadata.\n{error}") from None
+    description, kind = fields.get("description"), fields.get("description_content_type") or "text/x-rst"
+    if not description or description.strip() == "UNKNOWN":
+        if file.suffix != ".whl":
+            warn(f"{file.name} has no long description, so its page on an index will be empty. Set `readme`.")
+    elif kind.startswith("text/x-rst"):
+        import readme_renderer.rst
+
+        if readme_renderer.rst.render(description, stream=(faults := io.StringIO())) is None:
+            raise ReleaseError(
+                f"An index would not show the description of {file.name}, which it reads as reStructuredText. "
+                f"Correct the README, or declare its content type.\n{faults.getvalue()}".rstrip()
+            )
+
+
+def check_contents(package: Package, wheel: Wheel, tree: Tree) -> None:
+    """Every committed module of the package must be in the wheel, as source or compiled. Tests need not be."""
+    shipped, modules, data = set(map(_layout.module_of, wheel.files)), [], []
+    for path, name in _expected(package, wheel, tree):
+        if name in wheel.files:
+            continue
+        if name.suffix == ".py":
+            modules += [str(path)] * (_layout.module_of(name) not in {*shipped, None})
+        elif name.name == "py.typed":
+            modules.append(str(path))
+        elif name.suffix not in _NO_DATA:
+            data.append(str(path))
+    leave_out = f"If that is meant, list them as `not-shipped` under [{TABLE}]."
+    if modules:
+        heading = f"{wheel.path.name} lacks these committed files:"
+        raise ReleaseError(
+            listing(heading, modules, f"Have the build include them in the sdist and the wheel. {leave_out}")
+        )
+    if data:
+        more = f" and {len(data) - 3} more" * (len(data) > 3)
+        warn(f"{wheel.path.name} lacks the committed data files {', '.join(data[:3])}{more}. {leave_out}")
+    if wheel.lfs_pointers:
+        heading = f"{wheel.path.name} has Git LFS pointers in place of these files:"
+        raise ReleaseError(listing(heading, map(str, wheel.lfs_pointers), "Run `git lfs install` and `git lfs pull`."))
+
+
+def _expected(package: Package, wheel: Wheel, tree: Tree) -> Iterator[tuple[PurePosixPath, PurePosixPath]]:
+    """Each committed file of the package's import packages, with the path that it would have in the wheel."""
+    sources = _layout.sources(wheel, tree, package.folder)
+    # The wheel cannot tell of an import package that it lacks entirely, but the layout can.
+    for folder in _layout.committed_packages(tree.files, package.folder):
+        in_src = folder.parent != package.folder and not _layout.is_auxiliary(folder.name)
+        if (in_src or _layout.spelled_like(folder.name, package.name)) and folder not in sources.values():
+            sources[PurePosixPath(folder.name)] = folder
+    for root, source in sources.items():
+        for path in tree.files:
+            if path.parts[: len(source.parts)] == source.parts:
+                name = root / path.relative_to(source)
+                if not (_layout.is_test(name) or _is_not_shipped(package, path)):
+                    yield path, name
+    if package.settings.by_commit_time:
+        generated = version_file(tree, package.folder, package.name, package.settings)
+        for root, source in sources.items():
+            if generated and generated.is_relative_to(source):
+                yield generated, root / generated.relative_to(source)
+
+
+def _is_not_shipped(package: Package, path: PurePosixPath) -> bool:
+    inside = path.relative_to(package.folder)
+    patterns = [str(PurePosixPath(pattern)) for pattern in package.settings.not_shipped]
+    return any(fnmatchcase(str(each), pattern) for each in (inside, *inside.parents) for pattern in patterns)
+
+
+def submodule_refusals(package: Package, wheel: Wheel, tree: Tree) -> Iterator[str]:
+    """An empty submodule inside an import package forbids the upload. One elsewhere, as for docs, gets a warning."""
+    absent = [path for path in tree.absent_submodules if path.is_relative_to(package.folder)]
+    absent = [path for path in absent if not _is_not_shipped(package, path)]
+    sources = _layout.sources(wheel, tree, package.folder).values() if absent else ()
+    remedy = f"Run `git submodule update --init --recursive`, or list them as `not-shipped` under [{TABLE}]."
+    message = listing(f"{package.name} was built without these submodules:", map(str, absent), remedy)
+    if any(path.is_relative_to(source) for path in absent for source in sources):
+        yield message
+    elif absent:
+        warn(message)
+
+
+def check_imports(package: Package, wheel: Wheel, environment: Environment) -> None:
+    """Import each of the wheel's top-level packages where it is installed."""
+    modules = filter(None, (_layout.module_of(root) or root.parts for root in _layout.roots(wheel.files, package.name)))
+    names = [".".join(parts) for parts in modules]
+    # A private module may expect that the public one was imported first.
+    if statement := "; ".join(f"import {name}" for name in [each for each in names if each[0] != "_"] or names):
+        run(
+            [environment.python, "-I", "-c", statement],
+            failure=(
+                f"{package.name} does not import from a clean install. Declare what it needs. "
+                f"If users are meant to bring that themselves, list it as `check-requirements` under [{TABLE}]."
+            ),
+            cwd=environment.outside,
+            env=environment.variables,
+            timeout=_IMPORT_TIMEOUT,
+        )
+
+
+def run_extra_checks(
+    package: Package, environment: Environment, cwd: Path, values: Mapping[str, object], accepted: Sequence[str]
+) -> None:
+    """Run the project's own commands, with the environment of the installed wheel active."""
+    known = {**values, "tool_python": sys.executable}
+    variables = environment.variables | {"SURE_RELEASE_ACCEPTED": "\n".join(accepted)}
+    for command in package.settings.extra_checks:
+        words = [PLACEHOLDER.sub(lambda match: str(known[match[1]]), word) for word in shlex.split(command)]
+        if os.name == "nt" and words[0] == "python":
+            words[0] = str(environment.python)  # Windows looks beside the running program before it looks on PATH
+        with progress(f"Running `{command}` for {package.name}"):
+            run(words, failure=f"An extra check of {package.name} failed.", cwd=cwd, env=variables)

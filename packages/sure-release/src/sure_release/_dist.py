@@ -1,0 +1,68 @@
+"""The `dist/` folder. A file there is ours only if our manifest lists it with its hash, and no other is deleted."""
+
+import itertools
+import shutil
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+from ._commands import git
+from ._console import warn
+from ._errors import ReleaseError
+from ._manifest import MANIFEST, Manifest, Release, dumps, is_intact, load, sha256
+
+
+class Dist:
+    def __init__(self, folder: Path, commit: str) -> None:
+        """Open the folder for a build of `commit`, and remove our files of any other commit."""
+        self.folder = folder
+        try:
+            self._earlier: Manifest | None = load(folder)
+        except ReleaseError:
+            self._earlier = None
+        if self._earlier and self._earlier.commit != commit:
+            self._remove_ours(but=())
+            (folder / MANIFEST).unlink()
+            self._earlier = None
+
+    def earlier(self, package: str) -> Release | None:
+        """The package's part of an earlier build of this commit."""
+        return next((each for each in self._earlier.packages if each.name == package), None) if self._earlier else None
+
+    def fill(self, manifest: Manifest, files: Iterable[Path]) -> None:
+        """Copy the files in and write their manifest. Each appears whole or not at all, whenever the run is killed."""
+        self.folder.mkdir(exist_ok=True)
+        self._hide_from_git()
+        draft = self.folder / ".sure-release.partial"
+        digests = {name: digest for release in manifest.packages for name, digest in release.files.items()}
+        self._remove_ours(but=digests.items())
+        for file in files:
+            if not is_intact(target := self.folder / file.name, sha256(file)):
+                _move_aside(target)
+                shutil.copyfile(file, draft)
+                draft.replace(target)
+        if self._earlier is None:
+            _move_aside(self.folder / MANIFEST)
+        draft.write_text(dumps(manifest), encoding="utf-8", newline="\n")
+        draft.replace(self.folder / MANIFEST)
+
+    def _remove_ours(self, but: Collection[tuple[str, str]]) -> None:
+        for release in self._earlier.packages if self._earlier else ():
+            for name, digest in release.files.items():
+                if (name, digest) not in but and is_intact(self.folder / name, digest):
+                    (self.folder / name).unlink()
+
+    def _hide_from_git(self) -> None:
+        """Keep the folder out of `git status` and `git add`, unless git ignores it already or tracks files in it."""
+        if (self.folder / ".gitignore").exists() or self.folder.is_symlink() or git(self.folder, "ls-files"):
+            return
+        try:
+            git(self.folder, "check-ignore", "--quiet", MANIFEST)
+        except ReleaseError:
+            (self.folder / ".gitignore").write_text("*\n", encoding="utf-8")
+
+
+def _move_aside(file: Path) -> None:
+    if file.exists():
+        names = (file.with_name(f"{file.name}.old{number or ''}") for number in itertools.count())
+        aside = file.rename(next(name for name in names if not name.exists()))
+        warn(f"{file} was not written by this release, and is now {aside.name}.")

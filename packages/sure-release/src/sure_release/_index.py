@@ -1,0 +1,258 @@
+"""A package index: reads what it has, and uploads to it through twine."""
+
+import argparse
+import base64
+import functools
+import hashlib
+import json
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import urljoin, urlsplit
+
+import pypi_simple
+import requests
+from packaging.version import InvalidVersion, Version
+from twine import repository as twine_repository
+from twine.exceptions import NonInteractive, TwineException
+from twine.package import PackageFile
+from twine.settings import Settings
+
+from ._console import keep_secret, quote_foreign
+from ._errors import ReleaseError
+
+_TIMEOUT = 120
+_MAX_PAGE_BYTES, _MAX_FILE_BYTES = 128 * 2**20, 8 * 2**30
+_CREDENTIALS = "Set TWINE_USERNAME and TWINE_PASSWORD, or use ~/.pypirc or keyring."
+
+
+class Rejected(ReleaseError):
+    """The index will give the same answer however often it is asked."""
+
+
+class AlreadyThere(ReleaseError):
+    """The index says that it has a file of that name, though its pages may not show it yet."""
+
+
+@dataclass(frozen=True)
+class PublishedFile:
+    url: str
+    version: Version | None
+    sha256: str | None
+    """As the index lists it. Some list no hash, or another kind."""
+    yanked: bool
+
+
+def simple_url(upload_url: str) -> str:
+    """Where an index with this upload address usually lists its projects."""
+    if upload_url.startswith(twine_repository.WAREHOUSE):
+        return f"{twine_repository.WAREHOUSE_WEB}simple/"
+    return upload_url.rstrip("/").removesuffix("/legacy").removesuffix("/simple") + "/simple/"
+
+
+class Index:
+    def __init__(
+        self, name: str | None, url: str | None, index_url: str | None, *, may_prompt: bool, new_project: bool
+    ) -> None:
+        self._settings = _twine_settings(name, url, may_prompt=may_prompt and sys.stdin.isatty())
+        self.upload_url = str(self._settings.repository_config["repository"])
+        self._new_project = new_project
+        self.index_url = index_url.rstrip("/") + "/" if index_url else simple_url(self.upload_url)
+
+        if any("@" in "".join(urlsplit(address)[2:]) for address in (self.upload_url, self.index_url)):
+            raise ReleaseError(
+                "The index's address has an @ after its host. Percent-encode any password in it, and that @."
+            )
+
+    @property
+    def is_test_pypi(self) -> bool:
+        return self.upload_url.startswith(twine_repository.TEST_WAREHOUSE)
+
+    def log_in(self) -> None:
+        """Find the credentials now, so that their absence shows before anything is uploaded."""
+        self._uploader  # noqa: B018
+
+    def files(self, project: str) -> dict[str, PublishedFile]:
+        """The project's files by name. Empty only if this index really does not have the project."""
+        page = self._page(f"{self.index_url}{project}/")
+        if page is None:
+            # A wrong address must not pass for a new project, or nothing would be refused.
+            if not self._new_project and not self._lists_projects:
+                raise ReleaseError(
+                    f"{self.index_url} lists no projects. Pass the address that pip uses as --index-url. "
+                    f"If this is it, and {project} is new there, pass --new-project."
+                )
+            return {}
+        try:
+            listed = _parse_project_page(page, project).packages
+        except (ValueError, RecursionError, pypi_simple.UnsupportedRepoVersionError) as error:
+            raise ReleaseError(
+                f"{page.url} is not a project page ({quote_foreign(str(error))}). Pass --index-url."
+            ) from None
+        return {
+            each.filename: PublishedFile(each.url, _version(each.version), each.digests.get("sha256"), each.is_yanked)
+            for each in listed
+        }
+
+    def download(self, file: PublishedFile) -> Iterator[bytes]:
+        response = self._get(file.url, follow_redirects=True)
+        _require_ok(response, f"Downloading {file.url}")
+        return _chunks(response, _MAX_FILE_BYTES)
+
+    def served_sha256(self, file: PublishedFile) -> str:
+        """The hash of the bytes that a download really gives."""
+        digest = hashlib.sha256()
+        for chunk in self.download(file):
+            digest.update(chunk)
+        return digest.hexdigest()
+
+    def upload(self, file: Path) -> None:
+        try:
+            response = self._uploader.upload(PackageFile.from_filename(str(file), comment=None))
+        except (OSError, TwineException) as error:
+            raise ReleaseError(f"Uploading {file.name} failed: {quote_foreign(str(error))}") from None
+        status, said = response.status_code, f"{response.reason} {response.text}".lower()
+        kind = ReleaseError
+        if status == 409 or (status == 400 and "already exist" in said):
+            kind = AlreadyThere
+        elif 400 <= status < 500 and status not in (401, 403, 408, 429):
+            kind = Rejected
+        _require_ok(response, f"Uploading {file.name}", kind)
+
+    @functools.cached_property
+    def _lists_projects(self) -> bool:
+        """Only the status is read, since a public index's list runs to tens of megabytes."""
+        page = self._page(self.index_url)
+        if page is not None:
+            page.close()
+        return page is not None
+
+    @functools.cached_property
+    def _uploader(self) -> twine_repository.Repository:
+        try:
+            uploader = self._settings.create_repository()
+        except (OSError, TwineException) as error:
+            raise ReleaseError(
+                f"No credentials for {self.upload_url}: {quote_foreign(str(error))} {_CREDENTIALS}"
+            ) from None
+        _hide(self._settings.username, self._settings.password)
+        # twine sets no timeout, and an unattended release must end.
+        uploader.session.post = functools.partial(uploader.session.post, timeout=_TIMEOUT)  # type: ignore[method-assign]
+        return uploader
+
+    @functools.cached_property
+    def _reader_credentials(self) -> tuple[str, str] | None:
+        """Private indexes get credentials unasked, since some answer a stranger with 404."""
+        if self._settings.auth.is_pypi():
+            return None
+        try:
+            username, password = self._settings.username, self._settings.password
+        except NonInteractive:
+            return None
+        _hide(username, password)
+        return (username or "", password or "") if username or password else None
+
+    def _get(self, url: str, *, follow_redirects: bool) -> requests.Response:
+        ours = urlsplit(url)[:2] == urlsplit(self.upload_url)[:2]
+        try:
+            return requests.get(
+                url,
+                headers={"Accept": f"{pypi_simple.ACCEPT_JSON_PREFERRED}, */*;q=0.001", "Cache-Control": "no-cache"},
+                auth=self._reader_credentials if ours else None,
+                verify=self._settings.cacert or True,
+                cert=self._settings.client_cert,
+                allow_redirects=follow_redirects,
+                timeout=_TIMEOUT,
+                stream=True,
+            )
+        except OSError as error:
+            raise _unreachable(url, error) from None
+
+    def _page(self, url: str) -> requests.Response | None:
+        for _ in range(10):
+            response = self._get(url, follow_redirects=False)
+            if not response.is_redirect:
+                break
+            url = urljoin(url, response.headers["location"])
+            if urlsplit(url).netloc != urlsplit(response.url).netloc:
+                # pypiserver and others pass unknown projects on to a public index, whose files are not theirs.
+                return None
+        if response.status_code == 404:
+            return None
+        _require_ok(response, f"Reading {url}")
+        return response
+
+
+def _chunks(response: requests.Response, limit: int) -> Iterator[bytes]:
+    size = 0
+    try:
+        for chunk in response.iter_content(2**16):
+            if (size := size + len(chunk)) > limit:
+                raise ReleaseError(f"{response.url} is larger than the limit of {limit >> 20} MiB. Check the address.")
+            yield chunk
+    except OSError as error:
+        raise _unreachable(response.url, error) from None
+
+
+def _body(response: requests.Response) -> bytes:
+    return b"".join(_chunks(response, _MAX_PAGE_BYTES))
+
+
+def _unreachable(url: str, error: OSError) -> ReleaseError:
+    return ReleaseError(
+        f"Cannot reach {url}: {quote_foreign(str(error))}\nCheck the address and that the server is up."
+    )
+
+
+def _parse_project_page(response: requests.Response, project: str) -> pypi_simple.ProjectPage:
+    kind = response.headers.get("content-type", "text/html")
+    if "json" in kind:
+        return pypi_simple.ProjectPage.from_json_data(json.loads(_body(response)), response.url)
+    if "html" in kind:
+        return pypi_simple.ProjectPage.from_html(project, _body(response), response.url)
+    raise ValueError(f"its type is {kind}")
+
+
+def _twine_settings(name: str | None, url: str | None, *, may_prompt: bool) -> Settings:
+    parser = argparse.ArgumentParser()
+    Settings.register_argparse_arguments(parser)
+    options = parser.parse_args([] if sys.stdout.isatty() else ["--disable-progress-bar"])
+    if name or url:
+        # twine would let TWINE_REPOSITORY_URL beat a --repository given on the command line.
+        options.repository, options.repository_url = name or options.repository, url
+    options.non_interactive = options.non_interactive or not may_prompt
+    try:
+        settings = Settings.from_argparse(options)
+        settings.check_repository_url()
+    except KeyError:
+        raise ReleaseError(
+            f"The section {options.repository!r} of ~/.pypirc has no `repository` address. Add it."
+        ) from None
+    except (TwineException, ValueError) as error:
+        raise ReleaseError(quote_foreign(str(error))) from None
+    return settings
+
+
+def _hide(username: str | None, password: str | None) -> None:
+    keep_secret(password)
+    keep_secret(base64.b64encode(f"{username}:{password}".encode()).decode())
+
+
+def _version(text: str | None) -> Version | None:
+    try:
+        return Version(text or "")
+    except InvalidVersion:
+        return None
+
+
+def _require_ok(response: requests.Response, action: str, kind: type[ReleaseError] = ReleaseError) -> None:
+    if 200 <= response.status_code < 300:
+        return
+    if response.status_code in (401, 403):
+        remedy = f"The index refused the credentials. {_CREDENTIALS}"
+    elif response.is_redirect:
+        remedy = f"It points to {quote_foreign(response.headers['location'])}. If that is right, use that address."
+    else:
+        remedy = f"The index said: {quote_foreign(response.text)}"
+    raise kind(f"{action} failed with HTTP {response.status_code} {quote_foreign(response.reason or '')}. {remedy}")

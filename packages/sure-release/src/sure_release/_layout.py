@@ -1,0 +1,88 @@
+"""Works out which committed folders a wheel's import packages came from.
+
+A root is what a user imports first: a top-level package or module, or the first regular package inside a namespace
+package. It is given by its path in the wheel, such as `demo`, `demo.py` or `acme/plots`.
+"""
+
+import re
+from collections.abc import Collection, Iterable
+from pathlib import PurePosixPath
+
+from packaging.utils import canonicalize_name
+
+from ._archives import Wheel
+from ._tree import Tree
+
+INIT = "__init__.py"
+_MODULE_SUFFIXES = (".py", ".so", ".pyd")
+_TESTS = re.compile(r"_?tests?|conftest|test_.*|.*_tests?")
+_AUXILIARY = ("bench", "benchmark", "benchmarks", "demos", "doc", "docs", "example", "examples", "scripts", "tools")
+
+
+def module_of(path: PurePosixPath) -> tuple[str, ...] | None:
+    """The parts of the name under which a file is imported, or None if it is no module.
+
+    >>> module_of(PurePosixPath("demo/fast.cpython-311-x86_64-linux-gnu.so"))
+    ('demo', 'fast')
+    """
+    stem = path.stem if path.suffix == ".py" else path.name.partition(".")[0]
+    parts = (*path.parent.parts, stem)
+    if path.suffix not in _MODULE_SUFFIXES or not all(part.isidentifier() for part in parts):
+        return None
+    return parts[:-1] if stem == "__init__" else parts
+
+
+def is_test(path: PurePosixPath) -> bool:
+    """Whether a file in an import package belongs to its tests. A top package such as `test_tube` is no test."""
+    top, *rest = (*path.parent.parts, path.name.partition(".")[0])
+    return top in ("test", "tests", "conftest") or any(map(_TESTS.fullmatch, rest))
+
+
+def is_auxiliary(name: str) -> bool:
+    """Whether a top-level name is one that projects use for code that is not their product."""
+    return name.removesuffix(".py") in (*_AUXILIARY, "test", "tests", "testing", "conftest", "setup", "noxfile")
+
+
+def spelled_like(import_name: str, package: str) -> bool:
+    return canonicalize_name(import_name.removesuffix(".py")) == canonicalize_name(package)
+
+
+def committed_packages(files: Iterable[PurePosixPath], folder: PurePosixPath) -> list[PurePosixPath]:
+    """The top-level import packages of a package's folder: those in `src/` if there are any, else those beside it."""
+    packages = [path.parent for path in files if path.name == INIT and path.parent.name.isidentifier()]
+    in_src = sorted(each for each in packages if each.parent == folder / "src")
+    return in_src or sorted(each for each in packages if each.parent == folder and each != folder)
+
+
+def roots(files: Collection[PurePosixPath], package: str) -> list[PurePosixPath]:
+    """The roots among the files of a wheel, without the tests and examples that some wheels hold by accident."""
+    found = set()
+    for path in files:
+        # A shared library outside any package may be one that is loaded by path, so only its ABI tag makes it a module.
+        if module_of(path) and (path.suffix != ".so" or len(path.suffixes) > 1):
+            packages = (folder for folder in reversed(path.parents[:-1]) if folder / INIT in files)
+            found.add(next(packages, path))
+    return sorted(root for root in found if spelled_like(root.parts[0], package) or not is_auxiliary(root.parts[0]))
+
+
+def locate(root: PurePosixPath, files: Iterable[PurePosixPath], folder: PurePosixPath) -> PurePosixPath | None:
+    """Find a root among committed files by its name. The match nearest to the package's folder wins."""
+    wanted = root.parts if root.suffix else (*root.parts, INIT)
+    matches = [path for path in files if path.parts[-len(wanted) :] == wanted and path.is_relative_to(folder)]
+    nearest = min(matches, key=lambda path: (len(path.parts), "src" not in path.parts, path), default=None)
+    return nearest if root.suffix or nearest is None else nearest.parent
+
+
+def sources(wheel: Wheel, tree: Tree, folder: PurePosixPath) -> dict[PurePosixPath, PurePosixPath]:
+    """The committed file or folder of each root. A root that the build generates has none."""
+    files = [path for path in tree.files if path.is_relative_to(folder)]
+    found = {}
+    for root in roots(wheel.files, wheel.metadata.name):
+        if source := locate(root, files, folder):
+            found[root] = source
+        elif content := wheel.sources.get(root / INIT):
+            # The build may rename a folder, as setuptools' `package_dir` does. Its content then gives it away.
+            same = [path.parent for path in files if path.name == INIT and tree.read(path) == content]
+            if len(same) == 1:
+                found[root] = same[0]
+    return found

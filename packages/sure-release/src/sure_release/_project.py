@@ -1,0 +1,125 @@
+"""Finds the project that the command was started in, and the folders of its packages. No code of the project runs."""
+
+import configparser
+from collections.abc import Iterable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from ._errors import ReleaseError
+from ._files import parse_toml, table
+from ._history import History
+from ._settings import TABLE, ProjectSettings, read_settings
+
+PYPROJECT = "pyproject.toml"
+_PROJECT_FILES = (PYPROJECT, "setup.py", "setup.cfg")
+
+
+@dataclass(frozen=True)
+class Member:
+    """A folder with a package in it, and what its committed files say without being run."""
+
+    folder: PurePosixPath
+    pyproject: dict[str, Any]
+    name: str | None
+    unpublished: str | None
+    """Why the package is released only when it is named, if that is so."""
+
+
+class Project:
+    """A project as HEAD has it. Its `folder` is relative to the top of the repository."""
+
+    def __init__(self, start: Path) -> None:
+        self.history = History(start)
+        self._files = self.history.entries(self.history.head.hash)
+        self._folders = sorted({path.parent for path in self._files if path.name in _PROJECT_FILES})
+        here = PurePosixPath(start.resolve().relative_to(self.history.root.resolve()).as_posix())
+        enclosing = [folder for folder in (here, *here.parents) if folder in self._folders]
+        if not enclosing:
+            raise ReleaseError(
+                f"HEAD has no pyproject.toml or setup.py in {start} or above it. Commit one, or run the command in a "
+                f"package's folder. For several packages, commit a pyproject.toml with `packages` under [{TABLE}]."
+            )
+        self.folder = enclosing[0]
+        for outer in enclosing[1:]:
+            if self.folder in self._listed_folders(outer):
+                raise ReleaseError(
+                    f"{self.folder} belongs to the workspace in {self.history.root / outer}. "
+                    "Run the command there, and name a package to release only that."
+                )
+        self.settings = self._settings(self.folder)
+        self.dist = self.history.root / self.folder / "dist"
+
+    def members(self) -> list[Member]:
+        """The folders that the settings list, or those of uv's workspace, or else the project's own."""
+        listed = self._listed_folders(self.folder)
+        for pattern in self.settings.folders or ():
+            if not self._matching(self.folder, [pattern]):
+                raise ReleaseError(
+                    f"{self.settings.file}: [{TABLE}] `packages` has {pattern!r}, but HEAD has no packages there. "
+                    "Correct it, or commit a folder with a pyproject.toml or setup.py."
+                )
+        found = [self._member(folder, in_workspace=len(listed) > 1) for folder in listed or [self.folder]]
+        members = [member for member in found if member.name or member.folder / "setup.py" in self._files]
+        if not members:
+            raise ReleaseError(
+                f"HEAD has no packages: {self.settings.file} has no [project] table with a name, and there is no "
+                f"setup.py. If the packages are in other folders, list those as `packages` under [{TABLE}]."
+            )
+        return members
+
+    def pyproject(self, folder: PurePosixPath, commit: str | None = None) -> dict[str, Any]:
+        path = folder / PYPROJECT
+        return parse_toml(self.history.read(commit or self.history.head.hash, path), str(path))
+
+    def _settings(self, folder: PurePosixPath) -> ProjectSettings:
+        return read_settings(self.pyproject(folder), str(folder / PYPROJECT))
+
+    def _listed_folders(self, root: PurePosixPath) -> list[PurePosixPath]:
+        if patterns := self._settings(root).folders:
+            return self._matching(root, patterns)
+        if workspace := table(self.pyproject(root), "tool", "uv", "workspace"):
+            excluded = self._matching(root, workspace.get("exclude", ()))
+            return [each for each in self._matching(root, [".", *workspace.get("members", ())]) if each not in excluded]
+        return []
+
+    def _matching(self, root: PurePosixPath, patterns: Iterable[str]) -> list[PurePosixPath]:
+        wanted = [PurePosixPath(pattern).parts for pattern in patterns]
+        inside = (folder for folder in self._folders if folder.is_relative_to(root))
+        return [folder for folder in inside if any(_fits(folder.relative_to(root).parts, each) for each in wanted)]
+
+    def _member(self, folder: PurePosixPath, *, in_workspace: bool) -> Member:
+        pyproject = self.pyproject(folder)
+        if folder != self.folder and "sure-release" in table(pyproject, "tool"):
+            raise ReleaseError(
+                f"{folder / PYPROJECT}: [{TABLE}] would be ignored here. "
+                f"Move it to {self.settings.file}, as [{TABLE}.package.NAME]."
+            )
+        name = table(pyproject, "project").get("name") or table(pyproject, "tool", "poetry").get("name")
+        name = name or _name_in_setup_cfg(self.history.read(self.history.head.hash, folder / "setup.cfg"))
+        unpublished = None
+        if in_workspace and not self.settings.folders:
+            if not table(pyproject, "tool", "uv").get("package", "build-system" in pyproject):
+                unpublished = "uv does not treat it as a package"
+            elif any(each.startswith("Private ::") for each in table(pyproject, "project").get("classifiers", ())):
+                unpublished = "it has a `Private ::` classifier"
+        return Member(folder, pyproject, name and str(name), unpublished)
+
+
+def _fits(parts: tuple[str, ...], pattern: tuple[str, ...]) -> bool:
+    """Match the parts of a path against those of a glob pattern, where `**` stands for any number of folders."""
+    if pattern[:1] == ("**",):
+        return any(_fits(parts[skipped:], pattern[1:]) for skipped in range(len(parts) + 1))
+    if not (parts and pattern):
+        return parts == pattern
+    return fnmatchcase(parts[0], pattern[0]) and _fits(parts[1:], pattern[1:])
+
+
+def _name_in_setup_cfg(content: bytes) -> str | None:
+    parser = configparser.RawConfigParser(strict=False)
+    try:
+        parser.read_string(content.decode(errors="replace"))
+    except configparser.Error:
+        return None  # the build reports this file's faults
+    return parser.get("metadata", "name", fallback=None)

@@ -1,0 +1,134 @@
+"""Brings an index in line with a build. The index is the only record of progress, so any run can resume another."""
+
+import tempfile
+import time
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+
+from packaging.version import Version
+
+from . import _api
+from ._archives import Wheel
+from ._console import progress, warn
+from ._errors import ReleaseError
+from ._index import AlreadyThere, Index, PublishedFile, Rejected
+from ._manifest import Release
+from ._settings import Settings
+from ._tags import Tag
+
+_RESUME = "Run the same command again: it uploads only what is missing."
+_CORRECT = (
+    "The index will refuse this upload every time. If the fault is in the package, commit a fix and release that. "
+    "If it is in the address or in the project's settings on the index, correct that first."
+)
+
+
+def installable(published: Mapping[str, PublishedFile]) -> set[Version]:
+    """The versions that installers choose from, which leaves out the yanked ones."""
+    return {file.version for file in published.values() if file.version and not file.yanked}
+
+
+def conflicts(
+    index: Index, release: Release, published: Mapping[str, PublishedFile], settings: Settings
+) -> Iterator[str]:
+    """Reasons why the index's files of this very version forbid adding ours."""
+    version = Version(release.version)
+    if any(file.yanked and file.version == version for file in published.values()):
+        yield f"{release.name} {version} was yanked, so installers would pass over it. {settings.new_version}"
+    for name, file in published.items():
+        if file.version == version and (file.sha256 or index.served_sha256(file)) != release.files.get(name):
+            yield (
+                f"{name} is already published with other contents, and can never be replaced. {settings.new_version} "
+                "To complete an upload that stopped, use --prebuilt with the dist/ folder of that run."
+            )
+
+
+def untagged_api_breaks(
+    index: Index,
+    release: Release,
+    published: Mapping[str, PublishedFile],
+    dist: Path,
+    tags: Sequence[Tag],
+    settings: Settings,
+    accepted: Collection[str],
+) -> Iterator[str]:
+    """This clone may lack the tag of the index's last release. The API is then compared with that release's wheel."""
+    if index.is_test_pypi or "api" in settings.skip_checks:  # a rehearsal on TestPyPI promises nothing
+        return
+    version = Version(release.version)
+    tagged = max((tag.version for tag in tags if tag.version < version and not tag.version.is_prerelease), default=None)
+    wheels = [
+        (file.version, name)
+        for name, file in published.items()
+        if name.endswith(".whl") and file.version and file.version < version
+        if not (file.version.is_prerelease or file.yanked or (tagged and file.version <= tagged))
+    ]
+    if not wheels:
+        return
+    last, name = max(wheels)
+    warn(f"This clone has no tag for {name}. The release notes may repeat old items; try `git fetch --tags`.")
+    if _api.announces_breaks(last, version, settings):
+        return
+    with tempfile.TemporaryDirectory(prefix="published-") as folder, progress(f"Comparing the API with {name}"):
+        with (download := Path(folder, Path(name).name)).open("wb") as file:
+            file.writelines(index.download(published[name]))
+        ours = next(dist / each for each in release.files if each.endswith(".whl"))
+        breaks = _api.find_breaks(Wheel(download).sources, Wheel(ours), accepted)
+    if breaks:
+        yield _api.describe(breaks, name, settings)
+
+
+def warn_if_absent(index: Index, package: str, tag: Tag) -> None:
+    """A tag does not say which index its release went to."""
+    if all(file.version != tag.version for file in index.files(package).values()):
+        warn(f"{package} is skipped, but this index does not have {tag.name}. Name the package to publish it here.")
+
+
+def upload(index: Index, release: Release, dist: Path, missing: list[str]) -> None:
+    for name in missing:
+        try:
+            with progress(f"Sending {name} ({(dist / name).stat().st_size / 2**20:.1f} MiB)"):
+                index.upload(dist / name)
+        except AlreadyThere:
+            continue  # `confirm` finds out whether those are our bytes
+        except ReleaseError as error:
+            if not _arrived(index, release, name):
+                raise ReleaseError(f"{error}\n{_CORRECT if isinstance(error, Rejected) else _RESUME}") from None
+
+
+def _arrived(index: Index, release: Release, name: str) -> bool:
+    """A server can store a file and still answer with an error."""
+    try:
+        return name in index.files(release.name)
+    except ReleaseError:
+        return False
+
+
+def confirm(index: Index, release: Release, patience: float, settings: Settings) -> None:
+    """Raise unless, within `patience` seconds, the index serves exactly the bytes that were built."""
+    deadline = time.monotonic() + patience
+    pause = 0.25
+    while True:
+        try:
+            served = _served(index, release)
+            break
+        except ReleaseError as error:
+            # A large index takes a while to show a new file everywhere.
+            if time.monotonic() >= deadline:
+                raise ReleaseError(f"The release of {release.name} is not confirmed: {error}\n{_RESUME}") from None
+            time.sleep(pause := min(2 * pause, 5, patience))
+    for name, digests in served.items():
+        if wrong := digests - {release.files[name]}:
+            raise ReleaseError(
+                f"The index serves {name} with sha256 {min(wrong)}, but {release.files[name]} was built. "
+                f"Yank the whole release {release.name} {release.version} there. {settings.new_version}"
+            )
+
+
+def _served(index: Index, release: Release) -> dict[str, set[str]]:
+    """For each file, the hash that the index lists and the hash of a download."""
+    published = index.files(release.name)
+    if absent := [name for name in release.files if name not in published]:
+        raise ReleaseError(f"{index.index_url} does not list {', '.join(absent)}. Is that the right --index-url?")
+    files = {name: published[name] for name in release.files}
+    return {name: set(filter(None, (file.sha256, index.served_sha256(file)))) for name, file in files.items()}

@@ -1,0 +1,142 @@
+"""Writes a version and bounds on siblings into a scratch tree, so that they hold in the sdist and in its wheel.
+
+A sibling is another package of the same workspace.
+"""
+
+import ast
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import PurePosixPath
+from typing import Any
+
+import tomlkit
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
+from packaging.version import Version
+
+from ._archives import Sdist
+from ._errors import ReleaseError
+from ._files import parse, table
+from ._layout import committed_packages, is_auxiliary, spelled_like
+from ._project import PYPROJECT
+from ._settings import TABLE, Settings
+from ._tree import Tree
+from .scheme import GENERATED_FILE
+
+_SETUP_OVERRIDE = """\
+# Added by sure-release: these arguments replace those that this file gives to setup().
+import setuptools as _setuptools
+_setuptools.setup = (lambda setup: lambda **given: setup(**dict(given, **{!r})))(_setuptools.setup)
+"""
+_EXTRA = re.compile(r'(?: and )?extra == "([^"]+)"$')
+
+
+def version_file(tree: Tree, folder: PurePosixPath, name: str | None, settings: Settings) -> PurePosixPath | None:
+    """Where the generated file goes. A project that is only single modules gets none."""
+    if settings.version_file:
+        return folder / settings.version_file
+    packages = [each for each in committed_packages(tree.files, folder) if not is_auxiliary(each.name)]
+    packages = [each for each in packages if name and spelled_like(each.name, name)] or packages
+    if len(packages) > 1 and name:
+        raise ReleaseError(
+            f"{name} has the import packages {', '.join(each.name for each in packages)}, so {GENERATED_FILE} has no "
+            f"obvious place. Give its path as `version-file` under [{TABLE}] in {PYPROJECT}."
+        )
+    return packages[0] / GENERATED_FILE if len(packages) == 1 else None
+
+
+def write_version(tree: Tree, folder: PurePosixPath, version: str) -> None:
+    document = _read(tree, folder)
+    if "project" in document:
+        _make_static(document["project"], "version", version)
+    elif poetry := table(document, "tool", "poetry"):
+        poetry["version"] = version
+    else:
+        return _override_setup(tree, folder, {"version": version})
+    tree.edit(folder / PYPROJECT, tomlkit.dumps(document).encode())
+
+
+def needs_lower_bound(requirement: Requirement) -> bool:
+    return not any(clause.operator in (">=", ">", "==", "===", "~=") for clause in requirement.specifier)
+
+
+def write_bounds(
+    tree: Tree, folder: PurePosixPath, requirements: Sequence[Requirement], bounds: Mapping[str, Version]
+) -> None:
+    """Give each sibling in `bounds` that lower bound, wherever it has none. `requirements` are all of the package's."""
+    document = _read(tree, folder)
+    by_extra = _by_extra([_bounded(str(each), bounds) for each in requirements])
+    required = by_extra.pop("", [])
+    if (project := document.get("project")) is not None:
+        for key, value in (("dependencies", required), ("optional-dependencies", by_extra)):
+            if key in project.get("dynamic", ()):
+                _make_static(project, key, value)
+        for lines in (project.get("dependencies", []), *project.get("optional-dependencies", {}).values()):
+            for position, line in enumerate(lines):
+                lines[position] = _bounded(str(line), bounds)
+    elif dependencies := table(document, "tool", "poetry", "dependencies"):
+        for name, value in list(dependencies.items()):
+            if version := bounds.get(canonicalize_name(name)):
+                kept = {key: value[key] for key in table(value) if key not in ("path", "develop")}
+                dependencies[name] = {**kept, "version": f">={version}"} if kept else f">={version}"
+    else:
+        return _override_setup(tree, folder, {"install_requires": required, "extras_require": by_extra})
+    tree.edit(folder / PYPROJECT, tomlkit.dumps(document).encode())
+
+
+def carry_edits(tree: Tree, folder: PurePosixPath, sdist: Sdist) -> None:
+    """Put the tree's edits into an sdist whose back end left them out, as those do that ask git for the files."""
+    ignore = PurePosixPath(".gitignore")
+    for path, (committed, content) in tree.edits.items():
+        name = path.relative_to(folder)
+        if sdist.files.get(name) in (None, committed):
+            sdist.files[name] = content
+        if committed is None and ignore in sdist.files:
+            # hatchling and maturin obey the sdist's .gitignore when they build the wheel.
+            sdist.files[ignore] += f"\n!{name.name}\n".encode()
+
+
+def _read(tree: Tree, folder: PurePosixPath) -> Any:
+    return parse(tree.read(folder / PYPROJECT), str(folder / PYPROJECT), tomlkit.parse)
+
+
+def _make_static(project: Any, key: str, value: object) -> None:
+    project[key] = value
+    if key in project.get("dynamic", ()):
+        project["dynamic"].remove(key)
+
+
+def _bounded(line: str, bounds: Mapping[str, Version]) -> str:
+    requirement = Requirement(line)
+    version = bounds.get(canonicalize_name(requirement.name))
+    if version is None or not needs_lower_bound(requirement):
+        return line
+    requirement.url = None  # such as the path that a Poetry project gives
+    requirement.specifier &= SpecifierSet(f">={version.public}")
+    return str(requirement)
+
+
+def _by_extra(lines: Sequence[str]) -> dict[str, list[str]]:
+    """Sort lines of built metadata by the extra that they belong to. Those of no extra are under ""."""
+    grouped: dict[str, list[str]] = {}
+    for line in lines:
+        extra = _EXTRA.search(line)
+        grouped.setdefault(extra[1] if extra else "", []).append(_EXTRA.sub("", line).rstrip("; "))
+    return grouped
+
+
+def _override_setup(tree: Tree, folder: PurePosixPath, arguments: Mapping[str, object]) -> None:
+    path = folder / "setup.py"
+    source = tree.read(path) or b"from setuptools import setup\n\nsetup()\n"
+    try:
+        module = ast.parse(source, str(path))
+    except (SyntaxError, ValueError) as error:
+        raise ReleaseError(f"{path} cannot be parsed: {error}. Correct it.") from None
+    # The override goes after the docstring and any `from __future__`, which must come first.
+    body = module.body[ast.get_docstring(module) is not None :]
+    first = next((each for each in body if getattr(each, "module", None) != "__future__"), None)
+    lines = source.splitlines(keepends=True)
+    position = min(node.lineno for node in (first, *getattr(first, "decorator_list", ()))) - 1 if first else len(lines)
+    lines.insert(position, _SETUP_OVERRIDE.format(dict(arguments)).encode("ascii", "backslashreplace"))
+    tree.edit(path, b"".join(lines))

@@ -1,0 +1,66 @@
+"""Release tags. A tag pattern here is a tag name with `{version}` in it, such as `v{version}`."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from packaging.version import InvalidVersion, Version
+
+from ._history import History
+
+UNNAMED_PATTERNS = ("v{version}", "{version}", "v.{version}", "release-{version}", "release/{version}")
+
+
+@dataclass(frozen=True)
+class Tag:
+    name: str
+    version: Version
+    commit: str
+    pattern: str
+
+
+def named_patterns(package: str) -> list[str]:
+    """The usual ways to put a package's name into a tag, with the default first."""
+    spellings = dict.fromkeys([package, package.replace("-", "_"), package.replace("-", ".")])
+    joints = ("-v", "-", "@", "@v", "==", "/v", "/", "_v")
+    return [f"{spelling}{joint}{{version}}" for spelling in spellings for joint in joints]
+
+
+def find_tags(history: History, patterns: Iterable[str]) -> list[Tag]:
+    """The tags that fit one of the patterns, lowest version first."""
+    found: dict[str, Tag] = {}
+    for pattern in patterns:
+        prefix, _, suffix = pattern.partition("{version}")
+        for name, commit in history.tags.items():
+            text = name[len(prefix) : len(name) - len(suffix)]
+            # A bare number or date, such as 2024 or 2024-07, is not taken for a version.
+            if name.startswith(prefix) and name.endswith(suffix) and re.match(r"\d" if prefix else r"\d+\.", text):
+                try:
+                    found.setdefault(name, Tag(name, Version(text), commit, pattern))
+                except InvalidVersion:
+                    continue
+    return sorted(found.values(), key=lambda tag: tag.version)
+
+
+def in_project_style(history: History, patterns: Sequence[str]) -> list[str]:
+    """Move the pattern of the newest tag to the front, so that the next tag looks like the last."""
+    tags = find_tags(history, patterns)
+    return sorted(patterns, key=lambda pattern: not (tags and pattern == tags[-1].pattern))
+
+
+def tag_for(history: History, patterns: Sequence[str], version: str) -> str:
+    """The tag of HEAD's release: the one that it has for this version, or else a new name."""
+    on_head = (tag for tag in find_tags(history, patterns) if tag.commit == history.head.hash)
+    existing = next((tag.name for tag in on_head if tag.version == Version(version)), None)
+    return existing or patterns[0].replace("{version}", version)
+
+
+def last_release(history: History, patterns: Sequence[str], version: Version) -> Tag | None:
+    """The release that HEAD's is compared with. For a final release, that is the last final one if there is any."""
+    earlier = [
+        tag
+        for tag in find_tags(history, patterns)
+        if tag.version < version or (tag.version == version and tag.commit != history.head.hash)
+    ]
+    finals = [tag for tag in earlier if version.is_prerelease or not tag.version.is_prerelease]
+    return next(reversed(finals or earlier), None)

@@ -1,0 +1,75 @@
+"""Each check catches the fault that is planted for it."""
+
+import pytest
+
+from tests.sure_release.repos import CORE, SECOND_DATE, pyproject
+
+LEAVE_OUT = '[tool.flit.sdist]\nexclude = ["src/demo/%s"]\n'
+FAULTS = {
+    "undeclared dependency": ({"src/demo/_core.py": f"import twine\n{CORE}"}, "No module named 'twine'"),
+    "module that the sdist lacks": (
+        {"src/demo/sub/more.py": "", "pyproject.toml": pyproject(more=LEAVE_OUT % "sub")},
+        "lacks these committed files:\n  src/demo/sub/more.py\n",
+    ),
+    "second import package": ({"src/other/__init__.py": ""}, "lacks these committed files:\n  src/other/__init__.py\n"),
+    "README": (
+        {"README.rst": "Title\n===\n`broken", "pyproject.toml": pyproject().replace(".md", ".rst")},
+        "An index would not show the description",
+    ),
+    "requirement": (
+        {"pyproject.toml": pyproject(more='dependencies = ["packaging<1,>2"]')},
+        "demo does not install",
+    ),
+    "LFS pointer": ({"src/demo/a.bin": "version https://git-lfs.github.com/spec/v1\n"}, "Git LFS pointers"),
+    "back end": ({"pyproject.toml": pyproject().replace("flit_core.buildapi", "nothing")}, "Building demo failed"),
+    "own check": (
+        {"pyproject.toml": pyproject(more="[tool.sure-release]\nextra-checks = ['python -c \"exit(3)\"']")},
+        "An extra check of demo failed",
+    ),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_faulty_package_stops_the_release_and_leaves_nothing_to_upload(demo, fault):
+    files, message = FAULTS[fault]
+    demo.commit(SECOND_DATE, files)
+    assert message in demo.error()
+    assert demo.dist == {}
+
+
+def test_a_failed_check_removes_the_files_of_the_commit_before(built):
+    built.commit(SECOND_DATE, {"packages/sample-one/src/sample_one/_core.py": "raise SystemExit(1)"})
+    built.error("sample-one")
+    assert built.dist == {}
+
+
+def test_tests_and_listed_files_may_be_left_out_and_missing_data_is_pointed_out(demo):
+    more = '[tool.flit.sdist]\nexclude = ["src/demo/tests", "src/demo/drafts", "src/demo/*.csv"]\n'
+    more += '[tool.sure-release]\nnot-shipped = ["src/demo/drafts"]'
+    files = dict.fromkeys(["src/demo/tests/test_a.py", "src/demo/drafts/a.py", "src/demo/table.csv"], "")
+    demo.commit(files=files | {"pyproject.toml": pyproject(more=more)})
+    assert "lacks the committed data files src/demo/table.csv. " in demo.release().stdout
+
+
+def test_a_check_can_be_left_out(demo):
+    more = '[tool.sure-release]\nskip-checks = ["install", "contents"]'
+    demo.commit(files={"pyproject.toml": pyproject(more=more), "src/demo/_core.py": "1/0", "src/other/__init__.py": ""})
+    demo.release()
+
+
+CHECK = """\
+import os, sys, demo, iniconfig
+assert "site-packages" in demo.__file__ and os.path.isfile(sys.argv[3])
+with open(os.environ["LOG"], "w") as log:
+    print(*sys.argv[1:3], sys.argv[4], os.environ["SURE_RELEASE_ACCEPTED"], "TWINE_PASSWORD" in os.environ, file=log)
+"""
+
+
+def test_an_extra_check_runs_with_the_installed_wheel_and_without_credentials(demo, tmp_path):
+    first = demo.head
+    demo.git("tag", "v0.9")
+    more = '[tool.sure-release]\nextra-checks = ["python check.py {name} {version} {wheel} {previous}"]\n'
+    more += 'check-requirements = ["iniconfig"]'
+    demo.commit(SECOND_DATE, {"pyproject.toml": pyproject(more=more), "check.py": CHECK})
+    demo.release("--accept-api-change=x", LOG=str(tmp_path / "log"), TWINE_PASSWORD="secret")
+    assert (tmp_path / "log").read_text() == f"demo 1.0 {first} x False\n"
