@@ -1,14 +1,16 @@
-"""Entry points. The work is done in tools/."""
+"""Entry points. The work is done in tools/ and in the packages."""
 
 import json
 import os
 import shutil
 import sys
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 import nox
 
+# nox loads this file by its path, and does not make the folders beside it importable.
 sys.path.insert(0, str(Path(__file__).resolve().parent))
 
 from common.releases import NIGHTLY_INDEX
@@ -22,6 +24,8 @@ nox.options.sessions = ["lint", "docs", "packaging", "tests"]
 nox.options.error_on_missing_interpreters = True
 nox.options.download_python = "never"
 
+# The sessions of one run share these wheels. The folder is removed when nox ends.
+WHEELS = tempfile.TemporaryDirectory(prefix="wheels-")
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 try:
     MATRIX, PACKAGES = read_matrix(), find_packages()
@@ -30,20 +34,40 @@ except ToolError as error:
     sys.exit(f"error: {error}")
 
 
-def install(session: nox.Session, *arguments: str) -> None:
-    """Install with uv, which shares torch's gigabytes between environments. It lives in the session's own."""
+def uv(session: nox.Session, *arguments: str) -> None:
+    """Run uv as a step of the installation. It lives in the session's own environment."""
     if shutil.which("uv", path=session.bin) is None:
         session.install(*suite.requirements("uv"))
-    session.run_install(
-        "python", "-m", "uv", "pip", "install", "--python", session.virtualenv.location, *arguments, silent=True
-    )
+    session.run_install("python", "-m", "uv", *arguments, silent=True)
+
+
+def install(session: nox.Session, *arguments: str) -> None:
+    """Install with uv, which links torch's gigabytes from its cache instead of copying them."""
+    uv(session, "pip", "install", "--python", session.virtualenv.location, *arguments)
 
 
 def built_packages(session: nox.Session, packages: Sequence[Package] = PACKAGES) -> list[str]:
-    wheels = os.environ.get("WHEELS_DIR")
-    if wheels and not any(Path(wheels).glob("*.whl")):
-        session.error(f"WHEELS_DIR is {wheels}, which holds no wheels. Did `nox -s release` find a changed package?")
-    return suite.package_arguments(packages, Path(wheels) if wheels else None)
+    """uv arguments that install each package from a wheel: the one in WHEELS_DIR, or else one built in this run."""
+    given = os.environ.get("WHEELS_DIR")
+    if given and not any(Path(given).glob("*.whl")):
+        session.error(f"WHEELS_DIR is {given}, which holds no wheels. Did `nox -s release` find a changed package?")
+    arguments = []
+    for package in packages:
+        wheel = suite.wheel_of(package, Path(given)) if given else None
+        if wheel is None and suite.wheel_of(package, Path(WHEELS.name)) is None:
+            uv(
+                session,
+                "build",
+                "--wheel",
+                "--python",
+                session.virtualenv.location,
+                "-o",
+                WHEELS.name,
+                str(package.path),
+            )
+        # A dirty tree keeps its version while its code changes, so the package is always installed again.
+        arguments += [f"--reinstall-package={package.name}", str(wheel or suite.wheel_of(package, Path(WHEELS.name)))]
+    return arguments
 
 
 def install_without_torch(session: nox.Session, *arguments: str) -> None:
@@ -61,6 +85,11 @@ def run_suite(session: nox.Session, torch: str, requirements: Sequence[str] = ()
 def tests(session: nox.Session) -> None:
     """Run the suite on this Python and its newest torch."""
     run_suite(session, NEWEST.version, NEWEST.requirements)
+    if not session.posargs and sys.platform == "linux":
+        # The stand-in accelerator changes torch for its whole process, so its tests get one of their own.
+        session.run(
+            "python", *suite.pytest_arguments(["--torch-device=standin", "-m", "on_device"]), env=suite.VARIABLES
+        )
 
 
 # One session per Python, since `tests-3.11(torch='2.4')` resolves only while torch is the sole parameter.
@@ -134,8 +163,11 @@ def docs(session: nox.Session) -> None:
 def release(session: nox.Session) -> None:
     """Build and check into dist/; publish with `-- --upload`. See `-- --help`."""
     install(session, *suite.requirements("release"))
-    # nox prints a command's arguments, and a repository URL may hold a password.
-    session.run("python", "-m", "tools.release", env={"RELEASE_ARGUMENTS": json.dumps(session.posargs)})
+    install(session, "--no-deps", "--no-build-isolation", "--editable", "packages/sure-release")
+    # nox prints a command's arguments, and a repository URL may hold a password, so they travel in a variable.
+    call = "main(json.loads(os.environ.pop('RELEASE_ARGUMENTS')), prog='nox -s release --')"
+    code = f"import json, os, sys; from sure_release import main; sys.exit({call})"
+    session.run("python", "-c", code, env={"RELEASE_ARGUMENTS": json.dumps(session.posargs)})
 
 
 @nox.session

@@ -1,1 +1,1 @@
-"""Versioning, the test matrix and releasing. Used by noxfile.py and by builds; never shipped."""
+"""Versioning, the test matrix and our own release checks. Used by noxfile.py and by builds; never shipped."""

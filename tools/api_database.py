@@ -9,7 +9,7 @@ from packaging.version import Version
 from common.releases import MINORS, constraints_for, pin_of
 from common.versions import dotted
 from tools.commands import run
-from tools.environments import temporary_environment
+from tools.environments import install, temporary_python
 from tools.errors import ToolError
 from tools.workspace import ROOT
 from torch_api_check import CheckError, record_into
@@ -33,10 +33,10 @@ def require_newest() -> None:
 
 
 def add(minor: str) -> None:
-    with temporary_environment() as environment:
+    with temporary_python() as python:
         # Some of torch's modules import these three without requiring them.
-        environment.install(pin_of(minor), "numpy", "packaging", "setuptools", *constraints_for(minor))
-        version = record_into(DATABASE, str(environment.python), as_minor=True)
+        install(python, pin_of(minor), "numpy", "packaging", "setuptools", *constraints_for(minor))
+        version = record_into(DATABASE, str(python), as_minor=True)
     print(f"Recorded torch {version}. Give it its row in common/releases.py, and commit {DATABASE.relative_to(ROOT)}.")
 
 

@@ -18,15 +18,12 @@ def run(
     env: Mapping[str, str] | None = None,
     stdin: str = "",
     timeout: float | None = None,
-    umask: int = -1,
 ) -> str:
     """Return the command's standard output. If it fails, raise with `failure` above all that it printed."""
     words = [str(word) for word in command]
     try:
         # Bytes, since text mode would rewrite the line endings of `stdin` on Windows.
-        done = subprocess.run(
-            words, cwd=cwd, env=env, input=stdin.encode(), capture_output=True, timeout=timeout, umask=umask
-        )
+        done = subprocess.run(words, cwd=cwd, env=env, input=stdin.encode(), capture_output=True, timeout=timeout)
     except FileNotFoundError:
         raise ToolError(f"{failure}\n{words[0]} was not found. Install it and put it on PATH.") from None
     except subprocess.TimeoutExpired:
@@ -37,10 +34,7 @@ def run(
     return stdout
 
 
-def git(root: Path, *args: str | Path, stdin: str = "", env: Mapping[str, str] | None = None) -> str:
+def git(root: Path, *args: str | Path) -> str:
     """Run git on the repository at `root`, whatever the environment points at."""
     inherited = {name: value for name, value in os.environ.items() if name not in GIT_LOCATION_VARIABLES}
-    output = run(
-        ["git", *args], failure=f"git failed in {root}.", cwd=root, env=inherited | dict(env or {}), stdin=stdin
-    )
-    return output.rstrip("\n")
+    return run(["git", *args], failure=f"git failed in {root}.", cwd=root, env=inherited).rstrip("\n")

@@ -2,7 +2,6 @@
 
 import re
 import tempfile
-from collections.abc import Mapping
 from pathlib import Path
 
 from tools.commands import run
@@ -22,7 +21,7 @@ def example_source(markdown: str) -> str:
     return "\n".join(lines) + "\n"
 
 
-def run_examples(markdown: str, name: str, python: str | Path, env: Mapping[str, str] | None = None) -> None:
+def run_examples(markdown: str, name: str, python: str | Path) -> None:
     """Run a page's blocks as one file in an empty folder: with pytest if it defines tests, else as a script."""
     source = example_source(markdown)
     if not source.strip():
@@ -31,4 +30,4 @@ def run_examples(markdown: str, name: str, python: str | Path, env: Mapping[str,
     with tempfile.TemporaryDirectory(prefix="example-") as folder:
         Path(folder, "example.py").write_text(source, encoding="utf-8")
         failure = f"The example in {name} failed. The line numbers below are those of that page."
-        run([python, *runner, "example.py"], failure=failure, cwd=Path(folder), env=env, timeout=_TIMEOUT)
+        run([python, *runner, "example.py"], failure=failure, cwd=Path(folder), timeout=_TIMEOUT)

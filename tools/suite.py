@@ -7,8 +7,25 @@ from pathlib import Path
 from common.releases import is_release
 from tools.workspace import ROOT, Package
 
-TORCH_FREE_TESTS = ("tests/common", "tests/tools", "tests/torch_api_check", "tests/torch_test_utils/compat")
+TORCH_FREE_TESTS = (
+    "tests/sure_release",
+    "tests/common",
+    "tests/tools",
+    "tests/torch_api_check",
+    "tests/torch_test_utils/compat",
+)
 """These do not depend on the torch version, so they run once, in `nox -s packaging`."""
+
+SKIP_TORCH_FREE = "--skip-torch-free"
+_PYTHON_DEPENDENT_TESTS = (
+    *(
+        f"frontend_hooks/test_{name}.py"
+        for name in ("against_a_model", "calls", "copies", "many_hooks", "methods", "objects", "other_patches")
+    ),
+    *(f"torch_test_utils/isolation/test_{name}.py" for name in ("misuse", "other_plugins")),
+    *(f"torch_test_utils/processes/test_{name}.py" for name in ("api", "crash_names", "descendants", "exit", "tree")),
+)
+"""These do not use torch either, but each Python must run them. SKIP_TORCH_FREE leaves them out of a second run."""
 
 # One thread per xdist worker. Bytecode must be written, or each subprocess test compiles torch again.
 VARIABLES = {"OMP_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": ""}
@@ -21,18 +38,14 @@ def requirements(name: str) -> list[str]:
     return ["-r", str(ROOT / "tools" / "requirements" / f"{name}.txt")]
 
 
-def package_arguments(packages: Sequence[Package], wheels: Path | None = None) -> list[str]:
-    """uv arguments that install each package afresh: from its wheel in `wheels` if it has one, else newly built."""
-    arguments = []
-    for package in packages:
-        built = sorted(wheels.glob(f"{package.file_prefix}-*.whl")) if wheels else []
-        # A dirty tree keeps its version while its code changes.
-        arguments += [f"--reinstall-package={package.name}", *map(str, built or [package.path])]
-    return arguments
+def wheel_of(package: Package, folder: Path) -> Path | None:
+    """The package's newest wheel in the folder."""
+    return max(folder.glob(f"{package.file_prefix}-*.whl"), key=lambda wheel: wheel.stat().st_mtime, default=None)
 
 
 def pytest_arguments(extra: Sequence[str]) -> list[str]:
-    return ["-m", "pytest", *_SUITE_OPTIONS, *extra]
+    skipped = [f"--ignore=tests/{name}" for name in _PYTHON_DEPENDENT_TESTS if SKIP_TORCH_FREE in extra]
+    return ["-m", "pytest", *_SUITE_OPTIONS, *skipped, *(word for word in extra if word != SKIP_TORCH_FREE)]
 
 
 def compat_arguments(

@@ -1,4 +1,4 @@
-"""The version scheme: HEAD's committer time in UTC, and its hash.
+"""Gives our packages sure-release's commit-time version when they are built from a clone or a `git archive`.
 
 Each package's setup.py runs this file by path inside an isolated build, so it imports nothing from `tools`.
 
@@ -8,15 +8,20 @@ output of its describe command and in `.git_archival.txt`. Real tags and the dep
 
 import os
 import re
+import runpy
 import subprocess
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import datetime, timezone
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING
 
-GENERATED_FILE = "_setup_info_generated.py"
+if TYPE_CHECKING:
+    from sure_release.scheme import GENERATED_FILE, Stamp
+else:
+    # sure-release is on no index, so an isolated build cannot install it. Its scheme is one file that runs by path.
+    _SCHEME = runpy.run_path(str(Path(__file__).parents[1] / "packages/sure-release/src/sure_release/scheme.py"))
+    GENERATED_FILE, Stamp = _SCHEME["GENERATED_FILE"], _SCHEME["Stamp"]
 
 _OVERRIDE = "SETUPTOOLS_SCM_PRETEND_VERSION"
 _LONG_VERSION = re.compile(r"(1\.\d{8}\.(?:0|[1-9]\d{0,5}))\+git\.[0-9a-f]{7}(?:\.dirty)?")
@@ -31,22 +36,6 @@ GIT_LOCATION_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJ
 
 class UnknownVersion(Exception):
     """The tree does not say which commit it is. The message gives the remedy."""
-
-
-class Stamp(NamedTuple):
-    version: str
-    long_version: str
-
-    @classmethod
-    def of(cls, committed_at: int, commit: str, *, dirty: bool = False) -> "Stamp":
-        time = datetime.fromtimestamp(committed_at, timezone.utc)
-        # PEP 440 drops the leading zeros of 000507. The hash stays text, since there they matter.
-        version = f"1.{time:%Y%m%d}.{int(time.strftime('%H%M%S'))}"
-        return cls(version, f"{version}+git.{commit[:7]}{'.dirty' if dirty else ''}")
-
-    def source(self) -> str:
-        """The whole of the generated file."""
-        return f"version = {self.version!r}\nlong_version = {self.long_version!r}\n"
 
 
 def read_stamp(root: Path) -> Stamp:
@@ -80,6 +69,8 @@ def setup_package(package: Path) -> None:
     if not generated.is_file() or generated.read_bytes() != content:
         generated.write_bytes(content)
 
+    # setuptools-scm would add every committed file where there is a .git, so that a clone and an archive would differ.
+    os.environ["SETUPTOOLS_SCM_IGNORE_VCS_ROOTS"] = str(package.parent.parent)
     # A build/lib left by an earlier build would ship modules that have since been deleted.
     with tempfile.TemporaryDirectory(prefix="build-") as build_base:
         setup(version=stamp.version, options={"build": {"build_base": build_base}})

@@ -1,6 +1,5 @@
 """The packages of this repository: whatever lies in packages/."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -38,16 +37,6 @@ def find_packages(root: Path = ROOT) -> list[Package]:
     # A folder with neither file is what git leaves of a removed package: its ignored build products.
     folders = {file.parent for name in ("pyproject.toml", "setup.py") for file in root.glob(f"packages/*/{name}")}
     return [_read_package(folder) for folder in sorted(folders)]
-
-
-def needed_siblings(package: Package, packages: Sequence[Package]) -> list[Package]:
-    """Those of `packages` that `package` depends on, directly or not."""
-    unreached = {each.name: each for each in packages if each.name != package.name}
-    reached = [package]
-    for each in reached:
-        names = (canonicalize_name(Requirement(line).name) for line in each.dependencies)
-        reached += [unreached.pop(name) for name in names if name in unreached]
-    return reached[1:]
 
 
 def _read_package(folder: Path) -> Package:

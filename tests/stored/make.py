@@ -104,15 +104,17 @@ def test_crash():
 
 WRITE_MANIFEST = """
 import pathlib, sys
-from tools.release.manifest import Release, sha256, write_manifest
+from sure_release._manifest import Manifest, Release, dumps, sha256
 
 dist = pathlib.Path(sys.argv[1])
 names = ["sample-1.20240715.135107-py3-none-any.whl", "sample-1.20240715.135107.tar.gz"]
 for name in names:
     (dist / name).write_bytes(f"stands in for {name}".encode())
 files = {name: sha256(dist / name) for name in names}
-release = Release("sample", "1.20240715.135107", "1.20240715.135107+git.23d666c", files, "- A naïve note.")
-write_manifest(dist, "23d666c" + "0" * 33, [release])
+versions, tag = ("1.20240715.135107", "1.20240715.135107+git.23d666c"), "sample-v1.20240715.135107"
+release = Release("sample", *versions, files, "- A naïve note.", tag, {"setuptools": "84.2.1"}, ["other>=1"])
+manifest = Manifest("23d666c" + "0" * 33, [release], {"sample": ["sample-v{version}"]})
+(dist / "manifest.json").write_text(dumps(manifest), encoding="utf-8")
 """
 
 

@@ -9,8 +9,8 @@ import sys
 import pytest
 import torch
 
+from sure_release import read_manifest
 from tools.interface import snapshots
-from tools.release.manifest import read_manifest
 from tools.workspace import ROOT
 
 MINOR = ".".join(torch.__version__.split(".")[:2])
@@ -122,6 +122,6 @@ def test_the_snapshots_still_promise_the_released_interface(stored):
 
 
 def test_the_release_manifest(stored):
-    (release,) = read_manifest(stored / "dist", "23d666c" + "0" * 33)
+    (release,) = read_manifest(stored / "dist", "23d666c" + "0" * 33).packages
     assert (release.tag, release.notes) == ("sample-v1.20240715.135107", "- A naïve note.")
     assert (release.long_version, len(release.files)) == ("1.20240715.135107+git.23d666c", 2)

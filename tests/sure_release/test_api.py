@@ -41,6 +41,11 @@ def breaks(tmp_path):
             {"demo/__init__.py": ""},
             "demo.greet: Public object was removed",
         ),
+        (
+            {"demo/a.py": "class A(KeyError): ..."},
+            {"demo/a.py": "class A(Exception): ..."},
+            "demo.a.A: Base class was removed",
+        ),
         ({"demo/testing.py": ""}, {}, "demo.testing: Public object was removed"),
         ({"demo/sub/a.py": "def f(): ..."}, {"demo/sub/a.py": ""}, "demo.sub.a.f: Public object was removed"),
         ({"single.py": "def f(): ..."}, {"single.py": ""}, "single.f: Public object was removed"),
@@ -64,6 +69,8 @@ def test_a_break_is_found(breaks, old, new, expected):
         ({"demo/a.py": "log = logging.getLogger()\nT = TypeVar('T')"}, {"demo/a.py": ""}),
         ({"demo/a.py": "A = 1"}, {"demo/a.py": "def __getattr__(name): return {'A': 1}[name]"}),
         ({"demo/a.py": "A = 1"}, {"demo/a.abi3.so": ""}),
+        ({"demo/a.py": "class A(object): ..."}, {"demo/a.py": "class A: ..."}),
+        ({"demo/a.py": "class A(KeyError): ..."}, {"demo/a.py": "class B(KeyError): ...\nclass A(B): ..."}),
     ],
 )
 def test_what_no_program_notices_is_no_break(breaks, old, new):
@@ -108,7 +115,7 @@ def test_a_break_stops_the_release_until_it_is_accepted_or_announced(demo, index
     (line,) = [line for line in demo.refusal(index).splitlines() if "default was changed" in line]
     demo.release("--accept-api-change", line.split(":")[0].strip())
     demo.commit(SECOND_DATE, {"pyproject.toml": pyproject(version="2.0")})
-    assert "announces its 1 breaking change" in demo.release().stdout
+    assert "announces that it breaks the API of v1.0" in demo.release().stdout
 
 
 def test_a_renamed_import_package_is_a_break(demo):

@@ -11,7 +11,7 @@ FAULTS = {
         {"src/demo/sub/more.py": "", "pyproject.toml": pyproject(more=LEAVE_OUT % "sub")},
         "lacks these committed files:\n  src/demo/sub/more.py\n",
     ),
-    "second import package": ({"src/other/__init__.py": ""}, "lacks these committed files:\n  src/other/__init__.py\n"),
+    "second import package": ({"src/other/__init__.py": ""}, 'not-shipped = ["src/other"]'),
     "README": (
         {"README.rst": "Title\n===\n`broken", "pyproject.toml": pyproject().replace(".md", ".rst")},
         "An index would not show the description",
@@ -48,7 +48,17 @@ def test_tests_and_listed_files_may_be_left_out_and_missing_data_is_pointed_out(
     more += '[tool.sure-release]\nnot-shipped = ["src/demo/drafts"]'
     files = dict.fromkeys(["src/demo/tests/test_a.py", "src/demo/drafts/a.py", "src/demo/table.csv"], "")
     demo.commit(files=files | {"pyproject.toml": pyproject(more=more)})
-    assert "lacks the committed data files src/demo/table.csv. " in demo.release().stdout
+    assert "lacks src/demo/table.csv. " in demo.release().stdout
+
+
+@pytest.mark.parametrize("was_shipped", [False, True])
+def test_a_folder_of_scripts_may_be_missing_only_if_the_last_release_lacked_it_too(demo, was_shipped):
+    leave_out = LEAVE_OUT % "scripts"
+    demo.commit(files={"src/demo/scripts/a.py": "", "pyproject.toml": pyproject(more="" if was_shipped else leave_out)})
+    demo.git("tag", "v1.0")
+    demo.commit(SECOND_DATE, {"pyproject.toml": pyproject(version="1.1", more=leave_out)})
+    done = demo.release(check=False)
+    assert done.returncode == was_shipped and "src/demo/scripts/a.py" in done.stdout
 
 
 def test_a_check_can_be_left_out(demo):

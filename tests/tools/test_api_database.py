@@ -5,7 +5,7 @@ import zipfile
 
 import pytest
 
-from tests.tools.repos import run
+from tests.sure_release.repos import run
 from tools.workspace import ROOT
 
 

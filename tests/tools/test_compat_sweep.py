@@ -4,7 +4,8 @@ import sys
 
 import pytest
 
-from tests.tools.repos import FIRST_DATE, Repo, run
+from tests.sure_release.repos import FIRST_DATE, run
+from tests.tools.repos import Repo
 from tests.torch_test_utils.compat.wheelhouse import stand_in
 from tools.matrix import read_matrix
 from tools.suite import compat_arguments
@@ -19,7 +20,7 @@ def test_example():
 
 
 def test_the_sweep_goes_on_past_a_failure_and_then_repeats_only_that(tmp_path):
-    repo = Repo.create(tmp_path / "repo", real_packages=True)
+    repo = Repo.with_tools(tmp_path / "repo", packages=["frontend-hooks", "torch-test-utils"])
     old, new = (minor.version for minor in read_matrix().minors_for(PYTHON)[-2:])
     for name, text in {
         "pyproject.toml": f'[tool.torch-compat]\ntorch = ">={old},<={new}"\nrequirements = ["pytest-xdist"]',

@@ -1,13 +1,11 @@
 """A release refuses to lose a command, option, marker, fixture or nox session."""
 
-import shutil
-
 import pytest
 
-from tests.tools.repos import FIRST_DATE, FIRST_VERSION, PYPROJECT, SECOND_DATE
+from tests.sure_release.repos import FIRST_DATE, FIRST_VERSION, SECOND_DATE
+from tests.tools.repos import PYPROJECT
 from tools.errors import ToolError
 from tools.interface import snapshots
-from tools.workspace import ROOT
 
 SOURCE = "packages/sample-one/src/sample_one"
 ENTRY_POINTS = """dependencies = ["pytest"]
@@ -77,8 +75,6 @@ def test_what_the_last_release_promised_counts_even_if_its_line_is_deleted(repo)
 
 def test_a_lost_nox_session_or_release_option_stops_the_release(repo):
     gone = {"nox session gone", "command nox -s release: option --gone"}
-    shared = "packages/torch-test-utils/src"  # which the noxfile imports
-    shutil.copytree(ROOT / shared, repo.path / shared, ignore=shutil.ignore_patterns("__pycache__"))
     repo.write(
         "interface/nox.txt", snapshots.render({"nox session lint", "command nox -s release: option --upload", *gone})
     )

@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from tests.tools.repos import FIRST_DATE, FIRST_VERSION, SECOND_DATE, SECOND_VERSION, Repo, new_environment, run
+from tests.sure_release.repos import FIRST_DATE, FIRST_VERSION, SECOND_DATE, SECOND_VERSION, run
+from tests.tools.repos import Repo, new_environment
 from tools.versioning import Stamp, UnknownVersion, read_stamp
 from tools.workspace import ROOT, find_packages
 
@@ -23,7 +24,7 @@ def install(tool, python, *arguments, check=True):
 
 
 def unrelated_repository(path):
-    repo = Repo.create(path)
+    repo = Repo.with_tools(path)
     repo.commit("2020-01-01T00:00:00+00:00")
     return repo
 
@@ -74,7 +75,7 @@ def test_every_route_gives_the_same_version(repo, tmp_path, tool, route):
 
 
 def test_uv_builds_our_packages_again_after_a_commit(tmp_path):
-    repo, python = Repo.create(tmp_path / "repo", real_packages=True), new_environment(tmp_path / "env")
+    repo, python = Repo.with_tools(tmp_path / "repo", packages=["frontend-hooks"]), new_environment(tmp_path / "env")
     for date, version in ((FIRST_DATE, FIRST_VERSION), (SECOND_DATE, SECOND_VERSION)):
         repo.commit(date)
         assert f"+ frontend-hooks=={version}" in install("uv", python, repo.path / "packages/frontend-hooks").stdout
@@ -152,7 +153,7 @@ def test_a_foreign_or_huge_archival_file_is_not_used(tmp_path, first_line):
 
 def test_no_commit_means_no_version(tmp_path):
     with pytest.raises(UnknownVersion, match="clone that has a commit"):
-        read_stamp(Repo.create(tmp_path).path)
+        read_stamp(Repo.with_tools(tmp_path).path)
 
 
 @pytest.mark.parametrize(
@@ -169,7 +170,8 @@ def test_a_tree_without_history_can_be_told_its_version(tmp_path, monkeypatch):
     assert read_stamp(tmp_path) == ("1.20200101.1", "1.20200101.1+git.0bcdef0")
 
 
-@pytest.mark.parametrize("name", ["setup.py", "LICENSE"])
-def test_the_copies_in_each_package_agree(name):
-    copies = [package.path / name for package in find_packages()] + list(ROOT.glob(name))
-    assert len(copies) > 1 and len({copy.read_bytes() for copy in copies}) == 1
+def test_the_copies_in_each_package_agree():
+    packages = find_packages()
+    assert {(each.path / "LICENSE").read_bytes() for each in packages} == {(ROOT / "LICENSE").read_bytes()}
+    # There is one setup.py for the packages that ship common/, and one for the others.
+    assert len({((each.source / "_common").is_dir(), (each.path / "setup.py").read_bytes()) for each in packages}) == 2

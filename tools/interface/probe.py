@@ -1,7 +1,4 @@
-"""Prints the interface of what is installed, an item a line.
-
-    python probe.py distribution NAME    its commands and pytest plugins
-    python probe.py module NAME          the options of `python -m NAME`
+"""`python probe.py NAME` prints the commands and pytest plugins of an installed distribution, an item a line.
 
 It runs by path in the environment that it describes, so it imports nothing from `tools`.
 """
@@ -13,7 +10,6 @@ import importlib.metadata
 import io
 import os
 import re
-import runpy
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -27,6 +23,9 @@ def command_items(words: list[str], main: Callable[[], object]) -> Iterator[str]
     yield f"command {command}"
     _, _, statuses = (parser.epilog or "").partition("Exit status")
     yield from (f"command {command}: exit status {status}" for status in re.findall(r"[:,;] (\d+) ", statuses))
+    # A command that takes names as positional arguments cannot have subparsers, and names its subcommands here.
+    for name in re.findall(r"`%\(prog\)s (\w+)", parser.epilog or ""):
+        yield from command_items([*words, name], main)
     for action in parser._actions:
         if isinstance(action, argparse._SubParsersAction):
             for name in action.choices:
@@ -128,12 +127,6 @@ def distribution_items(name: str) -> Iterator[str]:
             yield from plugin_items(entry.module)
 
 
-def module_items(name: str) -> Iterator[str]:
-    sys.path.insert(0, os.getcwd())
-    return command_items([name], lambda: runpy.run_module(name, run_name="__main__"))
-
-
 if __name__ == "__main__":
     sys.path.pop(0)  # this folder, whose modules could hide others of the same name
-    kind, name = sys.argv[1:]
-    print(*sorted({"distribution": distribution_items, "module": module_items}[kind](name)), sep="\n")
+    print(*sorted(distribution_items(sys.argv[1])), sep="\n")

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from pathlib import Path
 
 from tools.commands import run
@@ -35,18 +35,17 @@ def render(items: Collection[str]) -> str:
     return "\n".join([heading, FORMAT_LINE, *sorted(items), ""])
 
 
-def package_items(name: str, python: str | Path, env: Mapping[str, str] | None = None) -> set[str]:
+def package_items(name: str, python: str | Path) -> set[str]:
     """The commands and pytest plugins of a package that is installed for `python`."""
     failure = f"Reading the commands and pytest plugins of {name} failed."
-    return _lines(run([python, _PROBE, "distribution", name], failure=failure, env=env))
+    return _lines(run([python, _PROBE, name], failure=failure))
 
 
 def nox_items(root: Path, python_with_nox: str | Path) -> set[str]:
     """The sessions of the noxfile in `root`, and the options of its release."""
     listing = [python_with_nox, "-m", "nox", "--list", "--json", "--keywords", "not nothing"]
     sessions = json.loads(run(listing, failure="Listing the nox sessions failed.", cwd=root))
-    options = run([sys.executable, _PROBE, "module", "tools.release"], failure="Reading the options failed.", cwd=root)
-    release = {item.replace("tools.release", "nox -s release") for item in _lines(options)}
+    release = {item.replace("sure-release", "nox -s release") for item in package_items("sure-release", sys.executable)}
     return {f"nox session {each['session']}" for each in sessions} | release
 
 

@@ -178,6 +178,28 @@ def _compare(old: griffe.Object | griffe.Alias, new: griffe.Object | griffe.Alia
             is_incidental = isinstance(subject, griffe.Attribute) and _INCIDENTAL.match(str(subject.value))
             if is_incidental or code.serves_lazily(subject.path):
                 continue
+        if found.kind is griffe.BreakageKind.CLASS_REMOVED_BASE and _is_harmless_loss(subject, found.old_value[0]):
+            continue
         values = (found.old_value, found.new_value)
         parameter = next((value.name for value in values if isinstance(value, griffe.Parameter)), None)
         yield Break(subject.path, found.kind.value + (f" ({parameter})" if parameter else ""))
+
+
+def _is_harmless_loss(cls: griffe.Object | griffe.Alias, base: str | griffe.Expr) -> bool:
+    """Whether a class that no longer lists this base still derives from it, or no program can have relied on it.
+
+    griffe reports by itself each inherited member that goes with the base.
+    """
+    path = base if isinstance(base, str) else base.canonical_path
+    name = path.rpartition(".")[2]
+    if name in ("object", "Generic", "ABC") or name.startswith("_"):
+        return True
+    # Bases are compared by their last name, since a class may move to another module.
+    try:
+        ancestors = [cls, *cls.mro()] if isinstance(cls, griffe.Class) else []
+    except ValueError:  # griffe finds no order for the bases
+        return False
+    bases = (
+        each if isinstance(each, str) else each.canonical_path for ancestor in ancestors for each in ancestor.bases
+    )
+    return any(each.rpartition(".")[2] == name for each in bases)

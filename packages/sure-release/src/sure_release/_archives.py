@@ -94,23 +94,24 @@ class Sdist:
     executable: set[PurePosixPath]
 
     @classmethod
-    def read(cls, path: Path) -> "Sdist":
+    def read(cls, path: Path, source: Path) -> "Sdist":
+        """Read the sdist that was built in `source`. A symbolic link becomes the file that it leads to there."""
         sdist = cls("", {}, set())
         try:
             with tarfile.open(path) as archive:
                 for member in archive:
-                    if content := archive.extractfile(member):
-                        sdist.top, *parts = PurePosixPath(member.name).parts
-                        if ".." in (sdist.top, *parts) or sdist.top == "/":
-                            raise KeyError(f"{member.name} lies outside it")
-                        sdist.files[PurePosixPath(*parts)] = content.read()
-                        if member.isfile() and member.mode & 0o100:
-                            sdist.executable.add(PurePosixPath(*parts))
-        except (tarfile.TarError, KeyError) as error:
-            raise ReleaseError(
-                f"The sdist {path.name} cannot be unpacked: {error}. An sdist must hold all of its files, so move "
-                "them into the package's folder."
-            ) from None
+                    top, *parts = PurePosixPath(member.name).parts
+                    if top == "/" or ".." in (top, *parts):
+                        raise tarfile.TarError(f"{member.name} lies outside its folder")
+                    sdist.top, name = top, PurePosixPath(*parts)
+                    if member.issym():
+                        sdist.files |= _follow(source, name)
+                    elif content := archive.extractfile(member):
+                        sdist.files[name] = content.read()
+                        if member.mode & 0o100:
+                            sdist.executable.add(name)
+        except tarfile.TarError as error:
+            raise ReleaseError(f"The sdist {path.name} cannot be unpacked: {error}. Correct the build.") from None
         return sdist
 
     def write(self, path: Path, time: int) -> None:
@@ -137,3 +138,9 @@ class Sdist:
 
     def _mode(self, name: PurePosixPath) -> int:
         return 0o644 if name in self.files and name not in self.executable else 0o755
+
+
+def _follow(source: Path, link: PurePosixPath) -> dict[PurePosixPath, bytes]:
+    """The files behind a link, which may lead to a folder."""
+    files = (file for file in (source / link, *(source / link).rglob("*")) if file.is_file())
+    return {PurePosixPath(file.relative_to(source).as_posix()): file.read_bytes() for file in files}

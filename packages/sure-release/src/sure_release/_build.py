@@ -39,7 +39,7 @@ def build(
     output = Path(tempfile.mkdtemp(prefix="built-", dir=workspace.scratch))
     try:
         packed = backend.build("sdist", tree.root / package.folder, output)
-        sdist = Sdist.read(packed)
+        sdist = Sdist.read(packed, tree.root / package.folder)
         _stamping.carry_edits(tree, package.folder, sdist)
         sdist.write(packed, commit.time)
         with tempfile.TemporaryDirectory(prefix="sdist-", dir=workspace.scratch) as folder:

@@ -115,13 +115,15 @@ def version_notes(file: str, text: str, version: Version, is_for_package: Callab
     headings = list(_headings(lines))
     ours = [each for each in headings if is_for_package(each.title)]
     unreleased = [each for each in ours if "unreleased" in each.title.lower() and each.version is None]
-    for heading in [each for each in ours if each.version == version] + unreleased:
+    # A pre-release often has no section of its own, only that of the release that it leads to.
+    versioned = [each for wanted in (version, Version(version.base_version)) for each in ours if each.version == wanted]
+    for heading in versioned + unreleased:
         # Some changelogs put minor releases one level above patch releases, so a lower version ends a section too.
         later = (each for each in headings if each.start > heading.start)
         ends = (each.start for each in later if each.level <= heading.level or _VERSION.match(each.title.lstrip("[")))
         if notes := "\n".join(lines[heading.body_start : next(ends, len(lines))]).strip("\n"):
             return notes
-    raise ReleaseError(f"{file} has no notes under a heading with the version {version}. Add them.")
+    raise ReleaseError(f"{file} has no notes under a heading with the version {version}, or under `Unreleased`.")
 
 
 def _headings(lines: list[str]) -> Iterator[_Heading]:

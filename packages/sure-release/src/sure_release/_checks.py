@@ -1,12 +1,11 @@
-"""The checks that suit every project, apart from the one on the API, and the running of a project's own."""
+"""Checks on a build's names and metadata, on its installation, and by the project's own commands."""
 
 import io
 import os
 import shlex
 import sys
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from fnmatch import fnmatchcase
-from pathlib import Path, PurePosixPath
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
 
 from packaging.utils import (
     InvalidSdistFilename,
@@ -22,15 +21,12 @@ from ._archives import Metadata, Wheel
 from ._commands import run
 from ._console import progress, warn
 from ._environments import Environment
-from ._errors import ReleaseError, listing
+from ._errors import ReleaseError
 from ._settings import PLACEHOLDER, TABLE
-from ._stamping import needs_lower_bound, version_file
-from ._tree import Tree
+from ._stamping import needs_lower_bound
 from ._workspace import Package
 
 _IMPORT_TIMEOUT = 600
-# Files of these kinds lie among modules without being needed at run time.
-_NO_DATA = {"", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".in", ".md", ".pxd", ".pxi", ".pyx", ".rs", ".rst"}
 
 
 def check_identity(file: Path, metadata: Metadata, name: str, version: Version) -> None:
@@ -78,72 +74,6 @@ def check_metadata(file: Path) -> None:
                 f"An index would not show the description of {file.name}, which it reads as reStructuredText. "
                 f"Correct the README, or declare its content type.\n{faults.getvalue()}".rstrip()
             )
-
-
-def check_contents(package: Package, wheel: Wheel, tree: Tree) -> None:
-    """Every committed module of the package must be in the wheel, as source or compiled. Tests need not be."""
-    shipped, modules, data = set(map(_layout.module_of, wheel.files)), [], []
-    for path, name in _expected(package, wheel, tree):
-        if name in wheel.files:
-            continue
-        if name.suffix == ".py":
-            modules += [str(path)] * (_layout.module_of(name) not in {*shipped, None})
-        elif name.name == "py.typed":
-            modules.append(str(path))
-        elif name.suffix not in _NO_DATA:
-            data.append(str(path))
-    leave_out = f"If that is meant, list them as `not-shipped` under [{TABLE}]."
-    if modules:
-        heading = f"{wheel.path.name} lacks these committed files:"
-        raise ReleaseError(
-            listing(heading, modules, f"Have the build include them in the sdist and the wheel. {leave_out}")
-        )
-    if data:
-        more = f" and {len(data) - 3} more" * (len(data) > 3)
-        warn(f"{wheel.path.name} lacks the committed data files {', '.join(data[:3])}{more}. {leave_out}")
-    if wheel.lfs_pointers:
-        heading = f"{wheel.path.name} has Git LFS pointers in place of these files:"
-        raise ReleaseError(listing(heading, map(str, wheel.lfs_pointers), "Run `git lfs install` and `git lfs pull`."))
-
-
-def _expected(package: Package, wheel: Wheel, tree: Tree) -> Iterator[tuple[PurePosixPath, PurePosixPath]]:
-    """Each committed file of the package's import packages, with the path that it would have in the wheel."""
-    sources = _layout.sources(wheel, tree, package.folder)
-    # The wheel cannot tell of an import package that it lacks entirely, but the layout can.
-    for folder in _layout.committed_packages(tree.files, package.folder):
-        in_src = folder.parent != package.folder and not _layout.is_auxiliary(folder.name)
-        if (in_src or _layout.spelled_like(folder.name, package.name)) and folder not in sources.values():
-            sources[PurePosixPath(folder.name)] = folder
-    for root, source in sources.items():
-        for path in tree.files:
-            if path.parts[: len(source.parts)] == source.parts:
-                name = root / path.relative_to(source)
-                if not (_layout.is_test(name) or _is_not_shipped(package, path)):
-                    yield path, name
-    if package.settings.by_commit_time:
-        generated = version_file(tree, package.folder, package.name, package.settings)
-        for root, source in sources.items():
-            if generated and generated.is_relative_to(source):
-                yield generated, root / generated.relative_to(source)
-
-
-def _is_not_shipped(package: Package, path: PurePosixPath) -> bool:
-    inside = path.relative_to(package.folder)
-    patterns = [str(PurePosixPath(pattern)) for pattern in package.settings.not_shipped]
-    return any(fnmatchcase(str(each), pattern) for each in (inside, *inside.parents) for pattern in patterns)
-
-
-def submodule_refusals(package: Package, wheel: Wheel, tree: Tree) -> Iterator[str]:
-    """An empty submodule inside an import package forbids the upload. One elsewhere, as for docs, gets a warning."""
-    absent = [path for path in tree.absent_submodules if path.is_relative_to(package.folder)]
-    absent = [path for path in absent if not _is_not_shipped(package, path)]
-    sources = _layout.sources(wheel, tree, package.folder).values() if absent else ()
-    remedy = f"Run `git submodule update --init --recursive`, or list them as `not-shipped` under [{TABLE}]."
-    message = listing(f"{package.name} was built without these submodules:", map(str, absent), remedy)
-    if any(path.is_relative_to(source) for path in absent for source in sources):
-        yield message
-    elif absent:
-        warn(message)
 
 
 def check_imports(package: Package, wheel: Wheel, environment: Environment) -> None:

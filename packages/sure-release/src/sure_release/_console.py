@@ -38,7 +38,7 @@ def warn(text: str) -> None:
 
 
 @contextmanager
-def progress(step: str) -> Iterator[None]:
+def progress(step: str, *, announce: bool = True) -> Iterator[None]:
     """Announce a step, and keep reporting it while it lasts. Whole lines are printed, which suits a CI log too."""
     started, done = time.monotonic(), threading.Event()
 
@@ -48,7 +48,8 @@ def progress(step: str) -> Iterator[None]:
             say(f"  {step}: {time.monotonic() - started:.0f} s so far")
             pause = min(2 * pause, _LONGEST_SILENCE)
 
-    say(step)
+    if announce:
+        say(step)
     threading.Thread(target=report, daemon=True).start()
     try:
         yield

@@ -69,4 +69,8 @@ def _read(workspace: Workspace, package: Package, path: PurePosixPath, version: 
     if _changelog.is_dated(text):
         before = history.read(previous.commit, path).decode("utf-8-sig", "replace") if previous else ""
         return _changelog.dated_notes(str(path), package.name, text, before, is_package, alone=alone)
+    if package.settings.by_commit_time and "unreleased" not in text.lower():
+        raise ReleaseError(
+            f"{path} has no heading `## YYYY-MM-DD`. Use those, since a commit cannot hold its own version."
+        )
     return _changelog.version_notes(str(path), text, version, is_for_package)

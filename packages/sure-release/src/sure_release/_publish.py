@@ -87,7 +87,8 @@ def warn_if_absent(index: Index, package: str, tag: Tag) -> None:
 def upload(index: Index, release: Release, dist: Path, missing: list[str]) -> None:
     for name in missing:
         try:
-            with progress(f"Sending {name} ({(dist / name).stat().st_size / 2**20:.1f} MiB)"):
+            # twine announces the upload, and shows a bar if there is a terminal.
+            with progress(f"Uploading {name} ({(dist / name).stat().st_size / 2**20:.1f} MiB)", announce=False):
                 index.upload(dist / name)
         except AlreadyThere:
             continue  # `confirm` finds out whether those are our bytes

@@ -1,1 +1,0 @@
-"""`nox -s release`: build the committed tree, check it, and publish the right bytes or nothing."""
