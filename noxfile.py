@@ -167,7 +167,7 @@ def release(session: nox.Session) -> None:
     # nox prints a command's arguments, and a repository URL may hold a password, so they travel in a variable.
     call = "main(json.loads(os.environ.pop('RELEASE_ARGUMENTS')), prog='nox -s release --')"
     code = f"import json, os, sys; from sure_release import main; sys.exit({call})"
-    session.run("python", "-c", code, env={"RELEASE_ARGUMENTS": json.dumps(session.posargs)})
+    session.run("python", "-c", code, env={"RELEASE_ARGUMENTS": json.dumps(session.posargs)}, log=False)
 
 
 @nox.session
