@@ -55,3 +55,10 @@ class Shifted(Double):
 def test_a_submodule_s_own_call_runs():
     compiled = torch.compile(torch.nn.Sequential(Shifted()), backend="eager")
     assert compiled(torch.ones(1)).item() == 3, "override skipped"
+
+
+@pytest.mark.upstream("dynamo-unguarded-defaults")
+def test_functions_that_differ_only_in_a_default_are_told_apart():
+    compiled = torch.compile(lambda function, x: function(x), backend="eager")
+    functions = [lambda x, factor=factor: factor * x for factor in (0.5, 1.5)]
+    assert [compiled(function, torch.ones(1)).item() for function in functions] == [0.5, 1.5], "default missed"

@@ -92,14 +92,14 @@ def _recording(
 
 
 def _fused_parents(root: _HasNamedModules, modules: dict[str, object]) -> list[object]:
-    """Return the layers that contain one of these modules and, unless they have a hook too, might never call it."""
+    """Return the layers that contain one of these modules and might skip it by running as one fused kernel."""
     chosen = set(map(id, modules.values()))
     layers = [module for _, module in root.named_modules() if _torch.fuses_submodules(type(module))]
     return [layer for layer in layers if not chosen.isdisjoint(map(id, layer.modules()))]
 
 
 def _keep_unfused(module: object, args: Args, kwargs: Kwargs, result: Any) -> None:
-    """Do nothing: that the layer has a hook is enough."""
+    """Do nothing. A layer that has any hook calls its submodules instead of running as one fused kernel."""
 
 
 def _unchanged(value: Any) -> Any:

@@ -153,7 +153,7 @@ def _checked(hook: object, changed: Any) -> tuple[Args, Kwargs]:
 
 
 def _still_due(chain: Chain, started: int) -> list[Callable[..., Any]]:
-    """Return the always_call hooks that are left after the first `started` post hooks."""
+    """Return the always_call hooks that have not run, if the call failed after `started` post hooks had begun."""
     return [chain.post[i] for i in range(started, len(chain.post)) if chain.always[i]]
 
 

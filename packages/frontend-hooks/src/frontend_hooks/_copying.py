@@ -21,12 +21,12 @@ from ._table import chains_of, clock, set_chains, table_of
 _FORMAT = 1
 
 Hooks = dict[str, tuple[tuple[Entry, ...], bool]]
-"""For each method, its entries and whether they are outermost: a chain as it is stored."""
+"""The stored form of an object's chains: for each method, `Chain.entries` and `Chain.outermost`."""
 
 
 @dataclass
 class State:
-    """The object's own state and its hooks.
+    """What a pickle stores of a hooked object: its own state and its hooks.
 
     A hook may refer to the object. So hooks belong to the state, which pickle loads once the object exists, and not to
     the arguments of `rebuild`.
@@ -123,7 +123,8 @@ def rebuild(version: int, create: Callable[..., Any], args: tuple[Any, ...], mod
     started = next(clock)
     obj = create(*args)
     table = table_of(obj)
-    # `create` may return an existing object, such as an enum member. If that has hooks, keep them: handles know them.
+    # `create` may return an existing object, such as an enum member. If that object has hooks, they are kept instead of
+    # the saved ones, because existing handles refer to them.
     is_new = table is None or table.born > started or not table.sites
     # Until the state is set, the stand-in must be private: it is given a __setstate__, and the state would replace a
     # table that is kept inside a module.

@@ -3,7 +3,8 @@
 A function that is assigned to ``module.forward`` after a hook was added normally calls the ``forward`` that it found,
 which runs the hooks. Some never do: accelerate's ``unwrap_model`` follows ``__wrapped__`` down to the class's function
 and assigns that, and libraries of faster kernels assign a function of their own. The hooks then have to move outside
-the patch. A wrong guess in that direction changes only the order of patch and hooks; each still runs once.
+the patch. If we move them although the patch does call them, only the order of patch and hooks changes; each still runs
+once.
 """
 
 import contextlib
@@ -18,7 +19,7 @@ _MOST_VISITS = 1000
 
 
 def bypasses_hooks(obj: object, name: str) -> bool:
-    """Tell whether the object's own attribute `name` has no visible way to call a wrapper of ours."""
+    """Tell whether the patch in the object's attribute `name` refers to no wrapper of ours, and so skips the hooks."""
     attributes = own_attributes(obj)
     if type(attributes.get(name)) not in _TRANSPARENT:  # a mock, say: what it calls cannot be seen
         return False

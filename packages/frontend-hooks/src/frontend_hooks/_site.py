@@ -41,7 +41,8 @@ class Site:
         self.hooks = hooks
         self.wrapper: object = None  # what the table has put on the stand-in class, if anything
         self.is_retired = False
-        # The real class's function when the site was made. MISSING matches nothing, and so forces a fresh lookup.
+        # The real class's function when the site was made. If the class has no plain function there, this is MISSING.
+        # The method then always counts as patched, and each call looks it up anew.
         original = self.original = getattr(base, slot) if is_plain_method(base, slot) else MISSING
         self.is_patched = _torch.constant_while_tracing(lambda: getattr(base, slot) is not original)
         # Set if a patch on the real class has saved our wrapper as the method that it calls. From then on the wrapper

@@ -1,6 +1,6 @@
-"""A private subclass that stands in for an object's class while it is hooked.
+"""A *stand-in* is a subclass that takes the place of an object's real class while the object is hooked.
 
-Python finds ``obj()`` and the other operators on the class, so hooking one object means giving it a class of its own.
+Python finds ``obj()`` and the other operators on the class, so hooking one object means giving it another class.
 The alternatives are worse. Patching the shared class slows every sibling. A wrapper in the instance's ``__dict__``
 misses operators and slots, forms a reference cycle, and makes copies compute on the original.
 
@@ -30,9 +30,10 @@ class StandIn(type):
     __frontend_hooks__: Any
     """The stand-in's `WrapperSet`."""
     __displaced__: list[tuple[object, object]]
-    """For each patch made through the stand-in: our wrapper, and what the real class had under that name."""
+    """One pair for each time that someone assigned over a wrapper, as in ``type(obj).run = patch``: that wrapper, and
+    what the real class had under its name. Assigning the wrapper back restores the latter."""
     __shadowed__: dict[str, object]
-    """What the real class had under each name before the first patch made through the stand-in."""
+    """What the real class had under each name that was assigned through the stand-in. Deleting the name restores it."""
 
     def __new__(mcs, name: str, bases: tuple[type, ...], namespace: dict[str, Any], /, **kwargs: Any) -> Any:
         """Subclass the real class when someone subclasses a stand-in. `make_stand_in` does not come through here."""
@@ -81,7 +82,7 @@ def _patch_real_class(cls: StandIn, name: str, value: object) -> None:
 
 
 class _RealClassMethod(classmethod):  # type: ignore[type-arg]
-    """A class method that is given the real class."""
+    """A class method of the stand-in whose ``cls`` is the real class."""
 
     name: str
 
@@ -90,7 +91,7 @@ class _RealClassMethod(classmethod):  # type: ignore[type-arg]
 
 
 class _Silencer:
-    """Comes before the real class in the MRO while a stand-in is being made."""
+    """Keeps a new stand-in out of the real class's registries, by preceding that class in the MRO for a moment."""
 
     __slots__ = ()
 
@@ -170,7 +171,7 @@ def _class_methods(base: type) -> dict[str, object]:
 
 
 def _native(meta: type, name: str) -> Any:
-    """Return a method of a metaclass, passing over the overrides written in Python."""
+    """Return the C implementation of a metaclass's method, so that no override written in Python runs."""
     found = (vars(cls)[name] for cls in meta.__mro__ if name in vars(cls))
     return next(x for x in found if isinstance(x, (types.BuiltinFunctionType, types.WrapperDescriptorType)))
 

@@ -24,7 +24,7 @@ CopyMethods = Callable[[type], dict[str, object]]
 are passed in, not imported."""
 
 clock = itertools.count()
-"""Numbers the tables in the order in which they are made."""
+"""Numbers the tables in the order in which they are made, so that unpickling can tell a new table from an old one."""
 
 # For ``a + b``, Python tries ``b.__radd__`` first if b's class is a subclass of a's that overrides the method. A
 # descriptor does not count as an override, because on the class it gives the real class's own function.
@@ -155,7 +155,7 @@ class ModuleTable(Table):
     def attach(self, obj: object) -> None:
         stored = _torch.stored_table(obj)
         if stored is not self:
-            _torch.store_table(obj, self, separate=stored is not None and not _is_left_for(obj, stored))
+            _torch.store_table(obj, self, separate=stored is not None and not _may_replace(obj, stored))
         if type(obj) is not (cls := self._stand_in()):
             set_class(obj, cls)
 
@@ -198,8 +198,8 @@ def _likeness(site: Site) -> Hashable:
     return site.name, site.slot, site.style, id(method), hooks
 
 
-def _is_left_for(obj: object, stored: Table) -> bool:
-    """Tell whether a table that a module holds may be replaced, because it is not another module's."""
+def _may_replace(obj: object, stored: Table) -> bool:
+    """Tell whether the table that a module holds is its own or has no owner, and so may be replaced."""
     return stored.owns(obj) or stored.owns(None)
 
 
@@ -303,7 +303,7 @@ def set_chains(
             new.attach(obj)
         elif type(obj) is not base:
             set_class(obj, base)
-        if isinstance(old, ModuleTable) and not isinstance(new, ModuleTable) and _is_left_for(obj, old):
+        if isinstance(old, ModuleTable) and not isinstance(new, ModuleTable) and _may_replace(obj, old):
             _torch.discard_table(obj)
         if owned is not None and owned is not new:
             owned.close()

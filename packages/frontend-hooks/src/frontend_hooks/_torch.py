@@ -60,15 +60,16 @@ def is_module(cls: type) -> bool:
 def is_looked_up_by_type(cls: type) -> bool:
     """Tell whether this is one of torch.nn's layers, whose stand-in should equal the class itself.
 
-    Many tools find such a layer by ``type(module) == nn.Linear`` or ``table[type(module)]``. Other classes cannot have
-    this, because their methods may call ``super()``. Dynamo resolves that with ``__mro__.index(cls)``, and would stop
-    at the stand-in. torch.nn's layers do not call ``super()`` in a forward pass, but ``Module`` itself does.
+    Many tools find such a layer by ``type(module) == nn.Linear`` or ``table[type(module)]``. The stand-ins of other
+    classes must not equal them, because their methods may call ``super()``. Dynamo resolves that call with
+    ``__mro__.index(cls)``, which would find the stand-in instead of the class. torch.nn's layers do not call
+    ``super()`` in a forward pass, but ``Module`` itself does.
     """
     return is_module(cls) and cls is not _module_class() and str(cls.__module__).startswith("torch.nn.modules.")
 
 
 def class_attributes(base: type) -> dict[str, object]:
-    """Return what the stand-in for a module class needs besides its wrappers."""
+    """Return the attributes that the stand-in for a module class needs besides its wrappers."""
     attributes: dict[str, object] = {"__prepare_scriptable__": _refuse_script}
     attributes[STORE] = {}  # for a copy that has no attributes yet
     if not hasattr(base, "torchdynamo_force_dynamic"):
@@ -106,7 +107,7 @@ def can_store_table(obj: object, base: type, hooked_names: Collection[str]) -> b
 
 
 def graph_key(hook: object) -> Hashable:
-    """Return the parts of a hook for whose every value Dynamo makes another graph: its code and its integers.
+    """Return a hook's code and the integers that it holds. If either differs, Dynamo needs another graph.
 
     Modules whose hooks differ in these gain nothing from a shared stand-in, and would lose by it. Dynamo allows only a
     few graphs for one function, and the function that it compiles for a hooked module is the stand-in's wrapper.
@@ -119,11 +120,16 @@ def graph_key(hook: object) -> Hashable:
         hook = hook.__func__
     if not isinstance(hook, FunctionType):
         return id(type(hook))
-    held += [*(hook.__defaults__ or ()), *(hook.__kwdefaults__ or {}).values()]
+    defaults = [*(hook.__defaults__ or ()), *(hook.__kwdefaults__ or {}).values()]
     for cell in hook.__closure__ or ():
         with contextlib.suppress(ValueError):  # the variable has no value yet
             held.append(cell.cell_contents)
-    return hook.__code__, *(value for value in held if type(value) is int)
+    integers = tuple(value for value in held + defaults if type(value) is int)
+    if _is_torch("2.6.", "2.7.", "2.8.", "2.9.", "2.10.", "2.11.", "2.12."):
+        # Here Dynamo may not check constant defaults, and would run one hook's graph for another. A different stand-in
+        # makes it compile again (upstream:dynamo-unguarded-defaults). Unlike a tensor, a constant has no __dict__.
+        return hook.__code__, integers, tuple(repr(value) for value in defaults if not hasattr(value, "__dict__"))
+    return hook.__code__, integers
 
 
 def stored_table(module: Any) -> Any:
@@ -251,9 +257,9 @@ def _force_dynamic(module: object) -> bool:
     3. run the hooks of a torch.nn layer on fake tensors;
     4. miss later changes to the hooks (pytorch/pytorch#117758).
 
-    torch.compile always gets True. Export gets True only for a module that 1 or 2 would affect: 3 and 4 do it no harm,
-    and it fails on a root module that has parameters of its own and is not a constant. For any other module the
-    attribute must seem not to exist.
+    torch.compile always gets True. Export gets True only for a module that fault 1 or 2 would affect. Faults 3 and 4 do
+    an export no harm, whereas True makes it fail on a root module that has parameters of its own. For any other module
+    the attribute must seem not to exist, so this raises AttributeError.
     """
     tracer = getattr(getattr(sys.modules.get("torch._dynamo.symbolic_convert"), "tls", None), "current_tx", None)
     if tracer is None or not getattr(tracer, "export", False) or isinstance(module, sys.modules["torch"].nn.Sequential):

@@ -55,7 +55,7 @@ class Descriptor:
 
     def __set__(self, obj: object, value: object) -> None:
         attributes = own_attributes(obj)
-        if attributes is not own_attributes(obj):  # a new one each time: the object has no __dict__
+        if attributes is not own_attributes(obj):  # an object without __dict__ gets a new dict each time
             raise AttributeError(f"{self.base.__name__!r} object attribute {self.name!r} is read-only")
         if type(value) is HookedMethod and value.args[0] is obj and value.args[1] == self.name:
             value = value.__wrapped__  # a patch is putting back what it read from __get__
@@ -102,7 +102,8 @@ def _hooked_method(obj: object, name: str, override: object, method: Any) -> Hoo
 
 def _bound_chain(obj: object, name: str, override: object) -> Chain:
     site = current_site(obj, name)
-    # If the object has another override by now, that later patch is calling us, and the hooks already run around it.
+    # If the object has got another override since this method was read, then that newer patch is calling this method.
+    # The hooks already run around the patch, and must not run a second time here.
     return NO_HOOKS if site is None or own_attributes(obj).get(name) is not override else site.chain()
 
 

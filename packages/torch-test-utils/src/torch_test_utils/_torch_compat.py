@@ -153,7 +153,7 @@ def backend_of(prof: object) -> Any:
 
 
 def trace_of(backend: Any) -> Any:
-    """The trace for `read_events`, or None if the profiler has not finished."""
+    """The trace in what `backend_of` gave, for `read_events`. None if the profiler has not finished."""
     return getattr(backend, "kineto_results", None)
 
 

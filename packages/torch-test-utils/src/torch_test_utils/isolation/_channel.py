@@ -86,13 +86,13 @@ class Job:
     basetemp: str
     # Whether the child's output goes to the channel's files, and not to the terminal.
     captured: bool
-    # Values that replace those of the child's parsed options.
+    # pytest options that the child sets to these values, whatever its command line says.
     options: dict[str, object]
-    # What xdist gave the parent, if the parent is one of its workers.
+    # The parent's `config.workerinput`, if the parent is a worker of pytest-xdist.
     workerinput: dict[str, Any] | None
     # The number of this attempt, from 1, if pytest-rerunfailures runs the test.
     attempt: int | None
-    # The mark of the child's process tree.
+    # The number by which the child's descendants can be found; see processes/_family.py.
     mark: int
     parent_pid: int
 
@@ -101,12 +101,12 @@ class Job:
 class Event:
     kind: EventKind
     data: Any
-    # How much the child had written to each of its streams.
+    # How many bytes the child had written to stdout and stderr when it sent this. They assign output to its phase.
     offsets: tuple[int, ...]
 
 
 class Channel:
-    """The files in the folder, and the parent's position in the file of events."""
+    """The files through which one child and its parent talk, and how far the parent has read the events."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -151,7 +151,7 @@ class Channel:
 
 
 class Sender:
-    """The child's end. Its files are opened beforehand, since a test may patch the functions that open files."""
+    """Sends events from the child. It opens its files before the test, which may patch the functions that do so."""
 
     def __init__(self, channel: Channel) -> None:
         self._events = os.open(channel.events, os.O_WRONLY | os.O_APPEND | getattr(os, "O_BINARY", 0))

@@ -33,7 +33,7 @@ class _Setup:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._job: Job = pickle.loads(channel.job.read_bytes())
-        # A plain descriptor, unlike a file object, stays open until the interpreter has gone.
+        # A file object would be closed as the interpreter exits. A descriptor can still record a crash at that time.
         self._crash_fd = os.open(channel.crash_stack, os.O_WRONLY)
         join_family(self._job.mark, self._job.parent_pid)
         self._record_crashes()
@@ -56,17 +56,17 @@ class _Setup:
         job = self._job
         # The parent's paths were needed until now, to choose the same ini file and the same first conftest files.
         config.args = [job.path]
-        # With the parent's base folder and log file, pytest would empty both.
+        # The child needs its own base folder and log file, because pytest empties both when it starts.
         vars(config.option).update(job.options, basetemp=job.basetemp, log_file=str(self._channel.log))
         if job.workerinput is not None:
             vars(config).update(workerinput=job.workerinput, workeroutput={})
         config.pluginmanager.register(_Reporter(config, job, self._channel))
-        config.add_cleanup(self._record_crashes)  # pytest's faulthandler plugin switches it off at the end
+        config.add_cleanup(self._record_crashes)  # pytest's own plugin switches faulthandler off at the end
         return (yield)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self, session: pytest.Session) -> None:
-        self._record_crashes()  # pytest's faulthandler plugin has redirected it to standard error
+        self._record_crashes()  # pytest's own plugin has redirected faulthandler to standard error
         _neighbours.unregister_in_child(session.config)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -146,7 +146,7 @@ class _Reporter:
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
     def pytest_timeout_cancel_timer(self) -> bool:
-        if self._started:  # it is also called for a file that fails to import
+        if self._started:  # pytest-timeout also calls this hook for a file that fails to import
             self._clock.set("pytest-timeout", None)
         return True
 

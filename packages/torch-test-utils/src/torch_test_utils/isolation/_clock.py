@@ -1,4 +1,7 @@
-"""The child's time limits. The child works out which runs out first, and the parent enforces that one."""
+"""The time limits of an isolated test: the marker's and pytest-timeout's.
+
+The child works out which limit runs out first and tells the parent, which ends the child at that time.
+"""
 
 from __future__ import annotations
 
@@ -30,7 +33,7 @@ class Clock:
         self._now = time.monotonic
 
     def set(self, source: Source, seconds: float | None) -> None:
-        """Starts this source's limit anew, or with None takes it away."""
+        """Restarts the limit that `source` has set. With None for `seconds`, removes that limit."""
         self._running.pop(source, None)
         if seconds is not None and not self._in_debugger:
             self._running[source] = self._now() + seconds, Limit(seconds, source)

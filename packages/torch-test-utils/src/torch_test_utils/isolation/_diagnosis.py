@@ -25,7 +25,7 @@ _PREAMBLE = re.compile(r"Fatal Python error: |Timeout \(|Extension modules: ")
 
 
 def diagnose(run: ChildRun, channel: Channel) -> Exception | None:
-    """Returns the error to report, or None if the child's own reports are the whole story."""
+    """Returns the error to report, or None if the child ended normally and its own reports suffice."""
     place = _PLACES[run.phase]
     if run.exceeded is not None and run.phase == "start":
         return _not_run(f"It did not reach the test within {run.exceeded.seconds:g} s.", channel)

@@ -17,4 +17,4 @@ class Hung(Exception):
 
 
 class IsolationError(Exception):
-    """The test could not be run in isolation. No gate may expect this."""
+    """The test could not be run in isolation. No xfail or gate turns this into an expected failure."""

@@ -33,7 +33,7 @@ class ChildRun:
     returncode: int = 0
     # The limit that the child ran past, if it did.
     exceeded: Limit | None = None
-    # The size of each output stream at that moment. What the child prints while we end it is left out of the report.
+    # The sizes of stdout and stderr when the child exited or timed out. What it prints later is not reported.
     offsets: tuple[int, ...] = ()
     duration: float = 0.0
 
@@ -81,7 +81,7 @@ def _job(item: pytest.Item, limits: Limits, mark: int, channel: Channel) -> Job:
         address=Address.of(item),
         timeout=limits.timeout,
         basetemp=str(new_temporary_folder(config, "isolated") or channel.folder / "tmp"),
-        # The streams of an xdist worker lead nowhere, even with -s.
+        # Under xdist, output is captured even with -s, because a worker's own streams do not reach the terminal.
         captured=workerinput is not None or not (debugging or config.getoption("capture", "no") == "no"),
         options=_neighbours.options_for_child(config),
         workerinput=workerinput,

@@ -19,7 +19,7 @@ USAGE = "isolated(timeout=None, *, waits=None)"
 
 @dataclass(frozen=True)
 class Limits:
-    """Timeouts are in seconds, and None means no limit."""
+    """How long a child may take to run its test, to start, and to end. Timeouts are seconds, or None for no limit."""
 
     timeout: float | None
     startup_timeout: float | None
@@ -30,7 +30,7 @@ def _signature(timeout: float | None = None, *, waits: ShutdownWaits | None = No
 
 
 def limits_of(item: pytest.Item) -> Limits:
-    """Each argument comes from the closest marker that gives it."""
+    """Returns the test's limits. If it has several markers, each argument comes from the closest that gives it."""
     given: dict[str, Any] = {}
     for mark in item.iter_markers("isolated"):
         try:

@@ -2,7 +2,7 @@
 
 - pytest-forked is left out for an isolated test, which has a process of its own already.
 - pytest-rerunfailures runs in the parent only, so that a crash can be rerun and each attempt gets a fresh interpreter.
-- pytest-timeout's limit is enforced by our own clock (see `_clock.py`). Its timer would end the parent.
+- pytest-timeout's limit is enforced by our own clock (see `_clock.py`). Its own timer would end the parent.
 - pytest-randomly gets the parent's seed.
 - pytest-cov measures in the child and reports in the parent.
 - pytest-xdist, and the plugins that write reports, act in the parent only.
@@ -27,7 +27,7 @@ _OPTIONS_OFF: dict[str, object] = {
     "cov_fail_under": 0,
     "cov_report": {"": None},  # what --cov-report= gives; an empty one would mean the default report
 }
-# Options whose value a plugin makes up when a run starts.
+# Options whose value a plugin chooses anew in each run. The child must use the parent's value.
 _OPTIONS_INHERITED = ("randomly_seed",)
 RERUN_PLUGIN = "pytest_rerunfailures"
 

@@ -21,7 +21,10 @@ def portable(value: object) -> object:
 
 @dataclass(frozen=True)
 class PackedError:
-    """An exception and its chain, which pickling alone would drop. Nothing is imported until `unpack` is called."""
+    """An exception together with its cause or context, which pickling alone would drop.
+
+    The exception is kept as bytes, so the parent imports the exception's module only when it calls `unpack`.
+    """
 
     pickled: bytes | None
     name: str

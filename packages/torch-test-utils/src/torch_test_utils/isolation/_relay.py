@@ -22,15 +22,16 @@ from ._portable import PackedError
 
 _When = Literal["setup", "call", "teardown"]
 
-# In the parent, only these plugins get the test's setup hook; all plugins get it in the child. The judges can skip a
-# test before a child is started for it, and they decide whether a crash or a hang was expected.
+# In the child, every plugin gets the test's setup hook. In the parent, only the two groups below get it. The judges are
+# pytest's skip and xfail plugin and our gates: they can skip a test before a child is started for it, and they decide
+# whether a crash or a hang was expected. The other group captures output.
 _JUDGES = ("skipping", "torch_test_utils.gates._plugin")
 _CAPTURE = ("capturemanager", "logging-plugin")
 
 
 @dataclass
 class _Entry:
-    """A report, and what the report itself does not say."""
+    """The report of one phase or subtest, with the facts about it that a pytest report does not carry."""
 
     report: pytest.TestReport
     # Whether the phase raised an exception in the child.
@@ -59,7 +60,11 @@ def run_isolated(item: pytest.Item, nextitem: pytest.Item | None, environment: d
 
 
 def _attempt(item: pytest.Item, nextitem: pytest.Item | None, environment: dict[str, str]) -> Iterator[_Entry]:
-    """Runs the test once. Yields its setup and call before the teardown, as logging a failure may stop the session."""
+    """Runs the test once, and yields its reports.
+
+    Those of setup and call are yielded before the parent tears down its own fixtures. Logging a failure may stop the
+    session, as with -x, and then all fixtures must be torn down, not only those that the next test does not need.
+    """
     setup = _call("setup", lambda: _hook(item, "pytest_runtest_setup", *_JUDGES, *_CAPTURE)(item=item))
     entries = [_own_entry(item, setup)] if setup.excinfo else _run(item, environment)
     teardowns: list[_Entry] = []
@@ -163,7 +168,7 @@ def _failure(item: pytest.Item, when: _When, error: BaseException) -> pytest.Tes
 
 
 class _Relay:
-    """Turns what a child has said and written into reports."""
+    """Turns a finished child's events and output into pytest reports."""
 
     def __init__(self, item: pytest.Item, run: ChildRun, channel: Channel) -> None:
         self._item = item

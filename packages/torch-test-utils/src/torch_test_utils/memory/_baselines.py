@@ -69,7 +69,7 @@ class Tolerance:
 class MemoryBaseline:
     """The type of the `torch_memory_baseline` fixture. Call it for a context manager."""
 
-    # Defaults for a pickle that lacks these attributes.
+    # An object loaded from a pickle may lack these attributes, and then gets these values.
     _fallback = False
     _run: RunState | None = None
 
@@ -171,7 +171,7 @@ class MemoryBaseline:
         )
 
     def _own_run(self) -> RunState | None:
-        """Return None in a process that a test has started, from where nothing would reach the run."""
+        """Return the pytest run's state, or None in a process that a test has started, which cannot add to it."""
         return self._run if self._run is not None and self._run.pid == os.getpid() else None
 
     def __getstate__(self) -> dict[str, object]:

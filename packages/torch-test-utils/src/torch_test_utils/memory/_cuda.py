@@ -8,7 +8,8 @@ Two kinds of state would make them depend on that:
 - Cached blocks. The allocator hands out a cached block whole if splitting it would leave 1 MiB or less, and the
   profiler reports the size of the whole block. So the cache is emptied before each block.
 
-Neither is touched while a CUDA graph exists, because a graph may have captured a workspace's address.
+On CUDA, neither is touched while a CUDA graph exists, because a graph may have captured a workspace's address. Other
+accelerators have only their cache emptied.
 
 This module imports torch, so other modules import it inside the functions that need it.
 """

@@ -36,7 +36,7 @@ def require_torch() -> None:
 
 
 def unknown_name(what: str, name: object, known: Collection[str]) -> str:
-    """Word the complaint about a misspelt name."""
+    """Return the message for a misspelt name, with the nearest right one."""
     close = closest(str(name), known)
     hint = f" Did you mean {close!r}?" if close else ""
     return f"unknown {what} {name!r}.{hint} Choose from: {', '.join(known)}."

@@ -29,7 +29,7 @@ class Event:
 @dataclass(slots=True, eq=False, repr=False)
 class OpEvent(Event):
     name: str
-    backward_node: str | None  # set where the autograd engine runs a node
+    backward_node: str | None  # the node's name, if this event is the autograd engine running a backward node
     is_label: bool  # a `record_function` range
     sequence_number: int  # shared by a forward op and its backward node; negative if there is none
     thread: int

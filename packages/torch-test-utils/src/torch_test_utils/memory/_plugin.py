@@ -86,8 +86,8 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
             raise pytest.fail.Exception(f"torch_memory: {error}", pytrace=False) from None
 
 
-# This is the innermost wrapper. So the work of other plugins is not measured, and to them a failed check looks like a
-# failure of the test itself.
+# trylast makes this the innermost wrapper around the test. So the work of other plugins is not measured, and to them a
+# failed check looks like a failure of the test itself.
 @pytest.hookimpl(wrapper=True, trylast=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     __tracebackhide__ = True

@@ -17,7 +17,7 @@ class Evidence:
     members: dict[str, set[str]] = field(default_factory=dict)
     """For each file and class that was collected without an error or a skip: the ids of all that it holds."""
     passed: set[str] = field(default_factory=set)
-    """The ids of the tests whose call passed."""
+    """The ids of the tests whose test function passed."""
     incomplete: set[str] = field(default_factory=set)
     """The ids of the tests of which a phase or a subtest failed or was skipped."""
     measured: set[str] = field(default_factory=set)

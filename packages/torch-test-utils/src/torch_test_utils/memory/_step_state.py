@@ -91,7 +91,7 @@ class StepState:
 
 
 def differences(a: Mapping[str, object], b: Mapping[str, object], *, rtol: float, atol: float) -> list[str]:
-    """Word each way in which two runs' values differ."""
+    """Return a message for each way in which two runs' values differ."""
     problems = [f"{name} comes only from {'a' if name in a else 'b'}" for name in sorted(a.keys() ^ b.keys())]
     for name in a:
         if name in b and (difference := _difference(a[name], b[name], rtol, atol)):

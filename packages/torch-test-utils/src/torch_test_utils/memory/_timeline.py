@@ -33,7 +33,7 @@ class _Band:
 @dataclass(frozen=True)
 class _Chart:
     title: str
-    edges: list[int]  # for each column, the index of its first level; then the number of levels
+    edges: list[int]  # column i covers `DeviceUsage.levels[edges[i] : edges[i + 1]]`
     bands: list[_Band]
     peak_at: int
     ticks: list[int]

@@ -1,4 +1,7 @@
-"""Turns a profile with line markers into allocations, and those into each device's usage."""
+"""Turns a profile's events into allocations, and those into each device's usage.
+
+A *line marker* is a dummy op that says which line of the user's code is running. See `_lines.py`.
+"""
 
 from __future__ import annotations
 
@@ -74,9 +77,9 @@ def alive_at(usage: DeviceUsage, index: int) -> list[Allocation]:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """How far the block had come at a CHECKPOINT marker."""
+    """A moment in the block, which the measuring code has noted by running a dummy op named `CHECKPOINT`."""
 
-    op_count: int
+    op_count: int  # the ops that had run by then
     positions: dict[str, int]  # the index into each device's levels
 
 
@@ -93,8 +96,8 @@ CHECKPOINT = "torch_test_utils checkpoint"
 def analyse(events: Sequence[Event], stacks: Mapping[str, tuple[Location, ...]], *, trust_last: bool) -> Analysis:
     """Go through the events in time order, and work out each device's usage.
 
-    `stacks` gives the source lines for the name of each line marker. Without `trust_last`, what follows the last such
-    marker is blamed on no line.
+    `stacks` gives the source lines for the name of each line marker. `trust_last` is false if a debugger has stopped
+    the markers early. What follows the last marker is then blamed on no line.
     """
     ended = pair_frees(events)
     origins = _Origins(stacks, untrusted=None if trust_last else _last_marker(events, stacks))

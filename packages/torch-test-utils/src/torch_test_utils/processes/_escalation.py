@@ -1,4 +1,4 @@
-"""Ends families of processes: SIGINT three times, then SIGTERM, then SIGKILL."""
+"""Ends children and their descendants (a *family* each): SIGINT three times, then SIGTERM, then SIGKILL."""
 
 from __future__ import annotations
 
@@ -72,7 +72,7 @@ class _Ending:
     def __init__(self, family: Family, interrupt_orphans: bool, kill_at_once: bool) -> None:
         self.family = family
         self._interrupt_orphans = interrupt_orphans
-        self._log = not kill_at_once  # a SIGKILL that the caller asked for is no news
+        self._log = not kill_at_once  # a SIGKILL that the caller asked for needs no warning
         self._next_step_at = time.monotonic()
         waits = family.waits
         self._steps = [("SIGKILL", max(waits.sigkill, _SHORTEST_KILL_WAIT))]
@@ -80,7 +80,7 @@ class _Ending:
             self._steps[:0] = [("SIGINT", waits.sigint)] * SIGINT_COUNT + [("SIGTERM", waits.sigterm)]
 
     def is_due(self) -> bool:
-        """Whether to list the system's processes again, which is slow: a signal is due, or all seem to be gone."""
+        """Whether a signal is due or all members seem to be gone. Only then are the processes listed, which is slow."""
         return not self._steps or time.monotonic() >= self._next_step_at or not any(map(is_alive, self.family.members))
 
     def advance(self) -> bool:

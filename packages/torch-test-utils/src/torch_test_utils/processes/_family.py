@@ -50,7 +50,8 @@ class Family:
     # Whether the process that started the child has called terminate() or kill() on it.
     terminated: bool = False
     members: set[psutil.Process] = field(default_factory=set)
-    # The members whose parent is gone, less those of a nested family, which has a watchdog of its own.
+    # The members whose parent is gone. If a member has started a family of its own, that family's orphans are left
+    # out, because the member's own watchdog ends them.
     orphans: set[psutil.Process] = field(default_factory=set)
 
     def set_child(self, pid: int, *, parent_pid: int) -> None:
@@ -161,7 +162,7 @@ class _ProcessTable:
     def session_members(self, family: Family) -> set[psutil.Process]:
         """Returns the processes in the child's own session, and makes the family forget a session that is over."""
         members = set() if family.session is None else self._sessions[family.session]
-        # Once a session is empty, its number may go to a stranger who starts another session.
+        # Once a session is empty, the system may give its number to an unrelated process's new session.
         if not members or any(process.pid == family.session and process != family.child for process in members):
             family.session = None
             return set()
@@ -180,7 +181,10 @@ class _ProcessTable:
 
 
 def _is_shared_memory_manager(process: psutil.Process) -> bool:
-    """torch's manager belongs to no family: it serves whoever received a shared tensor, and exits after them."""
+    """Whether this is torch's shared-memory manager, which must not be ended with a family.
+
+    Processes outside the family may still use its tensors, and it exits by itself after the last of them.
+    """
     try:
         return process.name().startswith("torch_shm_manag")
     except PSUTIL_ERRORS:  # psutil completes a long name from the command line

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 class NonDaemonicSpawnProcess(SpawnProcess):
-    """A spawned process that may have children, and that ends with its parent all the same.
+    """A spawned process that ends with its parent, like a daemonic one, but may have children.
 
     When the parent exits, the process gets SIGINT three times, then SIGTERM, then SIGKILL, until it is gone. If either
     of them dies in any other way, a watchdog process does the same to what is left.
@@ -150,7 +150,7 @@ class NonDaemonicSpawnProcess(SpawnProcess):
         def run_until_interrupted() -> None:
             try:
                 run()
-            except KeyboardInterrupt:  # the usual way to end, so not worth a printed traceback
+            except KeyboardInterrupt:  # SIGINT is how a child is normally ended, so print no traceback
                 logging.getLogger("torch_test_utils.processes").info("%s was interrupted", self.name, exc_info=True)
                 sys.exit(1)
 

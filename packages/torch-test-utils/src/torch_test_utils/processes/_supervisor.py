@@ -28,7 +28,7 @@ WATCHDOG_DELAY = 10.0
 
 
 class Supervisor:
-    """The only owner of the list of families and of the pipe to the watchdog. Each process has one."""
+    """Holds the families that this process has started, and the pipe to its watchdog. Each process has one."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()

@@ -4,7 +4,8 @@ The process that starts children, called the *creator* here, also starts one wat
 ends that child's descendants. When the creator dies, it ends all the children. A thread could not do this job: it dies
 with its process on SIGKILL or a segfault, and cannot run while C code holds the GIL.
 
-The creator writes a line of JSON to the watchdog's standard input before it starts a child, and one with the pid after.
+For each child, the creator writes two lines of JSON to the watchdog's standard input: one before it starts the child,
+and one with the child's pid afterwards.
 """
 
 from __future__ import annotations
@@ -71,7 +72,8 @@ def _watch(creator_pid: int) -> list[threading.Thread]:
                     family.set_child(message["pid"], parent_pid=creator_pid)
                 running.append(family)
         if running and marks_can_be_hidden() and time.monotonic() >= next_census:
-            # A descendant without a visible mark can be found only while its parent lives. Once found, it is kept.
+            # A descendant without a visible mark can be found only while its parent lives. So look for descendants
+            # regularly; `refresh` remembers those that it has found.
             refresh(running)
             next_census = time.monotonic() + _CENSUS_INTERVAL
         if childless := [family for family in running if not family.child_is_alive()]:
