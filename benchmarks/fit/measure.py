@@ -18,20 +18,30 @@ import checkpoint_scope
 Step = Callable[[], object]
 
 
-def peak_of(step: Step, device: str = "cpu") -> int:
+def peak_of(step: Step, device: str | torch.device = "cpu") -> int:
     """The most bytes that the step has allocated at once, above what was alive before it."""
-    was_on = gc.isenabled()
+    was_on, kind = gc.isenabled(), torch.device(device).type
     gc.disable()
     try:
-        with torch.autograd.profiler.profile(profile_memory=True) as profile:
-            step()
+        return _peak_by_profiler(step) if kind == "cpu" else _peak_by_statistics(step, getattr(torch, kind))
     finally:
         if was_on:
             gc.enable()
-    events = [e for e in profile.kineto_results.events() if e.name() == "[memory]"]
-    events = [e for e in events if e.device_type().name.lower() == device]
+
+
+def _peak_by_profiler(step: Step) -> int:
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        step()
+    events = [e for e in profile.kineto_results.events() if e.name() == "[memory]" and e.device_type().name == "CPU"]
     events.sort(key=lambda event: event.start_ns() if hasattr(event, "start_ns") else event.start_us())
     return max(itertools.accumulate((event.nbytes() for event in events), initial=0))
+
+
+def _peak_by_statistics(step: Step, backend: Any) -> int:
+    backend.reset_peak_memory_stats()
+    before = backend.memory_allocated()
+    step()
+    return int(backend.max_memory_allocated() - before)
 
 
 def matmul_flops_of(step: Step) -> int:

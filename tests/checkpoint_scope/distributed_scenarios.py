@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import checkpoint_scope
@@ -302,6 +303,29 @@ def fit_and_train(trial, model):
 )
 def ddp_fit(trial, **options):
     fit_and_train(trial, nn.parallel.DistributedDataParallel(blocks(trial, norm=nn.BatchNorm1d), **options))
+
+
+@scenario(saves=False)
+def ddp_fit_with_a_communication_hook_and_an_optimizer(trial):
+    """PowerSGD counts the steps, and carries its error from each to the next."""
+    weights = []
+    for is_planned in (False, True):
+        torch.manual_seed(0)
+        model, batch = nn.parallel.DistributedDataParallel(blocks(trial)), torch.randn(256, WIDTH) + dist.get_rank()
+        state = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2, min_compression_rate=0.5)
+        model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+        optimizer = torch.optim.Adam(model.parameters())
+
+        def step(model=model, batch=batch):
+            model(batch).square().mean().backward()
+            trial.watched.clear()
+
+        if is_planned:
+            assert jobs.fit_at_floor(model, step, optimizer=optimizer).names
+        for _ in range(4):
+            step(), optimizer.step(), optimizer.zero_grad()
+        weights.append(list(model.parameters()))
+    assert state.error_dict and jobs.same(*weights)
 
 
 @scenario(saves=False, resharded={}, kept_gathered={"reshard_after_forward": False})

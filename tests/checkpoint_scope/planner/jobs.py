@@ -3,6 +3,7 @@
 import random
 
 import numpy as np
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -91,3 +92,32 @@ def snapshot(model):
         "python": random.getstate(),
         "numpy": np.random.get_state()[1].tolist() + list(np.random.get_state()[2:]),
     }
+
+
+def refusal(model, step, **options):
+    with pytest.raises(checkpoint_scope.BudgetError) as caught:
+        checkpoint_scope.fit(model, step, peak=0, **options)
+    return caught.value
+
+
+def fit_at_floor(model, step, **options):
+    return checkpoint_scope.fit(model, step, peak=refusal(model, step, **options).floor, **options)
+
+
+def check_trains_as_without_a_plan(make, prepare=fit_at_floor, steps=3):
+    """`make()` returns a model, its step, and a function that returns all else that training changes."""
+    outcomes = []
+    for is_planned in (False, True):
+        torch.manual_seed(0), random.seed(0), np.random.seed(0)
+        model, step, rest = make()
+        if is_planned:
+            prepare(model, step)
+        for _ in range(steps):
+            step()
+        outcomes.append((model.state_dict(), [parameter.grad for parameter in model.parameters()], rest()))
+    torch.testing.assert_close(outcomes[1], outcomes[0], rtol=0, atol=0)
+
+
+def training(model, rest=list, shape=(4, 48, WIDTH)):
+    """What `check_trains_as_without_a_plan` needs, for a model that is called once in its step."""
+    return model, job(model, shape=shape).step, rest

@@ -121,6 +121,14 @@ def test_the_same_step_gives_the_same_plan():
     assert all(words in first for words in ("Plan for Sequential: peak", "budget 700.0 KiB", "Extra work:", "matmul"))
 
 
+def test_cheap_ops_have_a_cost_so_few_blocks_get_a_scope():
+    job = jobs.job(jobs.stack(depth=8))
+    plain, _ = jobs.plain_run(job)
+    plan = fit(job.model, job.step, peak=0.97 * plain)
+    assert (plan.extra_flops, len(plan.names)) == (0, 1)
+    assert "KiB moved" in str(plan) and "0 FLOP" not in str(plan)
+
+
 def test_a_second_plan_replaces_the_first_and_a_refusal_keeps_it():
     job = jobs.job()
     plain, _ = jobs.plain_run(job)

@@ -1,9 +1,8 @@
-"""`fit` on transformers' models, with LoRA, and under the Trainer."""
+"""`fit` on transformers' models, also with LoRA."""
 
 import pytest
 import torch
 
-import checkpoint_scope
 from benchmarks.fit import transformers_models
 from benchmarks.fit.measure import Workload, peak_of
 from tests.checkpoint_scope.planner import jobs
@@ -64,33 +63,3 @@ def test_lora():
     workload = transformers_models.build("llama")
     config = peft.LoraConfig(r=4, target_modules="all-linear", lora_dropout=0.1, init_lora_weights=False)
     jobs.check_budgets(Workload(peft.get_peft_model(workload.model, config).train(), workload.loss), floor_below=0.4)
-
-
-def test_the_trainer_recipe_gives_the_same_weights_within_the_budget(tmp_path):
-    pytest.importorskip("accelerate")
-
-    def train(budget):
-        model = transformers_models.build("gpt2", n_layer=3).model
-        rows = [{"input_ids": tokens, "labels": tokens} for tokens in torch.randint(512, (8, 64))]
-        options = {"per_device_train_batch_size": 4, "num_train_epochs": 1, "save_strategy": "no", "report_to": []}
-        arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, disable_tqdm=True, **options)
-        trainer = transformers.Trainer(model, arguments, train_dataset=rows)
-        *others, longest = sorted(rows, key=lambda row: len(row["input_ids"]))
-        examples = [longest, *others[: arguments.train_batch_size - 1]]
-        batch = {name: value.to(arguments.device) for name, value in trainer.data_collator(examples).items()}
-
-        def step():
-            model.zero_grad()
-            with trainer.accelerator.autocast():
-                loss = trainer.compute_loss(model, batch)
-            loss.backward()
-
-        if budget is not None:
-            checkpoint_scope.fit(model.train(), step, peak=budget)
-        trainer.train()
-        step()
-        return list(model.parameters()), peak_of(step)
-
-    weights, plain = train(None)
-    planned_weights, peak = train(plain // 2)
-    assert jobs.same(planned_weights, weights) and peak <= plain // 2

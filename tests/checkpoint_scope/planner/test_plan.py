@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 import pickle
 
 import pytest
@@ -91,6 +92,27 @@ def test_a_failed_save_names_the_path_and_leaves_nothing(plan, tmp_path):
         with pytest.raises(OSError, match=target.name):
             plan.save(target)
     assert [each.name for each in tmp_path.rglob("*")] == ["folder"]
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs links and POSIX permissions")
+def test_saving_again_keeps_a_link_and_the_permissions(plan, path, tmp_path):
+    path.write_text(changed(budget=1)(path.read_text()))
+    path.chmod(0o640)
+    (link := tmp_path / "latest.json").symlink_to(path)
+    plan.save(link)
+    assert link.is_symlink() and path.stat().st_mode & 0o777 == 0o640
+    assert Plan.load(path, jobs.stack()).budget == plan.budget
+
+
+@pytest.mark.parametrize("content", [b'{"hidden_size": 32}', b"[1]", b"import torch", b"\x80\x02", b'"kind"'])
+def test_saving_replaces_an_empty_file_but_none_of_another_kind(plan, tmp_path, content):
+    (path := tmp_path / "config.json").write_bytes(content)
+    with pytest.raises(FileExistsError, match="replaces only a plan.*config.json"):
+        plan.save(path)
+    assert path.read_bytes() == content
+    path.write_bytes(b"")
+    plan.save(path)
+    assert Plan.load(path, jobs.stack()).names == plan.names
 
 
 def test_the_plot_shows_the_curve(plan, tmp_path):

@@ -6,6 +6,7 @@ from ._planner.budget import BudgetError
 from ._planner.contents import CurvePoint
 from ._planner.fit import fit
 from ._planner.plan import Plan
+from ._planner.trainer import fit_trainer
 from ._report import Report, ScopeReport, report
 from ._scope import gradient_checkpoint_scope
 
@@ -27,6 +28,7 @@ __all__ = [
     "__version__",
     "apply",
     "fit",
+    "fit_trainer",
     "gradient_checkpoint_scope",
     "report",
 ]

@@ -3,7 +3,8 @@
 `apply` adds forward hooks, and uses no wrapper or subclass. A hook is told which module it runs on, so copies of the
 model and DataParallel replicas work. Hooks also leave the module's class alone, which parametrize and FSDP2 replace.
 
-Users' pickles name `ApplyHandle`, `_Hook`, `_before_forward`, `_after_forward` and `_TrainingHooks` in this module.
+Users' pickles name `ApplyHandle`, `_Hook`, `_before_forward`, `_after_forward`, `_before_blocks` and
+`_TrainingHooks` in this module.
 """
 
 import weakref
@@ -16,7 +17,7 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from . import _calls
+from . import _calls, _compiled
 from ._options import Keep, Options, Through, caller_location
 from ._select import Selector, choose
 from ._torch.dynamo import never_compiled
@@ -105,30 +106,40 @@ def add_scopes(
     names: tuple[str, ...],
     scopes: Mapping[nn.Module, Options],
     rules: Mapping[nn.Module, _calls.RuleForCall] | None = None,
+    parents: Mapping[nn.Module, _compiled.Blocks] | None = None,
 ) -> ApplyHandle:
-    """Give each of these submodules of `model` its scope, and a plan's rule. If that is interrupted, none gets one."""
+    """Give each of these submodules of `model` its scope. If that is interrupted, none gets one.
+
+    Args:
+        rules: For a plan, the rule of each submodule.
+        parents: For a plan, the modules that look out for compiled blocks below them.
+    """
+    parents = parents or {}
     fused = {m for layer in model.modules() if isinstance(layer, nn.TransformerEncoderLayer) for m in layer.modules()}
     hooks: list[RemovableHandle] = []
-    handle = ApplyHandle(names, hooks, fused.intersection(scopes))
+    handle = ApplyHandle(names, hooks, fused.intersection([*scopes, *parents]))
     try:
+        for module in fused.intersection([*scopes, *parents]):
+            for table in empty_hook_tables(module):
+                setattr(module, table, _TrainingHooks())
+        for module, blocks in parents.items():
+            hooks.append(module.register_forward_pre_hook(_Hook(_before_blocks, blocks)))
         for module, options in scopes.items():
-            if module in fused:
-                for table in empty_hook_tables(module):
-                    setattr(module, table, _TrainingHooks())
             # Ours are the innermost hooks, so that others, such as FSDP's gather and release, run outside the scope.
             planned = {} if rules is None else {"rule": rules[module]}
             before, after = (_Hook(function, options, **planned) for function in (_before_forward, _after_forward))
             hooks.append(module.register_forward_hook(after, prepend=True, always_call=True))
             hooks.append(module.register_forward_pre_hook(before))
+        for module, blocks in parents.items():
+            _compiled.take_over(blocks, module)  # now too, since a step may call the blocks without their parent
     except BaseException:
         handle.remove()
         raise
     return handle
 
 
-def has_rule(hook: object) -> bool:
-    """Whether this forward hook belongs to a plan."""
-    return isinstance(hook, _Hook) and "rule" in hook.keywords
+def belongs_to_plan(hook: object) -> bool:
+    return isinstance(hook, _Hook) and ("rule" in hook.keywords or hook.func is _before_blocks)
 
 
 class _Hook(partial[None]):
@@ -146,8 +157,19 @@ class _Hook(partial[None]):
 
 @never_compiled
 def _before_forward(options: Options, module: nn.Module, args: object, rule: _calls.RuleForCall | None = None) -> None:
-    if not torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled():
+    if not torch.is_grad_enabled():
+        return
+    if torch.compiler.is_dynamo_compiling():
+        if rule is not None:
+            _compiled.note_traced()
+    elif rule is None or _compiled.needs_scope(module):
         _calls.begin_call(options, module, rule)
+
+
+@never_compiled
+def _before_blocks(blocks: _compiled.Blocks, module: nn.Module, args: object) -> None:
+    if not torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled():
+        _compiled.take_over(blocks, module)
 
 
 @never_compiled
@@ -165,5 +187,7 @@ class _TrainingHooks(OrderedDict[int, Any]):
 
     def __len__(self) -> int:
         hooks = [hook for _, hook in self.items()]
-        only_ours = all(getattr(hook, "func", None) in (_before_forward, _after_forward) for hook in hooks)
+        only_ours = all(
+            getattr(hook, "func", None) in (_before_forward, _after_forward, _before_blocks) for hook in hooks
+        )
         return 0 if only_ours and not torch.is_grad_enabled() else len(hooks)

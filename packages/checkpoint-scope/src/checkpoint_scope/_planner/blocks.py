@@ -10,15 +10,11 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from .._compiled import is_compiled
 from .._select import Selector, choose, has_forward
+from .libraries import holds_parallel_members, is_adapted_linear, is_declared_layer, is_sharded, unwrapped
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
-#: Words in the name of a container whose members run side by side on the same input, not one after the other.
-_PARALLEL = ("expert", "head", "branch", "moe")
-#: transformers derives the layers that it would checkpoint from this class.
-_DECLARED_LAYER = "GradientCheckpointingLayer"
-#: A module of FSDP gathers its weights in a hook, which has to run outside any scope.
-_SHARDED = ("FSDPModule", "FullyShardedDataParallel")
 
 
 @dataclass(frozen=True)
@@ -27,18 +23,6 @@ class Block:
     module: nn.Module
     #: For a block that is much more than one layer: the submodules at whose inputs a trial may split it.
     joints: tuple[nn.Module, ...] = ()
-
-
-def unwrapped(model: nn.Module) -> nn.Module:
-    """The model inside DDP. A plan's names refer to that, so one plan serves the model with and without DDP."""
-    return model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
-
-
-def reshard(model: nn.Module) -> None:
-    """Have FSDP2 free the weights that a forward pass left gathered. Until then the model shows other parameters."""
-    for module in model.modules():
-        if _derives_from(module, "FSDPModule"):
-            module.reshard()  # type: ignore[operator]
 
 
 def find_blocks(model: nn.Module, to: Selector | Iterable[Selector] | None) -> list[Block]:
@@ -56,6 +40,13 @@ def find_blocks(model: nn.Module, to: Selector | Iterable[Selector] | None) -> l
     return blocks
 
 
+def enclosing(model: nn.Module, blocks: Iterable[Block]) -> list[Block]:
+    """The modules that hold these blocks and can be called."""
+    names = {block.name.rsplit(".", depth)[0] for block in blocks for depth in range(1, block.name.count(".") + 1)}
+    names |= {"" for block in blocks if block.name}
+    return [Block(name, module) for name in sorted(names) if has_forward(module := model.get_submodule(name))]
+
+
 def skipped_layers(blocks: Iterable[Block], called: Set[str]) -> list[str]:
     """The numbered blocks that did not run, although a sibling of the same class did."""
     kinds = {
@@ -70,23 +61,24 @@ def skipped_layers(blocks: Iterable[Block], called: Set[str]) -> list[str]:
 
 def _blocks_in(name: str, module: nn.Module, *, is_layer: bool) -> Iterator[Block]:
     descendants = list(module.modules())[1:]
-    if not has_forward(module) or any(_derives_from(other, _DECLARED_LAYER, *_SHARDED) for other in descendants):
+    if is_compiled(module):
+        if name:  # recomputing the whole model at once would save nothing
+            yield Block(name, module)
+        return
+    if not has_forward(module) or any(is_declared_layer(other) or is_sharded(other) for other in descendants):
         descend = True
-    elif _derives_from(module, _DECLARED_LAYER):
+    elif is_declared_layer(module):
         descend, is_layer = False, True
+    elif is_layer:
+        descend = _is_stage(module)
     else:
-        descend = _is_stage(module) if is_layer else any(map(_layers_in, module.modules()))
+        descend = any(map(_layers_in, module.modules())) or any(map(is_compiled, descendants))
     if descend:
         layers = _layers_in(module)
         for key, child in module.named_children():
             yield from _blocks_in(f"{name}.{key}" if name else key, child, is_layer=child in layers)
     elif descendants or not name or any(True for _ in module.parameters()):
         yield Block(name, module, () if is_layer else _joints_of(module, is_root=not name))
-
-
-def _derives_from(module: nn.Module, *names: str) -> bool:
-    """By name, so that the libraries that define these classes need not be imported."""
-    return any(base.__name__ in names for base in type(module).__mro__)
 
 
 def _is_deep(module: nn.Module) -> bool:
@@ -97,20 +89,15 @@ def _is_deep(module: nn.Module) -> bool:
 
 def _layers_in(module: nn.Module) -> list[nn.Module]:
     """The deep children that stand in a container or have a sibling of the same class."""
-    children = [child for child in module.children() if _is_deep(child) and not _is_adapted(child)]
+    children = [child for child in module.children() if _is_deep(child) and not is_adapted_linear(child)]
     counts = Counter(map(type, children))
     return [child for child in children if isinstance(module, _CONTAINERS) or counts[type(child)] > 1]
-
-
-def _is_adapted(module: nn.Module) -> bool:
-    """Whether the module is one linear layer with an adapter, as LoRA makes them. It only looks deep."""
-    return hasattr(module, "in_features")
 
 
 def _is_stage(layer: nn.Module) -> bool:
     """Whether what looks like a layer is mostly a sequence of smaller layers, as the stages of a ResNet are."""
     for key, container in [("", layer), *layer.named_children()]:
-        if isinstance(container, _CONTAINERS) and not any(word in key.lower() for word in _PARALLEL):
+        if isinstance(container, _CONTAINERS) and not holds_parallel_members(key):
             inner = _layers_in(container)
             if len(set(map(type, inner))) == 1 and 2 * sum(map(_weights, inner)) >= _weights(layer):
                 return True

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any
 
-_SIZE = re.compile(r"\s*(\d[\d_]{0,30}(?:\.\d{0,30})?|\.\d{1,30})\s*(?:([kmgt])(i?))?b\s*", re.IGNORECASE)
+_SIZE = re.compile(r"\s*(\d[\d_]{0,30}(?:\.\d{0,30})?|\.\d{1,30})\s*(?:(?:([kmgt])(i?))?(b))?\s*", re.IGNORECASE)
 
 
 class BudgetError(RuntimeError):
@@ -35,12 +35,12 @@ def bytes_in(peak: object) -> int:
     """
     advice = 'Give a number of bytes, or text such as "6GiB" or "500 MB"'
     if isinstance(peak, str):
-        found = _SIZE.fullmatch(f"{peak}B" if peak.strip().isdigit() else peak)
-        if found is None:
-            raise ValueError(f"peak={peak[:40]!r} is not a size. {advice}")
-        number, prefix, binary = found.groups()
-        unit = (1024 if binary else 1000) ** (" kmgt".index(prefix.lower()) if prefix else 0)
-        return int(Fraction(number.replace("_", "")) * unit)
+        if found := _SIZE.fullmatch(peak):
+            digits, prefix, binary, has_unit = found.groups()
+            number = Fraction(digits.replace("_", ""))
+            if has_unit or number.denominator == 1:
+                return int(number * (1024 if binary else 1000) ** (" kmgt".index(prefix.lower()) if prefix else 0))
+        raise ValueError(f"peak={peak[:40]!r} is not a size. {advice}")
     if isinstance(peak, bool) or not isinstance(peak, numbers.Real):
         raise TypeError(f"peak={peak!r} is not a size. {advice}")
     if not math.isfinite(peak) or peak < 0:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from torch import nn
 
+from .libraries import unsharded_class_name
 from .rule import Rule
 
 
@@ -32,7 +33,7 @@ class ModelSummary:
 
     @classmethod
     def of(cls, model: nn.Module) -> "ModelSummary":
-        classes = [(name, type(module).__name__.removeprefix("FSDP")) for name, module in model.named_modules()]
+        classes = [(name, unsharded_class_name(module)) for name, module in model.named_modules()]
         shapes = sorted((name, tuple(parameter.shape)) for name, parameter in model.named_parameters())
         digest = hashlib.sha256(repr((classes, shapes)).encode()).hexdigest()[:32]
         return cls(classes[0][1], sum(parameter.numel() for parameter in model.parameters()), digest)
@@ -45,6 +46,8 @@ class BlockPlan:
     #: For people: which ops backward runs again.
     summary: str
     extra_flops: int
+    #: The bytes that the recomputed ops read and write. None in a plan from before this was counted.
+    moved: int | None = None
 
 
 @dataclass(frozen=True)
@@ -58,3 +61,7 @@ class Contents:
     counts_workspace: bool
     blocks: tuple[BlockPlan, ...]
     curve: tuple[CurvePoint, ...]
+    #: Whether the budget would still hold if each block were recomputed as a whole, as a compiled block has to be.
+    fit_whole: bool = False
+    #: Whether the peaks are those of a whole iteration, and not of one step.
+    is_iteration: bool = False

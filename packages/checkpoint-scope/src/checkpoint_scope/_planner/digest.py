@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from .meter import Recording
 from .records import Allocation, Call, Graph, Memory, Operation, Trace, Use, Value
-from .trace import SeenCall, SeenOp, SeenSave, SeenStorage, SeenValue, Tracer
+from .rule import COMPILED
+from .trace import SeenCall, SeenOp, SeenRerun, SeenSave, SeenStorage, SeenValue, Tracer
 
 
 def digest(tracer: Tracer, recording: Recording) -> Trace:
@@ -59,8 +60,34 @@ class _Digest:
         calls = [self._call(call, ends[call]) for call in self.tracer.calls if call in ends]
         for marks in (marks for call in self.tracer.calls for op in call.ops for marks in op.copies):
             self.take_copies(marks)  # those that are left were made for calls in which no plan has a scope
-        backward = self.recording.length if self.tracer.backward is None else self.at(self.tracer.backward)
-        return Trace(list(self.base.values()), calls, self.recording.length, backward)
+        reruns = [rerun for rerun in self.tracer.reruns if len(rerun.marks) == 4]
+        calls = sorted([*calls, *map(self._compiled_call, reruns)], key=lambda call: call.moments[0])
+        in_backward = [
+            mark for mark in (self.tracer.backward, *(rerun.marks[2] for rerun in reruns)) if mark is not None
+        ]
+        backward = self.at(min(in_backward)) if in_backward else self.recording.length
+        stored = frozenset(self.starts[self.index[storage]] for storage in always_held if storage in self.index)
+        base = [*self.base.values(), Allocation(0, self.recording.length - 1, self.recording.unseen)]
+        return Trace(base, calls, self.recording.length, backward, stored)
+
+    def _compiled_call(self, rerun: SeenRerun) -> Call:
+        """A graph of one op, whose result stands for all that the block saves.
+
+        What the second call allocates stays in the base. Without a rule, the same bytes are in use from the end of the
+        first call until then. A second value, of no size, lasts until backward is done with the block.
+        """
+        began, returned, rerun_began, rerun_ended = map(self.at, rerun.marks)
+        made = [self.recording.allocations[index] for index in self.made_between(rerun_began, rerun_ended)]
+        saved = [allocation for allocation in made if allocation.end > rerun_ended]
+        size, done = sum(each.size for each in saved), max((each.end for each in saved), default=rerun_ended)
+        graph = Graph(
+            (Memory(size, let_go=1, shared=False), Memory(0, let_go=1, shared=False)),
+            (Value(0, maker=0, keepable=True), Value(1, maker=None, keepable=True)),
+            (Operation(COMPILED, 0, (), (0,), None, high=0, flops=rerun.flops, moved=2 * size),),
+            (Use(2, 2, value=0), Use(2, None, value=0), Use(3, None, value=1)),
+            ticks=4,
+        )
+        return Call(rerun.block, graph, [began, returned, rerun_began, done], returned, {})
 
     def _sort_saves(self) -> dict[SeenStorage, int]:
         """Find the slots and remove what replays allocated. Returns until when the other saves hold their storage."""

@@ -1,8 +1,10 @@
 """A plan as a JSON file."""
 
+import errno
 import json
 import os
 import re
+import shutil
 import uuid
 from dataclasses import asdict
 from pathlib import Path
@@ -19,15 +21,20 @@ _T = TypeVar("_T")
 
 
 def write(contents: Contents, path: Path) -> None:
-    """Replaces the file in one step, so several ranks may save to one path."""
+    """Replaces the file in one step, so several ranks may save to one path. A link and the permissions stay."""
     document = {"kind": KIND, "format": FORMAT, **asdict(contents)}
     for block in document["blocks"]:
         block["rule"] = block["rule"]["digits"]
     document["curve"] = [point._asdict() for point in contents.curve]
-    temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    target = path.resolve()
+    temporary = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
+        if target.exists() and not _is_plan_or_empty(target):
+            raise FileExistsError(errno.EEXIST, "Plan.save replaces only a plan. Choose another path, or delete it")
         temporary.write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")
-        os.replace(temporary, path)
+        if target.exists():
+            shutil.copymode(target, temporary)
+        os.replace(temporary, target)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
@@ -35,12 +42,25 @@ def write(contents: Contents, path: Path) -> None:
             temporary.unlink()
 
 
+def _is_plan_or_empty(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    data = _head_of(path)
+    try:
+        return not data.strip() or json.loads(data)["kind"] == KIND
+    except (ValueError, TypeError, LookupError, RecursionError):
+        return False
+
+
+def _head_of(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(MAX_BYTES + 1)
+
+
 def read(path: Path) -> Contents:
     """Raises ValueError, in one line, for a file that is not a plan that this version understands."""
-    with path.open("rb") as file:
-        data = file.read(MAX_BYTES + 1)
     try:
-        return _contents(_document(data))
+        return _contents(_document(_head_of(path)))
     except ValueError as error:
         raise ValueError(f"cannot load the plan {path}: {error}") from None
 
@@ -90,6 +110,8 @@ def _contents(document: dict[str, Any]) -> Contents:
         _field(document, "counts_workspace", bool),
         blocks,
         curve,
+        _optional(document, "fit_whole", bool) or False,
+        _optional(document, "is_iteration", bool) or False,
     )
 
 
@@ -99,7 +121,11 @@ def _block(entry: object) -> BlockPlan:
         if not re.fullmatch("[01]+", _field(digits, name, str)):
             raise _damaged(f"the rule for {name[:40]!r} must consist of 0 and 1")
     name, summary = _field(entry, "name", str), _field(entry, "summary", str)
-    return BlockPlan(name, Rule(digits), summary, _field(entry, "extra_flops", int))
+    return BlockPlan(name, Rule(digits), summary, _field(entry, "extra_flops", int), _optional(entry, "moved", int))
+
+
+def _optional(entry: Any, key: str, kind: type[_T]) -> _T | None:
+    return None if entry.get(key) is None else _field(entry, key, kind)
 
 
 def _field(entry: object, key: str, kind: type[_T]) -> _T:

@@ -1,20 +1,41 @@
 """Putting a plan's hooks on a model, and taking off those of an earlier plan."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from torch import nn
 
-from .._apply import ApplyHandle, add_scopes, has_rule
+from .. import _compiled
+from .._apply import ApplyHandle, add_scopes, belongs_to_plan
 from .._calls import RuleForCall
+from .._select import has_forward
 from .._torch.modules import forward_hook_tables
 from .functions import PlanOptions
 
 
-def install(model: nn.Module, rules: Mapping[str, RuleForCall], location: str) -> ApplyHandle:
-    """Give each named submodule a scope that follows its rule."""
+def install(model: nn.Module, rules: Mapping[str, RuleForCall], location: str, *, fit_whole: bool) -> ApplyHandle:
+    """Give each named submodule a scope that follows its rule. For `fit_whole`, see `_compiled.Blocks`."""
     modules = {name: model.get_submodule(name) for name in rules}
     scopes = {module: PlanOptions(location, name or type(module).__name__) for name, module in modules.items()}
-    return add_scopes(model, tuple(rules), scopes, {modules[name]: rule for name, rule in rules.items()})
+    parents = {parent: _compiled.Blocks(tuple(names), fit_whole) for parent, names in _parents(model, rules).items()}
+    return add_scopes(model, tuple(rules), scopes, {modules[name]: rule for name, rule in rules.items()}, parents)
+
+
+def _parents(model: nn.Module, blocks: Iterable[str]) -> dict[nn.Module, dict[str, None]]:
+    """The modules that look out for compiled blocks, each with the names of those as seen from it.
+
+    They are the model and the nearest caller of each block, since a step may call only one of the two. A block's
+    siblings count too: a plan that has to run its blocks uncompiled was also measured with those uncompiled.
+    """
+    parents: dict[nn.Module, dict[str, None]] = {}
+    for container in dict.fromkeys(name.rpartition(".")[0] for name in blocks if name):
+        caller = container
+        while caller and not has_forward(model.get_submodule(caller)):
+            caller = caller.rpartition(".")[0]
+        for parent in {"", caller}:
+            path = container.removeprefix(parent)
+            siblings = (f"{path}.{key}".lstrip(".") for key, _ in model.get_submodule(container).named_children())
+            parents.setdefault(model.get_submodule(parent), {}).update(dict.fromkeys(siblings))
+    return parents
 
 
 def uninstall(model: nn.Module) -> None:
@@ -24,6 +45,7 @@ def uninstall(model: nn.Module) -> None:
             for table in forward_hook_tables(module).values():
                 table.pop(key, None)
     ApplyHandle((), [], model.modules()).remove()
+    _compiled.leave(model)
 
 
 class EarlierPlan:
@@ -47,4 +69,6 @@ class EarlierPlan:
 
 
 def _plan_keys(module: nn.Module) -> set[int]:
-    return {key for table in forward_hook_tables(module).values() for key, hook in table.items() if has_rule(hook)}
+    return {
+        key for table in forward_hook_tables(module).values() for key, hook in table.items() if belongs_to_plan(hook)
+    }

@@ -14,21 +14,24 @@ from .._torch.dispatch import no_torch_function
 from .._torch.dynamo import hidden_from_dynamo
 from .._torch.modes import DispatchMode
 from .._torch.tensors import dense_parts
-from .records import Allocation
+from .allocator import Allocator
+from .records import Allocation, levels_of
 
 
 class Recording:
-    """What one trial allocated on its accelerators or, if it used none, on the CPU.
+    """What one trial got from the allocator, with each block at the largest that it can be in another run.
 
     Frees of memory that is older than the trial are left out, since the CPU allocator does not report them.
+
+    Args:
+        handed_out: The bytes of all the trial's blocks by the allocator's own count, or 0 if that is not known.
     """
 
-    def __init__(self, events: Iterable[profiler.Event]) -> None:
+    def __init__(self, events: Iterable[profiler.Event], allocator: Allocator, handed_out: int = 0) -> None:
         events = list(events)
-        on_accelerator = any(type(event) is tuple and event[2] != "cpu" for event in events)
+        self._allocator = allocator
         #: Moment 0 lies before the step, and the last moment after it.
         self.length = len(events) + 2
-        self.peak = level = 0
         self._marks: dict[int, int] = {}
         self._by_address: dict[int, list[int]] = {}
         spans: list[list[int]] = []
@@ -38,20 +41,30 @@ class Recording:
                 self._marks[event] = moment
                 continue
             address, size, device = event
-            if (device != "cpu") != on_accelerator:
+            if not allocator.serves(device):
                 continue
             # An allocation at an address that seems to be in use means that a thread outside the step freed it.
             if (ended := alive.pop(address, None)) is not None:
                 ended[1] = moment
-                level -= ended[2]
             if size > 0:
                 alive[address] = [moment, self.length - 1, size]
                 self._by_address.setdefault(address, []).append(len(spans))
                 spans.append(alive[address])
-                level += size
-                self.peak = max(self.peak, level)
         #: In the order in which they were made.
-        self.allocations = [Allocation(*span) for span in spans]
+        self.allocations = [Allocation(start, end, allocator.largest_like(size)) for start, end, size in spans]
+        #: The bytes that the profiler missed, such as those of another thread. They count as always in use.
+        self.unseen = max(0, handed_out - sum(size for _, _, size in spans))
+        self.peak = max(levels_of(self.allocations, self.length)) + self.unseen
+        #: The bytes that outlive the trial.
+        self.retained = sum(size for _, end, size in self.allocations if end == self.length - 1)
+
+    def highest_repeat(self) -> int:
+        """The highest `peak` that another recording of the same step can have.
+
+        It is above `peak` if a block that is too large could be taken for the block of a slightly larger tensor.
+        """
+        larger = [each._replace(size=self._allocator.largest_like(each.size)) for each in self.allocations]
+        return max(levels_of(larger, self.length)) + self.unseen
 
     def moment_of(self, mark: int) -> int:
         """A mark that was set in a thread outside the step is not recorded, and takes the place of the one before."""
@@ -69,19 +82,24 @@ class Recording:
 class Meter:
     """Measures one trial with torch's profiler."""
 
-    def __init__(self) -> None:
+    def __init__(self, allocator: Allocator) -> None:
+        self._allocator = allocator
         self._numbers = itertools.count()
         self._is_on = False
+        self._outer_range: Any = None
         self._result: Any = None
+        self._handed_out_before = self._handed_out = 0
 
     def start(self) -> None:
-        self._is_on = True
-        profiler.start()
+        self._is_on, self._handed_out_before = True, self._allocator.total_handed_out()
+        self._outer_range = profiler.start()
 
     def stop(self) -> None:
         """Does nothing if the meter is not on."""
         if self._is_on:
-            self._result, self._is_on = profiler.stop(), False
+            outer_range, self._outer_range = self._outer_range, None
+            self._result, self._is_on = profiler.stop(outer_range), False
+            self._handed_out = self._allocator.total_handed_out() - self._handed_out_before
 
     def mark(self) -> int:
         """Note the present moment. `Recording.moment_of` takes the number that this returns."""
@@ -94,14 +112,14 @@ class Meter:
         if self._result is None:
             raise ValueError("the step ran a profiler, which ended the one that fit measures with. Profile outside it")
         result, self._result = self._result, None
-        return Recording(profiler.events_of(result))
+        return Recording(profiler.events_of(result), self._allocator, self._handed_out)
 
 
 class TensorMeter(Meter):
     """For when another profiler is on. It sees the results of ops, and not the workspace that a kernel uses."""
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, allocator: Allocator) -> None:
+        super().__init__(allocator)
         self._mode = _NewStorages()
 
     def start(self) -> None:
@@ -117,7 +135,7 @@ class TensorMeter(Meter):
         return number
 
     def recording(self) -> Recording:
-        return Recording(self._mode.events)
+        return Recording(self._mode.events, self._allocator)
 
 
 class _NewStorages(DispatchMode):

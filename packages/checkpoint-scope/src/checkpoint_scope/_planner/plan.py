@@ -7,11 +7,12 @@ from typing import Any
 
 from torch import nn
 
+from .. import _compiled
 from .._options import caller_location
 from . import files, wording
-from .blocks import unwrapped
 from .contents import Contents, CurvePoint, ModelSummary
 from .hooks import EarlierPlan, install, uninstall
+from .libraries import unwrapped
 
 
 class Plan:
@@ -22,11 +23,14 @@ class Plan:
 
     def __init__(self, contents: Contents, model: nn.Module, location: str) -> None:
         self._contents = contents
-        self._handle = install(model, {block.name: block.rule for block in contents.blocks}, location)
+        rules = {block.name: block.rule for block in contents.blocks}
+        if rules and _compiled.is_compiled(model):
+            _compiled.warn_of_idle_plan()
+        self._handle = install(model, rules, location, fit_whole=contents.fit_whole)
 
     @property
     def peak(self) -> int:
-        """The bytes that a step will allocate at most, for a batch like the one that was planned with."""
+        """The most bytes that a step, or a whole iteration, will allocate for a batch like the planned one."""
         return self._contents.peak
 
     @property
@@ -54,7 +58,11 @@ class Plan:
         self._handle.remove()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the plan as JSON, for `Plan.load`."""
+        """Write the plan as JSON, for `Plan.load`.
+
+        Raises:
+            FileExistsError: If the file exists, and is neither empty nor a plan.
+        """
         files.write(self._contents, Path(path))
 
     @classmethod

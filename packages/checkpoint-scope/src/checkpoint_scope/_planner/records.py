@@ -1,6 +1,9 @@
 """What a trial showed, as plain data."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from enum import Enum, auto
+from itertools import accumulate
 from typing import NamedTuple
 
 
@@ -78,6 +81,15 @@ class Allocation(NamedTuple):
     size: int
 
 
+def levels_of(allocations: Iterable[Allocation], length: int) -> list[int]:
+    """The bytes in use at each moment."""
+    deltas = [0] * length
+    for start, end, size in allocations:
+        deltas[start] += size
+        deltas[end] -= size
+    return list(accumulate(deltas))
+
+
 @dataclass(frozen=True)
 class Call:
     """One call of a block in the traced step."""
@@ -108,3 +120,28 @@ class Trace:
     length: int
     #: The first moment that is known to belong to a backward pass.
     backward: int
+    #: The starts of the allocations in `base` that autograd holds, because no scope can recompute them.
+    stored: frozenset[int]
+
+
+class Role(Enum):
+    """Why some memory is in use."""
+
+    #: Forward made it, and the program or backward is about to need it.
+    SAVED = auto()
+    #: Backward needs it, and no scope can recompute it.
+    UNRECOMPUTABLE = auto()
+    #: A block made it, and the program keeps it for the rest of the forward pass.
+    KEPT_BY_PROGRAM = auto()
+    #: Backward made it, by recomputing or as a gradient.
+    IN_BACKWARD = auto()
+
+
+class Occupant(NamedTuple):
+    """Some of the memory at a plan's peak."""
+
+    role: Role
+    block: str | None
+    size: int
+    #: None if it is a sum over several allocations.
+    allocation: Allocation | None

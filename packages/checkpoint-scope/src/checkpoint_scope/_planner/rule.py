@@ -33,6 +33,16 @@ class Rule:
         recomputes_any = any("1" in digits for digits in found.values())
         return cls({name: "".join(digits) for name, digits in sorted(found.items()) if recomputes_any})
 
+    def keeping(self, ops: Iterable[tuple[str, int]]) -> "Rule":
+        """This rule, changed to keep the ops that are given by their name and occurrence."""
+        digits = dict(self.digits)
+        for name, occurrence in sorted(ops) if digits else ():
+            length = max(occurrence + 1, len(digits.get(name, "")))
+            digits[name] = "".join(
+                str(int(index != occurrence and Rule(digits).recomputes(name, index))) for index in range(length)
+            )
+        return Rule(digits)
+
     def recomputes(self, name: str, occurrence: int) -> bool:
         digits = self.digits.get(name)
         if digits is None:
@@ -48,3 +58,9 @@ class Rule:
             return self.recomputes(op.name, occurrence)
 
         return recomputes_next
+
+
+#: The name of the one op that a compiled block counts as.
+COMPILED = "compiled block"
+#: Recomputes a compiled block and, since it names no other op, all of a block that is not compiled.
+WHOLE = Rule({COMPILED: "1"})

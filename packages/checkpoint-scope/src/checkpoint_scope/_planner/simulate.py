@@ -10,14 +10,23 @@ from itertools import accumulate
 
 from .records import Graph, Operation
 
-#: One FLOP outweighs any number of bytes moved, so bytes only break ties.
+#: Costs are counted in bytes that an op could have moved in the same time. One FLOP outweighs any number of those, so
+#: they decide between plans of equal FLOPs.
 FLOP = 1 << 48
-#: What it costs to dispatch an op, expressed in bytes moved.
-_DISPATCH = 1 << 14
+#: What it costs to record an op and to dispatch it again.
+_REPLAY = 1 << 18
+#: What each op costs that runs in a scope, whether or not it is recomputed.
+_IN_SCOPE = 1 << 17
 
 
 def cost_of(op: Operation) -> int:
-    return op.flops * FLOP + op.moved + _DISPATCH
+    return op.flops * FLOP + op.moved + _REPLAY
+
+
+def _cost_of_scope(graph: Graph, chosen: Set[int]) -> int:
+    """Each op passes through the scope, and each dropped tensor is hashed in forward and in backward."""
+    saved = (graph.values[index] for index in {use.value for use in graph.uses})
+    return len(graph.ops) * _IN_SCOPE + 2 * sum(graph.memories[v.memory].size for v in saved if v.maker in chosen)
 
 
 def needed(graph: Graph, allowed: Set[int]) -> tuple[frozenset[int], list[int]]:
@@ -63,6 +72,8 @@ def simulate(graph: Graph, allowed: Set[int]) -> Outcome:
             run.deltas[until] += net - high
     changes = [(tick, delta) for tick, delta in enumerate(run.deltas) if delta]
     cost, flops = sum(map(cost_of, run.replayed)), sum(op.flops for op in run.replayed)
+    if run.replayed:
+        cost += _cost_of_scope(graph, run.chosen)
     return Outcome(list(accumulate(run.deltas)), changes, run.shared, run.replayed, cost, flops)
 
 

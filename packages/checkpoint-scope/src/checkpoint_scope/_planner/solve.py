@@ -15,7 +15,7 @@ from operator import add, itemgetter
 from typing import Any, NamedTuple, TypeVar
 
 from .choices import ops_under, rules_for
-from .records import Allocation, Call, Graph, Trace
+from .records import Allocation, Call, Graph, Occupant, Operation, Role, Trace, levels_of
 from .rule import Rule
 from .simulate import Outcome, simulate
 
@@ -68,7 +68,7 @@ class Solver:
         # Between two moments that some call cares about, only the highest level of the base matters.
         self._moments = sorted({0}.union(*(call.moments for call in trace.calls)))
         self._slot = {moment: slot for slot, moment in enumerate(self._moments)}
-        self._base = _levels(trace.base, trace.length)
+        self._base = levels_of(trace.base, trace.length)
         self._highs = [max(self._base[a:b]) for a, b in pairwise([*self._moments, trace.length])]
         self._slots = {id(call): [self._slot[moment] for moment in call.moments] for call in trace.calls}
 
@@ -96,14 +96,16 @@ class Solver:
         chosen = [(block, rule, self._simulate(block, rule)) for block, rule in rules.items()]
         return self._point(chosen)
 
-    def replayed(self, block: str, rule: Rule) -> tuple[Counter[str], int]:
-        """How often backward runs each op of a block again, by name, and the FLOPs of those."""
-        outcomes = self._simulate(block, rule)
-        names = Counter(op.name for outcome in outcomes for op in outcome.replayed)
-        return names, sum(outcome.flops for outcome in outcomes)
+    def replayed(self, block: str, rule: Rule) -> list[Operation]:
+        """The ops of a block that backward runs again."""
+        return [op for outcome in self._simulate(block, rule) for op in outcome.replayed]
 
-    def occupants(self, rules: Mapping[str, Rule]) -> Iterator[tuple[str, str | None, int]]:
-        """What is in memory at the peak of a plan: the kind, the block if it belongs to one, and the bytes."""
+    def largest_tensor(self, block: str) -> int:
+        return max((memory.size for call in self._calls.get(block, ()) for memory in call.graph.memories), default=0)
+
+    def occupants(self, rules: Mapping[str, Rule]) -> Iterator[Occupant]:
+        """What is in memory at the peak of a plan."""
+        trace, calls = self._trace, self._trace.calls
         pairs = self._pairs([(block, rule, self._simulate(block, rule)) for block, rule in rules.items()])
         levels = self._plan_levels(pairs)
         slot = levels.index(max(levels))
@@ -111,16 +113,23 @@ class Solver:
         for call, outcome in pairs:
             tick = sum(each <= moment for each in call.moments) - 1
             if tick >= 0:
-                yield "recomputed" if tick >= call.graph.turn else "kept", call.block, outcome.levels[tick]
-        for start, end, size in self._trace.base:
+                role = Role.IN_BACKWARD if tick >= call.graph.turn else Role.SAVED
+                yield Occupant(role, call.block, outcome.levels[tick], None)
+        for allocation in trace.base:
+            start, end, size = allocation
             if start <= moment < end:
-                block = next(
-                    (call.block for call in self._trace.calls if call.moments[0] <= start < call.returned), None
-                )
-                yield "backward" if block is None and start >= self._trace.backward else "kept", block, size
+                maker = next((call for call in calls if call.moments[0] <= start < call.returned), None)
+                if maker is None:
+                    role = Role.IN_BACKWARD if start >= trace.backward else Role.SAVED
+                elif start in trace.stored:
+                    role = Role.UNRECOMPUTABLE
+                else:  # a block's output lives until the next block has returned, and no longer
+                    is_kept = maker not in calls[-2:] and end > calls[-1].returned
+                    role = Role.KEPT_BY_PROGRAM if is_kept else Role.SAVED
+                yield Occupant(role, None if maker is None else maker.block, size, allocation)
         for allocation, until in self._shared(pairs).items():
             if allocation.end <= moment < until:
-                yield "kept", None, allocation.size
+                yield Occupant(Role.SAVED, None, allocation.size, allocation)
 
     # ---- one block ----
 
@@ -148,7 +157,7 @@ class Solver:
         # Here shared memories count as held for as long as any call could need them.
         shared = {allocation: call.end for call in self._trace.calls[::-1] for allocation in call.shared.values()}
         extended = [Allocation(a.end, end, a.size) for a, end in shared.items() if a.end < end]
-        base = _levels(self._trace.base + extended, self._trace.length)
+        base = levels_of(self._trace.base + extended, self._trace.length)
         surroundings = {}
         for number, chain in enumerate(_chains(self._trace.calls)):
             inner = (self._trace.length, 0)
@@ -207,14 +216,6 @@ class Solver:
             deltas[self._slot[allocation.end]] += allocation.size
             deltas[self._slot[until]] -= allocation.size
         return list(map(add, self._highs, accumulate(deltas)))
-
-
-def _levels(allocations: Iterable[Allocation], length: int) -> list[int]:
-    deltas = [0] * length
-    for start, end, size in allocations:
-        deltas[start] += size
-        deltas[end] -= size
-    return list(accumulate(deltas))
 
 
 def _chains(calls: Iterable[Call]) -> list[list[Call]]:

@@ -3,21 +3,57 @@
 Without this, backward would bring back all of a flat `nn.Sequential` at once, which needs as much memory as a plain
 step. To split a block is to store all its results that the program still refers to, so that no later recipe reaches
 back past that point.
+
+`Cuts` splits where a survey has found it best. `Splitter` decides as it goes, for the steps that get no survey.
 """
 
 import math
 import weakref
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 
 from torch import Tensor, UntypedStorage, nn
 
 from .._engine.observer import Call, Dropped, Observer
 from .._engine.session import store_now
-from .._ops import tensors_in
+from .._ops import Op, tensors_in
 from .._torch.dynamo import hidden_from_dynamo
 from .._torch.tensors import revive
 from .blocks import Block
 from .trace import SPLIT, Tracer
+
+
+class Cuts(Observer):
+    """Stores the results of some ops as soon as they are made. `kept` is that of a `Layout`."""
+
+    def __init__(self, kept: Mapping[str, Set[tuple[str, int]]], tracer: Tracer | None = None) -> None:
+        self._kept, self._tracer = kept, tracer
+        self._is_due = False
+
+    def counting(self, block: str, recomputes: Callable[[Op], bool]) -> Callable[[Op], bool]:
+        """Wrap the function that the engine asks about each op of one call of a block."""
+        kept, seen = self._kept.get(block), Counter[str]()
+        if not kept:
+            return recomputes
+
+        def counted(op: Op) -> bool:
+            self._is_due = (op.name, seen[op.name]) in kept
+            seen[op.name] += 1
+            return recomputes(op)
+
+        return counted
+
+    def op_ran(self, call: Call) -> None:
+        is_due, self._is_due = self._is_due, False
+        if is_due and call.reason is None:
+            _split(tensors_in(call.result), self._tracer)
+
+
+def _split(tensors: Iterable[Tensor], tracer: Tracer | None) -> None:
+    for tensor in tensors:
+        if tracer is not None:
+            tracer.splitting(tensor)
+        store_now(tensor, SPLIT)
 
 
 class Splitter(Observer):
@@ -59,7 +95,4 @@ class Splitter(Observer):
         total = self._dropped * max(1, len(self.joints) / self._passed)  # an estimate from the joints passed so far
         if self._dropped - self._dropped_at_split >= max(2 * passing, math.sqrt(total * passing)) > 0:
             self._dropped_at_split, self._results = self._dropped, {}
-            for tensor in alive.values():
-                if self._tracer is not None:
-                    self._tracer.splitting(tensor)
-                store_now(tensor, SPLIT)
+            _split(alive.values(), self._tracer)

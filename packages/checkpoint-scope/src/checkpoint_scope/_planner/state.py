@@ -1,95 +1,85 @@
-"""Keeping trials from leaving a trace in parameters, gradients, buffers and random generators."""
+"""Keeping trials from leaving a trace.
 
-import random
-import sys
-import weakref
-from collections.abc import Callable, Sequence
+Python state is remembered before the first trial, by `Snapshot`. So are the contents of the model's buffers and of
+small tensors. A large tensor is copied only when `Guard` or an optimizer announces a write to it.
+"""
+
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 
-from .._ops import describe, tensors_in
-from .._tensors import PLAIN_TYPES, covers, storage_of
+from .._snapshot import Snapshot, random_states
 from .._torch import modules
-from .._torch.autograd import NO_BACKWARD, backward_id
-from .._torch.dispatch import unobserved
-from .._torch.dynamo import hidden_from_dynamo
-from .._torch.modes import DispatchMode
-from .._torch.tensors import identity_of, root_of, version_of
-from .flops import flops_of
+from .._torch.tensors import identity_of
+from . import libraries
 from .meter import storages_in
+from .owners import training_objects, variables_of
+from .tensor_state import TensorState, TensorStates
+
+#: Tensors up to this size are copied at once. Compiled code writes counters and statistics where `Guard` cannot see it.
+_SMALL = 1 << 16
 
 
 def changes_parameters(how: str) -> ValueError:
     return ValueError(
-        f"the step changes the parameters: {how}. fit runs the step several times, so it must only run forward and "
-        "backward. Leave the optimizer's update out of it"
+        f"the step changes the parameters: {how}. It must only run forward and backward. Leave the optimizer's update "
+        "out of it, and pass the optimizer to fit as optimizer= if the budget is to cover it"
     )
 
 
 class State:
-    """What the model and the process were like before planning. Making one changes nothing."""
+    """What the process was like before planning. Making one changes nothing.
 
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
+    Args:
+        roots: Further objects to restore, besides all modules, optimizers, schedulers and gradient scalers.
+    """
+
+    def __init__(self, model: nn.Module, step: Callable[[], object], roots: Iterable[object] = ()) -> None:
         self.parameters = dict(model.named_parameters())
         for name, tensor in [*self.parameters.items(), *model.named_buffers()]:
             if nn.parameter.is_lazy(tensor):
                 raise ValueError(f"{name} is not initialised yet. Run the lazy model once before fit")
-        self._versions = [version_of(parameter) for parameter in self.parameters.values()]
-        self._data = {name: p.data for name, p in self.parameters.items() if type(p) in PLAIN_TYPES}
-        self._modules = [_ModuleState(module) for module in model.modules()]
-        self._buffers = [(buffer, buffer.data, _backup(buffer)) for buffer in model.buffers()]
-        self._generators = _default_generators()
+        self._model = model
+        self._snapshot = _snapshot_of({id(each): each for each in (*model.modules(), *training_objects(), *roots)})
+        self._tensors = TensorStates()
+        self._tensors.add(self.parameters.values())
+        for state in self._tensors.add(model.buffers()):
+            state.protect()
+        for state in self._tensors.add(self._snapshot.tensors):
+            tensor = state.tensor
+            if type(tensor) is Tensor and sum(storage.nbytes() for storage in storages_in(tensor)) <= _SMALL:
+                state.protect()
+        #: The other objects that the step refers to, each with the states of its tensors.
+        self._holders = [
+            (snapshot, self._tensors.add(snapshot.tensors))
+            for snapshot in (Snapshot((), [variable]) for variable in variables_of(step))
+        ]
+        self._written: set[TensorState] = set()
+        self._generators = [random_states()]
         self._private_generators: set[int] = set()
-        #: By the id of a leaf tensor: the leaf, its gradient, and a copy of that if trials might overwrite it.
-        self._gradients: dict[int, tuple[weakref.ref[Tensor], Tensor | None, Tensor | None]] = {}
-        #: By how many bytes the trials stay under the set of gradients that planning may allocate.
-        self.spare = 0
 
-    def lend_gradients(self, has_bucket_views: bool) -> None:
-        """Put the gradients aside, and give trials others to accumulate into, as in every step but the first.
+    def is_older(self, storage: UntypedStorage) -> bool:
+        """Whether this is the storage of a remembered tensor."""
+        return bool(self._tensors.on(storage))
 
-        Nobody reads the sums, so all dense parameters of one dtype and device share a single buffer.
+    def before_write(self, storage: UntypedStorage) -> None:
+        for state in self._tensors.on(storage):
+            state.protect()
+            self._written.add(state)
 
-        Args:
-            has_bucket_views: DDP makes the gradients views of its buckets, so after the first step they must be copied.
-                Nothing then counts as spare, also before that step, or the floor would rise with it.
-        """
-        sparse = {id(p) for m in self._model.modules() if getattr(m, "sparse", None) is True for p in m.parameters()}
-        sharing: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
-        for parameter in self.parameters.values():
-            gradient = parameter.grad
-            if gradient is not None and type(gradient) is Tensor and root_of(gradient) is not gradient:
-                # It may be a view of DDP's bucket, which each backward overwrites whatever `.grad` refers to.
-                self._gradients[id(parameter)] = weakref.ref(parameter), gradient, _backup(gradient)
-                continue
-            self.put_gradient_aside(parameter)
-            if parameter.requires_grad and storage_of(parameter) is not None and id(parameter) not in sparse:
-                dtype = getattr(parameter, "grad_dtype", None) or parameter.dtype
-                sharing.setdefault((parameter.device, dtype), []).append(parameter)
-        for (device, dtype), group in sharing.items():
-            scratch = torch.zeros(max(parameter.numel() for parameter in group), dtype=dtype, device=device)
-            for member in group:
-                part = scratch[: member.numel()].view(member.shape)
-                is_dense = covers(member, member.untyped_storage())
-                member.grad = (part.as_strided(member.shape, member.stride()) if is_dense else part).detach()
-            self.spare += sum(parameter.numel() for parameter in group) * dtype.itemsize - scratch.nbytes
-        copies = sum(part.nbytes() for buffer, _, copy in self._buffers if buffer.is_cpu for part in storages_in(copy))
-        self.spare = 0 if has_bucket_views else max(0, self.spare - copies)
-
-    def put_gradient_aside(self, leaf: Tensor) -> None:
-        known = self._gradients.get(id(leaf))
-        if known is None or known[0]() is not leaf:
-            self._gradients[id(leaf)] = weakref.ref(leaf), leaf.grad, None
-            leaf.grad = None
+    def protect(self, tensors: Iterable[Tensor]) -> list[TensorState]:
+        """Copy those of these tensors that are remembered, because something may write them unseen."""
+        states = [state for tensor in tensors if (state := self._tensors.by_id.get(id(tensor))) is not None]
+        for state in states:
+            state.protect()
+        return states
 
     def note_generator(self, generator: torch.Generator) -> None:
         """Call this before a generator of the user's own first draws."""
         if identity_of(generator) not in self._private_generators:  # type: ignore[arg-type]
-            self._generators.append(partial(generator.set_state, generator.get_state()))
+            self._generators.append(partial(_set_state, generator, generator.get_state()))
             self._private_generators.add(identity_of(generator))  # type: ignore[arg-type]
 
     def rewind_generators(self) -> None:
@@ -97,117 +87,80 @@ class State:
             rewind()
 
     def check_parameters(self) -> None:
-        """Catches what `Guard` cannot see: assignments, and updates that only a later trial makes."""
-        now = dict(self._model.named_parameters())
-        for (name, parameter), version in zip(self.parameters.items(), self._versions, strict=True):
-            if name in self._data and (now.get(name) is not parameter or not _same_memory(parameter, self._data[name])):
-                for module in self._modules:
-                    module.restore_parameters()
-                for other, data in self._data.items():
-                    self.parameters[other].data = data
-                raise changes_parameters(f"it replaced {name}")
-            if version_of(parameter) != version:
+        """Catches a write that only a later trial makes, where no `Guard` sees it coming."""
+        for name, parameter in self.parameters.items():
+            if self._tensors.by_id[id(parameter)].is_lost():
                 raise changes_parameters(f"it wrote to {name}, which could not be undone")
+
+    def rewind(self) -> None:
+        """Put back everything but the gradients. Can be called again if it was interrupted."""
+        libraries.reshard(self._model)
+        for snapshot, tensors in self._holders:
+            # An object whose tensors are untouched is left alone: what the step did to it is a log or the like.
+            rebinds = (isinstance(value, Tensor) for _, *values in snapshot.changes() for value in values)
+            if not self._written.isdisjoint(tensors) or (tensors and any(rebinds)):
+                snapshot.restore()
+        self._snapshot.restore()
+        for state in self._tensors.by_id.values():
+            state.restore_contents()
+        self.rewind_generators()
 
     def restore(self) -> None:
         """Can be called again if it was interrupted."""
-        for reference, gradient, copy in self._gradients.values():
-            if (leaf := reference()) is not None:
-                if gradient is not None and copy is not None:
-                    gradient.data.copy_(copy)
-                leaf.grad = gradient
-        for module in self._modules:
-            module.restore_buffers()
-        for buffer, data, copy in self._buffers:
-            if type(buffer) in PLAIN_TYPES:
-                buffer.data = data
-            _write_back(data, copy)
-        self.rewind_generators()
+        self.rewind()
+        for state in self._tensors.by_id.values():
+            state.restore_gradient()
 
 
-class _ModuleState:
-    def __init__(self, module: nn.Module) -> None:
-        self._module, self._attributes = module, dict(vars(module))
-        self._buffers, self._parameters = dict(modules.buffers_of(module)), dict(modules.parameters_of(module))
-
-    def restore_parameters(self) -> None:
-        modules.parameters_of(self._module).update(self._parameters)
-
-    def restore_buffers(self) -> None:
-        buffers = modules.buffers_of(self._module)
-        if buffers.keys() != self._buffers.keys() or any(buffers[key] is not self._buffers[key] for key in buffers):
-            # A module that replaces a buffer may describe it in other attributes, such as the length of a cache.
-            attributes = vars(self._module)
-            attributes.update(self._attributes)
-            for key in attributes.keys() - self._attributes.keys():
-                del attributes[key]
-            for key in buffers.keys() - self._buffers.keys():
-                del buffers[key]
-            buffers.update(self._buffers)
+def _set_state(generator: torch.Generator, state: Tensor) -> None:
+    generator.set_state(state)
 
 
-def _same_memory(tensor: Tensor, other: Tensor) -> bool:
-    return storage_of(tensor) is storage_of(other)
+def _snapshot_of(owners: dict[int, object]) -> Snapshot:
+    """Leaves out what belongs to DDP and FSDP, and modules that are lazy or not fully built."""
+    roots: list[object] = []
+    left_out: list[object] = []
+    for owner in owners.values():
+        if not isinstance(owner, nn.Module):
+            roots.append(owner)
+        elif libraries.is_distributed_wrapper(owner):
+            roots += [state for state in libraries.communication_states(owner) if state is not None]
+        elif modules.is_built(owner):
+            roots.append(owner)
+        if isinstance(owner, nn.Module) and modules.is_built(owner) and libraries.is_sharded(owner):
+            left_out += map(modules.parameters_of, owner.modules())  # FSDP swaps them as it gathers and frees weights
+    return Snapshot(roots, left_out=left_out)
 
 
-def _backup(tensor: Tensor) -> Tensor:
-    """On the host where that is possible, since the accelerator is short of memory."""
-    on_host = type(tensor) in PLAIN_TYPES and not tensor.is_meta
-    return tensor.detach().to("cpu", copy=True) if on_host else tensor.detach().clone()
+class FirstStep:
+    """Tells whether a model's first step does something that later steps do not, such as filling a cache.
 
-
-def _write_back(data: Tensor, copy: Tensor) -> None:
-    # Nothing can write a tensor made by `expand`, as position ids often are. Other buffers may be mapped read-only.
-    if storage_of(data) is None or data.is_meta or not torch.equal(data.cpu(), copy):
-        with torch.inference_mode(data.is_inference()):
-            (data if data.shape == copy.shape else data.resize_(copy.shape)).copy_(copy)
-
-
-def _default_generators() -> list[Callable[[], object]]:
-    """For each generator, a function that gives it back its present state."""
-    rewinds: list[Callable[[], object]] = [
-        partial(torch.set_rng_state, torch.get_rng_state()),
-        partial(random.setstate, random.getstate()),
-    ]
-    if (numpy := sys.modules.get("numpy")) is not None:
-        rewinds.append(partial(numpy.random.set_state, numpy.random.get_state()))
-    for backend in (torch.cuda, torch.xpu):
-        if backend.is_initialized():
-            rewinds.append(partial(backend.set_rng_state_all, backend.get_rng_state_all()))
-    if torch.backends.mps.is_available():
-        rewinds.append(partial(torch.mps.set_rng_state, torch.mps.get_rng_state()))
-    return rewinds
-
-
-class Guard(DispatchMode):
-    """Sees every op of the first trial. It stops a write to a parameter before it happens, and finds the tensors and
-    generators outside the model that the step would change.
+    Make one before the first step, and call `after_step` after each of the first two.
     """
 
-    def __init__(self, state: State) -> None:
-        super().__init__()
-        self._state = state
-        self._storages = [(name, storage) for name, p in state.parameters.items() for storage in storages_in(p)]
-        self._names = {id(storage): name for name, storage in self._storages}
-        self.saw_backward = False
-        self.forward_flops = 0
+    def __init__(self, model: nn.Module, state: State) -> None:
+        self._model, self._state = model, state
+        #: For each step so far, the attributes that it set and the tensors that it wrote.
+        self._changes: list[set[object]] = []
+        #: For each step so far, the storages that the modules held after it and did not hold before planning.
+        self._storages: list[dict[int, UntypedStorage]] = []
+        self._look()
 
-    @hidden_from_dynamo
-    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        op, kwargs = describe(func), kwargs or {}
-        if op.writes and op.is_aten:  # collectives count as writing all their arguments, also those they only send
-            for storage in storages_in(op.written(args, kwargs)):
-                if id(storage) in self._names:
-                    raise changes_parameters(f"{op} writes to {self._names[id(storage)]}")
-        if op.is_random and (generator := op.argument(op.position("generator"), args, kwargs)) is not None:
-            with unobserved():
-                self._state.note_generator(generator)
-        if backward_id() != NO_BACKWARD:
-            self.saw_backward = True
-            return op.call(*args, **kwargs)
-        for tensor in tensors_in(args):
-            if tensor.requires_grad and root_of(tensor) is tensor and tensor.is_leaf:
-                self._state.put_gradient_aside(tensor)
-        result = op.call(*args, **kwargs)
-        self.forward_flops += flops_of(op, args, result)
-        return result
+    def _look(self) -> None:
+        self._snapshot = Snapshot(self._model.modules())
+        tensors = TensorStates().add(self._snapshot.tensors)
+        self._versions = [(state, state.version()) for state in tensors]
+
+    def after_step(self) -> None:
+        changed: set[object] = {place for place, _, _ in self._snapshot.changes()}
+        self._changes.append(changed | {id(state.tensor) for state, old in self._versions if state.version() != old})
+        self._look()
+        storages = storages_in(self._snapshot.tensors)
+        self._storages.append({id(each): each for each in storages if not self._state.is_older(each)})
+
+    def differs(self) -> bool:
+        return bool(self._changes[0] - self._changes[1])
+
+    def kept(self) -> list[UntypedStorage]:
+        """What the first step made and the second left in place."""
+        return [storage for key, storage in self._storages[0].items() if key in self._storages[1]]

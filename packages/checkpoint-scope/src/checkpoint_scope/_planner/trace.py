@@ -4,7 +4,7 @@ All times here are numbers of the meter's marks. Nothing here keeps a tensor ali
 """
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,12 +13,13 @@ from torch import Tensor, UntypedStorage, nn
 from .._engine.observer import Call, Dropped, Observer
 from .._errors import Site
 from .._ops import Op, tensors_in
+from .._rerun import Watcher
 from .._tensors import storage_of
 from .._torch.dynamo import hidden_from_dynamo
 from .._torch.tensors import root_of
 from .flops import flops_of
 from .meter import Meter
-from .rule import Rule
+from .rule import WHOLE, Rule
 
 #: The reason that a trial gives when it splits a block. Unlike the engine's own reasons, it binds no plan.
 SPLIT = "stored by fit, to split a long block"
@@ -85,6 +86,20 @@ class SeenCall:
     ops: list[SeenOp] = field(default_factory=list)
 
 
+class SeenRerun(Watcher):
+    """One call of a compiled block."""
+
+    def __init__(self, block: str, flops: int, meter: Meter) -> None:
+        self.block, self.flops, self._meter = block, flops, meter
+        #: The start and the end of the first call and, if backward needed one, those of the second.
+        self.marks = [meter.mark()]
+
+    def returned(self) -> None:
+        self.marks.append(self._meter.mark())
+
+    rerun_began = rerun_ended = returned
+
+
 class _Token:
     """The engine keeps this for exactly as long as autograd keeps the saved tensor."""
 
@@ -100,6 +115,7 @@ class Tracer(Observer):
     def __init__(self, meter: Meter) -> None:
         self._meter = meter
         self.calls: list[SeenCall] = []
+        self.reruns: list[SeenRerun] = []
         self.storages: list[SeenStorage] = []
         #: The mark at which backward first unpacked something.
         self.backward: int | None = None
@@ -111,8 +127,13 @@ class Tracer(Observer):
         #: The mark at which the latest op ended, or the latest scope was opened.
         self._latest = 0
 
-    def begin_call(self, block: str) -> Callable[[Op], bool]:
-        """Takes the place of a rule, and has every op recomputed."""
+    def begin_rerun(self, block: str, flops: int) -> SeenRerun:
+        """Takes the place of a compiled block's rule."""
+        self.reruns.append(SeenRerun(block, flops, self._meter))
+        return self.reruns[-1]
+
+    def begin_call(self, block: str, kept: Container[tuple[str, int]]) -> Callable[[Op], bool]:
+        """Takes the place of a rule, and has every op recomputed but those whose name and occurrence are in `kept`."""
         call = SeenCall(block, self._meter.mark())
         self.calls.append(call)
         seen: dict[str, int] = {}
@@ -120,7 +141,7 @@ class Tracer(Observer):
         def recomputes(op: Op) -> bool:
             occurrence = seen[op.name] = seen.get(op.name, -1) + 1
             self._running = call, SeenOp(op.name, occurrence, self._meter.mark())
-            return True
+            return (op.name, occurrence) not in kept
 
         return recomputes
 
@@ -144,7 +165,7 @@ class Tracer(Observer):
             for op in call.ops:
                 split = any(type(made) is SeenValue and made.keepable and made.storage.is_split for made in op.makes)
                 decisions.setdefault(call.block, []).append((op.name, op.occurrence, not split))
-        return {block: Rule.of(own) for block, own in decisions.items()}
+        return {block: Rule.of(own) for block, own in decisions.items()} | {each.block: WHOLE for each in self.reruns}
 
     # ---- the engine's events ----
 

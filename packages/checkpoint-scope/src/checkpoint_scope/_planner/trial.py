@@ -2,102 +2,259 @@
 
 import contextlib
 import gc
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from .. import _compiled
 from .._calls import RuleForCall, close_abandoned
+from .._engine.observer import Observer
 from .._engine.tracker import this_thread
+from .._errors import Site
+from .._rerun import Watcher
+from .._snapshot import Snapshot
 from .._torch import profiler
+from . import libraries
+from .allocator import Allocator
 from .blocks import Block
 from .digest import digest
+from .gradients import Gradients
+from .guard import BackwardReached, Facts, Guard
 from .hooks import install
-from .meter import Meter, TensorMeter
+from .meter import Meter, Recording, TensorMeter
 from .records import Trace
-from .rule import Rule
-from .splitter import Splitter
-from .state import Guard, State, changes_parameters
+from .rule import WHOLE, Rule
+from .segments import Layout
+from .splitter import Cuts, Splitter
+from .state import FirstStep, State, changes_parameters
+from .survey import Survey
 from .trace import Tracer
+
+#: A trace is repeated this often at most, if it shows further ops that cannot be recomputed.
+_RETRACES = 2
+
+
+class Peak(NamedTuple):
+    """A measured peak, and the highest that measuring the same plan again can give."""
+
+    bytes: int
+    at_most: int
+
+    @classmethod
+    def of(cls, recording: Recording) -> "Peak":
+        return cls(recording.peak, recording.highest_repeat())
+
+
+class _Lessons(Observer):
+    """Collects the ops that no plan may recompute, because something changes their input or result before backward."""
+
+    def __init__(self) -> None:
+        #: The name and occurrence of each, by the name of its scope.
+        self.kept: dict[str | None, set[tuple[str, int]]] = defaultdict(set)
+
+    def must_store(self, site: Site, name: str, occurrence: int) -> bool:
+        self.kept[site.name].add((name, occurrence))
+        return True
+
+    def count(self) -> int:
+        return sum(map(len, self.kept.values()))
+
+
+class _FlopCounter(Watcher):
+    """Notes the FLOPs of one call of a compiled block."""
+
+    def __init__(self, facts: Facts, report: Callable[[int], object]) -> None:
+        self._facts, self._before, self._report = facts, facts.forward_flops, report
+
+    def returned(self) -> None:
+        self._report(self._facts.forward_flops - self._before)
 
 
 class Trials:
-    """Call `close` at the end, whatever happens. It undoes all that the trials did."""
+    """Call `close` at the end, whatever happens. It undoes all that the trials did.
 
-    def __init__(self, model: nn.Module, step: Callable[[], object], blocks: Sequence[Block], location: str) -> None:
-        self._model, self._step, self._blocks, self._location = model, step, blocks, location
-        self.state = State(model)
+    Args:
+        roots: As for `State`.
+    """
+
+    def __init__(self, model: nn.Module, step: Callable[[], object], location: str, roots: Iterable[object]) -> None:
+        self._model, self._step, self._location = model, step, location
+        self.state = State(model, step, roots)
+        self.gradients = Gradients(self.state)
+        self.facts = Facts(devices={parameter.device for parameter in model.parameters() if not parameter.is_meta})
+        self.allocator = Allocator((), ())
+        #: Each step takes part in collectives, so all ranks must run the same number, whatever each one finds.
+        self.in_lockstep = torch.distributed.is_available() and torch.distributed.is_initialized()
         #: False if another profiler is on, so that the workspace of kernels cannot be measured.
         self.sees_workspace = profiler.is_available()
-        self.forward_flops = 0
+        #: The parameters whose gradients are freed before each trial.
+        self.without_gradients: Sequence[Tensor] = ()
+        #: Why scopes could do nothing, if some could not.
         self.idle: str | None = None
         #: The names of the blocks that the step called.
         self.called: set[str] = set()
+        #: The bytes that the model's first step allocates for good, such as caches. They are known after `trace`.
+        self.kept_from_first_step = 0
+        self._first_step: FirstStep | None = None
+        self._first_step_differs = False
+        self._lessons = _Lessons()
+        self._compiled_flops: dict[str, int] = {}
+        #: The ids of the optimizers that the step runs before its last backward pass, as a GAN's does for its critic.
+        self._own_optimizers: set[int] = set()
         self._collector_was_on = gc.isenabled()
         #: What ends the running trial. Each function is listed before its counterpart runs, and can run twice.
         self._undo: list[Callable[[], object]] = []
 
-    def warm_up(self) -> None:
-        """Check the step, and let it allocate what only a first step does, such as workspaces and caches."""
+    def begin(self) -> None:
         gc.disable()  # so that memory is freed at the same moments in every run
-        guard = Guard(self.state)
-        self._run(dict.fromkeys((block.name for block in self._blocks), _everything), guard, Splitter(self._blocks))
-        if not guard.saw_backward:
+        _compiled.set_planning(True)
+
+    def survey(self, blocks: Sequence[Block]) -> Survey:
+        survey = Survey()
+        guard = Guard(self._model, self.state, self.gradients, Facts(), forward_only=True)
+        with contextlib.suppress(BackwardReached):
+            self._run({block.name: partial(survey.begin_call, block.name) for block in blocks}, guard, [survey])
+        self._end_trial()
+        self._lessons.kept.clear()  # they count ops by the wrong scopes
+        self.state.rewind()
+        return survey
+
+    def warm_up(self, layout: Layout) -> None:
+        """Check the step, and let it allocate what only a first step does, such as workspaces and caches."""
+        self._first_step = FirstStep(self._model, self.state)
+        guard = Guard(self._model, self.state, self.gradients, self.facts)
+        self.facts.forward_flops = 0
+        for block in filter(_is_compiled, layout.blocks):  # compiled code writes where the guard cannot see it
+            self.state.protect(block.module.parameters())
+
+        def count_flops(block: str) -> Watcher:
+            return _FlopCounter(self.facts, partial(self._compiled_flops.__setitem__, block))
+
+        def everything(block: str) -> Callable[[Any], bool]:
+            return WHOLE.keeping(self._kept_in(block))()
+
+        self._run_recomputing(layout, guard, everything, count_flops)
+        if not self.facts.saw_backward:
             raise ValueError(
                 "the step ran no backward pass. It must run forward and backward, "
                 "as in: step = lambda: model(batch).loss.backward()"
             )
-        self.forward_flops = guard.forward_flops
+        self._first_step.after_step()
+        self.allocator = Allocator(self.facts.devices, (size for _, _, size in self.facts.results))
 
-    def trace(self) -> tuple[Trace, int, dict[str, Rule]]:
+    def trace(self, layout: Layout) -> tuple[Trace, Peak, dict[str, Rule]]:
         """Run with everything recomputed. Returns the trace, the peak, and the rules that amount to this run."""
-        meter = self._meter()
-        tracer = Tracer(meter)
-        rules = {block.name: partial(tracer.begin_call, block.name) for block in self._blocks}
-        self._run(rules, meter, Splitter(self._blocks, tracer), tracer)
+        for _ in range(1 if self.in_lockstep else 1 + _RETRACES):
+            meter, lessons = self._meter(), self._lessons.count()
+            tracer = Tracer(meter)
+            self._run_recomputing(
+                layout,
+                meter,
+                lambda block, tracer=tracer: tracer.begin_call(block, self._kept_in(block).copy()),  # type: ignore[misc]
+                lambda block, tracer=tracer: tracer.begin_rerun(block, self._compiled_flops.get(block, 0)),  # type: ignore[misc]
+                tracer,
+            )
+            if (first := self._first_step) is not None:
+                first.after_step()
+                self._first_step, self._first_step_differs = None, first.differs()
+                self.kept_from_first_step = self.allocator.bytes_of(first.kept())
+            if self._lessons.count() == lessons:
+                break
         self.idle, recording = tracer.idle, meter.recording()
-        self.called = {call.block for call in tracer.calls}
-        return digest(tracer, recording), recording.peak, tracer.rules()
+        if not recording.allocations and self.allocator.device_type != "cpu":
+            raise self.allocator.unmeasurable()
+        self.called |= {call.block for call in tracer.calls} | {rerun.block for rerun in tracer.reruns}
+        return digest(tracer, recording), Peak.of(recording), tracer.rules()
 
-    def measure(self, rules: Mapping[str, Rule]) -> int:
-        meter = self._meter()
-        self._run(rules, meter)
-        return meter.recording().peak
+    def allowed(self, rules: Mapping[str, Rule]) -> dict[str, Rule]:
+        """These rules, changed to keep the ops that trials have found cannot be recomputed."""
+        return {block: rule.keeping(self._kept_in(block)) for block, rule in rules.items()}
+
+    def measure(self, rules: Mapping[str, Rule]) -> Peak:
+        """The peak of a later step or, if that is higher, of the first without what it allocates for good."""
+        peak = Peak.of(self._metered(rules))
+        if self._first_step_differs and not self.in_lockstep:
+            self.state.rewind()
+            first = (each - self.kept_from_first_step for each in Peak.of(self._metered(rules)))
+            peak = Peak(*map(max, peak, first))
+        return peak
+
+    def measure_other(self, work: Callable[[], object]) -> Recording:
+        """Run another part of training, such as the optimizer's update."""
+        meter, guard = self._meter(), Guard(self._model, self.state, self.gradients, Facts())
+        self._undo += [meter.stop, guard.stop]
+        meter.start()
+        guard.start()
+        work()
+        self._end_trial()
+        return meter.recording()
 
     def close(self) -> None:
         """Can be called again if it was interrupted."""
         self._end_trial()
+        self.gradients.restore()
         self.state.restore()
+        _compiled.set_planning(False)
         if self._collector_was_on:
             gc.enable()
 
+    def _kept_in(self, block: str) -> set[tuple[str, int]]:
+        return self._lessons.kept[block or type(self._model).__name__]
+
     def _meter(self) -> Meter:
-        return Meter() if self.sees_workspace else TensorMeter()
+        return (Meter if self.sees_workspace else TensorMeter)(self.allocator)
+
+    def _metered(self, rules: Mapping[str, Rule]) -> Recording:
+        meter = self._meter()
+        self._run(self.allowed(rules), meter)
+        return meter.recording()
+
+    def _run_recomputing(
+        self,
+        layout: Layout,
+        watcher: Guard | Meter,
+        begin_call: Callable[[str], Callable[[Any], bool]],
+        begin_rerun: Callable[[str], Any],
+        tracer: Tracer | None = None,
+    ) -> None:
+        """Run with all blocks recomputed, in the layout's segments."""
+        cuts, splitter = Cuts(layout.kept, tracer), Splitter(layout.blocks, tracer)
+
+        def begin(block: str, is_compiled: bool) -> Any:
+            return begin_rerun(block) if is_compiled else cuts.counting(block, begin_call(block))
+
+        for joint in splitter.joints:
+            self._undo.append(joint.register_forward_pre_hook(splitter.at_joint).remove)
+        observers = [splitter if splitter.joints else None, tracer, cuts if layout.kept else None]
+        rules = {block.name: partial(begin, block.name, _is_compiled(block)) for block in layout.blocks}
+        self._run(rules, watcher, [observer for observer in observers if observer is not None], tracer)
 
     def _run(
         self,
         rules: Mapping[str, RuleForCall],
         watcher: Guard | Meter,
-        splitter: Splitter | None = None,
+        observers: Sequence[Observer] = (),
         tracer: Tracer | None = None,
     ) -> None:
-        undo, tracker = self._undo, this_thread()
+        undo, guard = self._undo, watcher if isinstance(watcher, Guard) else None
+        self.gradients.free(self.without_gradients)
         self.state.rewind_generators()  # every trial then drops out the same units and picks the same experts
-        for holder, chance in _layer_drop(self._model):
+        for holder, chance in libraries.layer_drop(self._model):  # the plan must hold for a step that skips no layer
             undo.append(partial(setattr, holder, "layerdrop", chance))
             holder.layerdrop = 0.0
-        undo.append(install(self._model, rules, self._location).remove)
-        undo.append(register_optimizer_step_pre_hook(_refuse_update).remove)
+        undo.append(partial(_compiled.leave, self._model))
+        undo.append(install(self._model, rules, self._location, fit_whole=True).remove)
+        undo.append(register_optimizer_step_pre_hook(partial(self._before_update, guard)).remove)
         observing = contextlib.ExitStack()
         undo.append(observing.close)
-        for observer in (splitter if splitter and splitter.joints else None, tracer):
-            if observer is not None:
-                observing.enter_context(tracker.observing(observer))
-        if splitter is not None:
-            for joint in splitter.joints:
-                undo.append(joint.register_forward_pre_hook(splitter.at_joint).remove)
+        for observer in (*observers, self._lessons) if rules else ():
+            observing.enter_context(this_thread().observing(observer))
         undo.append(watcher.stop)
         if tracer is not None:
             undo.append(tracer.finish)
@@ -105,25 +262,32 @@ class Trials:
         watcher.start()
         self._step()
         self._end_trial()
+        if guard is not None and (update := guard.update_after_backward()):
+            raise changes_parameters(update)
         self.state.check_parameters()
-        gc.collect(0)  # with the collector off, all of the trial's garbage is in the youngest generation
+
+    def _before_update(self, guard: Guard | None, optimizer: Optimizer, *_: object) -> None:
+        updated = set(map(id, parameters_of([optimizer])))
+        if any(id(parameter) in updated for parameter in self.state.parameters.values()):
+            how = f"it calls {type(optimizer).__name__}.step()"
+            if guard is not None:
+                guard.note_update(how)
+                self._own_optimizers.add(id(optimizer))
+            elif id(optimizer) not in self._own_optimizers:
+                raise changes_parameters(how)
+        self.state.protect(Snapshot([optimizer]).tensors)  # a fused kernel may write them by pointer
 
     def _end_trial(self) -> None:
         while self._undo:
             self._undo[-1]()
             self._undo.pop()
+        if not gc.isenabled():
+            gc.collect(0)  # with the collector off, all of the trial's garbage is in the youngest generation
 
 
-def _layer_drop(model: nn.Module) -> list[tuple[Any, float]]:
-    """Where transformers keeps the chance of skipping a layer. The plan must hold for a step that skips none."""
-    holders = (holder for module in model.modules() for holder in (module, vars(module).get("config")))
-    chances = ((holder, getattr(holder, "__dict__", {}).get("layerdrop")) for holder in holders)
-    return [(holder, chance) for holder, chance in chances if isinstance(chance, float) and chance]
+def parameters_of(optimizers: Iterable[Optimizer]) -> Iterator[Tensor]:
+    return (parameter for optimizer in optimizers for group in optimizer.param_groups for parameter in group["params"])
 
 
-def _everything() -> Callable[[object], bool]:
-    return lambda op: True
-
-
-def _refuse_update(optimizer: object, args: object, kwargs: object) -> None:
-    raise changes_parameters(f"it calls {type(optimizer).__name__}.step()")
+def _is_compiled(block: Block) -> bool:
+    return _compiled.is_compiled(block.module)

@@ -1,11 +1,13 @@
-"""The text of a printed plan and of a refused budget."""
+"""The text of a printed plan."""
 
 from collections import Counter
-from collections.abc import Mapping, Set
+from collections.abc import Iterable
 from itertools import groupby
 
 from .._report import format_size
 from .contents import Contents
+from .flops import EXPENSIVE
+from .rule import COMPILED
 
 
 def flops(count: int) -> str:
@@ -15,14 +17,21 @@ def flops(count: int) -> str:
     return f"{count} FLOP"
 
 
-def ops(counts: Counter[str], expensive: Set[str]) -> str:
+def ops(names: Iterable[str]) -> str:
     """Names the expensive ops, and counts the others."""
-    named: Counter[str] = Counter()
-    for name in sorted(counts.keys() & expensive):
-        named["attention" if "attention" in name else "convolution" if "conv" in name else "matmul"] += counts[name]
-    named["cheap op"] = counts.total() - named.total()
-    parts = [f"{count} {kind}{'s' * (count > 1)}" for kind, count in named.items() if count]
-    return ", ".join(parts) or "casts"
+    counts = Counter(map(_kind_of, sorted(names, key=lambda name: (name not in EXPENSIVE, name))))
+    return ", ".join(f"{count} {kind}{'s' * (count > 1)}" for kind, count in counts.items()) or "casts"
+
+
+def _kind_of(name: str) -> str:
+    if name not in EXPENSIVE:
+        return name if name == COMPILED else "cheap op"
+    return "attention" if "attention" in name else "convolution" if "conv" in name else "matmul"
+
+
+def _work(count: int, moved: int | None) -> str:
+    parts = [flops(count)] * (count > 0 or not moved) + [f"{format_size(moved or 0)} moved"] * bool(moved)
+    return " and ".join(parts)
 
 
 def plan(contents: Contents) -> str:
@@ -30,20 +39,21 @@ def plan(contents: Contents) -> str:
     if not contents.blocks:
         lines = [f"Plan for {name}: nothing is recomputed. The peak is {peak}, within the budget of {budget}."]
     else:
-        share = (
-            f", {contents.extra_flops / contents.forward_flops:.0%} of a forward pass" if contents.forward_flops else ""
-        )
+        work = _work(contents.extra_flops, sum(block.moved or 0 for block in contents.blocks))
+        share = contents.extra_flops / contents.forward_flops if contents.forward_flops else 0
         lines = [
             f"Plan for {name}: peak {peak} (budget {budget}, {format_size(contents.curve[-1].peak)} without a plan)",
-            f"Extra work: {flops(contents.extra_flops)} a step{share}",
+            f"Extra work: {work} in each step" + f". Those FLOPs are {share:.0%} of a forward pass" * bool(share),
         ]
         rows = [("block", "recomputes", "extra work")]
-        same = groupby(contents.blocks, lambda block: (block.name.rpartition(".")[0], block.summary, block.extra_flops))
+        same = groupby(contents.blocks, lambda b: (b.name.rpartition(".")[0], b.summary, _work(b.extra_flops, b.moved)))
         for (_, summary, each), group in same:
             names = [block.name or name for block in group]
-            rows.append((_listed(names), summary, flops(each) + " each" * (len(names) > 1)))
+            rows.append((_listed(names), summary, each + " each" * (len(names) > 1)))
         widths = [max(len(row[column]) for row in rows) for column in (0, 1)]
         lines += [f"  {where:{widths[0]}}  {what:{widths[1]}}  {work}" for where, what, work in rows]
+    if contents.is_iteration:
+        lines.append("The peaks are those of a whole iteration, with the gradients and any optimizer.")
     if not contents.counts_workspace:
         lines.append("Another profiler was on during planning, so the peaks leave out the workspace of kernels.")
     return "\n".join(lines)
@@ -59,21 +69,3 @@ def _listed(names: list[str]) -> str:
     if len(keys) > 2 and keys[0].isdecimal() and keys == [str(int(keys[0]) + step) for step in range(len(keys))]:
         return f"{names[0]} to {keys[-1]}"
     return ", ".join([names[0], *keys[1:]])
-
-
-def refusal(budget: int, floor: int, occupants: Mapping[str, int], idle: str | None, ran_blocks: bool) -> str:
-    lines = [
-        f"no plan keeps the step within {format_size(budget)}. "
-        f"The lowest budget that fit can meet is {format_size(floor)} (peak={floor}), which is taken up by:"
-    ]
-    lines += [f"  {format_size(size):>10}  {description}" for description, size in occupants.items()]
-    if idle is not None:
-        lines.append(f"Nothing could be recomputed in some blocks, which ran {idle}.")
-    if ran_blocks:
-        lines.append("Raise the budget or use a smaller batch. If you passed `to`, let it match more.")
-    else:
-        lines.append(
-            "No block of the model ran in a scope. Check that the step calls this very model, as model(...) and not "
-            "model.forward(...), and without torch.compile."
-        )
-    return "\n".join(lines)

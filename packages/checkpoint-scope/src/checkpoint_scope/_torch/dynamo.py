@@ -3,6 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable
+from types import MethodType
 from typing import Any, TypeVar, cast
 
 import torch
@@ -12,6 +13,7 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 
 _eval_frame = _C._dynamo.eval_frame
 _SKIPS_CALLEES = hasattr(_eval_frame, "set_code_exec_strategy")  # from 2.7
+_ORIGINAL = "_torchdynamo_orig_callable"
 
 
 def never_compiled(function: _F) -> _F:
@@ -58,3 +60,47 @@ def in_inductor_code() -> bool:
 def callback_handler() -> Any:
     """The object that calls back around each compilation; None if dynamo has not been imported."""
     return getattr(sys.modules.get("torch._dynamo"), "callback_handler", None)
+
+
+def at_trace_time(function: _F) -> _F:
+    """Have dynamo call `function` while it traces, and leave the call out of the compiled code."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def compiled_attribute(module: torch.nn.Module) -> str | None:
+    """The attribute through which a call of the module enters compiled code, if torch.compile was applied to it.
+
+    That covers `module.compile()`, the wrapper that `torch.compile(module)` returns, and a compiled `forward`.
+    """
+    if vars(module).get("_compiled_call_impl") is not None:
+        return "_compiled_call_impl"
+    forward = module.forward
+    # `functools.wraps` copies the attribute to functions that merely call the compiled one.
+    is_compiled = hasattr(forward, _ORIGINAL) and not hasattr(getattr(forward, "__wrapped__", None), _ORIGINAL)
+    return "forward" if is_compiled and not hasattr(forward, "_torchdynamo_disable") else None
+
+
+def uncompiled(function: Any) -> Callable[..., Any]:
+    """The function or method that was given to torch.compile."""
+    original: Callable[..., Any] = getattr(function, _ORIGINAL)
+    return MethodType(original, function.__self__) if type(function) is MethodType else original
+
+
+def wrapped_module(module: torch.nn.Module) -> torch.nn.Module:
+    """The module inside the wrapper that `torch.compile(module)` returns, or else `module` itself."""
+    inner = module._modules.get("_orig_mod")
+    return module if inner is None else inner
+
+
+def in_compiled_backward() -> bool:
+    return type(_C._current_autograd_node()).__name__ == "CompiledFunctionBackward"
+
+
+def autocast_like_now(device_type: str) -> torch.autocast:
+    """A context that gives a later call the autocast of this moment. Compiled code is specific to it."""
+    if hasattr(torch, "get_autocast_dtype"):  # from 2.4
+        enabled = _C.is_autocast_enabled(device_type)
+    else:
+        enabled = _C.is_autocast_cpu_enabled() if device_type == "cpu" else _C.is_autocast_enabled()
+    return torch.autocast(device_type, enabled=enabled)

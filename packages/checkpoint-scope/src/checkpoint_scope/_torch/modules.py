@@ -16,11 +16,25 @@ def forward_hook_tables(module: torch.nn.Module) -> dict[str, Any]:
     return {name: getattr(module, name) for name in names}
 
 
-def buffers_of(module: torch.nn.Module) -> dict[str, Any]:
-    """The table itself, without the buffers of submodules."""
-    return module._buffers
+def is_built(module: torch.nn.Module) -> bool:
+    """False before `Module.__init__` has run, and for a lazy module before its first call, which changes its class."""
+    return "_modules" in vars(module) and "_initialize_hook" not in vars(module)
+
+
+def find_submodule(module: torch.nn.Module, name: str) -> torch.nn.Module | None:
+    """Like `get_submodule`, but several times as fast, and None if there is no such module."""
+    found: Any = module
+    for key in name.split(".") if name else ():
+        if (found := found._modules.get(key)) is None:
+            break
+    return found  # type: ignore[no-any-return]
 
 
 def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
     """The table itself, without the parameters of submodules."""
     return module._parameters
+
+
+def pre_hooks_of(module: torch.nn.Module) -> dict[int, Any]:
+    """The table itself."""
+    return module._forward_pre_hooks

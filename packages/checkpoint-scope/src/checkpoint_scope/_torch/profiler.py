@@ -1,4 +1,4 @@
-"""torch's profiler, set up to record allocations and our own marks and nothing else.
+"""torch's profiler, set up to record allocations, our own marks and the nodes of backward.
 
 It is the only way to see the CPU allocator, and with it the workspace that a kernel uses while it runs. It reports the
 allocators of accelerators in the same form. The public classes would also record and summarise every op, which takes
@@ -35,17 +35,26 @@ def is_available() -> bool:
     return all(each.current_action is not torch.profiler.ProfilerAction.WARMUP for each in profilers)
 
 
-def start() -> None:
+def start() -> Any:
+    """Returns a range that encloses all that follows, for `stop`.
+
+    torch drops an accelerator's allocations from the result unless they lie within a range. Backward has a thread for
+    each accelerator, and the ranges of its nodes tie that thread to ours.
+    """
     settings: Any = _profiler.ProfilerConfig
     config = settings(_profiler.ProfilerState.KINETO, False, True, False, False, False, _profiler._ExperimentalConfig())
     activities = {_profiler.ProfilerActivity.CPU}  # the allocators of all devices report from the host
     prepare = functools.partial(_autograd._prepare_profiler, config, activities)
-    enable = functools.partial(_autograd._enable_profiler, config, activities, {_profiler.RecordScope.USER_SCOPE})
+    ranges = {_profiler.RecordScope.USER_SCOPE, _profiler.RecordScope.BACKWARD_FUNCTION}
+    enable = functools.partial(_autograd._enable_profiler, config, activities, ranges)
     _quietly(all_at_once, prepare, enable)  # Ctrl-C between the two would keep every later profiler from starting.
+    return _autograd._record_function_with_args_enter("checkpoint_scope trial")
 
 
-def stop() -> Any:
-    """Returns the recording, or None if the profiler is not on."""
+def stop(outer_range: Any) -> Any:
+    """Returns the recording, or None if the profiler is not on. `outer_range` is None if `start` did not return."""
+    if outer_range is not None and _autograd._profiler_enabled():
+        _autograd._record_function_with_args_exit(outer_range)
     return _quietly(_autograd._disable_profiler) if _autograd._profiler_enabled() else None
 
 

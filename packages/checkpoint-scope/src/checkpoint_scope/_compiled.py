@@ -1,0 +1,172 @@
+"""Making a plan act on blocks that torch.compile has compiled. Users' pickles name `Blocks` in this module.
+
+A scope cannot see into compiled code, and torch.compile takes a module's hooks into that code, where ours do nothing.
+So a hook on the blocks' parent looks for compiled blocks before each forward pass, and puts a `_Detour` in front of
+each. The detour runs the compiled code as `_rerun.py` describes, which recomputes the block as a whole.
+"""
+
+import threading
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from ._rerun import Rerun, Watcher
+from ._torch.dynamo import at_trace_time, compiled_attribute, hidden_from_dynamo, uncompiled, wrapped_module
+from ._torch.modules import find_submodule, pre_hooks_of
+
+
+@dataclass(frozen=True, eq=False)
+class Blocks:
+    """The blocks below one parent.
+
+    Attributes:
+        names: Their names, as seen from the parent.
+        fit_whole: Whether the budget still holds if each block that has a rule is recomputed as a whole. If not,
+            compiled blocks run uncompiled, so that their rules can act.
+    """
+
+    names: tuple[str, ...]
+    fit_whole: bool
+
+
+class _Local(threading.local):
+    #: Whether a detour is running compiled code, or `fit` is running a trial. A traced hook is no cause for alarm then.
+    is_in_detour = is_planning = False
+
+
+_local = _Local()
+
+
+def set_planning(is_planning: bool) -> None:
+    _local.is_planning = is_planning
+
+
+@hidden_from_dynamo
+def take_over(blocks: Blocks, parent: nn.Module) -> None:
+    """Put a detour in front of each compiled block that has none yet."""
+    for name in blocks.names:
+        if (module := find_submodule(parent, name)) is None:
+            continue
+        if (detour := _detour_of(module)) is not None:
+            if detour.is_current():
+                continue
+            detour.leave()
+        if (attribute := compiled_attribute(module)) is not None:
+            vars(module)[attribute] = _Detour(module, attribute, blocks, parent)
+
+
+def leave(model: nn.Module) -> None:
+    """Take off the detours of plans that are gone. Otherwise each would do so itself, at its next call."""
+    for detour in filter(None, map(_detour_of, model.modules())):
+        if not detour.is_current():
+            detour.leave()
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return _detour_of(module) is not None or compiled_attribute(module) is not None
+
+
+@hidden_from_dynamo
+def needs_scope(module: nn.Module) -> bool:
+    """For a plan's hook that runs uncompiled: False if a detour recomputes the block instead."""
+    if (detour := _detour_of(module)) is not None:
+        return not detour.blocks.fit_whole
+    if not _local.is_in_detour and compiled_attribute(module) is not None:
+        warn_of_idle_plan()
+    return not _local.is_in_detour
+
+
+@at_trace_time
+def note_traced() -> None:
+    """Dynamo is taking a plan's hook into compiled code."""
+    if not _local.is_in_detour:
+        warn_of_idle_plan()
+
+
+def warn_of_idle_plan() -> None:
+    if not _local.is_planning:
+        warnings.warn(
+            "the plan of checkpoint_scope.fit cannot act inside this compiled code, so the step may exceed its budget. "
+            "Compile each block by itself, with block.compile(), and then call fit",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+
+
+def _detour_of(module: nn.Module) -> "_Detour | None":
+    attributes = vars(module)
+    for name in ("_compiled_call_impl", "forward"):
+        if type(found := attributes.get(name)) is _Detour:
+            return found
+    return None
+
+
+class _Detour:
+    """Stands in an attribute of a module, in place of the compiled function that was there."""
+
+    def __init__(self, module: nn.Module, attribute: str, blocks: Blocks, parent: nn.Module) -> None:
+        self.blocks, self._module, self._attribute, self._hooks = blocks, module, attribute, pre_hooks_of(parent)
+        self._was_own = attribute in vars(module)
+        self.__wrapped__: Callable[..., Any] = getattr(module, attribute)
+        self._rerun = Rerun(module, self._run_compiled)
+
+    def is_current(self) -> bool:
+        """Whether the plan is still installed."""
+        return any(self.blocks is getattr(hook, "args", (None,))[0] for hook in self._hooks.values() if _is_ours(hook))
+
+    def leave(self) -> None:
+        attributes = vars(self._module)
+        if attributes.get(self._attribute) is self:
+            attributes.update({self._attribute: self.__wrapped__}) if self._was_own else attributes.pop(self._attribute)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the module gets what it would have got without a detour, and later a detour of its own."""
+        return (_same, (self.__wrapped__,)) if self._was_own else (getattr, (self._module, self._attribute))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() or not torch.is_grad_enabled():
+            return self.__wrapped__(*args, **kwargs)
+        return self._train(args, kwargs)
+
+    @hidden_from_dynamo
+    def _train(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self.is_current():
+            self.leave()
+            return self.__wrapped__(*args, **kwargs)
+        if not self.blocks.fit_whole:
+            warnings.warn(
+                "the plan of checkpoint_scope.fit keeps its budget only by recomputing parts of blocks, which compiled "
+                "code does not allow. So its blocks run uncompiled. Call fit after compiling them, with a higher "
+                "budget if it asks for one",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+            return uncompiled(self.__wrapped__)(*args, **kwargs)
+        if (rule := self._rule()) is None:
+            return self._run_compiled(*args, **kwargs)
+        watcher = rule()  # a trial's rule gives a watcher
+        return self._rerun.call(args, kwargs, watcher if isinstance(watcher, Watcher) else Watcher())
+
+    def _run_compiled(self, *args: Any, **kwargs: Any) -> Any:
+        was_inside = _local.is_in_detour
+        try:
+            _local.is_in_detour = True
+            return self.__wrapped__(*args, **kwargs)
+        finally:
+            _local.is_in_detour = was_inside
+
+    def _rule(self) -> Any:
+        hooks = [*pre_hooks_of(self._module).values(), *pre_hooks_of(wrapped_module(self._module)).values()]
+        return next((hook.keywords["rule"] for hook in hooks if _is_ours(hook) and "rule" in hook.keywords), None)
+
+
+def _is_ours(hook: object) -> bool:
+    return type(hook).__module__.partition(".")[0] == __package__
+
+
+def _same(value: object) -> object:
+    return value

@@ -1,0 +1,55 @@
+"""Finding the batch of a data set that needs the most memory."""
+
+import heapq
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+
+class _Row(NamedTuple):
+    """Rows compare by their size and then, if they are padded already, by how much of them is no padding."""
+
+    elements: int
+    attended: int
+    number: int
+    row: Any
+
+
+def costliest_batch(rows: Iterable[Any], collate: Callable[[list[Any]], Any], size: int) -> Any:
+    """Collates each row by itself to see how large it is, and keeps only the few rows that can matter.
+
+    A collator that pads makes each field as long as its longest row, and a short row then brings in a mask. A collator
+    that joins rows makes the largest batch from the longest rows. This tries both, and returns the larger batch.
+    """
+    longest: list[_Row] = []
+    longest_in_field: dict[object, tuple[int, _Row]] = {}
+    shortest = None
+    for number, row in enumerate(rows):
+        fields = dict(tensors_of(collate([row])))
+        mask = fields.get(("attention_mask",))
+        entry = _Row(_elements(fields.values()), 0 if mask is None else int(mask.count_nonzero()), number, row)
+        (heapq.heappush if len(longest) < size else heapq.heappushpop)(longest, entry)
+        shortest = min(shortest or entry, entry)
+        for key, tensor in fields.items():
+            longest_in_field[key] = max(longest_in_field.get(key, (0, entry)), (tensor.numel(), entry))
+    if shortest is None:
+        raise ValueError("the data set has no rows, so there is no batch to plan for")
+    longest.sort(reverse=True)
+    widest = sorted((entry for _, entry in longest_in_field.values()), reverse=True)
+    padded = list({entry.number: entry for entry in (*widest, shortest, *longest)}.values())[:size]
+    batches = (collate([entry.row for entry in chosen]) for chosen in (padded, longest))
+    return max(batches, key=lambda batch: _elements(tensor for _, tensor in tensors_of(batch)))
+
+
+def tensors_of(batch: object, path: tuple[object, ...] = ()) -> Iterator[tuple[tuple[object, ...], Tensor]]:
+    """Each tensor of a batch, with the keys that lead to it."""
+    if isinstance(batch, Tensor):
+        yield path, batch
+    elif isinstance(batch, (Mapping, list, tuple)):
+        for key, value in batch.items() if isinstance(batch, Mapping) else enumerate(batch):
+            yield from tensors_of(value, (*path, key))
+
+
+def _elements(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.numel() for tensor in tensors)

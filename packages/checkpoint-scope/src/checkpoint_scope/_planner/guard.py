@@ -1,0 +1,126 @@
+"""Watching every op of a trial that is not measured: to protect what it writes, and to learn what the step is like."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from operator import is_not
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._ops import Op, describe, tensors_in
+from .._tensors import storage_of
+from .._torch.autograd import NO_BACKWARD, backward_id
+from .._torch.dispatch import unobserved
+from .._torch.dynamo import hidden_from_dynamo, in_compiled_backward
+from .._torch.modes import DispatchMode
+from .._torch.tensors import root_of
+from .flops import flops_of
+from .gradients import Gradients
+from .libraries import is_sharded
+from .meter import storages_in
+from .state import State
+
+#: The ops with which a loss reads the scores of all classes.
+_CLASS_LOSSES = ("_log_softmax", "logsumexp", "nll_loss_forward")
+
+
+class BackwardReached(BaseException):
+    """Ends a trial that needs only the forward pass. It is no `Exception`, so that the step does not catch it."""
+
+
+@dataclass
+class Facts:
+    """What the watched trials showed of the step."""
+
+    saw_backward: bool = False
+    runs_compiled_code: bool = False
+    forward_flops: int = 0
+    #: The devices on which ops made tensors.
+    devices: set[torch.device] = field(default_factory=set)
+    #: For each result of an op: the length of its last dimension, its number of elements, and its storage's bytes.
+    results: set[tuple[int, int, int]] = field(default_factory=set)
+    #: The first two of those numbers, for the largest tensor of scores that a loss read.
+    scores: tuple[int, int] = (0, 0)
+
+
+class Guard(DispatchMode):
+    """Has `state` copy each tensor before it is written, and puts aside the gradients of the leaves that it meets."""
+
+    def __init__(
+        self, model: nn.Module, state: State, gradients: Gradients, facts: Facts, *, forward_only: bool = False
+    ) -> None:
+        super().__init__()
+        self._model, self._state, self._gradients, self._facts = model, state, gradients, facts
+        self._forward_only = forward_only
+        trained = [(name, parameter) for name, parameter in state.parameters.items() if parameter.requires_grad]
+        self._storages = [(name, storage) for name, parameter in trained for storage in storages_in(parameter)]
+        self._names = {id(storage): name for name, storage in self._storages}
+        self._backward = NO_BACKWARD
+        #: The trained parameters and their storages, as the latest backward pass found them.
+        self._at_backward: dict[str, tuple[Tensor, object]] = {}
+        #: How the step changed a trained parameter since its latest op of backward, if it did.
+        self._update: str | None = None
+
+    def note_update(self, how: str) -> None:
+        if backward_id() == NO_BACKWARD:
+            self._update = self._update or how
+
+    def update_after_backward(self) -> str | None:
+        """Once the step has returned: how it changed a trained parameter after its last backward pass, if it did.
+
+        That is an update. An earlier change belongs to the forward pass, as when a layer clamps its weight.
+        """
+        now = self._trained()
+        replaced = (name for name, old in self._at_backward.items() if any(map(is_not, old, now.get(name, old))))
+        return self._update or next((f"it replaced {name}" for name in replaced), None)
+
+    def _trained(self) -> dict[str, tuple[Tensor, object]]:
+        if any(map(is_sharded, self._model.modules())):  # FSDP replaces parameters as it gathers and frees them
+            return {}
+        return {name: (each, storage_of(each)) for name, each in self._model.named_parameters() if each.requires_grad}
+
+    @hidden_from_dynamo
+    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        op, kwargs, backward = describe(func), kwargs or {}, backward_id()
+        if backward != NO_BACKWARD:
+            self._note_backward(backward)
+        else:
+            for tensor in tensors_in(args):
+                if tensor.requires_grad and root_of(tensor) is tensor and tensor.is_leaf:
+                    self._gradients.put_aside(tensor)
+        for storage in storages_in(op.written(args, kwargs)) if op.writes else ():
+            self._state.before_write(storage)
+            # Collectives count as writing all their arguments, also those that they only send.
+            if op.is_aten and id(storage) in self._names:
+                self.note_update(f"{op} writes to {self._names[id(storage)]}")
+        if op.is_random and (generator := op.argument(op.position("generator"), args, kwargs)) is not None:
+            with unobserved():
+                self._state.note_generator(generator)
+        result = op.call(*args, **kwargs)
+        if not op.is_inert:
+            self._note_result(op, args, result)
+            if backward == NO_BACKWARD:
+                self._facts.forward_flops += flops_of(op, args, result)
+        return result
+
+    def _note_backward(self, backward: int) -> None:
+        self._facts.saw_backward, self._update = True, None
+        if self._forward_only:
+            raise BackwardReached
+        self._facts.runs_compiled_code |= in_compiled_backward()
+        if backward != self._backward:
+            self._backward, self._at_backward = backward, self._trained()
+
+    def _note_result(self, op: Op, args: Sequence[Any], result: Any) -> None:
+        facts = self._facts
+        for tensor in tensors_in(result):
+            for storage in [each for each in storages_in(tensor) if each.device.type != "meta"]:
+                facts.devices.add(storage.device)
+                facts.results.add((*_extent(tensor), storage.nbytes()))
+        if op.name in _CLASS_LOSSES:
+            facts.scores = max(facts.scores, _extent(args[0]))
+
+
+def _extent(tensor: Tensor) -> tuple[int, int]:
+    return 0 if tensor.is_nested or not tensor.dim() else tensor.shape[-1], tensor.numel()

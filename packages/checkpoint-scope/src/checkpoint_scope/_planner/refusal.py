@@ -1,0 +1,104 @@
+"""The error for a budget that cannot be met: what fills the memory, and what would help."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+from torch import nn
+
+from .._report import format_size
+from .budget import BudgetError
+from .iteration import Part
+from .records import Occupant, Role, Trace
+from .trial import Trials
+
+_LOGITS = "logits, and the tensors of the same size that the loss makes"
+_KEPT = "results of the blocks that the program keeps, such as a key-value cache"
+_COMPILED = "tensors of compiled code, in which a plan cannot act"
+_UNSEEN = "allocations that torch's profiler did not report, such as those of another thread"
+_REST = "what planning itself needs, and small allocations"
+_FEWER_PARAMETERS = "Train fewer parameters, as with LoRA or frozen layers, or shard them with FSDP2."
+#: By the description of an occupant. For those that are not listed, a smaller batch helps.
+_REMEDIES = {
+    Part.GRADIENTS.value: _FEWER_PARAMETERS,
+    Part.BUCKETS.value: _FEWER_PARAMETERS,
+    Part.STATE.value: "Use an optimizer with less state, or train fewer parameters.",
+    Part.UPDATE.value: "Make the optimizer with fused=True or foreach=False, which need fewer temporaries.",
+    Part.EVALUATION.value: "Evaluate in smaller batches.",
+    Part.FIRST_STEP.value: "Run one step before fit, if those tensors are to count as part of the model.",
+    _LOGITS: "Compute the loss in chunks, as the manual's page on fit shows.",
+    _KEPT: "Switch the cache off with use_cache=False, and do not have the model return hidden states or attentions.",
+    _COMPILED: "Compile each block by itself, with block.compile(), instead of the whole model.",
+    _UNSEEN: "Keep other threads from using the device while fit runs.",
+}
+_SMALLER_BATCH = "Use a smaller batch. If you passed `to`, let it match more."
+
+
+def describe_step(model: nn.Module, trials: Trials, trace: Trace, occupants: Iterable[Occupant]) -> Counter[str]:
+    """The bytes of a step's occupants, by their description."""
+    size_of = trials.allocator.largest_for
+    forward_sizes = {allocation.size for allocation in trace.base if allocation.start < trace.backward}
+    gradient_sizes = {size_of(parameter.nbytes) for parameter in model.parameters() if parameter.requires_grad}
+    logit_sizes = set(map(size_of, _logit_sizes(model, trials)))
+    is_all_compiled = trials.facts.runs_compiled_code and not trials.called
+    found: Counter[str] = Counter()
+    for role, block, size, allocation in occupants:
+        family = "the model" if not block else f"the blocks {re.sub(r'(?<![^.])[0-9]+(?![^.])', '*', block)!r}"
+        outlives_step = allocation is not None and allocation.end == trace.length - 1
+        may_be_gradient = allocation is not None and size in gradient_sizes and block is None
+        if allocation is not None and allocation.start == 0:
+            found[_UNSEEN] += size
+        elif may_be_gradient and (outlives_step or (role is Role.IN_BACKWARD and size not in forward_sizes)):
+            found[Part.GRADIENTS.value] += size
+        elif allocation is not None and size in logit_sizes:
+            found[_LOGITS] += size
+        elif is_all_compiled:
+            found[_COMPILED] += size
+        elif role is Role.KEPT_BY_PROGRAM:
+            found[_KEPT] += size
+        elif role is Role.UNRECOMPUTABLE:
+            found[f"tensors of {family} that cannot be recomputed, such as those of custom kernels"] += size
+        elif block is not None:
+            found[f"tensors {'for the backward' if role is Role.IN_BACKWARD else 'from the forward'} of {family}"] += (
+                size
+            )
+        elif role is Role.IN_BACKWARD:
+            found["gradients of activations, and other temporaries of backward"] += size
+        else:
+            found["tensors made outside the blocks, such as masks and those of the loss"] += size
+    return found
+
+
+def _logit_sizes(model: nn.Module, trials: Trials) -> set[int]:
+    """The sizes of the tensors that have a score for each class and about each token, if no layer is as wide."""
+    classes, count = trials.facts.scores
+    if classes <= max((parameter.shape[-1] for parameter in model.parameters() if parameter.dim() > 1), default=0):
+        return set()
+    return {size for last, elements, size in trials.facts.results if last == classes and 2 * elements >= count}
+
+
+def refusal(budget: int, floor: int, found: Mapping[str, int], trials: Trials) -> BudgetError:
+    """`found` is what occupies the floor, as far as that is known."""
+    sizes = Counter(found)
+    rest = floor - sizes.total()
+    sizes[_REST if rest > 0 or not sizes else sizes.most_common(1)[0][0]] += rest
+    occupants = {description: size for description, size in sizes.most_common() if size > 0}
+    lines = [
+        f"no plan keeps the step within {format_size(budget)}. "
+        f"The lowest budget that fit can meet is {format_size(floor)} (peak={floor}), which is taken up by:",
+        *(f"  {format_size(size):>10}  {description}" for description, size in occupants.items()),
+    ]
+    if trials.idle is not None:
+        lines.append(f"Nothing could be recomputed in some blocks, which ran {trials.idle}.")
+    if not trials.called and not trials.facts.runs_compiled_code:
+        lines.append(
+            "No block of the model ran in a scope. Check that the step calls this very model, as model(...) and not "
+            "model.forward(...)."
+        )
+    else:
+        savings: Counter[str] = Counter()
+        for description, size in occupants.items():
+            savings[_REMEDIES.get(description, _SMALLER_BATCH)] += size
+        helpful = [remedy for rank, (remedy, size) in enumerate(savings.most_common()) if not rank or 5 * size >= floor]
+        lines += ["Raise the budget, or lower the floor:", *(f"- {remedy}" for remedy in helpful)]
+    return BudgetError("\n".join(lines), budget, floor, occupants)

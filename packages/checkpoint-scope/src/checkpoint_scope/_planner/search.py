@@ -1,0 +1,92 @@
+"""Picking a plan from the curve of one layout, and checking it by measurement."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple
+
+from .records import Trace
+from .rule import Rule
+from .segments import Layout
+from .solve import Point, Solver
+from .trial import Peak, Trials
+
+#: The most plans that are measured.
+_ATTEMPTS = 3
+#: Running without a plan is tried if its predicted peak is within this factor of the budget.
+_NEARLY = 1.005
+
+
+class Measured(NamedTuple):
+    point: Point
+    peak: Peak
+
+
+@dataclass
+class Search:
+    """The search in one layout. Its peaks and budgets are those of the step alone."""
+
+    trials: Trials
+    trace: Trace
+    solver: Solver
+    #: The best plans by rising peak. The last recomputes nothing.
+    curve: list[Point]
+    #: The plan that the trace ran under. Its peak is known, so it is the last resort.
+    traced: Point
+    #: Planning has needed this much beyond one set of gradients, so it promises nothing lower.
+    least: Peak
+    measured: list[Measured]
+
+    @classmethod
+    def begin(cls, trials: Trials, layout: Layout, spare: int) -> "Search":
+        """Trace the step. Planning may use `spare` bytes beyond the budget."""
+        trace, peak, rules = trials.trace(layout)
+        solver = Solver(trace)
+        curve, traced = solver.curve(), solver.predict(rules)._replace(peak=peak.bytes)
+        plain = curve[-1].peak
+        least = Peak(*(min(each - spare, plain + each - peak.bytes) for each in peak))
+        if traced.peak < curve[0].peak and traced.peak < plain:
+            curve.insert(0, traced)
+        while len(curve) > 1 and curve[1].peak <= least.bytes:
+            del curve[0]
+        return cls(trials, trace, solver, curve, traced, least, [])
+
+    def find(self, budget: int) -> Measured | None:
+        """The cheapest plan that was measured within the budget. None if there is none."""
+        found = None
+        for point in islice(self._worth_measuring(budget), _ATTEMPTS):
+            self.measured.append(Measured(point, self.trials.measure(point.rules)))
+            if self.measured[-1].peak.bytes <= budget and (self.least.bytes <= budget or not point.rules):
+                found = self.measured[-1]
+                break
+        for _ in range(_ATTEMPTS - len(self.measured) if self.trials.in_lockstep else 0):
+            self.trials.measure(min(self.measured, key=lambda each: each.peak).point.rules)
+        return found
+
+    def floor(self) -> tuple[int, Mapping[str, Rule]]:
+        """After `find` has failed: a budget for which it would succeed, and the plan that it would find."""
+        # Only these plans are sure to be tried again by a search that is given their peak.
+        certain = [self.curve[0].rules, self.traced.rules, {}]
+        point, peak = min((each for each in self.measured if each.point.rules in certain), key=lambda each: each.peak)
+        return max(peak.at_most, self.least.at_most if point.rules else 0), point.rules
+
+    def _worth_measuring(self, budget: int) -> Iterator[Point]:
+        """Each plan is measured before the next is asked for."""
+        lowest, plain = self.curve[0], self.curve[-1]
+        if plain.peak <= budget * _NEARLY:
+            yield plain
+        # The cheapest plan that should fit, given how far off the predictions were so far. One attempt is kept back.
+        while len(self.measured) < _ATTEMPTS - 1 and budget >= self.least.bytes:
+            error = max((peak.bytes - point.peak for point, peak in self.measured), default=0)
+            fitting = [point for point in self.curve if point.peak + error <= budget and self._is_new(point)]
+            if not fitting:
+                break
+            yield fitting[-1]
+        is_last_attempt = len(self.measured) == _ATTEMPTS - 1
+        if self._is_new(lowest) and not (is_last_attempt and self.traced.peak <= budget):
+            yield lowest
+        if self._is_new(self.traced) and all(self.traced.peak < peak.bytes for _, peak in self.measured):
+            yield self.traced
+
+    def _is_new(self, point: Point) -> bool:
+        return all(point.rules != each.point.rules for each in self.measured)

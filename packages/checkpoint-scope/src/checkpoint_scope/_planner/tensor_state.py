@@ -1,0 +1,101 @@
+"""Remembering tensors that existed before planning, and putting them back."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, UntypedStorage, nn
+
+from .._tensors import storage_of, view_of
+from .._torch.dispatch import no_torch_function, unobserved
+from .._torch.tensors import version_of
+from .meter import storages_in
+
+
+class TensorState:
+    """One tensor's memory, gradient and `requires_grad`. Its contents are remembered only once `protect` is called."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+        with no_torch_function():
+            self._storage = None if tensor.is_meta else storage_of(tensor)
+            self._data = None if self._storage is None else tensor.data
+            self._requires_grad, self._is_leaf = tensor.requires_grad, tensor.is_leaf
+            self.gradient = tensor.grad if self._is_leaf else None
+        self._version = self.version()
+        self._copy: Tensor | None = None
+
+    @property
+    def is_protected(self) -> bool:
+        return self._copy is not None
+
+    def version(self) -> int:
+        with no_torch_function():
+            return 0 if self.tensor.is_inference() else version_of(self.tensor)
+
+    def is_lost(self) -> bool:
+        """Whether the tensor was written although there is no copy of it."""
+        return self._copy is None and self.version() != self._version
+
+    def protect(self) -> None:
+        """Copy the contents, unless that was done already."""
+        if self._copy is not None:
+            return
+        if self._storage is None:
+            with torch.no_grad():
+                self._copy = self.tensor.detach().clone()
+        elif size := self._storage.nbytes():
+            # The copy is on the host, since the accelerator is short of memory, and outside torch's allocator, so that
+            # it is not measured as a part of the step.
+            with unobserved():
+                self._copy = torch.frombuffer(bytearray(size), dtype=torch.uint8).copy_(_bytes_of(self._storage, size))
+
+    def restore_contents(self) -> None:
+        tensor, copy, storage = self.tensor, self._copy, self._storage
+        if storage is None:
+            if copy is not None:
+                with torch.inference_mode(tensor.is_inference()):
+                    tensor.data.copy_(copy)
+            return
+        assert self._data is not None
+        if not tensor.is_nested and (storage_of(tensor) is not storage or tensor.shape != self._data.shape):
+            tensor.data = self._data
+        if copy is not None and storage.nbytes() >= len(copy):
+            now = _bytes_of(storage, len(copy))
+            if not (now.is_cpu and torch.equal(now, copy)):  # memory that was not written may be mapped read-only
+                now.copy_(copy)
+
+    def restore_gradient(self) -> None:
+        with no_torch_function():
+            if self._is_leaf and self.tensor.is_leaf:
+                if self.tensor.requires_grad != self._requires_grad:
+                    self.tensor.requires_grad_(self._requires_grad)
+                if self.tensor.grad is not self.gradient:
+                    self.tensor.grad = self.gradient
+
+
+class TensorStates:
+    """The states of many tensors and of their gradients, which can be found by their storages."""
+
+    def __init__(self) -> None:
+        self.by_id: dict[int, TensorState] = {}
+        self._by_storage: dict[int, tuple[UntypedStorage, list[TensorState]]] = {}
+
+    def add(self, tensors: Iterable[Tensor]) -> list[TensorState]:
+        """Returns the states of these tensors. A tensor that was added before keeps its earlier state."""
+        return [self.by_id.get(id(each)) or self._add(each) for each in tensors if not nn.parameter.is_lazy(each)]
+
+    def on(self, storage: UntypedStorage) -> list[TensorState]:
+        found = self._by_storage.get(id(storage))
+        return [] if found is None else found[1]
+
+    def _add(self, tensor: Tensor) -> TensorState:
+        state = self.by_id[id(tensor)] = TensorState(tensor)
+        for storage in storages_in(tensor):
+            self._by_storage.setdefault(id(storage), (storage, []))[1].append(state)
+        if state.gradient is not None:
+            self.add([state.gradient])
+        return state
+
+
+def _bytes_of(storage: UntypedStorage, size: int) -> Tensor:
+    return view_of(storage, (torch.uint8, torch.Size([size]), (1,), 0, False, False))

@@ -1,0 +1,222 @@
+"""Remembering the Python state of some objects, such as modules, and putting it back.
+
+A snapshot follows attributes and containers from its roots, and notes which object stands in each place. It copies no
+tensor. It lists those that it meets, and its user decides what to do about their contents.
+
+It does not enter these objects, unless they are roots:
+
+- Modules. The caller names each one that it wants.
+- Iterators, and objects that hold a file, lock, thread or the like. Their attributes describe something outside Python,
+  which cannot be turned back with them.
+- Objects of torch and of the standard library, other than containers and random generators. They are caches and
+  bookkeeping, often of state in C++.
+"""
+
+import functools
+import io
+import random
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from operator import is_
+from types import MemberDescriptorType, MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+#: The members of a longer container, which is likely a data set, are put back but not searched for further state.
+_MOST_MEMBERS = 10_000
+_ATOMS = frozenset({type(None), bool, int, float, str, bytes})
+_NOT_ENTERED = {*sys.stdlib_module_names, "torch", "numpy", "accelerate", "frontend_hooks", __package__}
+_PLAIN_RECORDS = {"SimpleNamespace", "Namespace", "UserDict", "UserList"}
+_RESOURCES = {
+    "_thread",
+    "threading",
+    "queue",
+    "_queue",
+    "socket",
+    "multiprocessing",
+    "subprocess",
+    "asyncio",
+    "sqlite3",
+}
+_UNSET = object()
+
+
+class Snapshot:
+    """The state of some objects, and of all that they hold.
+
+    Args:
+        roots: Objects that are entered in any case.
+        others: Objects that are entered if the rules above allow it.
+        left_out: Objects that are never entered.
+    """
+
+    def __init__(self, roots: Iterable[object], others: Iterable[object] = (), left_out: Iterable[object] = ()) -> None:
+        self.tensors: list[Tensor] = []
+        #: Each container, with its members. Those of a dictionary are its keys and then its values.
+        self._containers: list[tuple[Any, list[Any]]] = []
+        #: For each random generator, array and slot: a function that reads its state, one that sets it, and the state.
+        self._states: list[tuple[Callable[[], Any], Callable[[Any], object], Any]] = []
+        roots = list(roots)
+        seen = {*map(id, roots), *map(id, left_out)}
+        pending = [*others, *(member for root in roots for member in self._enter(root))]
+        while pending:
+            found = pending.pop()
+            if type(found) not in _ATOMS and id(found) not in seen:
+                seen.add(id(found))
+                pending += self._visit(found)
+
+    def restore(self) -> None:
+        """Can be called again if it was interrupted."""
+        for container, members in self._containers:
+            if not _are_same(_members(container), members):
+                _refill(container, members)
+        for _, write, state in self._states:
+            write(state)
+
+    def again(self) -> "Snapshot":
+        """A snapshot of what stands in the same places now."""
+        now = Snapshot(())
+        now._containers = [(container, _members(container)) for container, _ in self._containers]
+        now._states = [(read, write, read()) for read, write, _ in self._states]
+        return now
+
+    def changes(self) -> Iterator[tuple[tuple[int, int], object, object]]:
+        """Each entry of a dictionary that has changed: an id for its place, its old value and its new one.
+
+        Attributes are such entries. An absent value is given as None.
+        """
+        for container, members in self._containers:
+            if isinstance(container, dict) and not _are_same(_members(container), members):
+                before = _as_dict(members)
+                for key in before.keys() | container.keys():
+                    if (old := before.get(key)) is not (new := container.get(key)):
+                        yield (id(container), hash(key)), old, new
+
+    def _visit(self, found: Any) -> Iterable[object]:
+        """Note the state of one object, and return the objects that it holds."""
+        kind: Any = type(found)
+        if issubclass(kind, (dict, list, set, deque)):
+            members = _members(found)
+            self._containers.append((found, members))
+            return members if len(members) <= _MOST_MEMBERS else ()
+        if issubclass(kind, tuple):
+            return found if len(found) <= _MOST_MEMBERS else ()
+        if issubclass(kind, Tensor):
+            self.tensors.append(found)
+            return [vars(found)] if kind in (Tensor, nn.Parameter) else ()
+        if kind is MethodType:
+            return [found.__self__]
+        if (access := _access_to_state(found)) is not None:
+            self._states.append((*access, access[0]()))
+        elif _may_enter(kind) and not any(map(_is_resource, map(type, getattr(found, "__dict__", {}).values()))):
+            return self._enter(found)
+        return ()
+
+    def _enter(self, instance: Any) -> list[object]:
+        kind: Any = type(instance)
+        held: list[object] = [vars(instance)] if kind.__dictoffset__ else []
+        for slot in _slots_of(kind):
+            read = partial(_read_slot, slot, instance)
+            self._states.append((read, partial(_write_slot, slot, instance), read()))
+            held.append(read())
+        return held
+
+
+def random_states() -> Callable[[], None]:
+    """Returns a function that gives the global generators of torch, Python and numpy their present state again."""
+    rewinds: list[Callable[[], object]] = [
+        partial(torch.set_rng_state, torch.get_rng_state()),
+        partial(random.setstate, random.getstate()),
+    ]
+    if (numpy := sys.modules.get("numpy")) is not None:
+        rewinds.append(partial(numpy.random.set_state, numpy.random.get_state()))
+    for name in ("cuda", "xpu", torch._C._get_privateuse1_backend_name()):
+        backend: Any = getattr(torch, name, None)
+        if hasattr(backend, "get_rng_state") and getattr(backend, "is_initialized", lambda: True)():
+            states = ((index, backend.get_rng_state(index)) for index in range(backend.device_count()))
+            rewinds += [partial(backend.set_rng_state, state, index) for index, state in states]
+    if torch.backends.mps.is_available():
+        rewinds.append(partial(torch.mps.set_rng_state, torch.mps.get_rng_state()))
+
+    def rewind() -> None:
+        for each in rewinds:
+            each()
+
+    return rewind
+
+
+def _members(container: Any) -> list[Any]:
+    return [*container.keys(), *container.values()] if isinstance(container, dict) else [*container]
+
+
+def _as_dict(members: list[Any]) -> dict[Any, Any]:
+    half = len(members) // 2
+    return dict(zip(members[:half], members[half:], strict=True))
+
+
+def _are_same(members: list[Any], others: list[Any]) -> bool:
+    return len(members) == len(others) and all(map(is_, members, others))
+
+
+def _refill(container: Any, members: list[Any]) -> None:
+    container.clear()
+    if isinstance(container, dict):
+        for key, value in _as_dict(members).items():
+            container[key] = value
+    else:
+        (container.update if isinstance(container, set) else container.extend)(members)
+
+
+def _access_to_state(found: Any) -> tuple[Callable[[], Any], Callable[[Any], object]] | None:
+    """For a random generator or an array of numpy: a function that reads its state, and one that sets it."""
+    kind = type(found)
+    if kind is random.Random:
+        return found.getstate, found.setstate
+    if kind is torch.Generator:
+        return found.get_state, found.set_state
+    if (numpy := sys.modules.get("numpy")) is not None:
+        if kind is numpy.random.RandomState:
+            return partial(found.get_state, legacy=False), found.set_state
+        if kind is numpy.random.Generator:
+            return partial(getattr, found.bit_generator, "state"), partial(setattr, found.bit_generator, "state")
+        if kind is numpy.ndarray and found.flags.writeable and found.flags.owndata:
+            return found.copy, partial(numpy.copyto, found)
+    return None
+
+
+def _package_of(kind: type) -> str:
+    return str(kind.__module__).partition(".")[0]
+
+
+@functools.lru_cache(maxsize=1024)
+def _may_enter(kind: Any) -> bool:
+    is_record = kind.__name__ in _PLAIN_RECORDS or _package_of(kind) not in _NOT_ENTERED
+    return is_record and not issubclass(kind, (nn.Module, type)) and not _is_resource(kind)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_resource(kind: type) -> bool:
+    is_stream = issubclass(kind, io.IOBase) or hasattr(kind, "__next__")
+    return is_stream or any(_package_of(base) in _RESOURCES for base in kind.__mro__)
+
+
+@functools.lru_cache(maxsize=1024)
+def _slots_of(kind: type) -> list[MemberDescriptorType]:
+    declaring = (vars(base) for base in kind.__mro__ if "__slots__" in vars(base))
+    return [slot for members in declaring for slot in members.values() if type(slot) is MemberDescriptorType]
+
+
+def _read_slot(slot: MemberDescriptorType, instance: object) -> object:
+    try:
+        return slot.__get__(instance)
+    except AttributeError:
+        return _UNSET
+
+
+def _write_slot(slot: MemberDescriptorType, instance: object, value: object) -> None:
+    if value is not _read_slot(slot, instance):
+        slot.__delete__(instance) if value is _UNSET else slot.__set__(instance, value)

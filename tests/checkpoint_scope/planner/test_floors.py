@@ -1,0 +1,74 @@
+"""With no `to`, the floor is no higher than what torch's checkpoint reaches on the obvious modules."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from benchmarks.fit.measure import Workload, peak_of
+from checkpoint_scope import fit
+from tests.checkpoint_scope.planner import jobs
+
+
+class Narrow(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(16, 16), nn.Linear(16, 16)
+
+    def forward(self, x):
+        return x + self.second(F.gelu(self.first(x)))
+
+
+def stages():
+    return nn.Sequential(*(nn.Sequential(*(Narrow() for _ in range(6))) for _ in range(6)))
+
+
+def test_stages_that_the_step_calls_itself():
+    model, batch = stages(), torch.randn(1024, 16)
+
+    def loss(call=lambda stage, x: stage(x)):
+        x = batch
+        for stage in model:
+            x = call(stage, x)
+        return x.square().mean()
+
+    floor = jobs.check_budgets(Workload(model, loss), (0, 0.3))
+    assert floor <= peak_of(lambda: loss(lambda stage, x: checkpoint(stage, x, use_reentrant=False)).backward())
+
+
+@pytest.fixture
+def long_run():
+    return jobs.job(nn.Sequential(*(Narrow() for _ in range(36))), shape=(1024, 16))
+
+
+def test_a_run_of_neighbouring_blocks_is_recomputed_together(long_run):
+    assert jobs.check_budgets(long_run, (0,)) < 0.6 * long_run.floor(to=Narrow)
+
+
+def test_planning_for_such_a_floor_needs_no_more_than_the_floor_and_the_gradients(long_run):
+    floor, gradients = long_run.floor(), sum(parameter.nbytes for parameter in long_run.model.parameters())
+    assert peak_of(lambda: fit(long_run.model, long_run.step, peak=floor)) <= floor + gradients
+
+
+def test_a_budget_that_single_blocks_meet_gets_a_plan_of_single_blocks(long_run):
+    plan = fit(long_run.model, long_run.step, peak=0.8 * jobs.plain_run(long_run)[0])
+    assert plan.names and all(name.isdecimal() for name in plan.names)
+
+
+def test_a_coarse_plan_stays_exact_for_another_number_of_calls():
+    class Looping(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.cell = Narrow()
+
+        def forward(self, x):
+            for _ in range(len(x) // 32):
+                x = self.cell(x).tanh()
+            return x
+
+    planned = jobs.job(Looping(), shape=(1024, 16))
+    others = [jobs.job(planned.model, shape=(rows, 16)) for rows in (100, 1500)]
+    expected = [jobs.plain_run(other)[1] for other in others]
+    assert jobs.at_floor(planned).names == ("",)
+    assert all(jobs.same(other.run()[1], gradients) for other, gradients in zip(others, expected, strict=True))
