@@ -1,9 +1,10 @@
-"""Compares a package's public API with that of its last release. The code is read, not run."""
+"""Compares a package's public API with that of its last release."""
 
 import logging
 import re
 import tempfile
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -11,15 +12,13 @@ import griffe
 from packaging.version import Version
 
 from . import _layout
+from ._api_reading import Code, Sources
 from ._archives import SOURCE_SUFFIXES, Wheel
 from ._console import warn
-from ._errors import listing
+from ._errors import ReleaseError, listing
 from ._history import History
-from ._settings import Settings
+from ._settings import TABLE, Settings
 from ._tree import Tree
-
-Sources = Mapping[PurePosixPath, bytes]
-"""Python files by their path in a wheel."""
 
 # Module attributes of these kinds have public names by convention, but no program imports them.
 _INCIDENTAL = re.compile(r"(\w+\.)?(getLogger|get_logger|TypeVar|ParamSpec|TypeVarTuple)\(")
@@ -85,15 +84,15 @@ def find_breaks(old: Sources, new: Wheel, accepted: Collection[str]) -> set[Brea
     if old.items() <= current.items():
         return set()
     logging.getLogger("griffe").setLevel(logging.CRITICAL)
-    with tempfile.TemporaryDirectory(prefix="api-") as scratch:
-        before, after = _Code(old, Path(scratch, "old")), _Code(current, Path(scratch, "new"))
+    with tempfile.TemporaryDirectory(prefix="api-") as scratch, _griffe_errors(new.metadata.name):
+        before, after = Code(old, Path(scratch, "old")), Code(current, Path(scratch, "new"))
         breaks: set[Break] = set()
         for root in _layout.roots(old, new.metadata.name):
             name = ".".join(_layout.module_of(root) or root.parts)
-            if any(part.startswith("_") for part in name.split(".")) or (old_module := before.find(name)) is None:
+            if any(part.startswith("_") for part in name.split(".")) or before.find(name) is None:
                 continue
-            if (new_module := after.find(name)) is not None:
-                breaks.update(_compare(old_module, new_module, after))
+            if after.find(name) is not None:
+                breaks.update(_compare(name, before, after))
             elif not any(path.is_relative_to(root) for path in current):
                 breaks.add(Break(name, "The import package is gone"))
         names = {*accepted, *filter(None, map(before.defining_path, accepted))}
@@ -102,87 +101,48 @@ def find_breaks(old: Sources, new: Wheel, accepted: Collection[str]) -> set[Brea
     return {each for each in breaks if not any(f"{each.name}.".startswith(f"{name}.") for name in names)}
 
 
-class _Code:
-    """One side of the comparison, loaded with griffe."""
-
-    def __init__(self, sources: Sources, folder: Path) -> None:
-        self._sources = sources
-        for path, content in sources.items():
-            (folder / path).parent.mkdir(parents=True, exist_ok=True)
-            (folder / path).write_bytes(content)
-            for package in path.parents[:-1]:
-                (folder / package / _layout.INIT).touch()  # griffe passes over a subfolder that has none
-        loader = griffe.GriffeLoader(search_paths=[folder], allow_inspection=False)
-        for top in {module[0] for module in map(_layout.module_of, sources) if module}:
-            try:
-                loader.load(top, try_relative_path=False)
-            except (griffe.LoadingError, ImportError):
-                continue  # `unread` reports it
-        loader.resolve_aliases(implicit=False, external=False)
-        self._modules = loader.modules_collection
-        for module in self._modules.members.values():
-            self._publish_imports(module)
-
-    def _publish_imports(self, module: griffe.Module) -> None:
-        """Count what a package without `__all__` imports from its own code as public. griffe counts it as private."""
-        for name, member in module.members.items():
-            if isinstance(member, griffe.Module):
-                self._publish_imports(member)
-            elif isinstance(member, griffe.Alias) and module.is_init_module and not module.exports:
-                is_own = member.target_path.partition(".")[0] in self._modules.members
-                if is_own and member.runtime and not name.startswith("_") and self.defining_path(member.path):
-                    member.public = True
-
-    def find(self, name: str) -> griffe.Object | griffe.Alias | None:
-        try:
-            found: griffe.Object | griffe.Alias = self._modules.get_member(name)
-        except (KeyError, ValueError, griffe.AliasResolutionError, griffe.CyclicAliasError):
-            return None
-        return found
-
-    def defining_path(self, name: str) -> str | None:
-        """Where the object that is imported as `name` is defined, if it is defined in this code."""
-        try:
-            return found.canonical_path if (found := self.find(name)) is not None else None
-        except (griffe.AliasResolutionError, griffe.CyclicAliasError):
-            return None
-
-    def unread(self) -> set[PurePosixPath]:
-        modules = ((path, _layout.module_of(path)) for path in self._sources)
-        absent = [path for path, module in modules if module and self.find(".".join(module)) is None]
-        return {path for path in absent if not _parses(self._sources[path])}
-
-    def serves_lazily(self, name: str) -> bool:
-        """Whether a module's `__getattr__` may supply the name, as it does for lazy imports and deprecated names."""
-        parent, _, attribute = name.rpartition(".")
-        module = self.find(parent) if parent else None
-        if not isinstance(module, griffe.Module) or "__getattr__" not in module.members:
-            return False
-        return re.search(rf"""["']{re.escape(attribute)}["']""", module.source) is not None
-
-
-def _parses(source: bytes) -> bool:
+@contextmanager
+def _griffe_errors(package: str) -> Iterator[None]:
     try:
-        compile(source.decode("utf-8-sig"), "", "exec", dont_inherit=True)
-    except (SyntaxError, ValueError):
-        return False
-    return True
+        yield
+    except (griffe.GriffeError, RecursionError) as error:
+        raise ReleaseError(
+            f"The API of {package} could not be compared: {error}\n"
+            f'To release without that check, add "api" to `skip-checks` under [{TABLE}].'
+        ) from None
 
 
-def _compare(old: griffe.Object | griffe.Alias, new: griffe.Object | griffe.Alias, code: _Code) -> Iterator[Break]:
+def _compare(name: str, before: Code, after: Code) -> Iterator[Break]:
+    old, new = before.find(name), after.find(name)
+    assert old is not None and new is not None
     for found in griffe.find_breaking_changes(old, new):
-        subject = found.obj
-        if found.kind is griffe.BreakageKind.RETURN_CHANGED_TYPE:
-            continue  # griffe reports this only for a dropped annotation, which no program notices
-        if found.kind is griffe.BreakageKind.OBJECT_REMOVED:
-            is_incidental = isinstance(subject, griffe.Attribute) and _INCIDENTAL.match(str(subject.value))
-            if is_incidental or code.serves_lazily(subject.path):
-                continue
-        if found.kind is griffe.BreakageKind.CLASS_REMOVED_BASE and _is_harmless_loss(subject, found.old_value[0]):
-            continue
-        values = (found.old_value, found.new_value)
-        parameter = next((value.name for value in values if isinstance(value, griffe.Parameter)), None)
-        yield Break(subject.path, found.kind.value + (f" ({parameter})" if parameter else ""))
+        if not _is_harmless(found, before, after):
+            values = (found.old_value, found.new_value)
+            parameter = next((value.name for value in values if isinstance(value, griffe.Parameter)), None)
+            yield Break(found.obj.path, found.kind.value + (f" ({parameter})" if parameter else ""))
+
+
+def _is_harmless(found: griffe.Breakage, before: Code, after: Code) -> bool:
+    subject = found.obj
+    match found.kind:
+        case griffe.BreakageKind.RETURN_CHANGED_TYPE:
+            return True  # griffe reports this only for a dropped annotation
+        case griffe.BreakageKind.CLASS_REMOVED_BASE:
+            return _is_harmless_loss(subject, found.old_value[0])
+        case griffe.BreakageKind.OBJECT_CHANGED_KIND:
+            # A second name for something, as in `old = new`, is an attribute to griffe whatever it stands for.
+            sides = (subject, before.find(subject.path))
+            values = (
+                each.value for each in sides if isinstance(each, griffe.Attribute) and "module-attribute" in each.labels
+            )
+            return any(isinstance(value, griffe.ExprName | griffe.ExprAttribute) for value in values)
+        case griffe.BreakageKind.OBJECT_REMOVED:
+            defined = before.find(before.defining_path(subject.path) or subject.path) or subject
+            is_incidental = isinstance(subject, griffe.Attribute) and bool(_INCIDENTAL.match(str(subject.value)))
+            # A method under `if TYPE_CHECKING` never existed at run time.
+            only_for_types = not defined.runtime and isinstance(defined.parent, griffe.Class)
+            return is_incidental or only_for_types or after.serves_lazily(subject.path)
+    return False
 
 
 def _is_harmless_loss(cls: griffe.Object | griffe.Alias, base: str | griffe.Expr) -> bool:
