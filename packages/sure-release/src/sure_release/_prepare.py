@@ -133,7 +133,8 @@ class Preparation:
             environment = Environment.create(folder, self._workspace.environments.python)
             # Siblings are given by path, since on an index their names may belong to strangers.
             wanted: list[str | Path] = [built.wheel.path, *siblings, *package.settings.check_requirements]
-            environment.install("--", *wanted, failure=f"{package.name} does not install. Correct its requirements.")
+            failure = f"{package.name} does not install. Correct its requirements, or give another --python."
+            environment.install("--", *wanted, failure=failure)
             if "install" not in package.settings.skip_checks:
                 _checks.check_imports(package, built.wheel, environment)
         project = self._workspace.project.folder
