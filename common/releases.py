@@ -6,9 +6,12 @@ A release is named by a string: a minor such as "2.4", which means its last patc
 
 from __future__ import annotations
 
+import platform
+import sys
 from typing import NamedTuple
 
 from .versions import Ranges, Release, Specifier, dotted, parse_release, release_of
+from .wheels import WHEELS
 
 NIGHTLY = "nightly"
 NIGHTLY_INDEX = "https://download.pytorch.org/whl/nightly/cpu"
@@ -17,36 +20,21 @@ OLDEST_PYTHON = (3, 10)
 """The pytest plugin is installed into every environment, and needs this Python."""
 
 
+LINUX = "linux-x86_64"
+"""The platform of GitHub's standard runners."""
+
+
 class Minor(NamedTuple):
     last_patch: int
-    oldest_python: int
-    """The oldest Python 3 that the minor has Linux wheels for."""
-    newest_python: int
+    pythons: dict[str, tuple[int, ...]]
+    """By platform, the minors of Python 3 that the last patch has wheels for."""
 
 
-MINORS: dict[Release, Minor] = {
-    (1, 13): Minor(1, 7, 11),
-    (2, 0): Minor(1, 8, 11),
-    (2, 1): Minor(2, 8, 11),
-    (2, 2): Minor(2, 8, 12),
-    (2, 3): Minor(1, 8, 12),
-    (2, 4): Minor(1, 8, 12),
-    (2, 5): Minor(1, 9, 13),
-    (2, 6): Minor(0, 9, 13),
-    (2, 7): Minor(1, 9, 13),
-    (2, 8): Minor(0, 9, 13),
-    (2, 9): Minor(1, 10, 14),
-    (2, 10): Minor(0, 10, 14),
-    (2, 11): Minor(0, 10, 14),
-    (2, 12): Minor(1, 10, 14),
-    (2, 13): Minor(0, 10, 14),
-    (2, 14): Minor(1, 10, 14),
-    (2, 15): Minor(0, 11, 15),
-    (2, 16): Minor(0, 11, 15),
-}
+MINORS: dict[Release, Minor] = {release[:2]: Minor(release[2], pythons) for release, pythons in WHEELS.items()}
 """The known releases. A test checks that the checker's database has a recording of each minor's last patch."""
 NEWEST_TORCH = max(MINORS)
-PYTHONS = [(3, minor) for minor in range(MINORS[OLDEST_TORCH].oldest_python, MINORS[NEWEST_TORCH].newest_python + 1)]
+PYTHONS = sorted({(3, python) for known in MINORS.values() for row in known.pythons.values() for python in row})
+_PLATFORMS = {name for known in MINORS.values() for name in known.pythons}
 # Limits that old releases do not declare, each with the first release that is free of it.
 _UNDECLARED_LIMITS = {
     "numpy<2": (2, 3),
@@ -119,10 +107,19 @@ def releases_in(wanted: Specifier | Ranges) -> list[Release]:
     return [minor if is_open(minor, release[2]) else release for minor, release in last.items()]
 
 
+def platform_name(system: str = sys.platform, processor: str = platform.machine()) -> str:
+    """Name a platform as `WHEELS` does. The default is this machine's.
+
+    >>> platform_name("darwin", "arm64"), platform_name("win32", "AMD64")
+    ('macos-arm64', 'windows-x86_64')
+    """
+    processor = {"amd64": "x86_64", "aarch64": "arm64"}.get(processor.lower(), processor.lower())
+    return f"{ {'darwin': 'macos', 'win32': 'windows'}.get(system, system) }-{processor}"
+
+
 def has_wheel(release: Release, python: Release) -> bool:
-    """Tell whether a release has a wheel for a Python. One that is not known is taken to be like the newest."""
-    known = MINORS.get(release[:2], MINORS[NEWEST_TORCH])
-    return known.oldest_python <= python[1] <= known.newest_python
+    """Tell whether a release has a wheel for a Python on any platform. An unknown release counts as the newest."""
+    return any(python[1] in row for row in MINORS.get(release[:2], MINORS[NEWEST_TORCH]).pythons.values())
 
 
 def latest_release(torch: str) -> Release:
@@ -132,12 +129,15 @@ def latest_release(torch: str) -> Release:
     return (*parse_release(torch), _LATE_PATCH)[:3]
 
 
-def pythons_with_wheels(torch: str) -> list[str] | None:
-    """List the Pythons from `OLDEST_PYTHON` on that a release has wheels for. Return None if it is not known."""
-    release = latest_release(torch)
-    if release[:2] not in MINORS:
+def pythons_with_wheels(torch: str, platform: str = LINUX) -> list[str] | None:
+    """List the Pythons from `OLDEST_PYTHON` on that a release has wheels for.
+
+    Return None if the release or the platform is not known.
+    """
+    known = MINORS.get(latest_release(torch)[:2])
+    if known is None or platform not in _PLATFORMS:
         return None
-    return [dotted(python) for python in PYTHONS if python >= OLDEST_PYTHON and has_wheel(release, python)]
+    return [f"3.{python}" for python in known.pythons.get(platform, ()) if (3, python) >= OLDEST_PYTHON]
 
 
 def is_release(version: str, torch: str) -> bool:

@@ -13,6 +13,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
+ROOT = "*"
+"""Stands for pytest's root directory, which has no id of its own. As a pattern, it selects every test."""
 _WILDCARD = re.compile(r"(?<!\\)\*")
 _SEPARATOR = re.compile(r"/|::")
 _XDIST_GROUP = re.compile(r"@[^\]:/]*$")

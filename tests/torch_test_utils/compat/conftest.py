@@ -6,6 +6,7 @@ import textwrap
 import pytest
 
 from tests.torch_test_utils.compat import wheelhouse
+from tests.torch_test_utils.compat.cells import PYTHON
 from torch_test_utils.compat._cli import main
 
 
@@ -67,13 +68,30 @@ def start(project, wheels, user_variables):
     project("pytest.ini", "[pytest]\n")
     started = []
 
-    def start(command, *arguments, **variables):
-        words = [sys.executable, "-m", "torch_test_utils.compat", command, "--no-index", "--find-links", wheels]
+    def start(command, *arguments, index=("--no-index", "--find-links", wheels), **variables):
+        words = [sys.executable, "-m", "torch_test_utils.compat", command, *index]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"}
-        started.append(subprocess.Popen([*words, *arguments], env=user_variables | variables, **pipes))
+        env = {name: value for name, value in (user_variables | variables).items() if value is not None}
+        started.append(subprocess.Popen([*words, *arguments], env=env, **pipes))
         return started[-1]
 
     yield start
     for process in started:
         process.terminate()
         process.communicate()
+
+
+@pytest.fixture
+def begin(start):
+    """Start `run` on this Python. The stand-ins install on any, whatever the real releases have wheels for."""
+    return lambda *arguments, **variables: start("run", "--python", PYTHON, *arguments, **variables)
+
+
+@pytest.fixture
+def run(begin):
+    def run(*arguments, **variables):
+        process = begin(*arguments, **variables)
+        out, err = process.communicate()
+        return process.returncode, out, err
+
+    return run

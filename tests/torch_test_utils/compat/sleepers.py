@@ -11,7 +11,7 @@ SLEEPER = """
         pathlib.Path({ready!r} + ".new").write_text(f"{{os.getpid()}} {{child.pid}}")
         os.rename({ready!r} + ".new", {ready!r})
         time.sleep(300)
-    test_it = get_requires_for_build_wheel = sleep
+    test_it = get_requires_for_build_editable = sleep
     """
 """A module's source. It starts a child in a new session, and writes both process ids to the file ``ready``."""
 

@@ -21,7 +21,7 @@ def bisect(start):
 
 
 def installs(err):
-    return re.findall(r"^\[\d+\] torch (\S+): installing", err, re.MULTILINE)
+    return re.findall(r"^\[\d+\] torch (\S+)$", err, re.MULTILINE)
 
 
 def test_it_finds_a_fix_despite_the_gates_and_the_gate_it_prints_holds(project, bisect):
@@ -37,7 +37,9 @@ def test_it_finds_a_fix_despite_the_gates_and_the_gate_it_prints_holds(project, 
     gates = "@pytest.mark.torch_skip('*', reason='stale', issue='a/b#1')\n        @pytest.mark.xfail"
     project("test_it.py", source.format(gates=gates))
     project("more.txt", "second-extra")
-    extras = ["--with", "first-extra", "-r", "more.txt", "--installer", "uv"]
+    project("pyproject.toml", '[tool.torch-compat]\nrequirements = ["first-extra"]\npytest-args = ["other"]')
+    project("other/test_other.py", "def test_other(): assert 0")
+    extras = ["-r", "more.txt"]
 
     status, out, err = bisect("test_it.py::test_it", "--between", "2.3", "2.6", *extras)
 
@@ -50,12 +52,13 @@ def test_it_finds_a_fix_despite_the_gates_and_the_gate_it_prints_holds(project, 
         for module in ("torch", "first_extra", "second_extra"):
             project(f"{version}/{module}.py", f"__version__ = '{version}'")
         command = [sys.executable, "-m", "pytest", "-p", "torch_test_utils._plugin", f"-opythonpath={version}"]
+        command.append("test_it.py")
         assert summary in subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
-def test_pip_finds_a_crash_that_came_with_a_patch(project, bisect):
+def test_it_finds_a_crash_that_came_with_a_patch(project, bisect):
     project("test_it.py", "import os, torch\ndef test_it():\n    if torch.__version__ != '2.4.0+cpu': os.abort()")
-    status, out, err = bisect("test_it.py", "--between", "2.4", "2.4.0", "--installer", "pip", "--issue", "a/b#2")
+    status, out, err = bisect("test_it.py", "--between", "2.4", "2.4.0", "--issue", "a/b#2")
     assert status == 0, err
     assert out.splitlines() == [
         "@pytest.mark.isolated",
@@ -105,10 +108,9 @@ def test_another_torch_on_the_path_is_noticed(project, bisect):
 def test_an_interrupt_leaves_no_process_and_no_environment(project, start, tmp_path, during, number):
     ready = tmp_path / "ready"
     project("test_it.py", SLEEPER.format(ready=str(ready)))
-    project("pyproject.toml", '[build-system]\nrequires = []\nbuild-backend = "test_it"\nbackend-path = ["."]')
-    process = start(
-        "bisect", "test_it.py", "--between", "2.3", "2.6", *(["--with", "."] if during == "install" else [])
-    )
+    if during == "install":
+        project("pyproject.toml", '[build-system]\nrequires = []\nbuild-backend = "test_it"\nbackend-path = ["."]')
+    process = start("bisect", "test_it.py", "--between", "2.3", "2.6")
     sleepers = wait_for_sleepers(ready, process)
     assert list((tmp_path / "temporary").glob("*/venv"))
 
@@ -128,7 +130,7 @@ def test_an_interrupt_leaves_no_process_and_no_environment(project, start, tmp_p
         ("test_it.py --between 2.3 3.1", "bisect each major apart"),
         ("test_it.py --between 2.3 2.4 --timeout 0", "seconds above 0"),
         ("test_it.py --between 2.3 2.4 -r gone.txt", "there is no file gone.txt"),
-        ("test_it.py --between 2.3 2.4 --installer pip --python no-such-python", "cannot run no-such-python"),
+        ("test_it.py --between 2.3 2.4 --python no-such-python", "cannot run no-such-python"),
         ("gone.py::test_it --between 2.3 2.4", "there is no gone.py"),
     ],
 )

@@ -199,3 +199,15 @@ def test_the_steps_run_and_the_summary_shows_a_job_that_died_while_installing(in
 
     summary = Path("summary.md").read_text(encoding="utf-8")
     assert "2.9.0" in summary and re.search(r"2\.10.*the job died", summary)
+
+
+def test_it_runs_in_a_merge_queue_and_names_the_setting_that_protects_a_runner(init):
+    status, _, err = init("--cuda-runner=self-hosted")
+    assert (status, "Require approval for all external contributors" in err) == (0, True)
+    assert "merge_group" in load()[True]  # YAML reads the key `on` as a boolean
+
+
+@pytest.mark.parametrize("source", ["a @ git+https://me:S3CRET@host/a.git", "https://host/a.whl?token=S3CRET"])
+def test_a_source_with_a_password_is_refused(init, source):
+    status, out, err = init("--install-from", source)
+    assert (status, "S3CRET" in out + err, Path(".github").exists()) == (2, False, False)

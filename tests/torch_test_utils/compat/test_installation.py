@@ -37,7 +37,10 @@ def installed():
         ({"pyproject.toml": PACKAGE}, ["--editable=."]),
         ({"pyproject.toml": PACKAGE + "optional-dependencies = { dev = [], docs = [] }"}, ["--editable=.[dev]"]),
         ({"pyproject.toml": PACKAGE + "optional-dependencies = { dev = [], tests = [] }"}, ["--editable=.[tests]"]),
-        ({"pyproject.toml": PACKAGE + '[dependency-groups]\ndev = ["scipy"]'}, ["--editable=.", "--group=dev"]),
+        (
+            {"pyproject.toml": PACKAGE + '[dependency-groups]\ndev = ["scipy"]'},
+            ["--editable=.", "--group=pyproject.toml:dev"],
+        ),
         ({"pyproject.toml": PACKAGE + '[tool.uv]\ndev-dependencies = ["scipy"]'}, ["--editable=.", "scipy"]),
         (
             {"pyproject.toml": PACKAGE + "optional-dependencies.dev = []\n[tool.torch-compat]\nextras = []"},
@@ -81,13 +84,14 @@ def installed():
         ),
         (
             {"pyproject.toml": PACKAGE + '[dependency-groups]\ndev = ["ours", "pytest<8"]\n[tool.uv.sources.Ours]'},
-            ["--editable=.", "--group=dev"],
+            ["--editable=.", "--group=pyproject.toml:dev"],
         ),
         ({"requirements.txt": "scipy", "requirements-dev.txt": "-r requirements.txt\nruff"}, ["scipy", "ruff"]),
         (
             {"requirements.txt": "torch==2.9.1\ntorchvision==0.24.1\ntriton==3.5.1\npytest==7.4\nscipy==1.16"},
             ["torch", "torchvision", "pytest", "scipy==1.16"],
         ),
+        ({"requirements.txt": "--index-url https://download.pytorch.org/whl/cu121\nscipy"}, ["scipy"]),
         ({"requirements.txt": "torch>=2.5\ntorch-test-utils==1\npytest>=7"}, ["torch>=2.5", "pytest>=7"]),
     ],
 )
@@ -102,13 +106,34 @@ def test_an_application_that_cannot_be_built_falls_back_on_its_dependencies(proj
     assert installed() == [["--editable=."], ["torch", "scipy"]]
 
 
-def test_an_extension_is_built_against_the_environments_torch_and_never_reused(project):
+def test_an_extension_is_built_against_the_environments_torch(project):
     project("pyproject.toml", '[build-system]\nrequires = ["torch", "ninja"]')
     project("setup.py", "from torch.utils import cpp_extension")
-    project("op.cpp", "")
     (recipe,) = installation().recipes("2.4", "3.11")
     assert recipe.build_requirements == ("ninja",)
-    assert installation().key(recipe) != installation().key(recipe)
+
+
+def test_uv_gets_the_projects_settings_less_those_that_hold_torch_back(project):
+    project(
+        "pyproject.toml",
+        PACKAGE
+        + """
+[tool.uv]
+required-version = "==0.1"
+exclude-newer = "2024-01-01"
+constraint-dependencies = ["Torch<2.5", "torchvision<0.20", "triton<3", "pytest<8", "scipy<2"]
+override-dependencies = ["torch; sys_platform == 'never'"]
+find-links = ["wheels", "https://download.pytorch.org/whl/torch_stable.html"]
+index = [{ name = "gpu", url = "https://gpu.invalid" }, { url = "https://ours.invalid" }]
+sources.torch = [{ index = "gpu", marker = "sys_platform == 'linux'" }]
+pip = { index-url = "https://mirror.invalid/whl/cu121", torch-backend = "cu121", system = true }
+""",
+    )
+    assert installation().recipes("2.4", "3.11")[0].uv_settings == {
+        "constraint-dependencies": ["scipy<2"],
+        "find-links": [str(Path("wheels").absolute())],
+        "index": [{"url": "https://ours.invalid"}],
+    }
 
 
 @pytest.mark.parametrize(
@@ -119,6 +144,8 @@ def test_an_extension_is_built_against_the_environments_torch_and_never_reused(p
         ("pyproject.toml", PACKAGE + '[tool.torch-compat]\npytest-args = ["-x"]', True),
         ("pyproject.toml", PACKAGE + 'scripts.a = "a:main"', False),
         ("requirements-test.txt", "scipy", False),
+        ("csrc/op.cu", "", False),
+        ("pyproject.toml", PACKAGE + '[tool.torch-compat.per-torch."<2.5"]\nenv.CXX = "g++-11"', False),
         ("uv.toml", "offline = true", False),
     ],
 )

@@ -8,38 +8,12 @@ from pathlib import Path
 
 import pytest
 
+from tests.torch_test_utils.compat.cells import PROJECT, PYTHON, outcomes, results
 from tests.torch_test_utils.compat.sleepers import SLEEPER, are_gone, wait_for_sleepers
-from tests.torch_test_utils.compat.wheelhouse import BUILD_SYSTEM, repack
+from tests.torch_test_utils.compat.wheelhouse import repack
 from tools.workspace import ROOT
-from torch_test_utils._core.results import read_run
 
-PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
-PROJECT = f'{BUILD_SYSTEM}[project]\nname = "sample"\nversion = "1"\n'
 not_on_windows = pytest.mark.skipif(sys.platform == "win32", reason="a signal cannot be sent to one process there")
-
-
-@pytest.fixture
-def begin(start):
-    """Start `run` on this Python. The stand-ins install on any, whatever the real releases have wheels for."""
-    return lambda *arguments, **variables: start("run", "--python", PYTHON, *arguments, **variables)
-
-
-@pytest.fixture
-def run(begin):
-    def run(*arguments, **variables):
-        process = begin(*arguments, **variables)
-        out, err = process.communicate()
-        return process.returncode, out, err
-
-    return run
-
-
-def results(torch, suffix="", folder="results"):
-    return read_run(Path(folder, f"torch-{torch}-py{PYTHON}{suffix}.json"))
-
-
-def outcomes(torch, suffix=""):
-    return {test.rpartition("::")[2]: result.outcome for test, result in results(torch, suffix).tests.items()}
 
 
 def test_a_project_without_a_table_runs_on_both_ends_of_its_range_and_nothing_moves_torch(project, run):
@@ -122,10 +96,10 @@ def test_a_release_that_does_not_install_is_a_column_that_says_why_and_the_other
 
 def test_a_pair_without_a_wheel_says_so(project, start):
     project("test_it.py", "def test_it(): pass")
-    process = start("run", "--torch", "2.2", "--python", "3.14", "--installer", "pip")
+    process = start("run", "--torch", "2.2", "--python", "3.14")
     out, _ = process.communicate()
     assert process.returncode == 1
-    assert "torch 2.2 has no wheel for Python 3.14, only for 3.10 to 3.12" in out
+    assert "torch 2.2 has no wheel for Python 3.14, only for 3.10 to 3.12 on " in out
 
 
 def test_a_project_that_rules_a_release_out_does_not_get_another_torch(project, run):
@@ -192,15 +166,13 @@ def test_a_run_that_ends_early_says_how(project, run):
     project(
         "test_it.py",
         """
-        import os, time
+        import os
         def test_exit(): os._exit(9)
-        def test_hang(): time.sleep(300)
         """,
     )
     project("wrong.py", "import pytest\n@pytest.mark.torch_xfail('<2')\ndef test_it(): pass")
     for arguments, reason in [
         (["--", "-k", "exit"], "exited with status 9 during test_it.py::test_exit"),
-        (["--timeout=2", "--", "-k", "hang"], "pytest was stopped after 2 s"),
         (["--", "-n2"], "pytest could not start: unrecognized arguments: -n2"),
         (["--", "-k", "nothing"], "no test"),
         (["--", "wrong.py"], "refused to run the tests: wrong.py:2: torch_xfail on test_it: issue is missing"),
@@ -262,10 +234,10 @@ def test_bytecode_stays_out_of_a_project_that_wants_none_and_a_python_of_pyenv_i
     assert (process.returncode, list(Path().rglob("*.pyc"))) == (0, []), err
 
 
-def test_shards_divide_the_tests_and_pip_can_install(project, run):
+def test_shards_divide_the_tests(project, run):
     project("test_it.py", "def test_a(): pass\ndef test_b(): pass\ndef test_c(): pass")
     for shard in ("1/2", "2/2"):
-        status, _, err = run("--torch=2.4", "--keep", "--installer=pip", "--shard", shard)
+        status, _, err = run("--torch=2.4", "--keep", "--shard", shard)
         assert status == 0, err
     assert (list(outcomes("2.4", "-1of2")), list(outcomes("2.4", "-2of2"))) == (["test_a", "test_c"], ["test_b"])
     assert "Left off the page" not in err
@@ -332,6 +304,8 @@ def test_after_a_kill_the_next_run_cleans_up_and_a_changed_file_rules_out_resumi
         ("--torch 2.4 --results .", "names the project's own folder"),
         ("--torch 2.4 --results pytest.ini", "pytest.ini"),
         ("--torch 2.4 --markdown results.json", "looks like a results file"),
+        ("--torch 2.4 --markdown pytest.ini", "pytest.ini exists and is not a page that torch-compat wrote"),
+        ("--torch 2.4 --repeat-failures 0", "a whole number from 1"),
     ],
 )
 def test_bad_arguments_are_refused_before_any_install(project, torch_compat, arguments, message):

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from torch_test_utils._common.project import read_project
+from torch_test_utils._common.releases import platform_name
 from torch_test_utils._core.results import read_run
 from torch_test_utils.compat._project.cells import choose_cells
 from torch_test_utils.compat._project.settings import read_settings
@@ -97,6 +98,8 @@ def test_without_a_table_the_cells_are_the_ends_of_what_the_project_declares(pro
         ('requirements = ["torch==2.4"]', "requirements: 'torch==2.4' would choose torch; remove it"),
         ('requirements = ["-r gone.txt"]', "requirements: there is no file gone.txt; give its path from"),
         ('requirements = ["numpy scipy"]', "requirements: 'numpy scipy' is not a requirement"),
+        ('env = ["A=1"]', "this is not a table; write env = {"),
+        ("env.A = 8.0", "the value of A is not plain text; put it in quotes"),
         ('requirements = ["--pre"]', "is an installer's option; give it on the command line"),
         ('requirements = { "2.4" = ["numpy"] }', 'for some releases only, use [tool.torch-compat.per-torch."<2.5"]'),
         ('install = "no"', "install: 'no' is neither true nor false"),
@@ -172,7 +175,7 @@ def test_matrix_prints_what_another_tool_needs_and_leaves_out_pairs_without_a_wh
         "pytest-args": ["-m", "not slow", "-x"],
     }
     assert err.splitlines() == [
-        "Left out: torch 2.2 has no wheel for Python 3.14, only for 3.10 to 3.12.",
+        f"Left out: torch 2.2 has no wheel for Python 3.14, only for 3.10 to 3.12 on {platform_name()}.",
         "The torch releases come from [tool.torch-compat] in pyproject.toml.",
     ]
 
@@ -185,3 +188,19 @@ def test_matrix_marks_the_jobs_that_left_no_results(project, torch_compat):
     run = read_run(marked)
     assert (marked.name, run.device, run.clean) == ("torch-2.4-py3.11-cuda-2of2.json", "cuda", False)
     assert run.problems[0].startswith("shard 2/2 has no results")
+
+
+@pytest.mark.parametrize(
+    ("platform", "expected"),
+    [
+        ("linux-x86_64", [("1.13", "3.11"), ("2.16", "3.11")]),
+        ("windows-x86_64", [("1.13", "3.10"), ("2.16", "3.11")]),
+        ("macos-x86_64", [("1.13", "3.10"), ("2.2", "3.11")]),
+        ("linux-riscv64", [("1.13", "3.11"), ("2.16", "3.11")]),
+    ],
+)
+def test_the_cells_are_those_that_have_a_wheel_for_the_platform(project, platform, expected):
+    project("pyproject.toml", '[project]\nname = "a"\ndependencies = ["torch<2.17"]')
+    declared = read_project(Path.cwd())
+    cells = choose_cells(declared, read_settings(declared), running="3.11", platform=platform)
+    assert [(cell.torch, cell.python) for cell in cells] == expected

@@ -1,22 +1,33 @@
 """What counts as a result when bisect runs the test, and what does not."""
 
-import os
 import sys
-from pathlib import Path
 
 import pytest
 
-from torch_test_utils.compat._bisect.trial import run_trial
-from torch_test_utils.compat._envs.environment import Environment
+from torch_test_utils.compat._bisect.trial import outcome_of
+from torch_test_utils.compat._envs.venv import Installer, Venv
 from torch_test_utils.compat._errors import CommandError, NoResult
+from torch_test_utils.compat._project.cells import RUNNING_PYTHON, Cell
+from torch_test_utils.compat._run import tester
+from torch_test_utils.compat._run.environments import Environment
+from torch_test_utils.compat._run.progress import Selection
 
 
 @pytest.fixture
-def trial(project, tmp_path):
+def trial(project, tmp_path, monkeypatch):
+    """Run a module's tests with this interpreter, which saves making an environment."""
+    monkeypatch.setattr(Venv, "python", sys.executable)
+    monkeypatch.setattr(Venv, "activated", lambda self, variables: dict(variables))
+    project("torch.py", "__version__ = '2.7.0'")
+    environment = Environment(Venv(Installer("uv"), sys.executable, tmp_path), tmp_path / "my project", False)
+
     def trial(source, timeout=300):
         project("test_it.py", "import os, pytest\n" + source)
-        environment = Environment(tmp_path, Path(sys.executable), dict(os.environ), (2, 7, 0))
-        return run_trial(environment, "test_it.py", [], timeout)
+        cell = Cell("2.7", RUNNING_PYTHON)
+        runner = tester.Tester(
+            cell, environment, tmp_path, tmp_path / "log", ["--torch-ignore-gates"], {}, None, timeout, False
+        )
+        return outcome_of(runner.run(Selection(start="test_it.py"), tmp_path / "cache"), runner.notes)
 
     return trial
 
@@ -34,7 +45,7 @@ def test_errors_are_named_as_a_gate_can_name_them(trial):
         "def test_skipped(): pytest.skip()\n"
     )
     expected = ("KeyError", "json.JSONDecodeError", "AssertionError", "ModuleNotFoundError", "torch_test_utils.Crashed")
-    assert (outcome.errors, outcome.needs_isolation) == (expected, False)
+    assert (set(outcome.errors), outcome.needs_isolation) == (set(expected), False)
 
 
 @pytest.mark.parametrize(
@@ -65,7 +76,7 @@ def test_a_hang_is_a_failure(trial):
             outcome = trial("def test_it(): __import__('time').sleep(600)", timeout)
             break
         except NoResult as problem:
-            assert "did not reach the test" in str(problem)
+            assert "pytest was stopped" in str(problem)
     assert (outcome.errors, outcome.needs_isolation) == (("torch_test_utils.Hung",), True)
 
 

@@ -26,6 +26,7 @@ def fill(folder):
     stand_in(folder, "torch", "2.11.0.dev1", "__version__ = '2.11.0.dev1'")
     for version in ("69", "70"):
         stand_in(folder, "setuptools", version, "")
+    stand_in(folder, "wheel", "1", "")
     stand_in(folder, "first_extra", "1", "")
     stand_in(folder, "second_extra", "1", "", requires="torch-test-utils")
     for version in ("1.26.4", "2.2.0"):

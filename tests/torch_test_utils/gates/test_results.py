@@ -24,6 +24,7 @@ def test_a_clean_run(run, pretend, results):
     )
     written = results()
     assert written.pop("started").endswith("+00:00")
+    assert list(written.pop("sources")) == ["test_it.py"]
     url = "https://github.com/a/b/issues/1"
     gate = {"action": "xfail", "issue": "a/b#1", "url": url, "scope": "torch <=2.7", "reason": "why"}
     assert written == {
@@ -38,6 +39,7 @@ def test_a_clean_run(run, pretend, results):
         "gpu": None,
         "problems": [],
         "warnings": [],
+        "selected": {"paths": ["*"], "filters": ["-k not deselected"], "left_out": ["test_it.py::test_deselected"]},
         "tests": {
             "test_it.py::test_a": {"outcome": "passed", "message": "", "device": "cpu", "gates": []},
             "test_it.py::test_b": {
@@ -94,3 +96,25 @@ def test_a_place_that_cannot_be_written_stops_the_run_at_once(run):
     result = run("def test_a(): pass", "--torch-results=test_it.py/run.json")
     assert result.ret == pytest.ExitCode.USAGE_ERROR
     result.stderr.fnmatch_lines(["*--torch-results: cannot write *"])
+
+
+@pytest.mark.parametrize(
+    ("source", "problems"),
+    [
+        ("def test_a(): pytest.skip('no data')", ["every test was skipped: no data"]),
+        ("pytest.skip('no data', allow_module_level=True)", ["every test was skipped: no data"]),
+        ("def test_a(): pytest.skip('no data')\ndef test_b(): pass", []),
+        ("@pytest.mark.torch_skip('*', reason='asked for')\ndef test_a(): pass", []),
+    ],
+)
+def test_a_run_in_which_every_test_was_skipped_is_clean_only_if_gates_asked_for_that(
+    run, pretend, results, source, problems
+):
+    pretend()
+    run(f"import pytest\n{source}", OPTION)
+    assert results()["problems"] == problems
+
+
+def test_another_programs_json_is_not_overwritten(pytester, run):
+    (pytester.path / "run.json").write_text('{"mine": 1}')
+    assert run("def test_a(): pass", OPTION).ret == pytest.ExitCode.USAGE_ERROR

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.torch_test_utils.compat.report.pages import Page
+from torch_test_utils._core.problems import Problem
 from torch_test_utils._core.results import GateRecord, Result, WarningRecord, unfinished_run, write_run
 from torch_test_utils.compat._report.output import summary
 from torch_test_utils.compat._report.runs import load_runs
@@ -112,7 +113,9 @@ def test_a_warning_is_new_only_at_a_line_that_no_earlier_version_gave_it(save, f
 
 def test_a_release_that_never_started_is_a_column_that_says_why(save, forms):
     save("2.10.0", {"a.py::t": "passed"})
-    write_run(unfinished_run("2.4", "3.13", "did not install: no wheel", platform="linux"), Path("runs/dead.json"))
+    write_run(
+        unfinished_run("2.4", "3.13", Problem("did not install: no wheel"), platform="linux"), Path("runs/dead.json")
+    )
 
     terminal, markdown, page = forms()
 

@@ -163,3 +163,14 @@ def test_a_file_past_a_limit_gets_one_line(project, torch_compat, command):
         status, _, err = torch_compat(command, name)
         assert (status, err.count("\n")) == (2, 1)
         assert f"cannot read {name}: it is {limit}" in err
+
+
+@pytest.mark.parametrize("option", ["--html", "--markdown"])
+def test_a_page_replaces_only_a_page_or_an_empty_file(project, save, torch_compat, option):
+    save("2.9.0", {"t::a": "failed"})
+    project("page", "")
+    assert [torch_compat("report", "runs", option, "page")[0] for _ in range(2)] == [0, 0]
+    project("README.md", "# PyTorch compatibility\n\n**Mine.**")
+    status, _, err = torch_compat("report", "runs", option, "README.md")
+    assert (status, "is not a page that torch-compat wrote" in err) == (2, True)
+    assert Path("README.md").read_text().endswith("**Mine.**")

@@ -16,9 +16,9 @@ def save(project):
             return value
         return Result(value) if value in ("passed", "skipped", "not run") else Result("failed", value)
 
-    def save(version, tests, *, python="3.11.7", platform="linux", device="cpu", name=None):
+    def save(version, tests, *, python="3.11.7", platform="linux", device="cpu", name=None, **members):
         tests = {test: result(value) for test, value in tests.items()}
-        run = Run(Build(version), python, platform, "x86_64", device, None, "2025-01-02", [], tests)
+        run = Run(Build(version), python, platform, "x86_64", device, None, "2025-01-02", [], tests, **members)
         write_run(run, Path("results", f"{name or f'{version}-{python}-{platform}-{device}'}.json"))
 
     return save

@@ -4,8 +4,10 @@ import random
 
 import pytest
 
+from torch_test_utils._common.selector import function_of
 from torch_test_utils._common.versions import release_of
-from torch_test_utils._core.results import Result
+from torch_test_utils._core.causes import split_message
+from torch_test_utils._core.results import Result, Selected
 
 VERSIONS = ["1.13.1", "2.4.0", "2.4.1", "2.7.1", "2.10.0"]
 MODULES = ["t/a/test_x.py", "t/a/test_y.py", "t/b/test[z].py", "test_top.py"]
@@ -41,6 +43,11 @@ def random_suite(rng, setups):
     return suite
 
 
+def expects(gate, message):
+    name, text = split_message(message)
+    return gate.action == "skip" or (name in gate.raised_names and (not gate.match or gate.match.search(text)))
+
+
 def check(suite, gates, fresh):
     passes = {test for tests in suite.values() for test, result in tests.items() if result.outcome == "passed"}
     passes |= {test.partition("::")[0] for tests in suite.values() for test in tests if "::" in test}
@@ -51,10 +58,7 @@ def check(suite, gates, fresh):
             if result.outcome == "passed" or (fresh and result.outcome != "skipped" and test not in passes):
                 assert not own, (test, version, python)
             elif result.outcome != "skipped" and test in passes:
-                name = "AssertionError" if result.message.startswith("assert") else result.message.partition(":")[0]
-                expecting = [
-                    g for g in own if name in g.raised_names and (not g.match or g.match.search(result.message))
-                ]
+                expecting = [gate for gate in own if expects(gate, result.message)]
                 assert expecting, (test, version, python)
 
 
@@ -67,3 +71,32 @@ def test_gates_cover_exactly_the_failures(save, suggest, seed):
         for (version, python), tests in suite.items():
             save(version, tests, python=python)
         check(suite, suggest()[1], fresh=attempt == 0)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_a_further_failure_is_caught_unless_the_same_test_failed_in_the_same_way(save, suggest, seed):
+    """The runs see only a part of the suite, and some tests crash. Every possible further failure is then tried."""
+    rng = random.Random(seed)
+    suite = random_suite(rng, [(version, "3.11.7") for version in VERSIONS])
+    everything = {test: result.parameters for run in suite.values() for test, result in run.items() if "::" in test}
+    word = rng.choice(["no test has this", "t/b", "test_g", "bfloat16", "-1]", "test_x.py::TestA"])
+    left_out = {test for test in everything if word in test}
+    selected = Selected(["*"], [], sorted(set(map(function_of, left_out))))
+    seen = set()
+    for (version, _), run in suite.items():
+        tests = {test: result for test, result in run.items() if test not in left_out}
+        for test, result in tests.items():
+            result.phase = "crash" if seed % 3 == 0 and "KeyError" in result.message else result.phase
+            if result.outcome in ("failed", "error"):
+                seen.add((test, "anything" if result.phase == "crash" else result.cause))
+        save(version, tests, selected=selected)
+        suite[version, "3.11.7"] = tests
+
+    gates = suggest()[1]
+
+    check({setup: {t: r for t, r in run.items() if r.phase != "crash"} for setup, run in suite.items()}, gates, False)
+    for message in [*(error.format(7) for error in ERRORS), "ValueError: with a text", "AssertionError: not close"]:
+        cause = Result("failed", message).cause
+        for gate in (gate for gate in gates if expects(gate, message)):
+            for test in (test for test, values in everything.items() if gate.selector.selects(test, values)):
+                assert {(test, cause), (test, "anything")} & seen, (test, message, gate)

@@ -80,20 +80,10 @@ def test_a_test_that_both_passes_and_fails_gets_a_gate_that_is_not_strict(save, 
     assert summary(suggest()[1]) == [("torch <=2.4, not strict", "", "m.py::f")]
 
 
-@pytest.mark.parametrize("message", [CLOSE, "OSError: x"])
-def test_a_tolerance_that_is_missed_by_other_cases_on_each_release_is_taken_for_chance(save, suggest, message):
-    for version, failing in {"2.4.1": "half-1", "2.5.0": "half-2"}.items():
-        tests = {}
-        for case in ("half-1", "half-2", "half-3", "full-1"):
-            outcome = ("failed", message) if case == failing else ("passed",)
-            parameters = {"on": "cpu", "dtype": case[:4], "size": case[-1]}
-            tests[f"m.py::f[{case}]"] = Result(*outcome, parameters=parameters)
-        save(version, tests)
-    gates = suggest()[1]
-    if message == CLOSE:
-        assert summary(gates) == [("every torch, not strict", "dtype=half", "m.py::f")]
-    else:
-        assert [gate.scope for gate in gates] == ["torch <=2.4", "torch >=2.5"]
+def test_other_cases_failing_on_each_release_are_not_taken_for_chance(save, suggest):
+    for version, failing in {"2.4.1": "a", "2.5.0": "b"}.items():
+        save(version, {f"m.py::f[{case}]": CLOSE if case == failing else "passed" for case in "abc"})
+    assert summary(suggest()[1]) == [("torch <=2.4", "a", "m.py::f"), ("torch >=2.5", "b", "m.py::f")]
 
 
 def test_a_crash_is_skipped_and_what_no_gate_should_hide_is_listed(save, suggest):

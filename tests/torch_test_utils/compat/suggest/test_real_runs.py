@@ -40,16 +40,17 @@ OPS = '''
     '''
 
 
-def run_pytest(version, *arguments):
-    Path(version).mkdir(exist_ok=True)
-    Path(version, "torch.py").write_text(f"__version__ = '{version}'")
-    command = [sys.executable, "-m", "pytest", "tests", f"-opythonpath={version}", "--continue-on-collection-errors"]
+def run_pytest(version, *arguments, source=""):
+    folder = Path("..", version)
+    folder.mkdir(exist_ok=True)
+    (folder / "torch.py").write_text(f"__version__ = '{version}'\n{source}")
+    command = [sys.executable, "-m", "pytest", "tests", f"-opythonpath={folder}", "--continue-on-collection-errors"]
     command += [f"--torch-results=results/{version}.json", "--doctest-modules", *arguments]
     return subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace")
 
 
 @pytest.mark.parametrize("xdist", [(), ("-p", "xdist.plugin", "-n", "1")], ids=["plain", "xdist"])
-def test_failures_become_gates_and_the_gates_go_once_they_are_fixed(project, suggest, xdist):
+def test_failures_become_gates_and_the_gates_go_once_they_are_fixed(project, suggest, torch_compat, xdist):
     project("conftest.py", CONFTEST)
     project("tests/test_ops.py", OPS)
     project("tests/test_new.py", "import torch\nif torch.__version__ < '2.5': import torch.new\ndef test_it(): pass")
@@ -75,6 +76,12 @@ def test_failures_become_gates_and_the_gates_go_once_they_are_fixed(project, sug
     project("tests/test_ops.py", OPS.replace('dtype == "float16"', 'dtype == "float16" and size == 22'))
     project("tests/test_new.py", "def test_it(): pass")
     assert "Change `parameters` or `tests` at upstream-issues.toml:" in run_pytest("2.4.1", *xdist).stdout
+    status, _, err = torch_compat("suggest", "results")
+    assert (
+        status == 2
+        and "differs in tests/test_new.py, tests/test_ops.py\n    pytest --torch-results=results/2.8.0" in err
+    )
+    run_pytest("2.8.0", *xdist)
     out, gates = suggest()
     assert "# Remove [no-module-named-torch-new]" in out
     assert "Edit by hand" not in out

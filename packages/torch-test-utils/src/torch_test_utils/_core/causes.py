@@ -15,6 +15,7 @@ _VARYING = re.compile(
         [
             r"(?<=['\"(])(?:[A-Za-z]:\\|/)[^'\"()]*[/\\][^'\"()]*(?=['\")])",  # a quoted path, which may have spaces
             r"(?<![\w/.:])(?:[A-Za-z]:\\|/)[^\s'\",:()]*[/\\][^\s'\",:()]*",  # an absolute path
+            r"\*{4}",  # a password that was taken out
             r"\b0x[0-9a-fA-F]+\b",  # an address
             r"\b[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b",  # a UUID
             r"\b(?=[a-f]*\d)[0-9a-f]{12,}\b",  # a hash

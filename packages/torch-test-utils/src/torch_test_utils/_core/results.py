@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import re
 import sys
 import types
 import typing
@@ -22,6 +23,8 @@ from .._common.files import MIB, read_json, write_atomically
 from .._common.gate import Gate
 from .build import PLATFORM, Build
 from .causes import Cause, cause_of
+from .problems import Kind, Problem
+from .secrets import without_secrets
 
 FORMAT = 1
 KIND = "torch-test-utils results"
@@ -32,6 +35,15 @@ FAILURES = ("failed", "error")
 BAD_OUTCOMES = (*FAILURES, "xpassed", "not run")
 MISUSE = "pytest.UsageError"
 """Stands for the exception class when pytest refuses a test as it is written. No gate can expect that."""
+
+
+_OWN_START = re.compile(
+    rb'\s*\{\s*"kind":\s*"torch-test-utils res'
+    rb"|(<!-- Written by `torch-compat run`[^\n]*\s*)?# PyTorch compatibility\s+\*\*"
+    rb"(No failure and no unexpected pass|(The run|[0-9]+ of [0-9,]+ runs) failed or did not finish)\.\*\*"
+    rb'|<!doctype html>\s*<html lang="en">.*Content-Security-Policy.*<title>PyTorch compatibility</title>',
+    re.DOTALL,
+)
 
 
 class NotResults(ValueError):
@@ -64,6 +76,26 @@ class WarningRecord:
     count: int
 
 
+@dataclass(frozen=True)
+class LibraryUse:
+    """A line of the project's own library that uses a name or a keyword that the run's torch lacks."""
+
+    place: str
+    name: str
+
+
+@dataclass(frozen=True)
+class Selected:
+    """Which of the project's tests a run was asked for."""
+
+    paths: list[str]
+    """The ids of the folders, modules or tests that pytest started from. ``*`` is its root directory."""
+    filters: list[str]
+    """The options that narrowed those down, for people to read."""
+    left_out: list[str]
+    """The ids of the folders, modules and functions of which some or all tests were ignored or deselected."""
+
+
 @dataclass(slots=True)
 class Result:
     outcome: str = "not run"
@@ -74,12 +106,31 @@ class Result:
     error_class: str | None = None
     """The exception class as a gate would name it, if the message does not start with that name."""
     phase: str | None = None
-    """``collect`` for a module or class that could not be collected, ``teardown``, or ``crash``. Otherwise None."""
+    """``collect`` for a module or class that could not be collected, ``teardown``, ``crash``, or ``interrupted`` for
+    a test that was running when pytest was stopped or died. Otherwise None."""
     parameters: dict[str, str] | None = None
+    missing_module: str | None = None
+    """The module that could not be imported, if that was the error."""
+    library_use: LibraryUse | None = None
+    repeats: list[Result] | None = None
+    """The other outcomes that the test had when it was run again. None if it ran once."""
 
     @property
     def cause(self) -> Cause:
         return cause_of(self.message, self.error_class)
+
+    @property
+    def attempts(self) -> list[Result]:
+        return [self, *(self.repeats or ())]
+
+    @property
+    def has_passed(self) -> bool:
+        return any(attempt.outcome in ("passed", "xpassed") for attempt in self.attempts)
+
+    @property
+    def is_flaky(self) -> bool:
+        """Whether the test both passed and failed in this run."""
+        return self.has_passed and any(attempt.outcome in (*FAILURES, "xfailed") for attempt in self.attempts)
 
 
 @dataclass
@@ -91,13 +142,20 @@ class Run:
     device: str
     gpu: str | None
     started: str
-    problems: list[str]
+    problems: list[Problem]
     """Why the run is incomplete: it was interrupted, say, or a module did not import."""
     tests: dict[str, Result]
     warnings: list[WarningRecord] | None = None
     """None if the run did not record any, as opposed to having none."""
     registry: str | None = None
     """The registry's path as seen from the folder in which pytest was started, unless it is the default one."""
+    selected: Selected | None = None
+    sources: dict[str, str | None] | None = None
+    """A snapshot of the files that were tested; see `sources.py`."""
+
+    def problem(self, *kinds: Kind) -> Problem | None:
+        """Return the first problem that is of one of these kinds."""
+        return next((problem for problem in self.problems if problem.kind in kinds), None)
 
     @property
     def totals(self) -> Counter[str]:
@@ -112,24 +170,40 @@ def now() -> str:
     return datetime.now(timezone.utc).isoformat(timespec="seconds")
 
 
-def unfinished_run(torch: str, python: str, problem: str, *, device: str = "cpu", platform: str = PLATFORM) -> Run:
+def unfinished_run(torch: str, python: str, problem: Problem, *, device: str = "cpu", platform: str = PLATFORM) -> Run:
     """Describe a run that never reached pytest, such as one whose torch did not install. ``problem`` says why."""
     return Run(Build(torch), python, platform, machine(), device, None, now(), [problem], {})
 
 
-def is_replaceable(path: Path) -> bool:
-    """Guard against `pytest --torch-results tests/test_model.py`, where the option's value was forgotten."""
-    if not path.is_file():
-        return not path.exists()
-    with contextlib.suppress(OSError), path.open("rb") as file:
-        start = file.read(100)
-        return path.suffix == ".json" or not start or KIND.encode() in start
+def is_own_file(path: Path, suffixes: tuple[str, ...] = (".json", ".md", ".html")) -> bool:
+    """Tell by its first bytes whether a file holds results or a page that this package wrote."""
+    with contextlib.suppress(OSError):
+        if path.name.endswith(suffixes) and path.is_file():
+            with path.open("rb") as file:
+                return bool(_OWN_START.match(file.read(1024).removeprefix(b"\xef\xbb\xbf")))
     return False
+
+
+def is_replaceable(path: Path) -> bool:
+    """Tell whether writing to a path loses nothing of the user's: it is free, empty, or a file that we wrote."""
+    return not path.exists() or (path.is_file() and (not path.stat().st_size or is_own_file(path, ("",))))
 
 
 def write_run(run: Run, path: Path) -> None:
     document = {"kind": KIND, "format": FORMAT, "clean": run.clean, **_members(run)}
+    if run.problems:
+        document["problems"] = list(map(without_secrets, run.problems))
+        document["problem_kinds"] = [[each.kind.value, without_secrets(each.subject)] for each in run.problems]
     write_atomically(path, json.dumps(document, indent=1, default=_members) + "\n")
+
+
+def result_to_json(result: Result) -> str:
+    return json.dumps(result, default=_members)
+
+
+def result_from_json(text: str) -> Result:
+    result: Result = _typed(json.loads(text), Result, "a result")
+    return result
 
 
 def _members(record: Any) -> dict[str, Any]:
@@ -152,7 +226,12 @@ def read_run(path: Path, shared: dict[str, Result] | None = None) -> Run:
     version = _typed(document.get("format"), int, "format")
     if version > FORMAT:
         raise ValueError(f"it has format {version}, newer than {FORMAT}: upgrade torch-test-utils")
-    run: Run = _typed(document | {"tests": {}}, Run, "")
+    run: Run = _typed(document | {"tests": {}, "problems": []}, Run, "")
+    texts = _typed(document.get("problems"), list[str], "problems")
+    kinds = _typed(document.get("problem_kinds", []), list[list[str]], "problem_kinds")
+    if list(map(len, kinds)) != [2] * len(texts):
+        kinds = [[Kind.OTHER.value, ""]] * len(texts)
+    run.problems = [Problem(text, Kind(kind), subject) for text, (kind, subject) in zip(texts, kinds, strict=True)]
     shared = {} if shared is None else shared
     for name, members in _typed(document.get("tests"), dict, "tests").items():
         key = repr(members)
@@ -183,6 +262,9 @@ def _typed(value: object, kind: Any, where: str) -> Any:
 
 
 _FIELDS: dict[type, dict[str, Any]] = {
-    kind: typing.get_type_hints(kind) for kind in (Build, GateRecord, WarningRecord, Result, Run)
+    kind: typing.get_type_hints(kind) for kind in (Build, GateRecord, WarningRecord, LibraryUse, Selected, Result, Run)
 }
-_OPTIONAL_FIELDS = ("error_class", "phase", "parameters", "warnings", "registry", "via")
+_OPTIONAL_FIELDS = {
+    *("error_class", "phase", "parameters", "missing_module", "library_use", "repeats", "via"),
+    *("warnings", "registry", "selected", "sources"),
+}

@@ -12,10 +12,13 @@ import io
 import os
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from .. import __long_version__
 from .._common.errors import ProjectError
+from .._core.secrets import without_secrets
 from ._cleanup import Stopped, stoppable
+from ._command import say
 from ._errors import CommandError
 
 # The folder of each command, and its line in the help.
@@ -44,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             sys.stdout.flush()
             return status
     except (CommandError, ProjectError) as error:
-        print(f"torch-compat: error: {error}", file=sys.stderr)
+        say(f"torch-compat: error: {error}")
         return 2
     except Stopped as stop:
         print("\ntorch-compat: interrupted", file=sys.stderr)
@@ -54,8 +57,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 141
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(without_secrets(message))
+
+
 def _parser(chosen: str | None) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="torch-compat", description="Track a test suite across PyTorch releases.")
+    parser = _Parser(prog="torch-compat", description="Track a test suite across PyTorch releases.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {__long_version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 

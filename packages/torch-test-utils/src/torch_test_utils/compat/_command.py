@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -11,7 +12,9 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
+from .._core.secrets import without_secrets
 from ..processes._crashes import Crash, name_crash
 from ..processes._tree import ProcessTree
 from ._cleanup import uninterrupted
@@ -35,7 +38,7 @@ class Finished:
 
 def say(text: str) -> None:
     """Print progress. It goes to standard error, so that standard output holds only a command's result."""
-    print(text, file=sys.stderr, flush=True)
+    print(without_secrets(text), file=sys.stderr, flush=True)
 
 
 def run(
@@ -44,6 +47,7 @@ def run(
     timeout: float | None = None,
     doing: str = "",
     *,
+    cwd: Path | None = None,
     log: Path | None = None,
     watch: Callable[[], None] | None = None,
 ) -> Finished:
@@ -54,8 +58,9 @@ def run(
         env: its environment variables.
         timeout: the seconds after which it is killed.
         doing: a word such as "installing", for a reminder that is printed while the program takes long.
+        cwd: the folder to run it in.
         log: a file to append the output to, as it arrives.
-        watch: called several times a second while the program runs.
+        watch: called several times a second while the program runs, and once after its end.
     """
     # A file rather than a pipe, which a grandchild could hold open for ever.
     with log.open("a+b") if log else tempfile.TemporaryFile() as file:
@@ -66,6 +71,7 @@ def run(
                 child = tree.start(
                     command,
                     env={**env, "PYTHONIOENCODING": "utf-8"},
+                    cwd=cwd,
                     stdin=subprocess.DEVNULL,
                     stdout=file,
                     stderr=file,
@@ -75,8 +81,23 @@ def run(
         finally:
             with uninterrupted():
                 tree.kill()
+                if watch is not None:
+                    watch()
+                if log:
+                    _hide_secrets(file, start)
         file.seek(max(start, file.seek(0, os.SEEK_END) - _KEPT_BYTES))
-        return Finished(status, file.read().decode("utf-8", "replace"))
+        return Finished(status, without_secrets(file.read().decode("utf-8", "replace")))
+
+
+def _hide_secrets(file: IO[bytes], start: int) -> None:
+    """Take passwords out of what the program has appended to a log, line by line, since a log may be huge."""
+    with tempfile.TemporaryFile() as cleaned:
+        file.seek(start)
+        cleaned.writelines(without_secrets(line.decode("latin-1")).encode("latin-1") for line in file)
+        file.seek(start)
+        file.truncate()
+        cleaned.seek(0)
+        shutil.copyfileobj(cleaned, file)
 
 
 def _wait(

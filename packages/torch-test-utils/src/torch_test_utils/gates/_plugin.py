@@ -18,8 +18,9 @@ from .._core.build import applies_here
 from . import _devices, _verdict
 from ._markers import PURPOSES, SIGNATURES, gates_of, record_of, registry_of
 from ._parameters import parameters_of
-from ._recorder import Recorder
+from ._recorder import RECORDER, Recorder
 from ._reports import error_of
+from ._selection import SelectionWatcher
 from ._warnings import WarningCollector
 
 pytest_plugins = ["torch_test_utils.gates._devices", "torch_test_utils.gates._collection"]
@@ -58,11 +59,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     for name, signature in SIGNATURES.items():
         config.addinivalue_line("markers", f"{signature}: {PURPOSES[name]}")
-    warnings = WarningCollector(config)
+    warnings, selection = WarningCollector(config), SelectionWatcher(config)
     if config.getoption("torch_results"):
         config.pluginmanager.register(warnings, "torch-test-utils-warnings")
+        config.pluginmanager.register(selection, "torch-test-utils-selection")
     if not hasattr(config, "workerinput"):
-        config.pluginmanager.register(Recorder(config, warnings), "torch-test-utils-recorder")
+        config.pluginmanager.register(Recorder(config, warnings, selection), RECORDER)
 
 
 @pytest.hookimpl(tryfirst=True)

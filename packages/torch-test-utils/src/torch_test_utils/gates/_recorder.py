@@ -13,25 +13,47 @@ from typing import TYPE_CHECKING
 import pytest
 
 from .._common.registry import DEFAULT_NAME
-from .._common.text import counted
+from .._common.text import clipped, counted
 from .._core.build import PLATFORM, installed_build
-from .._core.causes import split_message
-from .._core.results import BAD_OUTCOMES, OUTCOMES, GateRecord, Result, Run, is_replaceable, now, write_run
+from .._core.causes import first_line, split_message
+from .._core.problems import Kind, Problem
+from .._core.results import (
+    BAD_OUTCOMES,
+    OUTCOMES,
+    GateRecord,
+    LibraryUse,
+    Result,
+    Run,
+    is_replaceable,
+    now,
+    write_run,
+)
+from .._core.sources import Snapshot, snapshot, stamps
 from ._advice import revise
 from ._devices import GPU_NAME, RUN_DEVICE
 from ._reports import message_of, outcome_of
+from ._selection import SelectionWatcher
 from ._warnings import WarningCollector
 
 if TYPE_CHECKING:
     from _pytest.terminal import TerminalReporter  # public only from pytest 8.4
 
+RECORDER = "torch-test-utils-recorder"
+"""The name under which the `Recorder` is registered with pytest."""
 _WORDING = {"xfailed": "failed as expected", "xpassed": "PASSED UNEXPECTEDLY", "skipped": "skipped", "passed": "passed"}
 
 
 class Recorder:
-    def __init__(self, config: pytest.Config, warnings: WarningCollector) -> None:
+    def __init__(self, config: pytest.Config, warnings: WarningCollector, selection: SelectionWatcher) -> None:
         self.config = config
         self.warnings = warnings
+        self.selection = selection
+        self.records_sources = True
+        """`torch-compat run` turns this off and takes a snapshot of its own, which covers local dependencies too."""
+        self._stamps: dict[str, str] | None = None
+        # The project reaches further than pytest's root directory if its settings are in tests/pytest.ini.
+        start = config.invocation_params.dir
+        self._project = start if start == config.rootpath.parent and (start / ".git").exists() else config.rootpath
         self.started = now()
         self.tests: dict[str, Result] = {}
         self.running: dict[str, Result] = {}
@@ -45,7 +67,14 @@ class Recorder:
             )
         # Written before anything can go wrong, so that neither a crash nor an earlier run's file reads as success.
         if not config.getoption("help", False):
-            self._write(["pytest did not finish: it crashed, was killed or could not start"])
+            self.write_unfinished()
+
+    def write_unfinished(self) -> None:
+        self._write([Problem("pytest did not finish: it crashed, was killed or could not start", Kind.UNFINISHED)])
+
+    def pytest_sessionstart(self) -> None:
+        if self.path is not None and self.records_sources:
+            self._stamps = stamps(self._project)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.passed:
@@ -90,24 +119,38 @@ class Recorder:
         revise(self.unexpected_passes, self.tests)
         if session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED and any(r.gates for r in self.tests.values()):
             session.exitstatus = pytest.ExitCode.OK  # the tests are all in modules that are gated as a whole
-        self._write(self._problems(session.exitstatus))
+        sources = None
+        if self._stamps is not None:
+            sources = snapshot(self._project, self._stamps, stamps(self._project), self._registry)
+        self._write(self._problems(session.exitstatus), sources)
 
-    def _problems(self, status: int) -> list[str]:
+    def _problems(self, status: int) -> list[Problem]:
         outcomes = Counter(result.outcome for result in self.tests.values())
-        problems = [f"{name or 'the tests'} could not be collected" for name in dict.fromkeys(self.uncollected)]
+        names = dict.fromkeys(self.uncollected)
+        problems = [Problem(f"{name or 'the tests'} could not be collected", Kind.COLLECTION, name) for name in names]
         if status == pytest.ExitCode.INTERRUPTED and not problems:
-            problems.append("the run was interrupted")
+            problems.append(Problem("the run was interrupted", Kind.INTERRUPTED))
+        elif reason := self._why_all_were_skipped():
+            problems.append(Problem(f"every test was skipped: {reason}", Kind.NOTHING_TESTED))
         elif status == pytest.ExitCode.NO_TESTS_COLLECTED:
-            problems.append("no tests were collected")
+            problems.append(Problem("no tests were collected", Kind.NOTHING_TESTED))
         elif status in (pytest.ExitCode.USAGE_ERROR, pytest.ExitCode.INTERNAL_ERROR):
-            problems.append(f"pytest stopped on an error (exit status {int(status)})")
+            problems.append(Problem(f"pytest stopped on an error (exit status {int(status)})", Kind.PYTEST_ERROR))
         elif status != pytest.ExitCode.OK and not any(outcomes[outcome] for outcome in BAD_OUTCOMES):
-            problems.append(f"pytest ended with exit status {int(status)}")
+            problems.append(Problem(f"pytest ended with exit status {int(status)}", Kind.EXIT_STATUS))
         if outcomes["not run"]:
-            problems.append(f"{counted(outcomes['not run'], 'test')} did not run")
+            problems.append(Problem(f"{counted(outcomes['not run'], 'test')} did not run", Kind.NOT_RUN))
         return problems
 
-    def _write(self, problems: list[str]) -> None:
+    def _why_all_were_skipped(self) -> str | None:
+        """Give the commonest reason if no test ran, unless gates asked for each of the skips."""
+        results = self.tests.values()
+        if any(each.outcome != "skipped" and (each.outcome, each.phase) != ("xfailed", "collect") for each in results):
+            return None
+        reasons = Counter(first_line(result.message) or "no reason given" for result in results if not result.gates)
+        return clipped(reasons.most_common(1)[0][0], 160) if reasons else None
+
+    def _write(self, problems: list[Problem], sources: Snapshot | None = None) -> None:
         if self.path is None:
             return
         run = Run(
@@ -122,15 +165,20 @@ class Recorder:
             tests=dict(sorted(self.tests.items())),
             warnings=self.warnings.records,
             registry=self._unusual_registry(),
+            selected=self.selection.selected,
+            sources=sources,
         )
         try:
             write_run(run, self.path)
         except OSError as error:
             raise pytest.UsageError(f"--torch-results: cannot write {self.path}: {error.strerror}") from error
 
+    @property
+    def _registry(self) -> Path:
+        return self.config.rootpath / str(self.config.getini("torch_registry") or DEFAULT_NAME)
+
     def _unusual_registry(self) -> str | None:
-        path = self.config.rootpath / (self.config.getini("torch_registry") or DEFAULT_NAME)
-        start = self.config.invocation_params.dir
+        path, start = self._registry, self.config.invocation_params.dir
         if path == start / DEFAULT_NAME:
             return None
         return Path(os.path.relpath(path, start) if path.drive == start.drive else path).as_posix()
@@ -156,3 +204,5 @@ def _describe(result: Result, report: pytest.TestReport | pytest.CollectReport) 
     result.gates = [GateRecord(**gate) for gate in getattr(report, "torch_gates", [])] or result.gates
     error = getattr(report, "torch_error", None) if result.outcome != "skipped" else None
     result.error_class = error["kind"] if error and error["kind"] != split_message(result.message)[0] else None
+    result.missing_module = error["missing_module"] if error else None
+    result.library_use = LibraryUse(**error["library_use"]) if error and error["library_use"] else None

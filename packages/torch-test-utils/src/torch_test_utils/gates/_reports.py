@@ -5,11 +5,15 @@ from __future__ import annotations
 import inspect
 import sys
 import traceback
+from dataclasses import asdict
+from typing import Any
 
 import pytest
 
 from .._common.text import clipped
 from .._core.results import MISUSE
+from .._core.secrets import without_secrets
+from ._library import library_use
 
 _MESSAGE_LIMIT = 500
 
@@ -43,13 +47,17 @@ def message_of(report: pytest.TestReport | pytest.CollectReport) -> str:
 
 
 def shortened(text: str) -> str:
-    return clipped(text, _MESSAGE_LIMIT)
+    return clipped(without_secrets(text), _MESSAGE_LIMIT)
 
 
-def error_of(item: pytest.Item | pytest.Collector, error: BaseException) -> dict[str, str | None]:
-    """Name the exception as a gate's ``raises`` would, and the module that failed to import if that is what it is."""
-    import_of = (error.name or "") if isinstance(error, ImportError) else None
-    return {"kind": MISUSE if is_misuse(error) else _importable_name(type(error), item), "import_of": import_of}
+def error_of(item: pytest.Item | pytest.Collector, error: BaseException) -> dict[str, Any]:
+    """Describe an exception for the results file, as plain data that xdist can send to the controller."""
+    use = library_use(error, item.config)
+    return {
+        "kind": MISUSE if is_misuse(error) else _importable_name(type(error), item),
+        "missing_module": error.name if isinstance(error, ModuleNotFoundError) else None,
+        "library_use": use and asdict(use),
+    }
 
 
 def is_misuse(error: BaseException) -> bool:

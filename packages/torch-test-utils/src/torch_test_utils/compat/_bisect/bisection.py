@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import json
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..._common.text import counted
-from ..._common.versions import Release, dotted
-from .._cleanup import scratch_folder
+from ..._common.versions import Release, dotted, release_of
 from .._command import say
-from .._envs.environment import Recipe, create_environment
 from .._errors import CommandError, NoResult
+from .._project.cells import choose_cells
+from .._run.installation import Installation
+from .._run.probe import run_without_gates
+from .._run.progress import Selection
 from .search import Search, minors
-from .trial import Outcome, run_trial
+from .trial import Outcome, outcome_of
 
 FOUND, ENDS_AGREE, INEXACT = 0, 1, 3
 
@@ -23,7 +24,10 @@ FOUND, ENDS_AGREE, INEXACT = 0, 1, 3
 @dataclass
 class Bisection:
     test: str
-    recipe: Recipe
+    installation: Installation
+    python: str | None
+    """The version from ``--python``."""
+    interpreter: str | None
     pytest_arguments: Sequence[str]
     timeout: float
     issue: str | None
@@ -37,7 +41,7 @@ class Bisection:
             raise CommandError(f"there is no {path}; give a pytest id such as tests/test_model.py::test_step")
         count = len(minors(first, last))
         say(
-            f"Bisecting {self.test} over {counted(count, 'minor')} of torch with {self.recipe.installer.name}: "
+            f"Bisecting {self.test} over {counted(count, 'minor')} of torch: "
             f"about {3 + max(count - 2, 0).bit_length()} installs."
         )
         old, new = self._end(first), self._end(last)
@@ -68,15 +72,21 @@ class Bisection:
 
     def _try(self, wanted: Release) -> Release:
         self.installs += 1
-        started = time.monotonic()
-        say(f"[{self.installs}] torch {dotted(wanted)}{'.*' if len(wanted) == 2 else ''}: installing")
-        with scratch_folder() as folder:
-            environment = create_environment(self.recipe, dotted(wanted), folder)
-            release = environment.release
-            if release not in self.outcomes:
-                say(f"  {dotted(release)} is installed ({time.monotonic() - started:.0f} s), testing")
-                self.outcomes[release] = run_trial(environment, self.test, self.pytest_arguments, self.timeout)
-            say(f"  {dotted(release)} {self.outcomes[release]}")
+        say(f"[{self.installs}] torch {dotted(wanted)}{'.*' if len(wanted) == 2 else ''}")
+        project, settings = self.installation.project, self.installation.settings
+        cells = choose_cells(project, settings, [dotted(wanted)], [self.python] if self.python else [])
+        run, notes = run_without_gates(
+            self.installation,
+            next((cell for cell in cells if not cell.missing_wheel), cells[0]),
+            Selection(start=self.test),
+            ["--runxfail", *self.pytest_arguments],
+            interpreter=self.interpreter,
+            timeout=self.timeout,
+        )
+        outcome = outcome_of(run, notes)
+        assert run.torch is not None
+        release = release_of(run.torch.version)
+        say(f"  {dotted(release)} {self.outcomes.setdefault(release, outcome)}")
         return release
 
     def _say_ends_agree(self, old: Release, new: Release) -> None:

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import argparse
 import sys
+from pathlib import Path
 
 from ..._common.versions import parse_release
 from .._arguments import checked, seconds
-from .._envs.environment import Recipe
-from .._envs.options import add_environment_options, installer_of, requirement_files
+from .._envs.options import add_environment_options
 from .._errors import CommandError
+from .._run.options import installation_of, interpreter_of
 from .bisection import Bisection
 
-EPILOG = "Arguments after -- go to pytest. Exit status: 0 found, 1 both ends agree, 2 error, 3 found, but not exactly."
+EPILOG = (
+    "Environments are made as by `torch-compat run`, and arguments after -- go to pytest. "
+    "Exit status: 0 found, 1 both ends agree, 2 error, 3 found, but not exactly."
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--issue", help="the issue for the gate to name (default: that of the test's present gate)")
     add("--timeout", type=seconds, default=600, metavar="SECONDS", help="call a longer run a hang (default: 600)")
-    add("--python", default=sys.executable, help="the interpreter of the environments (default: this one)")
+    add("--python", metavar="VERSION", help="a version or an interpreter's path (default: as for run)")
     add_environment_options(parser)
 
 
@@ -36,6 +40,8 @@ def run(options: argparse.Namespace) -> int:
     first, last = sorted(options.between, key=lambda release: (*release, sys.maxsize))
     if first == last:
         raise CommandError("--between needs two different versions")
-    arguments = [*options.extras, *(word for file in requirement_files(options) for word in ("-r", file))]
-    recipe = Recipe(installer_of(options), options.python, tuple(arguments))
-    return Bisection(options.test, recipe, options.pytest_arguments, options.timeout, options.issue).run(first, last)
+    python, interpreter = interpreter_of(options.python) if options.python else (None, None)
+    installation = installation_of(options, Path.cwd(), [Path.cwd() / "results"])
+    return Bisection(
+        options.test, installation, python, interpreter, options.pytest_arguments, options.timeout, options.issue
+    ).run(first, last)

@@ -10,7 +10,9 @@ from pathlib import Path
 from ..._common.gate import DEVICES
 from ..._common.project import read_project
 from ..._common.releases import NIGHTLY, constraints_for, pin_of, python_name, torch_names
+from ..._core.problems import Kind, Problem
 from ..._core.results import unfinished_run, write_run
+from ..._core.secrets import without_secrets
 from .._arguments import checked, positive
 from .._command import say
 from .._errors import CommandError
@@ -42,7 +44,10 @@ def run(options: argparse.Namespace) -> int:
     jobs = [(cell, (number, options.shards)) for cell in cells for number in range(1, options.shards + 1)]
     if options.mark_missing is None:
         say(origin_of_cells(project, settings, options.torch))
-        print(json.dumps([_entry(cell, options.device, shard, settings) for cell, shard in jobs], indent=2))
+        text = json.dumps([_entry(cell, options.device, shard, settings) for cell, shard in jobs], indent=2)
+        print(without_secrets(text))
+        if without_secrets(text) != text:
+            say("A password in the table is shown as ****. Write ${NAME} there, and keep it in that variable.")
     else:
         for cell, shard in jobs:
             # A workflow runs the nightly build in a job of its own, whatever the table says, and names it by --torch.
@@ -61,6 +66,7 @@ def _entry(cell: Cell, device: str, shard: Sequence[int], settings: Settings) ->
         "shard": f"{shard[0]}/{shard[1]}",
         "requirements": [pin_of(cell.torch), *(settings.requirements or ()), *special],
         "pytest-args": settings.pytest_args_for(cell.torch),
+        **({"env": variables} if (variables := settings.env_for(cell.torch)) else {}),
     }
 
 
@@ -70,7 +76,7 @@ def _mark_if_missing(cell: Cell, device: str, shard: Sequence[int], folder: Path
         return
     problem = f"shard {shard[0]}/{shard[1]} has {_MISSING}" if shard[1] > 1 else _MISSING
     try:
-        write_run(unfinished_run(cell.torch, cell.python, problem, device=device), path)
+        write_run(unfinished_run(cell.torch, cell.python, Problem(problem, Kind.NOT_STARTED), device=device), path)
     except OSError as error:
         raise CommandError(f"cannot write {path}: {error.strerror}") from error
     say(f"{path.stem} has no results.")

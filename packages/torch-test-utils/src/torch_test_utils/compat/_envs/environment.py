@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import os
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from ..._common.files import write_atomically
 from ..._common.releases import NIGHTLY, NIGHTLY_INDEX, constraints_for, is_release, pin_of
-from ..._common.versions import Release, release_of
+from .._cleanup import remove_folder
 from .._command import run, say
-from .._errors import CommandError, NoResult, quoted
+from .._errors import NoResult
 from .optional_torch import unmet_extras
 from .own_wheel import build_own_wheel
+from .uv_settings import Table, without_indexes
 from .venv import Installer, Venv
 
 _IMPORT_TORCH = "import torch; print('\\ntorch-compat:', torch.__version__, torch.__file__)"
@@ -31,45 +35,63 @@ class Recipe:
     """For the installer's command line."""
     lines: tuple[str, ...] = ()
     """For a requirements file."""
+    has_project: bool = False
+    """Whether the arguments name the project itself."""
     build_requirements: tuple[str, ...] | None = None
     """Set if something must be built against the environment's own torch. These are then installed first."""
     overrides_own_package: bool = False
     """Whether something asks for torch-test-utils from another source, which would conflict with the running copy."""
-    build_variables: tuple[tuple[str, str], ...] = ()
-    """As for `Venv`."""
+    variables: Mapping[str, str] = field(default_factory=dict)
+    """Environment variables from the table."""
+    uv_settings: Table = field(default_factory=dict)
+    setuptools_settings: str = ""
+    """The text of a setup.cfg that adds to the project's own settings."""
 
 
-@dataclass(frozen=True)
-class Environment:
-    folder: Path
-    python: Path
-    variables: dict[str, str]
-    release: Release
-
-
-def create_environment(recipe: Recipe, torch: str, folder: Path, log: Path | None = None) -> Environment:
-    """Make an environment in ``folder``. ``torch`` is a release, a minor (for its last patch) or "nightly".
+def create_environment(recipe: Recipe, torch: str, folder: Path, root: Path, log: Path) -> Venv:
+    """Make an environment in ``folder`` for the project in ``root``. ``torch`` names a release, as a cell does.
 
     Torch is pinned and everything is resolved in one step. So no package can replace torch, and packages that depend
     on it, such as torchvision, are installed in the version that suits it.
 
     Raises:
-        NoResult: the install failed, or torch does not import.
-        CommandError: there is no such Python, or another torch hides the installed one.
+        NoResult: the install failed, torch does not import, or another torch hides the installed one.
+        CommandError: there is no such Python.
     """
-    venv = Venv(recipe.installer, recipe.python, folder, log, recipe.build_variables)
-    venv.create()
+    inputs = folder / "inputs"
+    variables = dict(recipe.variables)
+    if torch == NIGHTLY:
+        variables["UV_TORCH_BACKEND"] = ""  # it would take torch from the stable index
+    try:
+        if recipe.setuptools_settings:
+            variables["DIST_EXTRA_CONFIG"] = str(_saved(inputs / "setup.cfg", [recipe.setuptools_settings]))
+        venv = Venv(recipe.installer, recipe.python, folder, log, variables, recipe.uv_settings, root)
+        venv.create()
+        _install(venv, recipe, torch, inputs)
+    finally:
+        remove_folder(inputs)  # a requirement may hold a password
+    _check_import(venv, recipe, torch)
+    return venv
+
+
+def _install(venv: Venv, recipe: Recipe, torch: str, inputs: Path) -> None:
+    constraints = _saved(inputs / "constraints.txt", [*constraints_for(torch), *_COMPANION_LIMITS])
+    requirements = _saved(inputs / "requirements.txt", list(recipe.lines))
     # torch.compile imports setuptools, which old releases do not declare.
-    base = [*_torch_arguments(torch, recipe.installer), "setuptools"]
-    wheel = build_own_wheel(folder)
-    constraints = _saved(folder / "constraints.txt", [*constraints_for(torch), *_COMPANION_LIMITS])
-    requirements = _saved(folder / "requirements.txt", [*recipe.lines, f"-c {constraints.as_uri()}"])
+    base = [*_torch_arguments(torch, recipe.installer), "setuptools", "-c", constraints.as_uri()]
+    wheel = build_own_wheel(inputs)
     arguments: list[str | Path] = [*base, wheel, *recipe.arguments, "-r", requirements.as_uri()]
-    if recipe.overrides_own_package and recipe.installer.uv:
+    if recipe.overrides_own_package:
         arguments += [
             "--overrides",
-            _saved(folder / "overrides.txt", [f"torch-test-utils @ {wheel.as_uri()}"]).as_uri(),
+            _saved(inputs / "overrides.txt", [f"torch-test-utils @ {wheel.as_uri()}"]).as_uri(),
         ]
+    if without_indexes(venv.settings) != venv.settings:
+        # uv looks no further than the first index that has any torch, and the project's may lack this release.
+        try:
+            venv.install(*base)
+        except NoResult:
+            replace(venv, settings=without_indexes(venv.settings)).install(*base)
     if recipe.build_requirements is not None:
         venv.install(*base, "wheel", *recipe.build_requirements)
         arguments.append("--no-build-isolation")
@@ -80,32 +102,30 @@ def create_environment(recipe: Recipe, torch: str, folder: Path, log: Path | Non
             venv.install(*arguments, *extras)
         except NoResult:
             say("  the other requirements allow none, so the newest stay")
-    return Environment(folder, venv.python, venv.variables, _imported_release(venv, torch))
 
 
 def _torch_arguments(torch: str, installer: Installer) -> list[str]:
     if torch != NIGHTLY:
         return [pin_of(torch)]
-    arguments = [pin_of(torch), "--pre"]
-    if not installer.index_arguments:
-        arguments.append(f"--extra-index-url={NIGHTLY_INDEX}")
+    index = [] if installer.index_arguments else [f"--extra-index-url={NIGHTLY_INDEX}"]
     # The nightly index also has old copies of common packages. Like pip, uv must look at both indexes for the newest.
-    return [*arguments, "--index-strategy=unsafe-best-match"] if installer.uv else arguments
+    return [pin_of(torch), "--pre", *index, "--index-strategy=unsafe-best-match"]
 
 
 def _saved(path: Path, lines: list[str]) -> Path:
-    path.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
+    write_atomically(path, "".join(f"{line}\n" for line in lines))
     return path
 
 
-def _imported_release(venv: Venv, torch: str) -> Release:
-    imported = run([venv.python, "-c", _IMPORT_TORCH], venv.variables, _IMPORT_TIMEOUT, log=venv.log)
+def _check_import(venv: Venv, recipe: Recipe, torch: str) -> None:
+    variables = venv.activated({**os.environ, **recipe.variables})
+    imported = run([venv.python, "-c", _IMPORT_TORCH], variables, _IMPORT_TIMEOUT, cwd=venv.cwd, log=venv.log)
     found = re.search(r"^torch-compat: (\S+) (.*)", imported.output, re.MULTILINE)
     if imported.status != 0 or found is None:
-        raise NoResult(f"it was installed, but `import torch` failed:{quoted(imported.output)}")
+        last_line = imported.output.strip().rpartition("\n")[2]
+        raise NoResult("it was installed, but `import torch` failed", f"import torch: {last_line}")
     if not is_release(found[1], torch):
-        raise CommandError(
+        raise NoResult(
             f"asked for torch {torch}, but `import torch` gives {found[1]} from {found[2].strip()}. "
             "Check PYTHONPATH, the current folder and the installer's overrides."
         )
-    return release_of(found[1])

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import os
 from pathlib import Path
 
 from .._errors import CommandError
+from .pip_settings import index_arguments, pip_settings
 from .venv import Installer, find_uv
 
 _INDEX_OPTIONS = ("--index-url", "--extra-index-url", "--find-links")
@@ -22,19 +24,31 @@ def add_environment_options(parser: argparse.ArgumentParser) -> None:
         help="install this too, such as numpy, or . for the project; may be repeated",
     )
     add("-r", "--requirements", action="append", default=[], metavar="FILE", help="install these too; may be repeated")
-    add("--installer", choices=("uv", "pip"), help="default: uv if it is found")
-    add("--cache-dir", metavar="FOLDER", help="keep downloads here (default: UV_CACHE_DIR or PIP_CACHE_DIR, else none)")
+    add("--installer", choices=("uv", "pip"), help="whose settings say where packages come from (default: uv)")
+    add("--cache-dir", metavar="FOLDER", help="keep downloads here (default: UV_CACHE_DIR, else none)")
     for option in _INDEX_OPTIONS:
         add(option, action="append", default=[], metavar="URL", help="as for pip and uv")
     add("--no-index", action="store_true", help="as for pip and uv")
 
 
 def installer_of(options: argparse.Namespace) -> Installer:
-    uv = None if options.installer == "pip" else find_uv()
-    if options.installer == "uv" and uv is None:
-        raise CommandError("uv was not found; install it, or use --installer pip")
-    index = [f"{name}={value}" for name in _INDEX_OPTIONS for value in getattr(options, name[2:].replace("-", "_"))]
-    return Installer(uv, (*index, *["--no-index"] * options.no_index), options.cache_dir)
+    uv = find_uv()
+    if uv is None:
+        raise CommandError("uv was not found, though torch-test-utils depends on it; add it with `pip install uv`")
+    addresses = [(name, value) for name in _INDEX_OPTIONS for value in getattr(options, name[2:].replace("-", "_"))]
+    index = [f"{name}={value if '://' in value else os.path.abspath(value)}" for name, value in addresses]
+    index += ["--no-index"] * options.no_index
+    # With this variable, uv takes torch from PyTorch's stable index whatever other index is named.
+    variables = {"UV_TORCH_BACKEND": ""} if index else {}
+    cache = options.cache_dir
+    if options.installer == "pip":
+        settings = pip_settings()
+        index = list(dict.fromkeys(index + index_arguments(settings, bool(options.index_url))))
+        variables["UV_INDEX_STRATEGY"] = "unsafe-best-match"  # pip takes the best version from all its indexes
+        variables |= {"SSL_CERT_FILE": settings["cert"]} if settings.get("cert") else {}
+        if not cache and os.environ.get("PIP_CACHE_DIR"):
+            cache = os.path.join(os.environ["PIP_CACHE_DIR"], "uv")
+    return Installer(uv, tuple(index), cache, variables)
 
 
 def requirement_files(options: argparse.Namespace) -> list[str]:

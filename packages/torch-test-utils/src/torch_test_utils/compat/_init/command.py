@@ -10,9 +10,10 @@ from pathlib import Path
 
 from ..._common.files import MIB, read_bytes, read_text, write_atomically
 from ..._common.project import PYPROJECT, Project, read_project
-from ..._common.releases import NEWEST_TORCH, NIGHTLY, pythons_with_wheels
+from ..._common.releases import LINUX, NEWEST_TORCH, NIGHTLY, pythons_with_wheels
 from ..._common.text import counted
 from ..._common.versions import dotted
+from ..._core.secrets import holds_secret
 from .._arguments import positive
 from .._command import say
 from .._errors import CommandError
@@ -20,7 +21,7 @@ from .._project.cells import RUNNING_PYTHON, Cell, choose_cells, with_wheels
 from .._project.settings import TABLE, read_settings
 from .origin import NAME, git_output, origin
 from .rows import Block, find_blocks
-from .workflow import Workflow, summary_python
+from .workflow import APPROVAL, Workflow, summary_python
 
 EPILOG = "Exit status: 0 done, 1 --check found a difference, 2 error."
 _USUAL_PATH = ".github/workflows/torch-compat.yml"
@@ -85,7 +86,7 @@ def run(options: argparse.Namespace) -> int:
 
 def _cells(project: Project, python: str) -> list[Cell]:
     """The nightly build is left out even if the table names it, because it has a job of its own."""
-    cells = choose_cells(project, read_settings(project), running=python)
+    cells = choose_cells(project, read_settings(project), running=python, platform=LINUX)
     return with_wheels([cell for cell in cells if cell.torch != NIGHTLY])
 
 
@@ -106,6 +107,11 @@ def _create(project: Project, repository: Path, path: Path, options: argparse.Na
     if options.install_from is not None and options.install_from.strip()[:1] in ("", "-"):
         raise CommandError("--install-from needs a URL, a path or a requirement, as for pip install")
     source, doubt = (options.install_from, None) if options.install_from else origin(repository)
+    if holds_secret(source):
+        raise CommandError(
+            f"{source} holds a password or a token, which must not be committed; give --install-from the address "
+            "without it, and add a step to the workflow that hands git or pip the password from a repository secret"
+        )
     folder = project.root.resolve().relative_to(repository).as_posix()
     text = Workflow(
         cells,
@@ -126,6 +132,11 @@ def _create(project: Project, repository: Path, path: Path, options: argparse.Na
         return
     _write(path, text)
     print(f"Wrote {path}, with {counted(len(cells), 'cell')}. Make its Summary job a required check.")
+    if options.cuda_runner:
+        say(
+            "warning: a pull request from a fork can edit the workflow, and so run its code on your runners. "
+            f'To prevent that, choose "{APPROVAL}" in the repository\'s Settings > Actions > General.'
+        )
     if doubt:
         say(f"warning: the jobs install {NAME} from {source}, as this copy was, and {doubt}.")
         say("To name another source, run the command again with --force --install-from SOURCE.")

@@ -58,7 +58,7 @@ def from_record(record: dict[str, Any], repository: Path) -> tuple[str, str | No
 
 def _remote(address: str, vcs: str | None, commit: str | None, folder: str | None) -> str:
     url = urlsplit(address)
-    # A password or a token must not get into a committed file. SSH needs its user name, and pip expands ${NAME}.
+    # A password or a token must not get into a committed file. SSH needs its user name, and ${NAME} is no secret.
     user, _, host = url.netloc.rpartition("@")
     keeps_user = (url.scheme == "ssh" and ":" not in user) or (user.startswith("${") and user.endswith("}"))
     address = url._replace(netloc=url.netloc if keeps_user else host).geturl()

@@ -17,6 +17,8 @@ _CHECKOUT = "actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1"
 _SETUP_PYTHON = "actions/setup-python@5fda3b95a4ea91299a34e894583c3862153e4b97 # v7.0.0"
 _UPLOAD = "actions/upload-artifact@bbbca2ddaa5d8feaa63e36b76fdaad77386f024f # v7.0.0"
 _DOWNLOAD = "actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1"
+APPROVAL = "Require approval for all external contributors"
+"""The repository setting that holds back the workflows of a pull request from a fork."""
 # Not "results", since a project may have committed a folder of that name.
 _RESULTS = "torch-compat-results"
 _SUMMARY_PYTHON = re.compile(r"""python-version:\s*["']?(3\.[0-9]+)""")
@@ -59,6 +61,7 @@ name: PyTorch compatibility
 
 on:
   pull_request:
+  merge_group:
   push:
     branches: [{_string(branch)}]
   schedule:
@@ -130,7 +133,8 @@ jobs:
         # As an expression, because actionlint rejects a label that it has not been told about.
         runner = _quoted(f"${{{{ fromJSON('{json.dumps(list(self.cuda_labels))}') }}}}")
         return f"""\
-    # Not for pull requests from forks, whose code would run on your machine.
+    # This saves runner time, but is no protection: a pull request from a fork can edit it. To keep strangers' code off
+    # these runners, choose "{APPROVAL}" in the repository's Settings > Actions > General.
     if: github.event_name != 'pull_request' || github.event.pull_request.head.repo.full_name == github.repository
 {self._matrix(runner, self.cells, "cuda", self.shards)}\
     steps: *test-steps

@@ -4,10 +4,18 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..._common.project import PYPROJECT, Project
-from ..._common.releases import NEWEST_TORCH, NIGHTLY, OLDEST_TORCH, latest_release, pythons_with_wheels, releases_in
+from ..._common.releases import (
+    NEWEST_TORCH,
+    NIGHTLY,
+    OLDEST_TORCH,
+    latest_release,
+    platform_name,
+    pythons_with_wheels,
+    releases_in,
+)
 from ..._common.support import Support, supported_torch
 from ..._common.versions import dotted, parse_release
 from .._command import say
@@ -22,6 +30,8 @@ class Cell:
     torch: str
     """A minor such as 2.4, which means its last patch; one patch such as 2.4.0; or "nightly"."""
     python: str
+    platform: str = field(default_factory=platform_name, compare=False)
+    """Where the cell is to run, which decides whether there is a wheel for it."""
 
     def __str__(self) -> str:
         return f"torch {self.torch}, Python {self.python}"
@@ -42,10 +52,13 @@ class Cell:
     @property
     def missing_wheel(self) -> str | None:
         """Say so if this pair is known to have no wheel."""
-        pythons = pythons_with_wheels(self.torch)
+        pythons = pythons_with_wheels(self.torch, self.platform)
         if pythons is None or dotted(parse_release(self.python)[:2]) in pythons:
             return None
-        return f"torch {self.torch} has no wheel for Python {self.python}, only for {pythons[0]} to {pythons[-1]}"
+        if not pythons:
+            return f"torch {self.torch} has no wheel for {self.platform}"
+        span = " to ".join(dict.fromkeys([pythons[0], pythons[-1]]))
+        return f"torch {self.torch} has no wheel for Python {self.python}, only for {span} on {self.platform}"
 
 
 def choose_cells(
@@ -54,16 +67,18 @@ def choose_cells(
     torch: Sequence[str] = (),
     python: Sequence[str] = (),
     running: str = RUNNING_PYTHON,
+    platform: str | None = None,
 ) -> list[Cell]:
     """List the cells, oldest torch first.
 
     ``torch`` and ``python`` come from the command line, and replace the table's. Where neither names a Python, the
-    one nearest to ``running`` is taken.
+    one nearest to ``running`` is taken. ``platform`` is by default this machine's.
     """
+    where = platform or platform_name()
 
     def cells_of(name: str, support: Support | None = None) -> list[Cell]:
-        pythons = python or settings.pythons_for(name) or [_default_python(name, project, running, support)]
-        return [Cell(name, version) for version in pythons]
+        pythons = python or settings.pythons_for(name) or [_default_python(name, project, running, support, where)]
+        return [Cell(name, version, where) for version in pythons]
 
     if names := torch or settings.torch:
         cells = {cell for name in names for cell in cells_of(name)}
@@ -112,9 +127,10 @@ def _declared(project: Project) -> Support:
     return support
 
 
-def _default_python(torch: str, project: Project, running: str, support: Support | None) -> str:
+def _default_python(torch: str, project: Project, running: str, support: Support | None, platform: str) -> str:
     """Take the running Python, or else the nearest that has a wheel of this release and that the project allows."""
-    possible = pythons_with_wheels(torch) or [running, *(pythons_with_wheels(dotted(NEWEST_TORCH)) or ())]
+    newest = pythons_with_wheels(dotted(NEWEST_TORCH), platform) or ()
+    possible = pythons_with_wheels(torch, platform) or [running, *newest]
     if latest_release(torch)[:2] == OLDEST_TORCH and any(map(project.mentions, ("torchvision", "torchaudio"))):
         possible = possible[:1]  # their wheels for this release end at Python 3.10
     allowed = [version for version in possible if project.allows_python(version)] or possible

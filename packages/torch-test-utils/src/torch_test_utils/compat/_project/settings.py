@@ -7,7 +7,7 @@ import json
 import re
 import shlex
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
@@ -19,11 +19,12 @@ from ..._common.releases import latest_release, python_name, torch_names
 from ..._common.requirement_lines import local_path, option_of, requirement_of
 from ..._common.text import closest, suggestion
 from ..._common.versions import NUMBER_TRAP, Specifier
+from ..._core.secrets import without_secrets
 from .._errors import CommandError
 
 TABLE = "tool.torch-compat"
-_KEYS = ("torch", "python", "extras", "groups", "requirements", "pytest-args", "install", "per-torch")
-_PER_TORCH_KEYS = ("python", "requirements", "pytest-args")
+_KEYS = ("torch", "python", "extras", "groups", "requirements", "pytest-args", "env", "install", "per-torch")
+_PER_TORCH_KEYS = ("python", "requirements", "pytest-args", "env")
 _EXAMPLES = {
     "torch": '["2.4", "2.10"]',
     "python": '["3.11"]',
@@ -44,6 +45,7 @@ class PerTorch:
     python: tuple[str, ...]
     requirements: tuple[str, ...]
     pytest_args: tuple[str, ...]
+    env: Mapping[str, str]
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,7 @@ class Settings:
     groups: tuple[str, ...] | None = None
     requirements: tuple[str, ...] | None = None
     pytest_args: tuple[str, ...] = ()
+    env: Mapping[str, str] = field(default_factory=dict)
     install: bool | None = None
     per_torch: tuple[PerTorch, ...] = ()
 
@@ -72,6 +75,11 @@ class Settings:
 
     def pytest_args_for(self, torch: str) -> list[str]:
         return [*self.pytest_args, *(word for entry in self.for_torch(torch) for word in entry.pytest_args)]
+
+    def env_for(self, torch: str) -> dict[str, str]:
+        """Return the table's environment variables. Where several ranges set one, the last of them wins."""
+        tables = [self.env, *(entry.env for entry in self.for_torch(torch))]
+        return {name: value for table in tables for name, value in table.items()}
 
 
 def read_settings(project: Project) -> Settings:
@@ -91,6 +99,7 @@ def read_settings(project: Project) -> Settings:
         groups=groups if "groups" in values else None,
         requirements=table.requirements(project.root) if "requirements" in values else None,
         pytest_args=table.pytest_args(),
+        env=table.env(),
         install=install,
         per_torch=_per_torch(table, project.root),
     )
@@ -145,9 +154,11 @@ class _Table:
                 self.refuse(key, f'{item!r} is a number{trap}; put it in quotes: "{item!r}"')
             if not isinstance(item, str):
                 hint = f'; for some releases only, use [{TABLE}.per-torch."<2.5"]' if isinstance(item, dict) else ""
-                self.refuse(key, f"{item!r:.60} is not a string; write {key} = {_EXAMPLES[key]}{hint}")
+                self.refuse(
+                    key, f"{without_secrets(repr(item)):.60} is not a string; write {key} = {_EXAMPLES[key]}{hint}"
+                )
             if "\0" in item:
-                self.refuse(key, f"{item!r:.60} holds a null character; remove that")
+                self.refuse(key, f"{without_secrets(item)!r:.60} holds a null character; remove that")
         try:
             return tuple(map(convert, items))
         except ValueError as error:
@@ -155,6 +166,17 @@ class _Table:
 
     def requirements(self, root: Path) -> tuple[str, ...]:
         return self.each("requirements", lambda text: requirement_line(text, root))
+
+    def env(self) -> dict[str, str]:
+        variables = self.values.get("env", {})
+        if not isinstance(variables, dict):
+            self.refuse("env", 'this is not a table; write env = { MAX_JOBS = "2" }')
+        for name, value in variables.items():
+            if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+                self.refuse("env", f"{name!r} is not the name of a variable; use letters, digits and underscores")
+            if type(value) not in (str, int) or "\0" in str(value):
+                self.refuse("env", f'the value of {name} is not plain text; put it in quotes, as in {name} = "1"')
+        return {name: str(value) for name, value in variables.items()}
 
     def pytest_args(self) -> tuple[str, ...]:
         # One string is split as a shell would split it, like pytest's own addopts.
@@ -194,7 +216,7 @@ def _per_torch(parent: _Table, root: Path) -> tuple[PerTorch, ...]:
             parent.refuse("per-torch", f"no version matches {key!r}; all its comparisons must hold, so correct one")
         table = _Table(f"{TABLE}.per-torch.{json.dumps(key)}", values, _PER_TORCH_KEYS)
         python = table.each("python", python_name, needs_one=True)
-        entries.append(PerTorch(specifier, python, table.requirements(root), table.pytest_args()))
+        entries.append(PerTorch(specifier, python, table.requirements(root), table.pytest_args(), table.env()))
     return tuple(entries)
 
 
@@ -220,7 +242,7 @@ def requirement_line(text: str, root: Path) -> str:
     """Check one entry of a list of requirements, and return it as a line of a requirements file."""
     line = text.strip()
     if "\n" in line or "\r" in line:
-        raise ValueError(f"{text!r:.60} has several lines; give each requirement a string of its own")
+        raise ValueError(f"{without_secrets(text)!r:.60} has several lines; give each requirement a string of its own")
     if re.fullmatch(r"[^-@<>=;][^@<>=;]*\.(txt|in)", line):
         line = f"-r {line}"
     letter, value = option_of(line)

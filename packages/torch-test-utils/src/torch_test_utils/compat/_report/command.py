@@ -8,7 +8,7 @@ from pathlib import Path
 from .html import render_html
 from .markdown import render_markdown
 from .matrix import build_matrix
-from .output import write_report
+from .output import check_page, write_report
 from .runs import load_runs
 
 EPILOG = (
@@ -28,6 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     matrix = build_matrix(load_runs([*options.paths, *map(Path, options.pytest_arguments)]))
     markdown = options.markdown or (None if options.html else "-")
+    for target in (options.html, markdown):
+        if target and target != "-":
+            check_page(Path(target))
     for target, render in ((options.html, render_html), (markdown, render_markdown)):
         if target == "-":
             print(render(matrix), end="")

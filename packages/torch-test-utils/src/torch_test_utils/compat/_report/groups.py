@@ -54,7 +54,7 @@ def failure_groups(runs: Sequence[Run]) -> list[FailureGroup]:
 def _compare_with_passes(groups: list[FailureGroup], runs: Sequence[Run]) -> None:
     """Fill in what sets each group apart from the other tests."""
     results = {test: result for run in runs for test, result in run.tests.items()}
-    passed = {test for run in runs for test, result in run.tests.items() if result.outcome in ("passed", "xpassed")}
+    passed = {test for run in runs for test, result in run.tests.items() if result.has_passed}
     cases: dict[str, list[dict[str, str]]] = {}
     for test, result in results.items():
         cases.setdefault(function_of(test), []).append(result.parameters or {})

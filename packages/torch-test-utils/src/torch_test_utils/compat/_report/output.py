@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ..._common.files import write_atomically
-from ..._core.results import Run
+from ..._core.results import Run, is_replaceable
 from .._errors import CommandError
 from .html import render_html
 from .matrix import build_matrix
@@ -21,9 +21,17 @@ def write_page(runs: Iterable[Run], path: Path) -> None:
     write_report(path, render_html(build_matrix(runs)))
 
 
-def write_report(path: Path, text: str) -> None:
+def check_page(path: Path) -> None:
+    """Refuse a path at which a page would take the place of something else."""
     if path.suffix == ".json":  # `--html results/*.json` would overwrite the first of them
-        raise CommandError(f"{path} looks like a results file; name the report *.md or *.html")
+        raise CommandError(f"{path} looks like a results file; name the page *.md or *.html")
+    is_stream = path.exists() and not (path.is_file() or path.is_dir())
+    if not (is_stream or is_replaceable(path)):
+        raise CommandError(f"{path} exists and is not a page that torch-compat wrote; name another file, or remove it")
+
+
+def write_report(path: Path, text: str) -> None:
+    check_page(path)
     try:
         if path.exists() and not path.is_file():  # such as /dev/stdout, which cannot be replaced
             path.write_text(text, encoding="utf-8", errors="backslashreplace")

@@ -10,14 +10,20 @@ from pathlib import Path
 
 from ..._common.text import natural_key
 from ..._common.versions import release_of
-from ..._core.results import OUTCOMES, NotResults, Result, Run, read_run
+from ..._core.results import OUTCOMES, NotResults, Result, Run, is_own_file, read_run
+from .._command import say
 from .._errors import CommandError
 
+_NAMED_BY_RUN = re.compile(r"torch-.+-py3\.[0-9]+.*\.json")
 NO_TORCH = "no torch"
 
 
 def load_runs(paths: Iterable[Path]) -> list[Run]:
-    """Read files and folders. Other programs' JSON in a folder is passed over, but a damaged file never is."""
+    return list(load_files(paths).values())
+
+
+def load_files(paths: Iterable[Path]) -> dict[Path, Run]:
+    """Read files and folders. Other programs' files in a folder are passed over, but damaged results never are."""
     runs: dict[Path, Run] = {}
     shared: dict[str, Result] = {}
     for path in paths:
@@ -29,13 +35,16 @@ def load_runs(paths: Iterable[Path]) -> list[Run]:
                 runs[file.resolve()] = read_run(file, shared)
                 found = True
             except (OSError, ValueError) as error:
-                if not (isinstance(error, NotResults) and path.is_dir()):
+                is_named_by_run = _NAMED_BY_RUN.fullmatch(file.name)
+                if not path.is_dir() or is_own_file(file) or (is_named_by_run and not isinstance(error, NotResults)):
                     raise CommandError(f"cannot read {file}: {error}") from error
+                if not isinstance(error, NotResults):
+                    say(f"Passed over {file}, which is no results file.")
         if not found:
             raise CommandError(
                 f"there are no results in {path}; write some with pytest --torch-results={path}/RUN.json"
             )
-    return list(runs.values())
+    return runs
 
 
 def version_of(run: Run) -> str:

@@ -114,6 +114,8 @@ def reach(group: FailureGroup, matrix: Matrix) -> str:
         text += f" (only {'; '.join(setups)})"
     if group.parameters:
         text += f", with {listed((f'{name}={value}' for name, value in group.parameters.items()), 3)}"
+    if flaky := sum(result.is_flaky for result in group.tests.values()):
+        text += f"; {flaky:,} only some of the time"
     return text + ("; not seen to pass on any version" if group.never_pass else "")
 
 

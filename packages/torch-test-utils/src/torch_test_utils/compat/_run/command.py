@@ -3,29 +3,27 @@
 from __future__ import annotations
 
 import argparse
-import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from ..._common.gate import DEVICES
-from ..._common.project import read_project
-from ..._common.releases import python_name, torch_names
+from ..._common.releases import torch_names
 from ..._common.text import command_line, counted, listed, shown
-from ..._core.results import FAILURES, Run, read_run
-from .._arguments import checked, seconds
+from ..._core.problems import Kind
+from ..._core.results import FAILURES, Run, is_replaceable, read_run
+from .._arguments import checked, positive, seconds
 from .._cleanup import Stopped
-from .._command import run as run_program
 from .._command import say
-from .._envs.options import add_environment_options, installer_of, requirement_files
-from .._errors import CommandError, quoted
+from .._envs.options import add_environment_options
+from .._errors import CommandError
 from .._project.cells import choose_cells, origin_of_cells
-from .._project.settings import TABLE, read_settings, requirement_line
+from .._project.settings import TABLE
 from .._report.markdown import render_markdown
 from .._report.matrix import build_matrix
-from .._report.output import summary, write_page, write_report
-from .installation import Installation
+from .._report.output import check_page, summary, write_page, write_report
 from .job import Job
+from .options import installation_of, interpreter_of
 from .progress import Selection
 from .state import State, locked_state
 from .sweep import sweep
@@ -35,8 +33,6 @@ EPILOG = (
     "Exit status: 0 every run is clean, 1 some run is not, 2 error."
 )
 PAGE = "compatibility.html"
-_MISSING_MODULE = re.compile(r"No module named '(\w+)'")  # not a submodule, which another version may lack
-_UNKNOWN_OPTIONS = re.compile(r"pytest could not start: unrecognized arguments:(.*)")
 _PLUGIN_OPTIONS = {
     "pytest-xdist": "-n|--numprocesses|--dist",
     "pytest-cov": "--cov",
@@ -77,6 +73,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--device", choices=DEVICES, help="the device for the tests, as for pytest --torch-device")
     add("--shard", type=_shard, default=(1, 1), metavar="I/N", help="run only the I-th of N parts of the tests")
     add("--timeout", type=seconds, metavar="SECONDS", help="stop a pytest run that takes longer (default: never)")
+    add(
+        "--repeat-failures",
+        type=positive,
+        default=0,
+        metavar="N",
+        help="run each test function that fails N more times, so that `suggest` can tell which tests are flaky",
+    )
     add("-v", "--verbose", action="store_true", help="show pytest's output, which otherwise goes only to the log")
     add(
         "--keep",
@@ -113,10 +116,10 @@ def _run(options: argparse.Namespace) -> int:
         raise CommandError("--results names the project's own folder; give one for the results alone, such as results")
     if folder.is_file():
         raise CommandError(f"--results: {options.results} is a file; name a folder")
-    if options.markdown and options.markdown.suffix == ".json":
-        raise CommandError(f"--markdown: {options.markdown} looks like a results file; name the page *.md")
+    for page in filter(None, (options.markdown, folder / PAGE)):
+        check_page(page)
     installation = installation_of(options, root, [folder, keep] if keep else [folder])
-    interpreters = dict(map(_interpreter, options.python))
+    interpreters = dict(map(interpreter_of, options.python))
     jobs = [
         Job(
             cell,
@@ -127,39 +130,33 @@ def _run(options: argparse.Namespace) -> int:
             selection=Selection(options.shard),
             device=options.device,
             timeout=options.timeout,
+            repeats=options.repeat_failures,
             keep=keep,
             verbose=options.verbose,
         )
         for cell in choose_cells(installation.project, installation.settings, options.torch, list(interpreters))
     ]
+    for job in jobs:
+        if not is_replaceable(job.results):
+            raise CommandError(f"{job.results} exists and is no results file; move it, or choose another --results")
     pins = dict.fromkeys(pin for job in jobs for pin in installation.loosened_pins(job.cell.torch))
-    installer, contents = installation.installer.name, installation.description()
-    say(f"Running {counted(len(jobs), 'cell')}. Beside torch and pytest, {installer} installs {contents}.")
+    say(f"Running {counted(len(jobs), 'cell')}. Beside torch and pytest, uv installs {installation.description()}.")
     say(origin_of_cells(installation.project, installation.settings, options.torch))
-    if installer == "pip" and options.installer is None:
-        say("uv was not found. Install it: it is much faster than pip, and it fetches the Pythons that are missing.")
+    if package := installation.package_to_name:
+        say(
+            "setuptools would take the results folder for a second package, so it is told which one is meant. "
+            f'For your own builds, add include = ["{package}*"] below [tool.setuptools.packages.find].'
+        )
     if pins:
         say(f"These pins are ignored, as they would hold torch or pytest at one version: {', '.join(pins)}")
 
-    with locked_state(folder, root, installation.outputs) as state:
+    with locked_state(folder, installation) as state:
         runs = sweep(jobs, state, fresh=options.fresh, skip_passed=options.skip_passed)
         say("")
         print(summary(runs), end="", flush=True)
         _write_pages([*runs, *_other_runs(jobs, state, folder)], folder / PAGE, options.markdown)
     _advise(runs, options.results)
     return 0 if all(result.clean for result in runs) else 1
-
-
-def installation_of(options: argparse.Namespace, root: Path, outputs: Sequence[Path] = ()) -> Installation:
-    """Read the project and its table, and add the options of `add_environment_options`."""
-    project = read_project(root)
-    settings = read_settings(project)
-    try:
-        added = [requirement_line(text, root) for text in options.extras]
-    except ValueError as error:
-        raise CommandError(f"--with: {error}") from error
-    added += [f"-r {file}" for file in requirement_files(options)]
-    return Installation(project, settings, installer_of(options), added, outputs)
 
 
 def _other_runs(jobs: Sequence[Job], state: State, folder: Path) -> list[Run]:
@@ -175,7 +172,7 @@ def _other_runs(jobs: Sequence[Job], state: State, folder: Path) -> list[Run]:
     if outdated:
         say(
             f"Left off the page, since the project may have changed after they ran: {', '.join(outdated)}. "
-            "`report` and `suggest` would still read these files, so run them again or remove them."
+            "Run these cells again, or remove their files."
         )
     return runs
 
@@ -192,33 +189,18 @@ def _write_pages(runs: list[Run], page: Path, markdown: Path | None) -> None:
 def _advise(runs: Sequence[Run], folder: Path) -> None:
     """Say what to do about the failures, if there are any."""
     failed = [test for result in runs for test in result.tests.values() if test.outcome in (*FAILURES, "xpassed")]
-    texts = [*(test.message for test in failed), *(problem for result in runs for problem in result.problems)]
+    problems = [problem for result in runs for problem in result.problems]
     remedy = f"give --with NAME, or set extras, groups or requirements below [{TABLE}]"
-    if missing := sorted({name for text in texts for name in _MISSING_MODULE.findall(text)}):
+    modules = {test.missing_module for test in failed} | {p.subject for p in problems if p.kind is Kind.MISSING_MODULE}
+    # A submodule is left out: another version of its package may be what lacks it.
+    if missing := sorted(name for name in modules if name and "." not in name):
         say(f"The tests import {listed(missing, 5)}, which the environment lacks. To install more, {remedy}.")
-    if unknown := "".join(options for text in texts for options in _UNKNOWN_OPTIONS.findall(text)):
+    if unknown := "".join(f" {problem.subject}" for problem in problems if problem.kind is Kind.UNKNOWN_OPTIONS):
         plugins = [name for name, options in _PLUGIN_OPTIONS.items() if re.search(f" ({options})", unknown)]
         needs = f"pytest's options need {' and '.join(plugins)}" if plugins else "That option may belong to a plugin"
         say(f"{needs}. To install more, {remedy}.")
     if failed:
         say(f"To turn failures into gates: {command_line('torch-compat', 'suggest', str(folder))}")
-
-
-def _interpreter(text: str) -> tuple[str, str | None]:
-    """Return the version that ``--python`` names, and the interpreter if it names one."""
-    version, path = text, None
-    if not re.fullmatch(r"[0-9.]+", text):
-        try:
-            asked = run_program([text, "-c", "import sys; print('\\n%d.%d' % sys.version_info[:2])"], os.environ)
-        except OSError as error:
-            raise CommandError(f"--python: cannot run {text}: {error.strerror}; give a version or a path") from error
-        if asked.status != 0:
-            raise CommandError(f"--python: {text} does not work:{quoted(asked.output)}")
-        version, path = asked.output.strip().rpartition("\n")[2], text
-    try:
-        return python_name(version), path
-    except ValueError as error:
-        raise CommandError(f"--python: {error}") from error
 
 
 def _shard(text: str) -> tuple[int, int]:

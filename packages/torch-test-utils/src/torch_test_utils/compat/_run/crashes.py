@@ -9,12 +9,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..._common.text import listed
+from ..._core.problems import Kind, Problem
 from ..._core.results import Run
 from .._command import Finished
 from .progress import Selection
 
 _MAX_RESTARTS = 8
-_CRASHED = "torch_test_utils.Crashed"
+CRASHED = "torch_test_utils.Crashed"
 
 
 def can_restart(finished: Finished, running: Sequence[str], selection: Selection) -> bool:
@@ -25,13 +26,14 @@ def can_restart(finished: Finished, running: Sequence[str], selection: Selection
 
 
 def with_crashes(result: Run, selection: Selection) -> Run:
-    """Undo what isolation has softened: without it, these tests end the run, whatever a gate expects of them."""
+    """Record the crashes of the isolated tests as failures, even under a gate: without isolation they end the run."""
     crashes = {
         name: replace(test, outcome="failed", phase="crash")
         for name, test in result.tests.items()
-        if selection.isolates(name) and test.cause.error_class == _CRASHED
+        if selection.isolates(name) and test.cause.error_class == CRASHED
     }
     problems = list(result.problems)
     if survivors := [name for name in selection.isolated if name in result.tests and name not in crashes]:
-        problems.append(f"pytest died in {listed(survivors, 3)}, which does not crash alone; check the tests before it")
+        text = f"pytest died in {listed(survivors, 3)}, which does not crash alone; check the tests before it"
+        problems.append(Problem(text, Kind.CRASH))
     return replace(result, tests=result.tests | crashes, problems=problems)

@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
-import hashlib
+import json
 import os
 import re
-import secrets
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from importlib import metadata
 from pathlib import Path
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
 
 from packaging.specifiers import SpecifierSet
 
 from ..._common.project import Project
-from ..._common.requirement_lines import TORCH_PACKAGES, flattened, local_path, option_of, requirement_of
+from ..._common.requirement_lines import TORCH_PACKAGES, flattened, leading_name, local_path, option_of, requirement_of
 from ..._common.text import shown
+from ..._core.sources import NATIVE_SUFFIXES, digest, stamp, stamps
 from .._envs.environment import Recipe
 from .._envs.own_wheel import own_files
-from .._envs.venv import Installer
+from .._envs.uv_settings import TORCH_INDEX, filtered_settings
+from .._envs.venv import Installer, Venv
 from .._project.settings import Settings
-from .sources import NATIVE_SUFFIXES, stamps
+from .discovery import package_to_name, setuptools_settings
 
 # Where projects list what their tests need. The first row of names that the project uses is taken.
 _TEST_NAMES = (("test", "tests", "testing"), ("dev", "develop", "development"), ("default",))
@@ -28,11 +32,12 @@ _TEST_FILES = (
     *("requirements-{}.txt", "requirements_{}.txt", "requirements.{}.txt", "requirements/{}.txt"),
     *("{}-requirements.txt", "{}_requirements.txt", "{}/requirements.txt"),
 )
-_BROUGHT_BY_TORCH = re.compile(r"triton|nvidia-[\w-]+-cu[0-9]+")
+_BROUGHT_BY_TORCH = re.compile(r"(pytorch-)?triton|nvidia-[\w-]+-cu[0-9]+")
 _OWN_NAME = re.compile(r"torch[-_.]test[-_.]utils", re.IGNORECASE)
 # An upper bound below pytest 8, which the plugin needs.
 _OLD_PYTEST = re.compile(r"(==|~=|<=?)[0-7](?![0-9])|<8(\.0)*(?![0-9.])")
 _BUILD_FILES = re.compile(r"(.*/)?setup\.(py|cfg)|.+/pyproject\.toml|uv\.toml|.*(requirements|constraints).*\.(txt|in)")
+_COMPILER_VARIABLES = ("CC", "CXX", "CFLAGS", "CXXFLAGS", "CPPFLAGS", "LDFLAGS", "CUDA_HOME", "TORCH_CUDA_ARCH_LIST")
 # Tables of pyproject.toml that change often and that no build reads.
 _NOT_BUILD = ("torch-compat", "torch-api", "pytest", "coverage", "mypy", "ruff")
 
@@ -92,25 +97,43 @@ class Installation:
         tools = {
             name: table for name, table in self.project.pyproject.get("tool", {}).items() if name not in _NOT_BUILD
         }
-        native = {name: stamp for name, stamp in self._stamps.items() if name.endswith(NATIVE_SUFFIXES)}
-        if native and recipe.build_requirements is not None:
-            return secrets.token_hex()  # all environments build into the project's folder, each for its own torch
-        inputs = {name: stamp for name, stamp in self._stamps.items() if _BUILD_FILES.fullmatch(name)}
-        # An editable install follows its folder. Any other is a copy, which goes stale.
-        paths = [found[0] for word in recipe.arguments if word[0] != "-" and (found := local_path(word, root))]
-        copies = [stamps(path, self.outputs) if path.is_dir() else path.stat().st_mtime_ns for path in paths]
-        variables = {name: value for name, value in sorted(os.environ.items()) if _is_installer_setting(name)}
-        recipe = replace(recipe, installer=replace(recipe.installer, uv=recipe.installer.name, cache=None))
-        parts = (recipe, root, self.project.pyproject | {"tool": tools}, native, inputs, copies, variables)
-        return hashlib.sha256(ascii((parts, self._own_digest)).encode()).hexdigest()
+        inputs = {name: text for name, text in self.stamps().items() if _is_build_input(name)}
+        compilers = _COMPILER_VARIABLES if recipe.build_requirements is not None else ()
+        variables = sorted(
+            item for item in os.environ.items() if _is_installer_setting(item[0]) or item[0] in compilers
+        )
+        recipe = replace(recipe, installer=replace(recipe.installer, uv="", cache=None), setuptools_settings="")
+        parts = (recipe, root, self.project.pyproject | {"tool": tools}, inputs, variables, self._own_digest)
+        return digest(ascii(parts).encode())
 
-    @cached_property
-    def _stamps(self) -> dict[str, str]:
+    def stamps(self) -> dict[str, str]:
+        """Stamp the project's files as they are now."""
         return stamps(self.project.root, self.outputs)
+
+    def local_dependencies(self, venv: Venv) -> dict[Path, bool]:
+        """Find the local folders and archives that were installed, and tell for each whether it is editable."""
+        found = {}
+        for package in metadata.distributions(path=[str(venv.site_packages)]):
+            record = json.loads(package.read_text("direct_url.json") or "{}")
+            url = urlsplit(record.get("url", ""))
+            if url.scheme == "file" and not _OWN_NAME.fullmatch(package.name):
+                found[Path(url2pathname(url.path)).resolve()] = record.get("dir_info", {}).get("editable", False)
+        if found.get(self.project.root):
+            del found[self.project.root]
+        # What was installed from a cell's copy of the project is a copy of the project's own files.
+        return {path: found[path] for path in sorted(found) if not path.is_relative_to(venv.folder.resolve())}
+
+    def built_from(self, path: Path, is_editable: bool = False) -> str:
+        """Return a digest of a local dependency. An editable one follows its Python files, so those are left out."""
+        if not path.is_dir():
+            return stamp(path) if path.exists() else ""
+        files = stamps(path, self.outputs).items()
+        wanted = [item for item in files if not is_editable or _is_build_input(item[0]) or item[0] == "pyproject.toml"]
+        return digest(ascii(wanted).encode())
 
     @cached_property
     def _own_digest(self) -> str:
-        return hashlib.sha256(b"\0".join(own_files().values())).hexdigest()
+        return digest(b"\0".join(own_files().values()))
 
     def _main_file(self) -> list[str]:
         """A project that declares no dependencies has them in its requirements file, unless the table names others."""
@@ -164,21 +187,41 @@ class Installation:
                 arguments.append(("--editable=" if option_of(line)[0] else "") + _target(path, root, its_extras))
         if with_project:
             arguments.append(f"--editable={_target(root, root, extras)}")
-        arguments += [f"--group={name}" for name in named.groups]
-        if self.installer.uv:
-            # Such a source is an index of one CUDA version, which has only a few torch releases.
-            arguments += [f"--no-sources-package={name}" for name in TORCH_PACKAGES if name in project.uv_sources]
+        arguments += [f"--group=pyproject.toml:{name}" for name in named.groups]
+        # The source of a torch package is an index of one CUDA version, which has only a few torch releases.
+        arguments += [f"--no-sources-package={name}" for name in TORCH_PACKAGES if name in project.uv_sources]
+        arguments += [f"--refresh-package={name}" for name in self._named_local_packages(lines)]
         build = tuple(line for line in project.build_requirements if not _is_torch(line))
         return Recipe(
             self.installer,
             python,
             tuple(arguments),
             tuple(lines),
+            has_project=with_project,
             build_requirements=build if with_project and project.builds_with_torch else None,
             overrides_own_package=bool(
                 _OWN_NAME.search(repr((project.pyproject, project.required, project.setup_strings)))
             ),
+            variables=self.settings.env_for(torch),
+            uv_settings=filtered_settings(root, _holds_back),
+            setuptools_settings=setuptools_settings(self.package_to_name) if self.package_to_name else "",
         )
+
+    @cached_property
+    def package_to_name(self) -> str | None:
+        return package_to_name(self.project, self.outputs) if self.installs_project else None
+
+    def _named_local_packages(self, lines: list[str]) -> list[str]:
+        """List the packages that come from a folder by name. uv would reuse its last build after their code changed."""
+        project = self.project
+        sources = project.pyproject.get("tool", {}).get("uv", {}).get("sources", {})
+        names = [
+            name for name, source in sources.items() if "'path':" in repr(source) or "'workspace':" in repr(source)
+        ]
+        declared = [*project.required.lines, *(line for each in (project.extras or {}).values() for line in each)]
+        declared += [line for each in project.groups.values() for line in each]
+        found = filter(None, map(requirement_of, [*lines, *declared]))
+        return sorted({*names, *(each.name for each in found if each.url and not re.match(r"https?:|git\+", each.url))})
 
 
 def _usual_needs(project: Project) -> Needs:
@@ -199,6 +242,8 @@ def _loosened(line: str) -> str | None:
     """Free a line from a pin that suits only one torch. Return None for a line that the environment supplies itself."""
     requirement = requirement_of(line)
     if requirement is None:
+        if line.startswith(("-i", "--index-url", "--extra-index-url")) and TORCH_INDEX.search(line):
+            return None
         is_own_package = _OWN_NAME.search(line.rstrip("/").rpartition("/")[2]) and option_of(line)[0] in ("", "e")
         return None if is_own_package else line
     if _OWN_NAME.fullmatch(requirement.name):
@@ -214,6 +259,16 @@ def _loosened(line: str) -> str | None:
     return str(requirement)
 
 
+def _holds_back(line: str) -> bool:
+    """Tell whether a constraint or an override of uv could keep a cell from its own torch, or from our plugin."""
+    name = leading_name(line) or ""
+    return name in TORCH_PACKAGES or bool(_BROUGHT_BY_TORCH.fullmatch(name)) or _loosened(line) != line
+
+
+def _is_build_input(name: str) -> bool:
+    return name.endswith(NATIVE_SUFFIXES) or bool(_BUILD_FILES.fullmatch(name))
+
+
 def _is_torch(line: str) -> bool:
     requirement = requirement_of(line)
     return requirement is not None and requirement.name == "torch"
@@ -224,7 +279,7 @@ def _is_installer_setting(variable: str) -> bool:
 
 
 def _target(path: Path, root: Path, extras: Iterable[str]) -> str:
-    """Spell a path for an installer. It is relative where it can be, since pip misreads brackets in a folder's name."""
+    """Spell a path for uv. It is relative where it can be, so that it also holds in a cell's copy of the project."""
     names = ",".join(dict.fromkeys(extras))
     spelled = f"./{shown(path, root)}" if root in path.parents else shown(path, root)
     return f"{spelled}[{names}]" if names else spelled

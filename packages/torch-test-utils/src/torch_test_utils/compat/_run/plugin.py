@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import json
 import os
+import sys
 from collections.abc import Generator, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import pytest
 
-from .progress import EVENTS_FILE, JOB_VARIABLE, Selection
+from ..._core.results import Result, result_to_json
+from ...gates._recorder import RECORDER, Recorder
+from .progress import EVENTS_FILE, JOB_VARIABLE, Notes, Selection
 
 _WORKER_KEY = "torch_compat_job"
 _SELECTION = pytest.StashKey[Selection]()
@@ -18,13 +22,24 @@ _SELECTION = pytest.StashKey[Selection]()
 _JOB_FOLDER = os.environ.pop(JOB_VARIABLE, None)
 
 
+def pytest_addoption(parser: pytest.Parser) -> None:
+    # The command always sets this, which pytest would refuse in a project that turns the cache plugin off.
+    parser.addini("cache_dir", "the folder of pytest's cache", default=".pytest_cache")
+
+
+@pytest.hookimpl(trylast=True)  # after the recorder is registered
 def pytest_configure(config: pytest.Config) -> None:
     worker = getattr(config, "workerinput", None)
     folder = _JOB_FOLDER if worker is None else worker.get(_WORKER_KEY)
-    if folder is not None:
-        config.stash[_SELECTION] = Selection.load(Path(folder))
-        if worker is None:
-            config.pluginmanager.register(_Logger(Path(folder)), "torch-compat-progress")
+    if folder is None:
+        return
+    selection = config.stash[_SELECTION] = Selection.load(Path(folder))
+    if selection.start is not None:
+        config.args[:] = [selection.start]
+    config.pluginmanager.register(_NoteTaker(Path(folder), with_gates=selection.start is not None))
+    if isinstance(recorder := config.pluginmanager.get_plugin(RECORDER), Recorder):
+        recorder.records_sources = False
+        config.pluginmanager.register(_Logger(Path(folder), recorder), "torch-compat-progress")
 
 
 @pytest.hookimpl(optionalhook=True)
@@ -60,20 +75,60 @@ def pytest_sessionfinish(session: pytest.Session) -> None:
         session.exitstatus = pytest.ExitCode.OK
 
 
+class _NoteTaker:
+    """Writes the `Notes` of one process."""
+
+    def __init__(self, folder: Path, with_gates: bool) -> None:
+        self._folder, self._with_gates, self._notes = folder, with_gates, Notes()
+
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        for mark in item.iter_markers() if self._with_gates else ():
+            issue = mark.args[0] if mark.name == "upstream" and mark.args else mark.kwargs.get("issue")
+            if mark.name in ("torch_xfail", "torch_skip", "upstream") and isinstance(issue, str):
+                entry, case = (json.dumps(str(key), ensure_ascii=False) for key in (issue, mark.kwargs.get("case")))
+                table = f"[{entry}]" if mark.kwargs.get("case") is None else f"[{entry}.cases.{case}]"
+                self._notes.gates.setdefault(item.nodeid, (issue, table if mark.name == "upstream" else None))
+
+    def pytest_collection_finish(self) -> None:
+        self._save()  # in case a test ends the process
+
+    def pytest_sessionfinish(self) -> None:
+        self._save()
+
+    def _save(self) -> None:
+        installed = tuple(os.path.join(prefix, "") for prefix in (sys.prefix, os.path.dirname(os.__file__)))
+        for name, module in list(sys.modules.items()):
+            # The attribute is read directly, since a lazy module would import its content for any lookup.
+            members = object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
+            file = members.get("__file__")
+            if isinstance(file, str) and os.path.isabs(file) and not file.startswith(installed):
+                self._notes.modules[name] = file
+        self._notes.save(self._folder)
+
+
 class _Logger:
     """Writes the events that `Progress` reads. Under xdist, it runs in the controller."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, recorder: Recorder) -> None:
+        self._recorder = recorder
         self._file = (folder / EVENTS_FILE).open("a", encoding="utf-8", buffering=1)
 
-    def _log(self, event: str, value: str | int) -> None:
-        self._file.write(json.dumps([event, value]) + "\n")
+    def _log(self, event: str, *values: str | int) -> None:
+        self._file.write(json.dumps([event, *values]) + "\n")
 
+    def pytest_collectstart(self, collector: pytest.Collector) -> None:
+        if isinstance(collector, pytest.File):
+            self._log("collect", collector.nodeid)
+
+    # With trylast, the recorder knows the tests by now. If pytest dies later, its file then lists them as not run.
+    @pytest.hookimpl(trylast=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
+        self._recorder.write_unfinished()
         self._log("total", len(session.items))
 
-    @pytest.hookimpl(optionalhook=True)
+    @pytest.hookimpl(optionalhook=True, trylast=True)
     def pytest_xdist_node_collection_finished(self, ids: Sequence[str]) -> None:
+        self._recorder.write_unfinished()
         self._log("total", len(ids))
 
     def pytest_runtest_logstart(self, nodeid: str) -> None:
@@ -84,7 +139,7 @@ class _Logger:
             self._log("failed", report.nodeid)
 
     def pytest_runtest_logfinish(self, nodeid: str) -> None:
-        self._log("finish", nodeid)
+        self._log("finish", nodeid, result_to_json(self._recorder.tests.get(nodeid, Result())))
 
     def pytest_unconfigure(self) -> None:
         self._file.close()

@@ -1,18 +1,37 @@
-"""Runs chosen tests on one release, in the environment that ``run`` would make. ``suggest --narrow`` uses it."""
+"""Runs chosen tests on one release, as ``run`` would. ``bisect`` and ``suggest --narrow`` are built on this."""
 
 from __future__ import annotations
 
 import argparse
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from ..._common.versions import Release, dotted
 from ..._core.results import Run
 from .._cleanup import scratch_folder
-from .._project.cells import choose_cells
-from .command import installation_of
+from .._project.cells import Cell, choose_cells
+from .installation import Installation
 from .job import Job
-from .progress import Selection
+from .options import installation_of
+from .progress import Notes, Selection
+
+
+def run_without_gates(
+    installation: Installation,
+    cell: Cell,
+    selection: Selection,
+    arguments: Sequence[str],
+    *,
+    interpreter: str | None = None,
+    device: str | None = None,
+    timeout: float | None = None,
+) -> tuple[Run, Notes]:
+    """Run tests in a temporary environment, and save no results. Raise NoResult if the release does not install."""
+    with scratch_folder() as scratch:
+        job = Job(
+            cell, installation, scratch, interpreter, ("--torch-ignore-gates", *arguments), selection, device, timeout
+        )
+        return job.run(scratch), job.notes
 
 
 def probe(
@@ -22,25 +41,19 @@ def probe(
     python: str | None = None,
     device: str | None = None,
 ) -> Run:
-    """Run the tests with their gates ignored, in a temporary environment.
+    """Call `run_without_gates` for ``suggest``.
 
     Args:
-        options: those of `add_environment_options`, and ``pytest_arguments``.
+        options: those of `add_environment_options`, with ``paths`` and ``pytest_arguments``.
         release: a minor, for its last patch, or one patch.
         tests: ids of tests, classes or modules. One that this release does not collect is absent from the result.
         python: a version such as 3.11. If the release has no wheel for it, the project's usual choice is taken.
         device: as for ``run --device``.
-
-    Raises:
-        NoResult: the release did not install.
     """
-    installation = installation_of(options, Path.cwd())
+    installation = installation_of(options, Path.cwd(), [path.resolve() for path in options.paths if path.is_dir()])
     project, settings, torch = installation.project, installation.settings, [dotted(release)]
     preferred = [".".join(python.split(".")[:2])] if python else []
     cells = choose_cells(project, settings, torch, preferred) + choose_cells(project, settings, torch)
     cell = next((cell for cell in cells if not cell.missing_wheel), cells[0])
-    arguments = ("--torch-ignore-gates", *options.pytest_arguments)
-    with scratch_folder() as scratch:
-        selection = Selection(tests=sorted(tests))
-        job = Job(cell, installation, scratch, pytest_arguments=arguments, selection=selection, device=device)
-        return job.run(scratch)
+    selection = Selection(tests=sorted(tests))
+    return run_without_gates(installation, cell, selection, options.pytest_arguments, device=device)[0]

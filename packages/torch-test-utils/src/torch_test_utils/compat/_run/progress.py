@@ -1,18 +1,24 @@
 """What passes between the command and its pytest plugin, through files in a job folder.
 
 The command writes a `Selection`. The plugin appends one line of JSON for each event, and `Progress` follows them.
+At its end, each pytest process leaves its `Notes`.
 """
 
 from __future__ import annotations
 
 import codecs
+import contextlib
 import json
+import os
 import sys
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+
+from ..._core.results import Result, result_from_json
+from ..._core.secrets import without_secrets
 
 JOB_VARIABLE = "TORCH_COMPAT_JOB"
 EVENTS_FILE = "events.jsonl"
@@ -30,6 +36,8 @@ class Selection:
     """Ids of tests, classes or modules. None means all."""
     isolated: Sequence[str] = ()
     """Ids of tests or test functions that have crashed pytest, and now get an interpreter of their own."""
+    start: str | None = None
+    """A pytest id to collect, in place of the paths in the project's settings."""
 
     def save(self, folder: Path) -> None:
         (folder / _SELECTION_FILE).write_text(json.dumps(asdict(self)), encoding="utf-8")
@@ -77,19 +85,47 @@ def _parents(test: str) -> list[str]:
     return ["::".join(parts[:length]) for length in range(1, len(parts) + 1)]
 
 
+@dataclass
+class Notes:
+    """What the command needs to know about a pytest run, beyond its results."""
+
+    modules: dict[str, str] = field(default_factory=dict)
+    """The file of each module that was imported from outside the environment."""
+    gates: dict[str, tuple[str, str | None]] = field(default_factory=dict)
+    """By test, the issue that its marker names, and the heading of that issue's table if it is in the registry."""
+
+    def save(self, folder: Path) -> None:
+        (folder / f"notes-{os.getpid()}.json").write_text(json.dumps(asdict(self)), encoding="utf-8")
+
+    def gather(self, folder: Path) -> None:
+        """Add the notes of each process, of which xdist starts several."""
+        for path in folder.glob("notes-*.json"):
+            with contextlib.suppress(ValueError):  # the process was killed while it wrote
+                saved = json.loads(path.read_bytes())
+                self.modules |= saved["modules"]
+                self.gates |= saved["gates"]
+
+
 class Progress:
     """Follows one pytest run, and shows either how far it is or, if ``echoed`` is given, that file's new output."""
 
     def __init__(self, folder: Path, echoed: Path | None = None) -> None:
         self.running: list[str] = []
         """The tests that have started and not finished."""
+        self.collecting = ""
+        """The module that pytest is importing, if it is still collecting the tests."""
+        self._finished: dict[str, str] = {}
         self._events = _Tail(folder / EVENTS_FILE)
         self._output = _Tail(echoed) if echoed else None
-        self._unfinished_line = ""
         self._total, self._done = 0, 0
         self._failed: set[str] = set()
         self._started = self._shown_at = time.monotonic()
         self._width = 0
+
+    @property
+    def results(self) -> dict[str, Result]:
+        """The outcome of each test that has finished."""
+        return {test: result_from_json(text) for test, text in self._finished.items()}
 
     def update(self) -> None:
         self._read()
@@ -104,6 +140,8 @@ class Progress:
 
     def finish(self) -> None:
         self._read()
+        if self._output is not None:
+            print(without_secrets(self._output.rest), end="", file=sys.stderr, flush=True)
         if self._width:
             self._overwrite("")
 
@@ -113,11 +151,12 @@ class Progress:
 
     def _read(self) -> None:
         if self._output is not None:
-            print(self._output.read(), end="", file=sys.stderr, flush=True)
-        *lines, self._unfinished_line = (self._unfinished_line + self._events.read()).split("\n")
-        for event, value in map(json.loads, lines):
+            print(without_secrets(self._output.read()), end="", file=sys.stderr, flush=True)
+        for event, value, *details in map(json.loads, self._events.read().splitlines()):
             if event == "total":
-                self._total = value
+                self._total, self.collecting = value, ""
+            elif event == "collect":
+                self.collecting = value
             elif event == "start" and value not in self.running:
                 self.running.append(value)
             elif event == "failed":
@@ -125,13 +164,16 @@ class Progress:
             elif event == "finish" and value in self.running:
                 self.running.remove(value)
                 self._done += 1
+                self._finished[value] = details[0]
 
 
 class _Tail:
-    """Reads what is appended to a file from now on."""
+    """Reads the whole lines that are appended to a file from now on."""
 
     def __init__(self, path: Path) -> None:
         path.touch()
+        self.rest = ""
+        """The start of a line that has not ended yet."""
         self._path, self._offset = path, path.stat().st_size
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
@@ -143,4 +185,5 @@ class _Tail:
         except FileNotFoundError:  # a test has removed it
             return ""
         self._offset += len(data)
-        return self._decoder.decode(data)
+        lines, end, self.rest = (self.rest + self._decoder.decode(data)).rpartition("\n")
+        return lines + end

@@ -5,35 +5,44 @@ from __future__ import annotations
 import contextlib
 import json
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
+from typing import TypedDict
 
 from filelock import FileLock, Timeout
 
 from ..._common.files import MIB, read_json, write_atomically
+from ..._core.sources import CODE_SUFFIXES, stamps
 from .._cleanup import SCRATCH_PREFIX, remove_folder, uninterrupted
 from .._errors import CommandError
-from .sources import CODE_SUFFIXES, stamps
+from .installation import Installation
+from .job import Job
 
-FORMAT = 1
+FORMAT = 2
 _FILE = ".torch-compat-state"
 _MAX_BYTES = 64 * MIB
+
+
+class _Finished(TypedDict):
+    key: str
+    files: dict[str, str]
+    """A digest of the job's results file, and of each of its inputs that is not among the project's files."""
 
 
 class State:
     """What earlier runs left in one results folder, as far as it holds for the project's present files."""
 
-    def __init__(self, folder: Path, root: Path, outputs: Sequence[Path]) -> None:
-        self.finished: dict[str, str] = {}
-        """The key of each job whose results file is current, by the job's name."""
+    def __init__(self, folder: Path, installation: Installation) -> None:
+        self.finished: dict[str, _Finished] = {}
+        """The jobs that ran on the project's present files, by name."""
         self.interrupted: list[str] = []
         """The finished jobs of a run that did not reach its end."""
         self.changed: str | None = None
         """The file because of which an interrupted run cannot be resumed."""
         self.scratch = ""
         """The running job's temporary folder. If this process is killed, the next run removes it."""
-        self._path, self._root, self._outputs = folder / _FILE, root, outputs
-        self._sources: dict[str, str | None] = dict(stamps(root, outputs))
+        self._path, self._installation = folder / _FILE, installation
+        self._sources = self._stamps()
         # The state only saves time, so a file that is damaged or of another format is simply not used.
         with contextlib.suppress(OSError, ValueError, TypeError, KeyError, AttributeError):
             self._load()
@@ -52,9 +61,27 @@ class State:
         changed = _first_change(saved["sources"], self._sources)
         if changed is None:
             self.finished, self.interrupted = dict(saved["finished"]), list(saved["interrupted"])
-            self._sources |= {name: None for name, stamp in saved["sources"].items() if stamp is None}
         elif saved["interrupted"]:
             self.changed = changed
+
+    def _stamps(self) -> dict[str, str]:
+        """Stamp the project's files, and any of the user's own that lie in the results folder."""
+        folder = self._path.parent
+        others = stamps(folder, self._installation.outputs).items()
+        return self._installation.stamps() | {str(folder / name): text for name, text in others if name[0] != "."}
+
+    def record(self, job: Job, *, is_final: bool = True) -> None:
+        """Note that a job has ended. One that is not final, as after a failed install, is never taken as done."""
+        files = {str(path): self._installation.built_from(path) for path in (job.results, *job.outside_inputs)}
+        earlier = self.finished.get(job.name, _Finished(key="", files={}))["files"]
+        self.finished[job.name] = _Finished(key=job.key if is_final else "", files=earlier | files)
+
+    def is_done(self, job: Job) -> bool:
+        """Tell whether the job ran with the same options on the same files, and its results file is untouched."""
+        saved = self.finished.get(job.name)
+        if saved is None or saved["key"] != job.key:
+            return False
+        return all(self._installation.built_from(Path(path)) == text for path, text in saved["files"].items())
 
     def forget(self, job: str) -> None:
         self.finished.pop(job, None)
@@ -62,28 +89,20 @@ class State:
 
     def accept_outputs(self) -> None:
         """Take the files other than code that have changed during the run for its output, such as coverage data."""
-        now = stamps(self._root, self._outputs)
-        for name in self._sources.keys() | now.keys():
-            if name.endswith(CODE_SUFFIXES) or self._sources.get(name, "") in (None, now.get(name)):
-                continue
-            # A file at the top may be where this command's own output is going, so it is ignored from now on.
-            self._sources[name] = now.get(name) if "/" in name else None
+        code = {name: text for name, text in self._sources.items() if name.endswith(CODE_SUFFIXES)}
+        self._sources = code | {name: text for name, text in self._stamps().items() if not name.endswith(CODE_SUFFIXES)}
 
     def save(self) -> None:
         members = {"finished": self.finished, "interrupted": self.interrupted, "scratch": self.scratch}
         write_atomically(self._path, json.dumps({"format": FORMAT, **members, "sources": self._sources}))
 
 
-def _first_change(old: dict[str, str | None], new: dict[str, str | None]) -> str | None:
-    for name in sorted(old.keys() | new.keys()):
-        is_new_output = name not in old and "/" not in name and not name.endswith(CODE_SUFFIXES)
-        if old.get(name, "") not in (None, new.get(name)) and not is_new_output:
-            return name
-    return None
+def _first_change(old: dict[str, str], new: dict[str, str]) -> str | None:
+    return next((name for name in sorted(old.keys() | new.keys()) if old.get(name) != new.get(name)), None)
 
 
 @contextlib.contextmanager
-def locked_state(folder: Path, root: Path, outputs: Sequence[Path]) -> Iterator[State]:
+def locked_state(folder: Path, installation: Installation) -> Iterator[State]:
     """Take a results folder for this run alone, and save its state however the run ends."""
     if not folder.exists():  # a folder that was there before may hold files that belong in git
         write_atomically(folder / ".gitignore", "*\n")
@@ -93,7 +112,7 @@ def locked_state(folder: Path, root: Path, outputs: Sequence[Path]) -> Iterator[
     except Timeout:
         raise CommandError(f"another run is writing to {folder}; wait for it, or choose another --results") from None
     try:
-        state = State(folder, root, outputs)
+        state = State(folder, installation)
         try:
             yield state
         finally:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from ..._common.text import shown
@@ -12,6 +12,7 @@ from .._cleanup import scratch_folder
 from .._command import say
 from .._errors import NoResult
 from .job import Job
+from .repeats import failing_functions, flaky_functions, not_yet_repeated
 from .state import State
 
 
@@ -24,7 +25,7 @@ def sweep(jobs: Sequence[Job], state: State, *, fresh: bool = False, skip_passed
     for name, result in earlier.items():
         if result is None:
             state.forget(name)
-    runs = []
+    runs: list[Run] = []
     for number, job in enumerate(jobs, start=1):
         heading = f"[{number}/{len(jobs)}] {job.cell}"
         if result := earlier[job.name]:
@@ -33,15 +34,22 @@ def sweep(jobs: Sequence[Job], state: State, *, fresh: bool = False, skip_passed
             )
         else:
             say(heading)
-            result = _run(job, state, shared)
+            suspects = {function for run in runs if job.repeats for function in failing_functions(run)}
+            result = _run(job, state, shared, suspects)
         runs.append(result)
+    # A function that is flaky in a later cell may have passed by luck in an earlier one.
+    flaky = {function for run in runs if jobs[0].repeats for function in flaky_functions(run)}
+    for index, job in enumerate(jobs):
+        if flaky and (functions := not_yet_repeated(runs[index], flaky)):
+            say(f"{job.cell}, for the tests that proved flaky in another cell")
+            runs[index] = _repeat(job, runs[index], functions, state)
     state.interrupted = [name for name in state.interrupted if name not in earlier]
     return runs
 
 
 def _earlier_run(job: Job, state: State, skip_passed: bool, shared: dict[str, Result]) -> Run | None:
     resumable = job.name in state.interrupted
-    if not (resumable or skip_passed) or state.finished.get(job.name) != job.key:
+    if not (resumable or skip_passed) or not state.is_done(job):
         return None
     try:
         result = read_run(job.results, shared)
@@ -50,18 +58,30 @@ def _earlier_run(job: Job, state: State, skip_passed: bool, shared: dict[str, Re
     return result if resumable or result.clean else None
 
 
-def _run(job: Job, state: State, shared: dict[str, Result]) -> Run:
-    started, key = time.monotonic(), job.key
+def _repeat(job: Job, result: Run, functions: Collection[str], state: State) -> Run:
     with scratch_folder() as scratch:
         state.scratch = str(scratch)
         state.save()
         try:
-            result = job.run(scratch, shared)
+            result = job.repeat(result, functions, scratch)
         except NoResult as problem:
             say(f"  {problem}")
-            state.finished[job.name] = ""  # which matches no key: the cause may be passing, so the job is tried again
+    state.record(job)
+    return result
+
+
+def _run(job: Job, state: State, shared: dict[str, Result], suspects: Collection[str]) -> Run:
+    started = time.monotonic()
+    with scratch_folder() as scratch:
+        state.scratch = str(scratch)
+        state.save()
+        try:
+            result = job.run(scratch, shared, suspects)
+        except NoResult as problem:
+            say(f"  {problem}")
+            state.record(job, is_final=False)  # the cause may be a passing one, such as the network
             return read_run(job.results)
-        state.finished[job.name] = key
+        state.record(job)
         state.interrupted.append(job.name)
         state.accept_outputs()
         state.save()
@@ -74,4 +94,4 @@ def _run(job: Job, state: State, shared: dict[str, Result]) -> Run:
 def _totals(result: Run) -> str:
     totals = result.totals
     counts = [f"{totals[outcome]:,} {outcome}" for outcome in reversed(OUTCOMES) if totals[outcome]]
-    return ", ".join(counts) or (result.problems or ["no tests"])[-1]
+    return ", ".join(counts) or (result.problems[-1] if result.problems else "no tests")

@@ -12,13 +12,11 @@ from dataclasses import dataclass, replace
 from ..._common.gate import Gate
 from ..._common.selector import function_of
 from ..._common.text import clipped, counted, printable
-from ..._common.versions import Ranges
 from ..._core.causes import Cause, first_line, split_message
 from ..._core.results import Result
-from .chance import wandering
 from .cover import Cover
 from .evidence import Evidence, Failures
-from .failures import CRASH, cause_to_gate
+from .failures import CRASH, NO_TEXT, cause_to_gate
 from .revisions import Revision
 from .scopes import scoped
 
@@ -40,8 +38,7 @@ def add_gates(failures: Failures, revisions: list[Revision], taken: Collection[s
 
     Return the tests that no gate can describe, because they differ by a platform or device that gates do not know.
     """
-    names, left_over = set(taken), []
-    failures = _gate_wandering(failures, revisions, names, evidence)
+    names, left_over = dict.fromkeys([*taken, "format"], 1), []
     by_expectation = defaultdict(list)
     for revision in revisions:
         if revision.new and revision.new.selector:
@@ -52,21 +49,9 @@ def add_gates(failures: Failures, revisions: list[Revision], taken: Collection[s
             if gate is None:
                 left_over += group.tests
             elif not any(_extend(other, group, evidence) for other in by_expectation[_expectation(gate)]):
-                selector = Cover(evidence, group.tests, evidence.applying(gate)).selector()
+                selector = Cover(evidence, group.tests, gate).selector()
                 revisions.append(Revision(None, _named(replace(gate, selector=selector), names), set(group.tests)))
     return left_over
-
-
-def _gate_wandering(failures: Failures, revisions: list[Revision], names: set[str], evidence: Evidence) -> Failures:
-    """Append a gate that is not strict for each function that seems to fail by chance. Return the other failures."""
-    left = dict(failures)
-    for cause, tests, selector in wandering(failures, evidence):
-        example = next(result for _, result in failures[tests[0]] if cause_to_gate(result) == cause)
-        gate = replace(_template(cause, is_flaky=True), reason=_title(cause, example), torch=Ranges.parse("*"))
-        revisions.append(Revision(None, _named(replace(gate, selector=selector), names), set(tests)))
-        for test in tests:
-            left[test] = [failure for failure in left[test] if cause_to_gate(failure[1]) != cause]
-    return left
 
 
 def _by_gate(failures: Failures, evidence: Evidence) -> dict[Gate, list[_Group]]:
@@ -85,7 +70,7 @@ def _by_gate(failures: Failures, evidence: Evidence) -> dict[Gate, list[_Group]]
             masks[cause := cause_to_gate(result)] |= bit
             examples[cause] = result
         for cause, failing in masks.items():
-            is_flaky = bool(failing & history.worked)
+            is_flaky = bool(everywhere[cause] & history.worked)  # it passed and failed in one and the same setup
             if (cause, is_flaky) not in templates:
                 gate = _template(cause, is_flaky)
                 # Causes that differ only in what `match` leaves out share a gate, and so a title.
@@ -103,7 +88,8 @@ def _template(cause: Cause, is_flaky: bool) -> Gate:
         return Gate("", "skip", registered=True)
     name = cause.error_class
     kind = getattr(builtins, name, None) or (name if re.fullmatch(r"\w+(\.\w+)+", name) else Exception)
-    match = re.compile(cause.pattern) if cause.pattern else None
+    pattern = "^$" if cause.literals == NO_TEXT else cause.pattern
+    match = re.compile(pattern) if pattern else None
     return Gate("", "xfail", registered=True, raises=(kind,), match=match, strict=not is_flaky)
 
 
@@ -155,15 +141,15 @@ def _extend(revision: Revision, group: _Group, evidence: Evidence) -> bool:
         return False
     if not all(condition.hold(test, evidence.tests[test].parameters) for test in group.tests):
         return False
-    patterns = (*gate.selector.patterns, *Cover(evidence, group.tests, applying).patterns(condition))
+    patterns = (*gate.selector.patterns, *Cover(evidence, group.tests, gate).patterns(condition))
     revision.new = replace(gate, selector=replace(gate.selector, patterns=tuple(dict.fromkeys(patterns))))
     revision.tests.update(group.tests)
     revision.reasons.append(f"{counted(len(group.tests), 'more test')} failed in the same way")
     return True
 
 
-def _named(gate: Gate, names: set[str]) -> Gate:
-    """Name a new gate after the first words of its error, and add the name to ``names``."""
+def _named(gate: Gate, names: dict[str, int]) -> Gate:
+    """Name a new gate after the first words of its error. ``names`` has each taken name, with its last suffix."""
     assert gate.selector is not None
     clause = re.split(r"[.;,] ", gate.match.pattern if gate.match else gate.reason)[0]
     words = _words(clause)
@@ -171,10 +157,11 @@ def _named(gate: Gate, names: set[str]) -> Gate:
         last_name = re.split("::|/", function_of(gate.selector.patterns[0]))[-1]
         words = [*_words(last_name.removesuffix(".py")), "fails"]
     stem = textwrap.shorten(" ".join(dict.fromkeys(words)), _NAME_LIMIT, placeholder="").replace(" ", "-") or "failure"
-    name, number = stem, 1
-    while name in names or name == "format":
-        name = f"{stem}-{(number := number + 1)}"
-    names.add(name)
+    name = stem
+    while name in names:
+        names[stem] += 1
+        name = f"{stem}-{names[stem]}"
+    names[name] = 1
     return replace(gate, issue=name)
 
 

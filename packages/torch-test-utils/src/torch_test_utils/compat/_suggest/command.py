@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import argparse
-from functools import partial
+from collections.abc import Collection
 from pathlib import Path
 
 from ..._common.gate import GateError
 from ..._common.registry import DEFAULT_NAME, Registry, load_registry
-from ..._common.text import counted, printable
+from ..._common.text import counted, listed, printable
+from ..._common.versions import Release
 from ..._core.results import Run
 from .._envs.options import add_environment_options
 from .._errors import CommandError
-from .._report.runs import load_runs
+from .._report.runs import load_files
 from .._run.probe import probe
+from .boundaries import find_boundaries
 from .editing import write_changes
 from .evidence import Evidence
-from .narrowing import can_narrow, narrow
-from .plan import Plan, make_plan
+from .narrowing import Probe, can_narrow, narrow
+from .plan import Plan, adopt_boundaries, make_plan
+from .staleness import ANYWAY, changed_files, refuse_stale
 from .wording import describe
 
 EPILOG = (
@@ -32,11 +35,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--write", action="store_true", help="make the changes in the registry, keeping its comments and order")
     add("--registry", type=Path, metavar="FILE", help=f"default: the one that the runs used, or else {DEFAULT_NAME}")
     add("--narrow", action="store_true", help="install untested releases and run the tests, to find each boundary")
+    add("--gate-library", action="store_true", help="also gate tests that fail because the library uses a missing name")
+    add("--ignore-source-changes", action="store_true", help="compare the runs even if they tested different source")
     add_environment_options(parser)
 
 
 def run(options: argparse.Namespace) -> int:
-    runs = load_runs(options.paths)
+    files = load_files(options.paths)
+    runs = list(files.values())
+    if not options.ignore_source_changes:
+        refuse_stale(files)
     path = options.registry or _registry_of(runs)
     try:
         registry = load_registry(path, str(path)) if path.exists() else Registry(str(path), exists=False)
@@ -45,14 +53,31 @@ def run(options: argparse.Namespace) -> int:
     evidence = Evidence(runs)
     if not evidence.tests:
         raise CommandError("no run has results of tests on a torch release; `torch-compat report` shows why")
-    plan = make_plan(registry, evidence)
+    plan = make_plan(registry, evidence, options.gate_library)
+    adopt_boundaries(plan, find_boundaries(plan.library))
     if options.narrow:
-        plan = narrow(plan, registry, partial(probe, options))
+        boundaries = plan.boundaries
+        plan = narrow(plan, registry, _probe_of_same_source(options, runs))
+        adopt_boundaries(plan, boundaries)
     print(*describe(plan), sep="\n")
     if options.write and plan.changes:
         write_changes(path, plan.changes)
     print(*(f"# {printable(line)}" for line in _conclusion(plan, path, options)), sep="\n")
     return 0
+
+
+def _probe_of_same_source(options: argparse.Namespace, runs: list[Run]) -> Probe:
+    def checked(release: Release, tests: Collection[str], python: str | None, device: str | None) -> Run:
+        result = probe(options, release, tests, python, device)
+        changed = set.intersection(*(set(changed_files(run, result)) for run in runs if run.tests))
+        if changed and not options.ignore_source_changes:
+            raise CommandError(
+                f"{listed(sorted(changed), 3)} changed after the runs, so --narrow would compare different source. "
+                f"Run `torch-compat run` again. {ANYWAY}"
+            )
+        return result
+
+    return checked
 
 
 def _registry_of(runs: list[Run]) -> Path:

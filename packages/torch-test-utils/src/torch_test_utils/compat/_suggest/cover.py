@@ -5,24 +5,26 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 
-from ..._common.selector import Parameters, Selector, function_of, lineage, parameter_id, pattern_for
-from .evidence import EVERYTHING, Evidence
+from ..._common.gate import Gate
+from ..._common.selector import ROOT, Parameters, Selector, function_of, lineage, pattern_for
+from .evidence import Evidence
+from .lookup import id_parts, shapes
 
 _VALUES_IN_CONDITION = 3
 _CONDITIONS_TRIED = 8
 
 
 class Cover:
-    """Selects ``tests`` for a gate that applies in the setups ``applying``.
+    """Selects ``tests`` for a gate. Every other test is *forbidden*, even one that was skipped or left out."""
 
-    Any other test is *forbidden*, unless the gate would change nothing for it because it is skipped in those setups.
-    """
-
-    def __init__(self, evidence: Evidence, tests: Collection[str], applying: int) -> None:
+    def __init__(self, evidence: Evidence, tests: Collection[str], gate: Gate) -> None:
         self._evidence = evidence
         self._tests = set(tests)
-        self._applying = applying
-        self._lineages = {test: [EVERYTHING, *lineage(test)] for test in sorted(tests)}
+        self._applying = evidence.applying(gate)
+        self._lineages = {test: [ROOT, *lineage(test)] for test in sorted(tests)}
+        # A pattern for a module or a folder also covers the tests that are added there later. That is acceptable only
+        # if the error identifies the problem. A failed assertion does not, and a skip hides every error.
+        self._stays_in_functions = gate.action == "skip" or not gate.match or "AssertionError" in gate.raised_names
 
     def selector(self) -> Selector:
         """Try each condition on parameters that all the tests meet, and take the one that needs the fewest patterns."""
@@ -48,22 +50,26 @@ class Cover:
         for test in tests:
             children[self._lineages[test][depth + 1]].append(test)
         is_function = holder == function_of(tests[0])
-        if (is_function or len(children) > 1) and not any(True for _ in self._forbidden(holder, condition)):
+        is_known = self._evidence.extent.has_all_of(holder)
+        is_wanted = is_function or (len(children) > 1 and not self._stays_in_functions)
+        if is_wanted and is_known and not self._holds_forbidden(holder, condition):
             yield holder if depth == 0 else pattern_for(holder)
-        elif is_function:
-            yield from _by_id_parts(holder, tests, list(self._forbidden(holder, condition)))
+        elif is_function and is_known and len(tests) > 1:
+            yield from _by_id_parts(holder, tests, self._evidence.lookup.shape_counts(holder))
         else:
             for group in children.values():
                 yield from self._below(group, depth + 1, condition)
 
-    def _forbidden(self, holder: str, condition: Parameters) -> Iterator[str]:
-        for test in self._evidence.under[holder]:
+    def _holds_forbidden(self, holder: str, condition: Parameters) -> bool:
+        for test in self._evidence.lookup.meeting(holder, condition):
             history = self._evidence.tests[test]
-            harmless = (history.unaffected | history.imported) & ~history.passed
-            if test in self._tests or not self._applying & ~harmless:
+            if test in self._tests or not condition.hold(test, history.parameters):
                 continue
-            if not condition or condition.hold(test, history.parameters):
-                yield test
+            # A module that imported is judged by its tests, and the tests of one that did not by that module.
+            is_judged_elsewhere = not (condition or self._applying & ~(history.imported | history.blocked))
+            if not is_judged_elsewhere and (holder == ROOT or holder in lineage(test)):
+                return True
+        return False
 
     def _conditions(self) -> Iterator[Parameters]:
         """Yield conditions that all the tests meet. Those by name come first, since they say more to a reader."""
@@ -75,11 +81,13 @@ class Cover:
         if len(names) > 1:
             yield Parameters(named=tuple((name, few[name]) for name in names))
 
-        parts = [_id_parts(test) for test in self._lineages]
-        functions = dict.fromkeys(map(function_of, self._lineages))
-        siblings = (test for function in functions for test in self._forbidden(function, Parameters()))
-        in_siblings = Counter(part for test in siblings for part in _id_parts(test))
-        if telling := _greedy_cover([own - in_siblings.keys() for own in parts], _VALUES_IN_CONDITION):
+        parts = [id_parts(test) for test in self._lineages]
+        own_counts = Counter(part for own in parts for part in own)
+        counts = [self._evidence.lookup.id_part_counts(name) for name in set(map(function_of, self._lineages))]
+        in_siblings = Counter({part: -count for part, count in own_counts.items()})
+        for of_function in counts:
+            in_siblings.update({part: of_function[part] for part in of_function.keys() & own_counts.keys()})
+        if telling := _greedy_cover([{p for p in own if not in_siblings[p]} for own in parts], _VALUES_IN_CONDITION):
             yield Parameters(id_parts=tuple(sorted(telling)))
         for part in sorted(set.intersection(*parts), key=lambda part: (in_siblings[part], part)):
             yield Parameters(id_parts=(part,))
@@ -87,10 +95,6 @@ class Cover:
 
 def _cost(selector: Selector) -> tuple[int, int]:
     return len(selector.patterns), sum(pattern.endswith("]") for pattern in selector.patterns)
-
-
-def _id_parts(test: str) -> set[str]:
-    return set(parameter_id(test).split("-")) - {""}
 
 
 def _greedy_cover(choices: list[set[str]], limit: int) -> list[str] | None:
@@ -105,31 +109,20 @@ def _greedy_cover(choices: list[set[str]], limit: int) -> list[str] | None:
     return picked
 
 
-def _by_id_parts(function: str, tests: list[str], forbidden: list[str]) -> Iterator[str]:
-    """Cover some cases of one function. A wildcard stands in where it saves patterns.
+def _by_id_parts(function: str, tests: list[str], shape_counts: Counter[str]) -> Iterator[str]:
+    """Cover some cases of one function. A wildcard stands in where it saves patterns and matches no other case.
 
-    >>> list(_by_id_parts("m::f", ["m::f[a-x]", "m::f[b-x]", "m::f[b-y]"], forbidden=["m::f[a-y]"]))
+    >>> counts = Counter(shape for case in ("a-x", "a-y", "b-x", "b-y") for shape in shapes(f"m::f[{case}]"))
+    >>> list(_by_id_parts("m::f", ["m::f[a-x]", "m::f[b-x]", "m::f[b-y]"], counts))
     ['m::f[*-x]', 'm::f[b-y]']
     """
-    unusable = {shape for test in forbidden for shape in _shapes(test)}
     matched = defaultdict(set)
     for test in tests:
-        for shape in _shapes(test) - unusable:
+        for shape in shapes(test):
             matched[shape].add(test)
     left = set(tests)
     for shape in sorted(matched, key=lambda shape: (-len(matched[shape]), shape)):
-        if len(matched[shape] & left) > 1:
+        if len(matched[shape]) == shape_counts[shape] and len(matched[shape] & left) > 1:
             left -= matched[shape]
             yield f"{pattern_for(function)}[{shape}]"
     yield from (pattern_for(lineage(test)[-1]) for test in sorted(left))
-
-
-def _shapes(test: str) -> set[str]:
-    """List the patterns for the brackets of this id that spell one or two neighbouring parts, and no more."""
-    parts = pattern_for(parameter_id(test)).split("-")
-    spans = [(start, stop) for start in range(len(parts)) for stop in (start + 1, start + 2) if stop <= len(parts)]
-    return {
-        "*-" * (start > 0) + "-".join(parts[start:stop]) + "-*" * (stop < len(parts))
-        for start, stop in spans
-        if stop - start < len(parts)
-    }

@@ -12,12 +12,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..._common.gate import Gate
-from ..._common.selector import Selector, lineage, literal_id
-from ..._common.versions import Release, release_of
+from ..._common.selector import Selector
+from ..._common.versions import Ranges, Release, release_of
 from ..._core.results import FAILURES, GateRecord, Result, Run
-
-EVERYTHING = "*"
-"""The id that stands above all folders."""
+from .extent import Extent
+from .failures import identity_of
+from .lookup import Lookup
 
 Failures = dict[str, list[tuple[int, Result]]]
 """By test, each failure with the mask of its setup."""
@@ -36,8 +36,8 @@ class History:
 
     present: int = 0
     passed: int = 0
-    unaffected: int = 0
-    """Where a gate would change nothing: the test was skipped, or pytest's own xfail marker expected its failure."""
+    blocked: int = 0
+    """Where the test did not exist, because its module failed to import or was skipped."""
     imported: int = 0
     """For a module, class or folder: where pytest collected its tests."""
     failures: list[tuple[int, Result]] = field(default_factory=list)
@@ -48,6 +48,10 @@ class History:
     @property
     def worked(self) -> int:
         return self.passed | self.imported
+
+    @property
+    def failed(self) -> int:
+        return sum({bit for bit, _ in self.failures})
 
 
 class Evidence:
@@ -60,16 +64,20 @@ class Evidence:
         self.unexpected_passes: defaultdict[GateRecord | None, set[str]] = defaultdict(set)
         """By gate. The key is None for pytest's own strict xfail marker."""
         self.unusable: list[Run] = []
-        self.under: defaultdict[str, list[str]] = defaultdict(list)
-        """The tests in each folder, module, class and function. A test is also listed under its own id."""
         for run in self._runs:
             self._add(run)
-        for test in self.tests:
-            for name in (EVERYTHING, *lineage(test)):
-                self.under[name].append(test)
+        self.records: defaultdict[object, list[GateRecord]] = defaultdict(list)
+        """The keys of `gated`, by `identity_of`."""
+        for record in self.gated:
+            self.records[identity_of(record)].append(record)
+        self.lookup = Lookup({test: history.parameters for test, history in self.tests.items()})
         for name, history in self.tests.items():
             if history.is_collector:
                 self._link_collector(name, history)
+        self.extent = Extent(
+            [run.selected for run in self._runs if run.selected and run.tests],
+            [name for name, history in self.tests.items() if history.is_collector and not history.imported],
+        )
 
     def including(self, run: Run) -> Evidence:
         return Evidence([*self._runs, run])
@@ -82,7 +90,7 @@ class Evidence:
         if not (torch and run.tests):
             self.unusable.append(run)
             return
-        for test, result in run.tests.items():
+        for test, result in ((name, each) for name, own in run.tests.items() for each in own.attempts):
             setup = Setup(torch, python, run.platform, result.device or run.device)
             bit = self.setups.setdefault(setup, 1 << len(self.setups))
             history = self.tests.get(test) or self.tests.setdefault(test, History())
@@ -93,8 +101,6 @@ class Evidence:
                 history.passed |= bit
             elif result.outcome in FAILURES or (result.outcome == "xfailed" and result.gates):
                 history.failures.append((bit, result))
-            elif result.outcome != "not run":
-                history.unaffected |= bit
             for record in result.gates:
                 self.gated[record].add(test)
             if result.outcome == "xpassed":
@@ -102,11 +108,11 @@ class Evidence:
                     self.unexpected_passes[culprit].add(test)
 
     def _link_collector(self, name: str, collector: History) -> None:
-        """Where a module's tests exist, it imported. Where it did not import, a gate on its tests changes nothing."""
-        for test in self.under[name]:
+        """A module has a result only where it did not import. Where its tests exist, it did."""
+        for test in self.lookup.under[name]:
             if test != name:
                 collector.imported |= self.tests[test].present
-                self.tests[test].unaffected |= collector.present & ~self.tests[test].present
+                self.tests[test].blocked |= collector.present & ~self.tests[test].present
 
     def mask(self, condition: Callable[[Setup], bool]) -> int:
         return sum(bit for setup, bit in self.setups.items() if condition(setup))
@@ -121,13 +127,16 @@ class Evidence:
         """Return the setups that meet the gate's conditions, whatever their torch."""
         return self.mask(lambda setup: gate.fits((*setup.python, 0), setup.platform, setup.device))
 
+    def matching(self, ranges: Ranges) -> int:
+        return self.mask(lambda setup: ranges.matches(setup.torch))
+
     def applying(self, gate: Gate) -> int:
-        return self.fitting(gate) & self.mask(lambda setup: bool(gate.torch and gate.torch.matches(setup.torch)))
+        return self.fitting(gate) & self.matching(gate.torch) if gate.torch else 0
 
     def selected(self, selector: Selector) -> list[str]:
-        candidates: dict[str, None] = {}
+        found: dict[str, None] = {}
         for pattern in selector.patterns:
-            # Only the tests under the last whole name before a wildcard can match.
-            holders = [literal_id(pattern)] if literal_id(pattern) else lineage(pattern.partition("*")[0])[:-1]
-            candidates |= dict.fromkeys(self.under.get(holders[-1] or "" if holders else EVERYTHING, ()))
-        return [test for test in candidates if selector.selects(test, self.tests[test].parameters)]
+            single = Selector((pattern,), selector.parameters)
+            candidates = self.lookup.matching(pattern, selector.parameters)
+            found |= {test: None for test in candidates if single.selects(test, self.tests[test].parameters)}
+        return list(found)

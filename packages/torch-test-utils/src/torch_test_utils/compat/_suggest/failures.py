@@ -11,12 +11,16 @@ from ..._core.results import MISUSE, GateRecord, Result
 
 CRASH = Cause("", ("the test ends its process",))
 """The cause of every failure that killed an xdist worker. Only a skip helps against it."""
+NO_TEXT = ("",)
+"""The literals of an exception that has no text at all, as opposed to one whose whole text varies."""
 
 
 def cause_to_gate(result: Result) -> Cause:
     if result.phase == "crash" or re.match(r"worker '\w+' crashed", result.message):
         return CRASH
     cause = result.cause
+    if cause.error_class and result.message.strip().removesuffix(":") == cause.error_class:
+        return Cause(cause.error_class, NO_TEXT)
     # pytest's account of a doctest's failure is not the exception's own text, so `match` would not find it.
     return cause if is_exception_text(result.message) else Cause(cause.error_class, ())
 
@@ -33,16 +37,16 @@ def obstacle(test: str, result: Result) -> str | None:
     return None if cause.error_class else "the test did not end in an exception"
 
 
-def is_record_of(record: GateRecord, gate: Gate) -> bool:
-    """Tell whether a run's record is of this registry gate. Its versions may have been edited since that run."""
-    return gate.torch is not None and record.issue == gate.name and record.reason == gate.reason
+def identity_of(gate: Gate | GateRecord) -> tuple[str | None, str]:
+    """Return what ties a run's record to its gate in the registry. The versions may have been edited since that run."""
+    return gate.name if isinstance(gate, Gate) else gate.issue, gate.reason
 
 
 def expects(gate: Gate, result: Result) -> bool:
     """Tell whether the gate, where it applies, makes this failure an expected one."""
     if gate.action == "skip":
         return True
-    if result.outcome == "xfailed" and any(is_record_of(record, gate) for record in result.gates):
+    if result.outcome == "xfailed" and identity_of(gate) in map(identity_of, result.gates):
         return True
     name, text = split_message(result.message, result.error_class)
     builtin = getattr(builtins, name, None)

@@ -52,7 +52,7 @@ def narrow(plan: Plan, registry: Registry, probe: Probe) -> Plan:
         except NoResult as problem:
             say(f"  no result, so it stays untested: {problem}")
         else:
-            plan = make_plan(registry, plan.evidence.including(run))
+            plan = make_plan(registry, plan.evidence.including(run), plan.gates_library)
 
 
 def can_narrow(plan: Plan) -> int:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 from ..._common.gate import Gate
 from ..._common.registry import Registry
-from ..._core.results import Result
+from ..._core.results import LibraryUse, Result
 from .additions import add_gates
+from .boundaries import Boundary
 from .evidence import Evidence, Failures
-from .failures import expects, is_record_of, obstacle
+from .failures import expects, identity_of, obstacle
 from .revisions import Revision, complete, trimmed
 
 
@@ -19,6 +21,11 @@ class Plan:
     evidence: Evidence
     revisions: list[Revision]
     """One for each gate of the registry that names versions, changed or not, and one for each new entry."""
+    gates_library: bool = False
+    """Whether the failures in `library` get gates like any other."""
+    library: dict[LibraryUse, Failures] = field(default_factory=dict)
+    """The failures that come from the library's own use of a name that some release lacks."""
+    boundaries: dict[LibraryUse, Boundary] = field(default_factory=dict)
     never_pass: dict[str, Result] = field(default_factory=dict)
     """The tests that fail and were not seen to pass in any run, with one failure each."""
     ungatable: dict[str, dict[str, Result]] = field(default_factory=dict)
@@ -29,14 +36,20 @@ class Plan:
         return [revision for revision in self.revisions if revision.new != revision.old]
 
 
-def make_plan(registry: Registry, evidence: Evidence) -> Plan:
-    plan = Plan(evidence, [trimmed(gate, evidence) for gate in registry.gates if gate.torch])
+def make_plan(registry: Registry, evidence: Evidence, gates_library: bool = False) -> Plan:
+    plan = Plan(evidence, [trimmed(gate, evidence) for gate in registry.gates if gate.torch], gates_library)
     unexpected = _unexpected_failures(plan.revisions, evidence)
+    if not gates_library:
+        unexpected = {test: [pair for pair in own if not pair[1].library_use] for test, own in unexpected.items()}
     for revision in plan.revisions:
         complete(revision, unexpected, evidence)
     failures: Failures = {}
     for test, own in _unexpected_failures(plan.revisions, evidence).items():
         for bit, result in own:
+            if result.library_use:
+                plan.library.setdefault(result.library_use, {}).setdefault(test, []).append((bit, result))
+                if not gates_library:
+                    continue
             if not evidence.tests[test].worked:
                 plan.never_pass[test] = result
             elif reason := obstacle(test, result):
@@ -49,6 +62,26 @@ def make_plan(registry: Registry, evidence: Evidence) -> Plan:
     return plan
 
 
+def adopt_boundaries(plan: Plan, boundaries: Mapping[LibraryUse, Boundary]) -> None:
+    """Keep the boundaries that agree with the runs, and give each new gate for a library's use its exact range."""
+    evidence = plan.evidence
+    by_test: defaultdict[str, list[Boundary]] = defaultdict(list)
+    for use, failures in plan.library.items():
+        if (boundary := boundaries.get(use)) is None:
+            continue
+        lacking = evidence.matching(boundary.lacking)
+        if all(bit & lacking and not evidence.tests[t].worked & lacking for t in failures for bit, _ in failures[t]):
+            plan.boundaries[use] = boundary
+            for test in failures:
+                by_test[test].append(boundary)
+    for revision in plan.revisions:
+        if revision.old is None and revision.new is not None and revision.new.torch is not None:
+            shared = set.intersection(*({each.lacking for each in by_test[test]} for test in revision.tests))
+            seen = evidence.matching(revision.new.torch)
+            if exact := next((ranges for ranges in shared if evidence.matching(ranges) == seen), None):
+                revision.new = replace(revision.new, torch=exact, untested=None)
+
+
 def _unexpected_failures(revisions: list[Revision], evidence: Evidence) -> Failures:
     """Find the failures that neither a revised gate nor a marker in the source expects."""
     gates: defaultdict[str, list[tuple[Gate, int]]] = defaultdict(list)
@@ -58,8 +91,8 @@ def _unexpected_failures(revisions: list[Revision], evidence: Evidence) -> Failu
             for test in revision.tests:
                 gates[test].append(pair)
     # A failure that a marker in the source expected stays expected. The registry may have changed since the run.
-    changed = [revision.old for revision in revisions if revision.old and revision.new != revision.old]
-    outdated = {record for record in evidence.gated if record.via or any(is_record_of(record, g) for g in changed)}
+    changed = {identity_of(revision.old) for revision in revisions if revision.old and revision.new != revision.old}
+    outdated = {record for record in evidence.gated if record.via or identity_of(record) in changed}
     failures: Failures = {}
     for test, history in evidence.tests.items():
         for bit, result in history.failures:

@@ -12,7 +12,8 @@ from ..._common.versions import Ranges, Release, Specifier, dotted
 from . import scopes
 from .cover import Cover
 from .evidence import Evidence, Failures
-from .failures import cause_to_gate, expects, is_record_of
+from .failures import cause_to_gate, expects, identity_of
+from .lookup import holder_of
 
 
 @dataclass
@@ -31,7 +32,7 @@ class Revision:
 def trimmed(gate: Gate, evidence: Evidence) -> Revision:
     """Start the revision of a gate by taking out the releases and the tests that pass under it."""
     selected = set(evidence.selected(gate.selector)) if gate.selector else set()
-    records = [record for record in evidence.gated if record.via != "selector" and is_record_of(record, gate)]
+    records = [record for record in evidence.records[identity_of(gate)] if record.via != "selector"]
     marked = {test for record in records for test in evidence.gated[record]}
     revision = Revision(gate, gate, selected | marked, marked)
     if _is_checked(gate) and revision.tests:
@@ -93,7 +94,7 @@ def _drop_passing_tests(gate: Gate, revision: Revision, evidence: Evidence) -> G
             continue
         histories = {test: evidence.tests[test] for test in tests}
         if failing := [test for test, own in histories.items() if own.failures and not own.worked & applying]:
-            patterns += Cover(evidence, failing, applying).patterns(gate.selector.parameters)
+            patterns += Cover(evidence, failing, gate).patterns(gate.selector.parameters)
     selector = replace(gate.selector, patterns=tuple(dict.fromkeys(patterns)))
     revision.tests = {*evidence.selected(selector), *revision.marked}
     return replace(gate, selector=selector if patterns else None) if patterns or revision.marked else None
@@ -104,8 +105,10 @@ def _matches(selector: Selector, evidence: Evidence) -> dict[str, list[str]]:
 
 
 def _widen(gate: Gate, revision: Revision, unexpected: Failures, evidence: Evidence) -> Gate:
-    """Add the releases on which the tests fail for the gate's cause and none of them passes."""
+    """Add the releases on which every one of the gate's tests was seen to fail for the gate's cause."""
     assert gate.torch is not None
+    if gate.selector and not all(evidence.extent.has_all_of(holder_of(each)) for each in gate.selector.patterns):
+        return gate
     histories = [evidence.tests[test] for test in revision.tests]
     failures = [failure for history in histories for failure in history.failures]
     applying, fitting = evidence.applying(gate), evidence.fitting(gate)
@@ -119,6 +122,9 @@ def _widen(gate: Gate, revision: Revision, unexpected: Failures, evidence: Evide
                 also |= bit
     for history in histories:
         worked |= history.passed
+        if also:
+            seen = sum({bit for bit, result in history.failures if expects(gate, result)})
+            also &= seen | history.blocked | history.imported
     passing, failing = evidence.releases(worked & fitting), _outcomes(gate, revision.tests, evidence)[1]
     added = [release for release in evidence.releases(also) if release not in passing]
     torch = gate.torch
@@ -169,9 +175,7 @@ def tested_releases(gate: Gate, tests: set[str], evidence: Evidence) -> list[Rel
     """List the releases on which some of the tests either worked or failed."""
     known = 0
     for history in map(evidence.tests.__getitem__, tests):
-        known |= history.worked
-        for bit, _ in history.failures:
-            known |= bit
+        known |= history.worked | history.failed
     return evidence.releases(known & evidence.fitting(gate))
 
 

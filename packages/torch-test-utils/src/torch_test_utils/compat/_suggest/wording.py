@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from ..._common.gate import Gate
-from ..._common.text import clipped, counted, listed, printable
+from ..._common.text import clipped, counted, listed, natural_key, printable
 from ..._common.versions import Release, dotted
 from ..._core.causes import Cause, first_line
 from ..._core.results import GateRecord, Result
 from .._report.runs import name_of
-from .chance import is_about_tolerance
 from .evidence import Evidence
-from .failures import is_record_of
+from .failures import identity_of
 from .plan import Plan
 from .revisions import Revision
 from .scopes import ranges_for
@@ -22,7 +22,9 @@ from .spelling import entry_text, heading, settings_of
 _TESTS_LISTED = 10
 _CAUSES_LISTED = 50
 _REMEDY = 'Fix them, or leave them out with "--deselect=ID" or "--ignore=MODULE" in pytest-args.'
-_IF_BY_CHANCE = "Numbers may miss a tolerance by chance. If the inputs are random, seed them or set strict = false."
+_IF_BY_CHANCE = "Numbers may miss a tolerance by chance. `torch-compat run --repeat-failures 10` shows whether they do."
+# How torch.testing, NumPy, unittest and gradcheck say that numbers differ. It decides only whether to give that hint.
+_TOLERANCE = re.compile(r"are not close|allclose|Not equal to tolerance|not almost equal|Jacobian mismatch")
 
 
 def describe(plan: Plan) -> Iterator[str]:
@@ -32,6 +34,8 @@ def describe(plan: Plan) -> Iterator[str]:
     for change in plan.changes:
         yield _comment(_revision(change)) if change.old else _addition(change, evidence)
     yield from map(_comment, _stale_markers(plan))
+    if plan.library:
+        yield _comment(_library(plan))
     if plan.never_pass:
         lead = [
             f"Not gated: {counted(len(plan.never_pass), 'test')} failed on every release that ran them.",
@@ -55,6 +59,23 @@ def _extent(evidence: Evidence) -> Iterator[str]:
         yield "One release cannot show what depends on torch. Run the tests on at least two."
 
 
+def _library(plan: Plan) -> Iterator[str]:
+    evidence = plan.evidence
+    tests = counted(len({test for failures in plan.library.values() for test in failures}), "test")
+    lead = "Gated as you asked" if plan.gates_library else "Not gated"
+    yield f"{lead}: {tests} failed because the library itself uses something that a release lacks."
+    yield "Its users get the same error on that release."
+    for use, failures in sorted(plan.library.items(), key=lambda item: natural_key(item[0].place)):
+        failed = sum({bit for own in failures.values() for bit, _ in own})
+        yield f"  {use.place}: `{use.name}` is missing in torch {_releases(evidence.releases(failed))}."
+        if boundary := plan.boundaries.get(use):
+            yield f"    {boundary.advice}"
+        yield f"    {listed(sorted(failures), 2)}"
+    yield "Fix these lines, or limit torch in the project's requirements."
+    if not plan.gates_library:
+        yield "To gate the tests all the same, add --gate-library."
+
+
 def _releases(releases: Iterable[Release]) -> str:
     return ", ".join(map(dotted, releases))
 
@@ -64,8 +85,7 @@ def _masks(tests: Iterable[str], evidence: Evidence) -> tuple[int, int]:
     worked = failed = 0
     for history in map(evidence.tests.__getitem__, tests):
         worked |= history.worked
-        for bit, _ in history.failures:
-            failed |= bit
+        failed |= history.failed
     return worked, failed
 
 
@@ -83,7 +103,7 @@ def _addition(change: Revision, evidence: Evidence) -> str:
 
 
 def _caution(gate: Gate) -> list[str]:
-    return [_IF_BY_CHANCE] if gate.strict and gate.match and is_about_tolerance(gate.match.pattern) else []
+    return [_IF_BY_CHANCE] if gate.strict and gate.match and _TOLERANCE.search(gate.match.pattern) else []
 
 
 def _revision(change: Revision) -> Iterator[str]:
@@ -108,13 +128,14 @@ def _revision(change: Revision) -> Iterator[str]:
 def _stale_markers(plan: Plan) -> Iterator[list[str]]:
     """Describe the unexpected passes that only an edit of the tests can put right."""
     evidence = plan.evidence
+    revisions = {identity_of(revision.old): revision for revision in plan.revisions if revision.old}
     for record, passing in evidence.unexpected_passes.items():
         if record is not None and record.via == "selector":
             continue
         if record is None:
             yield ["Edit by hand: these passed under pytest's own strict xfail marker.", *_tests(passing)]
             continue
-        revision = next((known for known in plan.revisions if known.old and is_record_of(record, known.old)), None)
+        revision = revisions.get(identity_of(record))
         if revision or record.via:
             applying = evidence.applying(revision.new) if revision and revision.new else 0
             passing = {test for test in passing if evidence.tests[test].passed & applying}

@@ -1,0 +1,34 @@
+"""Tells in which folders, modules and functions the runs saw every test. Only there may a pattern stand for many."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+
+from ..._common.selector import ROOT, lineage
+from ..._core.results import Selected
+
+
+class _Seen:
+    """The part of the suite that one run collected."""
+
+    def __init__(self, paths: Iterable[str], left_out: Iterable[str]) -> None:
+        self.paths, self.left_out = set(paths), set(left_out)
+        self._incomplete = {holder for name in self.left_out for holder in (ROOT, *lineage(name))}
+
+    def has_all_of(self, name: str) -> bool:
+        holders = [ROOT, *lineage(name)]
+        return name not in self._incomplete and self.left_out.isdisjoint(holders) and not self.paths.isdisjoint(holders)
+
+
+class Extent:
+    def __init__(self, selections: Collection[Selected], never_imported: Collection[str]) -> None:
+        """``never_imported`` are the modules whose tests are unknown, as they failed or were skipped in every run."""
+        # Earlier releases did not record the selection. Their results are taken for those of the whole suite.
+        runs = [_Seen(each.paths, each.left_out) for each in selections] or [_Seen([ROOT], [])]
+        # What one run left out is known all the same if another run had it, as among shards.
+        left_out = set().union(*(run.left_out for run in runs))
+        unknown = {name for name in left_out if not any(run.has_all_of(name) for run in runs)}
+        self._runs = [_Seen(run.paths, [*(run.left_out & unknown), *never_imported]) for run in runs]
+
+    def has_all_of(self, name: str) -> bool:
+        return any(run.has_all_of(name) for run in self._runs)

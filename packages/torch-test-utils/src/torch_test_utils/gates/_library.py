@@ -1,0 +1,93 @@
+"""Recognises a failure in which the project's library, as opposed to a test, uses something that this torch lacks.
+
+The library's users meet the same error, so `torch-compat suggest` does not gate such a failure unless it is asked to.
+"""
+
+from __future__ import annotations
+
+import fnmatch
+import linecache
+import re
+import traceback
+import types
+from pathlib import Path, PurePosixPath
+
+import pytest
+
+from .._core.results import LibraryUse
+
+_TEST_FOLDERS = {"test", "tests"}
+_TOP_FOLDERS_FOR_DEVELOPERS = {"testing", "unittests", "benchmarks", "docs", "examples", "scripts"}
+# Python and torch name the missing thing only in the error's text.
+_IMPORTED_NAME = re.compile(r"cannot import name '(\w+)'")
+_ATTRIBUTE = re.compile(r"(module '[\w.]+'|type object '\w+'|object) has no attribute '(\w+)'")
+_KEYWORD = re.compile(
+    r"unexpected keyword argument ['\"](\w+)|unrecognized keyword argument: (\w+)|keywords were incorrect: (\w+)"
+    r"|invalid combination of arguments - got \([^\n]*?(\w+)=|(\w+)\(\) takes no keyword arguments"
+)
+
+
+def library_use(error: BaseException, config: pytest.Config) -> LibraryUse | None:
+    """Look at the error and at those that it was raised from."""
+    seen: list[BaseException] = []
+    cause: BaseException | None = error
+    while cause is not None and not any(cause is earlier for earlier in seen):
+        if (name := _missing_name(cause)) and (place := _place_of_use(cause, name, config)):
+            return LibraryUse(place, name)
+        seen.append(cause)
+        cause = cause.__cause__
+    return None
+
+
+def _missing_name(error: BaseException) -> str | None:
+    text = error.args[0] if error.args and isinstance(error.args[0], str) else ""
+    if isinstance(error, ImportError) and _is_torch(error.name):
+        found = _IMPORTED_NAME.match(text)
+        return f"{error.name}.{found[1]}" if found else error.name
+    if isinstance(error, AttributeError):
+        owner, found = error.obj, _ATTRIBUTE.search(text)
+        name = error.name or (found and found[2])
+        if name and isinstance(owner, types.ModuleType) and _is_torch(owner.__name__):
+            return f"{owner.__name__}.{name}"
+        classes = (owner if isinstance(owner, type) else type(owner)).__mro__
+        return name if any(_is_torch(kind.__module__) for kind in classes) else None
+    if isinstance(error, TypeError) and (found := _KEYWORD.search(text)):
+        return next(filter(None, found.groups()))
+    return None
+
+
+def _is_torch(module: object) -> bool:
+    return isinstance(module, str) and module.partition(".")[0] in ("torch", "functorch")
+
+
+def _place_of_use(error: BaseException, name: str, config: pytest.Config) -> str | None:
+    """Return the innermost line outside torch and Python's import system, if it is the library's."""
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        module, filename = str(frame.f_globals.get("__name__")), frame.f_code.co_filename
+        if _is_torch(module) or module.startswith(("importlib", "_frozen_importlib", "contextlib", "functools")):
+            continue
+        path = _in_project(Path(filename), config.rootpath)
+        if path is None or _is_test_code(path, config.getini("python_files")):
+            return None
+        # A name that the file never spells was handed to it, as by a test that passes keywords through a wrapper.
+        spelled = re.search(rf"\b{re.escape(name.rpartition('.')[2])}\b", "".join(linecache.getlines(filename)))
+        return f"{path}:{line}" if spelled else None
+    return None
+
+
+def _in_project(path: Path, root: Path) -> PurePosixPath | None:
+    """Find a file in the project. An installed copy, as tox makes one, counts as the file that it was copied from."""
+    if "site-packages" in path.parts:
+        inside = Path(*path.parts[path.parts.index("site-packages") + 1 :])
+        path = next((folder / inside for folder in (root / "src", root) if (folder / inside).is_file()), Path())
+    # With its settings in tests/pytest.ini, pytest's root directory lies beside the library.
+    base = root.parent if root.name in _TEST_FOLDERS else root
+    return PurePosixPath(path.relative_to(base).as_posix()) if path.is_relative_to(base) else None
+
+
+def _is_test_code(path: PurePosixPath, patterns: list[str]) -> bool:
+    if path.parts[0] in _TOP_FOLDERS_FOR_DEVELOPERS or not _TEST_FOLDERS.isdisjoint(path.parts):
+        return True
+    # A project that collects every file has not said which of them are tests.
+    telling = [pattern for pattern in patterns if pattern != "*.py"]
+    return any(fnmatch.fnmatch(path.name, pattern) for pattern in ("conftest.py", "test_*.py", *telling))
