@@ -21,7 +21,11 @@ Citations = Mapping[str, list[str]]
 def declared_support(root: Path) -> Ranges | None:
     """Read the torch range from a project's dependencies, if they limit it."""
     support = required_torch(read_project(root))
-    return support.ranges if support and all(each.clauses for each in support.ranges.specifiers) else None
+    if support is None or not all(each.clauses for each in support.ranges.specifiers):
+        return None
+    every = support.ranges.specifiers
+    # A range that lies within another would only lengthen the messages.
+    return Ranges(tuple(each for each in every if not any(o.includes(each) and not each.includes(o) for o in every)))
 
 
 def findings(usage: Usage, citations: Citations, supported: Ranges | None) -> list[str]:
