@@ -193,6 +193,13 @@ def api_database(session: nox.Session) -> None:
     session.run("python", "-m", "tools.api_database", *session.posargs)
 
 
+@nox.session(name="wheel-table")
+def wheel_table(session: nox.Session) -> None:
+    """Rewrite common/wheels.py, the table of which Python and platform each torch has a wheel for."""
+    install(session, "packaging")
+    session.run("python", "-m", "tools.wheel_table", *session.posargs)
+
+
 @nox.session
 def bench(session: nox.Session) -> None:
     """Run every benchmark, or one: `-- NAME [OPTION...]`."""
