@@ -3,7 +3,7 @@
 from ._check import check
 from ._data.record import record_into
 from ._errors import CheckError
-from ._findings import Finding, Need, Place, Report
+from ._findings import Finding, Need, Place, Report, Unchecked
 
 try:
     from ._setup_info_generated import long_version as __long_version__
@@ -17,6 +17,7 @@ __all__ = [
     "Need",
     "Place",
     "Report",
+    "Unchecked",
     "__long_version__",
     "__version__",
     "check",

@@ -3,16 +3,19 @@
 import argparse
 import io
 import os
+import signal
 import sys
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from . import __long_version__
-from ._check import Job, check
+from ._check import check
 from ._data.api import Api
 from ._errors import CheckError
 from ._formats import FORMATS, printable, shown
-from ._source.settings import read_settings
+from ._job import Job
+from ._source.settings import SettingsByFolder
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -20,6 +23,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # a redirected stream on Windows lacks most characters
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+    # SIGTERM then unwinds as Ctrl-C does, which ends our child processes and removes our temporary files.
+    is_main = threading.current_thread() is threading.main_thread()
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number)) if is_main else None
     try:
         status: int = options.run(options)
         sys.stdout.flush()
@@ -29,9 +35,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:  # as under `| head`
+    except OSError as error:
+        # Output that is still waiting would fail again when Python exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+        if isinstance(error, BrokenPipeError):  # as under `| head`
+            return 141
+        _complain(f"cannot use {error.filename or 'the output'}: {error.strerror or error}.")
+        return 2
+    finally:
+        if before is not None:
+            signal.signal(signal.SIGTERM, before)
 
 
 def _complain(message: str) -> None:
@@ -50,12 +63,12 @@ def _check(options: argparse.Namespace) -> int:
     _name_failures(report.failures)
     if options.format in ("json", "sarif") and report.scope:
         print(printable(report.scope), file=sys.stderr)
-    print(FORMATS[options.format](report))
+    print(FORMATS[options.format](report, options.show_unchecked))
     return report.exit_status
 
 
 def _api(options: argparse.Namespace) -> Api:
-    recordings = [*read_settings([Path()]).recordings, *options.recording]
+    recordings = [*SettingsByFolder().of(Path.cwd()).recordings, *options.recording]
     return Api(list(dict.fromkeys(path.absolute() for path in recordings)))
 
 
@@ -69,8 +82,9 @@ def _history(options: argparse.Namespace) -> int:
 def _diff(options: argparse.Namespace) -> int:
     from . import _diff
 
-    job = Job.of(options.paths, options.recording) if options.paths else None
-    api = Api(job.recordings) if job else _api(options)
+    job = Job(options.paths, options.recording) if options.paths else None
+    parts = [job.part_of(folder) for folder in dict.fromkeys(path.parent for path in job.listing.files)] if job else []
+    api = Api(list(dict.fromkeys(path for part in parts for path in part.recordings))) if parts else _api(options)
     old, new = _diff.release(api, options.old), _diff.release(api, options.new)
     lines, failures = _diff.of_source(api, old, new, job) if job else (_diff.of_api(api, old, new), {})
     _name_failures(failures)
@@ -126,6 +140,7 @@ def _parser() -> argparse.ArgumentParser:
         "--torch", metavar="SPEC", help="releases such as '>=2.4,<2.10' (default: the project's requirement)"
     )
     sub.add_argument("--format", choices=FORMATS, default="text", help="default: text")
+    sub.add_argument("--show-unchecked", action="store_true", help="list what was left unchecked, with the reason")
     sub.add_argument("--jobs", type=int, metavar="N", help="the most processes to use (default: one a core, up to 8)")
 
     sub = command(

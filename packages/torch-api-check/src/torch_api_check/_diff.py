@@ -4,16 +4,17 @@ from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 
-from ._check import Job, tuned_interpreter
-from ._data.api import Api, Name, dotted
+from ._check import tuned_interpreter
+from ._data.api import Api, Name, Namespace, dotted
 from ._data.calls import changed_defaults, rejected_arguments
 from ._errors import CheckError
 from ._findings import Place
 from ._formats import counted, where
 from ._history import changes
+from ._job import Job, Part
+from ._rules.checker import Checker, Outcome
 from ._rules.sheet import place_of
 from ._rules.wording import known_part
-from ._source.text import Unreadable
 from ._uses.records import Kind, Use, shape_of
 
 
@@ -38,23 +39,23 @@ def _public_names(api: Api, old: int, new: int) -> Iterator[Name]:
         for member in sorted(api.attributes(owner, old | new, inherited=owner == ("torch", "Tensor"))):
             name = (*owner, member)
             found = api.lookup(name)
-            entries = [entry.partition("\t")[0] for entry, points in found.entries.items() if points & (old | new)]
-            if member.startswith("_") or not _is_at_home(name, entries):
+            namespaces = found.namespaces(old | new)
+            if member.startswith("_") or not _is_at_home(name, namespaces):
                 continue
             yield name
-            inner = {entry[1:] for entry in entries if entry[0] in "mco"}
+            inner = {namespace.name for namespace in namespaces}
             if found.present & old and found.present & new and inner - entered:
                 entered |= inner
                 pending.append(name)
 
 
-def _is_at_home(name: Name, entries: list[str]) -> bool:
+def _is_at_home(name: Name, namespaces: list[Namespace]) -> bool:
     """False for a module or class that another module has merely imported."""
-    for entry in entries:
-        home = entry[1:].partition(":")[0]
-        if entry[0] == "m" and home != dotted(name) and "._" not in home:
+    for namespace in namespaces:
+        home = namespace.name.partition(":")[0]
+        if namespace.is_module and home != dotted(name) and "._" not in home:
             return False
-        if entry[0] == "c" and "._" not in home and not f"{home}.".startswith(f"{dotted(name[:-1])}."):
+        if namespace.is_class and "._" not in home and not f"{home}.".startswith(f"{dotted(name[:-1])}."):
             return home == "torch" and len(name) == 2
     return True
 
@@ -80,22 +81,23 @@ def _relevant(api: Api, use: Use, old: int, new: int) -> Iterator[tuple[Name, st
 
 def of_source(api: Api, old: int, new: int, job: Job) -> tuple[list[str], dict[Path, str]]:
     """The lines to show, and the files that could not be read. Guarded uses count too."""
-    checker = job.checker(api)
+    checkers: dict[Part, Checker] = {}
     places: dict[str, set[Place]] = {}
-    failures = {}
+    failures = dict(job.listing.unreadable)
     known: dict[object, list[tuple[Name, str]]] = {}
     with tuned_interpreter():
-        for path in job.files:
-            try:
-                with checker.walked(path) as (module, walk):
-                    for use in walk.uses:
-                        key = (use.name, use.known, use.call and shape_of(use.call))
-                        if key not in known:
-                            known[key] = list(_relevant(api, use, old, new))
-                        for name, change in () if use.kind is Kind.NEVER_EVALUATED else known[key]:
-                            places.setdefault(f"{dotted(name)}: {change}", set()).add(place_of(module, use.node))
-            except Unreadable as error:
-                failures[path] = str(error)
+        for path in job.listing.files:
+            part, outcome = job.part_of(path.parent), Outcome()
+            checkers[part] = checkers.get(part) or Checker(api, part.root, only_files=job.only_files)
+            for module, walk in checkers[part].walks(path, outcome):
+                for use in walk.uses:
+                    key = (use.name, use.known, use.call and shape_of(use.call))
+                    if key not in known:
+                        known[key] = list(_relevant(api, use, old, new))
+                    for name, change in () if use.kind is Kind.NEVER_EVALUATED else known[key]:
+                        places.setdefault(f"{dotted(name)}: {change}", set()).add(place_of(module, use.node))
+            if outcome.failure:
+                failures[path] = outcome.failure
     lines = [
         line
         for change in sorted(places)
@@ -103,5 +105,5 @@ def of_source(api: Api, old: int, new: int, job: Job) -> tuple[list[str], dict[P
     ]
     return [
         *lines,
-        f"{counted(len(places), 'change')} in the API used by {counted(len(job.files) - len(failures), 'file')}.",
+        f"{counted(len(places), 'change')} in the API used by {counted(len(job.listing.files - failures.keys()), 'file')}.",
     ], failures

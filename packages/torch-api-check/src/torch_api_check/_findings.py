@@ -16,15 +16,16 @@ ERROR_RULES = frozenset({"missing-name", "missing-argument", "wrong-check"})
 
 @dataclass(frozen=True, order=True)
 class Place:
-    """A stretch of one line of source.
+    """A stretch of source.
 
     Attributes:
         path: The file.
         cell: The notebook cell, counted from 1 over all cells. 0 in a Python file.
         line: Counted from 1. In a notebook, within the cell.
         column: Counted from 1, in characters.
-        end_column: The first column after the stretch.
-        source: The whole line.
+        end_column: The first column after the stretch, or after its first line if it has several.
+        source: The whole of its first line.
+        continues_to: The line and column at which a stretch of several lines ends. Otherwise None.
     """
 
     path: Path
@@ -33,6 +34,12 @@ class Place:
     column: int
     end_column: int
     source: str
+    continues_to: tuple[int, int] | None = field(default=None, compare=False)
+
+    @property
+    def end(self) -> tuple[int, int]:
+        """The last line of the stretch, and the first column after the stretch in that line."""
+        return self.continues_to or (self.line, self.end_column)
 
 
 @dataclass(frozen=True, order=True)
@@ -74,6 +81,23 @@ class Need:
     name: str
 
 
+@dataclass(frozen=True, order=True)
+class Unchecked:
+    """Something that the check could neither pass nor report: a use of torch, a notebook's cell or a linked folder.
+
+    Attributes:
+        place: Where it is. For a cell or a folder, the line and the columns are 0.
+        name: The dotted torch name. Empty for a cell or a folder.
+        versions: The releases in range on which the use may fail. Empty for a cell or a folder.
+        reason: Why it was not checked.
+    """
+
+    place: Place
+    name: str
+    versions: tuple[str, ...]
+    reason: str
+
+
 @dataclass
 class Report:
     """The result of a check.
@@ -82,9 +106,10 @@ class Report:
         findings: In order of place.
         minimum: The oldest minor from which on nothing that the source uses is still to come.
         needs: The uses that set `minimum`. Empty if the oldest known release will do.
-        failures: The files that could not be checked, each with the cause.
+        failures: The files and folders that could not be checked, each with the cause.
         files: How many files were checked.
         scope: A sentence that says which releases were checked, and why those.
+        unchecked: What was left unchecked, in order of place. It does not affect the exit status.
     """
 
     findings: list[Finding] = field(default_factory=list)
@@ -93,6 +118,7 @@ class Report:
     failures: dict[Path, str] = field(default_factory=dict)
     files: int = 0
     scope: str = ""
+    unchecked: tuple[Unchecked, ...] = ()
 
     @property
     def exit_status(self) -> int:

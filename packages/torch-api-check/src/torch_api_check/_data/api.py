@@ -5,11 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from . import signature
 from .archive import SHIPPED, Archive
 from .behaviour import HIDDEN_DEFAULTS
-from .releases import Timeline, bits, matches
+from .releases import Timeline, bits
 
 Name = tuple[str, ...]
 """A dotted name, split. The part `INSTANCE` after a class stands for an object of that class."""
@@ -22,6 +23,8 @@ _ADDED_BY_A_VENDOR = re.compile(rf"(?i:(?:^|[._]|(?<=Group))(?:{_DEVICE_WORDS})(
 _DEVICE_FUNCTIONS = {
     "is_available", "device_count", "current_device", "set_device", "synchronize", "empty_cache", "manual_seed_all",
 }  # fmt: skip
+# Before torch had these devices, each vendor's package added its own to torch.
+_ONCE_A_VENDORS = {"xpu", "mtia", "hpu"}
 # Any library may register operators and classes in these.
 _REGISTRIES = ("ops", "classes")
 # The __getattr__ of nn.Module answers only for parameters, buffers and submodules, never for a method.
@@ -47,6 +50,31 @@ class Lookup:
         for points in self.entries.values():
             mask |= points
         return mask
+
+    @property
+    def is_class(self) -> bool:
+        return any(entry[0] == "c" for entry in self.entries)
+
+    @property
+    def is_plain_value(self) -> bool:
+        return all(entry[0] == "v" for entry in self.entries)
+
+    @property
+    def varies(self) -> bool:
+        """Whether the releases that have the name differ in its signature, or any has deprecated it."""
+        return len(self.entries) > 1 or any("\t" in entry for entry in self.entries)
+
+    def namespaces(self, points: int) -> list["Namespace"]:
+        """Where the members of the name are listed at these points. Empty for a function or a plain value."""
+        entries = (entry.partition("\t")[0] for entry, mask in self.entries.items() if mask & points)
+        return [Namespace(entry[1:], entry[0] == "m", entry[0] == "c") for entry in entries if entry[0] in "mco"]
+
+
+class Namespace(NamedTuple):
+    name: str
+    """Such as ``torch.nn`` for a module, or ``torch.nn.modules.linear:Linear`` for a class."""
+    is_module: bool
+    is_class: bool
 
 
 class Api:
@@ -166,6 +194,28 @@ class Api:
             return self.missing(name[:-1])
         return mask
 
+    def first_absent(self, name: Name, points: int) -> Name:
+        """The shortest start of `name` that any of the points lacks."""
+        starts = (name[:length] for length in range(2, len(name) + 1))
+        return next(start for start in starts if self.lookup(start).missing & points)
+
+    def unrecorded(self, name: Name, known: int) -> int:
+        """The points at which a module may or may not have `name`. Its first `known` parts are taken to exist."""
+        for length in range(max(known, 1) + 1, len(name) + 1):
+            owner, found = self.lookup(name[: length - 1]), self.lookup(name[:length])
+            is_listed = any(not each.is_class for each in owner.namespaces(self.timeline.recorded))
+            unknown = owner.present & ~found.present & ~self.missing(name[:length])
+            if unknown and is_listed and not name[length - 1].startswith("__"):
+                return unknown
+        return 0
+
+    def came_from_a_vendor(self, name: Name, points: int) -> bool:
+        """Whether `name` is for a device whose vendor's package added it to these releases.
+
+        ``torch.xpu.is_available()`` does not count: code calls it to find out, so it runs without that package too.
+        """
+        return self.first_absent(name, points)[-1].lower() in _ONCE_A_VENDORS and name[-1] != "is_available"
+
     def rejects_assignment(self, name: Name) -> bool:
         """Whether `name` is a setting whose owner raises on an assignment to one that it does not know."""
         return name[-2] == "config" or any(entry[0] == "o" for entry in self.lookup(name[:-1]).entries)
@@ -218,7 +268,7 @@ class Api:
                 found[parameter][default.removesuffix(".0")] |= points
         if hidden := HIDDEN_DEFAULTS.get(dotted(name)):
             line = self.timeline
-            since = sum(1 << i for i in bits(line.recorded) if matches(f">={hidden.since}", line.points[i].version))
+            since = line.recorded & line.matching(f">={hidden.since}")
             found[hidden.parameter] = {hidden.before: line.recorded & ~since, hidden.after: since}
         return found
 

@@ -17,6 +17,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from .._common.files import write_atomically
 from .._errors import CheckError
 from .releases import Release, numbers
 
@@ -115,9 +116,7 @@ def write(path: Path, recordings: Mapping[Release, Namespaces]) -> None:
         texts["index.json"] = json.dumps({"format": FORMAT, "releases": releases, "chunks": starts})
         for name, text in texts.items():
             archive.writestr(zipfile.ZipInfo(name), text, zipfile.ZIP_DEFLATED, compresslevel=9)
-    unfinished = path.with_name(f"{path.name}.partial")
     try:
-        unfinished.write_bytes(content.getvalue())
-        unfinished.replace(path)
+        write_atomically(path, content.getvalue())
     except OSError as error:
-        raise CheckError(f"cannot write {path}: {error.strerror}. Name a file in a folder that exists.") from None
+        raise CheckError(f"cannot write {path}: {error.strerror}. Free some space, or name another file.") from None

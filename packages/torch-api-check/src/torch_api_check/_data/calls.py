@@ -6,6 +6,10 @@ from typing import NamedTuple
 from .api import INSTANCE, Api, Name
 from .signature import Signature
 
+# torch uses these to tell that the caller gave no value. It then goes on as before, unless `behaviour` says otherwise.
+_NOT_GIVEN = {"None", "'deprecated'"}
+_SAME_VALUE = {"False": "0", "True": "1", "[]": "()"}
+
 
 class Shape(NamedTuple):
     """The arguments of a call."""
@@ -27,7 +31,7 @@ class Rejection(NamedTuple):
 def _by_position(api: Api, name: Name, signature: Signature) -> tuple[str, ...]:
     """The parameters that a call's positional arguments go to."""
     parameters = signature.positional or ()
-    is_bound = INSTANCE in name[-2:] or any(entry[0] == "c" for entry in api.lookup(name).entries)
+    is_bound = INSTANCE in name[-2:] or api.lookup(name).is_class
     return parameters[1:] if parameters[:1] == ("cls",) or (is_bound and parameters[:1] == ("self",)) else parameters
 
 
@@ -52,11 +56,15 @@ def rejected_arguments(api: Api, name: Name, shape: Shape) -> list[Rejection]:
 
 @functools.lru_cache(maxsize=2**16)
 def changed_defaults(api: Api, name: Name, shape: Shape) -> list[tuple[str, dict[str, int]]]:
-    """Each parameter that the call leaves out and whose default has changed, with the points of each default."""
+    """Each parameter that the call leaves out and whose default has changed its meaning, with each default's points."""
     given = set(shape.keywords)
     for signature, _ in api.signatures(name):
         # The order of a C++ function's parameters is not known, so any of them may follow its tensor.
         is_open = signature.positional is None and shape.positional > (INSTANCE not in name)
         given.update(signature.keywords if is_open else _by_position(api, name, signature)[: shape.positional])
-    changed = [(parameter, defaults) for parameter, defaults in api.defaults(name).items() if len(defaults) > 1]
-    return [] if shape.unpacks else [(parameter, defaults) for parameter, defaults in changed if parameter not in given]
+    found = []
+    for parameter, defaults in () if shape.unpacks else api.defaults(name).items():
+        values = {default: points for default, points in defaults.items() if default not in _NOT_GIVEN}
+        if len({_SAME_VALUE.get(default, default) for default in values}) > 1 and parameter not in given:
+            found.append((parameter, values))
+    return found

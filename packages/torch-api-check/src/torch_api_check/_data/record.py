@@ -1,8 +1,12 @@
 """Recording an installed torch, by running `_recorder` in a child process."""
 
 import json
+import os
 import subprocess
+import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from .._errors import CheckError
@@ -30,14 +34,33 @@ def record_into(path: Path, python: str, *, as_minor: bool = False) -> str:
         CheckError: If the file is of another kind or cannot be written, or `python` does not import torch.
     """
     # Both problems should show before the slow part, and a file of another kind must not be overwritten.
-    recordings = Archive(path).recordings() if path.exists() else {}
+    if path.exists():
+        Archive(path)
     if not path.absolute().parent.is_dir():
         raise CheckError(f"cannot write {path}: its folder does not exist. Create it, or name another file.")
     version, namespaces = record(python)
     label = "{}.{}".format(*numbers(version)) if as_minor else version
-    kept = {release: recording for release, recording in recordings.items() if release.label != label}
-    write(path, kept | {Release(label, version): namespaces})
+    with _one_writer_in(path.resolve().parent):
+        recordings = Archive(path).recordings() if path.exists() else {}
+        kept = {release: recording for release, recording in recordings.items() if release.label != label}
+        write(path, kept | {Release(label, version): namespaces})
     return version
+
+
+@contextmanager
+def _one_writer_in(folder: Path) -> Iterator[None]:
+    """Wait for any other recording to be written. The lock is on the folder, since a write replaces the file."""
+    if sys.platform == "win32":
+        yield
+        return
+    import fcntl
+
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def record(python: str) -> tuple[str, Namespaces]:
@@ -56,10 +79,10 @@ def record(python: str) -> tuple[str, Namespaces]:
                 raise CheckError(f"cannot run {python}: {error.strerror}. Give --python an interpreter.") from None
             except subprocess.TimeoutExpired:
                 raise CheckError(f"{python} did not list torch's API within {_TIMEOUT_SECONDS} seconds.") from None
-            if output.is_file():
+            if output.is_file() and not done.returncode:
                 recording = json.loads(output.read_bytes())
                 return recording["torch"], recording["namespaces"]
-            if not progress.is_file() or len(crashed) == _MAX_CRASHES:
+            if output.is_file() or not progress.is_file() or len(crashed) == _MAX_CRASHES:
                 cause = (
                     done.stderr.decode(errors="replace").strip().rpartition("\n")[2] or f"exit status {done.returncode}"
                 )

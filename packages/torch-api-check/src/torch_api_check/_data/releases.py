@@ -74,12 +74,13 @@ class Timeline:
         self.shipped = self.recorded & ~self.own
         self.past = (self.shipped & -self.shipped) - 1 & ~self.own
         """The points that are older than the database."""
+        self.newest = 1 << self.shipped.bit_length() - 1
 
     def extended(self, recorded: int) -> int:
         """Add the points without a recording. Each is taken to have the API of the nearest shipped release."""
-        oldest, newest = self.shipped & -self.shipped, 1 << self.shipped.bit_length() - 1
+        oldest = self.shipped & -self.shipped
         future = self.everything & ~self.recorded & ~self.past
-        return recorded | (self.past if recorded & oldest else 0) | (future if recorded & newest else 0)
+        return recorded | (self.past if recorded & oldest else 0) | (future if recorded & self.newest else 0)
 
     def select(self, releases: Iterable[tuple[int, ...]], wanted: str) -> int:
         """The shipped points that stand for `releases`, and the user's own recordings. `wanted` is for the message."""
@@ -114,3 +115,18 @@ class Timeline:
     def after(self, mask: int) -> int:
         """The shipped points that are newer than every shipped point of `mask`."""
         return self.shipped & -(1 << (mask & self.shipped).bit_length())
+
+    def before_last(self, mask: int) -> int:
+        """The shipped points up to the newest shipped point of `mask`. Empty if it has none."""
+        return self.shipped & ~self.after(mask)
+
+    def older_than_last(self, mask: int) -> int:
+        """The points before the newest release in `mask`."""
+        return self.everything & ~self.from_oldest(self.masks[self.labels(mask)[-1]])
+
+    def from_oldest(self, mask: int) -> int:
+        """The oldest point of `mask` and all later ones, also those of releases to come."""
+        return self.everything & -(mask & -mask)
+
+    def matching(self, spec: str) -> int:
+        return sum(1 << index for index, point in enumerate(self.points) if matches(spec, point.version))

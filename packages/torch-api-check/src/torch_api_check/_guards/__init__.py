@@ -1,14 +1,13 @@
 """Which torch versions reach a place in the source.
 
-A *guard* is any code that keeps some versions away from a place: a condition, an early return, a ``try``, a skip
-marker. Guards are not matched against patterns. A small interpreter works each one out for each version, following the
-project's own constants and helpers. It runs only operations on strings, numbers, containers and version objects.
+A *guard* is code that keeps some versions away from a place: a condition, an early return, a ``try``, a skip marker.
+Every version reaches a place until a guard is *proved* to keep it away. A guard that depends on torch but cannot be
+worked out proves nothing. It leaves a *doubt*, and a use that the doubt could plausibly be for is reported as unchecked.
 
-- `values` defines what the interpreter computes with, and `operations` and `library` what it can do with that.
-- `machine`, `expressions`, `variables`, `statements` and `interpreter` are its layers. Each extends the class of the
-  one before. Together they evaluate something for one version, which the code calls a *point*.
-- `conditions` repeats that for every point, and so turns a condition into sets of points.
+- `conditions` evaluates a guard for every version, and `doubts` says what an unanswered one may excuse.
+- `exits` finds where statements leave their block, and `options` relates that to later conditions.
 - `reach` applies the guards between the top of a file and a place. `callers` adds those of callers and importers.
+- `declared` and `gated` read two guards that are data: a class's stated requirement, and the registry of gates.
 
-All of it works on demand, so code that has no use of torch in doubt costs nothing.
+All of it works on demand, so code whose uses of torch work on every release costs nothing.
 """

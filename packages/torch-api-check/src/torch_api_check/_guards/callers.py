@@ -1,134 +1,221 @@
-"""The guards that a place inherits: from the callers of a private function, and from the importers of a module."""
+"""The guards that a place inherits: from the callers of a private function, and from the importers of a module.
+
+A *way in* is a reference to a function or an import of a module. The search goes backwards along ways in until it finds
+code that a user can run. A point is kept away only if a guard stands on each way, so a cycle alone keeps none away.
+"""
 
 import ast
-import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
-from .._source.imports import importers
-from .._source.project import Project, top_package
+from .._names.exceptions import catches, singles_out
+from .._names.importers import importers, is_inside
 from .._source.scopes import DEFINITIONS, Function, Module, Scope, last_name
 from .conditions import Conditions
+from .doubts import Doubt, Lack, Question
 from .reach import Reach, Route
 
-# Past this many files that may refer to something, it is taken to be in general use.
-_MAX_FILES = 100
-_MAX_DEPTH = 30
+# Code with a longer chain of unguarded callers or importers than this, or with more ways in, is in general use.
+_MAX_CALLERS = 8
+_MAX_IMPORTERS = 3
+_MAX_WAYS_IN = 100
 
 
-def _is_private(scope: Scope) -> bool:
-    """Whether only the project's own code can call a function or use a class."""
-    name = getattr(scope.node, "name", "")
-    if scope.parent is None or (name.startswith("__") and name.endswith("__")):
-        return False
-    in_private_module = scope.parent.parent is None and bool(re.match("_[^_]", scope.module.path.name))
-    return name.startswith("_") or in_private_module or isinstance(scope.parent.node, Function)
+class Verdict(NamedTuple):
+    reached: int = 0
+    """The points that get to a use with no guard in their way."""
+    unchecked: int = 0
+    """The points that get there unless a guard that could not be worked out keeps them away."""
+    reason: str = ""
+
+
+class _Entrance(NamedTuple):
+    """A private function or class, or a module."""
+
+    target: Scope | Path
+    exception: str
+    """What comes out of it where the use fails. Empty if nothing does, as when a module only defines the function."""
+
+
+class _WayIn(NamedTuple):
+    route: Route
+    can_guard: bool = True
+    """False for a test or a script, whose guards say nothing about how the library's users get to its code."""
+    failing: int = 0
+    """The points at which the import fails and is caught, so that nothing in the module is ever called."""
+
+
+class Callers:
+    def __init__(self, conditions: Conditions, reach: Reach, *, across_files: bool) -> None:
+        """Without `across_files`, only callers in the same file count, which spares reading the project."""
+        self._conditions, self._reach, self._resolver = conditions, reach, conditions.world.resolver
+        self._project = self._resolver.project
+        self._across_files = across_files
+
+    def verdict(self, route: Route, wanted: int, question: Question) -> Verdict:
+        """Which of the `wanted` points get to the end of a route."""
+        passage = self._reach.passage(route, question)
+        wanted &= passage.points & ~self._not_collected(route.scope.module.path)
+        if not wanted:
+            return Verdict()
+        entrance = self._entrance(route.scope, question.exception, route.scope)
+        cache, key = route.scope.module.cache, (self, entrance, wanted, question)
+        if key not in cache:
+            doubts: list[Doubt] = []
+            certain = self._search(entrance, wanted, question, doubts)
+            cache[key] = certain, self._search(entrance, wanted, question, None) if doubts else certain, doubts
+        reached, possible, inherited = cache[key]
+        for doubt in passage.doubts:
+            reached &= ~doubt.points
+        unchecked = possible & ~reached
+        reasons = (doubt.reason for doubt in (*reversed(passage.doubts), *inherited) if doubt.points & unchecked)
+        return Verdict(reached, unchecked, next(reasons, ""))
+
+    def _search(self, first: _Entrance, wanted: int, question: Question, doubts: list[Doubt] | None) -> int:
+        """The points that get in. With a list for `doubts`, a doubt counts as a guard, and is added to the list."""
+        reached = 0
+        seen: dict[_Entrance, int] = {}
+        guarded: dict[_Entrance, int] = {}
+        edges: list[tuple[_Entrance, _Entrance]] = []
+
+        def visit(entrance: _Entrance, points: int, callers: int, modules: int) -> None:
+            nonlocal reached
+            if not (points := points & ~reached & ~seen.get(entrance, 0)):
+                return
+            seen[entrance] = seen.get(entrance, 0) | points
+            if callers > _MAX_CALLERS or modules > _MAX_IMPORTERS or self._is_open(entrance.target):
+                reached |= points
+                return
+            is_module, has_way_in = isinstance(entrance.target, Path), False
+            for count, way in enumerate(self._ways_in(entrance.target)):
+                passing = points & self._passing(way, question._replace(exception=entrance.exception), doubts)
+                if way.can_guard:
+                    has_way_in, guarded[entrance] = True, guarded.get(entrance, 0) | points & ~passing
+                outer = self._entrance(way.route.scope, entrance.exception, way.route.scope)
+                edges.append((outer, entrance))
+                visit(outer, passing, callers + (not is_module), modules + is_module)
+                reached |= points if count > _MAX_WAYS_IN else 0
+                if not points & ~reached:
+                    return
+            if not has_way_in:
+                edges.append((outer := self._around(entrance.target), entrance))
+                visit(outer, points, callers, modules)
+
+        visit(first, wanted, 0, 0)
+        # Code in a cycle that no guard leads to is used in some way that the search cannot see.
+        is_spreading = reached != wanted
+        while is_spreading:
+            is_spreading = False
+            for outer, inner in edges:
+                if more := guarded.get(outer, 0) & ~guarded.get(inner, 0):
+                    guarded[inner], is_spreading = guarded.get(inner, 0) | more, True
+        for entrance, points in seen.items():
+            reached |= points & ~guarded.get(entrance, 0)
+        return reached
+
+    def _passing(self, way: _WayIn, question: Question, doubts: list[Doubt] | None) -> int:
+        route = way.route
+        if singles_out(route.caught, question.exception):
+            return 0
+        passage = self._reach.passage(route, question._replace(exception=""))
+        points, found = passage.points & ~way.failing, passage.doubts
+        if question.exception and catches(route.caught, question.exception) and question.lack is Lack.TOO_OLD:
+            reason = f"code in {route.scope.module.path.name} that leads here catches every exception"
+            found = [*found, Doubt(points, Lack.TOO_OLD, reason)]
+        if doubts is not None:
+            doubts += found
+            for doubt in found:
+                points &= ~doubt.points
+        return points
+
+    def _entrance(self, scope: Scope | None, exception: str, place: Scope) -> _Entrance:
+        """The innermost private function or class at or around `scope`, or else the module of `place`."""
+        runs_at_import = not _in_function(place)
+        while scope and (runs_at_import or not scope.is_private):
+            scope = scope.parent
+        if scope:
+            return _Entrance(scope, exception if scope is place else "")
+        return _Entrance(place.module.path, exception if runs_at_import else "")
+
+    def _around(self, target: Scope | Path) -> _Entrance:
+        """What guards something to which the project has no way in."""
+        if isinstance(target, Scope):
+            return self._entrance(target.parent, "", target)._replace(exception="")
+        folder = target.parent.parent if target.stem == "__init__" else target.parent
+        return _Entrance(folder / "__init__.py", "")
+
+    def _is_open(self, target: Scope | Path) -> bool:
+        """Whether a user can run or import a module, whatever guards the project's own imports of it have."""
+        if isinstance(target, Scope):
+            return False
+        if not self._across_files or target.suffix != ".py" or target.stem == "__main__" or not target.is_file():
+            return True
+        return target.stem == "__init__" and self._project.top_package(target.parent) == target.parent
+
+    def _ways_in(self, target: Scope | Path) -> Iterator[_WayIn]:
+        return self._references(target) if isinstance(target, Scope) else self._imports(target)
+
+    def _can_guard(self, user: Path, used: Path) -> bool:
+        package = self._project.top_package(used.parent)
+        return package is None or is_inside(user, package)
+
+    def _references(self, scope: Scope) -> Iterator[_WayIn]:
+        node, home = scope.node, scope.module
+        assert isinstance(node, DEFINITIONS)
+        for module in self._modules_that_may_refer_to(scope):
+            for reference in module.nodes_near(node.name):
+                if module is home and node.lineno <= reference.lineno <= (node.end_lineno or 0):
+                    continue
+                if _refers_to(reference, node.name, exports=module.path.stem == "__init__"):
+                    route = self._reach.route(module, reference)
+                    if not route.only_for_typing:
+                        yield _WayIn(route, self._can_guard(module.path, home.path))
+
+    def _modules_that_may_refer_to(self, scope: Scope) -> Iterator[Module]:
+        home, name = scope.module, getattr(scope.node, "name", "")
+        yield home
+        if not self._across_files or not scope.parent or isinstance(scope.parent.node, Function):
+            return
+        paths = [path for path in self._project.mentioning(name) if path != home.path]
+        if paths and (len(paths) > 10 or not scope.parent.parent):
+            # The name is common, or must be imported, so a file that means this one also names its class or module.
+            owner = getattr(
+                scope.parent.node, "name", home.path.parent.name if home.path.stem == "__init__" else home.path.stem
+            )
+            paths = sorted(set(paths) & set(self._project.mentioning(owner)))
+        yield from filter(None, map(self._project.load, paths))
+
+    def _imports(self, path: Path) -> Iterator[_WayIn]:
+        for module, node in importers(self._resolver, path.parent if path.stem == "__init__" else path):
+            route = self._reach.route(module, node)
+            if not route.only_for_typing:
+                is_tried = catches(route.caught, "ModuleNotFoundError")
+                failing = self._conditions.import_fails(node, module.scope, path) if is_tried else 0
+                yield _WayIn(route, self._can_guard(module.path, path), failing)
+            # An import for type checkers says nothing about who uses the module, unless it shows a lazy export.
+            elif module.path.stem == "__init__":
+                yield _WayIn(Route(module.scope, self._conditions.timeline.everything))
+
+    def _not_collected(self, path: Path) -> int:
+        """The points at which a conftest.py puts a test file on its ``collect_ignore``."""
+        points = 0
+        for folder in path.parents if "test" in path.name else ():
+            conftest = folder / "conftest.py"
+            is_relevant = folder.is_relative_to(self._project.root) and b"collect_ignore" in self._project.content(
+                conftest
+            )
+            module = self._project.load(conftest) if is_relevant else None
+            for node in module.nodes_near(path.stem) if module else ():
+                if module and isinstance(node, ast.Constant) and str(node.value).rpartition("/")[2] == path.name:
+                    ignored = self._reach.route(module, node).points
+                    # A file that is left out for another reason than torch's version is still run somewhere.
+                    points |= ignored if self._conditions.timeline.recorded & ~ignored else 0
+        return points
 
 
 def _in_function(scope: Scope | None) -> bool:
     return scope is not None and (isinstance(scope.node, Function) or _in_function(scope.parent))
-
-
-class Callers:
-    def __init__(self, project: Project, conditions: Conditions, reach: Reach, *, across_files: bool) -> None:
-        """Without `across_files`, only callers in the same file count, which spares reading the project."""
-        self._project, self._conditions, self._reach = project, conditions, reach
-        self._across_files = across_files
-        self._known: dict[object, int] = {}
-        self._open: set[object] = set()
-
-    def reaching(self, route: Route, wanted: int, exception: str) -> int:
-        """Of the `wanted` points, those that get to the end of `route` and do not have `exception` caught there."""
-        wanted &= 0 if route.catches(exception) else route.points
-        scope: Scope | None = route.scope
-        while wanted and scope is not None:
-            # Outside a function, a private class's body runs when it is defined, whoever uses it.
-            if _is_private(scope) and _in_function(route.scope):
-                wanted = self._through_references(scope, wanted, exception if scope is route.scope else "")
-            scope = scope.parent
-        if not self._across_files:
-            return wanted
-        at_import = "" if _in_function(route.scope) else exception
-        path = route.scope.module.path
-        return wanted and self._through_imports(path, wanted & ~self._not_collected(path), at_import)
-
-    def _not_collected(self, path: Path) -> int:
-        """The points at which a conftest.py may put a test file on its ``collect_ignore``."""
-        points = 0
-        for folder in path.parents if "test" in path.name else ():
-            conftest = folder / "conftest.py"
-            module = self._project.load(conftest) if folder.is_relative_to(self._project.root) else None
-            for node in module.nodes_near(path.stem) if module and "collect_ignore" in module.text.source else ():
-                if module and isinstance(node, ast.Constant) and str(node.value).rpartition("/")[2] == path.name:
-                    points |= self._reach.route(module, node).points
-        return points
-
-    def _union(self, key: object, entries: Iterator[tuple[Route, int]], wanted: int, exception: str) -> int:
-        """The points that get in by any of the entries. If there is none, a user is the caller, and all get in."""
-        key = (key, wanted, exception)
-        if key in self._open or len(self._open) > _MAX_DEPTH:
-            return 0 if key in self._open else wanted
-        if key not in self._known:
-            self._open.add(key)
-            try:
-                reached, any_entry = 0, False
-                for route, allowed in entries:
-                    any_entry = True
-                    reached |= self.reaching(route, wanted & allowed, exception)
-                    if reached == wanted:
-                        break
-            finally:
-                self._open.remove(key)
-            self._known[key] = reached if any_entry else wanted
-        return self._known[key]
-
-    def _through_references(self, scope: Scope, wanted: int, exception: str) -> int:
-        node, home = scope.node, scope.module
-        assert isinstance(node, DEFINITIONS)
-        assert scope.parent is not None
-        is_method = isinstance(scope.parent.node, ast.ClassDef)
-
-        def modules() -> Iterator[Module]:
-            yield home
-            if self._across_files and scope.parent and not isinstance(scope.parent.node, Function):
-                owner = getattr(
-                    scope.parent.node, "name", home.path.parent.name if home.path.stem == "__init__" else home.path.stem
-                )
-                paths = [path for path in self._project.mentioning(node.name) if path != home.path]
-                if len(paths) > 10 or not is_method:
-                    paths = sorted(set(paths) & set(self._project.mentioning(owner)))
-                yield from filter(None, map(self._project.load, paths[:_MAX_FILES]))
-
-        def entries() -> Iterator[tuple[Route, int]]:
-            for module in modules():
-                for reference in module.nodes_near(node.name):
-                    if module is home and node.lineno <= reference.lineno <= (node.end_lineno or 0):
-                        continue
-                    if _refers_to(reference, node.name, exports=module.path.stem == "__init__"):
-                        yield self._reach.route(module, reference), -1
-
-        return self._union((home.path, node.lineno), entries(), wanted, exception)
-
-    def _through_imports(self, path: Path, wanted: int, exception: str) -> int:
-        target = path.parent if path.stem == "__init__" else path
-        is_entry = target == top_package(path) and target != path
-        if is_entry or path.suffix != ".py" or path.stem == "__main__":
-            return wanted
-
-        def entries() -> Iterator[tuple[Route, int]]:
-            for module, node in importers(self._project, target):
-                route, allowed = self._reach.route(module, node), -1
-                if route.catches("ModuleNotFoundError") or route.catches("ImportError"):
-                    allowed = ~self._conditions.import_fails(path, module.scope).true
-                if not route.only_for_typing:
-                    yield route, allowed
-                # An import for type checkers says nothing about who uses the module, unless it shows a lazy export.
-                elif module.path.stem == "__init__" and node.names[0].name == "*":
-                    yield Route(wanted, module.scope), allowed
-
-        wanted = self._union(path, entries(), wanted, exception)
-        package = target.parent / "__init__.py"
-        return wanted and self._through_imports(package, wanted, "") if package.is_file() else wanted
 
 
 def _refers_to(node: ast.AST, name: str, *, exports: bool) -> bool:

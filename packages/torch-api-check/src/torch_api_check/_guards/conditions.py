@@ -2,18 +2,25 @@
 
 import ast
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .._data.api import Api
-from .._source.project import Project
-from .._source.scopes import Scope, last_name, start
-from . import library
-from .expressions import CALLED, DECORATED
-from .interpreter import Interpreter
-from .machine import AS_TEXT, MAY_RAISE, READ_VERSION, UNSURE_EXIT, UNSURE_RAISE, OutOfSteps
-from .values import (
+from .._evaluation import definitions, expressions, library, statements
+from .._evaluation.evaluation import (
+    AS_TEXT,
+    MAY_RAISE,
+    READ_VERSION,
+    UNSURE_EXIT,
+    UNSURE_RAISE,
+    USED_TORCH,
+    Computation,
+    Evaluation,
+    OutOfSteps,
+    Result,
+    World,
+    at_every_point,
+)
+from .._evaluation.values import (
     UNKNOWN,
     UNSURE,
     Frame,
@@ -21,12 +28,13 @@ from .values import (
     Raised,
     SkipMarker,
     Unknown,
-    catches,
-    is_probe,
     is_unsure,
     negated,
     truth,
 )
+from .._names.exceptions import catches, caught_by, is_probe
+from .._names.meanings import Foreign, TorchName
+from .._source.scopes import Scope, last_name, start
 
 # As in `@RunIf(min_torch="2.5")`, which is a guard however its author implemented it.
 _NAMES_A_TORCH_VERSION = re.compile(r"""torch\w*[ =(,"']*[<>=!]* *["'(]?\d+[.,] ?\d""", re.IGNORECASE)
@@ -45,58 +53,57 @@ class Answers(NamedTuple):
     def opposite(self) -> "Answers":
         return self._replace(true=self.false, false=self.true)
 
+    def given(self, holds: bool) -> "Answers":
+        return self if holds else self.opposite
+
 
 class Conditions:
-    def __init__(self, api: Api, project: Project) -> None:
-        self.timeline = api.timeline
-        self.interpreter = Interpreter(api, project)
+    def __init__(self, world: World) -> None:
+        self.world, self.timeline = world, world.api.timeline
 
-    def once(self, compute: Callable[[], Any], point: int | None = None, *, meant: bool = False) -> Any:
-        """One evaluation, by default for the newest release."""
-        self.interpreter.start(self.timeline.shipped.bit_length() - 1 if point is None else point, meant=meant)
-        try:
-            return compute()
-        except Raised:
-            return UNKNOWN
-        except (OutOfSteps, RecursionError):
-            self.interpreter.traits, self.interpreter.alike = 0, self.timeline.everything
-            return UNSURE
-
-    def _ask(self, scope: Scope, key: object, compute: Callable[[], Any], *, meant: bool = False) -> Answers:
-        cache, key = scope.module.cache, (Answers, key, meant)
+    def _ask(self, node: ast.AST, scope: Scope, key: object, compute: Computation, *, meant: bool = False) -> Answers:
+        cache, key = scope.module.cache, (Answers, node, key, meant)
         if key not in cache:
+            try:
+                results = at_every_point(self.world, compute, meant=meant)
+            except (OutOfSteps, RecursionError):
+                unsure = self.world.dependence.of(node, scope).version
+                results = [Result(self.timeline.everything, Unknown(unsure), 0)]
             masks: dict[object, int] = {True: 0, False: 0, "unsure": 0, None: 0}
-            traits, remaining = 0, self.timeline.everything
-            while remaining:
-                value = self.once(compute, remaining.bit_length() - 1, meant=meant)
-                traits |= self.interpreter.traits
-                points = remaining & self.interpreter.alike
-                masks["unsure" if truth(value) is None and is_unsure(value) else truth(value)] |= points
-                remaining &= ~points
+            traits = 0
+            for result in results:
+                value = UNKNOWN if isinstance(result.value, Raised) else result.value
+                masks["unsure" if truth(value) is None and is_unsure(value) else truth(value)] |= result.points
+                traits |= result.traits
             cache[key] = Answers(masks[True], masks[False], masks["unsure"], traits)
         answers: Answers = cache[key]
         return answers
 
-    def value(self, node: ast.expr, scope: Scope) -> Any:
-        return self.once(lambda: self.interpreter.evaluate(node, Frame(scope, start(node))))
+    def is_type_checking(self, test: ast.AST, scope: Scope) -> bool:
+        """Whether an expression is true only for a type checker, which knows a project's own constant by its name."""
+        if last_name(test) in ("TYPE_CHECKING", "MYPY"):
+            return True
+        holder = scope.holder(test.id) if isinstance(test, ast.Name) else None
+        imports = (node for node in holder.definitions(last_name(test))) if holder else ()
+        aliases = (alias for node in imports if isinstance(node, ast.ImportFrom) for alias in node.names)
+        return any(alias.name == "TYPE_CHECKING" and alias.asname == last_name(test) for alias in aliases)
 
     def of(self, test: ast.expr, scope: Scope, *, meant: bool = False) -> Answers:
         """Where an expression is true. Only the version and literal constants decide: any variable may be changed."""
         everything = self.timeline.everything
         if isinstance(test, ast.Constant):
             return Answers(true=everything) if test.value else Answers(false=everything)
-        if is_type_checking(test):
-            return Answers(false=everything)
         if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
             return self.of(test.operand, scope, meant=meant).opposite
-        answers = self._ask(
-            scope, test, lambda: self.interpreter.evaluate(test, Frame(scope, start(test))), meant=meant
-        )
-        if not answers.traits & READ_VERSION:
-            answers = Answers(unsure=answers.unsure)
-        if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And) and any(map(is_type_checking, test.values)):
+        parts = test.values if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And) else [test]
+        if any(self.is_type_checking(part, scope) for part in parts):
             return Answers(false=everything)
-        return answers
+        answers = self._ask(test, scope, "", lambda ev: _value(ev, test, scope), meant=meant)
+        return answers if answers.traits & READ_VERSION else Answers(unsure=answers.unsure)
+
+    def is_boolean(self, node: ast.expr, scope: Scope) -> bool:
+        """Whether an expression gives True or False, and not some other value such as a parsed version."""
+        return bool(self._ask(node, scope, bool, lambda ev: isinstance(_value(ev, node, scope), bool)).true)
 
     def mistaken(self, test: ast.expr, scope: Scope) -> int:
         """The points at which a check gives the opposite of the answer that its author meant."""
@@ -109,95 +116,113 @@ class Conditions:
     def case_matches(self, subject: ast.expr, pattern: ast.pattern, scope: Scope) -> Answers:
         """Where a pattern of a ``match`` statement fits."""
 
-        def fits(value: Any, pattern: ast.pattern) -> Any:
-            match pattern:
-                case ast.MatchAs(pattern=None):
-                    return True
-                case ast.MatchValue(value=ast.Constant(value=wanted)) | ast.MatchSingleton(value=wanted):
-                    return self.interpreter.compare("eq", value, wanted)
-                case ast.MatchOr():
-                    return library.any_of([fits(value, choice) for choice in pattern.patterns])
-                case ast.MatchSequence() if isinstance(value, (tuple, list)) and len(value) == len(pattern.patterns):
-                    return negated(library.any_of([negated(answer) for answer in map(fits, value, pattern.patterns)]))
-            return UNKNOWN
-
-        def compute() -> Any:
-            (value,), from_version = self.interpreter.operands([subject], Frame(scope, start(subject)))
-            answer = fits(value, pattern) if from_version else UNKNOWN
+        def compute(ev: Evaluation) -> Any:
+            (value,), from_version = expressions.operands(ev, [subject], Frame(scope, start(subject)))
+            answer = _fits(ev, value, pattern) if from_version else UNKNOWN
             return Unknown(from_version) if truth(answer) is None else answer
 
-        return self._ask(scope, pattern, compute)
+        return self._ask(subject, scope, pattern, compute)
 
-    def raises(self, statement: ast.stmt, scope: Scope) -> Answers:
-        """Where a statement raises on purpose, as ``require_torch("2.5")`` or ``pytest.skip()`` do."""
+    def refuses(self, call: ast.Call, scope: Scope) -> Answers:
+        """Where a call raises on purpose, as ``require_torch("2.5")`` and ``pytest.skip()`` do."""
+        if not self.world.dependence.may_refuse(call, scope):
+            return Answers(false=self.timeline.everything)
 
-        def compute() -> Any:
+        def compute(ev: Evaluation) -> Any:
             try:
-                self.interpreter.run([statement], Frame(scope))
+                value = _value(ev, call, scope)
             except Raised as raised:
-                # A method that always raises is abstract, and overridden.
-                abstract = raised.name == "NotImplementedError" and not self.interpreter.traits & READ_VERSION
-                return not abstract
-            return UNSURE if self.interpreter.traits & UNSURE_EXIT else False
+                # A method that always raises is abstract, or a default that subclasses replace.
+                is_exit = raised.name == "SystemExit" or isinstance(call.func, ast.Name)
+                return raised.on_purpose and (is_exit or bool(ev.traits & READ_VERSION))
+            is_foreign = isinstance(ev.resolver.expression(call.func, scope), Foreign)
+            return UNSURE if ev.traits & UNSURE_EXIT or (is_foreign and is_unsure(value)) else False
 
-        return self._ask(scope, ("raises", statement), compute)
+        return self._ask(call, scope, "refuses", compute)
 
     def fails_with(self, body: list[ast.stmt], handler: ast.ExceptHandler, scope: Scope) -> Answers:
         """Where the body of a ``try`` raises something that a handler catches."""
-        probes = is_probe(handler)
+        caught = caught_by(handler.type, scope, self.world.resolver)
 
-        def compute() -> Any:
+        def compute(ev: Evaluation) -> Any:
             try:
-                self.interpreter.run(body, Frame(scope, depth_of_try=1))
+                statements.run(ev, body, Frame(scope, depth_of_try=1))
             except Raised as raised:
-                return catches(handler.type, raised.name) or UNKNOWN
-            traits = self.interpreter.traits
-            if not traits & MAY_RAISE:
-                return False
-            return Unknown(bool(traits & UNSURE_EXIT or (probes and traits & UNSURE_RAISE)))
+                is_known = ev.traits & (READ_VERSION | USED_TORCH)
+                return bool(is_known and catches(caught, raised.name)) or UNKNOWN
+            # An evaluation knows few of the reasons for which code raises, so it is trusted only on torch's names.
+            if not ev.traits & MAY_RAISE and (ev.traits & READ_VERSION or all(map(_only_looks_up, body))):
+                return False if ev.traits & READ_VERSION or is_probe(caught) else UNKNOWN
+            return Unknown(bool(ev.traits & UNSURE_EXIT or (is_probe(caught) and ev.traits & UNSURE_RAISE)))
 
-        answers = self._ask(scope, handler, compute)
-        # The interpreter knows few of the reasons for which code raises, so trust it only on the version.
-        return answers if answers.traits & READ_VERSION or probes else Answers(unsure=answers.unsure)
+        return self._ask(body[0], scope, handler, compute)
 
-    def import_fails(self, path: Path, scope: Scope) -> Answers:
-        """Where a module of the project imports a torch name that is not there."""
+    def import_fails(self, node: ast.stmt, scope: Scope, path: Path | None = None) -> int:
+        """Where an import statement fails for lack of a torch name. With `path`, where importing that module does."""
 
-        def compute() -> Any:
+        def compute(ev: Evaluation) -> Any:
             try:
-                self.interpreter.import_torch_for(path)
+                if path:
+                    definitions.import_torch_for(ev, path)
+                else:
+                    statements.run(ev, [node], Frame(scope, depth_of_try=1))
             except Raised:
                 return True
             return False
 
-        return self._ask(scope, path, compute)
+        return self._ask(node, scope, path, compute).true
 
     def skips(self, decorator: ast.expr, scope: Scope) -> Answers:
         """Where a decorator, or a ``pytestmark``, keeps the function under it from running."""
-
-        def compute() -> Any:
-            machine = self.interpreter
-            try:
-                result = machine.evaluate(decorator, Frame(scope, start(decorator)))
-                if isinstance(result, OwnFunction):
-                    result = machine.call(result, [DECORATED], {})
-                if isinstance(result, OwnFunction):
-                    machine.call(result, [], {})  # a wrapper, which should call the function
-                    return Unknown(bool(machine.traits & (READ_VERSION | UNSURE_EXIT)))
-            except Raised as raised:
-                if raised.name in ("AttributeError", CALLED):
-                    return Unknown(bool(machine.traits & UNSURE_EXIT))
-                return bool(machine.traits & READ_VERSION)
-            if isinstance(result, (SkipMarker, list, tuple)):
-                return library.skip_condition(result)
-            return Unknown(is_unsure(result))
-
-        answers = self._ask(scope, ("skips", decorator), compute)
+        callee = self.world.resolver.expression(getattr(decorator, "func", decorator), scope)
+        if isinstance(callee, TorchName):
+            return Answers()
+        inputs = self.world.dependence.of(decorator, scope)
+        is_marker = any(word.startswith(("pytest.", "unittest.")) for word in inputs.words)
+        answers = Answers()
+        if inputs.depends_on_torch or is_marker:
+            answers = self._ask(decorator, scope, "skips", lambda ev: _skips(ev, decorator, scope))
+        if answers.traits & READ_VERSION and (answers.true or answers.unsure):
+            return answers
         if not answers.traits & READ_VERSION and _NAMES_A_TORCH_VERSION.search(scope.module.source_of(decorator)):
             return Answers(unsure=self.timeline.everything)
-        return answers
+        # A test that is skipped whatever the release still shows what its code needs.
+        return Answers(unsure=answers.unsure)
 
 
-def is_type_checking(test: ast.AST) -> bool:
-    name = last_name(test)
-    return bool(re.fullmatch("_?TYPE_CHECKING|MYPY", name))
+def _value(ev: Evaluation, node: ast.expr, scope: Scope) -> Any:
+    return expressions.evaluate(ev, node, Frame(scope, start(node)))
+
+
+def _only_looks_up(node: ast.stmt) -> bool:
+    """Whether a statement can fail only because a name is missing."""
+    return not any(isinstance(part, (ast.Call, ast.Subscript, ast.BinOp)) for part in ast.walk(node))
+
+
+def _fits(ev: Evaluation, value: Any, pattern: ast.pattern) -> Any:
+    match pattern:
+        case ast.MatchAs(pattern=None):
+            return True
+        case ast.MatchValue(value=ast.Constant(value=wanted)) | ast.MatchSingleton(value=wanted):
+            return ev.compare("eq", value, wanted)
+        case ast.MatchOr():
+            return library.any_of([_fits(ev, value, choice) for choice in pattern.patterns])
+        case ast.MatchSequence() if isinstance(value, (tuple, list)) and len(value) == len(pattern.patterns):
+            pairs = zip(value, pattern.patterns, strict=True)
+            return negated(library.any_of([negated(_fits(ev, item, part)) for item, part in pairs]))
+    return UNKNOWN
+
+
+def _skips(ev: Evaluation, decorator: ast.expr, scope: Scope) -> Any:
+    try:
+        result = _value(ev, decorator, scope)
+        if isinstance(result, OwnFunction):
+            result = expressions.call(ev, result, [expressions.DECORATED], {})
+        if isinstance(result, OwnFunction):
+            expressions.call(ev, result, [], {})  # a wrapper, which should call the function
+            return Unknown(bool(ev.traits & (READ_VERSION | UNSURE_EXIT)))
+    except Raised as raised:
+        return bool(ev.traits & READ_VERSION) if raised.on_purpose else Unknown(bool(ev.traits & UNSURE_EXIT))
+    if isinstance(result, (SkipMarker, list, tuple)):
+        return library.skip_condition(result)
+    return Unknown(is_unsure(result))

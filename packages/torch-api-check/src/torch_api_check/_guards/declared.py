@@ -2,25 +2,32 @@
 
 import ast
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
-from .._data.releases import Timeline, numbers
+from .._data.releases import Timeline
 from .._source.scopes import Scope
+from .doubts import Doubt, Lack
 
 _STATES_A_MINIMUM = re.compile(r"(?<![a-z])(min|minimum|requires?|requirements?)(?![a-z])", re.IGNORECASE)
-_VERSION = r"(\d{1,9}(?:\.\d{1,9})+)"
+_VERSION = r"(\d{1,9}(?:\.\d{1,9}){1,2})"
 
 
-def admitted(ancestry: Iterable[Scope], timeline: Timeline) -> int:
-    """The points that meet what a class or its ancestors state. An attribute hides an ancestor's of the same name."""
-    minimum: tuple[int, ...] = ()
-    seen: set[str] = set()
-    for cls in ancestry:
-        for name in filter(_STATES_A_MINIMUM.search, cls.binders.keys() - seen):
-            seen.add(name)
-            if value := getattr(cls.binders[name][-1], "value", None):
-                minimum = max([minimum, *map(numbers, _minimums(name, value))])
-    return sum(1 << index for index, point in enumerate(timeline.points) if numbers(point.version) >= minimum)
+def stated_minimum(ancestry: list[Scope], timeline: Timeline) -> Doubt | None:
+    """The points below what a class or its ancestors state. Nothing shows that it is enforced, so this is a doubt."""
+    cache, key = ancestry[0].module.cache, ("minimum", ancestry[0])
+    if key not in cache:
+        stated: list[Doubt] = []
+        seen: set[str] = set()  # An attribute hides an ancestor's of the same name.
+        for cls in ancestry:
+            for name in filter(_STATES_A_MINIMUM.search, cls.binders.keys() - seen):
+                seen.add(name)
+                value = getattr(cls.binders[name][-1], "value", None)
+                for minimum in _minimums(name, value) if value else ():
+                    reason = f"the class states torch>={minimum} in `{name}`, which may be enforced elsewhere"
+                    stated.append(Doubt(timeline.matching(f"<{minimum}"), Lack.TOO_OLD, reason))
+        cache[key] = max(stated, default=None)
+    doubt: Doubt | None = cache[key]
+    return doubt
 
 
 def _minimums(name: str, value: ast.expr) -> Iterator[str]:

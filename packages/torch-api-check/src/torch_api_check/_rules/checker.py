@@ -1,65 +1,110 @@
 """Checking the files of one project, one after another, in one process."""
 
+import ast
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
 from .._data.api import Api
-from .._findings import Finding, Need
+from .._errors import CheckError
+from .._evaluation.evaluation import World
+from .._findings import Finding, Need, Place, Unchecked
 from .._guards.callers import Callers
 from .._guards.conditions import Conditions
 from .._guards.reach import Reach
+from .._names.dependence import Dependence
+from .._names.patches import Patches
+from .._names.resolver import Resolver
+from .._source.notebook import read_notebook
 from .._source.project import Project
-from .._source.scopes import Module
+from .._source.scopes import Module, start
 from .._source.text import TOO_DEEP, Unreadable
-from .._uses.lookups import ProjectLookups
+from .._uses.lookups import Lookups
+from .._uses.records import Check
 from .._uses.statements import Walk
-from .checks import CheckRules
-from .names import NameRules
-from .sheet import Sheet
+from . import changed_default, dead_check, deprecated, missing_argument, missing_name, wrong_check
+from .sheet import Analysis, Sheet
+
+USE_RULES = (missing_name.check, missing_argument.check, changed_default.check, deprecated.check)
+CHECK_RULES = (wrong_check.check, dead_check.check)
+"""A check gets a finding from the first of these that applies."""
 
 
-class Outcome(NamedTuple):
-    findings: Collection[Finding] = ()
-    needs: Sequence[tuple[int, Need]] = ()
+@dataclass
+class Outcome:
+    findings: list[Finding] = field(default_factory=list)
+    unchecked: list[Unchecked] = field(default_factory=list)
+    needs: list[tuple[str, Need]] = field(default_factory=list)
     failure: str | None = None
 
 
 class Checker:
-    def __init__(self, api: Api, project: Project, rules: Collection[str], *, only_files: bool) -> None:
-        self._api, self._project, self._rules = api, project, rules
-        self._conditions = Conditions(api, project)
-        reach = Reach(self._conditions)
-        callers = Callers(project, self._conditions, reach, across_files=True)
-        for_minimum = Callers(project, self._conditions, reach, across_files=False) if only_files else callers
-        self._names = NameRules(api, project, reach, callers, for_minimum)
-        self._checks = CheckRules(self._conditions, reach)
+    def __init__(self, api: Api, root: Path, *, only_files: bool) -> None:
+        self._project = Project(root)
+        resolver = Resolver(self._project)
+        self._world = World(api, resolver, Dependence(resolver))
+        conditions = Conditions(self._world)
+        reach = Reach(conditions)
+        callers = Callers(conditions, reach, across_files=True)
+        for_minimum = Callers(conditions, reach, across_files=False) if only_files else callers
+        self._analysis = Analysis(api, conditions, reach, callers, Patches(resolver), for_minimum)
 
-    @contextmanager
-    def walked(self, path: Path) -> Iterator[tuple[Module, Walk]]:
-        """Parse and walk a file.
-
-        Raises:
-            Unreadable: If it cannot be read or parsed, or nests too deeply.
-        """
+    def walks(self, path: Path, outcome: Outcome) -> Iterator[tuple[Module, Walk]]:
+        """Parse and walk each module of a file. A notebook may have several. What cannot be read goes into `outcome`."""
         try:
-            module = self._project.open(path)
-            yield module, Walk(module, ProjectLookups(self._api, self._conditions, module))
+            if path.suffix == ".ipynb":
+                texts, skipped = read_notebook(path)
+                outcome.unchecked += [
+                    Unchecked(Place(path, cell, 0, 0, 0, ""), "", (), cause) for cell, cause in skipped
+                ]
+                modules = [Module(path, text) for text in texts]
+            else:
+                modules = [self._project.open(path)]
+            for module in modules:
+                yield module, Walk(module, Lookups(self._world.api, self._world.resolver, module))
+        except Unreadable as error:
+            outcome.failure = str(error)
         except RecursionError:
-            raise Unreadable(TOO_DEEP) from None
+            outcome.failure = TOO_DEEP
         finally:
             self._project.close(path)
 
-    def check(self, path: Path, supported: int) -> Outcome:
+    def check(self, path: Path, supported: int, rules: Collection[str]) -> Outcome:
+        outcome = Outcome()
         try:
-            with self.walked(path) as (module, walk):
-                sheet = Sheet(module, self._api.timeline, supported, self._rules)
+            for module, walk in self.walks(path, outcome):
+                sheet = Sheet(self._analysis, module, supported, rules)
                 for use in walk.uses:
-                    self._names.apply(use, sheet)
-                self._checks.apply(walk.checks, sheet)
-        except Unreadable as error:
-            return Outcome(failure=str(error))
+                    for rule in USE_RULES:
+                        rule(use, sheet)
+                self._apply_check_rules(walk.checks, sheet)
+                outcome.findings += sheet.findings
+                outcome.unchecked += sheet.unchecked
+                outcome.needs += sheet.needs
+        except RecursionError:
+            return Outcome(failure=TOO_DEEP)
+        except CheckError:
+            raise
         except Exception as error:  # A traceback would end with status 1, which means that the source has errors.
             return Outcome(failure=f"torch-api failed on it with {error!r}. Please report this, and exclude the file")
-        return Outcome(sheet.findings, sheet.needs)
+        return outcome
+
+    def _apply_check_rules(self, checks: Sequence[Check], sheet: Sheet) -> None:
+        """The walk lists a check after those inside it, and only the innermost one that breaks a rule is reported."""
+        deciding = {check.node: check.decides for check in checks if check.decides}
+        last_reported: dict[int, ast.expr] = {}
+        for node in dict.fromkeys(check.node for check in checks):
+            scope = sheet.module.scope_at(start(node))
+            if not self._world.dependence.of(node, scope).depends_on_torch:
+                continue
+            for index, rule in enumerate(CHECK_RULES):
+                if index in last_reported and _contains(node, last_reported[index]):
+                    break
+                if rule(Check(node, deciding.get(node)), scope, sheet):
+                    last_reported[index] = node
+                    break
+
+
+def _contains(outer: ast.expr, inner: ast.expr) -> bool:
+    outer_end, inner_end = ((node.end_lineno or 0, node.end_col_offset or 0) for node in (outer, inner))
+    return start(outer) <= start(inner) and inner_end <= outer_end

@@ -1,54 +1,135 @@
-"""Collecting the findings of one file, without those that a comment or the settings switch off."""
+"""One file while it is being checked: what the rules may ask about it, and what they have found."""
 
 import ast
 import re
 from collections.abc import Collection
+from dataclasses import dataclass, field
 
-from .._data.releases import Timeline
-from .._findings import RULES, Finding, Need, Place
+from .._data.api import Api
+from .._findings import RULES, Finding, Need, Place, Unchecked
+from .._guards.callers import Callers, Verdict
+from .._guards.conditions import Conditions
+from .._guards.doubts import Lack, Question
+from .._guards.reach import Reach
+from .._names.patches import Patches
 from .._source.scopes import Module
+from .._uses.records import Use
 
 Located = ast.expr | ast.stmt | ast.alias | ast.keyword
+
 _IGNORE = re.compile(r"#\s*torch-api\s*:\s*ignore(?:\s*\[([^\]]*)\])?", re.IGNORECASE)
 
 
 def place_of(module: Module, node: Located) -> Place:
-    line = module.lines[node.lineno - 1]
-    # Python counts columns in bytes of UTF-8.
-    encoded = line.encode(errors="replace")
-    end = node.end_col_offset if node.end_lineno == node.lineno else len(encoded)
-    first, last = (len(encoded[:offset].decode(errors="replace")) + 1 for offset in (node.col_offset, end))
-    cells = module.text.cells
-    cell, number = cells[node.lineno - 1] if cells else (0, node.lineno)
-    return Place(module.path, cell, number, first, last, line)
+    text, last = module.text, node.end_lineno or node.lineno
+    first_line, last_line = text.origin(node.lineno), text.origin(last)
+    column = text.character(node.lineno, node.col_offset) + first_line.shift + 1
+    end = (last_line.line, text.character(last, node.end_col_offset or 0) + last_line.shift + 1)
+    end_column = end[1] if last == node.lineno else len(first_line.written) + 1
+    return Place(
+        module.path,
+        first_line.cell,
+        first_line.line,
+        column,
+        end_column,
+        first_line.written,
+        None if last == node.lineno else end,
+    )
 
 
+@dataclass
+class Analysis:
+    """What the rules share among the files of one project."""
+
+    api: Api
+    conditions: Conditions
+    reach: Reach
+    callers: Callers
+    patches: Patches
+    callers_for_minimum: Callers
+    """Serves the uses that work on every supported release, and so can only set the minimum."""
+    settled: int = 0
+    """The points that cannot affect the minimum any more, since a newer one is known to be too old."""
+
+
+@dataclass
 class Sheet:
-    def __init__(self, module: Module, timeline: Timeline, supported: int, rules: Collection[str]) -> None:
-        self.module, self.timeline, self.supported, self.rules = module, timeline, supported, rules
-        self.findings: set[Finding] = set()
-        self.needs: list[tuple[int, Need]] = []
-        """Each use of something new, with the index of the newest point that fails there."""
+    analysis: Analysis
+    module: Module
+    supported: int
+    rules: Collection[str]
+    findings: set[Finding] = field(default_factory=set)
+    unchecked: set[Unchecked] = field(default_factory=set)
+    needs: list[tuple[str, Need]] = field(default_factory=list)
+    """Each use of something new, with the oldest minor from which on it works."""
 
-    def _ignored_rules(self, node: Located) -> set[str]:
-        """The rules named in a comment on a node's own lines, or on the first or last line of its statement."""
-        if "torch-api" not in self.module.text.source:
-            return set()
-        numbers = {node.lineno, node.end_lineno or node.lineno}
-        if statement := self.module.statement_at((node.lineno, node.col_offset)):
-            numbers |= (
-                {statement.lineno} if hasattr(statement, "body") else {statement.lineno, statement.end_lineno or 1}
-            )
-        comments = [match for number in numbers if (match := _IGNORE.search(self.module.lines[number - 1]))]
-        return {rule for match in comments for rule in (RULES if match[1] is None else re.findall(r"[\w-]+", match[1]))}
+    def __post_init__(self) -> None:
+        self.api, self.timeline, self.conditions = (
+            self.analysis.api,
+            self.analysis.api.timeline,
+            self.analysis.conditions,
+        )
 
-    def is_ignored(self, rule: str, node: Located) -> bool:
-        return rule in self._ignored_rules(node)
+    def reaching(self, use: Use, wanted: int, question: Question) -> Verdict:
+        """Which of the `wanted` points get to a use."""
+        if not wanted:
+            return Verdict()
+        reach, node = self.analysis.reach, use.node
+        place = self.module.statement_at((node.lineno, node.col_offset)) if isinstance(node, ast.alias) else node
+        assert place is not None
+        route = reach.route(self.module, place)
+        if (
+            use.origin
+            and route.points & wanted
+            and not (imported := reach.route(self.module, use.origin)).only_for_typing
+        ):
+            route = route._replace(points=route.points & imported.points, doubts=imported.doubts + route.doubts)
+        callers = self.analysis.callers if wanted & self.supported else self.analysis.callers_for_minimum
+        return callers.verdict(route, wanted, question)
+
+    def failing(self, use: Use, absent: int, present: int, exception: str, word: str) -> Verdict:
+        """Which of the `absent` points fail at a use. Those outside the range count if they could raise the minimum."""
+        too_old = absent & self.timeline.before_last(present)
+        older = self.reaching(
+            use, too_old & (self.supported | ~self.analysis.settled), Question(Lack.TOO_OLD, exception, word)
+        )
+        lack = Lack.REMOVED if present else Lack.NEVER_THERE
+        others = self.reaching(use, absent & ~too_old & self.supported, Question(lack, exception, word))
+        return Verdict(
+            older.reached | others.reached, older.unchecked | others.unchecked, older.reason or others.reason
+        )
 
     def add(self, node: Located, rule: str, name: str, points: int, message: str, advice: str) -> None:
         ignored = self._ignored_rules(node)
         if rule in self.rules and rule not in ignored and points & self.supported:
             if unknown := sorted(ignored - RULES.keys()):
                 advice += f" The comment ignores {unknown[0]!r}, which is no rule: write ignore[{rule}]."
-            versions = tuple(self.timeline.labels(points & self.supported))
-            self.findings.add(Finding(place_of(self.module, node), rule, name, versions, message, advice))
+            self.findings.add(Finding(place_of(self.module, node), rule, name, self._versions(points), message, advice))
+
+    def add_unchecked(self, node: Located, rule: str, name: str, points: int, reason: str) -> None:
+        if points & self.supported and rule in self.rules and rule not in self._ignored_rules(node):
+            self.unchecked.add(Unchecked(place_of(self.module, node), name, self._versions(points), reason))
+
+    def add_need(self, node: Located, rule: str, name: str, failing: int, present: int) -> None:
+        """Note that a use raises the minimum, if any of the failing points is too old for it."""
+        if (too_old := failing & self.timeline.before_last(present)) and rule not in self._ignored_rules(node):
+            self.analysis.settled |= self.timeline.older_than_last(too_old)
+            minimum = self.timeline.labels(self.timeline.after(too_old))[0]
+            self.needs.append((minimum, Need(place_of(self.module, node), name)))
+
+    def _versions(self, points: int) -> tuple[str, ...]:
+        return tuple(self.timeline.labels(points & self.supported))
+
+    def _ignored_rules(self, node: Located) -> set[str]:
+        """The rules named in a comment on a node's own lines, or on the first or last line of its statement."""
+        cache = self.module.cache
+        if _IGNORE not in cache:
+            comments = self.module.text.comments if _IGNORE.search(self.module.text.source) else {}
+            cache[_IGNORE] = {line: match for line, text in comments.items() if (match := _IGNORE.search(text))}
+        if not cache[_IGNORE]:
+            return set()
+        numbers = {node.lineno, node.end_lineno}
+        if statement := self.module.statement_at((node.lineno, node.col_offset)):
+            numbers |= {statement.lineno} if hasattr(statement, "body") else {statement.lineno, statement.end_lineno}
+        matches = filter(None, map(cache[_IGNORE].get, numbers))
+        return {rule for match in matches for rule in (RULES if match[1] is None else re.findall(r"[\w-]+", match[1]))}

@@ -1,10 +1,13 @@
 """Phrases about when something came and went, and near names."""
 
+import ast
 import difflib
+import functools
 import itertools
 
 from .._data.api import INSTANCE, Api, Name, dotted
 from .._data.releases import Timeline
+from .._source.scopes import Module
 
 
 def first_label(timeline: Timeline, points: int) -> str:
@@ -36,6 +39,20 @@ def lifetime(timeline: Timeline, present: int, absent: int) -> str:
     return " and ".join(phrases)
 
 
+def remedy(timeline: Timeline, failing: int, present: int) -> str:
+    too_old, too_new = failing & timeline.before_last(present), failing & timeline.after(present)
+    bounds = [f">={first_label(timeline, timeline.after(too_old))}"] if too_old else []
+    bounds += [f"<{first_label(timeline, too_new)}"] if too_new and present & timeline.shipped else []
+    action = "Replace or guard it" if too_new else "Guard it"
+    return f"{action}, or require torch{','.join(bounds)}." if bounds else f"{action}."
+
+
+def quoted(module: Module, check: ast.expr) -> str:
+    text = module.source_of(check)
+    return f"`{text}`" if len(text) <= 80 else "This check"
+
+
+@functools.lru_cache(maxsize=1024)
 def near_names(api: Api, name: Name, points: int, limit: int = 3) -> list[str]:
     """Names beside `name` that are spelled like it."""
     members = {member.lower(): member for member in sorted(api.attributes(name[:-1], points))}

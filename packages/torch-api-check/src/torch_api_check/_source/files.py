@@ -1,10 +1,10 @@
 """Finding the files of a project."""
 
 import os
-import re
 import subprocess
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from .._errors import CheckError
 
@@ -26,40 +26,71 @@ def _git(folder: Path, *arguments: str) -> list[str] | None:
     return None if done.returncode else os.fsdecode(done.stdout).split("\0")
 
 
-def files_under(folder: Path) -> Iterator[Path]:
+class Listing(NamedTuple):
+    """What a search for source found."""
+
+    files: list[Path]
+    unreadable: dict[Path, str]
+    """The folders that could not be listed and the links that lead nowhere, each with the cause."""
+    links: list[Path]
+    """The links to folders, which are not followed."""
+
+
+def list_folder(folder: Path) -> Listing:
     """The Python files and notebooks in a folder, without virtual environments and what git ignores."""
     ignored: set[str] = set()
     # A user who names an ignored folder wants it checked.
     if _git(folder, "check-ignore", "--quiet", ".") is None:
         listed = _git(folder, "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
         ignored = {str(folder / name) for name in listed or ()}
-    for here, folders, names in os.walk(folder):
-        if here != str(folder) and ("pyvenv.cfg" in names or "conda-meta" in folders):
-            folders.clear()
+    found, pending = Listing([], {}, []), [str(folder)]
+    while pending:
+        here = pending.pop()
+        try:
+            with os.scandir(here) as scan:
+                entries = sorted(scan, key=lambda entry: entry.name)
+        except OSError as error:
+            found.unreadable[Path(here)] = f"the folder cannot be read: {error.strerror}"
             continue
-        folders[:] = sorted(name for name in set(folders) - _NEVER_SOURCE if os.path.join(here, name) not in ignored)
-        paths = (os.path.join(here, name) for name in sorted(names) if name.endswith(SUFFIXES))
-        yield from (Path(path) for path in paths if path not in ignored and os.path.isfile(path))
+        if here != str(folder) and any(entry.name in ("pyvenv.cfg", "conda-meta") for entry in entries):
+            continue
+        inner = []
+        for entry in entries:
+            if entry.name in _NEVER_SOURCE or entry.path in ignored:
+                continue
+            if entry.is_dir(follow_symlinks=False):
+                inner.append(entry.path)
+            elif entry.is_symlink() and os.path.isdir(entry.path):
+                found.links.append(Path(entry.path))
+            elif not entry.name.endswith(SUFFIXES) or entry.name.startswith(".#"):  # Emacs locks a file with `.#NAME`.
+                continue
+            elif entry.is_file(follow_symlinks=False) or os.path.isfile(entry.path):
+                found.files.append(Path(entry.path))
+            elif entry.is_symlink():
+                found.unreadable[Path(entry.path)] = "it is a link that leads to no file. Repair it or exclude it"
+        pending += reversed(inner)
+    return found
 
 
-def _without_excluded(paths: Iterable[Path], root: Path, patterns: Sequence[str]) -> list[Path]:
-    """The patterns are read like the lines of a .gitignore file in `root`."""
-    from pathspec import GitIgnoreSpec  # slow to import
-
-    try:
-        spec = GitIgnoreSpec.from_lines(re.sub(r"^\./", "/", pattern.replace("\\", "/")) for pattern in patterns)
-    except ValueError as error:
-        raise CheckError(f"[tool.torch-api] exclude: {error}. Write patterns as in a .gitignore file.") from None
-    return [p for p in paths if not spec.match_file(p.relative_to(root) if p.is_relative_to(root) else p.name)]
-
-
-def find_files(paths: Sequence[Path], root: Path, exclude: Sequence[str]) -> tuple[list[Path], int]:
-    """The files to check, and how many others were excluded."""
-    found: dict[Path, None] = {}
-    for given in paths:
-        path = Path(os.path.abspath(given))
-        if not (path.is_dir() or path.is_file()):
+def list_paths(paths: Sequence[Path]) -> Listing:
+    """The source in the files and folders that the user named."""
+    named = [Path(os.path.abspath(given)) for given in paths]
+    found = Listing([], {}, [])
+    for given, path in zip(paths, named, strict=True):
+        if os.path.isfile(path):
+            found.files.append(path)
+        elif os.path.isdir(path):
+            inside = list_folder(path)
+            found.files.extend(inside.files)
+            found.unreadable.update(inside.unreadable)
+            found.links.extend(inside.links)
+        else:
             raise CheckError(f"{given} is not a file or a folder. Check the spelling and the working directory.")
-        found.update(dict.fromkeys(files_under(path) if path.is_dir() else [path]))
-    kept = _without_excluded(found, root, exclude) if exclude else list(found)
-    return kept, len(found) - len(kept)
+    # A link to a folder that is being checked anyway hides nothing.
+    real = [path.resolve() for path in named] if found.links else []
+    links = [link for link in found.links if not any(link.resolve().is_relative_to(path) for path in real)]
+    return Listing(list(dict.fromkeys(found.files)), found.unreadable, list(dict.fromkeys(links)))
+
+
+def repository_of(folder: Path) -> Path | None:
+    return next((each for each in (folder, *folder.parents) if os.path.exists(each / ".git")), None)

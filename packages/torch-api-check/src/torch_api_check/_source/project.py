@@ -1,65 +1,41 @@
 """The project's modules, found by import name or by a word that they contain, and parsed on demand."""
 
-import ast
 import gc
 import os
-import re
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
-from .files import files_under
+from .files import list_folder
 from .scopes import Module
-from .text import MAX_SOURCE_BYTES, Unreadable, read_text
+from .settings import has_project_files
+from .text import Unreadable, read_bytes, read_python
 
 # A syntax tree takes about 30 times the memory of its source.
 _MAX_KEPT_SOURCE = 12 * 2**20
-# Searching every file for a word costs about a thirtieth of indexing all words.
-_SEARCHES_BEFORE_INDEX = 30
-# A check of more files than this nearly always comes to need the index, so it starts with it.
-_FILES_FOR_INDEX = 500
-_STAR_IMPORT = re.compile(rb"import[\s\\]*\*")
-_ONLY_WORDS = bytes(byte if byte > 127 or re.match(rb"\w", bytes([byte])) else 32 for byte in range(256))
-
-
-def top_package(path: Path) -> Path:
-    """The outermost package that holds a file, or the file itself."""
-    while (path.parent / "__init__.py").is_file() and path.parent != path.parent.parent:
-        path = path.parent
-    return path
-
-
-def _read(paths: Iterable[Path]) -> dict[Path, bytes]:
-    contents = {}
-    for path in paths:
-        try:
-            if path.stat().st_size <= MAX_SOURCE_BYTES:
-                contents[path] = path.read_bytes()
-        except OSError:
-            continue
-    return contents
+# Searching every file for a word costs about a thirtieth of listing the words of every file.
+_SEARCHES_BEFORE_INDEX = 20
+_ONLY_WORDS = bytes(byte if byte > 127 or chr(byte).isalnum() or chr(byte) == "_" else 32 for byte in range(256))
 
 
 class Project:
-    def __init__(self, root: Path, files: Sequence[Path]) -> None:
+    def __init__(self, root: Path) -> None:
         self.root = root
-        self._files = files
         self._modules: dict[Path, Module | None] = {}
         self._imported: set[Path] = set()
         self._imported_size = 0
         self._found: dict[tuple[Path, str, int], Path | None] = {}
+        self._top_packages: dict[Path, Path | None] = {}
+        self._contents: dict[Path, bytes] = {}
         self._searches: dict[str, list[Path]] = {}
-        self._mentions: dict[str, set[Path]] = {}
-        self._has_star_import: dict[Path, bool] = {}
 
     def open(self, path: Path) -> Module:
-        """The module to check next. Pass it to `close` afterwards.
+        """The Python file to check next. Pass it to `close` afterwards.
 
         Raises:
             Unreadable: If the file cannot be read or parsed.
         """
-        module = self._modules[path] = self._modules.get(path) or Module(path, read_text(path))
+        module = self._modules[path] = self._modules.get(path) or Module(path, read_python(path))
         return module
 
     def close(self, path: Path) -> None:
@@ -73,10 +49,10 @@ class Project:
             gc.collect()  # Their trees are in cycles, and too old for the collection that follows each file.
 
     def load(self, path: Path) -> Module | None:
-        """A module that another refers to. None if it cannot be read, which its own check reports."""
+        """A module that another refers to. None if it is no Python file or cannot be read, which its own check reports."""
         if path not in self._modules:
             try:
-                self._modules[path] = Module(path, read_text(path))
+                self._modules[path] = Module(path, read_python(path)) if path.suffix == ".py" else None
             except Unreadable:
                 self._modules[path] = None
         module = self._modules[path]
@@ -85,21 +61,28 @@ class Project:
             self._imported_size += len(module.text.source) if module else 0
         return module
 
+    def top_package(self, folder: Path) -> Path | None:
+        """The outermost package that a folder is or lies in."""
+        if folder not in self._top_packages:
+            above = self.top_package(folder.parent) if folder != self.root and folder != folder.parent else None
+            self._top_packages[folder] = above or (folder if os.path.isfile(folder / "__init__.py") else None)
+        return self._top_packages[folder]
+
     def find(self, importer: Path, name: str, level: int = 0) -> Path | None:
         """The file, or the folder of a namespace package, that an import in `importer` leads to."""
-        key = (importer.parent, name, level)
+        here = importer.parent
+        if level:
+            for _ in range(level - 1):
+                here = here.parent
+        elif package := self.top_package(here):
+            here = package.parent
+        key = (here, name, min(level, 1))
         if key not in self._found:
-            if level:
-                folders = list(importer.parents)[level - 1 : level]
-            else:
-                inside = [folder for folder in top_package(importer).parents if folder.is_relative_to(self.root)]
-                folders = [top_package(importer).parent, *inside, *self._source_folders]
+            around = [] if level else [each for each in here.parents if each.is_relative_to(self.root)]
+            folders = [here] if level else [here, *around, *self._source_folders]
             found = (self.submodule(folder, name) for folder in folders)
             self._found[key] = min(filter(None, found), key=lambda path: path.suffix != ".py", default=None)
         return self._found[key]
-
-    def imported_from(self, importer: Path, node: ast.ImportFrom) -> Path | None:
-        return self.find(importer, node.module or "", node.level)
 
     @staticmethod
     def submodule(folder: Path, name: str) -> Path | None:
@@ -111,57 +94,66 @@ class Project:
 
     @cached_property
     def _source_folders(self) -> list[Path]:
-        return [
-            self.root,
-            *(path for pattern in ("src", "lib", "python", "*/*/src") for path in self.root.glob(pattern)),
-        ]
+        patterns = ("src", "lib", "python", "*/*/src") if has_project_files(self.root) else ("src",)
+        return [self.root, *(path for pattern in patterns for path in self.root.glob(pattern))]
 
     @cached_property
-    def _contents(self) -> dict[Path, bytes]:
-        # Without a project file, the root may be a folder of unrelated things, such as a home directory.
-        is_project = any(
-            os.path.exists(self.root / name) for name in ("pyproject.toml", "setup.cfg", "setup.py", ".git")
-        )
-        folders = (
-            {self.root} if is_project else {top_package(folder / "_") for folder in {f.parent for f in self._files}}
-        )
-        others = {path for folder in folders if folder.is_dir() for path in files_under(folder)}.difference(self._files)
-        return dict(sorted({**self.checked_contents, **_read(others)}.items(), key=lambda item: str(item[0])))
+    def _files(self) -> list[Path]:
+        if has_project_files(self.root):
+            return [path for path in list_folder(self.root).files if path.suffix == ".py"]
+        # The root may be a folder of unrelated things, such as a home directory, so only its packages are entered.
+        packages = (marker.parent for marker in sorted(self.root.glob("*/__init__.py")))
+        inside = (path for package in packages for path in list_folder(package).files if path.suffix == ".py")
+        return [*sorted(self.root.glob("*.py")), *inside]
+
+    def content(self, path: Path) -> bytes:
+        """A file's bytes, for deciding whether it is worth parsing. They never decide more than that."""
+        if path not in self._contents:
+            try:
+                self._contents[path] = read_bytes(path)
+            except Unreadable:
+                self._contents[path] = b""
+        return self._contents[path]
 
     @cached_property
-    def checked_contents(self) -> dict[Path, bytes]:
-        """The files that were given to check, without the rest of their project."""
-        return _read(self._files)
+    def _all_contents(self) -> list[bytes]:
+        return [self.content(path) for path in self._files]
 
     @cached_property
-    def _index(self) -> dict[bytes, list[Path]]:
-        index = defaultdict(list)
-        for path, content in self._contents.items():
-            for word in set(content.translate(_ONLY_WORDS).split()):
-                index[word].append(path)
-        return index
+    def _vocabularies(self) -> list[bytes]:
+        """The distinct words of each file, which are a tenth of its size and so much quicker to search."""
+        return [b" %b " % b" ".join(set(content.translate(_ONLY_WORDS).split())) for content in self._all_contents]
 
     def mentioning(self, word: str) -> list[Path]:
         """The files in which `word` occurs as a whole word."""
-        encoded = word.encode()
-        use_index = len(self._searches) >= _SEARCHES_BEFORE_INDEX or len(self._files) > _FILES_FOR_INDEX
-        if use_index and word not in self._searches:
-            return self._index.get(encoded, [])
         if word not in self._searches:
-            literal = re.escape(encoded)
-            pattern = re.compile(rb"%b(?![\w\x80-\xff])(?<![\w\x80-\xff]%b)" % (literal, literal))
-            self._searches[word] = [path for path, content in self._contents.items() if pattern.search(content)]
+            encoded = word.encode()
+            if len(self._searches) < _SEARCHES_BEFORE_INDEX:
+                hits = (has_word(content, encoded) for content in self._all_contents)
+            else:
+                spaced = b" %b " % encoded
+                hits = (spaced in words for words in self._vocabularies)
+            self._searches[word] = [path for path, is_hit in zip(self._files, hits, strict=True) if is_hit]
         return self._searches[word]
 
-    def may_bind(self, path: Path, name: str) -> bool:
-        """False if a module surely lacks a name. It spares parsing all that a package gathers with ``import *``."""
-        if path not in self._contents:
-            return True
-        if path not in self._has_star_import:
-            self._has_star_import[path] = bool(_STAR_IMPORT.search(self._contents[path]))
-        if name not in self._mentions:
-            self._mentions[name] = set(self.mentioning(name))
-        return self._has_star_import[path] or path in self._mentions[name]
 
-    def content(self, path: Path) -> bytes:
-        return self._contents.get(path, b"")
+def _positions(content: bytes, word: bytes) -> Iterator[int]:
+    position = content.find(word)
+    while position >= 0:
+        end = position + len(word)
+        if not (content[max(position - 1, 0) : position] + content[end : end + 1]).translate(_ONLY_WORDS).strip():
+            yield position
+        position = content.find(word, end)
+
+
+def has_word(content: bytes, word: bytes) -> bool:
+    return word in content and next(_positions(content, word), None) is not None
+
+
+def lines_with(content: bytes, word: str) -> Iterator[bytes]:
+    """The lines in which a whole word occurs."""
+    end = 0
+    for position in _positions(content, word.encode()):
+        if position >= end:
+            end = content.find(b"\n", position) + 1 or len(content)
+            yield content[content.rfind(b"\n", 0, position) + 1 : end]

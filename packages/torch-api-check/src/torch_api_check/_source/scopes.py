@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from .text import Text
+from .text import Text, parse
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
@@ -51,12 +51,21 @@ def index_of(body: Sequence[ast.stmt], position: tuple[int, int]) -> int | None:
 
 
 def variable_name(node: ast.AST) -> str | None:
-    """The name under which a scope tracks ``x`` or ``self.x``."""
+    """The name under which a scope tracks a variable ``x``, or an attribute ``x.y`` of one."""
     if isinstance(node, ast.Name):
         return node.id
-    if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name) and node.value.id == "self":
-        return f"self.{node.attr}"
+    if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
+        return f"{node.value.id}.{node.attr}"
     return None
+
+
+def statements_in(body: Sequence[ast.stmt]) -> Iterator[ast.stmt]:
+    """The statements of a block and those inside them, without entering a function or a class."""
+    pending = list(reversed(body))
+    while pending:
+        yield (node := pending.pop())
+        if not isinstance(node, DEFINITIONS):
+            pending += reversed([inner for block in blocks(node) for inner in block])
 
 
 def target_names(target: ast.AST | None) -> Iterator[str]:
@@ -151,13 +160,50 @@ class Scope:
         return (self.child(node) for node in self.node.body if isinstance(node, Function))
 
     @cached_property
+    def is_private(self) -> bool:
+        """Whether, by Python's convention, only the project's own code calls this function or uses this class."""
+        name = getattr(self.node, "name", "")
+        if self.parent is None or (name.startswith("__") and name.endswith("__")):
+            return False
+        in_private_module = self.parent.parent is None and bool(re.match("_[^_]", self.module.path.name))
+        return name.startswith("_") or in_private_module or isinstance(self.parent.node, Function)
+
+    @cached_property
+    def receiver(self) -> str | None:
+        """In a method, the parameter that stands for the object or the class, which is usually ``self``."""
+        in_class = self.parent is not None and isinstance(self.parent.node, ast.ClassDef)
+        return (
+            next(iter(self.parameters), None) if in_class and "staticmethod" not in decorator_names(self.node) else None
+        )
+
+    @cached_property
     def setters(self) -> dict[str, list["Scope"]]:
-        """For each variable, such as ``self.x``, the methods of this class that bind it."""
+        """For each attribute, the methods of this class that assign to it on their own object or class."""
         found: dict[str, list[Scope]] = {}
         for method in self.functions():
-            for name in method.binders:
-                found.setdefault(name, []).append(method)
+            for owner, _, attribute in (name.partition(".") for name in method.binders):
+                if attribute and owner == method.receiver:
+                    found.setdefault(attribute, []).append(method)
         return found
+
+    @cached_property
+    def _leaves(self) -> dict[str, list[ast.stmt]]:
+        found: dict[str, list[ast.stmt]] = {}
+        for statement in statements_in(self.node.body):
+            for name in own_bindings(statement):
+                found.setdefault(name, []).append(statement)
+        return found
+
+    def definitions(self, name: str) -> list[ast.stmt]:
+        """The statements at any depth that bind a name themselves. `binders` gives the outermost around each."""
+        return self._leaves.get(name, [])
+
+    def holder(self, name: str) -> "Scope | None":
+        """The scope whose variable a name means here. None for a builtin, or for what ``import *`` brings."""
+        scope: Scope | None = self
+        while scope and name not in scope.parameters and name not in scope.binders:
+            scope = scope.enclosing
+        return scope
 
 
 class Module:
@@ -165,25 +211,19 @@ class Module:
 
     def __init__(self, path: Path, text: Text) -> None:
         self.path, self.text = path, text
-        self.scope = Scope(self, text.parse(), None)
+        self.scope = Scope(self, parse(text.source), None)
         self._calls: dict[str, list[tuple[ast.Call, Scope]]] = {}
         self.cache: dict[object, Any] = {}
         """What others have worked out about this module. It is kept here so that it goes when the module does."""
 
-    @cached_property
-    def lines(self) -> list[str]:
-        return self.text.source.split("\n")
-
     def source_of(self, node: ast.expr) -> str:
         """The text of an expression, on one line."""
-        # Columns count the bytes of UTF-8.
-        lines = [line.encode() for line in self.lines[node.lineno - 1 : node.end_lineno]]
-        lines[-1] = lines[-1][: node.end_col_offset]
-        lines[0] = lines[0][node.col_offset :]
-        return " ".join(line.decode(errors="replace").strip() for line in lines)
-
-    def lines_of(self, node: ast.stmt) -> str:
-        return "\n".join(self.lines[node.lineno - 1 : node.end_lineno])
+        text, last = self.text, node.end_lineno or node.lineno
+        first, end = text.character(node.lineno, node.col_offset), text.character(last, node.end_col_offset or 0)
+        if last == node.lineno:
+            return text.lines[last - 1][first:end]
+        lines = [text.lines[node.lineno - 1][first:], *text.lines[node.lineno : last - 1], text.lines[last - 1][:end]]
+        return " ".join(line.strip() for line in lines)
 
     def scope_at(self, position: tuple[int, int]) -> Scope:
         """The innermost scope whose body holds a position."""
@@ -203,23 +243,27 @@ class Module:
             body = next((block for block in blocks(statement) if index_of(block, position) is not None), [])
         return statement
 
-    @cached_property
-    def _lines_by_word(self) -> dict[str, list[int]]:
-        found: dict[str, list[int]] = {}
-        for number, line in enumerate(self.lines, 1):
-            for word in set(_WORD.findall(line)):
-                found.setdefault(word, []).append(number)
-        return found
+    def _lines_with(self, word: str) -> list[int]:
+        source, numbers, line, done = self.text.source, [], 1, 0
+        position = source.find(word)
+        while position >= 0:
+            line, done, end = line + source.count("\n", done, position), position, position + len(word)
+            if not _WORD.search(source[position - 1 : position] + source[end : end + 1]):
+                numbers.append(line)
+            position = source.find(word, end)
+        return numbers
 
-    def nodes_near(self, word: str) -> Iterator[ast.stmt | ast.expr]:
+    def nodes_near(self, word: str, within: ast.stmt | None = None) -> Iterator[ast.stmt | ast.expr]:
         """The statements and expressions that span a line with this word in it. It spares a walk of the whole tree."""
-        numbers = self._lines_by_word.get(word, [])
+        if ("lines", word) not in self.cache:
+            self.cache["lines", word] = self._lines_with(word)
+        numbers: list[int] = self.cache["lines", word]
 
         def spans_one(node: ast.stmt | ast.expr) -> bool:
             index = bisect.bisect_left(numbers, start(node)[0])
             return index < len(numbers) and numbers[index] <= (node.end_lineno or 0)
 
-        top = self.scope.node.body
+        top = [within] if within else self.scope.node.body
         indices = {bisect.bisect_left(top, number, key=lambda node: node.end_lineno or 0) for number in numbers}
         pending: list[ast.AST] = [top[index] for index in sorted(indices) if index < len(top)]
         while pending:
@@ -229,6 +273,21 @@ class Module:
                     continue
                 yield node
             pending += ast.iter_child_nodes(node)
+
+    def writers_of(self, attribute: str) -> list[tuple[Scope, str]]:
+        """The scopes that set an attribute of this name on any object or class, each with its name for that."""
+        key = ("writers", attribute)
+        if key not in self.cache:
+            nodes = (node for node in self.nodes_near(attribute) if last_name(node) == attribute)
+            stores = (node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store))
+            found = ((self.scope_at(start(node)), variable_name(node)) for node in stores)
+            self.cache[key] = [
+                (scope, name)
+                for scope, name in dict.fromkeys(found)
+                if name and ("." in name or isinstance(scope.node, ast.ClassDef))
+            ]
+        writers: list[tuple[Scope, str]] = self.cache[key]
+        return writers
 
     def calls_of(self, name: str) -> list[tuple[ast.Call, Scope]]:
         """The calls of any function or method of this name."""

@@ -1,8 +1,12 @@
-"""A project's root and its ``[tool.torch-api]`` table."""
+"""The project that a file belongs to, and the ``[tool.torch-api]`` tables that hold for it.
+
+All of it follows from where the file is, and never from which other files are being checked.
+"""
 
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,72 +15,111 @@ from .._errors import CheckError, reading
 from .._findings import RULES
 
 _ROOT_MARKERS = ("pyproject.toml", "setup.cfg", "setup.py", ".git")
+_KEYS = ("torch", "exclude", "select", "ignore", "recordings")
 
 
 @dataclass(frozen=True)
 class Settings:
-    root: Path
-    torch: str | None
-    exclude: list[str]
-    rules: frozenset[str]
-    recordings: list[Path]
+    """What holds in one folder. A table's settings replace those of the tables above it, and its excludes add to them."""
+
+    projects: tuple[Path, ...] = ()
+    """The roots of the projects around the folder, nearest first."""
+    torch: str | None = None
+    rules: frozenset[str] = frozenset(RULES)
+    recordings: tuple[Path, ...] = ()
+    excludes: tuple[Callable[[Path], bool], ...] = ()
+
+    def is_excluded(self, path: Path) -> bool:
+        return any(excludes(path) for excludes in self.excludes)
 
 
-def _up_to_repository(folder: Path) -> Iterator[Path]:
-    for candidate in (folder, *folder.parents):
-        yield candidate
-        if (candidate / ".git").exists():
-            return
+def has_project_files(folder: Path) -> bool:
+    # A package may have a module of its own that is called setup.py.
+    markers = ("pyproject.toml", ".git") if os.path.isfile(folder / "__init__.py") else _ROOT_MARKERS
+    return any(os.path.exists(folder / marker) for marker in markers)
 
 
-def find_root(path: Path) -> Path:
-    """The nearest folder with packaging files. Failing that, the nearest with requirements, or the top package's."""
-    folder = path if path.is_dir() else path.parent
-    while (folder / "__init__.py").is_file() and folder != folder.parent and not (folder / "pyproject.toml").exists():
+class SettingsByFolder:
+    def __init__(self) -> None:
+        self._inherited: dict[Path, Settings] = {}
+        self._complete: dict[Path, Settings] = {}
+
+    def of(self, folder: Path) -> Settings:
+        """The settings for the files directly in a folder, with at least one root in `Settings.projects`."""
+        if folder not in self._complete:
+            settings = self._from_above(folder)
+            self._complete[folder] = (
+                settings if settings.projects else replace(settings, projects=(_loose_root(folder),))
+            )
+        return self._complete[folder]
+
+    def _from_above(self, folder: Path) -> Settings:
+        if folder not in self._inherited:
+            is_top = folder == folder.parent or os.path.exists(folder / ".git")
+            settings = Settings() if is_top else self._from_above(folder.parent)
+            if has_project_files(folder):
+                settings = replace(settings, projects=(folder, *settings.projects))
+                # What a project excludes need not be readable, as with a template or a sample of bad input.
+                if not settings.is_excluded(folder / "_"):
+                    settings = _with_table(settings, folder)
+            self._inherited[folder] = settings
+        return self._inherited[folder]
+
+
+def _loose_root(folder: Path) -> Path:
+    """The root of code without packaging files: the nearest folder with requirements, or that of the top package."""
+    near = [folder, *folder.parents][:4]  # A folder inside a package need not have an __init__.py.
+    folder = next((each for each in near if os.path.isfile(each / "__init__.py")), folder)
+    while os.path.isfile(folder / "__init__.py") and folder != folder.parent:
         folder = folder.parent
-    above = list(_up_to_repository(folder))
-    marked = (f for f in above if any((f / marker).exists() for marker in _ROOT_MARKERS))
-    return next(marked, None) or next((f for f in above if _has_requirements(f)), folder)
+    return next((each for each in (folder, *folder.parents) if any(_requirement_files(each))), folder)
 
 
-def read_settings(paths: Sequence[Path]) -> Settings:
-    """The settings of the project that holds all of `paths`: the nearest ``[tool.torch-api]`` at or above its root."""
-    root = find_root(Path(os.path.commonpath([os.path.abspath(path) for path in paths])))
-    for folder in _up_to_repository(root):
-        with reading(folder):
-            tools = read_pyproject(folder).get("tool", {})
-        if not isinstance(tools, dict):
-            raise CheckError(f"{folder / 'pyproject.toml'}: tool must be a table.")
-        if misspelt := sorted(tools.keys() & {"torch_api", "torch_api_check", "torch-api-check"}):
-            raise CheckError(f"{folder / 'pyproject.toml'}: rename [tool.{misspelt[0]}] to [tool.torch-api].")
-        if (table := tools.get("torch-api")) is not None:
-            return _from_table(folder, table)
-    return _from_table(root, {})
+def _requirement_files(folder: Path) -> Iterator[Path]:
+    found = (path for pattern in ("*requirements*", "requirements/*") for path in folder.glob(pattern))
+    return (path for path in found if path.suffix in (".txt", ".in"))
 
 
-def _from_table(root: Path, table: Any) -> Settings:
-    where = f"{root / 'pyproject.toml'}: [tool.torch-api]"
+def _with_table(settings: Settings, root: Path) -> Settings:
+    with reading(root):
+        tools = read_pyproject(root).get("tool", {})
+    if not isinstance(tools, dict):
+        raise CheckError(f"{root / 'pyproject.toml'}: tool must be a table.")
+    if misspelt := sorted(tools.keys() & {"torch_api", "torch_api_check", "torch-api-check"}):
+        raise CheckError(f"{root / 'pyproject.toml'}: rename [tool.{misspelt[0]}] to [tool.torch-api].")
+    table = tools.get("torch-api", {})
+    _validate(table, f"{root / 'pyproject.toml'}: [tool.torch-api]")
+    if "torch" in table:
+        settings = replace(settings, torch=table["torch"])
+    if table.keys() & {"select", "ignore"}:
+        settings = replace(settings, rules=frozenset(table.get("select", RULES)).difference(table.get("ignore", ())))
+    if "recordings" in table:
+        settings = replace(settings, recordings=tuple(root / name for name in table["recordings"]))
+    if table.get("exclude"):
+        settings = replace(settings, excludes=(*settings.excludes, _matcher(root, table["exclude"])))
+    return settings
+
+
+def _validate(table: Any, where: str) -> None:
     if not isinstance(table, dict):
         raise CheckError(f"{where} must be a table.")
-    keys = ("torch", "exclude", "select", "ignore", "recordings")
-    if unknown := sorted(table.keys() - set(keys)):
-        raise CheckError(f"{where} has no setting {unknown[0]!r}. The settings are {', '.join(keys)}.")
+    if unknown := sorted(table.keys() - set(_KEYS)):
+        raise CheckError(f"{where} has no setting {unknown[0]!r}. The settings are {', '.join(_KEYS)}.")
     if not isinstance(table.get("torch", ""), str):
         raise CheckError(f'{where}: torch must be a version range in quotes, such as ">=2.4".')
-
-    def strings(key: str, default: Sequence[str] = ()) -> list[str]:
-        value = table.get(key, list(default))
-        if not (isinstance(value, list) and all(isinstance(item, str) for item in value)):
+    for key, value in table.items():
+        if key != "torch" and not (isinstance(value, list) and all(isinstance(item, str) for item in value)):
             raise CheckError(f'{where}: {key} must be a list of strings, such as ["a", "b"].')
-        return value
-
-    selected, ignored = set(strings("select", list(RULES))), set(strings("ignore"))
-    if unknown := sorted((selected | ignored) - RULES.keys()):
+    if unknown := sorted({*table.get("select", ()), *table.get("ignore", ())} - RULES.keys()):
         raise CheckError(f"{where}: there is no rule {unknown[0]!r}. The rules are {', '.join(RULES)}.")
-    recordings = [root / name for name in strings("recordings")]
-    return Settings(root, table.get("torch"), strings("exclude"), frozenset(selected - ignored), recordings)
 
 
-def _has_requirements(folder: Path) -> bool:
-    found = (path for pattern in ("*requirements*", "requirements/*") for path in folder.glob(pattern))
-    return any(path.suffix in (".txt", ".in") for path in found)
+def _matcher(root: Path, patterns: list[str]) -> Callable[[Path], bool]:
+    """The patterns are read like the lines of a .gitignore file in `root`."""
+    from pathspec import GitIgnoreSpec  # slow to import
+
+    try:
+        spec = GitIgnoreSpec.from_lines(re.sub(r"^\./", "/", pattern.replace("\\", "/")) for pattern in patterns)
+    except ValueError as error:
+        raise CheckError(f"[tool.torch-api] exclude: {error}. Write patterns as in a .gitignore file.") from None
+    return lambda path: spec.match_file(path.relative_to(root))

@@ -1,117 +1,110 @@
-"""Reading one Python file or notebook into a syntax tree."""
+"""Reading one file into Python source, in a way that keeps each place in the file known."""
 
 import ast
-import json
-import re
+import io
 import sys
+import tokenize
 import warnings
-from dataclasses import dataclass
-from importlib.util import decode_source
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 MAX_SOURCE_BYTES = 5 * 2**20
-MAX_NOTEBOOK_BYTES = 100 * 2**20
+
 TOO_DEEP = "it nests too deeply. Split the deepest expression, or exclude the file"
 _SYNTAX_REMEDY = "Correct it, or run torch-api on a newer Python than {}.{} if it needs one".format(*sys.version_info)
 
-_MAGIC = re.compile(r"(\s*)(?:([\w, ]+=\s*)?(?:!|%[A-Za-z])|\?|[\w.]+\?\??\s*$|(?:pip|conda|cd|ls) +[\w./~-])")
-_CELL_MAGICS_OF_PYTHON = ("time", "timeit", "capture", "prun", "debug")
-
 
 class Unreadable(Exception):
-    """A file cannot be checked. The message gives the cause."""
+    """A file or a notebook's cell cannot be checked. The message gives the cause."""
+
+
+class Origin(NamedTuple):
+    """Where one line of source stands in its file."""
+
+    cell: int
+    """Counted from 1 over all cells of a notebook. 0 in a Python file."""
+    line: int
+    shift: int
+    """How many characters were taken off the start of the line, such as the six before ``x`` in ``%time x``."""
+    written: str
+    """The line as its author wrote it."""
 
 
 @dataclass
 class Text:
-    """Source whose lines end in a plain newline. For a notebook, the code cells joined."""
+    """The source of one module. For a notebook, that is its code cells joined, without IPython's own syntax."""
 
-    source: str
-    cells: list[tuple[int, int]]
-    """For each line of a notebook, its cell and its line in that cell, counted from 1. Empty for a Python file."""
+    decoded: str
+    """The source with the line ends that it has in the file."""
+    encoding: str = "utf-8"
+    origins: list[Origin] = field(default_factory=list)
+    """One for each line of a notebook's source. Empty for a Python file."""
+    _characters: dict[int, list[int]] = field(default_factory=dict)
 
-    def parse(self) -> ast.Module:
-        try:
-            return parse(self.source)
-        except SyntaxError as error:
-            place = f"line {error.lineno}: " if error.lineno else ""
-            if error.lineno and self.cells:
-                place = "cell {}, line {}: ".format(*self.cells[min(error.lineno, len(self.cells)) - 1])
-            raise Unreadable(f"it does not parse: {place}{error.msg}. {_SYNTAX_REMEDY}") from None
-        except ValueError as error:
-            raise Unreadable(f"it does not parse: {error}") from None
-        except (RecursionError, MemoryError):
-            raise Unreadable(TOO_DEEP) from None
+    @cached_property
+    def source(self) -> str:
+        """The source with a plain newline at the end of each line."""
+        return self.decoded.replace("\r\n", "\n").replace("\r", "\n")
+
+    @cached_property
+    def lines(self) -> list[str]:
+        return self.source.split("\n")
+
+    @cached_property
+    def tokens(self) -> list[tokenize.TokenInfo]:
+        """Making these takes longer than parsing, so ask only in the few files that need them."""
+        return list(tokenize.generate_tokens(io.StringIO(self.source).readline))
+
+    @cached_property
+    def comments(self) -> dict[int, str]:
+        """The comment on each line that has one."""
+        return {token.start[0]: token.string for token in self.tokens if token.type == tokenize.COMMENT}
+
+    def origin(self, line: int) -> Origin:
+        return self.origins[line - 1] if self.origins else Origin(0, line, 0, self.lines[line - 1])
+
+    def character(self, line: int, offset: int) -> int:
+        """The index in a line of what `ast` calls column `offset`, which counts the bytes of UTF-8."""
+        text = self.lines[line - 1]
+        if text.isascii():
+            return offset
+        if line not in self._characters:
+            starts = [index for index, character in enumerate(text) for _ in character.encode(errors="replace")]
+            self._characters[line] = [*starts, len(text)]
+        return self._characters[line][offset]
 
 
 def parse(source: str) -> ast.Module:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return ast.parse(source)
-
-
-def read_text(path: Path) -> Text:
-    is_notebook = path.suffix == ".ipynb"
-    limit = MAX_NOTEBOOK_BYTES if is_notebook else MAX_SOURCE_BYTES
+    """Raises `Unreadable` if the source is not Python."""
     try:
-        if path.stat().st_size > limit:
-            raise Unreadable(f"it is too large: the limit is {limit >> 20} MB. Split it or exclude it")
-        data = path.read_bytes()
-        if is_notebook:
-            return _read_notebook(data)
-        # Python ends a line at a lone CR before it looks for the encoding, which decode_source does not.
-        return Text(decode_source(data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")), [])
-    except OSError as error:
-        raise Unreadable(f"it cannot be read: {error.strerror}") from None
-    except (SyntaxError, UnicodeError, LookupError) as error:
-        raise Unreadable(f"it cannot be decoded: {error}. Save it as UTF-8") from None
-    except RecursionError:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return ast.parse(source)
+    except SyntaxError as error:
+        place = f"line {error.lineno}: " if error.lineno else ""
+        raise Unreadable(f"it does not parse: {place}{error.msg}. {_SYNTAX_REMEDY}") from None
+    except ValueError as error:
+        raise Unreadable(f"it does not parse: {error}") from None
+    except (RecursionError, MemoryError):
         raise Unreadable(TOO_DEEP) from None
 
 
-def _read_notebook(data: bytes) -> Text:
-    lines: list[str] = []
-    cells: list[tuple[int, int]] = []
+def read_bytes(path: Path, limit: int = MAX_SOURCE_BYTES) -> bytes:
     try:
-        notebook = json.loads(data)
-        language = notebook.get("metadata", {}).get("kernelspec", {}).get("language", "python")
-        for number, cell in enumerate(notebook["cells"] if language.lower().startswith("python") else (), 1):
-            if cell["cell_type"] == "code":
-                code = _cell_as_python(re.split(r"\r\n|\r|\n", "".join(cell["source"])))
-                lines += code
-                cells += [(number, line) for line in range(1, len(code) + 1)]
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        cause = error if isinstance(error, ValueError) else "its JSON has another structure"
-        raise Unreadable(f"it does not parse as a Jupyter notebook of format 4: {cause}") from None
-    source = "\n".join(lines)
-    if len(source) > MAX_SOURCE_BYTES:
-        raise Unreadable(f"its code is too large: the limit is {MAX_SOURCE_BYTES >> 20} MB. Split it or exclude it")
-    return Text(source, cells)
+        if path.stat().st_size > limit:
+            raise Unreadable(f"it is too large: the limit is {limit >> 20} MB. Split it or exclude it")
+        return path.read_bytes()
+    except OSError as error:
+        raise Unreadable(f"it cannot be read: {error.strerror}") from None
 
 
-def _cell_as_python(lines: list[str]) -> list[str]:
-    """The cell with IPython's own syntax taken out, line for line."""
+def read_python(path: Path) -> Text:
+    data = read_bytes(path)
     try:
-        parse("\n".join(lines))
-    except (SyntaxError, ValueError, MemoryError):
-        pass
-    else:
-        return lines
-    first = next((line for line in lines if line.strip()), "")
-    if (magic := re.match(r"\s*%%(\w+)", first)) and magic[1] not in _CELL_MAGICS_OF_PYTHON:
-        return []
-    indent = first[: len(first) - len(first.lstrip())]
-    code, continued = [], False
-    for line in lines:
-        line = line.removeprefix(indent)
-        if continued or line.startswith("%%"):
-            code.append("")
-        elif timed := re.match(r"(\s*)%time +(?!-)(.+)", line):
-            code.append(timed[1] + timed[2])
-        elif magic := _MAGIC.match(line):
-            code.append(f"{magic[1]}{magic[2] or ''}_shell()" if magic[1] or magic[2] else "")
-        else:
-            code.append(line)
-            continue
-        continued = line.endswith("\\")
-    return code
+        # Python ends a line at a lone CR before it looks for the encoding, which `readline` does not.
+        encoding, _ = tokenize.detect_encoding(io.BytesIO(data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")).readline)
+        return Text(data.decode(encoding), encoding)
+    except (SyntaxError, UnicodeError, LookupError) as error:
+        raise Unreadable(f"it cannot be decoded: {error}. Save it as UTF-8") from None

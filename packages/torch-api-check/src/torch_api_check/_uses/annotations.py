@@ -5,8 +5,9 @@ import re
 from typing import Any
 
 from .._data.api import INSTANCE
+from .._names.meanings import TorchName
 from .._source.scopes import last_name
-from .bindings import Other, Torch, Value, agreed
+from .bindings import Other, Value, agreed
 from .expressions import ExpressionWalk, visits
 from .records import Kind, Use
 
@@ -40,9 +41,9 @@ class AnnotationWalk(ExpressionWalk):
             match = _TYPE_IN_A_STRING.fullmatch(node.value)
             first, *rest = match[1].split(".") if match else [""]
             value = self._scope.values.get(first)
-            if isinstance(value, Torch) and rest:
+            if isinstance(value, TorchName) and rest:
                 self.uses.append(Use((*value.name, *rest), len(value.name), node, Kind.NEVER_EVALUATED))
-                return Torch((*value.name, *rest, INSTANCE))
+                return TorchName((*value.name, *rest, INSTANCE))
             return None if rest or value is Other.IMPORTED else self._instance_of(value, node)
         return self._instance_of(self._value(node), node)
 

@@ -7,14 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from .._data.api import Name
-
-
-class Torch(NamedTuple):
-    """Something of torch's."""
-
-    name: Name
-    origin: ast.stmt | None = None
-    """The import that bound it. A release that does not get to the import cannot use the variable."""
+from .._names.meanings import OwnModule, TorchName
 
 
 @dataclass(eq=False)
@@ -31,20 +24,22 @@ class Class:
 
 class Instance(NamedTuple):
     cls: Class
+    made_from: "Other | None" = None
+    """`Other.VERSION` if no argument of the function went into it, as for a parsed version."""
 
 
 class Other(enum.Enum):
     VERSION = enum.auto()
-    """It may have been computed from torch's version."""
+    """It may have been computed from torch's version: it is a function, or comes from one or from an import."""
     ARGUMENT = enum.auto()
     """It comes from an argument of the function, so no check that reads it has a fixed answer."""
     IMPORTED = enum.auto()
-    """It comes from a module that is not torch's."""
+    """It is a function, class or value from a module that is not torch's."""
     PLACEHOLDER = enum.auto()
     """None, as in ``except ImportError: torch = None``. Code that goes on to use the variable means the other value."""
 
 
-Value = Torch | Class | Instance | Other | None
+Value = TorchName | OwnModule | Class | Instance | Other | None
 """None is a value of which nothing is known."""
 
 
@@ -53,9 +48,8 @@ def agreed(values: Iterable[Value]) -> Value:
     found: list[Value] = [value for value in values if value is not Other.PLACEHOLDER]
     first = found[0] if found else Other.PLACEHOLDER
     if all(value == first for value in found):
-        return first
-    if isinstance(first, Torch) and all(isinstance(value, Torch) and value.name == first.name for value in found):
-        return Torch(first.name)
+        has_one_origin = len({getattr(value, "origin", None) for value in found}) <= 1
+        return TorchName(first.name) if isinstance(first, TorchName) and not has_one_origin else first
     return next((kind for kind in (Other.ARGUMENT, Other.VERSION) if kind in found), None)
 
 

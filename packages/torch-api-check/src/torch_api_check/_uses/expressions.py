@@ -7,15 +7,15 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from .._data.api import INSTANCE
-from .._source.scopes import last_name
-from .bindings import Bindings, Class, Instance, Other, Torch, Value, agreed
-from .lookups import ProjectLookups
+from .._names.meanings import OwnModule, TorchName
+from .bindings import Bindings, Class, Instance, Other, Value, agreed
+from .lookups import Lookups
 from .records import Check, Kind, Use
 
 _Visitor = TypeVar("_Visitor", bound=Callable[..., Any])
 _VISITORS: dict[type | None, Callable[[Any, Any], Any]] = {}
 
-_TENSOR = Torch(("torch", "Tensor", INSTANCE))
+_TENSOR = TorchName(("torch", "Tensor", INSTANCE))
 _MAKES_A_TENSOR = re.compile(
     r"(as_)?tensor|from_numpy|arange|linspace|eye|cat|stack|(zeros|ones|empty|full|rand(n|int|perm)?)(_like)?"
 )
@@ -23,10 +23,8 @@ _KEEPS_A_TENSOR = re.compile(
     r"to|cpu|cuda|float|half|long|bool|detach|clone|contiguous|view|reshape|flatten|(un)?squeeze|transpose|permute"
     r"|expand|abs|sum|mean"
 )
-# Following every name into the module that defines it would mean parsing most of a project to check one file.
-_SOUNDS_LIKE_A_VERSION = re.compile(
-    r"(?i:version|torch|^_*pt_?\d)|^_*[A-Z][A-Z\d_]+$|^_*(is|has|can|use|supports?|at)_|_(available|supported)$"
-)
+_RELEASE = re.compile(r"(torch)?[<>=!~ ]*[12]\b")
+_MAX_NAME_PARTS = 16
 _NO_NODES = {"ctx", "op", "ops", "kind", "type_comment", "conversion", "is_async", "str"}
 
 
@@ -41,17 +39,18 @@ def visits(*kinds: type | None) -> Callable[[_Visitor], _Visitor]:
 
 
 @functools.cache
-def sounds_like_a_version(name: str) -> bool:
-    return bool(_SOUNDS_LIKE_A_VERSION.search(name))
-
-
-@functools.cache
 def _child_fields(fields: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(name for name in fields if name not in _NO_NODES)
 
 
+def _may_be_a_release(node: ast.expr) -> bool:
+    """Whether an argument may name a release, as those of ``at_least("2.5")`` and ``at_least(2, 5)`` do."""
+    first = node.elts[0] if isinstance(node, ast.Tuple) and node.elts else node
+    return isinstance(first, ast.Constant) and bool(_RELEASE.match(str(first.value)))
+
+
 class ExpressionWalk:
-    def __init__(self, lookups: ProjectLookups) -> None:
+    def __init__(self, lookups: Lookups) -> None:
         self.uses: list[Use] = []
         self.checks: list[Check] = []
         self._lookups = lookups
@@ -59,8 +58,10 @@ class ExpressionWalk:
         self._class: Class | None = None
         """The class whose body or method is being walked."""
         self._kind = Kind.READ
+        self._has_star_import = False
+        """Whether the file has ``import *`` from a module of the project."""
         self._hints = 0
-        """Counts the signs of torch's version so far, such as ``__version__`` or a name like ``is_new``."""
+        """Counts the reads so far of what may come from torch's version. `_names.dependence` looks closer."""
         self._arguments = 0
         """Counts the reads so far of what comes from a function's arguments."""
 
@@ -96,7 +97,7 @@ class ExpressionWalk:
             if isinstance(owner, Instance):
                 known = owner.cls.attributes
                 known[target.attr] = agreed([known[target.attr], value]) if target.attr in known else value
-            elif isinstance(owner, Torch):
+            elif isinstance(owner, TorchName):
                 self.uses.append(
                     Use((*owner.name, target.attr), len(owner.name), target, Kind.ASSIGNED, None, owner.origin)
                 )
@@ -112,10 +113,14 @@ class ExpressionWalk:
     @visits(ast.Name)
     def _name(self, node: ast.Name) -> Value:
         value = self._scope.values.get(node.id)
-        if value is Other.VERSION:
-            self._hints += 1
-        elif value is Other.ARGUMENT or (isinstance(value, Torch) and value.name[-1] == INSTANCE):
+        if value is None and self._has_star_import and node.id not in self._scope.values:
+            value = self._lookups.starred(node.id)
+        if type(value) is TorchName:
+            self._arguments += value.name[-1] == INSTANCE
+        elif value is Other.ARGUMENT:
             self._arguments += 1
+        elif value is not None and value is not Other.PLACEHOLDER:
+            self._hints += 1
         return value
 
     @visits(ast.Attribute)
@@ -130,26 +135,24 @@ class ExpressionWalk:
             owner = Instance(self._class)
         if owner is None or owner is Other.ARGUMENT:
             return None
+        while isinstance(owner, OwnModule) and members:
+            owner = self._lookups.member(owner, members.pop())
         if isinstance(owner, Instance):
             if members[-1] in owner.cls.attributes and not through_super:
                 owner = owner.cls.attributes[members.pop()]
-                self._hints += owner is Other.VERSION
-                self._arguments += owner is Other.ARGUMENT
+                self._arguments += owner is not Other.VERSION
             else:
-                self._arguments += not sounds_like_a_version(members[-1])
+                self._arguments += owner.made_from is not Other.VERSION
                 base = self._lookups.inherited(owner.cls, members[-1], through_super=through_super)
-                owner = Torch((*base, INSTANCE)) if base else None
-        if isinstance(owner, Torch):
+                owner = TorchName((*base, INSTANCE)) if base else None
+        if isinstance(owner, TorchName):
             if "__version__" in members:
                 self._hints += 1
                 return Other.VERSION
             name = (*owner.name, *reversed(members))
             if members or call:
                 self.uses.append(Use(name, len(owner.name), node, self._kind, call, owner.origin))
-            return Torch(name, owner.origin)
-        if owner is Other.IMPORTED and any(map(sounds_like_a_version, members)):
-            self._hints += 1
-            return Other.VERSION
+            return TorchName(name, owner.origin) if len(name) < _MAX_NAME_PARTS else None
         return owner if owner is Other.IMPORTED or owner is Other.VERSION or not members else None
 
     @visits(ast.Call)
@@ -159,7 +162,7 @@ class ExpressionWalk:
             callee, called = self._attribute(function, node), function.attr
         else:
             callee, called = self._value(function), getattr(function, "id", "")
-            if isinstance(callee, Torch):
+            if isinstance(callee, TorchName):
                 self.uses.append(Use(callee.name, len(callee.name), function, self._kind, node, callee.origin))
         values = [self._value(argument) for argument in node.args]
         for keyword in node.keywords:
@@ -170,22 +173,21 @@ class ExpressionWalk:
 
         if called in ("skipif", "skipIf", "skipUnless") and node.args and self._may_be_a_check(hints, arguments):
             self.checks.append(Check(node.args[0], None))
-        elif called == "partial" and values and isinstance(later := values[0], Torch):
+        elif called == "partial" and values and isinstance(later := values[0], TorchName):
             # The call that it will make, with more arguments to come.
             call = ast.Call(node.args[0], node.args[1:], [*node.keywords, ast.keyword(None, node)])
             self.uses.append(Use(later.name, len(later.name), node.args[0], self._kind, call, later.origin))
         takes_a_name = called in ("hasattr", "getattr", "import_module") and node.args
         if takes_a_name and (named := self._named_by_a_string(node, called, values[0])):
             return named
-        if self._may_be_a_check(hints, arguments):
-            if called == "startswith" or (callee is Other.VERSION and node.args):
-                self.checks.append(Check(node, None))
-            return None
-        if isinstance(callee, Torch) and len(callee.name) == 2 and _MAKES_A_TENSOR.fullmatch(callee.name[1]):
+        is_fixed = self._may_be_a_check(hints, arguments)
+        if is_fixed and not isinstance(callee, TorchName) and any(map(_may_be_a_release, node.args)):
+            self.checks.append(Check(node, None))
+        if isinstance(callee, TorchName) and len(callee.name) == 2 and _MAKES_A_TENSOR.fullmatch(callee.name[1]):
             return _TENSOR
-        if isinstance(callee, Torch) and callee.name[:-1] == _TENSOR.name and _KEEPS_A_TENSOR.fullmatch(called):
+        if isinstance(callee, TorchName) and callee.name[:-1] == _TENSOR.name and _KEEPS_A_TENSOR.fullmatch(called):
             return _TENSOR
-        return callee and self._instance_of(callee, function)
+        return callee and self._instance_of(callee, function, Other.VERSION if is_fixed else None)
 
     def _named_by_a_string(self, node: ast.Call, called: str, owner: Value) -> Value:
         """What ``getattr(torch, "x")`` or ``import_module("torch.x")`` gives. ``hasattr`` only counts as a hint."""
@@ -194,22 +196,22 @@ class ExpressionWalk:
             return None
         if called == "import_module" and len(node.args) == 1 and text.partition(".")[0] == "torch":
             self.uses.append(Use(tuple(text.split(".")), 1, node, Kind.IMPORT))
-            return Torch(tuple(text.split(".")))
-        if isinstance(owner, Torch) and len(node.args) == 2 and text.isidentifier():
+            return TorchName(tuple(text.split(".")))
+        if isinstance(owner, TorchName) and len(node.args) == 2 and text.isidentifier():
             if called == "getattr" and text != "__version__":
                 self.uses.append(Use((*owner.name, text), len(owner.name), node, self._kind, None, owner.origin))
-                return Torch((*owner.name, text), owner.origin)
+                return TorchName((*owner.name, text), owner.origin)
             self._hints += 1
         return None
 
-    @staticmethod
-    def _instance_of(value: Value, node: ast.expr) -> Value:
-        if isinstance(value, Torch):
-            return None if value.name[-1] == INSTANCE else Torch((*value.name, INSTANCE))
+    def _instance_of(self, value: Value, node: ast.expr, made_from: Other | None = None) -> Value:
+        if isinstance(value, TorchName):
+            is_class = value.name[-1] != INSTANCE and self._lookups.is_class(value.name)
+            return TorchName((*value.name, INSTANCE)) if is_class else None
         if isinstance(value, Class):
-            return Instance(value)
-        if value is Other.IMPORTED and last_name(node).lstrip("_")[:1].isupper():
-            return Instance(Class(node))
+            return Instance(value, made_from)
+        if value is Other.IMPORTED:  # It is looked up only if a method is used in which releases differ.
+            return Instance(Class(node), made_from)
         return value if value is Other.PLACEHOLDER and isinstance(node, ast.Constant) else None
 
     def _test(self, node: ast.expr, decides: ast.AST | None) -> None:

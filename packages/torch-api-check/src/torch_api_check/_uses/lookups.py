@@ -1,17 +1,14 @@
-"""Following a name from one file into the project's other modules, to see whether it leads to torch."""
+"""The walk's questions to the database and to the resolver, asked in a way that seldom needs another file parsed."""
 
 import ast
 import functools
-import re
 
 from .._data.api import INSTANCE, Api, Name
-from .._guards.conditions import Conditions
-from .._guards.values import Foreign, OwnClass, TorchName
-from .._source.scopes import Module, Scope, start
-from .bindings import Class
+from .._names.meanings import Foreign, OwnClass, OwnModule, TorchName
+from .._names.resolver import Resolver
+from .._source.scopes import Function, Module, Scope, last_name, start
+from .bindings import Class, Other, Value
 
-# Projects re-export torch's modules under these names, to make the import optional or lazy.
-_MODULE_NAMES = {"torch", "th", "nn", "F", "functional", "dist", "distributed", "optim", "Tensor", "Module"}
 _COMMON_BASES: list[Name] = [
     ("torch", "nn", "Module"),
     ("torch", "Tensor"),
@@ -19,7 +16,7 @@ _COMMON_BASES: list[Name] = [
     ("torch", "optim", "lr_scheduler", "LRScheduler"),
     ("torch", "utils", "data", "DataLoader"),
 ]
-_ADDS_NO_METHODS = re.compile(r"(.*\.)?(object|ABC|Generic|Protocol)")
+_ADDS_NO_METHODS = {Foreign(name) for name in ("object", "abc.ABC", "typing.Generic", "typing.Protocol")}
 
 
 @functools.lru_cache(maxsize=2**16)
@@ -27,26 +24,31 @@ def _differs(api: Api, bases: Name | None, member: str) -> bool:
     """Whether releases differ in this member of a class, or of any class that projects often inherit from."""
     for base in [bases] if bases else _COMMON_BASES:
         found = api.lookup((*base, INSTANCE, member))
-        if found.present and (
-            found.missing & api.lookup(base).present or len(found.entries) > 1 or "\t" in min(found.entries)
-        ):
+        if found.present and (found.missing & api.lookup(base).present or found.varies):
             return True
     return False
 
 
-class ProjectLookups:
-    def __init__(self, api: Api, conditions: Conditions, module: Module) -> None:
-        self._api, self._conditions, self._module = api, conditions, module
-        self._ancestries: dict[Class, list[object]] = {}
+class Lookups:
+    def __init__(self, api: Api, resolver: Resolver, module: Module) -> None:
+        self._api, self._resolver, self._module = api, resolver, module
 
-    def reexported(self, node: ast.ImportFrom, name: str) -> Name | None:
-        """The torch name that ``from .compat import nn`` stands for."""
-        if name not in _MODULE_NAMES:
-            return None
-        interpreter = self._conditions.interpreter
-        path = interpreter.project.imported_from(self._module.path, node)
-        value = path and self._conditions.once(lambda: interpreter.module_variable(path, name))
-        return value.name if isinstance(value, TorchName) else None
+    def module(self, name: str, level: int = 0) -> TorchName | OwnModule | Foreign:
+        return self._resolver.module(self._module.path, name, level)
+
+    def member(self, source: OwnModule, name: str, origin: ast.stmt | None = None) -> Value:
+        """What a name in another module of the project stands for, as far as the walk needs to know."""
+        if exported := self._resolver.torch_export(source, name):
+            return TorchName(exported, origin)
+        return self._resolver.submodule(source, name) or Other.IMPORTED
+
+    def starred(self, name: str) -> Value:
+        """What ``import *`` from a module of the project gives a name."""
+        source = self._resolver.star_source(self._module, name)
+        return source and self.member(source, name)
+
+    def is_class(self, name: Name) -> bool:
+        return self._api.lookup(name).is_class
 
     def public_members(self, module: Name) -> set[str]:
         """What ``from module import *`` may bind."""
@@ -59,34 +61,38 @@ class ProjectLookups:
                 return None
         elif not _differs(self._api, cls.base, member):
             return None
-        defined = re.compile(
-            rf"""def {member}\b|\b{member}\s*(:[^=\n]+)?=(?!=)|^\s*{member}:|["']{member}["']\s*,""", re.M
+        scope = self._module.scope_at(start(cls.node))
+        node = cls.node
+        meaning = (
+            OwnClass(scope.child(node)) if isinstance(node, ast.ClassDef) else self._resolver.expression(node, scope)
         )
         found = None
-        for ancestor in self._ancestry(cls)[through_super:]:
+        for ancestor in self._resolver.ancestry(meaning.scope)[through_super:] if isinstance(meaning, OwnClass) else ():
             if isinstance(ancestor, TorchName):
                 found = found or ancestor.name
                 if self._api.lookup((*found, INSTANCE, member)).missing == 0:
                     break
-            elif isinstance(ancestor, Scope):
-                assert isinstance(ancestor.node, ast.ClassDef)
-                if defined.search(ancestor.module.lines_of(ancestor.node)):
+            elif isinstance(ancestor, OwnClass):
+                if _defines(ancestor.scope, member):
                     return None
-            elif not (found or (isinstance(ancestor, Foreign) and _ADDS_NO_METHODS.fullmatch(ancestor.name))):
+            elif not (found or ancestor in _ADDS_NO_METHODS):
                 return None
         return found
 
-    def _ancestry(self, cls: Class) -> list[object]:
-        if cls not in self._ancestries:
-            conditions, node = self._conditions, cls.node
-            scope = self._module.scope_at(start(node))
-            value = OwnClass(scope.child(node)) if isinstance(node, ast.ClassDef) else conditions.value(node, scope)
-            found = (
-                conditions.once(lambda: list(conditions.interpreter.ancestry(value.scope)))
-                if isinstance(value, OwnClass)
-                else None
-            )
-            # Python puts a base that several classes share after the last of them.
-            shared = found if isinstance(found, list) else []
-            self._ancestries[cls] = [item for index, item in enumerate(shared) if item not in shared[index + 1 :]]
-        return self._ancestries[cls]
+
+def _defines(cls: Scope, member: str) -> bool:
+    """Whether a class may give itself a member: as a method, an attribute, or by name as ``register_buffer`` does."""
+    assert isinstance(cls.node, ast.ClassDef)
+    cache, key = cls.module.cache, ("defines", cls, member)
+    if key not in cache:
+        inside = cls.module.nodes_near(member, within=cls.node)
+        cache[key] = member in cls.binders or any(_sets(node, member) for node in inside)
+    return bool(cache[key])
+
+
+def _sets(node: ast.AST, member: str) -> bool:
+    if isinstance(node, ast.Call):
+        return any(isinstance(argument, ast.Constant) and argument.value == member for argument in node.args[:-1])
+    if isinstance(node, Function):
+        return node.name == member
+    return last_name(node) == member and isinstance(getattr(node, "ctx", None), ast.Store)

@@ -31,6 +31,11 @@ class Use(NamedTuple):
     """The import that the name comes from."""
 
     @property
+    def is_evaluated(self) -> bool:
+        """Whether the code reads the name when it runs."""
+        return self.kind is not Kind.NEVER_EVALUATED and self.kind is not Kind.ASSIGNED
+
+    @property
     def callee(self) -> Name:
         """`name`, but with ``super().__init__`` taken as the base class itself."""
         return self.name[:-2] if self.name[-2:] == (INSTANCE, "__init__") else self.name

@@ -6,14 +6,17 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .._source.scopes import Function, Module
+from .._names.meanings import OwnModule, TorchName
+from .._source.scopes import Function, Module, decorator_names
 from .annotations import AnnotationWalk
-from .bindings import Bindings, Class, Instance, Other, Torch, Value
-from .expressions import sounds_like_a_version, visits
-from .lookups import ProjectLookups
+from .bindings import Bindings, Class, Instance, Other, Value
+from .expressions import visits
+from .lookups import Lookups
 from .records import Kind, Use
 
 _LEAVES_THE_BLOCK = (ast.Return, ast.Raise, ast.Continue, ast.Break)
+_HAS_NO_OBJECT = {"staticmethod", "classmethod"}
+_TAKES_THE_CLASS = {"__new__", "__init_subclass__", "__class_getitem__"}
 
 
 class _Postponed(NamedTuple):
@@ -28,9 +31,8 @@ class _Postponed(NamedTuple):
 class Walk(AnnotationWalk):
     """Walks a module when it is made. The results are `uses` and `checks`."""
 
-    def __init__(self, module: Module, lookups: ProjectLookups) -> None:
+    def __init__(self, module: Module, lookups: Lookups) -> None:
         super().__init__(lookups)
-        self._module = module
         self._around_class: Bindings | None = None
         """While a class's body is walked, the scope that its methods see."""
         self._in_function = False
@@ -124,28 +126,32 @@ class Walk(AnnotationWalk):
             name = tuple(alias.name.split("."))
             if name[0] == "torch":
                 self.uses.append(Use(name, 1, alias, Kind.IMPORT))
-                self._scope.bind(alias.asname or "torch", Torch(name if alias.asname else name[:1], node))
+                self._scope.bind(alias.asname or "torch", TorchName(name if alias.asname else name[:1], node))
             else:
-                self._scope.bind(alias.asname or name[0], Other.IMPORTED)
+                found = self._lookups.module(alias.name if alias.asname else name[0])
+                self._scope.bind(alias.asname or name[0], found if isinstance(found, OwnModule) else Other.IMPORTED)
 
     @visits(ast.ImportFrom)
     def _import_from(self, node: ast.ImportFrom) -> None:
         module = tuple((node.module or "").split("."))
-        is_torch = module[0] == "torch" and not node.level
+        source = self._lookups.module(node.module or "", node.level)
+        is_torch = isinstance(source, TorchName)
         for alias in node.names:
-            value: Value = Other.VERSION if sounds_like_a_version(alias.name) else Other.IMPORTED
+            value: Value = Other.IMPORTED
             if is_torch and alias.name == "*":
                 self.uses.append(Use(module, 1, alias, Kind.IMPORT))
                 # The database lacks `__all__`, so a name that has another meaning is left with that.
                 for member in self._lookups.public_members(module) - self._scope.values.keys() - set(dir(builtins)):
-                    self._scope.bind(member, Torch((*module, member), node))
+                    self._scope.bind(member, TorchName((*module, member), node))
             elif is_torch:
                 self.uses.append(Use((*module, alias.name), 1, alias, Kind.FROM_IMPORT))
-                value = Other.VERSION if alias.name == "__version__" else Torch((*module, alias.name), node)
+                value = Other.VERSION if alias.name == "__version__" else TorchName((*module, alias.name), node)
             elif module == ("__future__",):
                 self._lazy_annotations |= alias.name == "annotations"
-            elif name := self._lookups.reexported(node, alias.name):
-                value = Torch(name, node)
+            elif isinstance(source, OwnModule) and alias.name == "*":
+                self._has_star_import = True
+            elif isinstance(source, OwnModule):
+                value = self._lookups.member(source, alias.name, node)
             self._scope.bind(alias.asname or alias.name, value)
 
     @visits(ast.FunctionDef, ast.AsyncFunctionDef)
@@ -162,12 +168,16 @@ class Walk(AnnotationWalk):
                 self._annotation(rest.annotation)
         if node.returns:
             self._annotation(node.returns)
-        if self._around_class and self._class and next(iter(parameters), None) == "self":
-            parameters["self"] = Instance(self._class)
+        if (
+            self._around_class
+            and self._class
+            and parameters
+            and not decorator_names(node) & _HAS_NO_OBJECT
+            and node.name not in _TAKES_THE_CLASS
+        ):
+            parameters[next(iter(parameters))] = Instance(self._class)
         self._functions.append(_Postponed(node, self._around_class or self._scope, self._class, parameters))
-        is_short = (node.end_lineno or 0) - node.lineno < 15 and not self._around_class
-        tells = sounds_like_a_version(node.name) or (is_short and "version" in self._module.lines_of(node))
-        self._scope.bind(node.name, Other.VERSION if tells else None)
+        self._scope.bind(node.name, Other.VERSION)
 
     @visits(ast.ClassDef)
     def _class_definition(self, node: ast.ClassDef) -> None:
@@ -175,7 +185,7 @@ class Walk(AnnotationWalk):
         cls = Class(node)
         for base in [self._value(base) for base in node.bases]:
             cls.base = cls.base or (
-                base.name if isinstance(base, Torch) else base.base if isinstance(base, Class) else None
+                base.name if isinstance(base, TorchName) else base.base if isinstance(base, Class) else None
             )
         outer = self._scope, self._class, self._around_class
         self._scope, self._class, self._around_class = (

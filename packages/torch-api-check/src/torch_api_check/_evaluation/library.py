@@ -1,51 +1,33 @@
-"""The outside functions that the interpreter knows: builtins, packaging, importlib and test frameworks."""
+"""The outside functions that an evaluation knows: builtins, packaging, importlib and test frameworks."""
 
 import dataclasses
 import re
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from .._data.api import Name
 from .._data.releases import matches
-from . import operations
+from .._names import other_packages
+from .._names.meanings import Foreign, OwnClass, OwnModule, TorchName
+from . import expressions, operations
+from .evaluation import READ_INSTALL, READ_VERSION, Evaluation
 from .values import (
+    NOT_KNOWN,
     UNKNOWN,
     UNSURE,
-    Foreign,
     Method,
-    OwnClass,
     OwnFunction,
-    OwnModule,
     Raised,
     SkipMarker,
-    TorchName,
     TorchVersion,
     Unknown,
     is_plain,
     is_unsure,
     negated,
-    tells_of_torch,
     truth,
 )
-
-
-class Machine(Protocol):
-    """What these functions need of the interpreter."""
-
-    def version(self) -> str: ...
-    def torch_name(self, name: Name, exception: str) -> Any: ...
-    def has(self, owner: Any, name: str) -> Any: ...
-    def attribute(self, owner: Any, name: str) -> Any: ...
-    def compare(self, sign: str, left: Any, right: Any) -> Any: ...
-    def call(self, function: Any, arguments: list[Any], keywords: dict[str, Any]) -> Any: ...
-    def as_meant(self, result: Any) -> bool: ...
-
-
-NOT_KNOWN = object()
-"""The result of a function that this module does not know, or not with these arguments."""
 
 _BUILTINS = int, float, str, tuple, list, set, frozenset, dict, len, min, max, sum, sorted, zip, enumerate, reversed
 _PURE: dict[str, Callable[..., Any]] = {function.__name__: function for function in _BUILTINS}
@@ -56,7 +38,6 @@ _CONSTRUCTORS: list[tuple[str, Callable[[str], Any]]] = [
     (r"packaging\.specifiers\.SpecifierSet$", SpecifierSet),
 ]
 _TYPES = {"str": str, "int": int, "float": float, "tuple": tuple, "list": list, "dict": dict, "Version": Version}
-_LEAVES = {"sys.exit", "exit", "quit", "os._exit", "pytest.skip", "pytest.xfail", "pytest.fail", "pytest.exit"}
 _LOOKS_INSIDE = re.compile(r"inspect\..*|dataclasses\.fields|typing\.get_type_hints|dir|vars|hasattr|getattr")
 _TORCH_MODULE = re.compile(r"torch(\.\w+)*")
 
@@ -65,8 +46,17 @@ def _is_torch(name: object) -> bool:
     return isinstance(name, str) and bool(_TORCH_MODULE.fullmatch(name))
 
 
-def _import(machine: Machine, name: str) -> Any:
-    return machine.torch_name(tuple(name.split(".")), "ModuleNotFoundError")
+def _import(ev: Evaluation, name: str) -> Any:
+    return ev.torch_name(tuple(name.split(".")), "ModuleNotFoundError")
+
+
+def _find(ev: Evaluation, name: str) -> Any:
+    """A module of torch, or None if this point lacks it."""
+    ev.traits |= READ_INSTALL if name == "torch" else READ_VERSION
+    try:
+        return _import(ev, name)
+    except Raised:
+        return None
 
 
 def _torch_matches(spec: object, version: str) -> Any:
@@ -81,37 +71,34 @@ def any_of(values: list[Any]) -> Any:
     return True if True in truths else Unknown(is_unsure(values)) if None in truths else False
 
 
-def call(machine: Machine, name: str, arguments: list[Any], keywords: dict[str, Any]) -> Any:
+def call(ev: Evaluation, name: str, arguments: list[Any], keywords: dict[str, Any]) -> Any:
     """The result of calling the foreign function `name`, or `NOT_KNOWN`."""
     for family in (_about_torch, _shared_helpers, _for_tests, _builtin):
-        if (result := family(machine, name, arguments, keywords)) is not NOT_KNOWN:
+        if (result := family(ev, name, arguments, keywords)) is not NOT_KNOWN:
             return result
     return NOT_KNOWN
 
 
-def _about_torch(machine: Machine, name: str, arguments: list[Any], keywords: dict[str, Any]) -> Any:
+def _about_torch(ev: Evaluation, name: str, arguments: list[Any], keywords: dict[str, Any]) -> Any:
     match name.replace("importlib_metadata", "importlib.metadata"), arguments:
         case "importlib.metadata.version", ["torch"]:
-            return machine.version()
+            return ev.version()
         case "importlib.metadata.distribution" | "pkg_resources.get_distribution", ["torch"]:
             return Foreign("<torch distribution>")
         case "importlib.import_module", [module] if _is_torch(module):
-            return _import(machine, module)
+            return _import(ev, module)
         case "__import__", [module] if _is_torch(module):
-            _import(machine, module)
+            _import(ev, module)
             return TorchName(("torch",))
         case "importlib.util.find_spec" | "pkgutil.find_loader", [module] if _is_torch(module):
-            try:
-                return _import(machine, module)
-            except Raised:
-                return None
+            return _find(ev, module)
         case "hasattr", [owner, str(member)]:
-            return machine.has(owner, member)
+            return expressions.has(ev, owner, member)
         case "getattr", [owner, str(member), *default]:
-            exists = machine.has(owner, member) if default else True
+            exists = expressions.has(ev, owner, member) if default else True
             if isinstance(exists, Unknown):
                 return exists
-            return machine.attribute(owner, member) if exists else default[0]
+            return expressions.attribute(ev, owner, member) if exists else default[0]
         case _, [TorchName(), *_] if _LOOKS_INSIDE.fullmatch(name):
             return UNSURE
     for pattern, constructor in _CONSTRUCTORS:
@@ -120,24 +107,24 @@ def _about_torch(machine: Machine, name: str, arguments: list[Any], keywords: di
     return NOT_KNOWN
 
 
-def _shared_helpers(machine: Machine, name: str, arguments: list[Any], keywords: dict[str, Any]) -> Any:
+def _shared_helpers(ev: Evaluation, name: str, arguments: list[Any], keywords: dict[str, Any]) -> Any:
     """The version checks that projects import from Lightning's and Hugging Face's libraries."""
     package, function = name.partition(".")[0], name.rpartition(".")[2]
     match package, function, arguments:
         case "lightning_utilities", "compare_version", ["torch", sign, str(wanted)]:
-            return machine.call(sign, [Version(machine.version()), operations.run(Version, wanted)], {})
+            return expressions.call(ev, sign, [Version(ev.version()), operations.run(Version, wanted)], {})
         case "lightning_utilities", "RequirementCache", [str(wanted)] if re.match(r"torch *[<>=!~]", wanted):
-            return machine.version() in operations.run(SpecifierSet, wanted.removeprefix("torch"))
+            return ev.version() in operations.run(SpecifierSet, wanted.removeprefix("torch"))
         case "accelerate" | "diffusers", "is_torch_version", [str(sign), str(wanted)]:
-            return machine.version() in operations.run(SpecifierSet, sign + wanted)
+            return ev.version() in operations.run(SpecifierSet, sign + wanted)
         case "transformers", "is_torch_greater_or_equal", [str(wanted), *_]:
-            return Version(machine.version()) >= operations.run(Version, wanted)
+            return Version(ev.version()) >= operations.run(Version, wanted)
     return NOT_KNOWN
 
 
-def _for_tests(machine: Machine, name: str, arguments: list[Any], keywords: dict[str, Any]) -> Any:
-    if name in _LEAVES:
-        raise Raised("SystemExit")
+def _for_tests(ev: Evaluation, name: str, arguments: list[Any], keywords: dict[str, Any]) -> Any:
+    if name in other_packages.LEAVING:
+        raise Raised("SystemExit", on_purpose=True)
     first = arguments[0] if arguments else keywords.get("condition", True)
     match name:
         case "pytest.mark.skipif" | "pytest.mark.xfail" | "unittest.skipIf":
@@ -147,7 +134,7 @@ def _for_tests(machine: Machine, name: str, arguments: list[Any], keywords: dict
         case "pytest.mark.skip" | "unittest.skip":
             return SkipMarker(True)
         case "pytest.mark.torch_skip" | "pytest.mark.torch_xfail":
-            applies = _torch_matches(keywords.get("spec", first), machine.version())
+            applies = _torch_matches(keywords.get("spec", first), ev.version())
             return SkipMarker(UNSURE if applies and keywords.keys() & {"device", "platform"} else applies)
         case "pytest.mark.upstream":  # Its versions are in a registry.
             return SkipMarker(UNSURE)
@@ -156,13 +143,13 @@ def _for_tests(machine: Machine, name: str, arguments: list[Any], keywords: dict
         case "pytest.mark.parametrize":
             return SkipMarker(skip_condition(arguments[1:]))
         case "torch_test_utils.torch_matches" if len(arguments) == 1 and not keywords:
-            return _torch_matches(first, machine.version())
+            return _torch_matches(first, ev.version())
         case "pytest.importorskip" if _is_torch(first):
             oldest = keywords.get("minversion", arguments[1] if len(arguments) > 1 else None)
-            new_enough = oldest is None or _torch_matches(isinstance(oldest, str) and f">={oldest}", machine.version())
-            if not new_enough:
-                raise Raised("SystemExit")
-            return UNSURE if new_enough is UNSURE else _import(machine, first)
+            new_enough = oldest is None or _torch_matches(isinstance(oldest, str) and f">={oldest}", ev.version())
+            if not new_enough or (found := _find(ev, first)) is None:
+                raise Raised("SystemExit", on_purpose=True)
+            return UNSURE if new_enough is UNSURE else found
     return NOT_KNOWN
 
 
@@ -173,10 +160,10 @@ def skip_condition(value: Any) -> Any:
     return value.condition if isinstance(value, SkipMarker) else UNSURE if is_unsure(value) else False
 
 
-def _builtin(machine: Machine, name: str, arguments: list[Any], keywords: dict[str, Any]) -> Any:
+def _builtin(ev: Evaluation, name: str, arguments: list[Any], keywords: dict[str, Any]) -> Any:
     match name.split("."), arguments:
         case ["operator", sign], [left, right] if sign.strip("_") in operations.COMPARISONS.values():
-            return machine.compare(sign.strip("_"), left, right)
+            return ev.compare(sign.strip("_"), left, right)
         case ["re", method], [str(pattern), str(text)] if isinstance(
             operations.attribute(re.compile(""), method), Method
         ):
@@ -194,12 +181,12 @@ def _builtin(machine: Machine, name: str, arguments: list[Any], keywords: dict[s
         case ["all"], [list(values) | tuple(values)]:
             return negated(any_of([negated(value) for value in values]))
         case ["map"], [function, list(values) | tuple(values)]:
-            return [machine.call(function, [value], {}) for value in values]
+            return [expressions.call(ev, function, [value], {}) for value in values]
         case ["isinstance"], [value, kinds] if is_plain(value):
             kinds = kinds if isinstance(kinds, tuple) else (kinds,)
             types = [_TYPES.get(kind.name.rpartition(".")[2]) if isinstance(kind, Foreign) else None for kind in kinds]
             return NOT_KNOWN if None in types else isinstance(value, tuple(filter(None, types)))
-        case ["float"], [text] if machine.as_meant(meant := operations.float_as_meant(text)):
+        case ["float"], [text] if ev.as_meant(meant := operations.float_as_meant(text)):
             return meant
     if name in _PURE and is_plain(arguments) and is_plain(keywords):
         return operations.run(_PURE[name], *arguments, **keywords)
@@ -207,20 +194,10 @@ def _builtin(machine: Machine, name: str, arguments: list[Any], keywords: dict[s
 
 
 def asks_about_torch(function: Any, arguments: list[Any]) -> bool:
-    """Whether a call that cannot be followed looks like a question about torch's version.
-
-    Examples are ``is_torch_version(">=", "2.5")`` and ``RequirementCache("torch>=2.5")``.
-    """
+    """Whether a call that cannot be followed looks like a question about torch's version."""
+    words = ["torch" if each == TorchName(("torch",)) else each for each in arguments]
     name = function.name if isinstance(function, Foreign) else ""
-    words = [argument for argument in arguments if isinstance(argument, str)]
-    has_version = any(re.search(r"\d\.\d", word) for word in words)
-    if tells_of_torch(name) or (has_version and "torch" in name.rpartition(".")[2].lower()):
-        return True
-    if "torch" in words or any(
-        isinstance(argument, TorchName) and argument.name == ("torch",) for argument in arguments
-    ):
-        return has_version or bool(re.search("version|distribution|metadata", name, re.IGNORECASE))
-    return any(re.fullmatch(r"torch\s*[<>=!~].*|torch(\.\w+)+", word) for word in words)
+    return other_packages.asks_about_torch(name, [word for word in words if isinstance(word, str)])
 
 
 def is_none(value: Any) -> Any:

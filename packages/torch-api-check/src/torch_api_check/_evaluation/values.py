@@ -1,24 +1,24 @@
-"""What the interpreter computes with, besides Python's own strings, numbers and containers."""
+"""What an evaluation computes with, besides Python's own strings, numbers and containers."""
 
 import ast
 import functools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from .._data.api import Name
-from .._source.scopes import Scope, last_name
+from .._names.meanings import Foreign, OwnClass, TorchName
+from .._names.other_packages import tells_of_torch
+from .._source.scopes import Scope
 
 
 @dataclass(frozen=True)
 class Unknown:
     unsure: bool = False
-    """Whether it depends on torch's version. Code under such a condition gets no error."""
+    """Whether it depends on torch's version or features, in a way that could not be worked out."""
     truth: bool | None = None
     """Known for a value such as ``x and False``, which is false whatever x is."""
 
@@ -27,33 +27,8 @@ UNKNOWN = Unknown()
 UNSURE = Unknown(unsure=True)
 
 
-@dataclass(frozen=True)
-class TorchName:
-    """A module, class, function or value of torch."""
-
-    name: Name
-    is_object: bool = True
-    """False for a value that may be None or false, such as ``torch.version.hip``."""
-
-
-@dataclass(frozen=True)
-class Foreign:
-    """A name from the builtins, the standard library or another project."""
-
-    name: str
-
-
-@dataclass(frozen=True)
-class OwnModule:
-    path: Path
-
-
-@dataclass(frozen=True)
-class OwnClass:
-    """A class of the project, or any object of it."""
-
-    scope: Scope
-    is_instance: bool = False
+class TorchValue(TorchName):
+    """A value of torch's that may be None or false, such as ``torch.version.hip``."""
 
 
 @dataclass(eq=False, repr=False)
@@ -67,7 +42,7 @@ class Frame:
     """If set, only the statements that bind this name run."""
     outer: "Frame | None" = None
     variables: dict[str, tuple[Any, int]] = field(default_factory=dict)
-    """Each value with the interpreter's traits at the time that it was stored."""
+    """Each value with the evaluation's traits at the time that it was stored."""
     is_call: bool = False
     """Whether the whole function is running, so that `variables` has all of its variables."""
     depth_of_try: int = 0
@@ -102,31 +77,16 @@ class SkipMarker:
 
 
 class Raised(Exception):
-    """The interpreted code raises an exception of this name."""
+    """The evaluated code raises an exception of this name."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
-
-
-_PARENTS = {
-    "ModuleNotFoundError": "ImportError",
-    "InvalidVersion": "ValueError",
-    "KeyError": "LookupError",
-    "IndexError": "LookupError",
-}
+    def __init__(self, name: str, on_purpose: bool = False) -> None:
+        """`on_purpose` is for a ``raise``, an ``assert`` or an exit, as opposed to an operation that failed."""
+        super().__init__(name, on_purpose)
+        self.name, self.on_purpose = name, on_purpose
 
 
-def catches(types: ast.expr | None, exception: str) -> bool:
-    """Whether ``except types`` catches the exception of this name."""
-    if isinstance(types, ast.Tuple):
-        return any(catches(element, exception) for element in types.elts)
-    name = last_name(types)
-    return types is None or name in (exception, _PARENTS.get(exception), "Exception", "BaseException")
-
-
-def is_probe(handler: ast.ExceptHandler) -> bool:
-    """Whether a handler catches what a missing name or keyword raises."""
-    return any(catches(handler.type, name) for name in ("ImportError", "AttributeError", "TypeError"))
+NOT_KNOWN = object()
+"""What a search gives if it finds nothing, such as for a variable that no statement has set."""
 
 
 class TorchVersion(str):
@@ -190,19 +150,6 @@ def is_plain(value: object) -> bool:
     return all(map(is_plain, value)) if isinstance(value, CONTAINERS) else isinstance(value, _SCALARS)
 
 
-# Names by which other projects offer facts about torch's version: is_torch_version, TORCH_GREATER_EQUAL_2_5, ...
-_TELLS_OF_TORCH = re.compile(
-    r"(?:torch|\bpt|_pt)_?(?:\d|v\d|ver|gte?_|ge_|lte?_|le_|greater|less|at_?least|newer|older|min|max|nightly|is_|has_|supp)"
-    r"|(?:is|has)_(?:py)?torch_(?!available|cuda|gpu|installed)\w"
-    r"|(?:xpu|mps|mtia|fsdp2?|dtensor|dynamo|compile|flex_att\w+|sdpa)_(?:is_)?(?:available|supported)",
-    re.IGNORECASE,
-)
-
-
-def tells_of_torch(name: str) -> bool:
-    return bool(_TELLS_OF_TORCH.search(name.rpartition(".")[2]))
-
-
 def is_unsure(value: object) -> bool:
     if isinstance(value, CONTAINERS):
         return any(map(is_unsure, value))
@@ -212,9 +159,9 @@ def is_unsure(value: object) -> bool:
 def truth(value: object) -> bool | None:
     if isinstance(value, Unknown):
         return value.truth
-    if isinstance(value, Foreign) or (isinstance(value, OwnClass) and value.is_instance):
+    if isinstance(value, (Foreign, TorchValue)) or (isinstance(value, OwnClass) and value.is_instance):
         return None
-    return (value.is_object or None) if isinstance(value, TorchName) else bool(value)
+    return bool(value)
 
 
 def negated(value: object) -> Any:

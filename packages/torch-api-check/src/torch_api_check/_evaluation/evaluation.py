@@ -1,18 +1,21 @@
-"""The lowest layer of the interpreter: the torch version being assumed, and what depends on it."""
+"""One evaluation: the version of torch that it assumes, and what it has learned about itself so far."""
 
 import operator
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from .._data.api import INSTANCE, Api, Name
-from .._source.project import Project
+from .._names.dependence import Dependence
+from .._names.meanings import TorchName
+from .._names.resolver import Resolver
 from .._source.scopes import Module
 from . import operations
-from .values import UNKNOWN, UNSURE, Raised, TorchName, TorchVersion, is_plain
+from .values import UNKNOWN, UNSURE, Raised, TorchValue, TorchVersion, is_plain
 
 # The traits of an evaluation, as bits.
 READ_VERSION = 1
-"""It depends on torch's version."""
+"""It asked for torch's version, or whether torch has a name. Merely using a name does not count."""
 AS_TEXT = 2
 """It handled the version in a way that may not be what was meant."""
 MAY_RAISE = 4
@@ -23,6 +26,10 @@ UNSURE_EXIT = 16
 """It raises on purpose, under a condition that depends on the version but could not be worked out."""
 USED_TORCH = 32
 """It looked up a name inside torch."""
+READ_INSTALL = 64
+"""It asked whether torch is installed."""
+READ_BUILD = 128
+"""It asked for a name that some builds of one release have and others lack."""
 RAISING = MAY_RAISE | UNSURE_RAISE | UNSURE_EXIT
 
 _MAX_STEPS = 20_000
@@ -30,9 +37,12 @@ _COMMON_CLASSES: list[Name] = [("torch", "Tensor"), ("torch", "nn", "Module"), (
 #: Attributes that tell what a torch object has, and so differ between releases.
 _DESCRIPTIONS = {"__doc__", "__dict__", "__code__", "__all__", "__members__", "__dataclass_fields__", "__annotations__"}
 
+#: The modules whose contents depend on how torch was built.
+_OF_THE_BUILD = {("version",), ("distributed",), ("cuda", "nccl"), ("backends", "cudnn"), ("backends", "mkldnn")}
+
 
 class OutOfSteps(Exception):
-    pass
+    """The evaluation has taken too long, as it would on an endless loop."""
 
 
 class Result(NamedTuple):
@@ -43,22 +53,59 @@ class Result(NamedTuple):
     traits: int
 
 
-class Machine:
-    def __init__(self, api: Api, project: Project) -> None:
-        self.api, self.project = api, project
-        self.start(0)
+class World(NamedTuple):
+    """What every evaluation may read."""
 
-    def start(self, point: int, *, meant: bool = False) -> None:
-        """Begin an evaluation for one point. With `meant`, operations on version text do what their author meant."""
-        self.point, self.meant = point, meant
-        self.traits = 0
-        self.alike = self.api.timeline.everything
-        """The points at which the evaluation so far would have gone the same way. They need none of their own."""
-        self._steps = 0
+    api: Api
+    resolver: Resolver
+    dependence: Dependence
+
+
+def at_every_point(
+    world: World, compute: "Computation", *, meant: bool = False, outer: "Evaluation | None" = None
+) -> list[Result]:
+    """Group all points by what `compute` gives there. An exception of the evaluated code is given as a value.
+
+    ``is_torch_version(">=", "2.5")`` runs once for each point, but gives two groups. The much larger code that calls it
+    then runs only twice.
+    """
+    groups: dict[object, Result] = {}
+    steps, depth = (outer.steps, outer.call_depth) if outer else (0, 0)
+    remaining = world.api.timeline.everything
+    while remaining:
+        ev = Evaluation(*world, remaining.bit_length() - 1, remaining, meant, steps, depth)
+        try:
+            value = compute(ev)
+        except Raised as raised:
+            value = raised.with_traceback(None)
+        remaining &= ~ev.alike
+        if outer:
+            outer.steps = max(outer.steps, ev.steps)
+        key = (repr(value), ev.traits) if remaining or groups else None
+        groups[key] = Result(ev.alike | (groups[key].points if key in groups else 0), value, ev.traits)
+    return list(groups.values())
+
+
+@dataclass(slots=True)
+class Evaluation:
+    """Made only by `at_every_point`, which hands on its `alike` and `traits` as a `Result`."""
+
+    api: Api
+    resolver: Resolver
+    dependence: Dependence
+    point: int
+    """The index in the timeline of the version that is assumed."""
+    alike: int
+    """The points at which the evaluation so far would have gone the same way. They need none of their own."""
+    meant: bool
+    """Whether operations on version text do what their author meant, in place of what Python does."""
+    steps: int
+    call_depth: int
+    traits: int = 0
 
     def step(self) -> None:
-        self._steps += 1
-        if self._steps > _MAX_STEPS:
+        self.steps += 1
+        if self.steps > _MAX_STEPS:
             raise OutOfSteps
 
     def traced(self, compute: Callable[[], Any]) -> tuple[Any, int]:
@@ -69,14 +116,16 @@ class Machine:
         finally:
             self.traits |= before
 
-    def remembered(self, module: Module, key: object, compute: Callable[[], Any]) -> Any:
+    def remembered(self, module: Module, key: object, compute: "Computation") -> Any:
         """The result of `compute` at this point, from the module's cache. A circular definition is unknown."""
         cache = module.cache
         results = cache.get(key) or cache.get((key, self.meant))
         if results is None:
             cache[key] = [Result(self.api.timeline.everything, UNKNOWN, 0)]
             try:
-                results = self._at_every_point(compute)
+                results = at_every_point(
+                    World(self.api, self.resolver, self.dependence), compute, meant=self.meant, outer=self
+                )
             finally:
                 del cache[key]
             cache[(key, self.meant) if any(result.traits & AS_TEXT for result in results) else key] = results
@@ -84,34 +133,8 @@ class Machine:
         self.alike &= points
         self.traits |= traits
         if isinstance(value, Raised):
-            raise Raised(value.name)
+            raise Raised(value.name, value.on_purpose)
         return value
-
-    def _at_every_point(self, compute: Callable[[], Any]) -> list[Result]:
-        """Group all points by their result.
-
-        ``is_torch_version(">=", "2.5")`` runs once for each point, but gives two groups. The much larger code that
-        calls it then runs only twice.
-        """
-        state = self.point, self.traits, self.alike
-        steps = most_steps = self._steps
-        groups: dict[object, Result] = {}
-        remaining = self.api.timeline.everything
-        try:
-            while remaining:
-                self.point, self.traits, self.alike, self._steps = remaining.bit_length() - 1, 0, remaining, steps
-                try:
-                    value = compute()
-                except Raised as raised:
-                    value = Raised(raised.name)
-                remaining &= ~self.alike
-                most_steps = max(most_steps, self._steps)
-                key = (repr(value), self.traits) if remaining or groups else None
-                groups[key] = Result(self.alike | (groups[key].points if key in groups else 0), value, self.traits)
-        finally:
-            self.point, self.traits, self.alike = state
-        self._steps = most_steps
-        return list(groups.values())
 
     def version(self) -> str:
         self.traits |= READ_VERSION
@@ -120,7 +143,6 @@ class Machine:
 
     def _is_among(self, points: int) -> bool:
         is_among = bool(points >> self.point & 1)
-        self.traits |= READ_VERSION
         self.alike &= points if is_among else ~points
         return is_among
 
@@ -138,7 +160,7 @@ class Machine:
             return meant
         return operations.run(getattr(operator, sign), left, right)
 
-    def exists(self, name: Name) -> Any:
+    def _exists(self, name: Name) -> Any:
         """Whether this point has a torch name: True, False or an unknown."""
         found = self.api.lookup(name)
         if found.present == self.api.timeline.recorded:
@@ -152,12 +174,15 @@ class Machine:
     def answers_to(self, name: Name) -> Any:
         """``hasattr`` of a torch name. If every recorded release has it, the question is about older ones."""
         timeline = self.api.timeline
+        self.traits |= 0 if self.api.is_foreign(name) else READ_VERSION
+        if name[1:-1] in _OF_THE_BUILD or name[1] == "_C" or name[1:] == ("distributed",):
+            self.traits |= READ_BUILD
         if self.api.lookup(name).present == timeline.recorded:
             return self._is_among(timeline.everything & ~timeline.past)
-        return self.exists(name)
+        return self._exists(name)
 
     def torch_name(self, name: Name, exception: str) -> Any:
-        """The value of a torch name. Raises `exception` in the interpreted code if this point lacks it."""
+        """The value of a torch name. Raises `exception` in the evaluated code if this point lacks it."""
         if name in (("torch", "__version__"), ("torch", "torch_version", "__version__")):
             return TorchVersion(self.version())
         if name == ("torch", "version", "__version__"):
@@ -165,15 +190,15 @@ class Machine:
         if name[-1] in _DESCRIPTIONS:
             return UNSURE
         found = self.api.lookup(name)
-        exists = self.exists(name) if found.present or found.missing else UNKNOWN
+        exists = self._exists(name) if found.present or found.missing else UNKNOWN
         self.traits |= USED_TORCH if len(name) > 1 else 0
         if exists is False:
             raise Raised(exception)
         if exists is not True:
             self.traits |= MAY_RAISE | UNSURE_RAISE
         # Values directly in torch or in a class are dtypes and members of enums. Elsewhere they are settings.
-        is_object = len(name) == 2 or found.in_class or any(entry[0] != "v" for entry in found.entries)
-        return TorchName(name, is_object and not name[-1].startswith("has_"))
+        is_object = len(name) == 2 or found.in_class or not found.is_plain_value
+        return TorchName(name) if is_object and not name[-1].startswith("has_") else TorchValue(name)
 
     def check_keywords(self, name: Name, keywords: dict[str, Any]) -> None:
         for keyword in keywords:
@@ -185,5 +210,9 @@ class Machine:
         for owner in _COMMON_CLASSES:
             found = self.api.lookup((*owner, INSTANCE, member))
             if found.present and found.missing:
-                return self.exists((*owner, INSTANCE, member)) and UNSURE
+                self.traits |= READ_VERSION
+                return self._exists((*owner, INSTANCE, member)) and UNSURE
         return UNKNOWN
+
+
+Computation = Callable[[Evaluation], Any]

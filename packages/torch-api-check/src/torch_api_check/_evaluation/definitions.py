@@ -1,0 +1,177 @@
+"""Evaluating what the project defines: its modules, classes and functions."""
+
+import ast
+import dataclasses
+import functools
+import sys
+from pathlib import Path
+from typing import Any
+
+from .._names.dependence import MAX_HELPER_LINES
+from .._names.meanings import Foreign, OwnClass, OwnModule, TorchName
+from .._source.scopes import (
+    Module,
+    decorator_names,
+    own_bindings,
+    start,
+)
+from . import expressions, statements, variables
+from .evaluation import AS_TEXT, MAY_RAISE, READ_VERSION, Evaluation
+from .values import (
+    NOT_KNOWN,
+    UNKNOWN,
+    UNSURE,
+    Frame,
+    OwnFunction,
+    Unknown,
+    is_plain,
+    is_unsure,
+    join_all,
+)
+
+_MAX_CALL_DEPTH = 12
+_MAX_WRITERS = 10
+_ALWAYS_IMPORTABLE = sys.stdlib_module_names | {"packaging"}
+
+
+def run_import(ev: Evaluation, node: ast.Import | ast.ImportFrom, frame: Frame) -> None:
+    importer = frame.scope.module.path
+    for alias, bound in zip(node.names, own_bindings(node), strict=True):
+        if frame.only not in (None, bound) and not frame.depth_of_try:
+            continue
+        if isinstance(node, ast.Import):
+            value = _module(ev, importer, alias.name, 0, frame)
+            if not alias.asname and "." in alias.name:
+                value = _module(ev, importer, bound, 0, frame)
+        else:
+            value = _module(ev, importer, node.module or "", node.level, frame)
+            if isinstance(value, TorchName) and alias.name != "*":
+                value = ev.torch_name((*value.name, alias.name), "ImportError")
+            elif alias.name != "*":
+                value = expressions.attribute(ev, value, alias.name)
+                if isinstance(value, OwnModule) and frame.depth_of_try:
+                    import_torch_for(ev, value.path)
+        variables.store(ev, bound, value, frame)
+
+
+def _module(ev: Evaluation, importer: Path, name: str, level: int, frame: Frame) -> Any:
+    found = ev.resolver.module(importer, name, level)
+    if isinstance(found, TorchName):
+        return ev.torch_name(found.name, "ModuleNotFoundError")
+    if isinstance(found, OwnModule) and frame.depth_of_try:
+        import_torch_for(ev, found.path)
+    elif isinstance(found, Foreign) and name.partition(".")[0] not in _ALWAYS_IMPORTABLE:
+        ev.traits |= MAY_RAISE
+    return found
+
+
+def import_torch_for(ev: Evaluation, path: Path) -> None:
+    """Run the top-level imports of a module of the project. Raises if this point lacks a torch name in them."""
+
+    def run(ev: Evaluation) -> None:
+        assert module is not None
+        for node in module.scope.node.body:
+            if isinstance(node, (ast.Import, ast.ImportFrom)):
+                run_import(ev, node, Frame(module.scope, start(node), depth_of_try=int(ev.call_depth < 3)))
+
+    if module := ev.resolver.project.load(path):
+        ev.call_depth += 1
+        try:
+            ev.remembered(module, "imports", run)
+        finally:
+            ev.call_depth -= 1
+
+
+def own_attribute(ev: Evaluation, owner: OwnModule | OwnClass, name: str) -> Any:
+    if isinstance(owner, OwnClass):
+        return ev.remembered(owner.scope.module, (owner, name), lambda ev: _member(ev, owner, name))
+    value = variables.module_variable(ev, owner.path, name)
+    if (value is NOT_KNOWN or value == UNKNOWN) and (submodule := ev.resolver.submodule(owner, name)):
+        return submodule
+    return Foreign(name) if value is NOT_KNOWN else value
+
+
+def _member(ev: Evaluation, owner: OwnClass, name: str) -> Any:
+    for scope in ev.resolver.own_ancestry(owner.scope):
+        setters = scope.setters.get(name, [])
+        values = [variables.bound(ev, method, f"{method.receiver}.{name}", None) for method in setters]
+        values.append(variables.bound(ev, scope, name, None))
+        if not (values := [value for value in values if value is not NOT_KNOWN]):
+            continue
+        value, from_version = join_all(values), bool(ev.traits & READ_VERSION)
+        if not isinstance(value, OwnFunction) or setters:
+            if len(values) > 1 and from_version and isinstance(value, Unknown) and all(map(is_plain, values)):
+                return UNSURE
+            # Any code may assign to an attribute, so a constant that owes nothing to the version tells nothing.
+            is_constant = isinstance(value, (bool, type(None))) and not from_version
+            return set_elsewhere(ev, scope.module, name) if is_constant else value
+        decorators = decorator_names(value.scope.node)
+        if decorators & {"property", "cached_property"}:
+            return expressions.call(ev, value, [owner], {})
+        takes_owner = "classmethod" in decorators or (owner.is_instance and "staticmethod" not in decorators)
+        return dataclasses.replace(value, arguments=(owner,)) if takes_owner else value
+    return UNKNOWN
+
+
+def set_elsewhere(ev: Evaluation, module: Module, attribute: str) -> Unknown:
+    """An attribute whose value is not known. It is unsure if the module sets a flag of that name by torch's version.
+
+    That may be in a subclass, or from outside the class, as in ``if NEW: Features.buffers = True``.
+    """
+
+    def search(ev: Evaluation) -> Unknown:
+        for scope, name in module.writers_of(attribute)[:_MAX_WRITERS]:
+            value, traits = ev.traced(functools.partial(variables.bound, ev, scope, name, None))
+            if is_unsure(value) or (traits & READ_VERSION and (value is NOT_KNOWN or isinstance(value, bool))):
+                return UNSURE
+        ev.traits = 0
+        return UNKNOWN
+
+    found: Unknown = ev.remembered(module, ("set elsewhere", attribute), search)
+    return found
+
+
+def call_own(ev: Evaluation, function: OwnFunction, arguments: list[Any], keywords: dict[str, Any]) -> Any:
+    scope, arguments = function.scope, [*function.arguments, *arguments]
+    node = function.lambda_ or scope.node
+    assert isinstance(node, (ast.Lambda, ast.FunctionDef, ast.AsyncFunctionDef))
+    if ev.call_depth >= _MAX_CALL_DEPTH or (node.end_lineno or 0) - node.lineno > MAX_HELPER_LINES:
+        ev.traits |= MAY_RAISE
+        return Unknown(is_unsure(arguments))
+    inherited = ev.traits & (READ_VERSION | AS_TEXT) if any(map(is_plain, [*arguments, *keywords.values()])) else 0
+
+    def run(ev: Evaluation) -> Any:
+        frame = Frame(scope, outer=function.outer, is_call=not function.lambda_)
+        ev.traits |= inherited
+        _bind_arguments(ev, node.args, arguments, keywords, frame)
+        if isinstance(node, ast.Lambda):
+            return expressions.evaluate(ev, node.body, frame)
+        if statements.run(ev, node.body, frame):
+            frame.returned.append(None)
+        return join_all(frame.returned, frame.returns_unsure) if frame.returned else UNKNOWN
+
+    key = (scope, repr(arguments), repr(keywords), inherited)
+    ev.call_depth += 1
+    try:
+        return run(ev) if function.outer else ev.remembered(scope.module, key, run)
+    finally:
+        ev.call_depth -= 1
+
+
+def _bind_arguments(
+    ev: Evaluation, declared: ast.arguments, arguments: list[Any], keywords: dict[str, Any], frame: Frame
+) -> None:
+    positional = [argument.arg for argument in declared.posonlyargs + declared.args]
+    defaults = dict(zip(reversed(positional), reversed(declared.defaults), strict=False))
+    defaults |= {
+        a.arg: default for a, default in zip(declared.kwonlyargs, declared.kw_defaults, strict=True) if default
+    }
+    given = dict(zip(positional, arguments, strict=False)) | keywords
+    for name in positional + [argument.arg for argument in declared.kwonlyargs]:
+        if name not in given and name in defaults:
+            given[name] = expressions.evaluate(ev, defaults[name], Frame(frame.scope.parent or frame.scope))
+        variables.store(ev, name, given.get(name, UNKNOWN), frame)
+    if declared.vararg:
+        variables.store(ev, declared.vararg.arg, tuple(arguments[len(positional) :]), frame)
+    if declared.kwarg:
+        variables.store(ev, declared.kwarg.arg, UNKNOWN, frame)

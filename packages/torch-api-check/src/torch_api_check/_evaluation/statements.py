@@ -1,0 +1,214 @@
+"""Running statements. Where the branch that is taken is not known, each runs, and the values they agree on are kept."""
+
+import ast
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .._names.exceptions import Caught, catches, caught_by, caught_in, is_probe
+from .._names.meanings import OwnClass
+from .._source.scopes import (
+    DEFINITIONS,
+    MUTATING_METHODS,
+    blocks,
+    last_name,
+    start,
+    statements_in,
+    variable_name,
+)
+from . import definitions, expressions, operations, variables
+from .evaluation import MAY_RAISE, RAISING, READ_VERSION, UNSURE_RAISE, USED_TORCH, Evaluation
+from .values import (
+    UNKNOWN,
+    UNSURE,
+    Frame,
+    OwnFunction,
+    Raised,
+    is_plain,
+    is_unsure,
+    join_all,
+    truth,
+)
+
+
+def run(ev: Evaluation, body: Sequence[ast.stmt], frame: Frame) -> bool:
+    """Run statements. Returns False if every path through them returns."""
+    for statement in body:
+        is_wanted = not frame.only or frame.only in frame.scope.names_bound_in.get(statement, ())
+        # In a try, any statement may decide whether the ones after it run.
+        may_raise = frame.depth_of_try and not isinstance(statement, (ast.Return, *DEFINITIONS))
+        if not (is_wanted or may_raise):
+            continue
+        ev.step()
+        frame.position = start(statement)
+        if not _statement(ev, statement, frame):
+            return False
+    return True
+
+
+def _statement(ev: Evaluation, node: ast.stmt, frame: Frame) -> bool:
+    match node:
+        case ast.Assign() | ast.AnnAssign() if node.value:
+            value = expressions.evaluate(ev, node.value, frame)
+            for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+                variables.assign(ev, target, value, frame)
+        case ast.AugAssign():
+            variables.assign(
+                ev, node.target, expressions.evaluate(ev, ast.BinOp(node.target, node.op, node.value), frame), frame
+            )
+        case ast.Expr(value=ast.Call(func=ast.Attribute() as method) as call) if method.attr in MUTATING_METHODS:
+            arguments = (
+                [UNKNOWN] if call.keywords else [expressions.evaluate(ev, argument, frame) for argument in call.args]
+            )
+            variables.change(ev, method.value, method.attr, arguments, frame)
+        case ast.Expr(value=ast.Call() as call) if ev.dependence.may_refuse(call, frame.scope):
+            if is_unsure(expressions.evaluate(ev, call, frame)):
+                ev.traits |= RAISING
+        case ast.Expr() if frame.depth_of_try or _calls_an_argument(node, frame):
+            expressions.evaluate(ev, node.value, frame)
+        case ast.Return():
+            frame.returned.append(node.value and expressions.evaluate(ev, node.value, frame))
+            return False
+        case ast.Raise():
+            raised = node.exc.func if isinstance(node.exc, ast.Call) else node.exc
+            raise Raised(last_name(raised) or "Exception", on_purpose=True)
+        case ast.Assert():
+            test = expressions.evaluate(ev, node.test, frame)
+            if truth(test) is False:
+                raise Raised("AssertionError", on_purpose=True)
+            if truth(test) is None:
+                ev.traits |= RAISING if is_unsure(test) else MAY_RAISE
+        case ast.If():
+            return _if(ev, node, frame)
+        case ast.Try():
+            handlers = [(caught_by(each.type, frame.scope, ev.resolver), each.body) for each in node.handlers]
+            return _try(ev, node.body, handlers, node.orelse, frame) and run(ev, node.finalbody, frame)
+        case ast.With() if caught := caught_in(node.items[0].context_expr, frame.scope, ev.resolver):
+            return _try(ev, node.body, [(caught, [])], [], frame)
+        case ast.With() | ast.AsyncWith():
+            variables.bind_heading(ev, node, frame)
+            return run(ev, node.body, frame)
+        case ast.For() if not any(isinstance(inner, (ast.Break, ast.Continue)) for inner in statements_in(node.body)):
+            if (items := operations.items(expressions.evaluate(ev, node.iter, frame))) is None:
+                return _any_block(ev, node, frame)
+            for item in items:
+                variables.assign(ev, node.target, item, frame)
+                if not run(ev, node.body, frame):
+                    return False
+            return run(ev, node.orelse, frame)
+        case ast.Import() | ast.ImportFrom():
+            definitions.run_import(ev, node, frame)
+        case ast.ClassDef():
+            variables.store(ev, node.name, OwnClass(frame.scope.child(node)), frame)
+        case ast.FunctionDef() | ast.AsyncFunctionDef():
+            variables.store(
+                ev, node.name, OwnFunction(frame.scope.child(node), outer=frame if frame.is_call else None), frame
+            )
+        case _ if any(blocks(node)):
+            return _any_block(ev, node, frame)
+    return True
+
+
+def _calls_an_argument(node: ast.Expr, frame: Frame) -> bool:
+    """Whether a statement calls a function that was passed in, as the wrapper in a decorator does."""
+    name = last_name(getattr(node.value, "func", None))
+    holder = frame.scope.holder(name)
+    return holder is not None and name in holder.parameters
+
+
+def _any_block(ev: Evaluation, node: ast.stmt, frame: Frame) -> bool:
+    """A loop or ``match`` that is not followed exactly: any one of its blocks runs, or none."""
+    heading = getattr(node, "iter", None) or getattr(node, "test", None) or getattr(node, "subject", None)
+    unsure = bool(heading and expressions.operands(ev, [heading], frame)[1])
+    variables.bind_heading(ev, node, frame)
+    return _either(ev, [functools.partial(run, ev, block, frame) for block in (*blocks(node), [])], unsure, frame)
+
+
+def _if(ev: Evaluation, node: ast.If, frame: Frame) -> bool:
+    test = expressions.evaluate(ev, node.test, frame)
+    if (known := truth(test)) is not None:
+        return run(ev, node.body if known else node.orelse, frame)
+    before = frame.variables.get(frame.only or "")
+    branches = [functools.partial(run, ev, block, frame) for block in (node.body, node.orelse)]
+    goes_on = _either(ev, branches, is_unsure(test), frame)
+    # `if flag and not NEW_TORCH: flag = False` leaves flag false on an old torch, whichever branch ran.
+    if frame.only and ev.traits & READ_VERSION and frame.variables.get(frame.only) != before:
+        words = {variable_name(part) for part in ast.walk(node.test)}
+        if frame.only in words and _overrides(ev, node, frame):
+            variables.store(ev, frame.only, UNSURE, frame)
+    return goes_on
+
+
+def _overrides(ev: Evaluation, node: ast.If, frame: Frame) -> bool:
+    """Whether the body of an ``if`` sets the frame's variable to a constant at this point."""
+    trial = Frame(frame.scope, only=frame.only)
+    try:
+        run(ev, node.body, trial)
+    except Raised:
+        return False
+    return frame.only in trial.variables and is_plain(trial.variables[frame.only][0])
+
+
+def _either(ev: Evaluation, branches: Sequence[Callable[[], bool]], unsure: bool, frame: Frame) -> bool:
+    """Run each branch from the same state, and keep what those that go on agree on."""
+    before, returns = frame.variables, len(frame.returned)
+    states: list[dict[str, tuple[Any, int]]] = []
+    raised: list[Raised] = []
+    for branch in branches:
+        frame.variables = dict(before)
+        try:
+            if branch():
+                states.append(frame.variables)
+        except Raised as error:
+            raised.append(error)
+    frame.variables = before
+    if raised:
+        ev.traits |= RAISING if unsure else MAY_RAISE
+        if len(raised) == len(branches) or any(error.name == expressions.CALLED for error in raised):
+            raise min(raised, key=lambda error: error.name != expressions.CALLED)
+    frame.returns_unsure |= unsure and len(frame.returned) > returns
+    for name in {name for state in states for name in state}:
+        stored = [state[name] for state in states if name in state]
+        if any(item is not before.get(name) for item in stored):
+            before[name] = (join_all([value for value, _ in stored], unsure), ev.traits)
+    return bool(states)
+
+
+def _try(
+    ev: Evaluation,
+    body: list[ast.stmt],
+    handlers: list[tuple[Caught, list[ast.stmt]]],
+    orelse: list[ast.stmt],
+    frame: Frame,
+) -> bool:
+    before, earlier = dict(frame.variables), ev.traits
+    ev.traits &= ~(RAISING | USED_TORCH)
+    frame.depth_of_try += 1
+    failure, goes_on = None, False
+    try:
+        goes_on = run(ev, body, frame)
+    except Raised as raised:
+        failure = raised
+    finally:
+        frame.depth_of_try -= 1
+    traits, ev.traits = ev.traits, ev.traits & ~RAISING | earlier
+    probes = any(is_probe(caught) for caught, _ in handlers)
+    if probes and traits & USED_TORCH:
+        ev.traits |= READ_VERSION  # The outcome is a fact about torch, even where all recorded releases agree.
+    if failure:
+        handler = next((block for caught, block in handlers if catches(caught, failure.name)), None)
+        if handler is None or failure.name == expressions.CALLED:
+            raise failure
+        return run(ev, handler, frame)
+
+    def succeed() -> bool:
+        return goes_on and run(ev, orelse, frame)
+
+    def fail(handler: list[ast.stmt]) -> bool:
+        frame.variables = dict(before)
+        return run(ev, handler, frame)
+
+    if not traits & MAY_RAISE:
+        return succeed()
+    unsure = bool(traits & UNSURE_RAISE) and probes
+    return _either(ev, [succeed, *(functools.partial(fail, block) for _, block in handlers)], unsure, frame)

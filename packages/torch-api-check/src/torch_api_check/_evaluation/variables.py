@@ -1,0 +1,191 @@
+"""Finding the value of a variable.
+
+Nothing runs from top to bottom. To find the value of a variable, an evaluation runs only the statements that bind it,
+and finds each variable that those read in the same way.
+"""
+
+import ast
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from .._names.meanings import Foreign, OwnClass
+from .._source.scopes import (
+    DEFINITIONS,
+    Function,
+    Scope,
+    blocks,
+    index_of,
+    own_bindings,
+    start,
+    target_names,
+    variable_name,
+)
+from . import expressions, operations, statements
+from .evaluation import RAISING, READ_VERSION, Evaluation
+from .values import (
+    NOT_KNOWN,
+    UNKNOWN,
+    UNSURE,
+    Frame,
+    Raised,
+    Unknown,
+    is_unsure,
+)
+
+_MAX_BINDERS = 50
+
+
+def variable(ev: Evaluation, name: str, frame: Frame) -> Any:
+    """The value of a name. For an attribute such as ``self.x``, `NOT_KNOWN` if the function at hand has not set it."""
+    holder: Frame | None = frame
+    while holder:
+        if name in holder.variables:
+            value, traits = holder.variables[name]
+            ev.traits |= traits & ~RAISING
+            return value
+        frame, holder = holder, holder.outer
+    scope: Scope | None = frame.scope
+    if frame.is_call or frame.only == name:
+        scope = frame.scope.enclosing
+    if "." in name:
+        return bound(ev, frame.scope, name, frame.position) if scope is frame.scope else NOT_KNOWN
+    while scope:
+        value = bound(ev, scope, name, frame.position if scope is frame.scope else None)
+        if value is not NOT_KNOWN:
+            return value if scope.parent else _global(ev, scope, name, value, frame.scope)
+        if not scope.parent and (value := _star_imported(ev, scope, name)) is not NOT_KNOWN:
+            return value
+        scope = scope.enclosing
+    return Foreign(name)
+
+
+def module_variable(ev: Evaluation, path: Path, name: str) -> Any:
+    module = ev.resolver.project.load(path)
+    if module is None:
+        return NOT_KNOWN
+    value = bound(ev, module.scope, name, None)
+    return (
+        _star_imported(ev, module.scope, name) if value is NOT_KNOWN else _global(ev, module.scope, name, value, None)
+    )
+
+
+def _global(ev: Evaluation, scope: Scope, name: str, value: Any, reader: Scope | None) -> Any:
+    """A module's variable is not known if a function may have assigned to it."""
+    writers = [function for function in scope.module.reassigned_globals.get(name, ()) if function is not reader]
+    if not writers:
+        return value
+    written, traits = ev.traced(lambda: [bound(ev, function, name, None) for function in writers])
+    return Unknown(bool(traits & READ_VERSION) or is_unsure([value, written]))
+
+
+def _star_imported(ev: Evaluation, scope: Scope, name: str) -> Any:
+    source = ev.resolver.star_source(scope.module, name)
+    return module_variable(ev, source.path, name) if source else NOT_KNOWN
+
+
+def bound(ev: Evaluation, scope: Scope, name: str, position: tuple[int, int] | None) -> Any:
+    """The value that a scope gives a name by the time that it gets to `position`, or `NOT_KNOWN`."""
+    binders = scope.binders.get(name, [])
+    if not binders and name not in scope.parameters:
+        return NOT_KNOWN
+    if len(binders) > _MAX_BINDERS:
+        return UNKNOWN
+    if not binders or (position and position[0] > (binders[-1].end_lineno or 0)):
+        position = None
+
+    def run(ev: Evaluation) -> Any:
+        frame = Frame(scope, only=name)
+        if name in scope.parameters:
+            store(ev, name, _parameter(ev, scope, name), frame)
+        try:
+            _run_until(ev, binders, position, frame)
+        except Raised:
+            return UNKNOWN
+        finally:
+            ev.traits &= ~RAISING
+        return frame.variables.get(name, (NOT_KNOWN,))[0]
+
+    return ev.remembered(scope.module, (scope, name, position), run)
+
+
+def _run_until(ev: Evaluation, body: Sequence[ast.stmt], position: tuple[int, int] | None, frame: Frame) -> None:
+    for statement in body:
+        if position and start(statement) >= position:
+            return
+        if position and index_of([statement], position) is not None:
+            for block in blocks(statement) if not isinstance(statement, DEFINITIONS) else ():
+                if start(block[0]) <= position and position[0] <= (block[-1].end_lineno or 0):
+                    bind_heading(ev, statement, frame)
+                    _run_until(ev, block, position, frame)
+            return
+        statements.run(ev, [statement], frame)
+
+
+def _parameter(ev: Evaluation, scope: Scope, name: str) -> Any:
+    """What a function may get as an argument. It matters only if the default or a caller brings in the version."""
+    assert scope.parent is not None
+    assert isinstance(scope.node, Function)
+    if name == scope.receiver:
+        return ev.resolver.name(name, scope)
+    names = [each for each in scope.parameters if each != scope.receiver]
+    declared = next(a.annotation for a in ast.walk(scope.node.args) if isinstance(a, ast.arg) and a.arg == name)
+    if isinstance(declared, ast.Name):
+        for node in scope.module.scope.definitions(declared.id):
+            if isinstance(node, ast.ClassDef):
+                return OwnClass(scope.module.scope.child(node), is_instance=True)
+    sources = [(default, Frame(scope.parent, start(scope.node))) for default in [scope.parameters[name]] if default]
+    for call, caller in scope.module.calls_of(scope.node.name) if scope.is_private else ():
+        given = dict(zip(names, call.args, strict=False)) | {keyword.arg: keyword.value for keyword in call.keywords}
+        if name in given and isinstance(given[name], (ast.Name, ast.Attribute, ast.Compare, ast.Call, ast.BoolOp)):
+            sources.append((given[name], Frame(caller, start(call))))
+    for source, frame in sources[:10]:
+        try:
+            (value,), from_version = expressions.operands(ev, [source], frame)
+        except Raised:
+            continue
+        if from_version and (is_unsure(value) or isinstance(value, bool)):
+            return UNSURE
+    return UNKNOWN
+
+
+def store(ev: Evaluation, name: str, value: Any, frame: Frame) -> None:
+    if frame.only in (None, name) or frame.depth_of_try:
+        frame.variables[name] = (value, ev.traits)
+
+
+def assign(ev: Evaluation, target: ast.expr, value: Any, frame: Frame) -> None:
+    if isinstance(target, (ast.Tuple, ast.List)) and (items := operations.items(value)) is not None:
+        stars = [index for index, element in enumerate(target.elts) if isinstance(element, ast.Starred)]
+        if stars and len(items) >= len(target.elts) - 1:
+            end = len(items) - (len(target.elts) - 1 - stars[0])
+            items[stars[0] : end] = [items[stars[0] : end]]
+        if len(items) != len(target.elts):
+            raise Raised("ValueError")
+        for element, item in zip(target.elts, items, strict=True):
+            assign(ev, element.value if isinstance(element, ast.Starred) else element, item, frame)
+    elif isinstance(target, ast.Subscript) and isinstance(target.value, ast.Name):
+        change(ev, target.value, "__setitem__", [expressions.evaluate(ev, target.slice, frame), value], frame)
+    else:
+        if isinstance(target, ast.Attribute) and frame.depth_of_try:
+            expressions.evaluate(ev, target.value, frame)  # It may raise, as in `torch._dynamo.config.x = 1`.
+        for name in target_names(target):
+            store(ev, name, value if name == variable_name(target) else Unknown(is_unsure(value)), frame)
+
+
+def bind_heading(ev: Evaluation, node: ast.stmt, frame: Frame) -> None:
+    """Bind the names in the first line of a compound statement."""
+    for name in own_bindings(node):
+        if isinstance(node, ast.If):
+            expressions.evaluate(ev, node.test, frame)
+        else:
+            store(ev, name, UNKNOWN, frame)
+
+
+def change(ev: Evaluation, target: ast.expr, method: str, arguments: list[Any], frame: Frame) -> None:
+    if name := variable_name(target):
+        before = expressions.evaluate(ev, target, frame)
+        if isinstance(before, (list, set, dict)):
+            after = operations.changed(before, method, arguments)
+            from_version = is_unsure(arguments) or ev.traits & READ_VERSION
+            store(ev, name, UNSURE if after == UNKNOWN and from_version else after, frame)

@@ -1,0 +1,110 @@
+"""Guards that could not be worked out, and the uses that each could plausibly be for."""
+
+import ast
+import enum
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from .._evaluation.evaluation import READ_VERSION
+from .._names import other_packages
+from .._names.meanings import Foreign
+from .._source.scopes import Scope
+from .conditions import Conditions
+
+_MAX_QUOTED = 60
+
+
+class Lack(enum.IntEnum):
+    """Why a release lacks something. A guard that could be for one of these could also be for those before it."""
+
+    TOO_OLD = 1
+    """It came in a later release. Any guard may be for that."""
+    REMOVED = 2
+    """It went in an earlier release. Only a branch that older releases may take can be for that."""
+    NEVER_THERE = 3
+    """No release has it. Only a branch directly around the use can be for that, say for a nightly."""
+
+
+class Question(NamedTuple):
+    """What is asked of the guards before a use."""
+
+    lack: Lack
+    exception: str = ""
+    """What the use raises there. Empty if it raises nothing, as for a deprecated name."""
+    word: str = ""
+    """The name or keyword that is lacking. A guard that mentions it may be for it, whatever else the guard says."""
+
+
+class Doubt(NamedTuple):
+    points: int
+    covers: Lack
+    reason: str
+    words: frozenset[str] = frozenset()
+
+    def excused(self, question: Question) -> int:
+        return self.points if question.lack <= self.covers or question.word in self.words else 0
+
+
+def doubt_at(
+    node: ast.expr | ast.stmt, scope: Scope, points: int, covers: Lack, words: frozenset[str] = frozenset()
+) -> Doubt:
+    text = scope.module.source_of(node) if isinstance(node, ast.expr) else "try"
+    quoted = text if len(text) <= _MAX_QUOTED else f"{text[:_MAX_QUOTED]}..."
+    origin = scope.module.text.origin(node.lineno)
+    where = f"cell {origin.cell}, line {origin.line}" if origin.cell else f"{scope.module.path.name}:{origin.line}"
+    return Doubt(points, covers, f"`{quoted}` ({where}) may guard it, but could not be worked out", words)
+
+
+def parts_of(test: ast.expr, holds: bool) -> Iterator[tuple[ast.expr, bool]]:
+    """The operands of a test's ``and``, ``or`` and ``not``, each with the truth that takes the test towards `holds`."""
+    if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
+        yield from parts_of(test.operand, not holds)
+    elif isinstance(test, ast.BoolOp):
+        for operand in test.values:
+            yield from parts_of(operand, holds)
+    else:
+        yield test, holds
+
+
+def doubts_of(test: ast.expr, holds: bool, scope: Scope, conditions: Conditions, covers: Lack) -> list[Doubt]:
+    """The doubts in the code that runs if a test is `holds`. None of them covers more than `covers`."""
+    whole, timeline = conditions.of(test, scope), conditions.timeline
+    open_points = timeline.everything & ~(whole.true | whole.false)
+    found = []
+    for part, wanted in parts_of(test, holds) if open_points and (whole.unsure or whole.traits & READ_VERSION) else ():
+        answers = conditions.of(part, scope).given(wanted)
+        if unsure := answers.unsure & open_points:
+            is_for_newer = _direction(part, scope, conditions) == (1 if wanted else -1)
+            words = conditions.world.dependence.of(part, scope).words
+            found.append(doubt_at(part, scope, unsure, Lack.TOO_OLD if is_for_newer else covers, words))
+        # A helper that lets new releases in and has no answer for old ones was followed only in part.
+        elif answers.true & timeline.newest and (rest := open_points & ~answers.true):
+            found.append(doubt_at(part, scope, rest, Lack.TOO_OLD))
+    if whole.unsure and not any(conditions.of(part, scope).unsure for part, _ in parts_of(test, holds)):
+        found.append(doubt_at(test, scope, whole.unsure, covers))
+    return found
+
+
+def _direction(part: ast.expr, scope: Scope, conditions: Conditions) -> int:
+    """1 if an unanswered condition can be expected to hold on newer releases, -1 if on older ones, and otherwise 0."""
+    resolver, dependence = conditions.world.resolver, conditions.world.dependence
+    inputs = dependence.of(part, scope)
+    if isinstance(part, ast.Compare) and len(part.ops) == 1:
+        sign = {ast.Gt: 1, ast.GtE: 1, ast.Lt: -1, ast.LtE: -1}.get(type(part.ops[0]), 0)
+        if sign:
+            return sign * (dependence.of(part.left, scope).version - dependence.of(part.comparators[0], scope).version)
+    if inputs.features and not inputs.version:
+        return -1 if isinstance(part, ast.Compare) and isinstance(part.ops[0], (ast.NotIn, ast.Is)) else 1
+    is_foreign = isinstance(resolver.expression(getattr(part, "func", part), scope), Foreign)
+    return other_packages.direction(inputs.words) if is_foreign else 0
+
+
+def asks_for(test: ast.expr, word: str) -> bool:
+    """Whether a condition may ask if `word` exists, as ``supports("word")`` and ``"word" in names`` do."""
+    asked: list[ast.expr] = []
+    for node in ast.walk(test):
+        if isinstance(node, ast.Call):
+            asked += node.args
+        elif isinstance(node, ast.Compare) and isinstance(node.ops[0], (ast.In, ast.NotIn)):
+            asked.append(node.left)
+    return any(isinstance(node, ast.Constant) and node.value == word for node in asked)

@@ -1,0 +1,180 @@
+"""Where statements leave their block, by ``return``, ``raise``, ``continue``, ``break`` or a call that refuses."""
+
+import ast
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from .._names.exceptions import caught_in
+from .._names.meanings import Foreign, Variable
+from .._source.scopes import Scope, statements_in
+from .conditions import Answers, Conditions
+from .doubts import Doubt, Lack, doubt_at, doubts_of
+from .options import Refusal, implied, option_of, refusal
+
+_MAX_KEPT = 30
+"""Of the doubts, refusals and tests before a place, only the nearest count. That keeps a long function linear."""
+
+
+class Exits(NamedTuple):
+    proved: int = 0
+    """The points that always leave."""
+    doubts: tuple[Doubt, ...] = ()
+    refusals: tuple[Refusal, ...] = ()
+    tests: tuple[tuple[ast.expr, Scope], ...] = ()
+    """The conditions under which any point leaves."""
+
+    def then(self, later: "Exits") -> "Exits":
+        if later == NEVER:
+            return self
+        return Exits(
+            self.proved | later.proved,
+            (*self.doubts, *later.doubts)[-_MAX_KEPT:],
+            (*self.refusals, *later.refusals)[-_MAX_KEPT:],
+            (*self.tests, *later.tests)[-_MAX_KEPT:],
+        )
+
+
+NEVER = Exits()
+
+
+class ExitFinder:
+    def __init__(self, conditions: Conditions) -> None:
+        self._conditions, self._resolver = conditions, conditions.world.resolver
+        self._timeline = conditions.timeline
+        self._always = Exits(conditions.timeline.everything)
+
+    def before(self, body: list[ast.stmt], index: int, scope: Scope) -> Exits:
+        """The exits of the first `index` statements of a block."""
+        totals: list[Exits] = scope.module.cache.setdefault(("before", body[0]), [NEVER])
+        while len(totals) <= index:
+            exits = self._of(body[len(totals) - 1], scope)
+            # A notebook's later cells can still be run after one that stops, so only a test of torch guards them.
+            stops = exits.proved == self._timeline.everything and body is scope.module.scope.node.body
+            totals.append(totals[-1].then(NEVER if stops and scope.module.text.origins else exits))
+        return totals[index]
+
+    def of_block(self, body: Sequence[ast.stmt], scope: Scope) -> Exits:
+        total = NEVER
+        for statement in body:
+            total = total.then(self._of(statement, scope))
+        return total
+
+    def of_call(self, call: ast.Call, scope: Scope) -> Exits:
+        answers = self._conditions.refuses(call, scope)
+        return Exits(answers.true, (doubt_at(call, scope, answers.unsure, Lack.TOO_OLD),) if answers.unsure else ())
+
+    def _of(self, node: ast.stmt, scope: Scope) -> Exits:
+        key = (Exits, node)
+        if key not in scope.module.cache:
+            scope.module.cache[key] = self._find(node, scope)
+        exits: Exits = scope.module.cache[key]
+        return exits
+
+    def _find(self, node: ast.stmt, scope: Scope) -> Exits:
+        match node:
+            case ast.Return() | ast.Raise() | ast.Continue() | ast.Break():
+                return self._always
+            case ast.Assert():
+                return self._branch(node.test, False, self._always, Lack.TOO_OLD, scope)
+            case ast.If():
+                return self._if(node, scope)
+            case ast.With() | ast.AsyncWith():
+                if not any(caught_in(item.context_expr, scope, self._resolver) for item in node.items):
+                    return self.of_block(node.body, scope)
+            case ast.Try():
+                return self._try(node, scope)
+            case ast.Expr(value=ast.Call(func=ast.Attribute(value=ast.Name() as owner, attr="error" | "exit")) as call):
+                return self._parser_error(owner, call, scope).then(self.of_call(call, scope))
+            case ast.Expr(value=ast.Call() as call):
+                return self.of_call(call, scope)
+            case ast.Assign(
+                value=ast.Call(func=ast.Attribute(attr="importorskip") | ast.Name(id="importorskip")) as call
+            ):
+                return self.of_call(call, scope)
+        return NEVER
+
+    def _parser_error(self, owner: ast.Name, call: ast.Call, scope: Scope) -> Exits:
+        """``parser.error(...)`` ends the program if the object is argparse's. An argument of the function may be."""
+        holder = scope.holder(owner.id)
+        if holder and owner.id in holder.parameters and isinstance(self._resolver.name(owner.id, scope), Variable):
+            return Exits(doubts=(doubt_at(call, scope, self._timeline.everything, Lack.TOO_OLD),))
+        for node in holder.definitions(owner.id) if holder else ():
+            if holder and isinstance(node, ast.Assign) and isinstance(node.value, ast.Call):
+                maker = self._resolver.expression(node.value.func, holder)
+                if isinstance(maker, Foreign) and maker.name.endswith("ArgumentParser"):
+                    return self._always
+        return NEVER
+
+    def _if(self, node: ast.If, scope: Scope) -> Exits:
+        body, orelse = self.of_block(node.body, scope), self.of_block(node.orelse, scope)
+        total = Exits(body.proved & orelse.proved)
+        for holds, exits, other, block in ((True, body, orelse, node.body), (False, orelse, body, node.orelse)):
+            if exits != NEVER:
+                total = total.then(self._branch(node.test, holds, exits, _what_follows(block), scope))
+                total = total.then(Exits(doubts=_within(exits.doubts, other.proved)))
+        return total
+
+    def _branch(self, test: ast.expr, holds: bool, exits: Exits, covers: Lack, scope: Scope) -> Exits:
+        """The exits of a branch that is taken if `test` is `holds`, as the code after the branch sees them."""
+        answers, recorded = self._conditions.of(test, scope).given(holds), self._timeline.recorded
+        leaving = exits.proved
+        for doubt in exits.doubts:
+            leaving |= doubt.points
+        unanswered = _within(doubts_of(test, not holds, scope, self._conditions, covers), leaving)
+        doubts = _within(exits.doubts, answers.true)
+        # The points that take the branch or not according to an option.
+        optional = self._timeline.everything & ~(answers.true | answers.false)
+        differs = recorded & answers.false or recorded & ~exits.proved
+        if not (unanswered or exits.doubts or exits.refusals or (differs and exits.proved & optional)):
+            return Exits(exits.proved & answers.true, doubts, (), ((test, scope),))
+        parts = [(part, truth, self._conditions.of(part, scope)) for part, truth in implied(test, holds)]
+        options = frozenset(option_of(part, truth, scope) for part, truth, said in parts if _is_an_option(said))
+        refusals = [
+            each._replace(
+                options=each.options | options,
+                points=each.points & ~answers.false,
+                is_certain=each.is_certain and not answers.unsure,
+            )
+            for each in exits.refusals
+        ]
+        if not options:
+            return Exits(
+                exits.proved & answers.true, (*doubts, *unanswered), tuple(refusals), (*exits.tests, (test, scope))
+            )
+        if differs and (refused := exits.proved & optional & ~answers.unsure):
+            refusals.append(refusal(options, doubt_at(test, scope, refused, Lack.TOO_OLD), is_certain=True))
+        refusals += [
+            refusal(options, doubt, is_certain=False) for doubt in (*unanswered, *_within(exits.doubts, optional))
+        ]
+        return Exits(exits.proved & answers.true, doubts, tuple(refusals), (*exits.tests, (test, scope)))
+
+    def _try(self, node: ast.Try, scope: Scope) -> Exits:
+        # A handler may catch what the body raises, but it cannot undo a return.
+        ends = not node.handlers or isinstance(node.body[-1], ast.Return)
+        success = self.of_block([*node.body, *node.orelse] if ends else node.orelse, scope)
+        handlers = [(handler, self.of_block(handler.body, scope)) for handler in node.handlers]
+        if success == NEVER and all(exits == NEVER for _, exits in handlers):
+            return NEVER
+        proved, doubts, failed = success.proved, list(success.doubts), 0
+        for handler, exits in handlers:
+            fails = self._conditions.fails_with(node.body, handler, scope)
+            proved &= fails.false | exits.proved
+            failed |= fails.true & exits.proved
+            # What follows is for the releases on which the body works, or else for those on which it does not.
+            if unsure := fails.unsure & (exits.proved ^ success.proved):
+                doubts.append(doubt_at(node, scope, unsure, Lack.REMOVED if success.proved else Lack.TOO_OLD))
+        return Exits(proved | failed, tuple(doubts), success.refusals, success.tests)
+
+
+def _is_an_option(answers: Answers) -> bool:
+    return not (answers.true or answers.false or answers.unsure)
+
+
+def _within(doubts: Sequence[Doubt], points: int) -> tuple[Doubt, ...]:
+    return tuple(doubt._replace(points=doubt.points & points) for doubt in doubts if doubt.points & points)
+
+
+def _what_follows(block: list[ast.stmt]) -> Lack:
+    """What follows a ``return`` may be the way for older releases. A ``raise`` is taken to state a minimum."""
+    goes_on = any(isinstance(node, (ast.Return, ast.Continue, ast.Break)) for node in statements_in(block))
+    return Lack.REMOVED if goes_on else Lack.TOO_OLD

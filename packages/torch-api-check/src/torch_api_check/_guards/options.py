@@ -1,0 +1,97 @@
+"""Conditions on something other than torch, which matter where old releases are refused an option.
+
+After ``if use_flex and OLD_TORCH: raise``, an old release does not get into a later ``if use_flex``. It does get into
+that statement's ``else``.
+"""
+
+import ast
+import copy
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from .._source.scopes import Scope, statements_in, variable_name
+from .doubts import Doubt, Lack
+
+_OPPOSITES: dict[type, type[ast.cmpop]] = {ast.NotEq: ast.Eq, ast.IsNot: ast.Is, ast.NotIn: ast.In}
+
+
+class Option(NamedTuple):
+    """A condition that is known to be true, or known to be false."""
+
+    text: str
+    """The condition in a form that is the same in every method of a class."""
+    holds: bool
+    variables: frozenset[str]
+
+
+class Refusal(NamedTuple):
+    """An exit that some points take if some options hold."""
+
+    options: frozenset[Option]
+    points: int
+    doubt: Doubt
+    """What the refusal leaves in code that may or may not be for the same options."""
+    is_certain: bool
+
+    def proves(self, assumed: frozenset[Option]) -> bool:
+        return self.is_certain and bool(self.options) and self.options <= assumed
+
+    def may_apply(self, assumed: frozenset[Option]) -> bool:
+        """Whether the assumptions are about the same variables as the refusal, and do not contradict it."""
+        if any(option._replace(holds=not option.holds) in assumed for option in self.options):
+            return False
+        return any(ours.variables & theirs.variables for ours in self.options for theirs in assumed)
+
+
+def refusal(options: frozenset[Option], doubt: Doubt, *, is_certain: bool) -> Refusal:
+    return Refusal(options, doubt.points, doubt._replace(covers=Lack.TOO_OLD), is_certain)
+
+
+def implied(test: ast.expr, holds: bool) -> Iterator[tuple[ast.expr, bool]]:
+    """The conditions whose truth follows from that of a test."""
+    if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
+        yield from implied(test.operand, not holds)
+    elif isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And) == holds:
+        for operand in test.values:
+            yield from implied(operand, holds)
+    else:
+        yield test, holds
+
+
+def option_of(condition: ast.expr, holds: bool, scope: Scope) -> Option:
+    key = (Option, condition)
+    if key not in scope.module.cache:
+        node, names = copy.deepcopy(condition), _attribute_names(scope)
+        flipped = isinstance(node, ast.Compare) and len(node.ops) == 1 and type(node.ops[0]) in _OPPOSITES
+        if flipped and isinstance(node, ast.Compare):
+            node.ops = [_OPPOSITES[type(node.ops[0])]()]
+        # `a.b` in `a.b.c`, and the function in a call, are not what the condition is about.
+        inner = {
+            getattr(each, "func", None) or getattr(each, "value", None)
+            for each in ast.walk(node)
+            if isinstance(each, (ast.Call, ast.Attribute))
+        }
+        for each in ast.walk(node):
+            if isinstance(each, ast.Name):
+                each.id = names.get(each.id, each.id)
+        variables = (
+            each for each in ast.walk(node) if isinstance(each, (ast.Name, ast.Attribute)) and each not in inner
+        )
+        scope.module.cache[key] = Option(ast.unparse(node), not flipped, frozenset(map(ast.unparse, variables)))
+    option: Option = scope.module.cache[key]
+    return option._replace(holds=option.holds == holds)
+
+
+def _attribute_names(scope: Scope) -> dict[str, str]:
+    """The attribute in which a method keeps each of its variables, as after ``self.flex = use_flex``."""
+    names = {scope.receiver: "self"} if scope.receiver else {}
+    for node in statements_in(scope.node.body) if scope.receiver else ():
+        match node:
+            case (
+                ast.Assign(targets=[target], value=ast.Name(id=name))
+                | ast.AnnAssign(target=target, value=ast.Name(id=name))
+            ):
+                owner, _, attribute = (variable_name(target) or "").partition(".")
+                if attribute and owner == scope.receiver:
+                    names[name] = f"self.{attribute}"
+    return names

@@ -1,0 +1,48 @@
+"""Finding the statements that import a module of the project."""
+
+import ast
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from .._source.project import Project, lines_with
+from .._source.scopes import Module
+from .meanings import OwnModule
+from .resolver import Import, Resolver
+
+# A line of an import statement starts with a keyword, or lists nothing but names.
+_MAY_BE_AN_IMPORT = re.compile(rb"[^#]*\bimport\b|[\w\s,()\\\x80-\xff]*(#|$)")
+
+
+def importers(resolver: Resolver, target: Path) -> Iterator[tuple[Module, Import]]:
+    """The statements that import a module, or anything inside a package, from outside it. The nearest come first."""
+    project = resolver.project
+    for path in _candidates(project, target):
+        if not any(map(_MAY_BE_AN_IMPORT.match, lines_with(project.content(path), target.stem))):
+            continue
+        module = project.load(path)
+        for node in module.nodes_near(target.stem) if module else ():
+            if module and isinstance(node, Import):
+                found = (resolver.module(path, name, getattr(node, "level", 0)) for name in _imported_names(node))
+                if any(isinstance(each, OwnModule) and is_inside(each.path, target) for each in found):
+                    yield module, node
+
+
+def _candidates(project: Project, target: Path) -> Iterator[Path]:
+    # The package's own __init__.py often settles the question, and then the project need not be searched.
+    package = target.parent / "__init__.py"
+    yield package
+    outside = [path for path in project.mentioning(target.stem) if path != package and not is_inside(path, target)]
+    yield from sorted(outside, key=lambda path: (not is_inside(path, target.parent), len(project.content(path))))
+
+
+def _imported_names(node: Import) -> list[str]:
+    if isinstance(node, ast.ImportFrom) and node.module:
+        return [node.module, *(f"{node.module}.{alias.name}" for alias in node.names)]
+    return [alias.name for alias in node.names]
+
+
+def is_inside(path: Path, outer: Path) -> bool:
+    """Like `Path.is_relative_to`, which is too slow for thousands of files."""
+    return f"{path}{os.sep}".startswith(f"{outer}{os.sep}")

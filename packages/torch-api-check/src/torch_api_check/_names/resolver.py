@@ -1,0 +1,197 @@
+"""Following a name to where it is defined. No answer here depends on torch's version or on how a name is spelled."""
+
+import ast
+import builtins
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from .._data.api import Name
+from .._source.project import Project, has_word, lines_with
+from .._source.scopes import Function, Module, Scope, decorator_names, own_bindings
+from .meanings import Foreign, Meaning, OwnClass, OwnModule, TorchName, Variable
+
+Import = ast.Import | ast.ImportFrom
+
+_MAX_ANCESTORS = 50
+_STAR_IMPORT = re.compile(rb"import[\s\\]*\*")
+
+
+class Resolver:
+    def __init__(self, project: Project) -> None:
+        self.project = project
+        self._torch_exports: dict[tuple[Path, str], Name | None] = {}
+
+    def module(self, importer: Path, name: str, level: int = 0) -> TorchName | OwnModule | Foreign:
+        """What ``import name`` finds. `level` counts the dots of a relative import."""
+        first = name.partition(".")[0]
+        if not level and first == "torch":
+            return TorchName(tuple(name.split(".")))
+        path = None if not level and first in sys.stdlib_module_names else self.project.find(importer, name, level)
+        # A folder without an __init__.py, such as packaging/, gives way to an installed package of its name.
+        if path and not level and path.suffix != ".py" and not any(path.glob("*.py")):
+            path = None
+        return OwnModule(path) if path else Foreign(name)
+
+    def imported(self, module: Module, node: Import, alias: ast.alias) -> Meaning:
+        """What one name of an import statement binds."""
+        if isinstance(node, ast.Import):
+            return self.module(module.path, alias.name if alias.asname else alias.name.partition(".")[0])
+        source = self.module(module.path, node.module or "", node.level)
+        if isinstance(source, OwnModule) and source.path == module.path:  # `from . import x` in an __init__.py
+            return self.submodule(source, alias.name)
+        return self.member(source, alias.name)
+
+    def expression(self, node: ast.expr, scope: Scope) -> Meaning:
+        """What a name, or a chain of attributes on one, stands for."""
+        if isinstance(node, ast.Name):
+            return self.name(node.id, scope)
+        if isinstance(node, ast.Attribute):
+            return self.member(self.expression(node.value, scope), node.attr)
+        return None
+
+    def name(self, name: str, scope: Scope) -> Meaning:
+        if holder := scope.holder(name):
+            return self._defined(name, holder)
+        source = self.star_source(scope.module, name)
+        return self.member(source, name) if source else Foreign(name)
+
+    def member(self, owner: Meaning, name: str) -> Meaning:
+        if isinstance(owner, TorchName):
+            return TorchName((*owner.name, name))
+        if isinstance(owner, Foreign):
+            return Foreign(f"{owner.name}.{name}")
+        if isinstance(owner, OwnClass):
+            classes = (each.scope for each in self.ancestry(owner.scope) if isinstance(each, OwnClass))
+            home = next((cls for cls in classes if name in cls.binders or name in cls.setters), None)
+            return home and (Variable(home, name) if name in home.setters else self._defined(name, home))
+        if not isinstance(owner, OwnModule):
+            return None
+        if module := self.project.load(owner.path):
+            if name in module.scope.binders:
+                return self._defined(name, module.scope) or self.submodule(owner, name)
+            if not self.submodule(owner, name) and (source := self.star_source(module, name)):
+                return self.member(source, name)
+        return self.submodule(owner, name)
+
+    def submodule(self, package: OwnModule, name: str) -> OwnModule | None:
+        if package.path.suffix == ".py" and package.path.name != "__init__.py":
+            return None
+        path = self.project.find(package.path if package.path.suffix == ".py" else package.path / "_", name, 1)
+        return path and OwnModule(path)
+
+    def _defined(self, name: str, scope: Scope) -> Meaning:
+        cache, key = scope.module.cache, (Resolver, scope, name)
+        if key not in cache:
+            cache[key] = None  # the answer for a definition that leads back to itself
+            cache[key] = self._agreed_definition(name, scope)
+        meaning: Meaning = cache[key]
+        return meaning
+
+    def _agreed_definition(self, name: str, scope: Scope) -> Meaning:
+        """The one meaning that all of a variable's definitions give it, apart from any that set it to None."""
+        if name in scope.parameters:
+            if name == scope.receiver and scope.parent:
+                return OwnClass(scope.parent, is_instance="classmethod" not in decorator_names(scope.node))
+            return Variable(scope, name)
+        variable, found = Variable(scope, name), set[Meaning]()
+        for node in scope.definitions(name):
+            if isinstance(node, Import):
+                aliases = zip(node.names, own_bindings(node), strict=True)
+                found.update(self.imported(scope.module, node, alias) for alias, bound in aliases if bound == name)
+            elif isinstance(node, ast.ClassDef):
+                found.add(OwnClass(scope.child(node)))
+            elif not (isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name)):
+                return variable
+            elif not (isinstance(node.value, ast.Constant) and node.value.value is None):
+                alias_of = self.expression(node.value, scope)
+                found.add(variable if alias_of is None or isinstance(alias_of, Variable) else alias_of)
+        # Only a torch name keeps its meaning beside a None. For anything else, which of the two it is may be a guard.
+        only = found.pop() if len(found) == 1 else variable
+        return only if isinstance(only, TorchName) or len(scope.definitions(name)) == 1 else variable
+
+    def star_source(self, module: Module, name: str) -> OwnModule | None:
+        """The module of the project from which ``import *`` brings a name."""
+        if "*" not in module.scope.binders:
+            return None
+        key = ("*", name)
+        if key not in module.cache:
+            module.cache[key] = None
+            module.cache[key] = next((each for each in self._starred(module) if self._offers(each, name)), None)
+        source: OwnModule | None = module.cache[key]
+        return source
+
+    def _starred(self, module: Module) -> list[OwnModule]:
+        if "*" not in module.cache:
+            nodes = (node for node in reversed(module.scope.definitions("*")) if isinstance(node, ast.ImportFrom))
+            sources = (self.module(module.path, node.module or "", node.level) for node in nodes)
+            module.cache["*"] = [source for source in sources if isinstance(source, OwnModule)]
+        starred: list[OwnModule] = module.cache["*"]
+        return starred
+
+    def _offers(self, source: OwnModule, name: str) -> bool:
+        content = self.project.content(source.path)
+        if hasattr(builtins, name) or not (has_word(content, name.encode()) or _STAR_IMPORT.search(content)):
+            return False
+        module = self.project.load(source.path)
+        return module is not None and (name in module.scope.binders or bool(self.star_source(module, name)))
+
+    def torch_export(self, source: OwnModule, name: str) -> Name | None:
+        """The torch name that a module passes on, as for ``from .compat import layers``."""
+        key = (source.path, name)
+        if key not in self._torch_exports:
+            self._torch_exports[key] = None
+            # Most imported names are plain definitions, whose modules need not be parsed to see that.
+            definition = re.compile(rb"(?:def|class) %b\b" % re.escape(name.encode()))
+            lines = list(lines_with(self.project.content(source.path), name))
+            is_possible = lines or _STAR_IMPORT.search(self.project.content(source.path))
+            if is_possible and not any(map(definition.match, lines)):
+                self._torch_exports[key] = self._exported(source, name)
+        return self._torch_exports[key]
+
+    def _exported(self, source: OwnModule, name: str) -> Name | None:
+        module = self.project.load(source.path)
+        match module.scope.definitions(name) if module else []:
+            case [ast.ImportFrom() as node] if module:
+                further = self.module(module.path, node.module or "", node.level)
+                if isinstance(further, OwnModule):
+                    original = next(alias.name for alias in node.names if (alias.asname or alias.name) == name)
+                    return self.torch_export(further, original)
+            case []:
+                starred = module and self.star_source(module, name)
+                return self.torch_export(starred, name) if starred else None
+        meaning = self.member(source, name)
+        return meaning.name if isinstance(meaning, TorchName) else None
+
+    def functions(self, meaning: Meaning) -> list[Scope]:
+        """The functions of the project that a name may stand for."""
+        if not isinstance(meaning, Variable):
+            return []
+        scope, found = meaning.scope, []
+        for node in scope.definitions(meaning.name):
+            if isinstance(node, Function):
+                found.append(scope.child(node))
+        return found
+
+    def ancestry(self, cls: Scope) -> list[Meaning]:
+        """A class and then its ancestors, in the order in which Python searches them."""
+        cache, key = cls.module.cache, ("ancestry", cls)
+        if key not in cache:
+            cache[key] = [OwnClass(cls)]
+            found = [OwnClass(cls), *self._ancestors(cls)][:_MAX_ANCESTORS]
+            # Python puts a base that several classes share after the last of them.
+            cache[key] = [each for index, each in enumerate(found) if each not in found[index + 1 :]]
+        ancestry: list[Meaning] = cache[key]
+        return ancestry
+
+    def own_ancestry(self, cls: Scope) -> list[Scope]:
+        """A class, and those of its ancestors that the project defines."""
+        return [each.scope for each in self.ancestry(cls) if isinstance(each, OwnClass)]
+
+    def _ancestors(self, cls: Scope) -> Iterator[Meaning]:
+        assert isinstance(cls.node, ast.ClassDef)
+        assert cls.parent is not None
+        for base in cls.node.bases:
+            meaning = self.expression(base.value if isinstance(base, ast.Subscript) else base, cls.parent)
+            yield from self.ancestry(meaning.scope) if isinstance(meaning, OwnClass) else [meaning]

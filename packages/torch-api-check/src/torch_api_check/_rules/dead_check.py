@@ -1,0 +1,76 @@
+"""dead-check: a version check that every supported release is proved to answer alike."""
+
+import ast
+import re
+
+from .._data.api import dotted
+from .._evaluation.evaluation import READ_BUILD, READ_INSTALL
+from .._names.meanings import TorchName
+from .._source.scopes import Scope
+from .._uses.records import Check
+from .sheet import Sheet
+from .wording import quoted
+
+RULE = "dead-check"
+
+
+def check(candidate: Check, scope: Scope, sheet: Sheet) -> bool:
+    """Returns whether the check is dead."""
+    node, decides = candidate
+    if RULE not in sheet.rules or isinstance(node, ast.BoolOp):
+        return False
+    answers, timeline = sheet.conditions.of(node, scope), sheet.timeline
+    # The answer must have changed in the past, and must stay as it is from the oldest supported release on.
+    from_now_on = timeline.from_oldest(sheet.supported)
+    holds = not from_now_on & ~answers.true
+    same = answers.given(holds)
+    if from_now_on & ~same.true or not same.false or answers.traits & READ_BUILD:
+        return False
+    # `is_torch_available()` is also false where there is no torch. A check that names a release is about that release.
+    if answers.traits & READ_INSTALL and not _names_a_release(node):
+        return False
+    if isinstance(node, ast.Call) and not decides and not sheet.conditions.is_boolean(node, scope):
+        return False
+    releases = timeline.describe(sheet.supported)
+    message = f"{quoted(sheet.module, node)} is {str(holds).lower()} on every supported release ({releases})"
+    sheet.add(node, RULE, _subject(node, scope, sheet), sheet.supported, message, _what_can_go(node, holds, decides))
+    return True
+
+
+def _names_a_release(node: ast.expr) -> bool:
+    return any(isinstance(part, ast.Constant) and re.search(r"\d", str(part.value)) for part in ast.walk(node))
+
+
+def _subject(node: ast.expr, scope: Scope, sheet: Sheet) -> str:
+    """The torch name that a check asks about."""
+    match node:
+        case ast.Call(func=ast.Name(id="hasattr"), args=[owner, ast.Constant(value=str(member))]):
+            if isinstance(meaning := sheet.conditions.world.resolver.expression(owner, scope), TorchName):
+                return dotted((*meaning.name, member))
+    return "torch.__version__"
+
+
+def _what_can_go(node: ast.expr, holds: bool, decides: ast.AST | None) -> str:
+    outcome = _outcome(decides.test, node, holds) if isinstance(decides, (ast.If, ast.IfExp, ast.Assert)) else None
+    if outcome is None:
+        return f"Replace it with {holds}, and simplify."
+    if isinstance(decides, ast.Assert):
+        return "The assertion can go." if outcome else "The assertion always fails."
+    if not outcome:
+        return "The `if` branch never runs, and can go."
+    return (
+        "The `else` branch never runs, and can go."
+        if getattr(decides, "orelse", None)
+        else "The `if` can go: its body always runs."
+    )
+
+
+def _outcome(test: ast.expr, part: ast.expr, holds: bool) -> bool | None:
+    """The truth of a whole test, if that of one part settles it."""
+    if isinstance(test, ast.UnaryOp):
+        inner = _outcome(test.operand, part, holds)
+        return None if inner is None else not inner
+    if isinstance(test, ast.BoolOp):
+        decisive = isinstance(test.op, ast.Or)
+        return decisive if any(_outcome(operand, part, holds) is decisive for operand in test.values) else None
+    return holds if test is part else None

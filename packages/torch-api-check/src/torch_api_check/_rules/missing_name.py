@@ -1,0 +1,82 @@
+"""missing-name: a module, function, class or method that a supported release lacks."""
+
+import functools
+from typing import NamedTuple
+
+from .._data.api import INSTANCE, Api, Name, dotted
+from .._guards.callers import Verdict
+from .._uses.records import Kind, Use
+from .sheet import Sheet
+from .wording import known_part, lifetime, near_names, remedy
+
+RULE = "missing-name"
+
+
+class _Facts(NamedTuple):
+    name: Name
+    missing: int
+    unrecorded: int
+    """Where the database cannot tell whether the name exists."""
+
+
+@functools.lru_cache(maxsize=2**16)
+def _facts(api: Api, written: Name, known: int) -> _Facts:
+    name = known_part(api, written)
+    missing = api.missing(name) & ~api.lookup(name[:known]).missing
+    return _Facts(name, missing, 0 if INSTANCE in written else api.unrecorded(written, known))
+
+
+def check(use: Use, sheet: Sheet) -> None:
+    api = sheet.api
+    name, missing, unrecorded = _facts(api, use.name, use.known)
+    if unrecorded and use.kind not in (Kind.NEVER_EVALUATED, Kind.ASSIGNED):
+        sheet.add_unchecked(
+            use.node, RULE, dotted(use.name), unrecorded, "it depends on the build or on another package"
+        )
+    if not missing:
+        return
+    present, first_absent = api.lookup(name).present, api.first_absent(name, missing)
+    failing, unchecked, reason = _verdict(use, name, missing, first_absent[-1], sheet)
+    if failing and use.kind is not Kind.ASSIGNED and (supplier := _supplier(name, failing, sheet)):
+        failing, unchecked, reason = 0, failing | unchecked, supplier
+    sheet.add_unchecked(use.node, RULE, dotted(name), unchecked, reason)
+    sheet.add_need(use.node, RULE, dotted(name), failing, present)
+    if failing := failing & sheet.supported:
+        message = f"`{dotted(name)}` {lifetime(sheet.timeline, present, failing)}"
+        sheet.add(use.node, RULE, dotted(name), failing, message, _advice(api, name, failing))
+
+
+def _verdict(use: Use, name: Name, missing: int, word: str, sheet: Sheet) -> Verdict:
+    api, present = sheet.api, sheet.api.lookup(name).present
+    if use.kind is Kind.NEVER_EVALUATED:
+        return Verdict(0 if present else missing)
+    if use.kind is Kind.ASSIGNED and not (present and api.rejects_assignment(name)):
+        return Verdict()
+    if use.kind is not Kind.FROM_IMPORT:
+        return sheet.failing(use, missing, present, (Kind.IMPORT if use.kind is Kind.IMPORT else Kind.READ).value, word)
+    no_module = missing & api.lookup(use.name[:-1]).missing
+    first = sheet.failing(use, no_module, present, Kind.IMPORT.value, word)
+    second = sheet.failing(use, missing & ~no_module, present, use.kind.value, word)
+    return Verdict(first.reached | second.reached, first.unchecked | second.unchecked, first.reason or second.reason)
+
+
+def _supplier(name: Name, failing: int, sheet: Sheet) -> str:
+    """Who else may give torch the name, in words. Empty if nobody does."""
+    api, analysis = sheet.api, sheet.analysis
+    if api.came_from_a_vendor(name, failing):
+        return "a vendor's package added this device to torch before torch had it"
+    # Outside the supported range a missing name is no error, and may not be worth reading the whole project.
+    anywhere = bool(failing & sheet.supported) or analysis.callers_for_minimum is analysis.callers
+    if not api.rejects_assignment(name) and analysis.patches.adds(
+        api.first_absent(name, failing), sheet.module, anywhere=anywhere
+    ):
+        return "the project adds this name to torch itself"
+    return ""
+
+
+def _advice(api: Api, name: Name, failing: int) -> str:
+    if not (present := api.lookup(name).present):
+        near = near_names(api, name, failing, 1)
+        return f"Did you mean `{near[0]}`?" if near else "Correct the name, or remove the use."
+    replacement = api.deprecation(name)[1] if failing & api.timeline.after(present) else ""
+    return (f"torch recommends `{replacement}`. " if replacement else "") + remedy(api.timeline, failing, present)

@@ -1,0 +1,232 @@
+"""Reading a Jupyter notebook as IPython would, line for line, so that each finding has its place in a cell."""
+
+import contextlib
+import json
+import keyword
+import re
+import tokenize
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from .text import MAX_SOURCE_BYTES, TOO_DEEP, Origin, Text, Unreadable, parse, read_bytes
+
+MAX_NOTEBOOK_BYTES = 100 * 2**20
+
+#: The magics that run Python in the notebook's own namespace, each with the letters of its options that take a value.
+_RUNS_PYTHON = {
+    "time": "",
+    "timeit": "nrpv",
+    "prun": "lsTD",
+    "debug": "b",
+    "capture": "",
+    "memit": "rti",
+    "lprun": "fmDTu",
+}
+_RUNS_A_SCRIPT = re.compile(r"%%(?:(?:script +)?python3?\b|(?:writefile|file) +(?:-\S+ +)*\S*\.py['\"]?\s*$)")
+#: IPython runs a cell of one line as a magic or a shell command if it starts with one of these, even without a `%`.
+_AUTOMAGICS = frozenset(
+    [
+        "alias",
+        "autocall",
+        "autoreload",
+        "cat",
+        "cd",
+        "clear",
+        "conda",
+        "config",
+        "cp",
+        "dirs",
+        "env",
+        "hist",
+        "history",
+        "ldir",
+        "less",
+        "lf",
+        "lk",
+        "ll",
+        "load",
+        "load_ext",
+        "ls",
+        "lsmagic",
+        "lx",
+        "mamba",
+        "man",
+        "matplotlib",
+        "micromamba",
+        "mkdir",
+        "more",
+        "mv",
+        "pdb",
+        "pinfo",
+        "pip",
+        "popd",
+        "precision",
+        "prun",
+        "pushd",
+        "pwd",
+        "pycat",
+        "pylab",
+        "reload_ext",
+        "reset",
+        "rm",
+        "rmdir",
+        "run",
+        "save",
+        "set_env",
+        "store",
+        "sx",
+        "system",
+        "time",
+        "timeit",
+        "uv",
+        "who",
+        "whos",
+        "xmode",
+    ]
+)
+_PROMPT = re.compile(r"(?:>>>|\.\.\.|In \[\d+\]:|\s*\.{3,}:)(?: |$)")
+_ESCAPE = re.compile(r"(\s*)(?:([^=#'\"!%]+=\s*)(?=!|%\w)|(?=[!%?,;/]))")
+_PLACEHOLDER = "_shell()"
+
+
+class Notebook(NamedTuple):
+    texts: list[Text]
+    """The notebook's own code, and then each script that a cell writes or runs, which has variables of its own."""
+    skipped: list[tuple[int, str]]
+    """The cells that could not be read, each with the cause."""
+
+
+class _Line(NamedTuple):
+    code: str
+    shift: int = 0
+    """As in `Origin`."""
+
+
+def read_notebook(path: Path) -> Notebook:
+    """Raises `Unreadable` if the file as a whole is no notebook."""
+    modules: list[list[tuple[str, Origin]]] = [[]]
+    skipped = []
+    for number, source in _code_cells(path):
+        written = re.split(r"\r\n|\r|\n", source)
+        lines, is_script = _as_python(written)
+        try:
+            parse("\n".join(line.code for line in lines) + "\n")
+        except Unreadable as error:
+            skipped.append((number, str(error)))
+            continue
+        if is_script:
+            modules.append([])
+        modules[-1 if is_script else 0] += [
+            (line.code, Origin(number, index + 1, line.shift, written[index])) for index, line in enumerate(lines)
+        ]
+    texts = [Text("".join(f"{code}\n" for code, _ in each), origins=[at for _, at in each]) for each in modules]
+    return Notebook(texts, skipped)
+
+
+def _code_cells(path: Path) -> list[tuple[int, str]]:
+    try:
+        notebook = json.loads(read_bytes(path, MAX_NOTEBOOK_BYTES))
+        language = notebook.get("metadata", {}).get("kernelspec", {}).get("language", "python")
+        cells = enumerate(notebook["cells"] if language.lower().startswith("python") else (), 1)
+        code = [(number, "".join(cell["source"])) for number, cell in cells if cell["cell_type"] == "code"]
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        cause = error if isinstance(error, ValueError) else "its JSON has another structure"
+        raise Unreadable(f"it does not parse as a Jupyter notebook of format 4: {cause}") from None
+    except RecursionError:
+        raise Unreadable(TOO_DEEP) from None
+    if sum(len(source) for _, source in code) > MAX_SOURCE_BYTES:
+        raise Unreadable(f"its code is too large: the limit is {MAX_SOURCE_BYTES >> 20} MB. Split it or exclude it")
+    return code
+
+
+def _parses(code: str) -> bool:
+    try:
+        parse(code)
+    except Unreadable:
+        return False
+    return True
+
+
+def _as_python(written: list[str]) -> tuple[list[_Line], bool]:
+    """A cell without IPython's own syntax, and whether it is a script that runs apart from the notebook."""
+    lines = [_Line(line) for line in written]
+    if _parses("\n".join(written)) and not _is_automagic(written):
+        return lines, False
+    blank = next((index for index, line in enumerate(written) if line.strip()), 0)
+    if any(map(_PROMPT.match, written[blank : blank + 2])):
+        lines = [_cut(line, prompt.end() if (prompt := _PROMPT.match(line.code)) else 0) for line in lines]
+    head, lines = [_Line("")] * blank, lines[blank:]
+    indent = lines[0].code.removesuffix(lines[0].code.lstrip())
+    lines = [_cut(line, len(indent) * line.code.startswith(indent)) for line in lines]
+    while lines and (magic := re.match(r"%%(\S*)", lines[0].code)):
+        if _RUNS_A_SCRIPT.match(lines[0].code):
+            return [*head, _Line(""), *lines[1:]], True
+        if magic[1] not in _RUNS_PYTHON:
+            return [], False
+        # The first line of `%%timeit` may hold a statement that sets up the rest.
+        set_up = _cut(lines[0], _options_end(lines[0].code, 0)) if magic[1] == "timeit" else _Line("")
+        head, lines = [*head, set_up], lines[1:]
+    if _is_automagic([line.code for line in lines]):
+        lines[0] = _Line(f"%{lines[0].code}", lines[0].shift - 1)
+    return [*head, *_without_escapes(lines)], False
+
+
+def _cut(line: _Line, length: int) -> _Line:
+    return _Line(line.code[length:], line.shift + length)
+
+
+def _is_automagic(lines: list[str]) -> bool:
+    filled = [line for line in lines if line.strip()]
+    command = re.match(r"(\w+)\s+(?![\s=,(\[]|[-+*/|&]=|: )(\S+)", filled[0]) if len(filled) == 1 else None
+    return command is not None and command[1] in _AUTOMAGICS and not keyword.iskeyword(command[2])
+
+
+def _options_end(code: str, start: int) -> int:
+    """Where the Python begins after the magic that starts at `start`, as in ``%timeit -n 10 f(x)``."""
+    name = re.compile(r"%%?(\w+)").match(code, start)
+    assert name is not None
+    with_value = rf"-[a-zA-Z]*[{_RUNS_PYTHON[name[1]]}]\s+\S+|" if _RUNS_PYTHON[name[1]] else ""
+    options = re.compile(rf"(?:\s+(?:{with_value}--?[a-zA-Z]\S*))*\s*").match(code, name.end())
+    return options.end() if options else name.end()
+
+
+def _without_escapes(lines: list[_Line]) -> Iterator[_Line]:
+    """IPython looks for its escapes only where a statement starts, so a `%` that continues a line is Python's."""
+    index = 0
+    while index < len(lines):
+        line = lines[index]
+        escape = _ESCAPE.match(line.code)
+        if escape and (target := escape[2]) and not _parses(f"{target}0"):
+            escape = None
+        if not escape:
+            length, asks_for_help = _python_statement(lines, index)
+            indent = line.code.removesuffix(line.code.lstrip())
+            yield from [_Line(indent + _PLACEHOLDER)] if asks_for_help else lines[index : index + length]
+            index += length
+            continue
+        end = next((last for last in range(index, len(lines)) if not lines[last].code.endswith("\\")), len(lines) - 1)
+        magic = re.match(r"%(\w+)\s", line.code[escape.end() :])
+        if magic and magic[1] in _RUNS_PYTHON and (start := _options_end(line.code, escape.end())) < len(line.code):
+            kept = line.code[: escape.end()]
+            # After an assignment's target, spaces keep both it and the value in their columns.
+            kept = kept.ljust(start) if escape[2] else kept
+            lines[index] = _Line(kept + line.code[start:], line.shift + start - len(kept))
+            continue
+        yield _Line(line.code[: escape.end()] + _PLACEHOLDER, line.shift)
+        yield from [_Line("")] * (end - index)
+        index = end + 1
+
+
+def _python_statement(lines: list[_Line], first: int) -> tuple[int, bool]:
+    """How many lines the statement at `first` takes, and whether it ends in the ``?`` that asks for help."""
+    if not re.match(r"""[^#]*[(\[{'"\\]""", lines[first].code):
+        return 1, lines[first].code.partition("#")[0].rstrip().endswith("?")
+    if re.fullmatch(r"[^#]*\?\s*", lines[first].code) and _parses(lines[first].code.strip().rstrip("?")):
+        return 1, True
+    rest = (f"{lines[index].code}\n" for index in range(first, len(lines)))
+    with contextlib.suppress(tokenize.TokenError, SyntaxError):
+        for token in tokenize.generate_tokens(rest.__next__):
+            if token.type == tokenize.NEWLINE:
+                return token.start[0], False
+    return len(lines) - first, False
