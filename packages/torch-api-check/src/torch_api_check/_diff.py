@@ -103,7 +103,8 @@ def of_source(api: Api, old: int, new: int, job: Job) -> tuple[list[str], dict[P
         for change in sorted(places)
         for line in (change, *(f"  {where(place)}" for place in sorted(places[change])))
     ]
+    files = counted(len(job.listing.files - failures.keys()), "file")
     return [
         *lines,
-        f"{counted(len(places), 'change')} in the API used by {counted(len(job.listing.files - failures.keys()), 'file')}.",
+        f"{counted(len(places), 'change')} in the API used by {files}.",
     ], failures

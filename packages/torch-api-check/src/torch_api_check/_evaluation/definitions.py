@@ -7,7 +7,6 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from .._names.dependence import MAX_HELPER_LINES
 from .._names.meanings import Foreign, OwnClass, OwnModule, TorchName
 from .._source.scopes import (
     Module,
@@ -30,6 +29,7 @@ from .values import (
 )
 
 _MAX_CALL_DEPTH = 12
+_MAX_FUNCTION_LINES = 150
 _MAX_WRITERS = 10
 _ALWAYS_IMPORTABLE = sys.stdlib_module_names | {"packaging"}
 
@@ -135,7 +135,7 @@ def call_own(ev: Evaluation, function: OwnFunction, arguments: list[Any], keywor
     scope, arguments = function.scope, [*function.arguments, *arguments]
     node = function.lambda_ or scope.node
     assert isinstance(node, (ast.Lambda, ast.FunctionDef, ast.AsyncFunctionDef))
-    if ev.call_depth >= _MAX_CALL_DEPTH or (node.end_lineno or 0) - node.lineno > MAX_HELPER_LINES:
+    if ev.call_depth >= _MAX_CALL_DEPTH or (node.end_lineno or 0) - node.lineno > _MAX_FUNCTION_LINES:
         ev.traits |= MAY_RAISE
         return Unknown(is_unsure(arguments))
     inherited = ev.traits & (READ_VERSION | AS_TEXT) if any(map(is_plain, [*arguments, *keywords.values()])) else 0

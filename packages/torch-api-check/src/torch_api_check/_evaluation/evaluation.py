@@ -206,13 +206,9 @@ class Evaluation:
                 raise Raised("TypeError")
 
     def any_object_has(self, member: str) -> Any:
-        """``hasattr`` of an object of unknown type. It is taken for a torch object if releases differ in `member`."""
-        for owner in _COMMON_CLASSES:
-            found = self.api.lookup((*owner, INSTANCE, member))
-            if found.present and found.missing:
-                self.traits |= READ_VERSION
-                return self._exists((*owner, INSTANCE, member)) and UNSURE
-        return UNKNOWN
+        """``hasattr`` of an object of unknown type. It may be a torch object, which matters if releases differ."""
+        found = (self.api.lookup((*owner, INSTANCE, member)) for owner in _COMMON_CLASSES)
+        return UNSURE if any(each.present and each.missing for each in found) else UNKNOWN
 
 
 Computation = Callable[[Evaluation], Any]

@@ -250,14 +250,23 @@ def _call(ev: Evaluation, node: ast.Call, frame: Frame) -> Any:
     if any(isinstance(argument, ast.Starred) for argument in node.args) and isinstance(function, OwnFunction):
         return Unknown(unsure or is_unsure(call(ev, function, [UNKNOWN] * len(function.scope.parameters), {})))
     result = call(ev, function, arguments, keywords)
-    if isinstance(function, OwnClass) and unsure:  # such as the project's own version class
+    if isinstance(function, OwnClass) and unsure and is_plain(values):  # such as the project's own version class
         return UNSURE
-    # The version that goes into torch's functions and the project's is not what comes out of them.
-    followed = isinstance(function, (OwnFunction, TorchName)) or function in (
-        Foreign("hasattr"),
-        Foreign("getattr"),
+    return _derived(result, unsure) if _hands_on(function, values) else result
+
+
+def _hands_on(function: Any, arguments: list[Any]) -> bool:
+    """Whether what comes out of a call tells of torch's version if what goes in does, as with ``parse(version)``.
+
+    That is not so for ``model.to(device)``, although the version may have had a say in which device it is.
+    """
+    if isinstance(function, (OwnFunction, TorchName)):
+        return False
+    if isinstance(function, Foreign):
+        return function.name not in ("hasattr", "getattr", "isinstance", "len")
+    return (
+        isinstance(function, Method) or is_unsure(function) or not any(isinstance(each, Unknown) for each in arguments)
     )
-    return result if followed else _derived(result, unsure)
 
 
 def call(ev: Evaluation, function: Any, arguments: list[Any], keywords: dict[str, Any]) -> Any:

@@ -41,7 +41,8 @@ def run(ev: Evaluation, body: Sequence[ast.stmt], frame: Frame) -> bool:
             continue
         ev.step()
         frame.position = start(statement)
-        if not _statement(ev, statement, frame):
+        # Traced apart, so that a variable does not seem to come from the version because an earlier one did.
+        if not ev.traced(functools.partial(_statement, ev, statement, frame))[0]:
             return False
     return True
 

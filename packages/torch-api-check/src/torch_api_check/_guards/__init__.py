@@ -2,7 +2,7 @@
 
 A *guard* is code that keeps some versions away from a place: a condition, an early return, a ``try``, a skip marker.
 Every version reaches a place until a guard is *proved* to keep it away. A guard that depends on torch but cannot be
-worked out proves nothing. It leaves a *doubt*, and a use that the doubt could plausibly be for is reported as unchecked.
+worked out proves nothing. It leaves a *doubt*, and a use that the doubt could plausibly be for is listed as unchecked.
 
 - `conditions` evaluates a guard for every version, and `doubts` says what an unanswered one may excuse.
 - `exits` finds where statements leave their block, and `options` relates that to later conditions.

@@ -99,7 +99,13 @@ class Conditions:
         if any(self.is_type_checking(part, scope) for part in parts):
             return Answers(false=everything)
         answers = self._ask(test, scope, "", lambda ev: _value(ev, test, scope), meant=meant)
-        return answers if answers.traits & READ_VERSION else Answers(unsure=answers.unsure)
+        # One answer for all versions of torch is more often that of a variable's first value than a fact about torch.
+        is_uniform = everything in (answers.true, answers.false)
+        if answers.traits & READ_VERSION and (
+            not is_uniform or self.world.dependence.nearby(test, scope).depends_on_torch
+        ):
+            return answers
+        return Answers(unsure=answers.unsure)
 
     def is_boolean(self, node: ast.expr, scope: Scope) -> bool:
         """Whether an expression gives True or False, and not some other value such as a parsed version."""
@@ -138,7 +144,9 @@ class Conditions:
             is_foreign = isinstance(ev.resolver.expression(call.func, scope), Foreign)
             return UNSURE if ev.traits & UNSURE_EXIT or (is_foreign and is_unsure(value)) else False
 
-        return self._ask(call, scope, "refuses", compute)
+        answers = self._ask(call, scope, "refuses", compute)
+        # To refuse every version after asking for it, the helper must have been misread.
+        return Answers() if answers.true == self.timeline.everything and answers.traits & READ_VERSION else answers
 
     def fails_with(self, body: list[ast.stmt], handler: ast.ExceptHandler, scope: Scope) -> Answers:
         """Where the body of a ``try`` raises something that a handler catches."""
@@ -178,9 +186,8 @@ class Conditions:
         if isinstance(callee, TorchName):
             return Answers()
         inputs = self.world.dependence.of(decorator, scope)
-        is_marker = any(word.startswith(("pytest.", "unittest.")) for word in inputs.words)
         answers = Answers()
-        if inputs.depends_on_torch or is_marker:
+        if inputs.depends_on_torch or inputs.marks_a_test:
             answers = self._ask(decorator, scope, "skips", lambda ev: _skips(ev, decorator, scope))
         if answers.traits & READ_VERSION and (answers.true or answers.unsure):
             return answers

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from .._evaluation.evaluation import READ_VERSION
 from .._names import other_packages
+from .._names.dependence import Inputs
 from .._names.meanings import Foreign
 from .._source.scopes import Scope
 from .conditions import Conditions
@@ -74,25 +75,38 @@ def doubts_of(test: ast.expr, holds: bool, scope: Scope, conditions: Conditions,
     for part, wanted in parts_of(test, holds) if open_points and (whole.unsure or whole.traits & READ_VERSION) else ():
         answers = conditions.of(part, scope).given(wanted)
         if unsure := answers.unsure & open_points:
-            is_for_newer = _direction(part, scope, conditions) == (1 if wanted else -1)
-            words = conditions.world.dependence.of(part, scope).words
-            found.append(doubt_at(part, scope, unsure, Lack.TOO_OLD if is_for_newer else covers, words))
+            inputs = conditions.world.dependence.nearby(part, scope)
+            if inputs.depends_on_torch:
+                may_be_for_older = _direction(part, inputs, scope, conditions) != (1 if wanted else -1)
+                found.append(
+                    doubt_at(part, scope, unsure, covers if may_be_for_older else Lack.TOO_OLD, frozenset(inputs.words))
+                )
+            elif not _is_about_data(part):
+                found.append(doubt_at(part, scope, unsure, Lack.TOO_OLD))
         # A helper that lets new releases in and has no answer for old ones was followed only in part.
         elif answers.true & timeline.newest and (rest := open_points & ~answers.true):
             found.append(doubt_at(part, scope, rest, Lack.TOO_OLD))
     if whole.unsure and not any(conditions.of(part, scope).unsure for part, _ in parts_of(test, holds)):
-        found.append(doubt_at(test, scope, whole.unsure, covers))
+        found.append(doubt_at(test, scope, whole.unsure, Lack.TOO_OLD))
     return found
 
 
-def _direction(part: ast.expr, scope: Scope, conditions: Conditions) -> int:
+def _is_about_data(part: ast.expr) -> bool:
+    """Whether a condition compares with a number or another variable, as ``n < 1`` does, and so tests no flag."""
+    if not isinstance(part, ast.Compare) or isinstance(part.ops[0], (ast.Is, ast.IsNot, ast.In, ast.NotIn)):
+        return False
+    return not isinstance(getattr(part.comparators[0], "value", None), (str, bool))
+
+
+def _direction(part: ast.expr, inputs: Inputs, scope: Scope, conditions: Conditions) -> int:
     """1 if an unanswered condition can be expected to hold on newer releases, -1 if on older ones, and otherwise 0."""
     resolver, dependence = conditions.world.resolver, conditions.world.dependence
-    inputs = dependence.of(part, scope)
     if isinstance(part, ast.Compare) and len(part.ops) == 1:
         sign = {ast.Gt: 1, ast.GtE: 1, ast.Lt: -1, ast.LtE: -1}.get(type(part.ops[0]), 0)
         if sign:
-            return sign * (dependence.of(part.left, scope).version - dependence.of(part.comparators[0], scope).version)
+            return sign * (
+                dependence.nearby(part.left, scope).version - dependence.nearby(part.comparators[0], scope).version
+            )
     if inputs.features and not inputs.version:
         return -1 if isinstance(part, ast.Compare) and isinstance(part.ops[0], (ast.NotIn, ast.Is)) else 1
     is_foreign = isinstance(resolver.expression(getattr(part, "func", part), scope), Foreign)

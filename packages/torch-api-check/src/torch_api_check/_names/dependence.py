@@ -7,93 +7,150 @@ import ast
 import builtins
 import re
 import sys
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
 
 from .._source.scopes import DEFINITIONS, Function, Scope, blocks, last_name, own_bindings
 from . import other_packages
-from .meanings import Foreign, Meaning, OwnClass, TorchName, Variable
+from .meanings import Foreign, Meaning, TorchName, Variable
 from .resolver import Import, Resolver
 
-MAX_HELPER_LINES = 150
+_MAX_HELPER_LINES = 60
 """A longer function is taken to do the project's own work, and not to be a guard."""
-_MAX_DEPTH = 8
-_MAX_WORDS = 200
+_MAX_STEPS = 7
+_NEARBY_STEPS = 4
 _REQUIREMENT = re.compile(r"(torch)?[\s<>=!~]*\d+\.\d.*")
 _LOOKS_INSIDE = {"hasattr", "getattr", "dir", "vars", "inspect", "dataclasses"}
 
 
-class Inputs(NamedTuple):
-    """What can go into an expression."""
+@dataclass(slots=True)
+class Inputs:
+    """What can go into some code."""
 
     version: bool = False
     features: bool = False
     """Whether it may ask what torch has, as ``hasattr`` and a ``try`` around an import do."""
     leaves: bool = False
     """Whether it may raise on purpose or end the program."""
-    words: frozenset[str] = frozenset()
-    """Its short strings, and the names that it takes from torch and other packages."""
+    marks_a_test: bool = False
+    """Whether it uses pytest or unittest."""
+    words: set[str] = field(default_factory=set)
+    """The short strings in the code itself, and the names that it takes from torch and from other packages."""
+    variables: set[Variable] = field(default_factory=set)
+    """The project's variables and functions that the code itself reads."""
 
     @property
     def depends_on_torch(self) -> bool:
         return self.version or self.features
 
 
-def _union(parts: Iterable[Inputs]) -> Inputs:
-    version = features = leaves = False
-    words: set[str] = set()
-    for part in parts:
-        version, features, leaves = version or part.version, features or part.features, leaves or part.leaves
-        if len(words) < _MAX_WORDS:
-            words |= part.words
-    return Inputs(version, features, leaves, frozenset(words))
-
-
 class Dependence:
     def __init__(self, resolver: Resolver) -> None:
         self._resolver = resolver
 
-    def of(self, node: ast.AST, scope: Scope, depth: int = _MAX_DEPTH) -> Inputs:
-        return _union(self._parts(node, scope, depth))
+    def of(self, node: ast.AST, scope: Scope, steps: int = _MAX_STEPS) -> Inputs:
+        """`steps` is how many variables or helpers may stand between the node and what goes into it."""
+        found = Inputs()
+        self._scan(node, scope, found)
+        return self._followed(found, steps)
 
-    def _parts(self, root: ast.AST, scope: Scope, depth: int) -> Iterator[Inputs]:
+    def nearby(self, node: ast.AST, scope: Scope) -> Inputs:
+        """What goes into an expression within a few steps. Data that merely passed by a version check is further."""
+        return self.of(node, scope, _NEARBY_STEPS)
+
+    def _followed(self, direct: Inputs, steps: int) -> Inputs:
+        total = replace(direct)
+        for variable in direct.variables if steps else ():
+            further = self._of_variable(variable, steps - 1)
+            total.version |= further.version
+            total.features |= further.features
+            total.leaves |= further.leaves
+            total.marks_a_test |= further.marks_a_test
+        return total
+
+    def _of_variable(self, variable: Variable, steps: int) -> Inputs:
+        known: dict[int, Inputs] = variable.scope.module.cache.setdefault((Inputs, variable), {})
+        if not known:
+            known[0] = self._direct(variable)
+        if steps not in known:
+            known[steps] = self._followed(known[0], steps) if known[0].variables else known[0]
+        return known[steps]
+
+    def _direct(self, variable: Variable) -> Inputs:
+        scope, name, found = variable.scope, variable.name, Inputs()
+        if default := scope.parameters.get(name):
+            self._scan(default, scope.parent or scope, found)
+        writers = [(scope, name)]
+        if isinstance(scope.node, ast.ClassDef):
+            writers += [(method, f"{method.receiver}.{name}") for method in scope.setters.get(name, ())]
+        elif not scope.parent:
+            writers += [(function, name) for function in scope.module.reassigned_globals.get(name, ())]
+        for writer, spelled in writers:
+            for statement in writer.binders.get(spelled, ()):
+                self._scan_binder(statement, spelled, writer, found)
+        return found
+
+    def _scan_binder(self, node: ast.stmt, name: str, scope: Scope, found: Inputs) -> None:
+        """Add what goes into the value that a statement gives to a name, and into whether it gives one."""
+        if isinstance(node, Function):
+            first = node.body[len(node.body) > 1 and ast.get_docstring(node, clean=False) is not None]
+            for statement in node.body if (node.end_lineno or 0) - first.lineno <= _MAX_HELPER_LINES else ():
+                self._scan(statement, scope.child(node), found, is_whole_body=True)
+        elif isinstance(node, Import):
+            for alias, bound in zip(node.names, own_bindings(node), strict=True):
+                if bound == name:
+                    _add(self._resolver.imported(scope.module, node, alias), found)
+        elif not hasattr(node, "body") and not isinstance(node, ast.Match):
+            self._scan(getattr(node, "value", None) or node, scope, found)
+        elif not isinstance(node, ast.ClassDef):
+            found.features |= isinstance(node, ast.Try) and self._tries_torch(node, scope)
+            for heading in filter(None, (getattr(node, part, None) for part in ("test", "iter", "subject"))):
+                self._scan(heading, scope, found)
+            for inner in (inner for block in blocks(node) for inner in block):
+                if name in scope.names_bound_in[inner]:
+                    self._scan_binder(inner, name, scope, found)
+
+    def _scan(self, root: ast.AST, scope: Scope, found: Inputs, *, is_whole_body: bool = False) -> None:
+        """With `is_whole_body`, all that binds the scope's own variables is being scanned, so they need no step."""
         pending = [root]
         while pending:
             node = pending.pop()
             if isinstance(node, (ast.Name, ast.Attribute)):
-                if isinstance(node.ctx, ast.Load) and (meaning := self._resolver.expression(node, scope)):
-                    yield self._of_meaning(meaning, depth)
-                elif isinstance(node, ast.Attribute):
+                meaning = self._resolver.expression(node, scope) if isinstance(node.ctx, ast.Load) else None
+                if meaning is None and isinstance(node, ast.Attribute):
                     pending.append(node.value)
+                elif not (
+                    is_whole_body
+                    and isinstance(meaning, Variable)
+                    and meaning.scope is scope
+                    and not scope.parameters.get(meaning.name)
+                ):
+                    _add(meaning, found)
             elif isinstance(node, ast.Constant):
                 if isinstance(node.value, str) and len(node.value) < 60:
                     names_torch = other_packages.names_torch(node.value)
-                    yield Inputs(node.value == "torch" or names_torch, names_torch, words=frozenset([node.value]))
-            elif isinstance(node, ast.Raise):
-                yield Inputs(leaves=True)
+                    found.version |= node.value == "torch" or names_torch
+                    found.features |= names_torch
+                    found.words.add(node.value)
+            elif isinstance(node, (ast.Raise, ast.Assert)):  # Their messages say nothing about when they raise.
+                found.leaves = True
+                pending += [node.test] if isinstance(node, ast.Assert) else []
             elif isinstance(node, DEFINITIONS):
-                pending += node.body if depth == _MAX_DEPTH or isinstance(node, Function) else ()
+                pending += node.body if isinstance(node, Function) else ()
             else:
-                if isinstance(node, (ast.Assert, ast.Call, ast.Try)):
-                    yield self._of_construct(node, scope)
-                # A message says nothing about whether the assertion holds.
-                pending += [node.test] if isinstance(node, ast.Assert) else ast.iter_child_nodes(node)
+                if isinstance(node, ast.Call):
+                    self._scan_call(node, scope, found)
+                elif isinstance(node, ast.Try):
+                    found.features |= self._tries_torch(node, scope)
+                pending += ast.iter_child_nodes(node)
 
-    def _of_construct(self, node: ast.Assert | ast.Call | ast.Try, scope: Scope) -> Inputs:
-        if isinstance(node, ast.Assert):
-            return Inputs(leaves=True)
-        if isinstance(node, ast.Try):
-            return Inputs(features=bool(node.handlers) and any(self._uses_torch(each, scope) for each in node.body))
-        if last_name(node.func) == "skipTest":
-            return Inputs(leaves=True)
-        callee = self._resolver.expression(node.func, scope)
-        if not isinstance(callee, Foreign):
-            return Inputs()
-        words = [each.value for each in node.args if isinstance(each, ast.Constant) and isinstance(each.value, str)]
-        looks = callee.name.partition(".")[0] in _LOOKS_INSIDE and any(
-            self._uses_torch(a, scope) for a in node.args[:1]
-        )
-        return Inputs(other_packages.asks_about_torch(callee.name, words), looks)
+    def _scan_call(self, node: ast.Call, scope: Scope, found: Inputs) -> None:
+        found.leaves |= last_name(node.func) == "skipTest"
+        if node.args and isinstance(callee := self._resolver.expression(node.func, scope), Foreign):
+            found.version |= other_packages.asks_about_torch(callee.name, _strings(node))
+            found.features |= callee.name.partition(".")[0] in _LOOKS_INSIDE and self._uses_torch(node.args[0], scope)
+
+    def _tries_torch(self, node: ast.Try, scope: Scope) -> bool:
+        return bool(node.handlers) and any(self._uses_torch(statement, scope) for statement in node.body)
 
     def _uses_torch(self, root: ast.AST, scope: Scope) -> bool:
         for node in ast.walk(root):
@@ -105,75 +162,23 @@ class Dependence:
                 return True
         return False
 
-    def _of_meaning(self, meaning: Meaning, depth: int) -> Inputs:
-        if isinstance(meaning, TorchName):
-            is_description = meaning.name[-1].startswith("__")
-            return Inputs("__version__" in meaning.name, is_description, words=frozenset(meaning.name[1:]))
-        if isinstance(meaning, Foreign):
-            leaves = meaning.name in other_packages.LEAVING or meaning.name == "pytest.importorskip"
-            tells = any(map(other_packages.tells_of_torch, meaning.name.split(".")))
-            return Inputs(tells, leaves=leaves or tells, words=frozenset([meaning.name]))
-        if not isinstance(meaning, Variable) or not depth:
-            return Inputs()
-        cache, key = meaning.scope.module.cache, (Inputs, meaning, depth)
-        if key not in cache:
-            cache[key] = _union(self._of_variable(meaning, depth - 1))
-        inputs: Inputs = cache[key]
-        return inputs
-
-    def _of_variable(self, variable: Variable, depth: int) -> Iterator[Inputs]:
-        scope, name = variable.scope, variable.name
-        if default := scope.parameters.get(name):
-            yield self.of(default, scope.parent or scope, depth)
-        writers = [(scope, name)]
-        if isinstance(scope.node, ast.ClassDef):
-            writers += [(method, f"{method.receiver}.{name}") for method in scope.setters.get(name, ())]
-        elif not scope.parent:
-            writers += [(function, name) for function in scope.module.reassigned_globals.get(name, ())]
-        for writer, spelled in writers:
-            for statement in writer.binders.get(spelled, ())[:20]:
-                yield from self._of_binder(statement, spelled, writer, depth)
-
-    def _of_binder(self, node: ast.stmt, name: str, scope: Scope, depth: int) -> Iterator[Inputs]:
-        """What goes into the value that a statement gives to a name, and into whether it gives one."""
-        if isinstance(node, Function):
-            if (node.end_lineno or 0) - node.lineno <= MAX_HELPER_LINES:
-                yield from (self.of(statement, scope.child(node), depth) for statement in node.body)
-        elif isinstance(node, Import):
-            for alias, bound in zip(node.names, own_bindings(node), strict=True):
-                if bound == name:
-                    yield self._of_meaning(self._resolver.imported(scope.module, node, alias), depth)
-        elif not any(blocks(node)):
-            yield self.of(getattr(node, "value", None) or node, scope, depth)._replace(leaves=False)
-        elif not isinstance(node, ast.ClassDef):
-            if isinstance(node, ast.Try):
-                yield self._of_construct(node, scope)
-            for heading in filter(None, (getattr(node, field, None) for field in ("test", "iter", "subject"))):
-                yield self.of(heading, scope, depth)._replace(leaves=False)
-            for inner in (inner for block in blocks(node) for inner in block):
-                if name in scope.names_bound_in[inner]:
-                    yield from self._of_binder(inner, name, scope, depth)
-
     def may_refuse(self, call: ast.Call, scope: Scope) -> bool:
         """Whether a call may end its caller on purpose because of torch's version, as ``require("2.5")`` does."""
         if last_name(call.func) == "skipTest":
             return True
         callee = self._resolver.expression(call.func, scope)
         if isinstance(callee, Foreign):
-            return self._of_meaning(callee, 0).leaves or self._states_a_requirement(call, callee, scope)
-        if callee is None or isinstance(callee, (TorchName, OwnClass)):
+            _add(callee, found := Inputs())
+            return found.leaves or self._states_a_requirement(call, callee, scope)
+        if not isinstance(callee, Variable) or not (inputs := self._of_variable(callee, _NEARBY_STEPS)).leaves:
             return False
-        inputs = self._of_meaning(callee, _MAX_DEPTH)
-        return inputs.leaves and (
-            inputs.depends_on_torch or self.of(call, scope).depends_on_torch or self._only_leaves(callee)
-        )
+        return inputs.depends_on_torch or self._only_leaves(callee) or self.nearby(call, scope).depends_on_torch
 
     def _states_a_requirement(self, call: ast.Call, callee: Foreign, scope: Scope) -> bool:
         """Whether another package is given torch and a version, as in ``require_version("torch>=2.5")``."""
         if callee.name.partition(".")[0] in sys.stdlib_module_names or hasattr(builtins, callee.name):
             return False
-        texts = (each.value for each in call.args if isinstance(each, ast.Constant) and isinstance(each.value, str))
-        return any(map(_REQUIREMENT.fullmatch, texts)) and self.of(call, scope).version
+        return any(map(_REQUIREMENT.fullmatch, _strings(call))) and self.nearby(call, scope).version
 
     def _only_leaves(self, callee: Meaning) -> bool:
         """Whether a helper ends in a ``raise`` or an exit, as a project's own ``fail(message)`` does."""
@@ -185,3 +190,24 @@ class Dependence:
                     meaning = self._resolver.expression(last, function)
                     return isinstance(meaning, Foreign) and meaning.name in other_packages.LEAVING
         return False
+
+
+def _strings(call: ast.Call) -> list[str]:
+    return [each.value for each in call.args if isinstance(each, ast.Constant) and isinstance(each.value, str)]
+
+
+def _add(meaning: Meaning, found: Inputs) -> None:
+    if isinstance(meaning, Variable):
+        found.variables.add(meaning)
+    elif isinstance(meaning, TorchName):
+        found.version |= "__version__" in meaning.name
+        found.features |= (
+            meaning.name[-1].startswith("__") and meaning.name[-1] != "__version__"
+        )  # as in `"x" in torch.nn.__dict__`
+        found.words.update(meaning.name[1:])
+    elif isinstance(meaning, Foreign):
+        tells = any(map(other_packages.tells_of_torch, meaning.name.split(".")))
+        found.version |= tells
+        found.leaves |= tells or meaning.name in other_packages.LEAVING or meaning.name == "pytest.importorskip"
+        found.marks_a_test |= meaning.name.startswith(("pytest.", "unittest."))
+        found.words.add(meaning.name)

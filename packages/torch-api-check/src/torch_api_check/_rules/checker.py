@@ -50,7 +50,7 @@ class Checker:
         self._analysis = Analysis(api, conditions, reach, callers, Patches(resolver), for_minimum)
 
     def walks(self, path: Path, outcome: Outcome) -> Iterator[tuple[Module, Walk]]:
-        """Parse and walk each module of a file. A notebook may have several. What cannot be read goes into `outcome`."""
+        """Parse and walk a file, or each module in a notebook. What cannot be read goes into `outcome`."""
         try:
             if path.suffix == ".ipynb":
                 texts, skipped = read_notebook(path)

@@ -25,65 +25,10 @@ _RUNS_PYTHON = {
 }
 _RUNS_A_SCRIPT = re.compile(r"%%(?:(?:script +)?python3?\b|(?:writefile|file) +(?:-\S+ +)*\S*\.py['\"]?\s*$)")
 #: IPython runs a cell of one line as a magic or a shell command if it starts with one of these, even without a `%`.
-_AUTOMAGICS = frozenset(
-    [
-        "alias",
-        "autocall",
-        "autoreload",
-        "cat",
-        "cd",
-        "clear",
-        "conda",
-        "config",
-        "cp",
-        "dirs",
-        "env",
-        "hist",
-        "history",
-        "ldir",
-        "less",
-        "lf",
-        "lk",
-        "ll",
-        "load",
-        "load_ext",
-        "ls",
-        "lsmagic",
-        "lx",
-        "mamba",
-        "man",
-        "matplotlib",
-        "micromamba",
-        "mkdir",
-        "more",
-        "mv",
-        "pdb",
-        "pinfo",
-        "pip",
-        "popd",
-        "precision",
-        "prun",
-        "pushd",
-        "pwd",
-        "pycat",
-        "pylab",
-        "reload_ext",
-        "reset",
-        "rm",
-        "rmdir",
-        "run",
-        "save",
-        "set_env",
-        "store",
-        "sx",
-        "system",
-        "time",
-        "timeit",
-        "uv",
-        "who",
-        "whos",
-        "xmode",
-    ]
+_AUTOMAGICS = re.compile(
+    "alias|autoreload|cat|cd|clear|conda|config|cp|env|hist|history|less|ll|load|load_ext|ls|mamba|man|matplotlib"
+    "|micromamba|mkdir|more|mv|pdb|pinfo|pip|precision|prun|pushd|pycat|pylab|reload_ext|reset|rm|rmdir|run|save|set_env"
+    "|store|sx|system|time|timeit|uv|who|whos|xmode"
 )
 _PROMPT = re.compile(r"(?:>>>|\.\.\.|In \[\d+\]:|\s*\.{3,}:)(?: |$)")
 _ESCAPE = re.compile(r"(\s*)(?:([^=#'\"!%]+=\s*)(?=!|%\w)|(?=[!%?,;/]))")
@@ -179,7 +124,7 @@ def _cut(line: _Line, length: int) -> _Line:
 def _is_automagic(lines: list[str]) -> bool:
     filled = [line for line in lines if line.strip()]
     command = re.match(r"(\w+)\s+(?![\s=,(\[]|[-+*/|&]=|: )(\S+)", filled[0]) if len(filled) == 1 else None
-    return command is not None and command[1] in _AUTOMAGICS and not keyword.iskeyword(command[2])
+    return command is not None and bool(_AUTOMAGICS.fullmatch(command[1])) and not keyword.iskeyword(command[2])
 
 
 def _options_end(code: str, start: int) -> int:

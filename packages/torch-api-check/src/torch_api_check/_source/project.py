@@ -49,7 +49,7 @@ class Project:
             gc.collect()  # Their trees are in cycles, and too old for the collection that follows each file.
 
     def load(self, path: Path) -> Module | None:
-        """A module that another refers to. None if it is no Python file or cannot be read, which its own check reports."""
+        """A module that another refers to. None if it is a folder or cannot be read, which its own check reports."""
         if path not in self._modules:
             try:
                 self._modules[path] = Module(path, read_python(path)) if path.suffix == ".py" else None

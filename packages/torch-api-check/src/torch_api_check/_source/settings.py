@@ -20,7 +20,7 @@ _KEYS = ("torch", "exclude", "select", "ignore", "recordings")
 
 @dataclass(frozen=True)
 class Settings:
-    """What holds in one folder. A table's settings replace those of the tables above it, and its excludes add to them."""
+    """What holds in one folder. A table's settings replace those of tables above it, but excludes add up."""
 
     projects: tuple[Path, ...] = ()
     """The roots of the projects around the folder, nearest first."""

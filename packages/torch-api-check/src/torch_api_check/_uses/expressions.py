@@ -117,7 +117,7 @@ class ExpressionWalk:
             value = self._lookups.starred(node.id)
         if type(value) is TorchName:
             self._arguments += value.name[-1] == INSTANCE
-        elif value is Other.ARGUMENT:
+        elif value is Other.ARGUMENT or (type(value) is Instance and not value.made_from):
             self._arguments += 1
         elif value is not None and value is not Other.PLACEHOLDER:
             self._hints += 1
@@ -129,7 +129,9 @@ class ExpressionWalk:
         while isinstance(first, ast.Attribute):
             members.append(first.attr)
             first = first.value
-        owner = self._value(first)
+        owner = self._scope.values.get(first.id) if type(first) is ast.Name else None
+        if type(owner) is not Instance:  # An object's attribute is counted below, by what it was computed from.
+            owner = self._value(first)
         through_super = isinstance(first, ast.Call) and getattr(first.func, "id", "") == "super" and not first.args
         if through_super and self._class:
             owner = Instance(self._class)
@@ -140,8 +142,10 @@ class ExpressionWalk:
         if isinstance(owner, Instance):
             if members[-1] in owner.cls.attributes and not through_super:
                 owner = owner.cls.attributes[members.pop()]
+                self._hints += owner is Other.VERSION
                 self._arguments += owner is not Other.VERSION
             else:
+                self._hints += owner.made_from is Other.VERSION
                 self._arguments += owner.made_from is not Other.VERSION
                 base = self._lookups.inherited(owner.cls, members[-1], through_super=through_super)
                 owner = TorchName((*base, INSTANCE)) if base else None
