@@ -10,7 +10,8 @@ from torch_api_check._cli import main
 # The upper bound keeps the expected versions true when a release joins the database.
 PYPROJECT = '[project]\nname = "demo"\nversion = "1"\ndependencies = ["torch>=2.4,<=2.16"]\n'
 IMPORTS = "import torch\nimport torch.nn.functional as F\nfrom torch import nn\n"
-EXPECTATION = re.compile(r"  # (no )?([a-z]+-[a-z]+|deprecated)(?: ([\d.]+)(?: to ([\d.]+))?)?$", re.MULTILINE)
+ONE = r"(no )?([a-z]+-[a-z]+|deprecated|unchecked)(?: ([\d.]+)(?: to ([\d.]+))?)?"
+EXPECTATION = re.compile(rf"  # {ONE}(, {ONE})?$", re.MULTILINE)
 
 
 class Run(NamedTuple):
@@ -52,7 +53,8 @@ def expect(project, tmp_path):
     """Checks a package against the comments in it. Its modules start with the usual imports of torch.
 
     ``# missing-name 2.4 to 2.6`` expects that finding on its line, and ``# no dead-check`` forbids one. The versions
-    may be left out. Any error without a comment fails the test.
+    may be left out. ``# unchecked`` expects a use to be left unchecked. Any finding without a comment fails the test,
+    and so does any use that is left unchecked.
     """
 
     def expect(main="", *, torch=None, **modules):
@@ -64,17 +66,20 @@ def expect(project, tmp_path):
         report = check(torch=torch)
         assert report.failures == {}
         found = {(f.place.path.relative_to(tmp_path).as_posix(), f.place.line, f.rule): f for f in report.findings}
+        found |= {
+            (u.place.path.relative_to(tmp_path).as_posix(), u.place.line, "unchecked"): u for u in report.unchecked
+        }
         problems = []
         for name, text in sources.items():
             for number, line in enumerate(text.splitlines(), 1):
-                if match := EXPECTATION.search(line):
+                for match in re.finditer(ONE, comment[0]) if (comment := EXPECTATION.search(line)) else ():
                     forbidden, rule, first, last = match.groups()
                     finding = found.pop((name, number, rule), None)
                     if bool(finding) == bool(forbidden):
                         problems.append(f"{'found' if finding else 'missed'}: {line.strip()}")
                     elif first and (finding.versions[0], finding.versions[-1]) != (first, last or first):
                         problems.append(f"holds on {finding.versions}: {line.strip()}")
-        problems += [f"false alarm: {f.place.source.strip()}: {f.message}" for f in found.values() if f.is_error]
+        problems += [f"unexpected {rule}: {item.place.source.strip()}" for (_, _, rule), item in found.items()]
         assert not problems, "\n".join(problems)
         return report
 

@@ -55,7 +55,7 @@ def test_a_keyword_that_is_tried_or_looked_up_first(expect):
         except TypeError:
             pass
         if "verbose" in inspect.signature(torch.optim.lr_scheduler.StepLR).parameters:
-            torch.optim.lr_scheduler.StepLR(optimizer, 1, verbose=True)
+            torch.optim.lr_scheduler.StepLR(optimizer, 1, verbose=True)  # unchecked
     """)
 
 
@@ -105,3 +105,18 @@ def test_a_release_whose_cpp_signatures_are_unreadable_follows_its_neighbours(pr
     project({"main.py": "import torch\ntorch.nn.functional.gelu(x, approximate='tanh', aproximate='tanh')\n"})
     (finding,) = check(torch=">=2.6,<=2.8").findings
     assert "aproximate" in finding.message and finding.versions == ("2.6", "2.7", "2.8")
+
+
+def test_a_default_that_kept_its_meaning(expect):
+    source = """
+        torch.optim.lr_scheduler.StepLR(optimizer, 5)
+        torch.utils.checkpoint.checkpoint(function, x)
+        torch.optim.AdamW(parameters), torch.utils.data.DataLoader(rows)
+    """
+    expect(source, torch=">=1.13")
+
+
+def test_no_advice_to_pass_a_keyword_that_a_release_lacks(project):
+    project({"a.py": "import torch\ntorch.onnx.export(model, inputs, path)\n"})
+    advice = {finding.advice for finding in check(torch=">=2.1,<=2.16").findings if "`dynamo`" in finding.message}
+    assert advice == {"Check that either value will do. Passing `dynamo` fails on 2.1 to 2.3."}

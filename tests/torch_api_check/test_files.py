@@ -1,6 +1,5 @@
 """Which files are read, in which encodings, and what happens to those that cannot be."""
 
-import json
 import subprocess
 import sys
 
@@ -13,12 +12,6 @@ BROKEN = "import torch\ntorch.char\n"
 
 def paths(report):
     return [finding.place.path.name for finding in report.findings]
-
-
-def notebook(*cells):
-    kinds = ["markdown" if cell.startswith("# ") else "code" for cell in cells]
-    listed = [{"cell_type": kind, "source": cell.splitlines(True)} for kind, cell in zip(kinds, cells, strict=True)]
-    return json.dumps({"nbformat": 4, "cells": listed})
 
 
 def test_environments_and_ignored_files_are_skipped(project):
@@ -52,20 +45,6 @@ def test_below_the_range_a_single_files_minimum_is_its_own(project):
     assert check(["demo/modern.py"]).minimum == "1.13"
 
 
-def test_notebook(project):
-    cells = [
-        "# torch.char",
-        "%load_ext x\n!pip install \\\n  torch\nimport torch",
-        "%%bash\nls (",
-        "x = !ls\ntorch.char",
-    ]
-    project({"a.ipynb": notebook(*cells, "torch.nn?\n%time torch.nn.Buffer")})
-    assert [(f.place.cell, f.place.line, f.name) for f in check().findings] == [
-        (4, 2, "torch.char"),
-        (5, 2, "torch.nn.Buffer"),
-    ]
-
-
 @pytest.mark.parametrize(
     ("encoding", "first_line"),
     [("utf-8", ""), ("utf-8-sig", ""), ("latin-1", "# coding: latin-1"), ("cp1252", "# -*- coding: cp1252 -*-")],
@@ -91,7 +70,6 @@ def test_encodings_and_line_ends(project, encoding, first_line, end):
         ("bad.py", "x = a" + " + a" * 20_000, "nests too deeply"),
         ("bad.ipynb", "{", "Jupyter notebook"),
         ("bad.ipynb", "[" * 200_000, "nests too deeply"),
-        ("bad.ipynb", notebook("x = 1", "\ndef f(:"), "cell 2, line 2"),
     ],
     ids=lambda value: repr(value[:20]),
 )
@@ -127,3 +105,9 @@ def test_neither_torch_nor_pytest_is_imported(project):
     done = subprocess.run([sys.executable, "-v", "-m", "torch_api_check", "check"], capture_output=True, text=True)
     assert done.returncode == 1 and "import 'torch_api_check'" in done.stderr
     assert "import 'torch'" not in done.stderr and "import 'pytest'" not in done.stderr
+
+
+def test_a_place_covers_all_the_lines_of_its_expression(project):
+    project({"a.py": "import torch\nx = ('é', torch\n  .nn.Buffer)\n"})
+    (finding,) = check().findings
+    assert (finding.place.line, finding.place.column, finding.place.end) == (2, 11, (3, 13))

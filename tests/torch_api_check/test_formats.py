@@ -1,6 +1,9 @@
 """What the command prints."""
 
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 
@@ -49,11 +52,14 @@ def test_json(project, cli):
     assert {**document, "findings": document["findings"][:1]} == {
         "format": 1,
         "minimum": "2.5",
+        "unchecked": [],
         "findings": [
             {
                 "path": "a.py",
                 "line": 2,
                 "column": 5,
+                "end_line": 2,
+                "end_column": 20,
                 "rule": "missing-name",
                 "name": "torch.nn.Buffer",
                 "versions": ["2.4"],
@@ -79,7 +85,7 @@ def test_sarif(project, cli):
     ]
     assert run["results"][0]["locations"][0]["physicalLocation"] == {
         "artifactLocation": {"uri": "a%20b.py"},
-        "region": {"startLine": 2, "startColumn": 5, "endColumn": 20},
+        "region": {"startLine": 2, "startColumn": 5, "endLine": 2, "endColumn": 20},
     }
     assert run["invocations"][0]["executionSuccessful"] is False
 
@@ -98,3 +104,36 @@ def test_source_text_stays_text(project, cli):
 def test_exit_status(project, cli, format, source, status):
     project({"a.py": f"import torch\n{source}"})
     assert cli("check", "--format", format).status == status
+
+
+def test_sarif_has_the_fields_that_github_requires(project, cli):
+    project({"a.py": SOURCE})
+    document = json.loads(cli("check", "--format=sarif").out)
+    (run,) = document["runs"]
+    assert document["$schema"].endswith("sarif-2.1.0.json")
+    for rule in run["tool"]["driver"]["rules"]:
+        assert all(rule[key]["text"] for key in ("shortDescription", "fullDescription", "help"))
+    fingerprints = [result["partialFingerprints"] for result in run["results"]]
+    assert len(set(map(str, fingerprints))) == 3
+    project({"a.py": f"\n\n{SOURCE}"})
+    (moved,) = json.loads(cli("check", "--format=sarif").out)["runs"]
+    assert [result["partialFingerprints"] for result in moved["results"]] == fingerprints
+
+
+def test_paths_for_github_are_from_the_root_of_the_repository(project, cli, monkeypatch):
+    subprocess.run(["git", "init", "--quiet"], check=True)
+    project({"sub/a.py": SOURCE})
+    monkeypatch.chdir("sub")
+    assert cli("check", "--format=github").out.startswith("::error file=sub/a.py,")
+    assert '"uri": "sub/a.py"' in cli("check", "--format=sarif").out
+    assert "--> a.py:2:5" in cli("check").out
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_a_full_disk(project):
+    project({"a.py": SOURCE})
+    with open("/dev/full", "w") as full:
+        done = subprocess.run(
+            [sys.executable, "-m", "torch_api_check", "check"], stdout=full, stderr=subprocess.PIPE, text=True
+        )
+    assert (done.returncode, done.stderr) == (2, "torch-api: error: cannot use the output: No space left on device.\n")

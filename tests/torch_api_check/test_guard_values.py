@@ -26,6 +26,12 @@ COMPUTATIONS = {
         HAS["buffer"] = hasattr(nn, "Buffer")
         NEW = HAS["buffer"]
     """,
+    "a list that a loop fills": """
+        PARTS = []
+        for part in torch.__version__.split(".")[:2]:
+            PARTS.append(int(part))
+        NEW = PARTS >= [2, 5]
+    """,
     "a loop that returns": """
         def has_all(*names):
             for name in names:
@@ -86,19 +92,19 @@ def test_each_branch_gets_exactly_its_releases(expect, source):
             NEW = torch.__version__ >= "2.5"
         def build():
             if NEW:
-                nn.Buffer
+                nn.Buffer  # unchecked
         """,
         """
         def build(use_buffer):
             if use_buffer and torch.__version__ < "2.5":
                 use_buffer = False
             if use_buffer:
-                nn.Buffer
+                nn.Buffer  # unchecked
         """,
         """
         def _build(fancy):
             if fancy:
-                nn.Buffer
+                nn.Buffer  # unchecked
         _build(torch.__version__ >= "2.5")
         """,
         """
@@ -108,14 +114,7 @@ def test_each_branch_gets_exactly_its_releases(expect, source):
                 NEW = True
                 break
         if NEW:
-            nn.Buffer
-        """,
-        """
-        PARTS = []
-        for part in torch.__version__.split(".")[:2]:
-            PARTS.append(int(part))
-        if PARTS >= [2, 5]:
-            nn.Buffer
+            nn.Buffer  # unchecked
         """,
     ],
     ids=[
@@ -123,7 +122,6 @@ def test_each_branch_gets_exactly_its_releases(expect, source):
         "turned off on old torch",
         "passed as an argument",
         "a loop that breaks",
-        "a loop's list",
     ],
 )
 def test_a_guard_that_cannot_be_followed_exactly_gives_no_alarm(expect, source):

@@ -122,7 +122,7 @@ def test_a_class_that_refuses_old_releases_in_a_way_that_cannot_be_followed(expe
                 if not TORCH_GREATER_EQUAL_2_5:
                     raise ImportError
             def run(self):
-                nn.Buffer
+                nn.Buffer  # unchecked
         class Abstract:
             def __init__(self):
                 raise NotImplementedError
@@ -141,11 +141,11 @@ def test_a_class_that_states_its_requirement_as_data(expect, requirement):
             {requirement}
         class Exporter(Base):
             def run(self):
-                nn.Buffer
-                torch.accelerator  # missing-name 2.5
+                nn.Buffer  # unchecked
+                torch.accelerator  # missing-name 2.5, unchecked 2.4
         @register("export")
         def _patch():
-            nn.Buffer
+            nn.Buffer  # unchecked
         def public():
             nn.Buffer  # missing-name 2.4
     """)
@@ -177,9 +177,9 @@ def test_a_question_about_the_fields_of_a_torch_class(expect):
         def launch():
             has_numa = any(field.name == "numa_options" for field in fields(LaunchConfig))
             if has_numa:
-                from torch.numa.binding import NumaOptions
+                from torch.numa.binding import NumaOptions  # unchecked
             if "numa_options" in LaunchConfig.__dataclass_fields__:
-                from torch.numa.binding import NumaOptions
+                from torch.numa.binding import NumaOptions  # unchecked
             from torch.numa.binding import NumaOptions  # missing-name 2.4 to 2.8
     """)
 
@@ -189,7 +189,7 @@ def test_a_vendors_device_guards_the_names_that_its_build_adds(expect):
         from another_project import is_hpu_available
         def activities():
             if is_hpu_available():
-                torch.profiler.ProfilerActivity.HPU
+                torch.profiler.ProfilerActivity.HPU  # unchecked
                 nn.Buffer  # missing-name 2.4
     """)
 
@@ -200,7 +200,7 @@ def test_a_condition_that_has_the_name_as_a_string(expect):
             if method == "script":
                 torch.jit.script  # missing-name 2.16
             if backend.supports("trace"):
-                torch.jit.trace
+                torch.jit.trace  # unchecked
     """)
 
 
@@ -208,7 +208,7 @@ def test_a_device_that_a_vendor_used_to_add(expect):
     source = """
         def synchronize(device):
             if device.type == "xpu":
-                torch.xpu.synchronize()
+                torch.xpu.synchronize()  # unchecked
             torch.xpu.is_available()  # missing-name 2.2
     """
     expect(source, torch=">=2.2")
@@ -351,9 +351,9 @@ def test_a_version_check_that_cannot_be_followed_gives_no_error(expect, conditio
     expect(f"""
         from another_project import is_torch_version, new_enough, _TORCH_GREATER_EQUAL_2_5
         if {condition}:
-            nn.Buffer
+            nn.Buffer  # unchecked
         else:
-            torch.jit.script
+            torch.jit.script  # unchecked
     """)
 
 
@@ -366,4 +366,4 @@ def test_a_module_whose_import_has_a_guard_that_cannot_be_followed(expect):
         if TYPE_CHECKING:
             from . import lazy
     """
-    expect(source, modern="nn.Buffer", lazy="nn.Buffer  # missing-name 2.4")
+    expect(source, modern="nn.Buffer  # unchecked", lazy="nn.Buffer  # missing-name 2.4")

@@ -11,7 +11,7 @@ def test_guards_of_scripts_and_tests(expect):
         def main(parser):
             if OLD:
                 parser.error("too old")
-            nn.Buffer
+            nn.Buffer  # unchecked
         @contextlib.contextmanager
         def new_torch():
             if OLD:
@@ -97,7 +97,7 @@ def test_guards_of_tests(expect):
                 pytest.skip()
         def test_fixture(new_torch): nn.Buffer
         @RunIf(min_torch="2.5")
-        def test_home_made_marker(): nn.Buffer
+        def test_home_made_marker(): nn.Buffer  # unchecked
         @pytest.mark.skipif(NEW, reason="the wrong way round")
         def test_wrong():
             nn.Buffer  # missing-name 2.4

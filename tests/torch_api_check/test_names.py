@@ -167,9 +167,9 @@ def test_postponed_annotations(project, cli):
 def test_names_that_others_supply(expect):
     expect("""
         import torch.utils.tensorboard
-        from torch.utils.tensorboard import SummaryWriter
-        torch.ops.my_library.my_op, torch.ops.aten._sparse_addmm.default, torch.classes.my_library.Thing
-        torch.npu.is_available(), torch.hpu.synchronize(), torch.mlu, torch.neuron, torch.new_chip.device_count()
+        from torch.utils.tensorboard import SummaryWriter  # unchecked
+        torch.ops.my_library.my_op, torch.ops.aten._sparse_addmm.default, torch.classes.my_library.Thing  # unchecked
+        torch.npu.is_available(), torch.hpu.synchronize(), torch.mlu, torch.neuron, torch.new_chip.device_count()  # unchecked
         torch.version.hip, torch.distributed.ProcessGroupNCCL, torch.__file__, torch.Tensor.npu
     """)
 
@@ -184,14 +184,14 @@ def test_a_member_that_every_object_has(expect):
 
 def test_a_submodule_that_a_function_hides(expect):
     expect("""
-        from torch.autograd.gradcheck import get_numerical_jacobian
+        from torch.autograd.gradcheck import get_numerical_jacobian  # deprecated
         from torch.nn.utils.weight_norm import WeightNorm
-        nn.utils.weight_norm(None, dim=0)
+        nn.utils.weight_norm(None, dim=0)  # deprecated
     """)
 
 
 def test_a_name_that_the_project_adds_to_torch(expect):
-    expect("nn.Buffer(1)", shim='if not hasattr(nn, "Buffer"):\n    nn.Buffer = lambda x: x')
+    expect("nn.Buffer(1)  # unchecked", shim='if not hasattr(nn, "Buffer"):\n    nn.Buffer = lambda x: x')
 
 
 def test_assignment_fails_only_on_a_setting(expect):

@@ -5,6 +5,10 @@ the shipped recordings with the real one.
 """
 
 import json
+import os
+import subprocess
+import sys
+import time
 import venv
 import zipfile
 
@@ -57,6 +61,39 @@ def test_record_and_check_against_it(project, cli, python, tmp_path, monkeypatch
     ]
     assert "is in torch 2.99.0.dev1+vendor" in cli("history", "novelty", "--recording", "own.zip").out
     assert "torch.novelty: added" in cli("diff", "2.16", "2.99.0.dev1+vendor", "--recording", "own.zip").out
+
+
+def start_recording(python, site):
+    command = [sys.executable, "-m", "torch_api_check", "record", "own.zip", "--python", python]
+    return subprocess.Popen(command, env=os.environ | {"PYTHONPATH": str(site)}, stdout=subprocess.DEVNULL)
+
+
+def test_two_recordings_at_once_are_both_kept(write, python, tmp_path):
+    for version, other in (("2.98", "2.99"), ("2.99", "2.98")):
+        write({f"{version}/{name}": text.replace("2.99", version) for name, text in MINIATURE.items()})
+        # Each waits for the other, so that both have started before either writes.
+        wait = f"while not os.path.exists({str(tmp_path / other / 'started')!r}): time.sleep(0.01)"
+        write(
+            {
+                f"{version}/torch/waits.py": f"import os, time\nopen({str(tmp_path / version / 'started')!r}, 'w')\n{wait}"
+            }
+        )
+    with start_recording(python, tmp_path / "2.98") as first, start_recording(python, tmp_path / "2.99") as second:
+        assert (first.wait(), second.wait()) == (0, 0)
+    assert [release.label[:4] for release in Archive(tmp_path / "own.zip").releases] == ["2.98", "2.99"]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs SIGTERM")
+def test_sigterm_leaves_no_child(write, python, tmp_path):
+    pid = tmp_path / "pid"
+    write({"site/torch.py": f"import os, time\nos.symlink(str(os.getpid()), {str(pid)!r})\ntime.sleep(60)"})
+    with start_recording(python, tmp_path / "site") as command:
+        while not pid.is_symlink() and command.poll() is None:
+            time.sleep(0.01)
+        command.terminate()
+    assert command.returncode == 143
+    with pytest.raises(ProcessLookupError):
+        os.kill(int(os.readlink(pid)), 0)
 
 
 def test_record_without_torch(write, cli, python, tmp_path):

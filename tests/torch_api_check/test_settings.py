@@ -108,3 +108,23 @@ def test_ignore_comments(expect):
         torch.char  # torch-api: ignore[deprecated]  # missing-name
     """)
     assert report.minimum == "1.13"
+
+
+def test_a_string_is_no_comment(expect):
+    expect("""
+        print(torch.char, "# torch-api: ignore")  # missing-name
+    """)
+
+
+@pytest.mark.parametrize("paths", [[], ["sub"], ["sub/a.py", "sub/old/b.py"], ["ok.py", "sub/a.py", "sub/old/b.py"]])
+def test_a_subprojects_table_holds_whatever_is_named(write, paths):
+    table = '[tool.torch-api]\ntorch = "2.4"\nexclude = ["old"]\nignore = ["deprecated"]'
+    write({"pyproject.toml": '[project]\ndependencies = ["torch>=2.8"]', "sub/pyproject.toml": table, "ok.py": ""})
+    write({"sub/a.py": f"{EVERYWHERE}torch.cuda.amp.autocast", "sub/old/b.py": EVERYWHERE})
+    assert [(finding.place.path.name, finding.versions) for finding in check(paths).findings] == [("a.py", ("2.4",))]
+
+
+def test_a_bare_torch_in_a_subfolder_keeps_the_projects_range(write):
+    write({"pyproject.toml": '[project]\ndependencies = ["torch==2.8.*"]', "examples/a.py": EVERYWHERE})
+    write({"examples/setup.py": "setup(install_requires=['torch'])", "examples/requirements.txt": "torch"})
+    assert checked_releases() == checked_releases(paths=["examples/a.py"]) == ("2.8",)

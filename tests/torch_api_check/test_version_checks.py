@@ -2,6 +2,8 @@
 
 import pytest
 
+from torch_api_check import check
+
 
 def test_versions_compared_as_text_or_floats(expect):
     expect("""
@@ -22,7 +24,7 @@ def test_checks_that_are_right(expect):
         torch.__version__ >= "2.5"
         parse(torch.__version__.split("+")[0]) >= parse("2.5")
         torch.__version__.split("+")[0] == "2.5.1"
-        torch.__version__.split(".")[0] >= "2"
+        torch.__version__.split(".")[0] >= "2"  # dead-check
         torch.__version__.startswith("2.")
         "cu12" in torch.__version__
     """)
@@ -35,7 +37,7 @@ def test_a_check_is_wrong_only_within_the_range(expect):
 def test_major_and_minor_compared_apart(expect):
     expect("""
         major, minor = map(int, torch.__version__.split(".")[:2])
-        major >= 1 and minor >= 12  # wrong-check 2.4 to 2.11
+        major >= 1 and minor >= 12  # wrong-check 2.4 to 2.11, dead-check
     """)
 
 
@@ -76,5 +78,6 @@ def test_a_check_for_a_release_above_the_range_is_not_dead(expect):
         ("assert {} >= '2.0'", "The assertion can go."),
     ],
 )
-def test_a_dead_check_says_what_can_go(expect, source, advice):
-    assert [finding.advice for finding in expect(source.format("torch.__version__")).findings] == [advice]
+def test_a_dead_check_says_what_can_go(project, source, advice):
+    project({"a.py": "import torch\n" + source.format("torch.__version__")})
+    assert [finding.advice for finding in check().findings] == [advice]

@@ -1,6 +1,7 @@
 """Running statements. Where the branch that is taken is not known, each runs, and the values they agree on are kept."""
 
 import ast
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -93,7 +94,8 @@ def _statement(ev: Evaluation, node: ast.stmt, frame: Frame) -> bool:
             if (items := operations.items(expressions.evaluate(ev, node.iter, frame))) is None:
                 return _any_block(ev, node, frame)
             for item in items:
-                variables.assign(ev, node.target, item, frame)
+                # The loop's variable is needed even where only the statements that bind another are being run.
+                variables.assign(ev, node.target, item, dataclasses.replace(frame, only=None))
                 if not run(ev, node.body, frame):
                     return False
             return run(ev, node.orelse, frame)

@@ -65,7 +65,9 @@ class Resolver:
         if isinstance(owner, OwnClass):
             classes = (each.scope for each in self.ancestry(owner.scope) if isinstance(each, OwnClass))
             home = next((cls for cls in classes if name in cls.binders or name in cls.setters), None)
-            return home and (Variable(home, name) if name in home.setters else self._defined(name, home))
+            if home is None:
+                return None
+            return Variable(home, name) if name in home.setters else self._defined(name, home)
         if not isinstance(owner, OwnModule):
             return None
         if module := self.project.load(owner.path):
@@ -79,7 +81,7 @@ class Resolver:
         if package.path.suffix == ".py" and package.path.name != "__init__.py":
             return None
         path = self.project.find(package.path if package.path.suffix == ".py" else package.path / "_", name, 1)
-        return path and OwnModule(path)
+        return OwnModule(path) if path else None
 
     def _defined(self, name: str, scope: Scope) -> Meaning:
         cache, key = scope.module.cache, (Resolver, scope, name)

@@ -1,0 +1,222 @@
+"""Silence needs a reason: code is checked unless a guard on torch keeps a release away, and doubts are listed.
+
+nn.Buffer came in 2.5, torch.jit.trace went in 2.16, and no release has torch.char.
+"""
+
+import json
+import os
+import textwrap
+
+import pytest
+
+from torch_api_check import check
+
+NO_GUARDS = {
+    "a type test": "if isinstance(x, (nn.LayerNorm, nn.RMSNorm)): return",
+    "a cache": "if x not in CACHE:\n    CACHE[x] = torch.compile(x)\nif CACHE[x] is None: return",
+    "a call that may fail": "try:\n    x = torch.relu(x)\nexcept ValueError:\n    return",
+    "the version in a message": "print(torch.__version__)\nlog(f'torch {torch.__version__}')",
+    "an attribute that a tensor once had": "if not isinstance(getattr(x, 'names', None), dict): return",
+    "an abstract method": "Base().run()",
+    "a name that sounds like a version": "torch_version_ok = x\nif not torch_version_ok: return",
+    "a logger": "logger.error('failed')",
+    "data that passed by a version check": "size = len(load(x, new=torch.__version__ >= '2.5'))\nassert size > 0",
+}
+
+
+@pytest.mark.parametrize("statements", NO_GUARDS.values(), ids=NO_GUARDS)
+def test_what_is_no_guard_hides_nothing(expect, statements):
+    source = f"""
+import logging
+from another_project import load, log
+logger = logging.getLogger()
+CACHE = {{}}
+class Base:
+    def run(self):
+        raise NotImplementedError
+def use(x):
+{textwrap.indent(statements, "    ")}
+    nn.Buffer  # missing-name 2.4
+    torch.jit.trace  # missing-name 2.16
+"""
+    assert expect(source).unchecked == ()
+
+
+def test_modules_and_functions_that_only_reach_each_other(expect):
+    expect(
+        "def _ping():\n    _pong()\n    torch.char  # missing-name\ndef _pong():\n    _ping()",
+        left="from . import right\ntorch.char  # missing-name",
+        right="from . import left, inner\nif torch.__version__ >= '2.5':\n    from . import modern",
+        inner="torch.char  # missing-name",
+        modern="from . import partner\nnn.Buffer",
+        partner="from . import modern\nnn.Buffer\ntorch.accelerator  # missing-name 2.5",
+    )
+
+
+def test_a_skipped_test_does_not_guard_the_library(expect, project):
+    project({"tests/test_it.py": "import torch\nif torch.__version__ >= '2.5':\n    from demo import main\n"})
+    expect("nn.Buffer  # missing-name 2.4")
+
+
+def test_each_branch_of_an_option_that_old_releases_are_refused(expect):
+    expect("""
+        def build(kind):
+            if kind == "flex" and torch.__version__ < "2.5":
+                raise ValueError
+            if kind != "flex":
+                nn.Buffer  # missing-name 2.4
+            else:
+                nn.Buffer
+            if kind in ("flex", "other"):
+                nn.Buffer  # unchecked
+    """)
+
+
+def test_a_doubt_excuses_only_what_the_guard_could_be_for(expect):
+    expect("""
+        from another_project import is_torch_version, new_enough, require_version
+        def requirement():
+            require_version("torch>=2.5")
+            nn.Buffer  # unchecked
+            torch.jit.trace  # missing-name 2.16
+        def branches():
+            if is_torch_version(">=", "2.5"):
+                nn.Buffer  # unchecked
+                torch.jit.trace  # missing-name 2.16
+            else:
+                torch.jit.trace  # unchecked
+        def early_return():
+            if new_enough(torch.__version__):
+                return
+            torch.jit.trace  # unchecked
+            torch.char  # missing-name
+        def feature():
+            if "Buffer" in dir(nn):
+                nn.Buffer  # unchecked
+                torch.jit.trace  # missing-name 2.16
+            if "trace" in dir(torch.jit):
+                torch.jit.trace  # unchecked
+    """)
+
+
+def test_no_verdict_depends_on_how_a_name_is_spelled(expect):
+    expect(
+        """
+        from . import banana
+        from .banana import apple, pear, plum, fig, OOPS
+        pear.Buffer  # missing-name 2.4
+        banana.pear.Buffer  # missing-name 2.4
+        apple("2.0")  # dead-check
+        if fig: ...  # dead-check
+        def run():
+            plum()
+            pear.Buffer
+        try:
+            pear.Buffer
+        except OOPS:
+            pass
+        class net(nn.Module):
+            def swap(this):
+                this.set_submodule("a", None)  # missing-name 2.4
+        """,
+        banana="""
+        pear = nn
+        OOPS = (ImportError, AttributeError)
+        def apple(wanted):
+            return torch.__version__ >= wanted
+        fig = apple("2.1")  # dead-check
+        def plum():
+            assert apple("2.5")
+        """,
+        starred="from .banana import *\npear.Buffer  # missing-name 2.4",
+    )
+
+
+def test_a_helper_that_is_followed_only_in_part(expect):
+    expect("""
+        import os
+        def satisfies(have, wanted):
+            if "marker" in wanted:
+                return True
+            return tuple(map(int, have.split(".")[:2])) >= tuple(map(int, wanted.split(".")))
+        def is_new():
+            if os.environ.get("SKIP"):
+                return True
+            return torch.__version__ >= "2.5"
+        satisfies(str(torch.__version__), "2.5") and nn.Buffer
+        is_new() and nn.Buffer  # unchecked
+    """)
+
+
+def test_a_flag_on_a_class(expect):
+    expect("""
+        class Features:
+            buffers = False
+            probed = False
+            @classmethod
+            def probe(cls):
+                cls.probed = hasattr(nn, "Buffer")
+        if torch.__version__ >= "2.5":
+            Features.buffers = True
+        class Base:
+            modern = False
+            def run(self):
+                Features.buffers and nn.Buffer  # unchecked
+                Features.probed and nn.Buffer
+                self.modern and nn.Buffer  # unchecked
+        class Child(Base):
+            modern = torch.__version__ >= "2.5"
+    """)
+
+
+def test_a_branch_for_nightlies_and_tests_of_the_build(expect):
+    expect("""
+        if "dev" in torch.__version__:
+            torch.only_in_nightlies
+        if "+cu" in torch.__version__:
+            nn.Buffer  # missing-name 2.4
+        def is_internal():
+            return not hasattr(torch.version, "git_version")
+        if is_internal(): ...
+        if hasattr(torch._C, "_jit_set_profiling_mode"): ...
+    """)
+
+
+def test_the_summary_counts_and_the_option_lists(project, cli):
+    source = "import torch\nfrom other import TORCH_2_5\nif TORCH_2_5:\n    torch.nn.Buffer\ntorch.npu.empty_cache()\n"
+    project({"a.py": source})
+    assert "Left unchecked: 2 uses. --show-unchecked says why.\n" in cli("check").out
+    run = cli("check", "--show-unchecked", "--torch", "2.4")
+    assert (run.status, run.out.splitlines()[:2]) == (
+        0,
+        [
+            "unchecked: a.py:4:5: `torch.nn.Buffer` on 2.4: `TORCH_2_5` (a.py:3) may guard it, but could not be worked out",
+            "unchecked: a.py:5:1: `torch.npu.empty_cache` on 2.4: it depends on the build or on another package",
+        ],
+    )
+    assert [item["line"] for item in json.loads(cli("check", "--format=json").out)["unchecked"]] == [4, 5]
+
+
+def test_a_linked_folder_is_counted_unless_it_is_checked_anyway(project, cli, tmp_path, tmp_path_factory):
+    project({"src/a.py": ""})
+    elsewhere = tmp_path_factory.mktemp("elsewhere")
+    (elsewhere / "b.py").write_text("import torch\ntorch.char\n")
+    (tmp_path / "linked").symlink_to(elsewhere)
+    (tmp_path / "alias").symlink_to(tmp_path / "src")
+    assert "Left unchecked: 1 linked folder." in cli("check").out
+    assert cli("check", "linked").status == 1
+
+
+def test_an_unreadable_folder_is_a_failure(project, tmp_path, monkeypatch):
+    project({"a.py": "", "closed/b.py": ""})
+    scandir = os.scandir
+
+    def refusing(path):  # Permissions would not stop root, as whom containers run.
+        if str(path).endswith("closed"):
+            raise PermissionError(13, "Permission denied")
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", refusing)
+    report = check()
+    assert report.failures == {tmp_path / "closed": "the folder cannot be read: Permission denied"}
+    assert report.exit_status == 2
