@@ -104,3 +104,19 @@ def test_guards_of_tests(expect):
     """
     marked = "import pytest\npytestmark = pytest.mark.skipif(torch.__version__ < '2.5')\ndef test(): nn.Buffer"
     expect(source, helpers=HELPERS, marked=marked)
+
+
+def test_a_marker_that_may_be_for_a_removal(expect):
+    expect("""
+        import pytest
+        from another_project import is_torch_version
+        @pytest.mark.upstream("gone")
+        def test_gated():
+            torch.jit.trace  # unchecked
+        @pytest.mark.skipif(is_torch_version(">=", "2.16"), reason="removed")
+        def test_old():
+            torch.jit.trace  # unchecked
+        @pytest.mark.skipif(is_torch_version("<", "2.5"), reason="too old")
+        def test_new():
+            torch.jit.trace  # missing-name 2.16
+    """)

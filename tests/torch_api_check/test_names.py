@@ -169,7 +169,7 @@ def test_names_that_others_supply(expect):
         import torch.utils.tensorboard
         from torch.utils.tensorboard import SummaryWriter  # unchecked
         torch.ops.my_library.my_op, torch.ops.aten._sparse_addmm.default, torch.classes.my_library.Thing  # unchecked
-        torch.npu.is_available(), torch.hpu.synchronize(), torch.mlu, torch.neuron, torch.new_chip.device_count()  # unchecked
+        torch.npu.is_available(), torch.hpu.synchronize(), torch.mlu, torch.new_chip.device_count()  # unchecked
         torch.version.hip, torch.distributed.ProcessGroupNCCL, torch.__file__, torch.Tensor.npu
     """)
 

@@ -72,12 +72,9 @@ def test_two_recordings_at_once_are_both_kept(write, python, tmp_path):
     for version, other in (("2.98", "2.99"), ("2.99", "2.98")):
         write({f"{version}/{name}": text.replace("2.99", version) for name, text in MINIATURE.items()})
         # Each waits for the other, so that both have started before either writes.
-        wait = f"while not os.path.exists({str(tmp_path / other / 'started')!r}): time.sleep(0.01)"
-        write(
-            {
-                f"{version}/torch/waits.py": f"import os, time\nopen({str(tmp_path / version / 'started')!r}, 'w')\n{wait}"
-            }
-        )
+        ours, theirs = (repr(str(tmp_path / name / "started")) for name in (version, other))
+        waits = f"import os, time\nopen({ours}, 'w')\nwhile not os.path.exists({theirs}): time.sleep(0.01)"
+        write({f"{version}/torch/waits.py": waits})
     with start_recording(python, tmp_path / "2.98") as first, start_recording(python, tmp_path / "2.99") as second:
         assert (first.wait(), second.wait()) == (0, 0)
     assert [release.label[:4] for release in Archive(tmp_path / "own.zip").releases] == ["2.98", "2.99"]

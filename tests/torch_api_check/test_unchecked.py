@@ -190,7 +190,8 @@ def test_the_summary_counts_and_the_option_lists(project, cli):
     assert (run.status, run.out.splitlines()[:2]) == (
         0,
         [
-            "unchecked: a.py:4:5: `torch.nn.Buffer` on 2.4: `TORCH_2_5` (a.py:3) may guard it, but could not be worked out",
+            "unchecked: a.py:4:5: `torch.nn.Buffer` on 2.4: "
+            "`TORCH_2_5` (a.py:3) may guard it, but could not be worked out",
             "unchecked: a.py:5:1: `torch.npu.empty_cache` on 2.4: it depends on the build or on another package",
         ],
     )

@@ -86,7 +86,7 @@ def tuned_interpreter() -> Iterator[None]:
     """Allow deep recursion, and collect garbage less often: scanning syntax trees takes as long as building them."""
     limit, thresholds = sys.getrecursionlimit(), gc.get_threshold()
     sys.setrecursionlimit(max(limit, _RECURSION_LIMIT))
-    gc.set_threshold(2_000_000, 1000, 1000)
+    gc.set_threshold(5_000_000, 1000, 1000)
     try:
         yield
     finally:
@@ -102,7 +102,6 @@ def _check_share(only_files: bool, share: Sequence[_Task], apis: _Apis | None = 
             checker = Checker(apis(part.recordings), part.root, only_files=only_files)
             for task in tasks:
                 outcomes[task.path] = checker.check(task.path, task.supported, task.rules)
-                gc.collect(0)  # The file's tree is garbage now, and still in the processor's cache.
     return [outcomes[task.path] for task in share]
 
 

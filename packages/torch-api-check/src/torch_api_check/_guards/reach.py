@@ -27,6 +27,15 @@ from .options import Refusal, implied, option_of
 
 # If one of these raises, the other methods of its class never run.
 _SET_UP = {"__init__", "__new__", "__post_init__", "setUp", "setUpClass", "setup_method", "setup_class"}
+# The markers of tests that take a condition, each with the truth at which the test runs.
+_RUNS_IF = {
+    "pytest.mark.skipif": False,
+    "pytest.mark.xfail": False,
+    "unittest.skipIf": False,
+    "unittest.skipUnless": True,
+}
+# The markers of torch-test-utils, which exist to say that torch is at fault.
+_GATES = {"pytest.mark.upstream", "pytest.mark.torch_skip", "pytest.mark.torch_xfail"}
 _MAX_TESTS = 60
 
 
@@ -189,7 +198,13 @@ class Reach:
         return route
 
     def _unless_skipped(self, route: Route, marker: ast.expr) -> Route:
-        return route.where(self._conditions.skips(marker, route.scope).opposite, marker, Lack.TOO_OLD)
+        callee = self._resolver.expression(getattr(marker, "func", marker), route.scope)
+        name = callee.name if isinstance(callee, Foreign) else ""
+        runs = self._conditions.skips(marker, route.scope).opposite
+        if runs.unsure and name in _RUNS_IF and (arguments := getattr(marker, "args", None)):
+            doubts = doubts_of(arguments[0], _RUNS_IF[name], route.scope, self._conditions, Lack.REMOVED)
+            route = route._replace(doubts=(*route.doubts, *doubts))
+        return route.where(runs, marker, Lack.NEVER_THERE if name in _GATES else Lack.TOO_OLD)
 
     def _into_definition(self, route: Route, node: Definition) -> Route:
         outer, top = route.scope, route.scope.module.scope

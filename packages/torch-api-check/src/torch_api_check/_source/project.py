@@ -1,6 +1,5 @@
 """The project's modules, found by import name or by a word that they contain, and parsed on demand."""
 
-import gc
 import os
 from collections.abc import Iterator
 from functools import cached_property
@@ -14,7 +13,7 @@ from .text import Unreadable, read_bytes, read_python
 # A syntax tree takes about 30 times the memory of its source.
 _MAX_KEPT_SOURCE = 12 * 2**20
 # Searching every file for a word costs about a thirtieth of listing the words of every file.
-_SEARCHES_BEFORE_INDEX = 20
+_SEARCHES_BEFORE_INDEX = 30
 _ONLY_WORDS = bytes(byte if byte > 127 or chr(byte).isalnum() or chr(byte) == "_" else 32 for byte in range(256))
 
 
@@ -40,13 +39,14 @@ class Project:
 
     def close(self, path: Path) -> None:
         """Forget a checked module unless another imports it. Forget all of them once they take too much memory."""
-        if path not in self._imported:
-            self._modules.pop(path, None)
+        if path not in self._imported and (module := self._modules.pop(path, None)):
+            module.release()
         if self._imported_size > _MAX_KEPT_SOURCE:
+            for module in filter(None, self._modules.values()):
+                module.release()
             self._modules.clear()
             self._imported.clear()
             self._imported_size = 0
-            gc.collect()  # Their trees are in cycles, and too old for the collection that follows each file.
 
     def load(self, path: Path) -> Module | None:
         """A module that another refers to. None if it is a folder or cannot be read, which its own check reports."""

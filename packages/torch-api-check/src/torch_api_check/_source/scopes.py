@@ -156,6 +156,11 @@ class Scope:
             scope = scope.parent
         return scope
 
+    def release(self) -> None:
+        for child in self._children.values():
+            child.release()
+        vars(self).clear()
+
     def functions(self) -> Iterator["Scope"]:
         return (self.child(node) for node in self.node.body if isinstance(node, Function))
 
@@ -215,6 +220,11 @@ class Module:
         self._calls: dict[str, list[tuple[ast.Call, Scope]]] = {}
         self.cache: dict[object, Any] = {}
         """What others have worked out about this module. It is kept here so that it goes when the module does."""
+
+    def release(self) -> None:
+        """Break the reference cycles of a module that is done with, so that its tree goes without a collection."""
+        self.scope.release()
+        vars(self).clear()
 
     def source_of(self, node: ast.expr) -> str:
         """The text of an expression, on one line."""

@@ -110,6 +110,24 @@ class ExpressionWalk:
             self._hints += 1
         return Other.PLACEHOLDER if node.value is None else None
 
+    # `_children` would do for the next four, but they are so common that visitors of their own save time.
+    @visits(ast.Expr, ast.Return, ast.Starred, ast.keyword)
+    def _wrapper(self, node: Any) -> None:
+        if node.value:
+            self._value(node.value)
+
+    @visits(ast.BinOp)
+    def _binary(self, node: ast.BinOp) -> None:
+        self._block((node.left, node.right))
+
+    @visits(ast.Subscript)
+    def _subscript(self, node: ast.Subscript) -> None:
+        self._block((node.value, node.slice))
+
+    @visits(ast.Tuple, ast.List)
+    def _sequence(self, node: ast.Tuple | ast.List) -> None:
+        self._block(node.elts)
+
     @visits(ast.Name)
     def _name(self, node: ast.Name) -> Value:
         value = self._scope.values.get(node.id)
@@ -168,7 +186,7 @@ class ExpressionWalk:
             callee, called = self._value(function), getattr(function, "id", "")
             if isinstance(callee, TorchName):
                 self.uses.append(Use(callee.name, len(callee.name), function, self._kind, node, callee.origin))
-        values = [self._value(argument) for argument in node.args]
+        values = list(map(self._value, node.args))
         for keyword in node.keywords:
             if keyword.arg == "condition":
                 self._test(keyword.value, None)
