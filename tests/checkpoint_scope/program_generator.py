@@ -10,6 +10,7 @@ import torch
 from tests.checkpoint_scope.program_runtime import World, no_scope, run
 
 # In a template, {a}, {b} and {c} are tensors, {n} is a small number and p{k} is a parameter.
+# A program is run several times, and `run` is the number of the run.
 VIEWS = """
 {a}.t()
 {a}.detach()
@@ -47,12 +48,17 @@ PURE = """
 {a}.sin()
 {a}.tanh()
 {a}.sigmoid()
+torch.lstm_cell({a}, ({b}, {c}), p0.repeat(4, 1), p1.repeat(4, 1))[0]
+torch.gru_cell({a}, {b}, p0.repeat(3, 1), p1.repeat(3, 1))
 {a}.relu()
 {a}.clone()
 {a}.softmax(-1)
 {a}.cumsum(0)
 {a}.sum(0)
 {a}.mean()
+{a}.repeat(run + 1, 1).sin()[-4:]
+({a}[: 1 + run % 3] * 2).sum(0)
+{a} * (run + 0.5)
 {a}.bfloat16()
 {a}.double().cos().float()
 {a}.max(0).values
@@ -140,6 +146,13 @@ torch.mm({b}.detach(), {c}.detach(), out={a}.detach())
 torch.rand(4, 4, out={a}.detach())
 buffer.lerp_({a}.detach(), 0.1)
 """
+# These advance no version counter that autograd looks at.
+UNSEEN = """
+poke({a})
+{a}.data.mul_(0.5)
+{a}.data[{n}] = 0.25
+"""
+CONDITIONS = ["run >= 1", "run >= 2", "run == 3", "run % 2", "run != 2"]
 OUT = """
 torch.mul({a}.detach(), {b}.detach(), out=torch.empty(0))
 torch.sort({a}.detach(), out=(torch.empty(4, 4), torch.empty(0, dtype=torch.long)))[0]
@@ -239,6 +252,8 @@ class Writer:
             self.view: 4,
             self.effect: 2,
             self.write: 5,
+            self.unseen: 1,
+            self.branch: 2,
             self.aside: 1,
             self.delete: 2,
             self.differentiate: 0.7,
@@ -330,6 +345,20 @@ class Writer:
     def write(self, depth):
         return self.attempt(self.fill(self.pick(WRITES)), writes=True)
 
+    def unseen(self, depth):
+        return self.attempt(self.fill(self.pick(UNSEEN)), writes=True)
+
+    def branch(self, depth):
+        """Statements that only some runs take. They make no variable that later statements would miss."""
+        body = []
+        for kind in self.rng.choices(["write", "unseen", "consume", "replace"], [3, 1, 2, 3], k=self.rng.randint(1, 2)):
+            body += getattr(self, kind)(depth)
+        return [Statement(f"if {self.rng.choice(CONDITIONS)}:", tuple(body))] if body else []
+
+    def replace(self, depth):
+        name = self.rng.choice(self.live) if self.live else None
+        return self.attempt(f"{name} = watch({name}.{self.rng.choice(['sin()', 'mul(2)', 'clone()'])})") if name else []
+
     def aside(self, depth):
         return self.attempt(self.fill(self.pick(ASIDES)))
 
@@ -390,7 +419,7 @@ def generate(seed):
         warnings.simplefilter("ignore")
         statements = Writer(rng).program()
     while rng.random() < 0.9:
-        outcome = run(render(statements), no_scope)
+        outcome = run(render(statements), no_scope, 3)
         writes = [statement for _, statement in flatten(statements) if statement.writes]
         if not (outcome.error and writes):
             break

@@ -62,6 +62,11 @@ def in_thread(function, *args, **kwargs):
     return outcome.pop("value")
 
 
+def poke(tensor):
+    """Flips the lowest bit of the first element, by pointer."""
+    ctypes.c_uint8.from_address(tensor.data_ptr()).value ^= 1
+
+
 class Product(torch.autograd.Function):
     """Saves its inputs, and shows what backward unpacks to the leak check."""
 
@@ -137,8 +142,9 @@ class Outcome:
 class World:
     """The parameters, buffers and helpers of one run; `names` are a program's globals."""
 
-    def __init__(self, scope):
-        torch.default_generator.manual_seed(0)
+    def __init__(self, scope, number=0):
+        """`number` counts the runs of one program, which sees it as `run`."""
+        torch.default_generator.manual_seed(number)
         self.outcome = Outcome()
         self.watched, self.watched_in_backward, self.packed_by = weakref.WeakSet(), weakref.WeakSet(), set()
         self.outsider = torch.ones(3, requires_grad=True)
@@ -155,12 +161,13 @@ class World:
             **self.tensors,
             "params": [tensor for tensor in self.tensors.values() if tensor.requires_grad],
             "scope": scope,
+            "run": number,
             "generator": self.generator,
             "torch": torch,
             "F": F,
             "aten": torch.ops.aten,
             "suppress": contextlib.suppress,
-            **{f.__name__: f for f in (checkpoint, default_dtype, in_thread, Tanh, ByPointer, Halve)},
+            **{f.__name__: f for f in (checkpoint, default_dtype, in_thread, poke, Tanh, ByPointer, Halve)},
             **{
                 f.__name__: f
                 for f in (
@@ -252,7 +259,7 @@ class World:
         return outcome
 
 
-def run(source, scope, around=contextlib.nullcontext):
+def run(source, scope, number=0, around=contextlib.nullcontext):
     """Run a program with the cycle collector off."""
     code = compile(source, FILENAME, "exec")
     was_on = gc.isenabled()
@@ -260,7 +267,7 @@ def run(source, scope, around=contextlib.nullcontext):
     try:
         with warnings.catch_warnings(), around():
             warnings.simplefilter("ignore")
-            return World(scope).execute(code, threaded="in_thread(backward" in source)
+            return World(scope, number).execute(code, threaded="in_thread(backward" in source)
     finally:
         while hooks_are_on():  # They are reported, and must not harm the next run.
             saved_tensors_hooks(None, None).__exit__()

@@ -2,7 +2,8 @@
 
     python -m tests.checkpoint_scope.random_programs --count 20000
 
-A program that fails is shrunk and printed as a script, to be run from the repository's root.
+Each program is run four times, so that its scopes get past their careful runs. Its shapes, branches and writes can
+change from run to run. A program that fails is shrunk and printed as a script, to be run from the repository's root.
 """
 
 import argparse
@@ -18,9 +19,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import checkpoint_scope
+from checkpoint_scope._history import history_of
 from tests.checkpoint_scope.program_generator import VARIABLE, Statement, flatten, generate, render, substitute
 from tests.checkpoint_scope.program_runtime import FILENAME, no_scope, run
 
+RUNS = 4
+UNSEEN_WRITE = re.compile(r"poke\(|\.data\b")
 NAMES_THE_SCOPE = re.compile(rf"^RuntimeError: .*{FILENAME}\D{{1,8}}\d+", re.DOTALL)
 NEVER_REPLAYED = re.compile(r"aten\.(_foreach_\w+_|resize_|set_|rrelu\w+|\w+_backward)\.|aten\.(sort\.values|mul\.out)")
 IN_PLACE_ERROR = re.compile(r"^RuntimeError: .*modified (by an )?inplace", re.DOTALL)
@@ -82,10 +86,13 @@ class InputWatcher(TorchDispatchMode):
         return {StorageWeakRef(tensor.untyped_storage()) for tensor in tensors}
 
 
-def an_input_changes(source):
+def may_be_refused(source, number):
+    """Only if the run comes after the careful ones, may differ from them, and changes something unrecorded."""
+    if number < 2 or "if run" not in source:
+        return False
     watcher = InputWatcher()
-    run(source, watcher.scope, around=lambda: watcher)
-    return watcher.changed
+    run(source, watcher.scope, number, around=lambda: watcher)
+    return watcher.changed or bool(UNSEEN_WRITE.search(source))
 
 
 def error_kind(outcome):
@@ -98,9 +105,18 @@ def error_kind(outcome):
 
 
 def judge(source, scope=None):
-    """Run a program both ways and say how the runs compare."""
-    want = run(source, no_scope)
-    got = run(source, scope or checkpoint_scope.gradient_checkpoint_scope)
+    """The verdict on the first run that fails or is refused, or else on the last."""
+    history_of.cache_clear()  # all programs have the same file name
+    for number in range(RUNS):
+        verdict = judge_run(source, scope or checkpoint_scope.gradient_checkpoint_scope, number)
+        if verdict.failed or verdict.kind == "refused":
+            return Verdict(verdict.kind, f"run {number}: {verdict.detail}")
+    return verdict
+
+
+def judge_run(source, scope, number):
+    """Run a program both ways and say how the two compare."""
+    want, got = run(source, no_scope, number), run(source, scope, number)
     if any(a != b for a, b in zip(want.shown, got.shown, strict=False)):
         return Verdict("different value", "a value given to show() differs")
     if error_kind(got) != error_kind(want):
@@ -109,7 +125,7 @@ def judge(source, scope=None):
             return Verdict("different error" if got.error else "missing error", detail)
         if want.error and got.error_line == want.error_line:
             return Verdict("same error")
-        return Verdict("refused") if an_input_changes(source) else Verdict("needless refusal", detail)
+        return Verdict("refused") if may_be_refused(source, number) else Verdict("needless refusal", detail)
     if want.in_backward:
         # The gradients are partial, and the engine keeps the rest of a failed pass in its queue.
         return Verdict("same error")
@@ -127,7 +143,7 @@ def judge(source, scope=None):
 
 def simplifications(statement):
     yield []
-    if statement.text.startswith("with "):
+    if statement.text.startswith(("with ", "if ")):
         yield list(statement.body)
     if statement.text.startswith("with scope(") and statement.text != "with scope():":
         yield [Statement("with scope():", statement.body)]

@@ -130,7 +130,7 @@ def test_replay_on_a_device_leaves_the_thread_count_alone(torch_device, monkeypa
     checkpoint_scope.apply(model, "0")
     y = model(torch.randn(6, 6))
     count = torch.get_num_threads()
-    monkeypatch.setattr(torch, "get_num_threads", lambda: count + 1)
+    monkeypatch.setattr(checkpoint_scope._graph.settings, "get_num_threads", lambda: count + 1)
     writers = list(checkpoint_scope._graph.settings._WRITERS)
     writers[writers.index(torch.set_num_threads)] = calls.append
     monkeypatch.setattr(checkpoint_scope._graph.settings, "_WRITERS", writers)

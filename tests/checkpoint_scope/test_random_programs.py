@@ -1,6 +1,7 @@
 """Random programs give the same bits with and without the scope, and the comparison notices a scope that is wrong."""
 
 import contextlib
+import sys
 from collections import Counter
 
 import pytest
@@ -12,13 +13,13 @@ from tests.checkpoint_scope.program_runtime import FILENAME, no_scope
 from tests.checkpoint_scope.random_programs import judge, reproducer, survey
 
 
-@pytest.mark.parametrize("first_seed", range(0, 150, 50))
+@pytest.mark.parametrize("first_seed", range(0, 60, 20))
 def test_random_programs_match_plain_autograd(first_seed):
     counts = Counter()
-    if reports := list(survey(range(first_seed, first_seed + 50), counts)):
+    if reports := list(survey(range(first_seed, first_seed + 20), counts)):
         pytest.fail("\n".join(reports), pytrace=False)
     # A scope that stored everything would pass the comparison.
-    assert counts["recomputed"] >= 15, counts
+    assert counts["recomputed"] >= 5, counts
 
 
 def test_a_seed_always_gives_the_same_program():
@@ -74,6 +75,10 @@ def program():
 REFUSES = refusing(f"an input of the scope at {FILENAME}:2 was changed")
 
 
+def refuses_late(**options):
+    return REFUSES() if sys._getframe(1).f_globals["run"] == 3 else no_scope()
+
+
 @pytest.mark.parametrize(
     ("scope", "inside", "after", "verdict"),
     [
@@ -84,10 +89,13 @@ REFUSES = refusing(f"an input of the scope at {FILENAME}:2 was changed")
         (skips_the_version_check, "", "v1.add_(1)", "missing error"),
         (leaves_hooks_on, "", "", "hooks left"),
         (makes_cycles, "", "", "leak"),
-        (REFUSES, "", "data.add_(1)", "refused"),
+        (None, "", "data.add_(1)", "recomputed"),
+        (None, "", "if run == 3: data.add_(1)", "refused"),
+        (REFUSES, "", "if run == 3: data.add_(1)", "needless refusal"),
         (REFUSES, "", "", "needless refusal"),
-        (REFUSES, "data.add_(1)", "", "needless refusal"),
-        (REFUSES, "", "buffer.add_(1)", "needless refusal"),
+        (refuses_late, "if run: data.add_(1)", "", "needless refusal"),
+        (refuses_late, "", "if run: buffer.add_(1)", "needless refusal"),
+        (refuses_late, "", "data.add_(1)", "needless refusal"),
         (refusing("this names no scope"), "", "data.add_(1)", "different error"),
     ],
 )

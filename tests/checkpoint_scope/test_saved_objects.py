@@ -77,3 +77,18 @@ def test_a_chain_of_one_function_keeps_attributes_and_leaks_nothing():
         return gradient
 
     check(program)
+
+
+def test_an_op_on_a_view_of_written_memory_does_not_hold_its_own_result():
+    def program(scope, probe):
+        (a,) = leaves(1)
+        with scope():
+            alive = a + 1
+        base = a * 2
+        view = base.view(4, 9)
+        base.mul_(0.5)
+        probe.watch(view.tanh())
+        probe.expect_released()
+        return alive
+
+    check(program)

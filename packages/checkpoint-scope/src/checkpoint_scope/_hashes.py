@@ -4,7 +4,6 @@ import ctypes
 import math
 import sys
 import zlib
-from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -14,13 +13,16 @@ from ._torch.dispatch import no_torch_function, unobserved
 #: A number for a CPU storage. For any other it is a small tensor on that device, so that making it waits for nothing.
 Fingerprint = int | Tensor
 
-_SMALL_BYTES = 1 << 15
+#: Up to this size, zlib is done sooner than a call of torch.
+_SMALL_BYTES = 1 << 16
 _SAMPLED_WORDS = 1 << 8
 #: On a device, a fingerprint has the sums of at most this many parts of the storage. They fit into one block of CUDA's.
 _PARTS = 64
 _WORDS = {dtype.itemsize: dtype for dtype in (torch.uint8, torch.int16, torch.int32, torch.int64)}
 _CPU = torch.device("cpu")
-_Memory = ctypes.c_char * (sys.maxsize >> 1)
+#: All of the host's memory from the address `_FIRST` on. Slicing this is much faster than making a view of a storage.
+_FIRST = 8
+_MEMORY = memoryview((ctypes.c_char * (sys.maxsize >> 1)).from_address(_FIRST)).cast("B")
 
 
 def fingerprint(storage: UntypedStorage, size: int, start: int = 0) -> Fingerprint:
@@ -35,16 +37,16 @@ def fingerprint(storage: UntypedStorage, size: int, start: int = 0) -> Fingerpri
             words = torch.empty(0, dtype=_WORDS[word], device=device)
             length = size // word // parts
             return words.set_(storage, start // word, (parts, length), (length, 1)).sum(1, dtype=words.dtype)
-    memory: Any = _Memory.from_address(storage.data_ptr() + start)
+    start += storage.data_ptr() - _FIRST
+    memory = _MEMORY[start : start + size]
     if size <= _SMALL_BYTES:
-        return zlib.crc32(memory[:size])
+        return zlib.crc32(memory)
+    whole_words = memory[: size & ~7]
     with unobserved():
-        total = (
-            torch.empty(0, dtype=torch.int64, device=_CPU).set_(storage, start // 8, (size // 8,), (1,)).sum().item()
-        )
+        total = torch.frombuffer(whole_words, dtype=torch.int64).sum().item()
     # A sum misses a change of order, which a sample finds. An odd step does not keep to a few columns of a matrix.
-    sample = memoryview(memory).cast("B")[: size & ~7].cast("Q")[:: size // 8 // _SAMPLED_WORDS | 1]
-    return hash((total, sample.tobytes(), memory[size & ~7 : size]))
+    sample = whole_words.cast("Q")[:: size // 8 // _SAMPLED_WORDS | 1]
+    return hash((total, sample.tobytes(), memory[size & ~7 :].tobytes()))
 
 
 def on_host(found: Fingerprint) -> int:
@@ -61,7 +63,8 @@ def contents(storage: UntypedStorage, size: int, start: int = 0) -> bytearray:
         with unobserved(), no_torch_function():
             part = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage, start, (size,), (1,))
             storage, start = part.cpu().untyped_storage(), 0
-    return bytearray(memoryview(_Memory.from_address(storage.data_ptr() + start)).cast("B")[:size])
+    start += storage.data_ptr() - _FIRST
+    return bytearray(_MEMORY[start : start + size])
 
 
 def checksum(storage: UntypedStorage) -> int:

@@ -35,6 +35,8 @@ class History:
         self.stored: set[Occurrence] = set()
         #: For each op with an input that is changed before backward, the places of those inputs among its arguments.
         self.copied: dict[Occurrence, set[Hashable]] = {}
+        #: Whether a result has been cast after the scope. Only then do later runs prepare for that. See casts.py.
+        self.has_casts = False
         #: For each name, how many ops are familiar, how many had one careful round, and how many the present round has.
         self.familiar: dict[str, int] = {}
         self._seen_once: dict[str, int] = {}
@@ -91,18 +93,18 @@ class Run:
         #: Set once an observer has let a replay go on with a changed input, so that its results are known to be wrong.
         self.is_spoiled = False
 
-    def result_changed(self, op: Occurrence) -> bool:
+    def result_changed(self, name: str, occurrence: int) -> bool:
         """Note that replaying the op does not give what its result came to hold. Returns whether to ignore that."""
-        if op not in self.history.stored:
-            self.history.stored.add(op)
+        if (name, occurrence) not in self.history.stored:
+            self.history.stored.add((name, occurrence))
             self.history.start_over()  # the result will be an input now, and its early readers may need a copy
-        return self.tell(self.site, *op)
+        return self.tell(self.site, name, occurrence)
 
-    def input_changed(self, op: Occurrence, place: Hashable) -> bool:
+    def input_changed(self, name: str, occurrence: int, place: Hashable) -> bool:
         """Note that an input of the op was changed before the replay. Returns whether to ignore that."""
-        self.history.copied.setdefault(op, set()).add(place)
-        return self.tell(self.site, *op)
+        self.history.copied.setdefault((name, occurrence), set()).add(place)
+        return self.tell(self.site, name, occurrence)
 
 
-#: An op of one run.
-Turn = tuple[Run, Occurrence]
+#: An op of one run: the run, and the two parts of its `Occurrence`.
+Turn = tuple[Run, str, int]

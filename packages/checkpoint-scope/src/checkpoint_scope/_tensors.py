@@ -5,15 +5,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch.nn import Parameter
 
-from ._torch.dispatch import no_torch_function, unobserved
+from ._torch.dispatch import any_mode_is_on, no_torch_function, unobserved
 from ._torch.tensors import alias_of, dense_parts, keeping_version, negated_view, version_of
 
 #: dtype, shape, strides, storage offset, conjugate bit and negative bit. Not a NamedTuple: one is made for each op.
 Geometry = tuple[torch.dtype, torch.Size, tuple[int, ...], Any, bool, bool]
 
 #: Subclasses can give their data any meaning, so only these are dropped or read by a recipe.
-PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (Tensor, Parameter)
 
 
 def geometry_of(tensor: Tensor) -> Geometry:
@@ -26,7 +27,7 @@ def describe(geometry: Geometry) -> str:
 
 def storage_of(tensor: Tensor) -> UntypedStorage | None:
     """The storage of a plain tensor; None for a subclass, a sparse tensor or one that torch.func has wrapped."""
-    if type(tensor) not in PLAIN_TYPES:
+    if type(tensor) is not Tensor and type(tensor) is not Parameter:
         return None
     try:
         return tensor.untyped_storage()
@@ -83,13 +84,17 @@ def view_of(storage: UntypedStorage, geometry: Geometry) -> Tensor:
 
 def view_like(tensor: Tensor, geometry: Geometry | None) -> Tensor:
     """A tensor with this geometry on the storage of `tensor`. A geometry of None means that of `tensor` itself."""
-    if geometry is None or geometry == (own := geometry_of(tensor)):
+    if geometry is None:
         return tensor
     dtype, shape, strides, offset, conjugate, negative = geometry
-    if dtype == own[0] and (conjugate, negative) == own[4:]:
-        with unobserved():
-            return tensor.as_strided(shape, strides, offset)
-    return view_of(tensor.untyped_storage(), geometry)
+    if tensor.dtype is not dtype or tensor.is_conj() is not conjugate or tensor.is_neg() is not negative:
+        return view_of(tensor.untyped_storage(), geometry)
+    if tensor.stride() == strides and tensor.shape == shape and tensor.storage_offset() == offset:
+        return tensor
+    if not any_mode_is_on():
+        return tensor.as_strided(shape, strides, offset)
+    with unobserved():
+        return tensor.as_strided(shape, strides, offset)
 
 
 def copy_of(storage: UntypedStorage, start: int = 0, stop: int | None = None) -> UntypedStorage:

@@ -11,7 +11,7 @@ Each module imports only those below it, and owns the state named beside it:
 
     session       the recorder of each thread
     saved_hooks
-    recorder      the open scopes, and `Region.latest`
+    recorder      the open scopes, and `Region.latest_result`
     sources
     masks
     casts         notes on autograd's nodes

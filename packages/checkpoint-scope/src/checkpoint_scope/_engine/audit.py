@@ -66,10 +66,17 @@ class Audit:
             device, pairs = self._pairs.popitem()
             firsts, seconds, subjects = zip(*pairs, strict=True)
             with unobserved(), no_torch_function():
-                differs = (torch.cat(firsts) != torch.cat(seconds)).to("cpu", non_blocking=True)
+                differs = _sent_to_host(torch.cat(firsts) != torch.cat(seconds))
                 lengths = [first.numel() for first in firsts]
             _on_their_way.append(_Verdict(_event_on(device), differs, list(zip(subjects, lengths, strict=True))))
         raise_if_failed()
+
+
+def _sent_to_host(tensor: Tensor) -> Tensor:
+    try:
+        return tensor.to("cpu", non_blocking=True)
+    except RuntimeError:  # the backend has no pinned memory
+        return torch.empty_like(tensor, device="cpu").copy_(tensor, non_blocking=True)
 
 
 def _event_on(device: torch.device) -> Any:

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable
 from functools import partial
+from types import MethodType
 from typing import Any
 
 from torch import Tensor, UntypedStorage, dtype
@@ -42,9 +43,9 @@ class Buffer(weakref.ref[UntypedStorage]):
     """
 
     __slots__ = (
+        "_counters",
         "_kept",
         "_sealed",
-        "_counters",
         "fingerprint",
         "gaps",
         "hashed",
@@ -57,10 +58,8 @@ class Buffer(weakref.ref[UntypedStorage]):
         "watch",
     )
 
-    def __init__(
-        self, storage: UntypedStorage, on_free: Any, /, *, table: "BufferTable", nbytes: int, value: Value | None
-    ) -> None:
-        """The positional arguments are those of `weakref.ref`, whose `__new__` has already taken them."""
+    def start(self, table: "BufferTable", nbytes: int, value: Value | None) -> None:
+        """Call this on each new buffer. `weakref.ref` is slow to pass on further arguments to an `__init__`."""
         self.table = table
         self.nbytes = nbytes
         #: How many of those bytes a fingerprint covers: all, or none if the op leaves some unwritten.
@@ -95,12 +94,13 @@ class Buffer(weakref.ref[UntypedStorage]):
         watch = None if self.watch is None else self.watch()
         return watch is not None and watch() is not None
 
-    def doubt(self, tensor: Tensor, storage: UntypedStorage) -> str | None:
-        """Why the recipe may not describe what `tensor`, a view of the storage, holds now. None if it does."""
-        return _reasons.UNINITIALISED if self.value is None else self.unrecorded_change(tensor, storage)
+    def doubt(self, tensor: Tensor, storage: UntypedStorage, needs_value: bool = True) -> str | None:
+        """Why the recipe may not describe what `tensor`, a view of the storage, holds now. None if it does.
 
-    def unrecorded_change(self, tensor: Tensor, storage: UntypedStorage) -> str | None:
-        """A sign that something other than the recorded ops may have written the storage. None if there is none."""
+        Without `needs_value`, memory that is still uninitialised passes if only recorded ops have written to it.
+        """
+        if self.value is None and needs_value:
+            return _reasons.UNINITIALISED
         version = version_of(tensor)
         if storage.nbytes() != self.nbytes or ((version or self._counters) and not self._explains(tensor, version)):
             return _reasons.CHANGED
@@ -141,7 +141,7 @@ class Buffer(weakref.ref[UntypedStorage]):
         if _hashes.on_host(_hashes.fingerprint(storage, self.hashed)) == _hashes.on_host(self.fingerprint):
             return False
         if self.value is not None and (turn := self.value.turn) is not None:
-            turn[0].result_changed(turn[1])
+            turn[0].result_changed(*turn[1:])
         return True
 
     def _can_wait(self, storage: UntypedStorage) -> bool:
@@ -181,12 +181,14 @@ class Buffer(weakref.ref[UntypedStorage]):
         """An untracked copy that goes on standing for the present value, whatever is written later."""
         assert self.value is not None
         self.value.freeze()
-        copy = Buffer(storage, None, table=self.table, nbytes=self.nbytes, value=self.value)
+        copy = Buffer(storage)
+        copy.start(self.table, self.nbytes, self.value)
         copy.fingerprint, copy.version, copy.hashed = self.fingerprint, self.version, self.hashed
         return copy
 
     def store(self, storage: UntypedStorage, reason: str) -> None:
         """Give up the recipe. Slots that refer to this buffer now keep the storage alive, as autograd would."""
+        self.table.take_witnesses()
         self._kept, self.value, self.gaps = storage, None, None
         self.table.note_stored(storage, reason)
         self.table.untrack(id(storage))
@@ -220,11 +222,31 @@ class BufferTable:
         #: The keys of our entries in `_BUFFERS`. While the table is open it has stale ones too, since being told of
         #: each freed storage would cost time. Once it is closed, each key has a weak reference that removes it.
         self.keys: dict[int, weakref.ref[UntypedStorage] | None] = {}
+        #: The slots that have put off taking a witness, or None if they may not. See `take_witnesses`.
+        self.unwitnessed: list[weakref.ref[Any]] | None = []
+
+    def take_witnesses(self) -> None:
+        """Have each slot whose tensor is still alive take its witness, before a version counter can advance unnoticed.
+
+        Most tensors are freed within their scope, unwritten, and a witness costs as much as recording an op. So a slot
+        of an open scope waits until an op writes, a buffer is stored, or the scope closes. Until then a weak reference
+        to the tensor leads to its counter. That would not hold for a detached alias, so `detach` ends the waiting.
+        """
+        while self.unwitnessed:
+            if (slot := self.unwitnessed[-1]()) is not None:
+                slot.take_witness()
+            self.unwitnessed.pop()
+
+    def stop_putting_off_witnesses(self) -> None:
+        self.take_witnesses()
+        self.unwitnessed = None
 
     def track(self, storage: UntypedStorage, nbytes: int, value: Value | None) -> Buffer:
         key = id(storage)
         self.keys[key] = None if self.is_open else weakref.ref(storage, partial(self.untrack, key))
-        buffer = _BUFFERS[key] = Buffer(storage, partial(_forget, key), table=self, nbytes=nbytes, value=value)
+        buffer = Buffer(storage, MethodType(_forget, key))  # like `partial`, but one object and not three
+        buffer.start(self, nbytes, value)
+        _BUFFERS[key] = buffer
         return buffer
 
     @hidden_from_dynamo
@@ -239,10 +261,11 @@ class BufferTable:
     def survivors(self) -> list[tuple[Buffer, UntypedStorage]]:
         """The tracked buffers, each with its storage. Removes stale keys on the way."""
         found = []
-        for key in list(self.keys):
+        keys = self.keys
+        for key in list(keys):
             buffer = _BUFFERS.get(key)
             if buffer is None or buffer.table is not self:
-                self.keys.pop(key, None)
+                keys.pop(key, None)
             elif (storage := revive(buffer)) is None:
                 self.untrack(key)
             else:
@@ -258,9 +281,6 @@ class BufferTable:
             self.keys[id(storage)] = weakref.ref(storage, partial(self.untrack, id(storage)))
             buffer.seal(storage)
         return [buffer.nbytes for buffer, _ in survivors]
-
-    def note_view_without_grad(self) -> None:
-        self.may_have_function_views = True
 
     def note_stored(self, storage: UntypedStorage, reason: str) -> None:
         for observer in self.observers:

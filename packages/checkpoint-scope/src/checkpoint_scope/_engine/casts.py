@@ -50,27 +50,44 @@ _VIEWS: dict[str, Callable[[Any, Tensor], Tensor]] = {
 class Results:
     """Marks the results of one open scope.
 
-    A result gets its node only after the recorder has returned it. So the recorder calls `mark` and `watch` for each
+    A result gets its node only after the recorder has returned it. So the recorder calls `look_at` for each
     result when the next op arrives.
 
     Marking covers a result as its op returned it. A tensor can also be *watched*, by weak reference. If it is still
     alive when the scope closes, it is marked as it is then, views included, and tells the region that a consumer may
     follow. That is cheaper, since most results die in the scope. But a weak reference to a tensor blocks swap_tensors.
     So we watch all results only under autocast, and otherwise only the scope's last.
+
+    Marking takes as long as recording, and most scopes never have a result cast. So results other than the last are
+    marked only in careful runs, and in all runs of a scope that has had a cast.
     """
 
     def __init__(self, table: BufferTable) -> None:
         self._table = table
         self._watched: list[weakref.ref[Tensor]] = []
-        self.watch_all = False
+        self._watches_all = self._marks_all = False
+        #: Whether `look_at` has anything to do.
+        self.is_looking = False
         #: Whether the latest result comes from a recorded op, and `mark` has yet to see it.
         self.is_unmarked = False
+
+    def watch_all(self) -> None:
+        self._watches_all = self.is_looking = True
+
+    def mark_all(self) -> None:
+        self._marks_all = self.is_looking = True
+
+    def look_at(self, result: Any, next_args: Sequence[Any]) -> None:
+        if self._watches_all:
+            self.watch(result)
+        if self._marks_all and self.is_unmarked:
+            self.mark(result, next_args)
 
     def mark(self, result: Any, next_args: Sequence[Any] = ()) -> None:
         self.is_unmarked = False
         if next_args and next_args[0] is result and type(result) is Tensor and result.numel() < _SMALL_ELEMENTS:
             return  # a link in a chain of tiny ops is not worth the time
-        if (self.watch_all and type(result) is Tensor and result.requires_grad) or torch.is_inference_mode_enabled():
+        if (self._watches_all and type(result) is Tensor and result.requires_grad) or torch.is_inference_mode_enabled():
             return
         for tensor in _ops.tensors_in(result):
             if (found := self._buffer_of(tensor)) is not None and tensor.is_floating_point():
@@ -92,7 +109,7 @@ class Results:
     def note_last(self, result: Any) -> None:
         """No op follows the scope's last result."""
         self.watch(result)
-        if self.is_unmarked:
+        if self.is_unmarked and not (type(result) is Tensor and result.requires_grad):  # `mark_survivors` marks that
             self.mark(result)
 
     def mark_survivors(self) -> list[Any]:
@@ -147,9 +164,11 @@ def track_cast(tensor: Tensor, storage: UntypedStorage, regions: _Regions) -> Bu
         return None
     buffer, source = found
     assert buffer.value is not None
+    if buffer.value.turn is not None:
+        buffer.value.turn[0].history.has_casts = True
     copy = _ops.describe(torch.ops.aten.copy_.default)
     sources: list[Source] = [(0, Scratch.like(cast), None), (1, buffer.value, _tensors.geometry_of(source))]
-    step = Step(copy, [None, None], {}, sources, settings.current(copy.uses_libraries), buffer.table.site, target=0)
+    step = Step(copy, [None, None], {}, sources, settings.current(copy.flags), buffer.table.site, None, target=0)
     return buffer.table.track(storage, storage.nbytes(), Value(step, storage.nbytes()))
 
 

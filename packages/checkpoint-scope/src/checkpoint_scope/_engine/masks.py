@@ -36,9 +36,7 @@ def step_from_bits(step: Step, mask: Tensor, storage: UntypedStorage, region: Re
     if held is None:
         return step
     sources: Any = [(0, Scratch.like(mask), None), (1, held, None)]
-    unpacking = Step(_unpacking(step.op), [None, None], {}, sources, step.settings, step.site, target=0)
-    unpacking.turn = step.turn
-    return unpacking
+    return Step(_unpacking(step.op), [None, None], {}, sources, step.settings, step.site, step.turn, target=0)
 
 
 @functools.cache

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor, UntypedStorage, is_grad_enabled
 
 from .. import _hashes, _ops, _reasons, _tensors
 from .._errors import Site
@@ -16,15 +16,18 @@ from .._graph.recipes import Step, Value
 from .._history import Run
 from .._ops import Op
 from .._options import Options, caller_location
+from .._tensors import is_ordinary, storage_of
 from .._torch.autograd import backward_id, only_in_own_function, outside_custom_function
 from .._torch.dispatch import any_autocast_enabled
 from .._torch.dynamo import hidden_from_dynamo, in_inductor_code
 from .._torch.modes import DispatchMode
-from . import buffers, casts, masks
-from .buffers import Buffer
+from . import casts, masks
+from .buffers import Buffer, find
 from .observer import Call, Observer
 from .region import Region
 from .sources import StepMaker, Unrecordable, scratch_for
+
+_NO_KEYWORDS: dict[str, Any] = {}
 
 
 class OpenScope:
@@ -34,6 +37,10 @@ class OpenScope:
         self.owner, self.options, self.recompute = owner, options, recompute
         #: Made once the scope counts ops.
         self.run: Run | None = None
+
+
+def _reads(step: Step, storage: UntypedStorage) -> bool:
+    return any(type(source) is Input and source.storage() is storage for _, source, _ in step.sources or ())
 
 
 def _must_store(observers: list[Observer], site: Site, name: str, occurrence: int) -> bool:
@@ -64,11 +71,14 @@ class Recorder(DispatchMode):
             if counting.run is None:
                 tell = partial(_must_store, self.region.observers)
                 counting.run = Run(counting.options.history, counting.options.site, tell)
-            self._run = counting.run
+            self._run, self._steps.to_copy = counting.run, ()
             self._steps.site = scopes[-1].options.site
             self.region.verify |= scopes[-1].options.verify
             self.region.buffers.is_careful |= self.region.verify
-            self._results.watch_all |= any_autocast_enabled()
+            if any_autocast_enabled():
+                self._results.watch_all()
+            if self.region.verify or counting.options.history.has_casts:
+                self._results.mark_all()
         self.scopes = scopes
 
     def can_stop(self) -> bool:
@@ -78,50 +88,54 @@ class Recorder(DispatchMode):
     def finish(self) -> list[Any]:
         """Stop recording. Returns autograd nodes of the results that outlive the scope. Safe to repeat."""
         self.stop()
-        latest = self.region.latest
-        self._results.note_last(latest.result)
-        latest.result = latest.buffer = None
+        region = self.region
+        self._results.note_last(region.latest_result)
+        region.latest_result = region.latest_buffer = None
         return self._results.mark_survivors()
 
     @hidden_from_dynamo
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         op = _ops.KNOWN.get(id(func)) or _ops.describe(func)
-        kwargs = kwargs or {}
-        region = self.region
+        region, results = self.region, self._results
         if op.obeys_autocast:
-            op = op.under_autocast(kwargs)
-        if op.is_inert and not torch.is_grad_enabled():
-            region.buffers.note_view_without_grad()
+            op = op.under_autocast(kwargs or {})
         if region.paused:
-            return op.call(*args, **kwargs)
-        latest, results = region.latest, self._results
-        if results.watch_all:
-            results.watch(latest.result)
-        if results.is_unmarked:
-            results.mark(latest.result, args)
+            region.buffers.may_have_function_views |= op.is_inert and not is_grad_enabled()
+            return op.call(*args, **(kwargs or {}))
+        if results.is_looking:
+            results.look_at(region.latest_result, args)
         if op.is_inert:
-            latest.buffer = None
-            result = op.call(*args, **kwargs)
-            latest.result = result if outside_custom_function() else None
+            region.latest_buffer, results.is_unmarked = None, False
+            if op.detaches:
+                region.buffers.stop_putting_off_witnesses()
+            result = op.call(*args, **kwargs) if kwargs else op.call(*args)
+            if is_grad_enabled():
+                region.latest_result = result
+            else:
+                region.buffers.may_have_function_views = True
+                region.latest_result = result if outside_custom_function() else None
             return result
 
+        kwargs = kwargs or _NO_KEYWORDS
+        if op.writes:
+            region.buffers.take_witnesses()
         step, reason = None, self._why_unrecorded(op, args, kwargs)
         if reason is None:
             try:
                 step = self._steps.for_call(op, args, kwargs) if op.is_simple else self._step_for(op, args, kwargs)
             except Unrecordable as refusal:  # the op runs outside this handler, so that its errors are not chained
                 reason = refusal.args[0]
-        latest.result = latest.buffer = None  # we must not be the ones who keep that result alive during this op
+        region.latest_result = region.latest_buffer = None  # we must not keep that result alive during this op
+        results.is_unmarked = reason is None
         if reason is not None:
             result = self._run_unrecorded(op, args, kwargs, reason)
+        elif op.is_simple:
+            region.latest_result = result = op.call(*args, **kwargs) if kwargs else op.call(*args)
+            buffer = self._track(op, step, result)
+            if not region.buffers.is_careful:
+                region.latest_buffer = buffer
         else:
-            if op.is_simple:
-                result = op.call(*args, **kwargs)
-                buffer = self._track(op, step, result)
-                latest.buffer = None if region.buffers.is_careful else buffer
-            else:
-                result = self._record(op, args, kwargs, step)
-            latest.result, results.is_unmarked = result, True
+            region.latest_result = result = self._record(op, args, kwargs, step)
         for observer in region.observers:
             observer.op_ran(Call(region.site, op, args, kwargs, result, reason))
         return result
@@ -138,25 +152,29 @@ class Recorder(DispatchMode):
             trusted = trusted or (not op.is_aten and only_in_own_function())
             if not trusted or torch.is_inference_mode_enabled():
                 return _reasons.IN_FUNCTION
-        elif not torch.is_grad_enabled() and in_inductor_code():
+        elif not is_grad_enabled() and in_inductor_code():
             return _reasons.IN_FUNCTION
         if op.refusal is not None and not op.reshapes:
             return op.refusal
         if op.depends_on_device and (reason := _ops.refusal_on_device(op, args, kwargs)):
             return reason
         run, name = self._run, op.name
-        occurrence = name, run.counts.get(name, 0)
-        count = run.counts[name] = occurrence[1] + 1
+        counts = run.counts
+        occurrence = counts.get(name, 0)
+        counts[name] = occurrence + 1
         if self._plans and False in [bool(recompute(op)) for recompute in self._plans]:  # each counts the ops
             return _reasons.KEPT
         for options in self._keeping:
             if options.keeps(op, args, kwargs):
                 return _reasons.KEPT
         history = run.history
-        if count > history.familiar.get(name, 0) and history.begin_careful_op(run, name, count):
+        if occurrence >= history.familiar.get(name, 0) and history.begin_careful_op(run, name, occurrence + 1):
             self.region.buffers.is_careful = True
-        self._steps.turn, self._steps.to_copy = (run, occurrence), history.copied.get(occurrence, ())
-        return _reasons.CHANGED_BEFORE if occurrence in history.stored else None
+            self._results.mark_all()
+        self._steps.turn = run, name, occurrence
+        if history.copied:
+            self._steps.to_copy = history.copied.get((name, occurrence), ())
+        return _reasons.CHANGED_BEFORE if history.stored and (name, occurrence) in history.stored else None
 
     def _step_for(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Step | None:
         """None if the op reads no tensor's data, like `empty_like` or `zeros_like`, or changes none, like `t_`."""
@@ -203,19 +221,18 @@ class Recorder(DispatchMode):
 
     def _track(self, op: Op, step: Step | None, output: Tensor, is_opaque: bool = False) -> Buffer | None:
         """Start tracking a new result. Without a step it is tracked as uninitialised. An opaque one is never hashed."""
-        storage, table = _tensors.storage_of(output), self.region.buffers
-        if storage is None or buffers.find(id(storage)) is not None:  # the latter is a view, whatever the schema says
+        storage, region = storage_of(output), self.region
+        key, table = id(storage), region.buffers
+        if storage is None or find(key) is not None:  # the latter is a view, whatever the schema says
             return None
         nbytes = storage.nbytes()
-        ordinary = (op.is_simple and output.is_cpu) or _tensors.is_ordinary(output)
-        if not ordinary or not 0 < output.nbytes == nbytes:
+        if not nbytes or not ((op.is_simple and output.is_cpu) or is_ordinary(output)) or output.nbytes != nbytes:
             table.note_stored(storage, _reasons.NOT_PLAIN)
             return None
         if step is None:
             return table.track(storage, nbytes, None)
-        for _, source, _ in step.sources or ():
-            if type(source) is Input and source.storage() is storage:  # a view of an input
-                return None
+        if key in region.input_storages and _reads(step, storage):  # a view of an input
+            return None
         value = Value(step, nbytes)
         buffer = table.track(storage, nbytes, value)
         if is_opaque:
@@ -227,7 +244,7 @@ class Recorder(DispatchMode):
     def _record_write(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], step: Step | None) -> Any:
         (target,) = op.written(args, kwargs)
         storage, geometry = target.untyped_storage(), _tensors.geometry_of(target)
-        buffer = buffers.find(id(storage))
+        buffer = find(id(storage))
         assert buffer is not None
         counter = buffer.before_write(target)
         try:
@@ -275,7 +292,7 @@ class Recorder(DispatchMode):
     def _before_unrecorded_write(self, op: Op, written: list[Tensor], reason: str) -> None:
         """The written storages lose their recipes, and recipes that read them get a copy of the old contents."""
         for storage in [storage for tensor in written for storage in _tensors.storages_of(tensor)]:
-            if (buffer := buffers.find(id(storage))) is not None:
+            if (buffer := find(id(storage))) is not None:
                 buffer.store(storage, reason)
             if op.gathers:
                 self._steps.gathered.add(id(storage))
@@ -286,7 +303,7 @@ class Recorder(DispatchMode):
         may_pin = reason is _reasons.KEPT and not self._plans  # a plan has weighed what its rules pin
         if may_pin or self.region.observers:
             for output in _ops.tensors_in(result):
-                if (storage := _tensors.storage_of(output)) is not None:
+                if (storage := storage_of(output)) is not None:
                     if may_pin:
                         self.region.kept[id(storage)] = weakref.ref(storage)
                     self.region.buffers.note_stored(storage, reason)

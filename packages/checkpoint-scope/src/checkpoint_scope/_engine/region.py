@@ -11,7 +11,7 @@ held while the scope is open, and afterwards by these rules:
 
 import threading
 import weakref
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, Protocol
 
 from torch import Tensor, UntypedStorage
@@ -46,20 +46,6 @@ class Slot(Dropped, Protocol):
     def outlive_scope(self) -> Buffer | None: ...
 
 
-class Latest:
-    """The result of the latest op of an open scope. Only the recorder changes it.
-
-    Invariant: if `buffer` is set, `result` is its whole storage as a simple op returned it, and no op has run since,
-    not even a view. No alias of it can exist then, so if its version is still 0, `Buffer.doubt` can be skipped.
-    """
-
-    __slots__ = ("buffer", "result")
-
-    def __init__(self) -> None:
-        self.result: Any = None
-        self.buffer: Buffer | None = None
-
-
 class Lease:
     """Held by the slots and the last nodes of a region. So it is freed when the region's autograd graph is."""
 
@@ -82,7 +68,11 @@ class Region:
         #: Those that were observing when it opened, and still are.
         self.observers = list(owner.observers)
         self.buffers = BufferTable(site, self.observers, owner.release)
-        self.latest = Latest()
+        #: The result of the latest op of the open scope. Only the recorder changes these two.
+        self.latest_result: Any = None
+        #: If this is set, `latest_result` is its whole storage as a simple op returned it, and no op has run since, not
+        #: even a view. No alias of it can exist then, so if its version is still 0, `Buffer.doubt` can be skipped.
+        self.latest_buffer: Buffer | None = None
         #: Set, by `Tracker.paused`, while ops run on our own behalf. Those are not recorded.
         self.paused = False
         #: The number of the first autograd node that was made after the scope closed.
@@ -93,9 +83,12 @@ class Region:
         self.lock = threading.RLock()
         #: The results that `keep=` has stored and autograd has not saved so far, by the id of their storage.
         self.kept: dict[int, weakref.ref[UntypedStorage]] = {}
+        #: The ids of all storages that inputs have been on.
+        self.input_storages: set[int] = set()
         self._inputs: dict[Hashable, weakref.ref[Input]] = {}
-        self._dropped: list[weakref.ref[Slot]] = []
-        self._lease: weakref.ref[Lease] | None = None
+        #: The slots. Each holds the lease.
+        self.dropped: list[weakref.ref[Slot]] = []
+        self.lease: Callable[[], Lease | None] = type(None)
         #: Set if a result that needs a gradient outlived the scope, so that an op which saves it may still follow.
         self._expects_consumer = False
         #: For each CUDA device, the one stream on which backward may recompute.
@@ -106,29 +99,26 @@ class Region:
         if tensor.is_nested:
             return None
         geometry = _tensors.geometry_of(tensor)
-        key = (id(storage), identity_of(root_of(tensor)), geometry)
+        root = root_of(tensor)
+        key = (id(storage), identity_of(root), geometry)
         reference = self._inputs.get(key)
         held = None if reference is None else reference()
-        if held is not None and held.still_is(tensor, storage):
-            return held
+        if held is not None:
+            if held.still_is(tensor, storage):
+                return held
+            self._inputs[key, id(held)] = weakref.ref(held)  # `_loosen` must still find the input for the older value
         if not _tensors.is_ordinary(tensor) or tensor.is_inference() or is_lazy_zero(tensor):
             return None
-        if held is not None:  # the input for the older value moves to another key, where `_loosen` still finds it
-            self._inputs[key, id(held)] = weakref.ref(held)
-        held = Input(tensor, storage, geometry, self.buffers.is_careful)
+        held = Input(tensor, root, storage, geometry, self.buffers.is_careful)
         self._inputs[key] = weakref.ref(held)
+        self.input_storages.add(key[0])
         for observer in self.observers:
             observer.input_read(tensor, storage)
         return held
 
-    def note_dropped(self, dropped: Slot) -> Lease:
-        """Register a new slot, which must keep the lease that this returns."""
-        self._dropped.append(weakref.ref(dropped))
-        return self._take_lease()
-
     def saved_values(self) -> list[tuple[Dropped, Value]]:
         """Each live slot that has a recipe, and the value that it stands for."""
-        slots = [slot for reference in self._dropped if (slot := reference()) is not None]
+        slots = [slot for reference in self.dropped if (slot := reference()) is not None]
         return [(slot, value) for slot in slots if (value := slot.value()) is not None]
 
     def is_on_first_stream(self, tensor: Tensor) -> bool:
@@ -147,13 +137,14 @@ class Region:
         self.closed_at = next_node_number()
         self._expects_consumer |= bool(last_nodes)
         self.epoch += 1
+        self.buffers.stop_putting_off_witnesses()
         self._watch_survivors()
         sizes = self.buffers.close()
         for node in last_nodes:
-            node.metadata[Lease] = self._take_lease()
+            node.metadata[Lease] = self.take_lease()
         if not sizes:
             return
-        if self._lease is None or self._lease() is None:
+        if self.lease() is None:
             # No graph will tell us when to let go. Hold only inputs that are smaller than every surviving result.
             smallest = min(sizes)
             self._loosen(held for held in self._live_inputs() if held.nbytes >= smallest)
@@ -187,16 +178,18 @@ class Region:
 
     def _watch_survivors(self) -> None:
         """Watch the dropped tensors that the program still has, and store those that cannot be watched."""
-        slots = [slot for reference in self._dropped if (slot := reference()) is not None]
+        if all(buffer.fingerprint is None for buffer, _ in self.buffers.survivors()):  # autograd has saved none
+            return
+        slots = [slot for reference in self.dropped if (slot := reference()) is not None]
         for buffer in [slot.outlive_scope() for slot in slots]:
             if buffer is not None and not buffer.is_watched and (storage := revive(buffer)) is not None:
                 buffer.store(storage, _reasons.UNWATCHED)
 
-    def _take_lease(self) -> Lease:
-        lease = None if self._lease is None else self._lease()
+    def take_lease(self) -> Lease:
+        lease = self.lease()
         if lease is None:
             lease = Lease(self)
-            self._lease = weakref.ref(lease)
+            self.lease = weakref.ref(lease)
         return lease
 
     def _live_inputs(self) -> list[Input]:

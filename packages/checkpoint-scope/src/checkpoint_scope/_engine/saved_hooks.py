@@ -13,6 +13,7 @@ from .._history import History
 from .._torch import functions, modes, nodes, saved_hooks
 from .._torch.autograd import NO_BACKWARD, after_backward, backward_id
 from .._torch.dynamo import hidden_from_dynamo, never_compiled
+from .._torch.functions import APPLY, CALLER, frame_at
 from .._torch.saved_hooks import HookPair
 from .._torch.tensors import alias_of, identity_of, version_of
 from . import buffers, casts
@@ -37,7 +38,13 @@ class Hooks(OwnHooks):
 
     @hidden_from_dynamo
     def pack(self, tensor: Tensor) -> "_Packed":
-        tracker, call = self.tracker, functions.saving_call()
+        tracker, outer = self.tracker, self.outer
+        try:
+            call: FrameType | None = frame_at(CALLER)
+        except ValueError:  # in one of backward's threads
+            call = None
+        if call is not None and call.f_code is not APPLY:
+            call = None
         storage = _tensors.storage_of(tensor)
         if not tracker.regions:
             tracker.settle()
@@ -47,23 +54,19 @@ class Hooks(OwnHooks):
                 buffer = casts.track_cast(tensor, storage, tracker.regions)
             region = None if buffer is None else tracker.regions.get(buffer.table)  # None if another thread made it
             if buffer is not None and region is not None:
-                latest = region.latest
-                is_whole = buffer is latest.buffer and tensor is latest.result and not version_of(tensor)
-                needs_no_check = is_whole and self.outer is None and not tensor.is_cuda
+                is_whole = buffer is region.latest_buffer and tensor is region.latest_result and not version_of(tensor)
+                needs_no_check = is_whole and outer is None and not tensor.is_cuda
                 reason = None if needs_no_check else self._why_stored(region, buffer, tensor, storage)
                 if reason is None:
-                    slot = Slot(region, buffer, tensor, storage, is_whole, self.outer is not None)
+                    slot = Slot(region, buffer, tensor, storage, is_whole, outer is not None, call is not None)
                     packed = _observed(slot, storage, region.observers) if region.observers else slot
-                    return packed if call is None or self.outer else _ForFunction(packed, tensor, call, is_kept=False)
+                    return packed if call is None or outer else _ForFunction(packed, tensor, call, is_kept=False)
                 buffer.store(storage, reason)
-            elif tracker.open_region is not None:
+            elif tracker.open_region is not None and tracker.open_region.kept:
                 tracker.open_region.kept.pop(id(storage), None)
-        if self.outer is None:
-            packed = _Stored(tensor, call)
-        else:
-            packed = _Delegated(tracker.paused(self.outer[0], tensor), self.outer)
+        packed = _Stored(tensor, call) if outer is None else _Delegated(tracker.paused(outer[0], tensor), outer)
         packed = _observed(packed, storage, tracker.observers) if tracker.observers else packed
-        return packed if call is None or self.outer else _ForFunction(packed, tensor, call, is_kept=True)
+        return packed if call is None or outer else _ForFunction(packed, tensor, call, is_kept=True)
 
     @hidden_from_dynamo
     def unpack(self, packed: "_Packed") -> Tensor:

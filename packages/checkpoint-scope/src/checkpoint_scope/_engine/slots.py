@@ -11,9 +11,11 @@ from .._errors import Site
 from .._graph import recipes, replay
 from .._graph.recipes import Value
 from .._hashes import Fingerprint
+from .._tensors import geometry_of, witness_of
 from .._torch.autograd import NO_BACKWARD, after_backward, retains_graph
+from .._torch.dispatch import unobserved
 from .._torch.dynamo import hidden_from_dynamo
-from .._torch.nodes import CustomNode, running_node
+from .._torch.nodes import running_node
 from .._torch.tensors import revive, root_of, version_of
 from .audit import Audit, Subject
 from .buffers import Buffer
@@ -30,6 +32,7 @@ class Slot:
         "__weakref__",
         "_buffer",
         "_geometry",
+        "_is_lent",
         "_is_root",
         "_is_whole",
         "_lease",
@@ -39,28 +42,56 @@ class Slot:
     )
 
     def __init__(
-        self, region: Region, buffer: Buffer, tensor: Tensor, storage: UntypedStorage, is_whole: bool, frozen: bool
+        self,
+        region: Region,
+        buffer: Buffer,
+        tensor: Tensor,
+        storage: UntypedStorage,
+        is_whole: bool,
+        frozen: bool,
+        is_lent: bool,
     ) -> None:
         """
         Args:
             is_whole: The tensor is the result as its op returned it, so a replay gives it without taking a view.
             frozen: The slot stands for the present value and allows later writes. That is how an enclosing hook that
                 copies the tensor, such as `save_on_cpu`, would behave.
+            is_lent: A custom Function saves the tensor, and its backward may overwrite it.
         """
-        buffer.take_fingerprint(storage)
-        self._buffer = buffer.frozen(storage) if frozen else buffer
-        self._geometry, self._is_whole = _tensors.geometry_of(tensor), is_whole
-        # Hooks switch off autograd's check for in-place changes, so we make it, with these two.
-        self._witness = None if frozen else _tensors.witness_of(tensor)
+        if buffer.fingerprint is None:
+            buffer.take_fingerprint(storage)
+        self._geometry = geometry_of(tensor)
+        self._is_whole = is_whole
+        self._is_lent = is_lent
         self._version = version_of(tensor)
-        root = root_of(tensor)
+        root = tensor if is_whole else root_of(tensor)
         self._is_root = root is tensor
-        #: A `Watch`, once writes that no version counter sees are to be looked for.
+        #: Hooks switch off autograd's check for in-place changes, so we make it, with this and `_version`.
+        self._witness: Tensor | None = None
+        #: The tensor that the saved one is a view of, or itself. A `Watch` after the scope, and in a careful run.
         self._root: weakref.ref[Tensor] | None = None
-        if self._witness is not None:
-            is_watched = region.buffers.is_careful or not region.buffers.is_open
-            self._root = Watch.of(root, buffer, storage, self._witness) if is_watched else weakref.ref(root)
-        self._lease = region.note_dropped(self)
+        self._buffer = buffer
+        self._lease = region.lease() or region.take_lease()
+        table = buffer.table
+        reference: weakref.ref[Any] = weakref.ref(self)
+        if frozen:
+            self._buffer = buffer.frozen(storage)
+        elif table.is_careful or not table.is_open:
+            self._witness = witness_of(tensor)
+            self._root = Watch.of(root, buffer, storage, self._witness)
+        else:
+            self._root = weakref.ref(root)
+            if table.unwitnessed is None or is_lent:
+                self._witness = witness_of(tensor)
+            else:
+                table.unwitnessed.append(reference)
+        region.dropped.append(reference)
+
+    def take_witness(self) -> None:
+        """See `BufferTable.take_witnesses`."""
+        if self._root is not None and self._root() is not None and (root := revive(self._root)) is not None:
+            with unobserved():
+                self._witness = witness_of(root)
 
     def outlive_scope(self) -> Buffer | None:
         """The scope closes. Returns the buffer if its storage is still alive, and the saved tensor is not."""
@@ -83,7 +114,7 @@ class Slot:
         return revive(self._buffer) is not None
 
     def is_frozen(self) -> bool:
-        return self._witness is None
+        return self._root is None
 
     def unpack(self, backward: int) -> Tensor:
         """The saved tensor. `backward` is the number of the running pass, or NO_BACKWARD."""
@@ -91,44 +122,49 @@ class Slot:
             with torch.inference_mode(False):
                 return self.unpack(backward)
         region = self._lease.region
-        if region.buffers.keys and backward != NO_BACKWARD:
-            region.end_recipes()
-        original = None if self._witness is None else self._original(self._witness, region)
-        return self._recomputed(region, backward) if original is None else original
-
-    def _original(self, witness: Tensor, region: Region) -> Tensor | None:
-        """The tensor on its storage from forward, if that is still alive. Raises if the tensor was changed."""
-        buffer = self._buffer
-        if (version := version_of(witness)) != self._version:
+        if region.buffers.keys:
+            region.buffers.take_witnesses()  # backward can run within the scope
+            if backward != NO_BACKWARD:
+                region.end_recipes()
+        if (witness := self._witness) is not None and (version := version_of(witness)) != self._version:
             raise _errors.result_modified(region.site, _tensors.describe(self._geometry), version, self._version)
-        if self._is_root and isinstance(watch := self._root, Watch) and watch.is_replaced_for(running_node()):
+        may_be_alive = self._buffer() is not None or type(self._root) is Watch
+        if may_be_alive and self._root is not None and (original := self._original(region)) is not None:
+            return original
+        return self._recomputed(region, backward)
+
+    def _original(self, region: Region) -> Tensor | None:
+        """The tensor on its storage from forward, if that is still alive."""
+        buffer = self._buffer
+        if self._is_root and isinstance(watch := self._root, Watch) and watch.is_replaced():
             if (replaced := revive(watch)) is None:
                 raise _errors.data_replaced(region.site, _tensors.describe(self._geometry))
             return replaced
-        if buffer() is None or (region.verify and buffer.value is not None):
-            return None
         storage = revive(buffer)
         if storage is None or storage.nbytes() < buffer.nbytes:
             return None
-        return _tensors.with_counter_of(witness, _tensors.view_of(storage, self._geometry))
+        if region.verify and buffer.value is not None and not buffer.last_look(storage):  # replay it all the same
+            return None
+        tensor = _tensors.view_of(storage, self._geometry)
+        return tensor if self._witness is None else _tensors.with_counter_of(self._witness, tensor)
 
     def _recomputed(self, region: Region, backward: int) -> Tensor:
-        buffer, node = self._buffer, running_node()
+        buffer = self._buffer
         value = buffer.value
         if value is None:
             raise _errors.input_freed(region.site, "a saved tensor", _tensors.describe(self._geometry))
         if value.data is None:
-            value = self._replay(value, region, backward, node)
+            value = self._replay(value, region, backward)
         data = value.lent  # a custom Function may have changed this, and plain autograd would see that change too
         if data is None:
             data = value.data
             assert data is not None
-            if buffer.fingerprint is not None and not value.is_checked:
-                self._check(
-                    value, buffer.fingerprint, _hashes.fingerprint(data.untyped_storage(), buffer.hashed), backward
-                )
+            if not value.is_checked and (expected := buffer.fingerprint) is not None:
+                found = _hashes.fingerprint(data.untyped_storage(), buffer.hashed)
+                if type(found) is not int or found != expected:
+                    self._check(value, expected, found, backward)
                 value.is_checked = backward != NO_BACKWARD
-        if isinstance(node, CustomNode):
+        if self._is_lent and backward != NO_BACKWARD:
             tensor = _tensors.view_like(value.lend(), self._geometry)
             return tensor if self._witness is None else _tensors.with_counter_of(self._witness, tensor)
         return data if self._is_whole and not buffer.version else _tensors.view_like(data, self._geometry)
@@ -136,11 +172,11 @@ class Slot:
     def _check(self, value: Value, expected: Fingerprint, found: Fingerprint, backward: int) -> None:
         """Make sure that the replay gave the contents from forward. On a device the verdict may come later."""
         region, last = self._lease.region, self._buffer.last_fingerprint
-        run, op = value.turn or (None, ("", 0))
+        run, name, occurrence = value.turn or (None, "", 0)
         is_careful, can_defer = region.buffers.is_careful, isinstance(found, Tensor) and backward != NO_BACKWARD
         if (is_careful or not can_defer) and _hashes.on_host(found) != _hashes.on_host(expected):
             if run is not None:
-                if run.is_spoiled or (is_careful and run.result_changed(op)):
+                if run.is_spoiled or (is_careful and run.result_changed(name, occurrence)):
                     return
                 run.history.start_over()
             described = _tensors.describe(self._geometry)
@@ -151,13 +187,13 @@ class Slot:
                 if isinstance(other, Tensor) and isinstance(found, Tensor):
                     Audit.of(backward).expect_equal(found, other, subject)
 
-    def _replay(self, value: Value, region: Region, backward: int, node: Any) -> Value:
+    def _replay(self, value: Value, region: Region, backward: int) -> Value:
         """Compute `value`, or a copy of it if its recipe will be needed again. Returns the one that has the data."""
         with region.lock:
             if backward == NO_BACKWARD:  # the program reads `grad_fn._saved_self` or the like
                 value = recipes.duplicate([value]).get(value, value)
             elif retains_graph():
-                value = _RetainedPass.of(backward).value_for(self, value, region, node)
+                value = _RetainedPass.of(backward).value_for(self, value, region, running_node())
             if value.data is None:
                 this_thread().paused(replay.compute, value)
         return value

@@ -4,7 +4,7 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
 from .. import _reasons, _tensors
 from .._errors import Site
@@ -12,13 +12,14 @@ from .._graph import settings
 from .._graph.recipes import Place, Scratch, Source, Step, Value
 from .._history import Turn
 from .._ops import Op, describe, tensors_in
+from .._tensors import geometry_of, storage_of
 from .._torch.tensors import version_of
-from . import buffers
-from .buffers import Buffer
+from .buffers import Buffer, find
 from .gaps import Gaps, fills_a_part
 from .region import Region
 
-_HOLDS_TENSORS = (Tensor, list)
+#: What a dispatch mode can get where the schema has a tensor.
+_NO_TENSORS = frozenset([int, float, bool, complex, type(None)])
 _NOTHING: Mapping[Any, Source] = {}
 
 
@@ -53,26 +54,53 @@ class StepMaker:
         target: Place | None = None,
     ) -> Step:
         """`given` has the sources of the arguments whose present contents the op does not read, by their place."""
-        sources: list[Source] = []
-        gapped, gapped_kwargs = [*args], {**kwargs}
-        for index, argument in enumerate(args):
-            if type(argument) in _tensors.PLAIN_TYPES and not given:  # the usual case of the next branch, only faster
-                sources.append(self._source(index, argument))
-                gapped[index] = None
-            elif isinstance(argument, _HOLDS_TENSORS):
-                gapped[index] = self._take(index, argument, sources, given)
-        for keyword, argument in kwargs.items():
-            if isinstance(argument, _HOLDS_TENSORS):
-                gapped_kwargs[keyword] = self._take(keyword, argument, sources, given)
-        step = Step(op, gapped, gapped_kwargs, sources, settings.current(op.uses_libraries), self.site, target)
-        step.turn = self.turn
-        return step
+        region, gapped = self._region, [*args]
+        arguments: Any = gapped
+        if op.tensor_places is not None and not given:
+            sources: list[Source] = []
+            places: Any = op.tensor_places[len(args)]
+        else:
+            gapped, kwargs, arguments = _take_tensors(args, kwargs)
+            sources, places = [*given.values()], [place for place in arguments if place not in given]
+
+        for place in places:
+            tensor = arguments[place]
+            if tensor is region.latest_result and (buffer := region.latest_buffer) and not version_of(tensor):
+                if (value := buffer.value) is not None:
+                    sources.append((place, value, None))
+                    arguments[place] = None
+                    continue
+            elif type(tensor) in _NO_TENSORS:
+                continue
+            arguments[place] = None
+            storage = storage_of(tensor)
+            if storage is None:
+                raise Unrecordable(_reasons.NOT_PLAIN)
+            buffer = find(id(storage))
+            if buffer is not None:
+                if tensor.is_nested or tensor.is_inference():
+                    raise Unrecordable(_reasons.NOT_PLAIN)
+                # Storing the results of earlier scopes bounds each replay to one scope.
+                reason = buffer.doubt(tensor, storage) if buffer.table is region.buffers else _reasons.LATER_SCOPE
+                if reason is None and (value := buffer.value) is not None:
+                    sources.append((place, value, geometry_of(tensor)))
+                    continue
+                buffer.store(storage, reason or _reasons.CHANGED)
+            if self.gathered and id(storage) in self.gathered:
+                raise Unrecordable(_reasons.GATHERED)
+            held = region.input_for(tensor, storage)
+            if held is None:
+                raise Unrecordable(_reasons.NOT_PLAIN)
+            if place in self.to_copy:
+                held.preserve(storage)
+            sources.append((place, held, None))
+        return Step(op, gapped, kwargs, sources, settings.current(op.flags), self.site, self.turn, target)
 
     def for_write(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Step | None:
         """For an op that writes one tensor. None if it changes only that tensor's shape or strides."""
         (target,) = op.written(args, kwargs)
         storage = _tensors.storage_of(target)
-        buffer = buffers.find(id(storage))
+        buffer = find(id(storage))
         if storage is None or target.is_inference() or buffer is None or buffer.table is not self._region.buffers:
             raise Unrecordable(_reasons.LATER_SCOPE if buffer else _reasons.SIDE_EFFECTS)
         place = op.place(op.writes[0], args)
@@ -81,7 +109,7 @@ class StepMaker:
             replaces = sum(_tensors.storage_of(t) is storage for t in tensors_in([args, *kwargs.values()])) == 1
         if buffer.value is None and not replaces and fills_a_part(op, args, target):
             step: Step | None = self._for_part(op, args, kwargs, place, buffer, target)
-        elif reason := (buffer.unrecorded_change if replaces else buffer.doubt)(target, storage):
+        elif reason := buffer.doubt(target, storage, needs_value=not replaces):
             raise Unrecordable(reason)
         else:
             buffer.gaps = None
@@ -99,60 +127,42 @@ class StepMaker:
             return None
         fill, fill_args, fill_kwargs = op.as_fill(args, kwargs)
         sources: list[Source] = [(0, Scratch.like(result), None)]
-        step = Step(fill, fill_args, fill_kwargs, sources, settings.current(fill.uses_libraries), self.site, target=0)
-        step.turn = self.turn
-        return step
+        now = settings.current(fill.flags)
+        return Step(fill, fill_args, fill_kwargs, sources, now, self.site, self.turn, target=0)
 
     def _for_part(
         self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], place: Place, buffer: Buffer, target: Tensor
     ) -> Step:
         """For a write to a part of uninitialised memory. The first such write starts from a recipe that allocates."""
-        if reason := buffer.unrecorded_change(target, target.untyped_storage()):
+        if reason := buffer.doubt(target, target.untyped_storage(), needs_value=False):
             raise Unrecordable(reason)
         if buffer.gaps is None:
             empty = describe(torch.ops.aten.empty.memory_format)
             options = {"dtype": torch.uint8, "device": target.device}
-            allocate = Step(empty, [(buffer.nbytes,)], options, [], settings.current(empty.uses_libraries), self.site)
+            now = settings.current(empty.flags)
+            allocate = Step(empty, [(buffer.nbytes,)], options, [], now, self.site, None, None)
             buffer.gaps = Gaps(Value(allocate, buffer.nbytes), target.itemsize)
         if buffer.gaps.itemsize != target.itemsize or buffer.nbytes % target.itemsize:
             raise Unrecordable(_reasons.UNINITIALISED)
         return self.for_call(op, args, kwargs, {place: (place, buffer.gaps.value, _tensors.geometry_of(target))}, place)
 
-    def _take(self, place: Any, argument: Any, sources: list[Source], given: Mapping[Any, Source]) -> Any:
-        """Move the tensors of an argument to `sources`, and return what is left of it."""
+
+def _take_tensors(
+    args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[list[Any], dict[str, Any], dict[Any, Tensor]]:
+    """The arguments with gaps in place of their tensors, and those tensors by their place."""
+    tensors: dict[Any, Tensor] = {}
+
+    def take(place: Any, argument: Any) -> Any:
+        if isinstance(argument, Tensor):
+            tensors[place] = argument
+            return None
+        return argument
+
+    def take_all(key: int | str, argument: Any) -> Any:
         if type(argument) is list:
-            return tuple(
-                self._take((place, index), item, sources, _NOTHING) if isinstance(item, Tensor) else item
-                for index, item in enumerate(argument)
-            )
-        sources.append(given.get(place) or self._source(place, argument))
-        return None
+            return tuple([take((key, index), item) for index, item in enumerate(argument)])
+        return take(key, argument)
 
-    def _source(self, place: Place, tensor: Tensor) -> Source:
-        storage = _tensors.storage_of(tensor)
-        if storage is None:
-            raise Unrecordable(_reasons.NOT_PLAIN)
-        buffer, region = buffers.find(id(storage)), self._region
-        if buffer is not None:
-            if buffer is region.latest.buffer and tensor is region.latest.result and not version_of(tensor):
-                reason, geometry = None, None
-            elif tensor.is_nested or tensor.is_inference():
-                raise Unrecordable(_reasons.NOT_PLAIN)
-            else:
-                # Storing the results of earlier scopes bounds each replay to one scope.
-                reason = buffer.doubt(tensor, storage) if buffer.table is region.buffers else _reasons.LATER_SCOPE
-                geometry = _tensors.geometry_of(tensor)
-            if reason is None and buffer.value is not None:
-                return place, buffer.value, geometry
-            buffer.store(storage, reason or _reasons.CHANGED)
-        return self._input(place, tensor, storage)
-
-    def _input(self, place: Place, tensor: Tensor, storage: UntypedStorage) -> Source:
-        if id(storage) in self.gathered:
-            raise Unrecordable(_reasons.GATHERED)
-        held = self._region.input_for(tensor, storage)
-        if held is None:
-            raise Unrecordable(_reasons.NOT_PLAIN)
-        if place in self.to_copy:
-            held.preserve(storage)
-        return place, held, None
+    gapped = [take_all(index, argument) for index, argument in enumerate(args)]
+    return gapped, {keyword: take_all(keyword, argument) for keyword, argument in kwargs.items()}, tensors

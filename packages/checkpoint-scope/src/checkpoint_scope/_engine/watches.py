@@ -42,14 +42,14 @@ class Watch(weakref.ref[Tensor]):
             buffer.watch = weakref.ref(watch)
         return watch
 
-    def is_replaced_for(self, node: object) -> bool:
-        """Whether the program has assigned to the tensor's `.data`, and plain autograd would give `node` the new data.
+    def is_replaced(self) -> bool:
+        """Whether the program has assigned to the tensor's `.data`, and the running node would get the new data.
 
         Autograd keeps an op's inputs as they are, and only an alias of the op's own result.
         """
         root = revive(self)
         was_assigned = self._was_assigned if root is None else root.untyped_storage() is not self._storage
-        return was_assigned and node is not None and nodes.number_of(node) != self._maker
+        return was_assigned and (node := nodes.running_node()) is not None and nodes.number_of(node) != self._maker
 
 
 @hidden_from_dynamo

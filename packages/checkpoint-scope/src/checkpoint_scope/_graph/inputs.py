@@ -3,8 +3,8 @@
 import copy
 import threading
 import weakref
+from collections import deque
 from collections.abc import Hashable
-from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -17,7 +17,7 @@ from .._torch import ddp
 from .._torch.dispatch import unobserved
 from .._torch.dynamo import hidden_from_dynamo
 from .._torch.saved_hooks import HookPair
-from .._torch.tensors import alias_of, revive, root_of, version_of
+from .._torch.tensors import alias_of, revive, version_of
 from .spares import Spare
 
 
@@ -26,7 +26,7 @@ class Input:
 
     An input is in one of three states:
 
-    - held: we keep an alias of the tensor. Every input starts so, and `claim` returns it to this state.
+    - held: we keep its storage. Every input starts so, and `claim` returns it to this state.
     - loose: we keep only a weak reference, and the tensor lives for as long as the program keeps it (`loosen`).
     - offloaded: someone else's saved-tensor hook keeps it for us (`offload`).
 
@@ -37,11 +37,10 @@ class Input:
         "__weakref__",
         "_broadcast",
         "_geometry",
+        "_held",
         "_loaded",
-        "_neighbours",
         "_packed",
         "_spare",
-        "_tensor",
         "_version",
         "_was_changed",
         "_witness",
@@ -50,12 +49,23 @@ class Input:
         "storage",
     )
 
-    def __init__(self, tensor: Tensor, storage: UntypedStorage, geometry: Geometry, careful: bool) -> None:
-        with unobserved():
-            # An alias has no graph to keep alive, and survives `tensor.data = ...` and swap_tensors.
-            self._witness = alias_of(tensor)
-        #: The alias, while the input is held.
-        self._tensor: Tensor | None = self._witness
+    def __init__(
+        self, tensor: Tensor, root: Tensor, storage: UntypedStorage, geometry: Geometry, careful: bool
+    ) -> None:
+        """`root` is the tensor that `tensor` is a view of, or itself."""
+        #: Whether it is a parameter or another leaf of the graph, and so would stay in memory without us.
+        self.is_weight = is_weight = type(root) is nn.Parameter or (
+            root.is_leaf and (root.requires_grad or isinstance(root, nn.Parameter))
+        )
+        # An alias has no graph to keep alive, and survives `tensor.data = ...` and swap_tensors. A view such as
+        # `weight.t()` is as good as an alias already, and `read` mends an assignment to its `.data`.
+        if is_weight and root is not tensor:
+            self._witness = tensor
+        else:
+            with unobserved():
+                self._witness = alias_of(tensor)
+        #: Set while the input is held.
+        self._held: UntypedStorage | None = storage
         self._version = version_of(tensor)
         self._geometry = geometry
         #: Once it is offloaded: what the pack hook returned, and the hooks. `_loaded` is what unpacking that gave.
@@ -63,11 +73,8 @@ class Input:
         self._loaded: Tensor | None = None
         self.storage = weakref.ref(storage)
         self.nbytes = storage.nbytes()
-        root = root_of(tensor)
-        #: Whether it is a parameter or another leaf of the graph, and so would stay in memory without us.
-        self.is_weight = (root.requires_grad and root.is_leaf) or isinstance(root, nn.Parameter)
-        self._neighbours: _InputsOnStorage | None = _register(self, storage)
-        self._broadcast = None if self.is_weight else _BroadcastWatch.of(ddp.running_ddp())
+        _readers.add(self)
+        self._broadcast = None if is_weight else _BroadcastWatch.of(ddp.running_ddp())
         self._spare: Spare | None = None
         #: Whether a replay found it changed, and switched to the spare copy.
         self._was_changed = False
@@ -81,14 +88,15 @@ class Input:
 
     def still_is(self, tensor: Tensor, storage: UntypedStorage) -> bool:
         """Whether this stands for the present value of `tensor`, given that it was made from the same view."""
-        return self.storage() is storage and self._version == version_of(tensor) and self._matches_spare(storage)
+        is_same = self.storage() is storage and self._version == version_of(tensor)
+        return is_same and (self._spare is None or self._matches_spare(storage))
 
     def loosen(self) -> None:
         """Stop keeping the tensor alive."""
-        if self._tensor is not None:
+        if self._held is not None:
             with unobserved():
-                self._witness = _tensors.witness_of(self._tensor)
-            self._tensor = None
+                self._witness = _tensors.witness_of(self._witness)
+            self._held = None
 
     def claim(self) -> bool:
         """Hold the tensor for a backward pass to come. Returns False if it is already changed or gone."""
@@ -97,15 +105,14 @@ class Input:
         storage = revive(self.storage)
         if storage is None or self._is_modified() or storage.nbytes() < self.nbytes:
             return False
-        if self._tensor is None:
-            self._tensor = _tensors.with_counter_of(self._witness, _tensors.view_of(storage, self._geometry))
+        self._held = storage
         return True
 
     def offload(self, hooks: HookPair) -> None:
         """Hand the tensor to someone else's pack hook, as autograd would a saved tensor."""
-        tensor = self._tensor
-        if tensor is None:
+        if self._held is None:
             return
+        tensor = _tensors.with_counter_of(self._witness, _tensors.view_of(self._held, self._geometry))
         # Hooks need not keep strides, and strides can change a result's last bit.
         if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
             dtype, _, _, offset, *_ = self._geometry
@@ -120,16 +127,23 @@ class Input:
 
     def read(self, site: _errors.Site, op: object, turn: Turn | None, place: Hashable) -> Tensor:
         """The tensor as the scope saw it, for this argument of this op. Raises RecomputeError if that is lost."""
-        tensor = self._tensor if self._packed is None else self._load(self._packed)
-        assert tensor is not None, "a saved tensor claims its inputs"
-        storage = tensor.untyped_storage()
-        if storage is not self.storage():  # a hook's own copy
-            return tensor
+        if self._packed is None:
+            tensor, storage = self._witness, self._held
+            assert storage is not None, "a saved tensor claims its inputs"
+        else:
+            tensor = self._load(self._packed)
+            storage = tensor.untyped_storage()
+            if storage is not self.storage():  # a hook's own copy
+                return tensor
         if storage.nbytes() < self.nbytes:
             raise _errors.input_freed(site, str(op), _tensors.describe(self._geometry))
-        is_changed = version_of(self._witness) != self._version or not self._matches_spare(storage)
+        if tensor.untyped_storage() is not storage:  # it has been loose, or the program has assigned to its `.data`
+            tensor = _tensors.view_of(storage, self._geometry)
+        is_changed = version_of(self._witness) != self._version
+        if self._spare is not None:
+            is_changed = is_changed or not self._matches_spare(storage)
         if is_changed or self._was_changed:
-            may_go_on = turn is not None and turn[0].input_changed(turn[1], place)
+            may_go_on = turn is not None and turn[0].input_changed(*turn[1:], place)
             if not is_changed:
                 return tensor
             if self._spare is not None and (old := self._spare.restored(storage.device)) is not None:
@@ -175,9 +189,9 @@ class Input:
         """`private` has the bytes of `_extent`."""
         dtype, shape, strides, offset, conjugate, negative = self._geometry
         self._geometry = (dtype, shape, strides, offset % (_ALIGNMENT // dtype.itemsize), conjugate, negative)
-        self._tensor = self._witness = _tensors.view_of(private, self._geometry)
+        self._held, self._witness = private, _tensors.view_of(private, self._geometry)
         self._version = version_of(self._witness)
-        self._packed = self._loaded = self._neighbours = None
+        self._packed = self._loaded = None
         self.storage, self.nbytes, self.is_weight = weakref.ref(private), private.nbytes(), False
         return self._witness
 
@@ -185,53 +199,54 @@ class Input:
 _ALIGNMENT = 64
 
 
-class _InputsOnStorage(list[weakref.ref[Input]]):
-    """The inputs on one storage, from all scopes. Each of them keeps this list alive.
+class _Readers:
+    """The inputs of all scopes, by their storage.
 
-    A WeakSet would be simpler, but making one takes longer than all else that an input needs.
+    Most inputs are freed before anyone asks for them. So a new one only joins a queue, which `take` sorts.
     """
 
-    __slots__ = ("__weakref__", "limit", "storage")
+    def __init__(self) -> None:
+        self._unsorted: deque[weakref.ref[Input]] = deque()
+        self._by_storage: dict[int, list[weakref.ref[Input]]] = {}
+        self._lock = threading.RLock()
+        #: How many more inputs may come before those that are gone are removed.
+        self._room = _FEWEST_BETWEEN_PRUNINGS
 
-    storage: weakref.ref[UntypedStorage]
-    #: The length at which dead references are next removed.
-    limit: int
+    def add(self, held: Input) -> None:
+        self._unsorted.append(weakref.ref(held))
+        self._room -= 1
+        if self._room < 0:
+            with self._lock:
+                self._unsorted.extend(reference for found in self._by_storage.values() for reference in found)
+                self._by_storage = {}
+                self._room = self._sort() + _FEWEST_BETWEEN_PRUNINGS
+
+    def take(self, storage: UntypedStorage) -> list[Input]:
+        """Remove and return the inputs on `storage`. Some on an earlier storage with the same id may be among them."""
+        with self._lock:
+            self._sort()
+            found = self._by_storage.pop(id(storage), [])
+        return [held for reference in found if (held := reference()) is not None]
+
+    def _sort(self) -> int:
+        count = 0
+        while self._unsorted:
+            reference = self._unsorted[0]
+            if (held := reference()) is not None and (storage := held.storage()) is not None:
+                self._by_storage.setdefault(id(storage), []).append(reference)
+                count += 1
+            self._unsorted.popleft()  # last, so that an interrupt loses no input
+        return count
 
 
-#: By the id of the storage. A list that is freed removes its entry.
-_BY_STORAGE: dict[int, weakref.ref[_InputsOnStorage]] = {}
-_forget = _BY_STORAGE.pop
-_pruning = threading.RLock()
-
-
-def _inputs_on(storage: UntypedStorage) -> _InputsOnStorage | None:
-    reference = _BY_STORAGE.get(id(storage))
-    inputs = None if reference is None else reference()
-    return inputs if inputs is not None and inputs.storage() is storage else None
-
-
-def _register(held: Input, storage: UntypedStorage) -> _InputsOnStorage:
-    inputs = _inputs_on(storage)
-    if inputs is None:
-        inputs = _InputsOnStorage()
-        inputs.storage, inputs.limit = held.storage, 8
-        _BY_STORAGE[id(storage)] = weakref.ref(inputs, partial(_forget, id(storage)))
-    elif len(inputs) >= inputs.limit:
-        with _pruning:  # other threads may append meanwhile, which leaves the first part of the list alone
-            seen = inputs.copy()
-            inputs[: len(seen)] = [reference for reference in seen if reference() is not None]
-        inputs.limit = 2 * len(inputs) + 8
-    inputs.append(weakref.ref(held))
-    return inputs
+_FEWEST_BETWEEN_PRUNINGS = 256
+_readers = _Readers()
 
 
 def before_write(storage: UntypedStorage) -> None:
     """Give each recipe that reads `storage`, in any scope, a copy of the old value."""
-    if inputs := _inputs_on(storage):
-        _forget(id(storage), None)
-        for reference in inputs.copy():
-            if (held := reference()) is not None:
-                held.preserve(storage)
+    for held in _readers.take(storage):
+        held.preserve(storage)
 
 
 class _BroadcastWatch:

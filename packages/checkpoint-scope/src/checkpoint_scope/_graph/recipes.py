@@ -10,7 +10,7 @@ This module is the only one that changes `Value.readers`, the count that says wh
 import copy
 import itertools
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -74,17 +74,22 @@ class Step:
         self,
         op: Op,
         args: list[Any],
-        kwargs: dict[str, Any],
+        kwargs: Mapping[str, Any],
         sources: list[Source],
         settings: Settings,
         site: Site,
-        target: Place | None = None,
+        turn: Turn | None,
+        target: Place | None,
     ) -> None:
-        self.op, self.args, self.kwargs, self.settings, self.site = op, args, kwargs, settings, site
+        self.op = op
+        self.args = args
+        self.kwargs = kwargs
+        self.settings = settings
+        self.site = site
         #: For an in-place op, the place of the source that it writes. That tensor is also its result.
         self.target = target
         #: Which op of which run it is. None if the engine made the step up.
-        self.turn: Turn | None = None
+        self.turn = turn
         #: For a random op, the state of the generator.
         self.draw: Draw | None = None
         #: For an op with several results, the value of each that has one, by its position among the results.
@@ -95,12 +100,14 @@ class Step:
         for _, source, _ in sources:
             if type(source) is Value:
                 source.readers += 1
-                if source.step is not None and source.step.stretch >= stretch:
-                    stretch = source.step.stretch + 1
-        #: The most steps that lie between this one and a step whose sources are a `Link`.
-        self.stretch: int = stretch % _LONGEST_STRETCH
+                if source.stretch > stretch:
+                    stretch = source.stretch
         #: None once a replay has taken them.
-        self.sources: list[Source] | None = Link(sources) if stretch == _LONGEST_STRETCH else sources
+        self.sources: list[Source] | None = sources
+        if stretch == _LONGEST_STRETCH:
+            self.sources, stretch = Link(sources), 0
+        #: The most steps, counting this one, that lie between its results and a step whose sources are a `Link`.
+        self.stretch: int = stretch + 1
 
     def take_sources(self) -> list[Source] | None:
         """Hand the sources to the replay that runs this step. From now on the step is no reader of theirs."""
@@ -128,6 +135,7 @@ class Value:
         "order",
         "readers",
         "step",
+        "stretch",
         "turn",
     )
 
@@ -136,7 +144,9 @@ class Value:
         self.nbytes = nbytes
         #: A tensor on the recomputed storage.
         self.data: Tensor | None = None
-        self.op, self.turn = step.op, step.turn
+        self.stretch = step.stretch
+        self.op = step.op
+        self.turn = step.turn
         #: Values are recomputed in this order, which is that of forward.
         self.order = next(_order)
         #: How many uses of it are still to come: one for each argument of a step that has not run, and one for each
@@ -240,7 +250,7 @@ def _duplicate_step(step: Step, copies: dict[Any, Any]) -> Step:
             if type(source) is Input and source not in copies:
                 copies[source] = source.for_one_pass()
         sources = [(place, copies.get(source, source), geometry) for place, source, geometry in step.sources]
-        twin = Step(step.op, step.args, step.kwargs, sources, step.settings, step.site, step.target)
-        twin.draw, twin.turn = step.draw, step.turn
+        twin = Step(step.op, step.args, step.kwargs, sources, step.settings, step.site, step.turn, step.target)
+        twin.draw = step.draw
     twin.siblings = None if step.siblings is None else {}
     return twin

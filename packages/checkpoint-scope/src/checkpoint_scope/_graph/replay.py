@@ -19,20 +19,19 @@ def compute(value: Value) -> None:
     pending = ancestors([value])
     pending.reverse()
     with below_autograd(), no_torch_function():
-        needs_all = any(value.op.uses_libraries for value in pending)
-        now = settings.current(False), settings.current(needs_all)
+        now = settings.all_current()
         while pending:  # popping lets each value be freed as soon as its last reader has run
             _run(pending.pop(), now)
 
 
-def _run(value: Value, settings_now: tuple[Settings, Settings]) -> None:
+def _run(value: Value, settings_now: list[Settings]) -> None:
     step = value.step
     if step is None:  # it was computed together with a sibling
         return
     sources = step.take_sources()
     if sources is None:
         raise _errors.failed_before(step.site, str(step.op))
-    op, args, kwargs = step.op, step.args.copy(), step.kwargs.copy()
+    op, args, kwargs = step.op, step.args.copy(), {**step.kwargs}
     overwritten, target = (None, None) if step.target is None else _old_value(sources, step.target)
     for place, source, geometry in sources:
         if type(source) is Value:
@@ -52,15 +51,14 @@ def _run(value: Value, settings_now: tuple[Settings, Settings]) -> None:
         else:
             _put(tensor, place, args, kwargs)
 
-    wanted, now = step.settings, settings_now[op.uses_libraries]
-    if wanted != now and not _runs_on_cpu(args, kwargs):
-        wanted = settings.for_device(wanted, now)
-    if step.draw is not None:
-        result = settings.call_under(wanted, now, partial(step.draw.repeat, op, args, kwargs))
-    elif wanted != now:
-        result = settings.call_under(wanted, now, partial(op.call, *args, **kwargs))
+    wanted, now = step.settings, settings_now[op.flags]
+    if wanted == now and step.draw is None:
+        result = op.call(*args, **kwargs) if kwargs else op.call(*args)
     else:
-        result = op.call(*args, **kwargs)
+        call = partial(op.call, *args, **kwargs) if step.draw is None else partial(step.draw.repeat, op, args, kwargs)
+        result = settings.call_under(
+            wanted if _runs_on_cpu(args, kwargs) else settings.for_device(wanted, now), now, call
+        )
 
     if step.siblings is None:
         _finish(value, step, result if target is None else target)

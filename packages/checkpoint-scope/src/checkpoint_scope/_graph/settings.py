@@ -5,27 +5,38 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+from torch import get_default_dtype, get_num_threads
 
-from .._torch.flags import library_settings
+from .._torch.flags import matmul_settings, other_settings
 
 _T = TypeVar("_T")
-#: One entry for each of `_WRITERS`, or only for the first three.
+#: One entry for each of `_WRITERS`, or for as many of the first as matter to the op.
 Settings = tuple[Any, ...]
 
 _SMALLEST_NORMAL = sys.float_info.min
-_LIBRARY_READERS, _LIBRARY_WRITERS = zip(*library_settings(), strict=True)
+_MATMUL = matmul_settings()
+_ALL = _MATMUL + other_settings()
 _WRITERS: tuple[Any, ...] = (
     torch.set_default_dtype,
     torch.set_num_threads,
     torch.set_flush_denormal,
-    *_LIBRARY_WRITERS,
+    *[write for _, write in _ALL],
 )
+#: By `Op.flags`.
+_READERS = [[read for read, _ in settings] for settings in ([], _MATMUL, _ALL)]
 
 
-def current(with_libraries: bool) -> Settings:
+def current(flags: int) -> Settings:
+    """The settings that matter to an op with this `Op.flags`."""
     # torch has no getter for flush_denormal, but Python's own floats obey it.
-    basic = (torch.get_default_dtype(), torch.get_num_threads(), not _SMALLEST_NORMAL / 2)
-    return (*basic, *[read() for read in _LIBRARY_READERS]) if with_libraries else basic
+    found: Settings = (get_default_dtype(), get_num_threads(), not _SMALLEST_NORMAL / 2)
+    return found + tuple([read() for read in _READERS[flags]]) if flags else found
+
+
+def all_current() -> list[Settings]:
+    """`current`, for each value of `Op.flags`."""
+    found = current(len(_READERS) - 1)
+    return [found[: 3 + len(readers)] for readers in _READERS]
 
 
 def for_device(wanted: Settings, now: Settings) -> Settings:

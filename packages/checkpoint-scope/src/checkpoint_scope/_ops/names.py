@@ -26,6 +26,13 @@ OWN_KERNELS = _names(
     "_to_copy copy_ cat stack mean sum amax native_layer_norm _softmax _log_softmax embedding empty bernoulli_ "
     "native_dropout fill_ zero_ uniform_ normal_"
 )
+#: Common overloads whose arguments a function of `torch` with the same name takes as they are. Calling that function
+#: is faster than calling the overload.
+BOUND = _names(
+    "t.default transpose.int permute.default unsqueeze.default select.int mm.default addmm.default bmm.default "
+    "add.Tensor sub.Tensor mul.Tensor div.Tensor neg.default pow.Tensor_Scalar rsqrt.default sqrt.default exp.default "
+    "sin.default cos.default tanh.default sigmoid.default relu.default mean.dim cat.default native_layer_norm.default"
+)
 #: The kernels of these ops may pass conjugate views to other ops.
 CALLS_OPS = re.compile("linalg|cholesky|lu_|ormqr|geqrf|_solve|fft|conv|trilinear|_backward|sparse")
 #: The kernels of these ops call ops that autocast acts on. Each maps to the ops through which programs reach it.

@@ -34,6 +34,7 @@ class Op:
         self.gathers = name == "split_with_sizes_copy"
         self.signature = {argument.name: str(argument.type) for argument in self._arguments}
         self._argument_names = list(self.signature)
+        self._learn_arguments()
         self._learn_writes()
         self._learn_results()
         self._learn_repeatability()
@@ -43,6 +44,16 @@ class Op:
         #: Whether its kernel may call ops that autocast acts on.
         self.obeys_autocast = is_custom or self.name in names.OBEY_AUTOCAST
         self._under_autocast: dict[autocast.State, Op] = {(): self}
+
+    def _learn_arguments(self) -> None:
+        kinds = [str(argument.type) for argument in self._arguments]
+        places = [i for i, kind in enumerate(kinds) if "Tensor" in kind]
+        is_flat = all(kinds[i] in ("Tensor", "Optional[Tensor]") and not self._arguments[i].kwarg_only for i in places)
+        #: For each number of positional arguments, which of them can be tensors. None if the op takes tensors in
+        #: lists or by keyword too.
+        self.tensor_places: list[tuple[int, ...]] | None = None
+        if self.is_aten and is_flat:
+            self.tensor_places = [tuple(i for i in places if i < count) for count in range(len(kinds) + 1)]
 
     def _learn_writes(self) -> None:
         name, arguments = self.name, self._arguments
@@ -70,6 +81,8 @@ class Op:
         is_view = name in names.UNDECLARED_VIEWS or (self.is_aten and all(r.alias_info is not None for r in returns))
         #: Neither makes nor changes data.
         self.is_inert = self._schema is not None and not self.writes and (is_view or not returns_tensors)
+        #: Gives an alias that shares the version counter and does not keep its base alive.
+        self.detaches = name == "detach"
         self.is_uninitialised = name in names.UNINITIALISED
         self.prepares_memory = name in names.PREPARE_MEMORY
         is_seeded = torch.Tag.nondeterministic_seeded in self._tags and name not in names.WORKSPACES
@@ -85,8 +98,10 @@ class Op:
 
     def _learn_repeatability(self) -> None:
         name, tags = self.name, self._tags
-        #: Whether flags such as TF32 can choose another kernel for it.
-        self.uses_libraries = torch.Tag.pointwise not in tags and name not in names.OWN_KERNELS
+        #: Which global flags, such as TF32, can choose another kernel for it. 0: none, 1: those of matmuls, 2: all.
+        self.flags = (
+            0 if torch.Tag.pointwise in tags or name in names.OWN_KERNELS else 1 if name in names.MATMULS else 2
+        )
         #: Why the op's results are always stored, if they are.
         self.refusal: str | None = None
         if name in names.UNREPEATABLE or torch.Tag.nondeterministic_bitwise in tags:
@@ -109,6 +124,10 @@ class Op:
         call: Callable[..., Any] = dispatch.kernel_of(self.func) if self.is_aten else self.func
         if self._schema is None:
             return call
+        if self.label.removeprefix("aten.") in names.BOUND:
+            call = getattr(torch, self.name)
+        elif self.label == "aten.view.default":
+            call = Tensor.view
         if not self.is_aten or (self.writes and not self._returns) or names.CALLS_OPS.search(self.name):
             call = dispatch.with_keys_restored(call, for_writes=bool(self._declared) and not self._returns)
         return dispatch.whole_if_composite(self.func, call)

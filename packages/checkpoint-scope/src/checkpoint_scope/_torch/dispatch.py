@@ -15,6 +15,7 @@ schema_of: Callable[[Any], Any] = attrgetter("_schema")
 #: Calls an ATen overload without its Python wrapper.
 kernel_of: Callable[[Any], Callable[..., Any]] = attrgetter("_op")
 any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
+any_mode_is_on: Callable[[], int] = _C._len_torch_dispatch_stack
 no_torch_function = _C.DisableTorchFunction
 
 _Key = _C.DispatchKey

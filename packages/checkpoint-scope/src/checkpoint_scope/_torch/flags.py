@@ -1,12 +1,13 @@
 """The global flags by which torch chooses a kernel."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 _C: Any = torch._C
+_HAS_CUDA: bool = _C._has_cuda
 
 #: A function that reads a setting, and one that writes it.
 Setting = tuple[Callable[[], Any], Callable[[Any], Any]]
@@ -33,14 +34,28 @@ def _set_deterministic(on: bool) -> None:  # the public setter imports inductor
     _C._set_deterministic_algorithms(on, warn_only=torch.is_deterministic_algorithms_warn_only_enabled())
 
 
-def library_settings() -> Sequence[Setting]:
-    """Readers and writers of the flags by which matmul, convolution and their like choose a kernel."""
-    flags = ["mkldnn_enabled", "nnpack_enabled", "cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic"]
-    flags += [f"cublas_allow_{dtype}_reduced_precision_reduction" for dtype in ("fp16", "bf16")]
-    flags += ["cublas_allow_fp16_accumulation", "mkldnn_deterministic"]
-    settings: list[Setting] = [(torch.are_deterministic_algorithms_enabled, _set_deterministic)]
+def _flags(*names: str) -> list[Setting]:
+    return [_flag(name) for name in names if hasattr(_C, f"_get_{name}")]
+
+
+def _precisions(op: str, older_flag: str) -> list[Setting]:
     if hasattr(_C, "_get_fp32_precision_getter"):  # from 2.9; the older getters may then raise
-        settings += [_precision(backend, op) for backend in ("cuda", "mkldnn") for op in ("matmul", "conv")]
-    else:
-        flags += ["float32_matmul_precision", "cudnn_allow_tf32"]
-    return settings + [_flag(name) for name in flags if hasattr(_C, f"_get_{name}")]
+        return [_precision(backend, op) for backend in (["mkldnn", "cuda"] if _HAS_CUDA else ["mkldnn"])]
+    return _flags(older_flag)
+
+
+def matmul_settings() -> list[Setting]:
+    """The flags by which a matmul chooses a kernel."""
+    cublas = [f"cublas_allow_{dtype}_reduced_precision_reduction" for dtype in ("fp16", "bf16")]
+    return [
+        (_C._get_deterministic_algorithms, _set_deterministic),
+        *_precisions("matmul", "float32_matmul_precision"),
+        *_flags("mkldnn_enabled", "mkldnn_deterministic"),
+        *(_flags(*cublas, "cublas_allow_fp16_accumulation") if _HAS_CUDA else []),
+    ]
+
+
+def other_settings() -> list[Setting]:
+    """The further flags by which convolutions, recurrent layers and their like choose a kernel."""
+    cudnn = _flags("cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic") if _HAS_CUDA else []
+    return [*_precisions("conv", "cudnn_allow_tf32"), *_flags("nnpack_enabled"), *cudnn]

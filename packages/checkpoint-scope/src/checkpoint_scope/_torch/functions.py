@@ -19,8 +19,19 @@ from .dynamo import hidden_from_dynamo
 from .tensors import version_of
 
 _C: Any = torch._C
-_APPLY = vars(torch.autograd.Function)["apply"].__func__.__code__
+#: The code of the frame that calls a pack hook if a custom Function saves the tensor.
+APPLY = vars(torch.autograd.Function)["apply"].__func__.__code__
 _read_saved = _C._FunctionBase.saved_tensors.__get__
+
+
+@hidden_from_dynamo
+def _frames_to_caller() -> int:
+    return 1 if sys._getframe(1).f_globals is globals() else 2
+
+
+#: How far up the stack the caller of a hook is. On old versions, `hidden_from_dynamo` adds a frame.
+CALLER = _frames_to_caller()
+frame_at = sys._getframe
 
 #: Takes the tensor that torch made, and returns the one that plain autograd would give.
 Repair = Callable[[Tensor], Tensor]
@@ -32,14 +43,6 @@ class _Reading(threading.local):
 
 
 reading = _Reading()
-
-
-def saving_call() -> FrameType | None:
-    """From a pack hook: the frame of `Function.apply` if a custom Function saves the tensor, or else None."""
-    frame = sys._getframe(1).f_back
-    if frame is not None and frame.f_code.co_name == "hidden":  # see `hidden_from_dynamo`
-        frame = frame.f_back
-    return frame if frame is not None and frame.f_code is _APPLY else None
 
 
 def may_have_made(call: FrameType, tensor: Tensor, node: object) -> bool:

@@ -6,6 +6,7 @@ graph could overflow the C stack. Therefore every node that this module returns 
 kept small, or holds the nodes of its inputs through a `Link`, which frees them in a loop.
 """
 
+import functools
 import sys
 from collections.abc import Callable
 from operator import methodcaller
@@ -53,8 +54,12 @@ def node_of_view(view: Tensor) -> Any:
 
 def first_input_of(node: Any) -> tuple[Any, int]:
     """The node that made the first input of `node`, or None, and which of its outputs that input is."""
-    edges = [(_made_safe_to_free(earlier), output) for earlier, output in node.next_functions]
+    edges = _inputs_of(node)
     return edges[0] if edges else (None, 0)
+
+
+def _inputs_of(node: Any) -> list[tuple[Any, int]]:
+    return [(_made_safe_to_free(earlier), output) for earlier, output in node.next_functions]
 
 
 def running_node() -> Any:
@@ -71,17 +76,31 @@ def may_be_own_result(tensor: Tensor, function_call: FrameType | None) -> bool:
     """From a pack hook: False only if the op or the custom Function that saves the tensor did not make it."""
     if tensor.is_leaf:
         return False
-    if version_of(tensor) and root_of(tensor) is not tensor:  # asking a written view for its node can raise
-        return True
+    root = root_of(tensor)
+    if root is not tensor:
+        if function_call is None and root.is_leaf:  # such as `weight.t()`. A view op saves no result
+            return False
+        if version_of(tensor):  # asking a written view for its node can raise
+            return True
     try:
         node = node_of(tensor)
     except RuntimeError:
         return True
     if function_call is not None:
         return may_have_made(function_call, tensor, node)
-    # An op makes its node before it saves anything. Only a `_foreach` op and forward-mode AD make more nodes meanwhile.
-    is_newest = number_of(node) == next_node_number() - 1
-    return is_newest or _forward_ad._current_level >= 0 or type(node).__name__.startswith("Foreach")
+    # An op makes its node before it saves anything. More nodes can come before it saves its result: the other nodes
+    # of a `_foreach` op, those of forward-mode AD, and a new one for each argument that is a view of written memory.
+    newest = next_node_number() - 1
+    if number_of(node) == newest or _forward_ad._current_level >= 0 or type(node).__name__.startswith("Foreach"):
+        return True
+    if not _saves_tensors(type(node)):
+        return False
+    return any(number_of(earlier) == newest for earlier, _ in _inputs_of(node) if earlier is not None)
+
+
+@functools.cache
+def _saves_tensors(kind: type) -> bool:
+    return any(name.startswith("_raw_saved_") for name in dir(kind)) or kind.__name__ == "CppFunction"
 
 
 def saved_integer(node: Any, name: str) -> Any:
