@@ -1,5 +1,7 @@
 """With no `to`, the floor is no higher than what torch's checkpoint reaches on the obvious modules."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -56,6 +58,41 @@ def test_a_budget_that_single_blocks_meet_gets_a_plan_of_single_blocks(long_run)
     assert plan.names and all(name.isdecimal() for name in plan.names)
 
 
+def test_a_coarse_plan_keeps_its_budget_when_a_batch_adds_ops_before_the_blocks():
+    """As the mask of a padded batch does. The plan must not take those ops for the ones at which it cuts."""
+
+    class Masking(nn.Sequential):
+        extra = 0
+
+        def forward(self, x):
+            for _ in range(self.extra):
+                x[:1] + 1
+            return super().forward(x)
+
+    job = jobs.job(Masking(*(Narrow() for _ in range(36))), shape=(1024, 16))
+    plan = jobs.at_floor(job)
+    assert "" in plan.names and "35" in plan.names
+    job.model.extra = 20
+    assert jobs.plain_run(job)[0] <= plan.budget
+
+
+def test_blocks_that_are_used_through_another_method():
+    class Coupling(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.shift = jobs.Layer()
+
+        def forward(self, x):
+            return x + self.shift(x)
+
+        def inverse(self, x):
+            return x - self.shift(x)
+
+    model, batch = nn.ModuleList(Coupling() for _ in range(6)), torch.randn(4, 48, jobs.WIDTH)
+    workload = Workload(model, lambda: functools.reduce(lambda x, flow: flow.inverse(x), model, batch).mean())
+    jobs.check_budgets(workload, (0,), floor_below=0.4)
+
+
 def test_a_coarse_plan_stays_exact_for_another_number_of_calls():
     class Looping(nn.Module):
         def __init__(self):
@@ -70,5 +107,5 @@ def test_a_coarse_plan_stays_exact_for_another_number_of_calls():
     planned = jobs.job(Looping(), shape=(1024, 16))
     others = [jobs.job(planned.model, shape=(rows, 16)) for rows in (100, 1500)]
     expected = [jobs.plain_run(other)[1] for other in others]
-    assert jobs.at_floor(planned).names == ("",)
+    assert jobs.at_floor(planned).names[0] == ""
     assert all(jobs.same(other.run()[1], gradients) for other, gradients in zip(others, expected, strict=True))

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Set
 from dataclasses import dataclass
 
+import torch
 from torch import nn
 
 from .._compiled import is_compiled
@@ -45,6 +46,30 @@ def enclosing(model: nn.Module, blocks: Iterable[Block]) -> list[Block]:
     names = {block.name.rsplit(".", depth)[0] for block in blocks for depth in range(1, block.name.count(".") + 1)}
     names |= {"" for block in blocks if block.name}
     return [Block(name, module) for name in sorted(names) if has_forward(module := model.get_submodule(name))]
+
+
+def parts_of(blocks: Iterable[Block]) -> list[Block]:
+    """The submodules of these blocks that have submodules of their own and can be called."""
+    inside = (pair for block in blocks for pair in list(block.module.named_modules(prefix=block.name))[1:])
+    return [Block(name, module) for name, module in inside if _can_be_block(module)]
+
+
+def _can_be_block(module: nn.Module) -> bool:
+    return (
+        has_forward(module)
+        and next(module.children(), None) is not None
+        and not isinstance(module, torch.jit.ScriptModule)
+    )
+
+
+def as_called(blocks: Iterable[Block], called: Set[str]) -> list[Block]:
+    """A step may go past a block, as by calling `flow.inverse`. The outermost parts that it called replace that."""
+    found: list[Block] = []
+    for block in blocks:
+        parts = [] if block.name in called else [part for part in parts_of([block]) if part.name in called]
+        prefixes = tuple(f"{part.name}." for part in parts)
+        found += [part for part in parts if not part.name.startswith(prefixes)] or [block]
+    return found
 
 
 def skipped_layers(blocks: Iterable[Block], called: Set[str]) -> list[str]:

@@ -11,13 +11,14 @@ from .._compiled import is_compiled
 from .._options import caller_location
 from .._select import Selector
 from . import libraries, wording
-from .blocks import Block, enclosing, find_blocks, skipped_layers
+from .blocks import Block, as_called, enclosing, find_blocks, parts_of, skipped_layers
 from .budget import BudgetError, bytes_in
 from .contents import BlockPlan, Contents, CurvePoint, ModelSummary
 from .hooks import EarlierPlan, uninstall
 from .iteration import Iteration, Surroundings, measure_surroundings
 from .meter import storages_in
 from .plan import Plan
+from .records import Operation
 from .refusal import describe_step, refusal
 from .rule import WHOLE, Rule
 from .search import Measured, Search
@@ -146,16 +147,20 @@ class _Planner:
         if self.trials.in_lockstep or any(map(is_compiled, self.model.modules())):
             return [Layout(blocks)]
         outer = enclosing(self.model, blocks)
-        survey = self.trials.survey([*outer, *blocks])
-        self.trials.called |= {place.block for places in survey.ops for place in places}
-        return layouts_to_try(survey, blocks, outer, self.budget)
+        by_module = {block.module: block for block in (*parts_of(blocks), *outer, *blocks)}
+        survey = self.trials.survey(list(by_module.values()))
+        self.trials.called.update(survey.calls)
+        return layouts_to_try(survey, as_called(blocks, self.trials.called), outer, self.budget)
 
     def _contents(self, search: Search, found: Measured, around: Surroundings) -> Contents:
-        rules, blocks = self.trials.allowed(found.point.rules), []
+        rules, blocks = search.installed(found.point), []
+        replayed: dict[str, list[Operation]] = {name: [] for name in rules}
+        for block, rule in found.point.rules.items():
+            for op in search.solver.replayed(block, rule):
+                replayed[search.anchors.block_of(block, op.name, op.occurrence)].append(op)
         for name in (name for name, _ in self.model.named_modules(remove_duplicate=False) if name in rules):
-            ops = search.solver.replayed(name, found.point.rules[name])
-            flops, moved = sum(op.flops for op in ops), sum(op.moved for op in ops)
-            blocks.append(BlockPlan(name, rules[name], wording.ops(op.name for op in ops), flops, moved))
+            flops, moved = sum(op.flops for op in replayed[name]), sum(op.moved for op in replayed[name])
+            blocks.append(BlockPlan(name, rules[name], wording.ops(op.name for op in replayed[name]), flops, moved))
         return Contents(
             ModelSummary.of(self.model),
             self.budget,

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._ops import Op, describe, tensors_in
+from .._ops import describe, tensors_in
 from .._tensors import storage_of
 from .._torch.autograd import NO_BACKWARD, backward_id
 from .._torch.dispatch import unobserved
@@ -20,9 +20,6 @@ from .gradients import Gradients
 from .libraries import is_sharded
 from .meter import storages_in
 from .state import State
-
-#: The ops with which a loss reads the scores of all classes.
-_CLASS_LOSSES = ("_log_softmax", "logsumexp", "nll_loss_forward")
 
 
 class BackwardReached(BaseException):
@@ -38,10 +35,8 @@ class Facts:
     forward_flops: int = 0
     #: The devices on which ops made tensors.
     devices: set[torch.device] = field(default_factory=set)
-    #: For each result of an op: the length of its last dimension, its number of elements, and its storage's bytes.
-    results: set[tuple[int, int, int]] = field(default_factory=set)
-    #: The first two of those numbers, for the largest tensor of scores that a loss read.
-    scores: tuple[int, int] = (0, 0)
+    #: For each result of an op: the length of its last dimension, and the bytes of its storage.
+    results: set[tuple[int, int]] = field(default_factory=set)
 
 
 class Guard(DispatchMode):
@@ -99,7 +94,7 @@ class Guard(DispatchMode):
                 self._state.note_generator(generator)
         result = op.call(*args, **kwargs)
         if not op.is_inert:
-            self._note_result(op, args, result)
+            self._note_result(result)
             if backward == NO_BACKWARD:
                 self._facts.forward_flops += flops_of(op, args, result)
         return result
@@ -112,15 +107,9 @@ class Guard(DispatchMode):
         if backward != self._backward:
             self._backward, self._at_backward = backward, self._trained()
 
-    def _note_result(self, op: Op, args: Sequence[Any], result: Any) -> None:
-        facts = self._facts
+    def _note_result(self, result: Any) -> None:
         for tensor in tensors_in(result):
+            width = 0 if tensor.is_nested or not tensor.dim() else tensor.shape[-1]
             for storage in [each for each in storages_in(tensor) if each.device.type != "meta"]:
-                facts.devices.add(storage.device)
-                facts.results.add((*_extent(tensor), storage.nbytes()))
-        if op.name in _CLASS_LOSSES:
-            facts.scores = max(facts.scores, _extent(args[0]))
-
-
-def _extent(tensor: Tensor) -> tuple[int, int]:
-    return 0 if tensor.is_nested or not tensor.dim() else tensor.shape[-1], tensor.numel()
+                self._facts.devices.add(storage.device)
+                self._facts.results.add((width, storage.nbytes()))

@@ -12,6 +12,8 @@ from .iteration import Part
 from .records import Occupant, Role, Trace
 from .trial import Trials
 
+#: Up to this many classes, logits are too small to tell apart from other tensors.
+_FEW_CLASSES = 1000
 _LOGITS = "logits, and the tensors of the same size that the loss makes"
 _KEPT = "results of the blocks that the program keeps, such as a key-value cache"
 _COMPILED = "tensors of compiled code, in which a plan cannot act"
@@ -50,7 +52,7 @@ def describe_step(model: nn.Module, trials: Trials, trace: Trace, occupants: Ite
             found[_UNSEEN] += size
         elif may_be_gradient and (outlives_step or (role is Role.IN_BACKWARD and size not in forward_sizes)):
             found[Part.GRADIENTS.value] += size
-        elif allocation is not None and size in logit_sizes:
+        elif size in logit_sizes:
             found[_LOGITS] += size
         elif is_all_compiled:
             found[_COMPILED] += size
@@ -70,11 +72,11 @@ def describe_step(model: nn.Module, trials: Trials, trace: Trace, occupants: Ite
 
 
 def _logit_sizes(model: nn.Module, trials: Trials) -> set[int]:
-    """The sizes of the tensors that have a score for each class and about each token, if no layer is as wide."""
-    classes, count = trials.facts.scores
-    if classes <= max((parameter.shape[-1] for parameter in model.parameters() if parameter.dim() > 1), default=0):
-        return set()
-    return {size for last, elements, size in trials.facts.results if last == classes and 2 * elements >= count}
+    """The sizes of the results that are as wide as a vocabulary: a layer's outputs, if no layer has as many inputs."""
+    matrices = [parameter.shape for parameter in model.parameters() if parameter.dim() == 2]
+    widest_input = max((columns for _, columns in matrices), default=0)
+    vocabularies = {rows for rows, _ in matrices if rows > max(2 * widest_input, _FEW_CLASSES)}
+    return {size for width, size in trials.facts.results if width in vocabularies}
 
 
 def refusal(budget: int, floor: int, found: Mapping[str, int], trials: Trials) -> BudgetError:

@@ -33,15 +33,21 @@ class Rule:
         recomputes_any = any("1" in digits for digits in found.values())
         return cls({name: "".join(digits) for name, digits in sorted(found.items()) if recomputes_any})
 
+    def changed(self, decisions: Mapping[tuple[str, int], bool]) -> "Rule":
+        """This rule with other decisions for some ops, which are given by their name and occurrence."""
+        if not decisions or not self.digits:
+            return self
+        lengths = {name: len(digits) for name, digits in self.digits.items()}
+        for name, occurrence in decisions:
+            lengths[name] = max(lengths.get(name, 0), occurrence + 1)
+
+        def digit(name: str, occurrence: int) -> str:
+            return str(int(decisions.get((name, occurrence), self.recomputes(name, occurrence))))
+
+        return Rule({name: "".join(digit(name, at) for at in range(length)) for name, length in lengths.items()})
+
     def keeping(self, ops: Iterable[tuple[str, int]]) -> "Rule":
-        """This rule, changed to keep the ops that are given by their name and occurrence."""
-        digits = dict(self.digits)
-        for name, occurrence in sorted(ops) if digits else ():
-            length = max(occurrence + 1, len(digits.get(name, "")))
-            digits[name] = "".join(
-                str(int(index != occurrence and Rule(digits).recomputes(name, index))) for index in range(length)
-            )
-        return Rule(digits)
+        return self.changed(dict.fromkeys(ops, False))
 
     def recomputes(self, name: str, occurrence: int) -> bool:
         digits = self.digits.get(name)

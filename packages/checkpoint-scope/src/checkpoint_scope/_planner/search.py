@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
+from .anchors import Anchors
 from .records import Trace
 from .rule import Rule
 from .segments import Layout
@@ -28,6 +29,7 @@ class Search:
 
     trials: Trials
     trace: Trace
+    anchors: Anchors
     solver: Solver
     #: The best plans by rising peak. The last recomputes nothing.
     curve: list[Point]
@@ -40,7 +42,7 @@ class Search:
     @classmethod
     def begin(cls, trials: Trials, layout: Layout, spare: int) -> "Search":
         """Trace the step. Planning may use `spare` bytes beyond the budget."""
-        trace, peak, rules = trials.trace(layout)
+        trace, peak, rules, anchors = trials.trace(layout)
         solver = Solver(trace)
         curve, traced = solver.curve(), solver.predict(rules)._replace(peak=peak.bytes)
         plain = curve[-1].peak
@@ -49,19 +51,23 @@ class Search:
             curve.insert(0, traced)
         while len(curve) > 1 and curve[1].peak <= least.bytes:
             del curve[0]
-        return cls(trials, trace, solver, curve, traced, least, [])
+        return cls(trials, trace, anchors, solver, curve, traced, least, [])
 
     def find(self, budget: int) -> Measured | None:
         """The cheapest plan that was measured within the budget. None if there is none."""
         found = None
         for point in islice(self._worth_measuring(budget), _ATTEMPTS):
-            self.measured.append(Measured(point, self.trials.measure(point.rules)))
+            self.measured.append(Measured(point, self.trials.measure(self.installed(point))))
             if self.measured[-1].peak.bytes <= budget and (self.least.bytes <= budget or not point.rules):
                 found = self.measured[-1]
                 break
         for _ in range(_ATTEMPTS - len(self.measured) if self.trials.in_lockstep else 0):
-            self.trials.measure(min(self.measured, key=lambda each: each.peak).point.rules)
+            self.trials.measure(self.installed(min(self.measured, key=lambda each: each.peak).point))
         return found
+
+    def installed(self, point: Point) -> dict[str, Rule]:
+        """The rules that put a point of the curve into effect."""
+        return self.trials.allowed(self.anchors.rules_for(point.rules))
 
     def floor(self) -> tuple[int, Mapping[str, Rule]]:
         """After `find` has failed: a budget for which it would succeed, and the plan that it would find."""

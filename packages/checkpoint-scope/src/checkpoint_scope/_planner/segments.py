@@ -26,6 +26,16 @@ class Layout:
     blocks: Sequence[Block]
     #: By the name of a block, the name and occurrence of each op whose result crosses a cut.
     kept: dict[str, set[tuple[str, int]]] = field(default_factory=dict)
+    #: For the coarse layout, the fine layout's blocks that lie within its own.
+    inner: Sequence[Block] = ()
+
+
+class _Span(NamedTuple):
+    """A result, and the last op that would need it in a replay."""
+
+    size: int
+    maker: int
+    last_reader: int
 
 
 class _Cutting(NamedTuple):
@@ -40,58 +50,65 @@ def layouts_to_try(survey: Survey, fine: Sequence[Block], outer: Sequence[Block]
         return [Layout(fine)]
     names = {block.name for block in fine}
     in_fine = [next((place for place in places if place.block in names), None) for places in survey.ops]
-    in_coarse: list[Place | None] = [places[0] for places in survey.ops]
-    cutter = _Cutter(survey.results, in_fine)
+    cutter = _Cutter(survey.results, in_fine, _ends(in_fine))
 
     # Planning works best on whole layers, so a layer is cut only if that at least halves the estimate.
-    used = whole = cutter.best(in_fine, within=set())
-    finest = cutter.best(in_fine, within=names)
+    used = whole = cutter.best(within=set())
+    finest = cutter.best(within=names)
     if whole.estimate > 2 * finest.estimate:
         used = finest
     elif long := {block.name for block in fine if block.joints}:
-        used = cutter.best(in_fine, within=long)
-    layouts = [Layout([replace(block, joints=()) for block in fine], cutter.kept(used, in_fine))]
+        used = cutter.best(within=long)
+    layouts = [Layout([replace(block, joints=()) for block in fine], cutter.kept(used))]
 
     outermost = {places[0].block for places in survey.ops}
     is_nested = any(place.block in outermost for places in survey.ops for place in places[1:])
     if outermost <= names or is_nested:
         return layouts
-    coarsest = cutter.best(in_coarse, within=outermost)
+    cutter = _Cutter(survey.results, [places[0] for places in survey.ops], _ends(in_fine))
+    coarsest = cutter.best(within=outermost)
     if coarsest.estimate > 0.9 * finest.estimate:
         return layouts
     blocks = [Block(block.name, block.module) for block in (*outer, *fine) if block.name in outermost]
-    coarse = Layout(blocks, cutter.kept(coarsest, in_coarse))
+    coarse = Layout(blocks, cutter.kept(coarsest), [block for block in fine if block.name not in outermost])
     return [coarse] if used.estimate > max(budget, 1.25 * coarsest.estimate) else [*layouts, coarse]
 
 
 class _Cutter:
-    def __init__(self, results: Sequence[Result], in_fine: Sequence[Place | None]) -> None:
-        self._results = results
-        count = len(in_fine)
-        saved, crossing, blocked = [0] * (count + 1), [0] * (count + 1), [0] * (count + 1)
+    """For one layout.
+
+    Args:
+        places: Each op's place in the layout's blocks. None for an op outside them, which is never recomputed.
+        promising: Positions that are worth weighing for a cut.
+    """
+
+    def __init__(self, results: Sequence[Result], places: Sequence[Place | None], promising: Sequence[int]) -> None:
+        self._places = places
+        self._results: list[_Span] = []
+        saved, crossing, blocked = ([0] * (len(places) + 1) for _ in range(3))
         for result in results:
+            last_reader = max((reader for reader in result.readers if places[reader]), default=result.maker)
+            self._results.append(_Span(result.size, result.maker, last_reader))
             saved[result.maker + 1] += result.size * result.is_saved
             changes, amount = (crossing, result.size) if result.keepable else (blocked, 1)
             changes[result.maker + 1] += amount
-            changes[result.last_reader + 1] -= amount
+            changes[last_reader + 1] -= amount
         #: For each position, the bytes of the saved results that were made before it.
         self._saved = list(accumulate(saved))
-        # Of the positions in each band of saved bytes, and of those around each end of a block, the narrowest.
-        ends = _ends(in_fine)
-        best: dict[object, tuple[int, int]] = {}
-        for position, (width, is_blocked) in enumerate(zip(accumulate(crossing), accumulate(blocked), strict=True)):
+        # Divide the saved bytes into bands, and take from each the position that the fewest bytes cross.
+        narrowest: dict[int, tuple[int, int]] = {}
+        overwritten = list(accumulate(blocked))
+        for position, width in enumerate(accumulate(crossing)):
             band = self._saved[position] * _CANDIDATES // (self._saved[-1] + 1)
-            if not is_blocked:
-                best[band] = min(best.get(band, (width, position)), (width, position))
-        self._candidates = {position for _, position in best.values()} | set(ends[:: len(ends) // _CANDIDATES + 1])
-        self._candidates -= {position for position, is_blocked in enumerate(accumulate(blocked)) if is_blocked}
+            if not overwritten[position]:
+                narrowest[band] = min(narrowest.get(band, (width, position)), (width, position))
+        self._candidates = {position for _, position in narrowest.values()}
+        self._candidates.update(at for at in promising[:: len(promising) // _CANDIDATES + 1] if not overwritten[at])
 
-    def best(self, places: Sequence[Place | None], within: set[str]) -> _Cutting:
+    def best(self, within: set[str]) -> _Cutting:
         """Cut at the ends of the blocks, and within the named ones wherever that lowers the estimate."""
-        ends = _ends(places)
-        optional = (
-            at for at in self._candidates if at < len(places) and (place := places[at]) and place.block in within
-        )
+        places, ends = self._places, _ends(self._places)
+        optional = (at for at in self._candidates - {len(places)} if (place := places[at]) and place.block in within)
         positions = sorted({*ends, *optional})
         crossing = self._crossing(positions)
         #: For each position, the segments that can end there: their start, the bytes that they bring back, and the
@@ -119,7 +136,8 @@ class _Cutter:
                 sizes.append(sizes[-1] + result.size)
         return crossing
 
-    def kept(self, cutting: _Cutting, places: Sequence[Place | None]) -> dict[str, set[tuple[str, int]]]:
+    def kept(self, cutting: _Cutting) -> dict[str, set[tuple[str, int]]]:
+        places = self._places
         inner = sorted(set(cutting.cuts).difference(_ends(places)))
         kept: dict[str, set[tuple[str, int]]] = {}
         for result in self._results:
@@ -147,7 +165,7 @@ def _cut_within(limit: int, segments: Sequence[Iterable[tuple[int, int, int]]]) 
     return cuts
 
 
-def _crossed(result: Result, positions: Sequence[int]) -> slice:
+def _crossed(result: _Span, positions: Sequence[int]) -> slice:
     """Those of these sorted positions that the result crosses."""
     return slice(bisect_right(positions, result.maker), bisect_right(positions, result.last_reader))
 

@@ -30,18 +30,16 @@ class Cuts(Observer):
         self._kept, self._tracer = kept, tracer
         self._is_due = False
 
-    def counting(self, block: str, recomputes: Callable[[Op], bool]) -> Callable[[Op], bool]:
-        """Wrap the function that the engine asks about each op of one call of a block."""
-        kept, seen = self._kept.get(block), Counter[str]()
-        if not kept:
-            return recomputes
+    def begin_call(self, block: str) -> Callable[[Op], bool]:
+        """Takes the place of a rule, and has every op recomputed."""
+        kept, seen = self._kept.get(block, ()), Counter[str]()
 
-        def counted(op: Op) -> bool:
-            self._is_due = (op.name, seen[op.name]) in kept
+        def recomputes(op: Op) -> bool:
+            self._is_due |= (op.name, seen[op.name]) in kept
             seen[op.name] += 1
-            return recomputes(op)
+            return True
 
-        return counted
+        return recomputes
 
     def op_ran(self, call: Call) -> None:
         is_due, self._is_due = self._is_due, False

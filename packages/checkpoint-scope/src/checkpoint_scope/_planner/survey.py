@@ -1,7 +1,8 @@
 """The first trial, which runs only the forward pass and so needs next to no memory.
 
-It has a scope on each block and on each module around the blocks. Its result is one list of the step's ops, from which
-`segments.py` works out how to cut the step so that the next trials need little memory too.
+It has a scope on each block, on each module around the blocks, and on the larger modules within them. Its result is one
+list of the step's ops, from which `segments.py` works out how to cut the step so that the next trials need little
+memory too.
 """
 
 import weakref
@@ -32,7 +33,7 @@ class Result:
 
     size: int
     maker: int
-    last_reader: int
+    readers: list[int] = field(default_factory=list)
     is_saved: bool = False
     #: False if a later op overwrites it.
     keepable: bool = True
@@ -45,11 +46,13 @@ class Survey(Observer):
     results: list[Result] = field(default_factory=list)
     _places: list[Place] = field(default_factory=list)
     _current: dict[int, tuple[weakref.ref[UntypedStorage], Result]] = field(default_factory=dict)
-    _calls: int = 0
+    #: The name of the block of each call.
+    calls: list[str] = field(default_factory=list)
 
     def begin_call(self, block: str) -> Callable[[Op], bool]:
         """Takes the place of a rule, and has every op recomputed."""
-        call = self._calls = self._calls + 1
+        call = len(self.calls)
+        self.calls.append(block)
         seen: dict[str, int] = {}
 
         def recomputes(op: Op) -> bool:
@@ -67,12 +70,12 @@ class Survey(Observer):
         self.ops.append(sorted(places, key=lambda place: place.call))
         arguments = _storages([call.args, *call.kwargs.values()])
         for result in filter(None, map(self._result_in, arguments)):
-            result.last_reader = index
+            result.readers.append(index)
         written = _storages(op.written(call.args, call.kwargs)) if op.writes and not op.is_batch_norm else []
         for result in filter(None, map(self._result_in, written)):
             result.keepable = False
         for storage in written or [each for each in _storages(call.result) if each not in arguments]:
-            self.results.append(Result(storage.nbytes(), index, index))
+            self.results.append(Result(storage.nbytes(), index))
             self._current[id(storage)] = weakref.ref(storage), self.results[-1]
 
     def saved(self, storage: UntypedStorage | None, dropped: Dropped | None) -> None:

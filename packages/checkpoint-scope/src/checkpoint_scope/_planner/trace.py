@@ -4,7 +4,7 @@ All times here are numbers of the meter's marks. Nothing here keeps a tensor ali
 """
 
 import weakref
-from collections.abc import Callable, Container
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -112,8 +112,8 @@ class _Token:
 
 
 class Tracer(Observer):
-    def __init__(self, meter: Meter) -> None:
-        self._meter = meter
+    def __init__(self, meter: Meter, compiled_flops: Mapping[str, int]) -> None:
+        self._meter, self._compiled_flops = meter, compiled_flops
         self.calls: list[SeenCall] = []
         self.reruns: list[SeenRerun] = []
         self.storages: list[SeenStorage] = []
@@ -127,13 +127,13 @@ class Tracer(Observer):
         #: The mark at which the latest op ended, or the latest scope was opened.
         self._latest = 0
 
-    def begin_rerun(self, block: str, flops: int) -> SeenRerun:
+    def begin_rerun(self, block: str) -> SeenRerun:
         """Takes the place of a compiled block's rule."""
-        self.reruns.append(SeenRerun(block, flops, self._meter))
+        self.reruns.append(SeenRerun(block, self._compiled_flops.get(block, 0), self._meter))
         return self.reruns[-1]
 
-    def begin_call(self, block: str, kept: Container[tuple[str, int]]) -> Callable[[Op], bool]:
-        """Takes the place of a rule, and has every op recomputed but those whose name and occurrence are in `kept`."""
+    def begin_call(self, block: str) -> Callable[[Op], bool]:
+        """Takes the place of a rule, and has every op recomputed."""
         call = SeenCall(block, self._meter.mark())
         self.calls.append(call)
         seen: dict[str, int] = {}
@@ -141,7 +141,7 @@ class Tracer(Observer):
         def recomputes(op: Op) -> bool:
             occurrence = seen[op.name] = seen.get(op.name, -1) + 1
             self._running = call, SeenOp(op.name, occurrence, self._meter.mark())
-            return (op.name, occurrence) not in kept
+            return True
 
         return recomputes
 

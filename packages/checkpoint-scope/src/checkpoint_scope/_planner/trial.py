@@ -22,6 +22,7 @@ from .._snapshot import Snapshot
 from .._torch import profiler
 from . import libraries
 from .allocator import Allocator
+from .anchors import Anchors
 from .blocks import Block
 from .digest import digest
 from .gradients import Gradients
@@ -69,11 +70,11 @@ class _Lessons(Observer):
 class _FlopCounter(Watcher):
     """Notes the FLOPs of one call of a compiled block."""
 
-    def __init__(self, facts: Facts, report: Callable[[int], object]) -> None:
-        self._facts, self._before, self._report = facts, facts.forward_flops, report
+    def __init__(self, facts: Facts, flops: dict[str, int], block: str) -> None:
+        self._facts, self._before, self._flops, self._block = facts, facts.forward_flops, flops, block
 
     def returned(self) -> None:
-        self._report(self._facts.forward_flops - self._before)
+        self._flops[self._block] = self._facts.forward_flops - self._before
 
 
 class Trials:
@@ -132,34 +133,21 @@ class Trials:
         self.facts.forward_flops = 0
         for block in filter(_is_compiled, layout.blocks):  # compiled code writes where the guard cannot see it
             self.state.protect(block.module.parameters())
-
-        def count_flops(block: str) -> Watcher:
-            return _FlopCounter(self.facts, partial(self._compiled_flops.__setitem__, block))
-
-        def everything(block: str) -> Callable[[Any], bool]:
-            return WHOLE.keeping(self._kept_in(block))()
-
-        self._run_recomputing(layout, guard, everything, count_flops)
+        self._run_recomputing(layout, guard)
         if not self.facts.saw_backward:
             raise ValueError(
                 "the step ran no backward pass. It must run forward and backward, "
                 "as in: step = lambda: model(batch).loss.backward()"
             )
         self._first_step.after_step()
-        self.allocator = Allocator(self.facts.devices, (size for _, _, size in self.facts.results))
+        self.allocator = Allocator(self.facts.devices, (size for _, size in self.facts.results))
 
-    def trace(self, layout: Layout) -> tuple[Trace, Peak, dict[str, Rule]]:
-        """Run with everything recomputed. Returns the trace, the peak, and the rules that amount to this run."""
+    def trace(self, layout: Layout) -> tuple[Trace, Peak, dict[str, Rule], Anchors]:
+        """Run with everything recomputed. Also returns the rules that amount to this run."""
         for _ in range(1 if self.in_lockstep else 1 + _RETRACES):
-            meter, lessons = self._meter(), self._lessons.count()
-            tracer = Tracer(meter)
-            self._run_recomputing(
-                layout,
-                meter,
-                lambda block, tracer=tracer: tracer.begin_call(block, self._kept_in(block).copy()),  # type: ignore[misc]
-                lambda block, tracer=tracer: tracer.begin_rerun(block, self._compiled_flops.get(block, 0)),  # type: ignore[misc]
-                tracer,
-            )
+            lessons, meter = self._lessons.count(), self._meter()
+            tracer = Tracer(meter, self._compiled_flops)
+            survey = self._run_recomputing(layout, meter, tracer)
             if (first := self._first_step) is not None:
                 first.after_step()
                 self._first_step, self._first_step_differs = None, first.differs()
@@ -170,7 +158,7 @@ class Trials:
         if not recording.allocations and self.allocator.device_type != "cpu":
             raise self.allocator.unmeasurable()
         self.called |= {call.block for call in tracer.calls} | {rerun.block for rerun in tracer.reruns}
-        return digest(tracer, recording), Peak.of(recording), tracer.rules()
+        return digest(tracer, recording), Peak.of(recording), tracer.rules(), Anchors(survey)
 
     def allowed(self, rules: Mapping[str, Rule]) -> dict[str, Rule]:
         """These rules, changed to keep the ops that trials have found cannot be recomputed."""
@@ -212,28 +200,29 @@ class Trials:
 
     def _metered(self, rules: Mapping[str, Rule]) -> Recording:
         meter = self._meter()
-        self._run(self.allowed(rules), meter)
+        self._run(rules, meter)
         return meter.recording()
 
-    def _run_recomputing(
-        self,
-        layout: Layout,
-        watcher: Guard | Meter,
-        begin_call: Callable[[str], Callable[[Any], bool]],
-        begin_rerun: Callable[[str], Any],
-        tracer: Tracer | None = None,
-    ) -> None:
-        """Run with all blocks recomputed, in the layout's segments."""
-        cuts, splitter = Cuts(layout.kept, tracer), Splitter(layout.blocks, tracer)
+    def _run_recomputing(self, layout: Layout, watcher: Guard | Meter, tracer: Tracer | None = None) -> Survey:
+        """Run with all blocks recomputed, in the layout's segments. The survey is empty unless blocks are nested."""
+        cuts, splitter, survey = Cuts(layout.kept, tracer), Splitter(layout.blocks, tracer), Survey()
 
-        def begin(block: str, is_compiled: bool) -> Any:
-            return begin_rerun(block) if is_compiled else cuts.counting(block, begin_call(block))
+        def begin_call(block: Block, is_inner: bool) -> Any:
+            name = block.name
+            if _is_compiled(block):
+                return tracer.begin_rerun(name) if tracer else _FlopCounter(self.facts, self._compiled_flops, name)
+            asked = [WHOLE.keeping(self._kept_in(name))(), cuts.begin_call(name)]
+            asked += [tracer.begin_call(name)] if tracer and not is_inner else []
+            asked += [survey.begin_call(name)] if layout.inner else []
+            return lambda op: False not in [recomputes(op) for recomputes in asked]  # each one counts the ops
 
         for joint in splitter.joints:
             self._undo.append(joint.register_forward_pre_hook(splitter.at_joint).remove)
-        observers = [splitter if splitter.joints else None, tracer, cuts if layout.kept else None]
-        rules = {block.name: partial(begin, block.name, _is_compiled(block)) for block in layout.blocks}
-        self._run(rules, watcher, [observer for observer in observers if observer is not None], tracer)
+        needed = ((splitter, splitter.joints), (tracer, tracer), (survey, layout.inner), (cuts, layout.kept))
+        rules = {block.name: partial(begin_call, block, False) for block in layout.blocks}
+        rules |= {block.name: partial(begin_call, block, True) for block in layout.inner}
+        self._run(rules, watcher, [observer for observer, is_needed in needed if observer and is_needed], tracer)
+        return survey
 
     def _run(
         self,

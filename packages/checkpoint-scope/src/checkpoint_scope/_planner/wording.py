@@ -20,7 +20,7 @@ def flops(count: int) -> str:
 def ops(names: Iterable[str]) -> str:
     """Names the expensive ops, and counts the others."""
     counts = Counter(map(_kind_of, sorted(names, key=lambda name: (name not in EXPENSIVE, name))))
-    return ", ".join(f"{count} {kind}{'s' * (count > 1)}" for kind, count in counts.items()) or "casts"
+    return ", ".join(f"{count} {kind}{'s' * (count > 1)}" for kind, count in counts.items()) or "nothing of its own"
 
 
 def _kind_of(name: str) -> str:
