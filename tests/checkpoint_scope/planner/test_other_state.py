@@ -204,9 +204,25 @@ class Table(nn.Module):
         return x * self.table[:WIDTH]
 
 
+class Clustering(nn.Module):
+    """Notes in a buffer, unseen by its version counter, that the work of its first step is done."""
+
+    table = None
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("is_done", torch.tensor(False))
+
+    def forward(self, x):
+        if not self.is_done:
+            self.is_done.data.copy_(torch.ones(200_000).all())
+        return x
+
+
 @pytest.mark.parametrize("place", [0, 4])
-def test_the_budget_covers_what_only_the_first_step_allocates(place):
-    job = jobs.job(jobs.stack().insert(place, Table()))
+@pytest.mark.parametrize("layer", [Table, Clustering])
+def test_the_budget_covers_what_only_the_first_step_allocates(layer, place):
+    job = jobs.job(jobs.stack().insert(place, layer()))
     for parameter in job.model.parameters():
         parameter.grad = torch.zeros_like(parameter)
     plan = jobs.at_floor(job)

@@ -17,7 +17,7 @@ import io
 import random
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import partial
 from operator import is_
 from types import MemberDescriptorType, MethodType
@@ -84,17 +84,19 @@ class Snapshot:
         now._states = [(read, write, read()) for read, write, _ in self._states]
         return now
 
-    def changes(self) -> Iterator[tuple[tuple[int, int], object, object]]:
-        """Each entry of a dictionary that has changed: an id for its place, its old value and its new one.
+    def is_changed(self) -> bool:
+        """Whether another object stands in some attribute or container."""
+        return any(not _are_same(_members(container), members) for container, members in self._containers)
 
-        Attributes are such entries. An absent value is given as None.
-        """
+    def has_replaced_tensor(self) -> bool:
+        """Whether a tensor has come into or gone from some attribute or dictionary."""
         for container, members in self._containers:
-            if isinstance(container, dict) and not _are_same(_members(container), members):
+            if isinstance(container, dict):
                 before = _as_dict(members)
-                for key in before.keys() | container.keys():
-                    if (old := before.get(key)) is not (new := container.get(key)):
-                        yield (id(container), hash(key)), old, new
+                pairs = ((before.get(key), container.get(key)) for key in before.keys() | container.keys())
+                if any(old is not new and Tensor in (*type(old).__mro__, *type(new).__mro__) for old, new in pairs):
+                    return True
+        return False
 
     def _visit(self, found: Any) -> Iterable[object]:
         """Note the state of one object, and return the objects that it holds."""

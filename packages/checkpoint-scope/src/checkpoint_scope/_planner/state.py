@@ -60,9 +60,14 @@ class State:
         self._generators = [random_states()]
         self._private_generators: set[int] = set()
 
-    def is_older(self, storage: UntypedStorage) -> bool:
-        """Whether this is the storage of a remembered tensor."""
-        return bool(self._tensors.on(storage))
+    def is_changed(self) -> bool:
+        """Whether a trial has changed anything that could make the next step take another path."""
+        return bool(self._written) or self._snapshot.is_changed()
+
+    def new_storages(self) -> dict[int, UntypedStorage]:
+        """By id, the storages that the model's modules hold now and did not hold before planning."""
+        held = storages_in(Snapshot(self._model.modules()).tensors)
+        return {id(storage): storage for storage in held if not self._tensors.on(storage)}
 
     def before_write(self, storage: UntypedStorage) -> None:
         for state in self._tensors.on(storage):
@@ -97,8 +102,7 @@ class State:
         libraries.reshard(self._model)
         for snapshot, tensors in self._holders:
             # An object whose tensors are untouched is left alone: what the step did to it is a log or the like.
-            rebinds = (isinstance(value, Tensor) for _, *values in snapshot.changes() for value in values)
-            if not self._written.isdisjoint(tensors) or (tensors and any(rebinds)):
+            if not self._written.isdisjoint(tensors) or (tensors and snapshot.has_replaced_tensor()):
                 snapshot.restore()
         self._snapshot.restore()
         for state in self._tensors.by_id.values():
@@ -130,37 +134,3 @@ def _snapshot_of(owners: dict[int, object]) -> Snapshot:
         if isinstance(owner, nn.Module) and modules.is_built(owner) and libraries.is_sharded(owner):
             left_out += map(modules.parameters_of, owner.modules())  # FSDP swaps them as it gathers and frees weights
     return Snapshot(roots, left_out=left_out)
-
-
-class FirstStep:
-    """Tells whether a model's first step does something that later steps do not, such as filling a cache.
-
-    Make one before the first step, and call `after_step` after each of the first two.
-    """
-
-    def __init__(self, model: nn.Module, state: State) -> None:
-        self._model, self._state = model, state
-        #: For each step so far, the attributes that it set and the tensors that it wrote.
-        self._changes: list[set[object]] = []
-        #: For each step so far, the storages that the modules held after it and did not hold before planning.
-        self._storages: list[dict[int, UntypedStorage]] = []
-        self._look()
-
-    def _look(self) -> None:
-        self._snapshot = Snapshot(self._model.modules())
-        tensors = TensorStates().add(self._snapshot.tensors)
-        self._versions = [(state, state.version()) for state in tensors]
-
-    def after_step(self) -> None:
-        changed: set[object] = {place for place, _, _ in self._snapshot.changes()}
-        self._changes.append(changed | {id(state.tensor) for state, old in self._versions if state.version() != old})
-        self._look()
-        storages = storages_in(self._snapshot.tensors)
-        self._storages.append({id(each): each for each in storages if not self._state.is_older(each)})
-
-    def differs(self) -> bool:
-        return bool(self._changes[0] - self._changes[1])
-
-    def kept(self) -> list[UntypedStorage]:
-        """What the first step made and the second left in place."""
-        return [storage for key, storage in self._storages[0].items() if key in self._storages[1]]

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -33,7 +33,7 @@ from .records import Trace
 from .rule import WHOLE, Rule
 from .segments import Layout
 from .splitter import Cuts, Splitter
-from .state import FirstStep, State, changes_parameters
+from .state import State, changes_parameters
 from .survey import Survey
 from .trace import Tracer
 
@@ -102,8 +102,9 @@ class Trials:
         self.called: set[str] = set()
         #: The bytes that the model's first step allocates for good, such as caches. They are known after `trace`.
         self.kept_from_first_step = 0
-        self._first_step: FirstStep | None = None
-        self._first_step_differs = False
+        self._made_in_first_step: dict[int, UntypedStorage] | None = None
+        #: Whether the first step may allocate other memory than later ones, as when it initialises a codebook.
+        self._first_step_may_differ = False
         self._lessons = _Lessons()
         self._compiled_flops: dict[str, int] = {}
         #: The ids of the optimizers that the step runs before its last backward pass, as a GAN's does for its critic.
@@ -128,7 +129,6 @@ class Trials:
 
     def warm_up(self, layout: Layout) -> None:
         """Check the step, and let it allocate what only a first step does, such as workspaces and caches."""
-        self._first_step = FirstStep(self._model, self.state)
         guard = Guard(self._model, self.state, self.gradients, self.facts)
         self.facts.forward_flops = 0
         for block in filter(_is_compiled, layout.blocks):  # compiled code writes where the guard cannot see it
@@ -139,7 +139,9 @@ class Trials:
                 "the step ran no backward pass. It must run forward and backward, "
                 "as in: step = lambda: model(batch).loss.backward()"
             )
-        self._first_step.after_step()
+        self._made_in_first_step = self.state.new_storages()
+        # Turning the state back on one rank alone could change the collectives that it runs.
+        self._first_step_may_differ = self.state.is_changed() and not self.in_lockstep
         self.allocator = Allocator(self.facts.devices, (size for _, size in self.facts.results))
 
     def trace(self, layout: Layout) -> tuple[Trace, Peak, dict[str, Rule], Anchors]:
@@ -148,12 +150,11 @@ class Trials:
             lessons, meter = self._lessons.count(), self._meter()
             tracer = Tracer(meter, self._compiled_flops)
             survey = self._run_recomputing(layout, meter, tracer)
-            if (first := self._first_step) is not None:
-                first.after_step()
-                self._first_step, self._first_step_differs = None, first.differs()
-                self.kept_from_first_step = self.allocator.bytes_of(first.kept())
             if self._lessons.count() == lessons:
                 break
+        if (made := self._made_in_first_step) is not None:
+            kept = (storage for key, storage in self.state.new_storages().items() if key in made)
+            self.kept_from_first_step, self._made_in_first_step = self.allocator.bytes_of(kept), None
         self.idle, recording = tracer.idle, meter.recording()
         if not recording.allocations and self.allocator.device_type != "cpu":
             raise self.allocator.unmeasurable()
@@ -166,12 +167,13 @@ class Trials:
 
     def measure(self, rules: Mapping[str, Rule]) -> Peak:
         """The peak of a later step or, if that is higher, of the first without what it allocates for good."""
-        peak = Peak.of(self._metered(rules))
-        if self._first_step_differs and not self.in_lockstep:
-            self.state.rewind()
-            first = (each - self.kept_from_first_step for each in Peak.of(self._metered(rules)))
-            peak = Peak(*map(max, peak, first))
-        return peak
+        later = self._metered(rules)
+        if not self._first_step_may_differ:
+            return Peak.of(later)
+        self.state.rewind()
+        first = self._metered(rules)
+        self._first_step_may_differ = [each.size for each in first.allocations] != [a.size for a in later.allocations]
+        return Peak(*map(max, Peak.of(later), (each - self.kept_from_first_step for each in Peak.of(first))))
 
     def measure_other(self, work: Callable[[], object]) -> Recording:
         """Run another part of training, such as the optimizer's update."""
