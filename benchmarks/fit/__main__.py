@@ -8,14 +8,15 @@ import os
 import torch
 
 from benchmarks import pages
-from benchmarks.fit import architectures, curves
+from benchmarks.fit import architectures, curves, step_time
 
 PLOT = "benchmarks-fit.png"
-CURVE = "curve"
+PAGE = pages.BENCHMARKS.with_name("benchmarks-fit.md")
+CURVE, TIME = "curve", "time"
 
 
 def parse() -> argparse.Namespace:
-    cases = [CURVE, *architectures.KINDS]
+    cases = [CURVE, TIME, *architectures.KINDS]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.fit", description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=cases, default=cases, metavar="CASE", help="of %(choices)s")
     parser.add_argument("--budgets", type=int, default=5, help="for each model (default: %(default)s)")
@@ -36,7 +37,7 @@ def main() -> None:
     verdicts: list[pages.Verdict] = []
     sweeps = []
     for name in options.cases:
-        if name != CURVE:
+        if name in architectures.KINDS:
             print(f"Planning for {name}", flush=True)
             sweeps.append(architectures.sweep(name, options.budgets))
     if CURVE in options.cases:
@@ -47,12 +48,17 @@ def main() -> None:
         sections += ["### Peak against work", picture, curves.results(measured)]
         if options.write_docs:
             curves.plot(measured, pages.BENCHMARKS.with_name(PLOT))
+    if TIME in options.cases:
+        print("Timing the Llama's steps", flush=True)
+        timings = step_time.measure()
+        verdicts += step_time.verdicts(timings)
+        sections += ["### Step time at equal memory", step_time.results(timings)]
     if sweeps:
         verdicts += architectures.verdicts(sweeps)
         sections += ["### Floors and budgets", architectures.summary(sweeps), architectures.results(sweeps)]
     print("", *sections, pages.target_table(verdicts), sep="\n\n")
     if options.write_docs:
-        pages.rewrite(pages.BENCHMARKS, "fit", "\n\n".join(sections))
+        pages.rewrite(PAGE, "fit", "\n\n".join(sections))
 
 
 if __name__ == "__main__":

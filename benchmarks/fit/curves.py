@@ -32,7 +32,8 @@ class Point(NamedTuple):
 Curves = dict[str, list[Point]]
 
 
-def _llama() -> tuple[Workload, list[Any]]:
+def llama() -> tuple[Workload, list[Any]]:
+    """The workload after its first step, and its blocks."""
     torch.manual_seed(0)
     made = workloads.llama(workloads.Case("llama"))
     workload = Workload(made.model, made.loss)
@@ -56,7 +57,7 @@ def _profiled_flops(step: Step) -> int:
 
 
 def _by_fit(plain_flops: int) -> Iterator[Point]:
-    workload, _ = _llama()
+    workload, _ = llama()
     (plain, gradients), floor = workload.run(), workload.floor()
     for budget in numpy.geomspace(floor, plain, BUDGETS).round().astype(int).tolist():
         with checkpoint_scope.fit(workload.model, workload.step, peak=budget):
@@ -67,7 +68,7 @@ def _by_fit(plain_flops: int) -> Iterator[Point]:
 
 
 def _by_apply(plain_flops: int) -> Iterator[Point]:
-    workload, blocks = _llama()
+    workload, blocks = llama()
     for whole in range(len(blocks) + 1):
         with contextlib.ExitStack() as handles:
             for index, block in enumerate(blocks):
@@ -77,7 +78,7 @@ def _by_apply(plain_flops: int) -> Iterator[Point]:
 
 
 def _by_checkpoint(plain_flops: int) -> Iterator[Point]:
-    workload, blocks = _llama()
+    workload, blocks = llama()
     yield _point("0 blocks", workload, plain_flops)
     for count, block in enumerate(blocks, start=1):
         block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
@@ -87,7 +88,7 @@ def _by_checkpoint(plain_flops: int) -> Iterator[Point]:
 def _by_compile(plain_flops: int) -> Iterator[Point]:
     config = importlib.import_module("torch._functorch.config")
     for budget in (1, 0.6, 0.4, 0.2, 0):
-        workload, _ = _llama()
+        workload, _ = llama()
         torch.compiler.reset()
         with config.patch(activation_memory_budget=budget):
             workload.model.compile(backend="aot_eager_decomp_partition")
@@ -96,7 +97,7 @@ def _by_compile(plain_flops: int) -> Iterator[Point]:
 
 
 def measure() -> Curves:
-    plain_step = _llama()[0].step
+    plain_step = llama()[0].step
     plain_flops = matmul_flops_of(plain_step)
     if _profiled_flops(plain_step) != plain_flops:
         raise SystemExit("The profiler and FlopCounterMode disagree on a plain step, so their curves do not compare.")

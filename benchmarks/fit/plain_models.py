@@ -143,6 +143,49 @@ def unbundled() -> Workload:
     return Workload(model, lambda: model(batch).square().mean(), use_checkpointing)
 
 
+class Residual(nn.Sequential):
+    def forward(self, x: Tensor) -> Tensor:
+        return x + super().forward(x)  # type: ignore[no-any-return]
+
+
+def stages() -> Workload:
+    """Eight stages of eight blocks that are no wider inside than between them."""
+    blocks = [Residual(nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 64)) for _ in range(64)]
+    model = nn.Sequential(*(nn.Sequential(*blocks[start : start + 8]) for start in range(0, 64, 8)))
+    return _each_checkpointed(model, model, torch.randn(1024, 64))
+
+
+class Lstms(nn.ModuleList):
+    def forward(self, x: Tensor) -> Tensor:
+        for layer in self:
+            x, _ = layer(x)
+        return x
+
+
+def lstm() -> Workload:
+    model = Lstms(nn.LSTM(64, 64) for _ in range(6))
+    return _each_checkpointed(model, model, torch.randn(200, 8, 64))
+
+
+class Ode(nn.Module):
+    """A neural ODE, solved by the midpoint method. Its one network is called twice in each of 24 steps."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.slope = nn.Sequential(nn.Linear(32, 128), nn.Tanh(), nn.Linear(128, 128), nn.Tanh(), nn.Linear(128, 32))
+
+    def forward(self, x: Tensor) -> Tensor:
+        for _ in range(24):
+            x = x + self.slope(x + self.slope(x) / 48) / 24
+        return x
+
+
+def ode() -> Workload:
+    model = Ode()
+    return _each_checkpointed(model, [model.slope], torch.randn(512, 32))
+
+
 MODELS: dict[str, Callable[[], Workload]] = {
-    build.__name__: build for build in (flat_mlp, vgg, unet, transformer, recurrent, densenet, unbundled)
+    build.__name__: build
+    for build in (flat_mlp, vgg, unet, transformer, recurrent, densenet, unbundled, stages, lstm, ode)
 }

@@ -39,6 +39,13 @@ def test_stages_that_the_step_calls_itself():
     assert floor <= peak_of(lambda: loss(lambda stage, x: checkpoint(stage, x, use_reentrant=False)).backward())
 
 
+def test_recurrent_layers_are_recomputed_and_their_flops_counted():
+    model, batch = nn.ModuleList(nn.LSTM(16, 16) for _ in range(4)), torch.randn(50, 8, 16)
+    workload = Workload(model, lambda: functools.reduce(lambda x, layer: layer(x)[0], model, batch).square().mean())
+    jobs.check_budgets(workload, (0,), floor_below=0.5)
+    assert jobs.at_floor(workload).extra_flops == 3 * (2 * 50 * 8 * 2 * 16 * 64)  # all layers but the last
+
+
 @pytest.fixture
 def long_run():
     return jobs.job(nn.Sequential(*(Narrow() for _ in range(36))), shape=(1024, 16))

@@ -19,9 +19,11 @@ from tests.checkpoint_scope.planner import jobs
 def test_architectures_in_plain_torch(name):
     torch.manual_seed(0)
     workload = plain_models.MODELS[name]()
-    jobs.check_budgets(workload, (0,), floor_below=1)
+    floor = jobs.check_budgets(workload, (0,), floor_below=1)
     plain, _ = workload.run()
     assert checkpoint_scope.fit(workload.model, workload.step, peak=plain).names == ()
+    workload.use_checkpointing()
+    assert floor <= 1.03 * workload.run()[0]
 
 
 def test_a_layer_that_is_called_several_times():

@@ -1,4 +1,7 @@
-"""The floating-point operations of matmuls, convolutions and attention. Other ops count as none."""
+"""The floating-point operations of matmuls, convolutions, attention and fused recurrent layers.
+
+Other ops count as none.
+"""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +11,8 @@ from torch import Tensor
 
 from .._ops import ATTENTIONS, CONVOLUTIONS, MATMULS, Op
 
-EXPENSIVE = MATMULS | CONVOLUTIONS | ATTENTIONS
+RECURRENT = frozenset({"mkldnn_rnn_layer", "_cudnn_rnn"})
+EXPENSIVE = MATMULS | CONVOLUTIONS | ATTENTIONS | RECURRENT
 
 
 def flops_of(op: Op, args: Sequence[Any], result: Any) -> int:
@@ -19,6 +23,9 @@ def flops_of(op: Op, args: Sequence[Any], result: Any) -> int:
     tensors = [argument for argument in args if isinstance(argument, Tensor)]
     if any(tensor.is_nested for tensor in tensors):
         return 0
+    if name in RECURRENT:  # each position of the input meets each weight matrix once
+        weights = args[1] if name == "_cudnn_rnn" else args[1:3]
+        return 2 * math.prod(tensors[0].shape[:-1]) * sum(weight.numel() for weight in weights if weight.dim() == 2)
     if name in ATTENTIONS:
         query, key, value = tensors[:3]
         keys = key.shape[-2 if name.startswith("_scaled") else -3]

@@ -6,7 +6,7 @@ from itertools import groupby
 
 from .._report import format_size
 from .contents import Contents
-from .flops import EXPENSIVE
+from .flops import EXPENSIVE, RECURRENT
 from .rule import COMPILED
 
 
@@ -26,6 +26,8 @@ def ops(names: Iterable[str]) -> str:
 def _kind_of(name: str) -> str:
     if name not in EXPENSIVE:
         return name if name == COMPILED else "cheap op"
+    if name in RECURRENT:
+        return "recurrent layer"
     return "attention" if "attention" in name else "convolution" if "conv" in name else "matmul"
 
 
