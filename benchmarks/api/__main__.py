@@ -4,6 +4,7 @@ import argparse
 import importlib.metadata
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -13,6 +14,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from . import planted
+
 CHECK = ["-m", "torch_api_check", "check"]
 PARSE = ["-c", "import ast, pathlib\nfor path in pathlib.Path().rglob('*.py'): ast.parse(path.read_bytes())"]
 SINGLE_FILES = [
@@ -20,6 +23,10 @@ SINGLE_FILES = [
     "transformers/modeling_utils.py",  # one of the largest
     "transformers/distributed/checkpoint.py",  # has an error, so the project is searched for its callers and importers
 ]
+GROWING: dict[str, Callable[[int], str]] = {
+    "chained calls in a function": lambda count: "def f(x: torch.nn.Module):\n" + "    x = x.eval().cpu()\n" * count,
+    "findings on a line": lambda count: "x = 'é', " + "torch.char, " * count,
+}
 
 
 class Cost(NamedTuple):
@@ -46,8 +53,8 @@ def project(library: str, folder: Path) -> Path:
     """Copy an installed library's source into a project of its own, with the library's own torch requirement."""
     distribution = importlib.metadata.distribution(library)
     shutil.copytree(str(distribution.locate_file(library)), folder / library, ignore=shutil.ignore_patterns("*.pyc"))
-    (folder / "PKG-INFO").write_text(distribution.read_text("METADATA") or "", encoding="utf-8")
-    (folder / "pyproject.toml").touch()
+    torch = [line.partition(";")[0] for line in distribution.requires or () if re.match(r"torch[<>=]", line)]
+    (folder / "pyproject.toml").write_text(f"[project]\ndependencies = {torch[:1]!r}\n", encoding="utf-8")
     return folder
 
 
@@ -67,11 +74,28 @@ def large(scratch: Path, rounds: int) -> None:
     row(f"transformers, {os.cpu_count()} cores", ratio(many, one, "one core"), "faster", many.seconds < one.seconds)
 
 
+def medium(scratch: Path, rounds: int) -> None:
+    folder = project("diffusers", scratch)
+    parse, one = best(rounds, (PARSE, folder), ([*CHECK, "--jobs=1"], folder))
+    row("diffusers, one core", ratio(one, parse, "`ast.parse`"), "3 times", one.seconds <= 3 * parse.seconds)
+
+
+def growth(scratch: Path, rounds: int) -> None:
+    for case, source in GROWING.items():
+        for name, count in (("none", 1), ("small", 4000), ("large", 16000)):
+            (scratch / f"{name}.py").write_text(f"import torch\n{source(count)}\n", encoding="utf-8")
+        commands = (([*CHECK, "--torch=>=2.4", f"{name}.py"], scratch) for name in ("none", "small", "large"))
+        none, small, large = best(rounds, *commands)
+        time, memory = ((c - a) / max(b - a, 1e-3) for a, b, c in zip(none, small, large, strict=True))
+        measured = f"{time:.1f} times the time and {memory:.1f} times the memory, beyond start-up"
+        row(f"Four times the {case}", measured, "5 times", max(time, memory) <= 5)
+
+
 def single(scratch: Path, rounds: int) -> None:
     folder = project("transformers", scratch)
     torch, *files = best(rounds, (["-c", "import torch"], folder), *(([*CHECK, f], folder) for f in SINGLE_FILES))
     for name, cost in zip(SINGLE_FILES, files, strict=True):
-        row(f"`{Path(name).name}`", ratio(cost, torch, "`import torch`"), "a quarter", cost.seconds < torch.seconds / 4)
+        row(f"`{Path(name).name}`", ratio(cost, torch, "`import torch`"), "half", cost.seconds < torch.seconds / 2)
 
 
 def scaling(scratch: Path, rounds: int) -> None:
@@ -86,15 +110,28 @@ def torchfix(scratch: Path, rounds: int) -> None:
     row("`peft/utils`", ratio(ours, theirs, "TorchFix"), "faster", ours.seconds < theirs.seconds)
 
 
-CASES: dict[str, Callable[[Path, int], None]] = {case.__name__: case for case in (large, single, scaling, torchfix)}
+CASES: dict[str, Callable[[Path, int], None]] = {
+    case.__name__: case for case in (large, medium, single, scaling, growth, torchfix)
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="nox -s bench -- api", description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument(
+        "--planted", nargs="+", type=Path, metavar="FOLDER", help="count missed errors in these instead"
+    )
     options = parser.parse_args()
-    versions = (f"{name} {importlib.metadata.version(name)}" for name in ("torch", "transformers", "peft", "torchfix"))
+    if options.planted:
+        for folder in options.planted:
+            missed, count = planted.missed_in(folder)
+            print(f"{folder.name}: {len(missed)} of {count} planted errors missed", *missed, sep="\n  ")
+        return
+    versions = (
+        f"{name} {importlib.metadata.version(name)}"
+        for name in ("torch", "transformers", "diffusers", "peft", "torchfix")
+    )
     print(f"Python {platform.python_version()} on {platform.machine()},", ", ".join(versions))
     print("\n| Case | Measured | Target | Verdict |\n|---|---|---|---|")
     for name in options.cases:

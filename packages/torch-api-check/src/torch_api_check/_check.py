@@ -102,6 +102,7 @@ def _check_share(only_files: bool, share: Sequence[_Task], apis: _Apis | None = 
             checker = Checker(apis(part.recordings), part.root, only_files=only_files)
             for task in tasks:
                 outcomes[task.path] = checker.check(task.path, task.supported, task.rules)
+            checker.release()
     return [outcomes[task.path] for task in share]
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from .._data.api import Name
-from .._source.project import Project, has_word, lines_with
+from .._source.project import Project, has_word
 from .._source.scopes import Function, Module, Scope, decorator_names, own_bindings
 from .meanings import Foreign, Meaning, OwnClass, OwnModule, TorchName, Variable
 
@@ -21,6 +21,7 @@ _STAR_IMPORT = re.compile(rb"import[\s\\]*\*")
 class Resolver:
     def __init__(self, project: Project) -> None:
         self.project = project
+        self._submodules: dict[tuple[OwnModule, str], OwnModule | None] = {}
         self._torch_exports: dict[tuple[Path, str], Name | None] = {}
 
     def module(self, importer: Path, name: str, level: int = 0) -> TorchName | OwnModule | Foreign:
@@ -78,10 +79,11 @@ class Resolver:
         return self.submodule(owner, name)
 
     def submodule(self, package: OwnModule, name: str) -> OwnModule | None:
-        if package.path.suffix == ".py" and package.path.name != "__init__.py":
-            return None
-        path = self.project.find(package.path if package.path.suffix == ".py" else package.path / "_", name, 1)
-        return OwnModule(path) if path else None
+        if (package, name) not in self._submodules:
+            folder = package.path.parent if package.path.name == "__init__.py" else package.path
+            path = None if folder.suffix == ".py" else self.project.submodule(folder, name)
+            self._submodules[package, name] = OwnModule(path) if path else None
+        return self._submodules[package, name]
 
     def _defined(self, name: str, scope: Scope) -> Meaning:
         cache, key = scope.module.cache, (Resolver, scope, name)
@@ -145,10 +147,9 @@ class Resolver:
         if key not in self._torch_exports:
             self._torch_exports[key] = None
             # Most imported names are plain definitions, whose modules need not be parsed to see that.
-            definition = re.compile(rb"(?:def|class) %b\b" % re.escape(name.encode()))
-            lines = list(lines_with(self.project.content(source.path), name))
-            is_possible = lines or _STAR_IMPORT.search(self.project.content(source.path))
-            if is_possible and not any(map(definition.match, lines)):
+            content, word = self.project.content(source.path), name.encode()
+            is_defined = any(form % word in content for form in (b"\ndef %b(", b"\nclass %b(", b"\nclass %b:"))
+            if not is_defined and (has_word(content, word) or _STAR_IMPORT.search(content)):
                 self._torch_exports[key] = self._exported(source, name)
         return self._torch_exports[key]
 

@@ -49,6 +49,9 @@ class Checker:
         for_minimum = Callers(conditions, reach, across_files=False) if only_files else callers
         self._analysis = Analysis(api, conditions, reach, callers, Patches(resolver), for_minimum)
 
+    def release(self) -> None:
+        self._project.release()
+
     def walks(self, path: Path, outcome: Outcome) -> Iterator[tuple[Module, Walk]]:
         """Parse and walk a file, or each module in a notebook. What cannot be read goes into `outcome`."""
         try:

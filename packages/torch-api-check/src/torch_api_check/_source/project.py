@@ -42,11 +42,15 @@ class Project:
         if path not in self._imported and (module := self._modules.pop(path, None)):
             module.release()
         if self._imported_size > _MAX_KEPT_SOURCE:
-            for module in filter(None, self._modules.values()):
-                module.release()
-            self._modules.clear()
-            self._imported.clear()
-            self._imported_size = 0
+            self.release()
+
+    def release(self) -> None:
+        """Forget all modules. That is much quicker than leaving their trees to the garbage collector."""
+        for module in filter(None, self._modules.values()):
+            module.release()
+        self._modules.clear()
+        self._imported.clear()
+        self._imported_size = 0
 
     def load(self, path: Path) -> Module | None:
         """A module that another refers to. None if it is a folder or cannot be read, which its own check reports."""

@@ -25,6 +25,8 @@ _KEEPS_A_TENSOR = re.compile(
 )
 _RELEASE = re.compile(r"(torch)?[<>=!~ ]*[12]\b")
 _MAX_NAME_PARTS = 16
+# Looking up a member of an enum is slow before Python 3.12, and the walk would do it at most nodes.
+_PLACEHOLDER, _ARGUMENT, _VERSION, _IMPORTED = Other.PLACEHOLDER, Other.ARGUMENT, Other.VERSION, Other.IMPORTED
 _NO_NODES = {"ctx", "op", "ops", "kind", "type_comment", "conversion", "is_async", "str"}
 
 
@@ -108,7 +110,7 @@ class ExpressionWalk:
     def _constant(self, node: ast.Constant) -> Value:
         if node.value == "torch":  # as in version("torch")
             self._hints += 1
-        return Other.PLACEHOLDER if node.value is None else None
+        return _PLACEHOLDER if node.value is None else None
 
     # `_children` would do for the next four, but they are so common that visitors of their own save time.
     @visits(ast.Expr, ast.Return, ast.Starred, ast.keyword)
@@ -135,9 +137,9 @@ class ExpressionWalk:
             value = self._lookups.starred(node.id)
         if type(value) is TorchName:
             self._arguments += value.name[-1] == INSTANCE
-        elif value is Other.ARGUMENT or (type(value) is Instance and not value.made_from):
+        elif value is _ARGUMENT or (type(value) is Instance and not value.made_from):
             self._arguments += 1
-        elif value is not None and value is not Other.PLACEHOLDER:
+        elif value is not None and value is not _PLACEHOLDER:
             self._hints += 1
         return value
 
@@ -153,29 +155,29 @@ class ExpressionWalk:
         through_super = isinstance(first, ast.Call) and getattr(first.func, "id", "") == "super" and not first.args
         if through_super and self._class:
             owner = Instance(self._class)
-        if owner is None or owner is Other.ARGUMENT:
+        if owner is None or owner is _ARGUMENT:
             return None
         while isinstance(owner, OwnModule) and members:
             owner = self._lookups.member(owner, members.pop())
         if isinstance(owner, Instance):
             if members[-1] in owner.cls.attributes and not through_super:
                 owner = owner.cls.attributes[members.pop()]
-                self._hints += owner is Other.VERSION
-                self._arguments += owner is not Other.VERSION
+                self._hints += owner is _VERSION
+                self._arguments += owner is not _VERSION
             else:
-                self._hints += owner.made_from is Other.VERSION
-                self._arguments += owner.made_from is not Other.VERSION
+                self._hints += owner.made_from is _VERSION
+                self._arguments += owner.made_from is not _VERSION
                 base = self._lookups.inherited(owner.cls, members[-1], through_super=through_super)
                 owner = TorchName((*base, INSTANCE)) if base else None
         if isinstance(owner, TorchName):
             if "__version__" in members:
                 self._hints += 1
-                return Other.VERSION
+                return _VERSION
             name = (*owner.name, *reversed(members))
             if members or call:
                 self.uses.append(Use(name, len(owner.name), node, self._kind, call, owner.origin))
             return TorchName(name, owner.origin) if len(name) < _MAX_NAME_PARTS else None
-        return owner if owner is Other.IMPORTED or owner is Other.VERSION or not members else None
+        return owner if owner is _IMPORTED or owner is _VERSION or not members else None
 
     @visits(ast.Call)
     def _call(self, node: ast.Call) -> Value:
@@ -209,7 +211,7 @@ class ExpressionWalk:
             return _TENSOR
         if isinstance(callee, TorchName) and callee.name[:-1] == _TENSOR.name and _KEEPS_A_TENSOR.fullmatch(called):
             return _TENSOR
-        return callee and self._instance_of(callee, function, Other.VERSION if is_fixed else None)
+        return callee and self._instance_of(callee, function, _VERSION if is_fixed else None)
 
     def _named_by_a_string(self, node: ast.Call, called: str, owner: Value) -> Value:
         """What ``getattr(torch, "x")`` or ``import_module("torch.x")`` gives. ``hasattr`` only counts as a hint."""
