@@ -14,11 +14,13 @@ from torch_api_check import check
 NO_GUARDS = {
     "a type test": "if isinstance(x, (nn.LayerNorm, nn.RMSNorm)): return",
     "a cache": "if x not in CACHE:\n    CACHE[x] = torch.compile(x)\nif CACHE[x] is None: return",
-    "a call that may fail": "try:\n    x = torch.relu(x)\nexcept ValueError:\n    return",
+    "a call that may fail": "try:\n    x = torch.relu(x)\nexcept Exception:\n    return",
     "the version in a message": "print(torch.__version__)\nlog(f'torch {torch.__version__}')",
     "an attribute that a tensor once had": "if not isinstance(getattr(x, 'names', None), dict): return",
     "an abstract method": "Base().run()",
     "a name that sounds like a version": "torch_version_ok = x\nif not torch_version_ok: return",
+    "a helper that ends in raise": "def validate():\n    if x: return\n    raise ValueError\nvalidate()",
+    "a name that the caller chooses": "if not hasattr(torch, x): raise ValueError",
     "a logger": "logger.error('failed')",
     "data that passed by a version check": "size = len(load(x, new=torch.__version__ >= '2.5'))\nassert size > 0",
 }
@@ -145,6 +147,13 @@ def test_a_helper_that_is_followed_only_in_part(expect):
             return torch.__version__ >= "2.5"
         satisfies(str(torch.__version__), "2.5") and nn.Buffer
         is_new() and nn.Buffer  # unchecked
+        def require():
+            if os.environ.get("SKIP"):
+                return
+            assert torch.__version__ >= "2.5"
+        def run():
+            require()
+            nn.Buffer  # unchecked
     """)
 
 

@@ -15,13 +15,14 @@ from .._source.scopes import (
     start,
 )
 from . import expressions, statements, variables
-from .evaluation import AS_TEXT, MAY_RAISE, READ_VERSION, Evaluation
+from .evaluation import AS_TEXT, MAY_RAISE, RAISING, READ_VERSION, Evaluation
 from .values import (
     NOT_KNOWN,
     UNKNOWN,
     UNSURE,
     Frame,
     OwnFunction,
+    Raised,
     Unknown,
     is_plain,
     is_unsure,
@@ -146,8 +147,16 @@ def call_own(ev: Evaluation, function: OwnFunction, arguments: list[Any], keywor
         _bind_arguments(ev, node.args, arguments, keywords, frame)
         if isinstance(node, ast.Lambda):
             return expressions.evaluate(ev, node.body, frame)
-        if statements.run(ev, node.body, frame):
-            frame.returned.append(None)
+        try:
+            if statements.run(ev, node.body, frame):
+                frame.returned.append(None)
+        except Raised as raised:
+            if not frame.returned or raised.name == expressions.CALLED:
+                raise
+            # Another path has returned, so the function only may raise.
+            by_version = frame.returns_unsure or (raised.on_purpose and ev.traits & READ_VERSION)
+            ev.traits |= RAISING if by_version else MAY_RAISE
+            frame.returned += [] if raised.on_purpose else [UNKNOWN]
         return join_all(frame.returned, frame.returns_unsure) if frame.returned else UNKNOWN
 
     key = (scope, repr(arguments), repr(keywords), inherited)

@@ -38,7 +38,7 @@ _CONSTRUCTORS: list[tuple[str, Callable[[str], Any]]] = [
     (r"packaging\.specifiers\.SpecifierSet$", SpecifierSet),
 ]
 _TYPES = {"str": str, "int": int, "float": float, "tuple": tuple, "list": list, "dict": dict, "Version": Version}
-_LOOKS_INSIDE = re.compile(r"inspect\..*|dataclasses\.fields|typing\.get_type_hints|dir|vars|hasattr|getattr")
+_LOOKS_INSIDE = re.compile(r"inspect\..*|dataclasses\.fields|typing\.get_type_hints|dir|vars")
 _TORCH_MODULE = re.compile(r"torch(\.\w+)*")
 
 

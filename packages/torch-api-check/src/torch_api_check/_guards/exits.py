@@ -4,7 +4,8 @@ import ast
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .._names.exceptions import caught_in
+from .._evaluation.evaluation import UNSURE_EXIT
+from .._names.exceptions import CATCH_ALL, caught_by, caught_in, is_probe
 from .._names.meanings import Foreign, Variable
 from .._source.scopes import Scope, statements_in
 from .conditions import Answers, Conditions
@@ -161,7 +162,10 @@ class ExitFinder:
             proved &= fails.false | exits.proved
             failed |= fails.true & exits.proved
             # What follows is for the releases on which the body works, or else for those on which it does not.
-            if unsure := fails.unsure & (exits.proved ^ success.proved):
+            # To give up on any error at all is no test of torch, whatever of torch's the body calls.
+            caught = caught_by(handler.type, scope, self._resolver)
+            is_a_test = success.proved or fails.traits & UNSURE_EXIT or is_probe(caught - CATCH_ALL)
+            if is_a_test and (unsure := fails.unsure & (exits.proved ^ success.proved)):
                 doubts.append(doubt_at(node, scope, unsure, Lack.REMOVED if success.proved else Lack.TOO_OLD))
         return Exits(proved | failed, tuple(doubts), success.refusals, success.tests)
 

@@ -9,7 +9,7 @@ from .resolver import Resolver
 Caught = frozenset[str]
 """The names of exception classes."""
 
-_CATCH_ALL = frozenset({"Exception", "BaseException"})
+CATCH_ALL = frozenset({"Exception", "BaseException"})
 _PARENTS = {
     "ModuleNotFoundError": "ImportError",
     "InvalidVersion": "ValueError",
@@ -21,7 +21,7 @@ _PARENTS = {
 def caught_by(types: ast.expr | None, scope: Scope, resolver: Resolver, *, follow: bool = True) -> Caught:
     """What ``except types`` catches. `types` may be a variable that holds a tuple of classes."""
     if types is None:
-        return _CATCH_ALL
+        return CATCH_ALL
     if isinstance(types, ast.Tuple):
         return frozenset().union(*(caught_by(each, scope, resolver, follow=follow) for each in types.elts))
     meaning = resolver.expression(types.value if isinstance(types, ast.Starred) else types, scope)
@@ -37,7 +37,7 @@ def singles_out(caught: Caught, exception: str) -> bool:
 
 
 def catches(caught: Caught, exception: str) -> bool:
-    return singles_out(caught, exception) or not _CATCH_ALL.isdisjoint(caught)
+    return singles_out(caught, exception) or not CATCH_ALL.isdisjoint(caught)
 
 
 def is_probe(caught: Caught) -> bool:
