@@ -120,3 +120,7 @@ def test_no_advice_to_pass_a_keyword_that_a_release_lacks(project):
     project({"a.py": "import torch\ntorch.onnx.export(model, inputs, path)\n"})
     advice = {finding.advice for finding in check(torch=">=2.1,<=2.16").findings if "`dynamo`" in finding.message}
     assert advice == {"Check that either value will do. Passing `dynamo` fails on 2.1 to 2.3."}
+
+
+def test_a_keyword_that_a_signature_hides(expect):
+    expect("torch.cuda.memory._record_memory_history(True, trace_alloc_max_entries=10)")

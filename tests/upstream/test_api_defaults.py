@@ -1,6 +1,7 @@
-"""Proves each row of torch-api's table of defaults that changed while the signature stayed the same."""
+"""Proves each row of torch-api's tables of what signatures do not tell."""
 
 import fractions
+import inspect
 import io
 import operator
 import pickle
@@ -9,7 +10,7 @@ import warnings
 import pytest
 import torch
 
-from torch_api_check._data.behaviour import HIDDEN_DEFAULTS
+from torch_api_check._data.behaviour import HIDDEN_DEFAULTS, HIDDEN_KEYWORDS
 from torch_test_utils import torch_matches
 
 
@@ -34,3 +35,12 @@ def test_the_default_in_effect(name):
     row = HIDDEN_DEFAULTS[name]
     observed = OBSERVERS[row.parameter](operator.attrgetter(name.removeprefix("torch."))(torch))
     assert str(observed) == (row.after if torch_matches(f">={row.since}") else row.before)
+
+
+def test_the_keywords_that_a_signature_hides(monkeypatch):
+    """With True as its first argument, the function hands all its keywords to an older one, which needs a GPU."""
+    memory, calls = torch.cuda.memory, []
+    older = inspect.signature(memory._record_memory_history_legacy)
+    monkeypatch.setattr(memory, "_record_memory_history_legacy", lambda *a, **k: calls.append(older.bind(*a, **k)))
+    memory._record_memory_history(True, **dict.fromkeys(HIDDEN_KEYWORDS["torch.cuda.memory._record_memory_history"], 1))
+    assert len(calls) == 1

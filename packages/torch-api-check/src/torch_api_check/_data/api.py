@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from . import signature
 from .archive import SHIPPED, Archive
-from .behaviour import HIDDEN_DEFAULTS
+from .behaviour import HIDDEN_DEFAULTS, HIDDEN_KEYWORDS
 from .releases import Timeline, bits
 
 Name = tuple[str, ...]
@@ -246,7 +246,7 @@ class Api:
         for parsed, points in self.signatures(name):
             known |= points
             native |= points if parsed.positional is None else 0
-            if keyword in parsed.keywords:
+            if keyword in parsed.keywords or keyword in HIDDEN_KEYWORDS.get(dotted(name), ()):
                 has |= points
             elif not parsed.takes_any_keyword:
                 rejects |= points

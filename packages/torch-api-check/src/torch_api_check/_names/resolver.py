@@ -9,7 +9,7 @@ from pathlib import Path
 
 from .._data.api import Name
 from .._source.project import Project, has_word
-from .._source.scopes import Function, Module, Scope, decorator_names, own_bindings
+from .._source.scopes import Function, Module, Scope, decorator_names, last_name, own_bindings, statements_in
 from .meanings import Foreign, Meaning, OwnClass, OwnModule, TorchName, Variable
 
 Import = ast.Import | ast.ImportFrom
@@ -128,7 +128,12 @@ class Resolver:
 
     def _starred(self, module: Module) -> list[OwnModule]:
         if "*" not in module.cache:
-            nodes = (node for node in reversed(module.scope.definitions("*")) if isinstance(node, ast.ImportFrom))
+            # Those for type checkers never run, and may gather every module of a large library.
+            running = [
+                each for each in module.scope.binders["*"] if last_name(getattr(each, "test", None)) != "TYPE_CHECKING"
+            ]
+            imports = (node for node in statements_in(running) if isinstance(node, ast.ImportFrom))
+            nodes = reversed([node for node in imports if node.names[0].name == "*"])
             sources = (self.module(module.path, node.module or "", node.level) for node in nodes)
             module.cache["*"] = [source for source in sources if isinstance(source, OwnModule)]
         starred: list[OwnModule] = module.cache["*"]
