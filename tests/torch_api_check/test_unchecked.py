@@ -178,6 +178,33 @@ def test_a_flag_on_a_class(expect):
     """)
 
 
+def test_a_flag_from_another_packages_base_class(expect):
+    expect("""
+        from another_project import Attention
+        class Ours(Attention):
+            def forward(self):
+                self.fused and nn.Buffer  # unchecked
+                self.fused or nn.Buffer  # missing-name 2.4
+                self.training and nn.Buffer  # missing-name 2.4
+    """)
+
+
+def test_a_public_helper_behind_a_test_for_its_very_name(expect):
+    expect("""
+        def kernel():
+            nn.Buffer  # unchecked
+        def also_called_freely():
+            nn.Buffer  # missing-name 2.4
+        class Function:
+            def forward(self):
+                kernel(), also_called_freely()
+        def entry():
+            also_called_freely()
+            assert hasattr(nn, "Buffer")
+            Function.apply()
+    """)
+
+
 def test_a_branch_for_nightlies_and_tests_of_the_build(expect):
     expect("""
         if "dev" in torch.__version__:

@@ -47,8 +47,12 @@ class _WayIn(NamedTuple):
 
 
 class Callers:
-    def __init__(self, conditions: Conditions, reach: Reach, *, across_files: bool) -> None:
-        """Without `across_files`, only callers in the same file count, which spares reading the project."""
+    def __init__(self, conditions: Conditions, reach: Reach, *, across_files: bool, public_too: bool = False) -> None:
+        """Without `across_files`, only callers in the same file count, which spares reading the project.
+
+        With `public_too`, a public function or class is also taken to have no callers but the project's own.
+        """
+        self._public_too = public_too
         self._conditions, self._reach, self._resolver = conditions, reach, conditions.world.resolver
         self._project = self._resolver.project
         self._across_files = across_files
@@ -132,11 +136,15 @@ class Callers:
     def _entrance(self, scope: Scope | None, exception: str, place: Scope) -> _Entrance:
         """The innermost private function or class at or around `scope`, or else the module of `place`."""
         runs_at_import = not _in_function(place)
-        while scope and (runs_at_import or not scope.is_private):
+        while scope and (runs_at_import or not self._is_internal(scope)):
             scope = scope.parent
         if scope:
             return _Entrance(scope, exception if scope is place else "")
         return _Entrance(place.module.path, exception if runs_at_import else "")
+
+    def _is_internal(self, scope: Scope) -> bool:
+        is_at_the_top = scope.parent is not None and scope.parent.parent is None
+        return scope.is_private or (self._public_too and is_at_the_top)
 
     def _around(self, target: Scope | Path) -> _Entrance:
         """What guards something to which the project has no way in."""

@@ -2,6 +2,7 @@
 
 import ast
 import enum
+import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -86,9 +87,24 @@ def doubts_of(test: ast.expr, holds: bool, scope: Scope, conditions: Conditions,
         # A helper that lets new releases in and has no answer for old ones was followed only in part.
         elif answers.true & timeline.newest and (rest := open_points & ~answers.true):
             found.append(doubt_at(part, scope, rest, Lack.TOO_OLD))
+    for part, wanted in parts_of(test, holds) if open_points and covers is Lack.NEVER_THERE else ():
+        if wanted and _is_inherited_from_outside(part, scope, conditions):
+            found.append(doubt_at(part, scope, open_points, Lack.TOO_OLD))
     if whole.unsure and not any(conditions.of(part, scope).unsure for part, _ in parts_of(test, holds)):
         found.append(doubt_at(test, scope, whole.unsure, Lack.TOO_OLD))
     return found
+
+
+def _is_inherited_from_outside(part: ast.expr, scope: Scope, conditions: Conditions) -> bool:
+    """Whether a condition is a flag such as ``self.fused`` that only a base class in another package can have set."""
+    match part:
+        case ast.Attribute(value=ast.Name(id=owner), attr=flag) if owner == scope.receiver and scope.parent:
+            resolver = conditions.world.resolver
+            bases = (each.name for each in resolver.ancestry(scope.parent) if isinstance(each, Foreign))
+            is_outside = any("." in name and name.partition(".")[0] not in sys.stdlib_module_names for name in bases)
+            # Every nn.Module has `training`.
+            return is_outside and flag != "training" and resolver.expression(part, scope) is None
+    return False
 
 
 def _is_about_data(part: ast.expr) -> bool:

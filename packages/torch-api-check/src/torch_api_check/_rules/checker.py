@@ -47,7 +47,8 @@ class Checker:
         reach = Reach(conditions)
         callers = Callers(conditions, reach, across_files=True)
         for_minimum = Callers(conditions, reach, across_files=False) if only_files else callers
-        self._analysis = Analysis(api, conditions, reach, callers, Patches(resolver), for_minimum)
+        own_callers = Callers(conditions, reach, across_files=True, public_too=True)
+        self._analysis = Analysis(api, conditions, reach, callers, Patches(resolver), for_minimum, own_callers)
 
     def release(self) -> None:
         self._project.release()

@@ -39,6 +39,11 @@ def check(use: Use, sheet: Sheet) -> None:
     failing, unchecked, reason = _verdict(use, name, missing, first_absent[-1], sheet)
     if failing and use.kind is not Kind.ASSIGNED and (supplier := _supplier(name, failing, sheet)):
         failing, unchecked, reason = 0, failing | unchecked, supplier
+    too_old = failing & sheet.supported & sheet.timeline.before_last(present)
+    is_tested_for = too_old and sheet.analysis.patches.tests_for(api.first_absent(name, too_old))
+    if is_tested_for and not sheet.reaching_from_within(use, too_old):
+        failing, unchecked = failing & sheet.timeline.after(present), unchecked | too_old
+        reason = "the project tests for this name and guards each of its own calls, but a user could call this code"
     sheet.add_unchecked(use.node, RULE, dotted(name), unchecked, reason)
     sheet.add_need(use.node, RULE, dotted(name), failing, present)
     if failing := failing & sheet.supported:

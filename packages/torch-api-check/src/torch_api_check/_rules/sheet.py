@@ -48,6 +48,8 @@ class Analysis:
     patches: Patches
     callers_for_minimum: Callers
     """Serves the uses that work on every supported release, and so can only set the minimum."""
+    own_callers: Callers
+    """Takes the project's own calls to be the only ones, also of its public functions."""
     settled: int = 0
     """The points that cannot affect the minimum any more, since a newer one is known to be too old."""
 
@@ -86,6 +88,13 @@ class Sheet:
             route = route._replace(points=route.points & imported.points, doubts=imported.doubts + route.doubts)
         callers = self.analysis.callers if wanted & self.supported else self.analysis.callers_for_minimum
         return callers.verdict(route, wanted, question)
+
+    def reaching_from_within(self, use: Use, wanted: int) -> int:
+        """Which of the `wanted` points the project's own calls bring to a use, leaving its users' calls aside."""
+        if isinstance(use.node, ast.alias):
+            return wanted
+        route = self.analysis.reach.route(self.module, use.node)
+        return self.analysis.own_callers.verdict(route, wanted, Question(Lack.TOO_OLD)).reached
 
     def failing(self, use: Use, absent: int, present: int, exception: str, word: str) -> Verdict:
         """Which of the `absent` points fail at a use. Those outside the range count if they could raise the minimum."""
