@@ -45,17 +45,17 @@ def main() -> None:
         measured = curves.measure()
         verdicts += curves.verdicts(measured)
         picture = f"![Matmul FLOPs against peak memory for each method]({PLOT})"
-        sections += ["### Peak against work", picture, curves.results(measured)]
+        sections += ["## Peak against work", picture, curves.results(measured)]
         if options.write_docs:
             curves.plot(measured, pages.BENCHMARKS.with_name(PLOT))
     if TIME in options.cases:
         print("Timing the Llama's steps", flush=True)
         timings = step_time.measure()
         verdicts += step_time.verdicts(timings)
-        sections += ["### Step time at equal memory", step_time.results(timings)]
+        sections += ["## Step time at equal memory", step_time.results(timings)]
     if sweeps:
         verdicts += architectures.verdicts(sweeps)
-        sections += ["### Floors and budgets", architectures.summary(sweeps), architectures.results(sweeps)]
+        sections += ["## Floors and budgets", architectures.summary(sweeps), architectures.results(sweeps)]
     print("", *sections, pages.target_table(verdicts), sep="\n\n")
     if options.write_docs:
         pages.rewrite(PAGE, "fit", "\n\n".join(sections))
