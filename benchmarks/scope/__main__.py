@@ -10,7 +10,7 @@ import torch
 from benchmarks import pages
 from benchmarks.scope import measure, probes, report, targets
 from benchmarks.scope.methods import METHODS
-from benchmarks.scope.workloads import NETWORKS, WORKLOADS, Case
+from benchmarks.scope.workloads import NETWORKS, SMALL_OPS, WORKLOADS, Case
 
 PLOT = "benchmarks-scope.png"
 PROBES = "probes"
@@ -43,7 +43,7 @@ def cases(options: argparse.Namespace) -> list[Case]:
         for device in options.devices
         for precision in options.precisions
         for model in options.cases
-        if model != PROBES and (model != "tiny-ops" or (precision, device) == ("fp32", "cpu"))
+        if model != PROBES and (model not in SMALL_OPS or (precision, device) == ("fp32", "cpu"))
     ]
 
 

@@ -12,7 +12,7 @@ import torch
 import torch.utils.checkpoint
 from torch import nn
 
-from benchmarks.scope.workloads import NETWORKS, WORKLOADS, Classes, Workload
+from benchmarks.scope.workloads import NETWORKS, SMALL_OPS, WORKLOADS, Classes, Workload
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ METHODS = {
     "scope-expensive": Method(
         'scope per block, keep="expensive"', functools.partial(_scope, keep="expensive"), NETWORKS, "checkpoint-scope"
     ),
-    "scope-block": Method("scope per block", _scope, (*NETWORKS, "tiny-ops"), "checkpoint-scope"),
+    "scope-block": Method("scope per block", _scope, (*NETWORKS, *SMALL_OPS), "checkpoint-scope"),
     "scope-cheap": Method(
         "scope on cheap ops", functools.partial(_scope, cheap=True), (*NETWORKS, "weight-noise"), "checkpoint-scope"
     ),
@@ -120,5 +120,5 @@ METHODS = {
         ("gpt2", "weight-noise"),
         "torch-remat",
     ),
-    "returnn": Method("RETURNN on cheap ops", _returnn, ALL, "returnn"),
+    "returnn": Method("RETURNN on cheap ops", _returnn, (*NETWORKS, "weight-noise", "tiny-ops"), "returnn"),
 }

@@ -60,7 +60,13 @@ def _bookkeeping(results: dict[str, Result]) -> Iterator[Verdict]:
         if peer := results.get("returnn"):
             yield _ratio("100 tiny ops", "Time at most a third of RETURNN's", ours, peer, 1 / 3)
         if peer := results.get("torch-block"):
+            yield _ratio("100 tiny ops", "Time at most 1.4 of torch checkpoint's", ours, peer, 1.4)
             yield _ratio("100 tiny ops", "Time at most torch checkpoint's", ours, peer, 1)
+
+
+def _small_ops(results: dict[str, Result]) -> Iterator[Verdict]:
+    if (ours := results.get("scope-block")) and (peer := results.get("torch-block")):
+        yield _ratio("Narrow Llama", "Time at most 1.25 of torch checkpoint's", ours, peer, 1.25)
 
 
 def _probes(probes: Probes) -> Iterator[Verdict]:
@@ -97,6 +103,8 @@ def verdicts(comparisons: list[Comparison], probes: Probes | None) -> Iterator[V
             yield from _whole_blocks(str(case), results)
         elif (case.model, case.precision, case.device) == ("weight-noise", "bf16", "cpu"):
             yield from _weight_noise(results)
+        elif case.model == "narrow-llama":
+            yield from _small_ops(results)
         elif case.model == "tiny-ops":
             yield from _bookkeeping(results)
     if probes:

@@ -56,7 +56,10 @@ class Trainer:
             return self.workload.loss()
 
     def footprint(self) -> Footprint:
-        """The first step gives the digests, and takes the one-off allocations out of the memory figures."""
+        """The first step gives the digests, and takes the one-off allocations out of the memory figures.
+
+        The second gives those figures. They are a scope's two careful runs, so the timed steps are all later ones.
+        """
         torch.manual_seed(1)
         loss = self.forward()
         loss.backward()

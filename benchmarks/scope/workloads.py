@@ -90,6 +90,24 @@ def resnet(case: Case) -> Workload:
     )
 
 
+def narrow_llama(case: Case) -> Workload:
+    """Its ops are so small that the host's bookkeeping shows, as it does on a GPU."""
+    module = importlib.import_module("transformers.models.llama.modeling_llama")
+    config = module.LlamaConfig(
+        num_hidden_layers=4,
+        hidden_size=128,
+        intermediate_size=256,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        vocab_size=512,
+        use_cache=False,
+    )
+    model, tokens = module.LlamaForCausalLM(config), torch.randint(512, (1, 64)).to(case.device)
+    return Workload(
+        model, lambda: model(input_ids=tokens, labels=tokens).loss, (module.LlamaDecoderLayer,), (), steps_per_timing=5
+    )
+
+
 class Noise(nn.Module):
     def forward(self, weight: Tensor) -> Tensor:
         return weight + 0.01 * torch.randn_like(weight)
@@ -132,6 +150,9 @@ WORKLOADS: dict[str, Callable[[Case], Workload]] = {
     "gpt2": gpt2,
     "resnet": resnet,
     "weight-noise": weight_noise,
+    "narrow-llama": narrow_llama,
     "tiny-ops": tiny_ops,
 }
 NETWORKS = ("llama", "gpt2", "resnet")
+#: These measure bookkeeping, so one precision on the CPU is enough.
+SMALL_OPS = ("narrow-llama", "tiny-ops")

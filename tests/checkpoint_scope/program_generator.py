@@ -155,7 +155,7 @@ poke({a})
 CONDITIONS = ["run >= 1", "run >= 2", "run == 3", "run % 2", "run != 2"]
 OUT = """
 torch.mul({a}.detach(), {b}.detach(), out=torch.empty(0))
-torch.sort({a}.detach(), out=(torch.empty(4, 4), torch.empty(0, dtype=torch.long)))[0]
+torch.sort({a}.detach(), out=(torch.zeros(4, 4), torch.empty(0, dtype=torch.long)))[0]
 {a}.detach().reshape(16).clone().resize_(2, 4)
 torch.empty(0).set_({a}.detach())
 {a}.detach().sin().requires_grad_()

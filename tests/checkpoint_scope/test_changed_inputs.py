@@ -104,6 +104,20 @@ def test_input_changed_by_a_kernel_between_two_reads():
     check_refused_if_new(program, "differs from the forward pass")
 
 
+def test_input_changed_through_data_before_an_enclosing_hook_copies_it():
+    def program(scope, probe):
+        a, c = leaves(2)
+        with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda copy: copy):
+            with scope():
+                x = a + 1
+            a.data.mul_(0.5)
+            y = x * c
+        del x
+        return finish(y, a, c)
+
+    check(program)
+
+
 def test_input_that_is_too_large_for_a_spare_copy(monkeypatch):
     """Its first change is refused. A trial can have the op named instead, and go on."""
 

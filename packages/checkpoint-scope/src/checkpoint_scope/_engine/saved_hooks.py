@@ -1,7 +1,5 @@
 """The saved-tensor hooks: deciding for each tensor that autograd saves whether it is dropped."""
 
-from functools import partial
-from types import FrameType
 from typing import Any
 
 from torch import Tensor, UntypedStorage
@@ -13,7 +11,6 @@ from .._history import History
 from .._torch import functions, modes, nodes, saved_hooks
 from .._torch.autograd import NO_BACKWARD, after_backward, backward_id
 from .._torch.dynamo import hidden_from_dynamo, never_compiled
-from .._torch.functions import APPLY, CALLER, frame_at
 from .._torch.saved_hooks import HookPair
 from .._torch.tensors import alias_of, identity_of, version_of
 from . import buffers, casts
@@ -22,12 +19,22 @@ from .hook_stack import OwnHooks
 from .observer import Observer
 from .region import Region
 from .slots import Slot
-from .tracker import Tracker
+from .tracker import Tracker, this_thread
 
 
 def in_transform() -> bool:
     """Whether torch.func, a tracer, or anything else that forbids saved-tensor hooks is running."""
     return modes.is_tracing() or not saved_hooks.hooks_allowed()
+
+
+def before_function_saves() -> bool:
+    """A custom Function is about to save tensors. Returns whether our hooks, and no others, will get them."""
+    tracker = this_thread()
+    top = saved_hooks.top_hooks() if tracker.hooks.installed else None
+    hooks = None if top is None else getattr(top[0], "__self__", None)
+    if tracker.open_region is not None:  # the Function's backward may write to them, which other slots must notice
+        tracker.open_region.buffers.stop_putting_off_witnesses()
+    return isinstance(hooks, Hooks) and hooks.outer is None
 
 
 class Hooks(OwnHooks):
@@ -39,12 +46,6 @@ class Hooks(OwnHooks):
     @hidden_from_dynamo
     def pack(self, tensor: Tensor) -> "_Packed":
         tracker, outer = self.tracker, self.outer
-        try:
-            call: FrameType | None = frame_at(CALLER)
-        except ValueError:  # in one of backward's threads
-            call = None
-        if call is not None and call.f_code is not APPLY:
-            call = None
         storage = _tensors.storage_of(tensor)
         if not tracker.regions:
             tracker.settle()
@@ -58,15 +59,13 @@ class Hooks(OwnHooks):
                 needs_no_check = is_whole and outer is None and not tensor.is_cuda
                 reason = None if needs_no_check else self._why_stored(region, buffer, tensor, storage)
                 if reason is None:
-                    slot = Slot(region, buffer, tensor, storage, is_whole, outer is not None, call is not None)
-                    packed = _observed(slot, storage, region.observers) if region.observers else slot
-                    return packed if call is None or outer else _ForFunction(packed, tensor, call, is_kept=False)
+                    slot = Slot(region, buffer, tensor, storage, is_whole, outer is not None)
+                    return _observed(slot, storage, region.observers) if region.observers else slot
                 buffer.store(storage, reason)
             elif tracker.open_region is not None and tracker.open_region.kept:
                 tracker.open_region.kept.pop(id(storage), None)
-        packed = _Stored(tensor, call) if outer is None else _Delegated(tracker.paused(outer[0], tensor), outer)
-        packed = _observed(packed, storage, tracker.observers) if tracker.observers else packed
-        return packed if call is None or outer else _ForFunction(packed, tensor, call, is_kept=True)
+        packed = _Stored(tensor) if outer is None else _Delegated(tracker.paused(outer[0], tensor), outer)
+        return _observed(packed, storage, tracker.observers) if tracker.observers else packed
 
     @hidden_from_dynamo
     def unpack(self, packed: "_Packed") -> Tensor:
@@ -105,10 +104,10 @@ class _Stored:
 
     __slots__ = ("identity", "tensor", "version")
 
-    def __init__(self, tensor: Tensor, function_call: FrameType | None) -> None:
+    def __init__(self, tensor: Tensor) -> None:
         # Holding an op's own result would leak its graph (pytorch/pytorch#115255). Any other tensor is held itself, as
         # by autograd, because programs assign to .data between forward and backward.
-        if nodes.may_be_own_result(tensor, function_call):
+        if nodes.may_be_own_result(tensor, functions.has_saved):
             tensor = alias_of(tensor) if type(tensor) is Tensor else tensor.detach()
         self.tensor = tensor
         self.version = version_of(tensor)
@@ -157,31 +156,7 @@ class _Observed:
                 observer.unpack_ended(token)
 
 
-class _ForFunction:
-    """A tensor that a custom Function saved. Its backward may read the tensor's Python attributes, or set some."""
-
-    __slots__ = ("packed", "repair")
-
-    def __init__(self, packed: "_Packed", tensor: Tensor, call: FrameType, is_kept: bool) -> None:
-        functions.repair_saved_tensors()
-        self.packed = packed
-        self.repair: functions.Repair | None = None
-        if not nodes.may_be_own_result(tensor, call):  # for its own result, plain autograd makes a new object too
-            self.repair = (lambda _: tensor) if is_kept else partial(_with_attributes, vars(tensor))
-
-    def unpack(self, backward: int) -> Tensor:
-        tensor = self.packed.unpack(backward)
-        if (repairs := functions.reading.repairs) is not None:
-            repairs.append(self.repair)
-        return tensor
-
-
-_Packed = Slot | _Stored | _Delegated | _Observed | _ForFunction
-
-
-def _with_attributes(attributes: dict[str, Any], tensor: Tensor) -> Tensor:
-    tensor.__dict__ = attributes
-    return tensor
+_Packed = Slot | _Stored | _Delegated | _Observed
 
 
 def _observed(packed: _Packed, storage: UntypedStorage | None, observers: list[Observer]) -> _Packed:

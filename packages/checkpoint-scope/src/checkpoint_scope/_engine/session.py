@@ -14,9 +14,10 @@ from .. import _reasons, _tensors
 from .._ops import Op
 from .._options import Options
 from .._torch.dynamo import hidden_from_dynamo
+from .._torch.functions import keep_saved_objects
 from . import audit, buffers
 from .recorder import OpenScope, Recorder
-from .saved_hooks import Hooks, in_transform
+from .saved_hooks import Hooks, before_function_saves, in_transform
 from .tracker import this_thread, yield_to_transforms
 
 
@@ -89,6 +90,7 @@ def _open(scope: OpenScope) -> None:
         tracker.settle()
         return
     yield_to_transforms()
+    keep_saved_objects(before_function_saves)
     recorder = _session.recorder = Recorder(region)
     recorder.set_scopes((scope,))
     recorder.start()

@@ -15,6 +15,7 @@ from .._tensors import geometry_of, witness_of
 from .._torch.autograd import NO_BACKWARD, after_backward, retains_graph
 from .._torch.dispatch import unobserved
 from .._torch.dynamo import hidden_from_dynamo
+from .._torch.functions import reading
 from .._torch.nodes import running_node
 from .._torch.tensors import revive, root_of, version_of
 from .audit import Audit, Subject
@@ -32,7 +33,6 @@ class Slot:
         "__weakref__",
         "_buffer",
         "_geometry",
-        "_is_lent",
         "_is_root",
         "_is_whole",
         "_lease",
@@ -49,20 +49,17 @@ class Slot:
         storage: UntypedStorage,
         is_whole: bool,
         frozen: bool,
-        is_lent: bool,
     ) -> None:
         """
         Args:
             is_whole: The tensor is the result as its op returned it, so a replay gives it without taking a view.
             frozen: The slot stands for the present value and allows later writes. That is how an enclosing hook that
                 copies the tensor, such as `save_on_cpu`, would behave.
-            is_lent: A custom Function saves the tensor, and its backward may overwrite it.
         """
         if buffer.fingerprint is None:
             buffer.take_fingerprint(storage)
         self._geometry = geometry_of(tensor)
         self._is_whole = is_whole
-        self._is_lent = is_lent
         self._version = version_of(tensor)
         root = tensor if is_whole else root_of(tensor)
         self._is_root = root is tensor
@@ -81,7 +78,7 @@ class Slot:
             self._root = Watch.of(root, buffer, storage, self._witness)
         else:
             self._root = weakref.ref(root)
-            if table.unwitnessed is None or is_lent:
+            if table.unwitnessed is None:
                 self._witness = witness_of(tensor)
             else:
                 table.unwitnessed.append(reference)
@@ -164,7 +161,7 @@ class Slot:
                 if type(found) is not int or found != expected:
                     self._check(value, expected, found, backward)
                 value.is_checked = backward != NO_BACKWARD
-        if self._is_lent and backward != NO_BACKWARD:
+        if reading.is_on and backward != NO_BACKWARD:  # a custom Function may overwrite what it gets
             tensor = _tensors.view_like(value.lend(), self._geometry)
             return tensor if self._witness is None else _tensors.with_counter_of(self._witness, tensor)
         return data if self._is_whole and not buffer.version else _tensors.view_like(data, self._geometry)

@@ -156,6 +156,11 @@ class Input:
             turn[0].is_spoiled = True
         return tensor
 
+    def differs_from_spare(self) -> bool:
+        """Whether a careful run can tell that the tensor, which is not offloaded yet, has changed."""
+        storage = None if self._spare is None or self._packed is not None else revive(self.storage)
+        return storage is not None and not self._matches_spare(storage)
+
     def _matches_spare(self, storage: UntypedStorage) -> bool:
         spare = self._spare
         return spare is None or (storage.nbytes() >= self.nbytes and spare.matches(storage, self._extent()[0]))

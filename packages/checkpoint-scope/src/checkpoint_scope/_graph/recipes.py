@@ -211,8 +211,12 @@ def claim_inputs(value: Value, epoch: int, on_claim: Callable[[Input], None] | N
         step = ancestor.step
         assert step is not None
         intact = step.sources is not None
-        for _, source, _ in step.sources or ():
+        for place, source, _ in step.sources or ():
             if type(source) is Input:
+                # What `on_claim` copies is not compared in a replay, so look for an unseen change now.
+                if on_claim is not None and source.differs_from_spare() and step.turn is not None:
+                    step.turn[0].input_changed(*step.turn[1:], place)
+                    intact = False
                 intact = intact and source.claim()
                 if intact and on_claim is not None:
                     on_claim(source)

@@ -2,72 +2,88 @@
 
 Without saved-tensor hooks, `ctx.saved_tensors` holds the objects that were passed to `save_for_backward`. Under hooks,
 torch wraps whatever the unpack hook returns in a new tensor (upstream:hooks-replace-saved-objects). That loses the
-class and the Python attributes, such as a weight's `main_grad`. A hook cannot prevent it, so we wrap the property.
+class and the Python attributes, such as a weight's `main_grad`. A hook cannot prevent it, so we wrap both.
 """
 
 import functools
-import sys
 import threading
+import weakref
 from collections.abc import Callable
-from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from . import nodes
 from .dynamo import hidden_from_dynamo
-from .tensors import version_of
+from .tensors import revive
 
 _C: Any = torch._C
-#: The code of the frame that calls a pack hook if a custom Function saves the tensor.
-APPLY = vars(torch.autograd.Function)["apply"].__func__.__code__
-_read_saved = _C._FunctionBase.saved_tensors.__get__
-
-
-@hidden_from_dynamo
-def _frames_to_caller() -> int:
-    return 1 if sys._getframe(1).f_globals is globals() else 2
-
-
-#: How far up the stack the caller of a hook is. On old versions, `hidden_from_dynamo` adds a frame.
-CALLER = _frames_to_caller()
-frame_at = sys._getframe
-
-#: Takes the tensor that torch made, and returns the one that plain autograd would give.
-Repair = Callable[[Tensor], Tensor]
+_KEY = "_checkpoint_scope_saved"
 
 
 class _Reading(threading.local):
-    #: While `ctx.saved_tensors` is being read: an entry for each tensor that our hooks have unpacked for it.
-    repairs: list[Repair | None] | None = None
+    #: Whether this thread is in `ctx.saved_tensors`, so that what is unpacked now goes to a custom Function.
+    is_on = False
 
 
 reading = _Reading()
 
 
-def may_have_made(call: FrameType, tensor: Tensor, node: object) -> bool:
-    """False only if `tensor`, whose node is `node`, is not a result of this call of `Function.apply`."""
-    variables = call.f_locals
-    is_untouched_argument = not version_of(tensor) and any(argument is tensor for argument in variables["args"])
-    return type(node) is variables["cls"]._backward_cls and not is_untouched_argument
+class _Saved:
+    """An object that was passed to `save_for_backward`. This keeps no activation alive."""
+
+    __slots__ = ("attributes", "reference", "weight")
+
+    def __init__(self, tensor: Tensor) -> None:
+        is_weight = tensor.is_leaf and (tensor.requires_grad or isinstance(tensor, torch.nn.Parameter))
+        self.weight = tensor if is_weight else None
+        self.reference = None if is_weight else weakref.ref(tensor)
+        # The Function's own results need no gradient yet. Attributes that they get later may refer to the graph.
+        self.attributes = vars(tensor) if tensor.requires_grad or vars(tensor) else None
+
+    def original(self) -> Tensor | None:
+        return self.weight if self.reference is None else revive(self.reference)
+
+    def in_place_of(self, unpacked: Tensor, ctx: Any) -> Tensor:
+        if self.weight is None and nodes.node_of(unpacked) is ctx:  # plain autograd makes a new object for a result too
+            return unpacked
+        if (original := self.original()) is not None:
+            return original
+        if self.attributes is not None:
+            unpacked.__dict__ = self.attributes
+        return unpacked
 
 
-@hidden_from_dynamo
-def _saved_tensors(ctx: Any) -> tuple[Tensor | None, ...]:
-    outer, repairs = reading.repairs, list[Repair | None]()
-    try:
-        reading.repairs = repairs
-        saved: tuple[Tensor | None, ...] = _read_saved(ctx)
-    finally:
-        reading.repairs = outer
-    if len(repairs) != sum(tensor is not None for tensor in saved):  # they were saved without our hooks
-        return saved
-    repairs.reverse()
-    return tuple(tensor if tensor is None or (repair := repairs.pop()) is None else repair(tensor) for tensor in saved)
+def has_saved(ctx: Any, tensor: Tensor) -> bool:
+    """Whether the Function that has this node passed `tensor` to `save_for_backward` under our hooks."""
+    return any(saved is not None and saved.original() is tensor for saved in getattr(ctx, _KEY, None) or ())
 
 
 @functools.cache
-def repair_saved_tensors() -> None:
-    """From now on, `ctx.saved_tensors` applies what our unpack hook adds to `reading.repairs`."""
+def keep_saved_objects(before_saving: Callable[[], bool]) -> None:
+    """From now on, call `before_saving` in each `save_for_backward`. It returns whether our hooks are on."""
     context: Any = torch.autograd.function.BackwardCFunction
-    context.saved_tensors = property(_saved_tensors)
+    save, read = context.save_for_backward, _C._FunctionBase.saved_tensors.__get__
+
+    @hidden_from_dynamo
+    @functools.wraps(save)
+    def save_for_backward(ctx: Any, *tensors: Any) -> None:
+        if before_saving():
+            setattr(ctx, _KEY, [_Saved(tensor) if isinstance(tensor, Tensor) else None for tensor in tensors])
+        save(ctx, *tensors)
+
+    @hidden_from_dynamo
+    def saved_tensors(ctx: Any) -> Any:
+        was_on = reading.is_on
+        try:
+            reading.is_on = True
+            unpacked = read(ctx)
+        finally:
+            reading.is_on = was_on
+        if (objects := getattr(ctx, _KEY, None)) is None:
+            return unpacked
+        pairs = zip(objects, unpacked, strict=True)
+        return tuple(tensor if saved is None else saved.in_place_of(tensor, ctx) for saved, tensor in pairs)
+
+    context.save_for_backward, context.saved_tensors = save_for_backward, property(saved_tensors)

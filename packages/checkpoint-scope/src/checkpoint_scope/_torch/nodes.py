@@ -10,7 +10,6 @@ import functools
 import sys
 from collections.abc import Callable
 from operator import methodcaller
-from types import FrameType
 from typing import Any
 
 import torch
@@ -18,7 +17,6 @@ from torch import Tensor
 
 from .._chains import Link
 from .dispatch import with_autograd_only
-from .functions import may_have_made
 from .tensors import root_of, version_of
 
 _C: Any = torch._C
@@ -72,22 +70,21 @@ def saves_own_result(tensor: Tensor) -> bool:
     return hasattr(node_of(root_of(tensor)), "_raw_saved_result")
 
 
-def may_be_own_result(tensor: Tensor, function_call: FrameType | None) -> bool:
-    """From a pack hook: False only if the op or the custom Function that saves the tensor did not make it."""
+def may_be_own_result(tensor: Tensor, has_saved: Callable[[Any, Tensor], bool]) -> bool:
+    """From a pack hook: False only if the op or the custom Function that saves the tensor did not make it.
+
+    `has_saved(node, tensor)` says whether a custom Function's node saves the tensor.
+    """
     if tensor.is_leaf:
         return False
-    root = root_of(tensor)
-    if root is not tensor:
-        if function_call is None and root.is_leaf:  # such as `weight.t()`. A view op saves no result
-            return False
-        if version_of(tensor):  # asking a written view for its node can raise
-            return True
+    if version_of(tensor) and root_of(tensor) is not tensor:  # asking a written view for its node can rebuild that
+        return True
     try:
         node = node_of(tensor)
-    except RuntimeError:
+    except RuntimeError:  # a view that autograd will refuse; leave the error to it
         return True
-    if function_call is not None:
-        return may_have_made(function_call, tensor, node)
+    if isinstance(node, CustomNode):
+        return has_saved(node, tensor)
     # An op makes its node before it saves anything. More nodes can come before it saves its result: the other nodes
     # of a `_foreach` op, those of forward-mode AD, and a new one for each argument that is a view of written memory.
     newest = next_node_number() - 1
