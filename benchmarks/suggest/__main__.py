@@ -1,9 +1,13 @@
-"""Measures the time and memory of ``torch-compat suggest --write`` on generated results of a large suite."""
+"""Measures the time and memory of ``torch-compat suggest --write`` on generated results of a large suite.
+
+It also checks that the time grows in proportion to the number of causes, and to the number of entries with a wildcard.
+"""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
+import io
 import os
 import platform
 import random
@@ -20,9 +24,13 @@ import psutil
 from torch_test_utils._common.registry import DEFAULT_NAME, load_registry
 from torch_test_utils._core.build import Build
 from torch_test_utils._core.results import Result, Run, write_run
+from torch_test_utils.compat._cli import main as torch_compat
 
 TARGET_SECONDS = 60
 TARGET_BYTES = 10**9
+SIZES = (400, 1600)
+MAX_GROWTH = 6
+"""For four times the work. A quadratic step would make it 16."""
 MINORS = range(3, 17)
 DTYPES = ("float16", "bfloat16", "float32", "float64")
 OPS = [f"op_{first}{second}" for first in "abcde" for second in "abcdefgh"]
@@ -83,6 +91,47 @@ def measure(folder: Path) -> Measurement:
     return Measurement(time.perf_counter() - start, peak)
 
 
+def scaling_seconds(kind: str, count: int) -> float:
+    """Time one ``suggest --write`` on ``count`` causes, each with 4 failing cases among 20."""
+    names = ["".join(chr(ord("a") + int(digit)) for digit in f"{number:05}") for number in range(count)]
+    start_folder = Path.cwd()
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        for version in ("2.4.1", "2.16.0"):
+            tests = {}
+            for name in names:
+                for size in range(20):
+                    test = f"tests/test_{name[:4]}.py::test_{name}[{size}]"
+                    test = f"tests/test_ops.py::test_op[{name}-{size}]" if kind == "causes in one function" else test
+                    fails = version == "2.4.1" and size < 4
+                    result = Result("failed", f"RuntimeError: {name} has no kernel") if fails else Result("passed")
+                    result.parameters, tests[test] = {"op": name, "size": str(size)}, result
+            run = Run(Build(version), "3.11.7", "linux", "x86_64", "cpu", None, "2025-01-01", [], tests)
+            write_run(run, Path("results", f"{version}.json"))
+        if kind == "entries with a wildcard":  # each of which is too wide, and has to be narrowed
+            entries = (f'[{n}]\ntitle = "{n}"\ntorch = "*"\nmatch = "{n}"\ntests = "*::test_{n}*"\n' for n in names)
+            Path(DEFAULT_NAME).write_text("\n".join(entries), encoding="utf-8")
+        started = time.process_time()
+        with contextlib.redirect_stdout(io.StringIO()):
+            status = torch_compat(["suggest", "results", "--write"])
+        seconds = time.process_time() - started
+        os.chdir(start_folder)
+    if status != 0:
+        sys.exit(f"suggest ended with exit status {status}")
+    return seconds
+
+
+def is_linear() -> bool:
+    growths = []
+    for kind in ("causes", "causes in one function", "entries with a wildcard"):
+        small, large = (scaling_seconds(kind, count) for count in SIZES)
+        growths.append(large / small)
+        print(
+            f"{SIZES[0]} and {SIZES[1]} {kind}: {small:.2f} and {large:.2f} s of CPU, {growths[-1]:.1f} times as long"
+        )
+    return max(growths) < MAX_GROWTH
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tests", type=int, default=50_000, help="in each of the 14 runs (default: 50000)")
@@ -102,7 +151,7 @@ def main() -> int:
         print(f"{label}: {seconds:.1f} s, {peak / 1e6:.0f} MB")
     is_met = all(seconds < TARGET_SECONDS and peak < TARGET_BYTES for seconds, peak in measurements.values())
     print(f"Target, under {TARGET_SECONDS} s and {TARGET_BYTES / 1e9:g} GB: {'met' if is_met else 'MISSED'}")
-    return 0 if is_met and is_stable else 1
+    return 0 if is_linear() and is_met and is_stable else 1
 
 
 if __name__ == "__main__":

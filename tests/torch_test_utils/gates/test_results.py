@@ -103,6 +103,10 @@ def test_a_place_that_cannot_be_written_stops_the_run_at_once(run):
     [
         ("def test_a(): pytest.skip('no data')", ["every test was skipped: no data"]),
         ("pytest.skip('no data', allow_module_level=True)", ["every test was skipped: no data"]),
+        (
+            "@pytest.mark.xfail(run=False)\ndef test_a(): pass",
+            ["every test was skipped: _pytest.outcomes.XFailed: [NOTRUN]"],
+        ),
         ("def test_a(): pytest.skip('no data')\ndef test_b(): pass", []),
         ("@pytest.mark.torch_skip('*', reason='asked for')\ndef test_a(): pass", []),
     ],

@@ -57,6 +57,8 @@ class Recorder:
         self.started = now()
         self.tests: dict[str, Result] = {}
         self.running: dict[str, Result] = {}
+        self.never_started: set[str] = set()
+        """The tests that pytest counts as xfailed without running them, under ``xfail(run=False)``."""
         self.uncollected: list[str] = []
         self.unexpected_passes: list[pytest.TestReport] = []
         chosen = config.getoption("torch_results")
@@ -107,6 +109,8 @@ class Recorder:
             # xdist reports the death of a worker with a phase of its own.
             result.phase = {"setup": None, "call": None, "teardown": "teardown"}.get(str(report.when), "crash")
             _describe(result, report)
+        if report.when == "setup" and getattr(report, "wasxfail", "").startswith("[NOTRUN]"):
+            self.never_started.add(report.nodeid)
         if hasattr(report, "torch_advice"):
             self.unexpected_passes.append(report)
         if report.when == "call" and outcome != "skipped":
@@ -145,7 +149,8 @@ class Recorder:
     def _why_all_were_skipped(self) -> str | None:
         """Give the commonest reason if no test ran, unless gates asked for each of the skips."""
         results = self.tests.values()
-        if any(each.outcome != "skipped" and (each.outcome, each.phase) != ("xfailed", "collect") for each in results):
+        tried = (each for name, each in self.tests.items() if name not in self.never_started)
+        if any(each.outcome != "skipped" and (each.outcome, each.phase) != ("xfailed", "collect") for each in tried):
             return None
         reasons = Counter(first_line(result.message) or "no reason given" for result in results if not result.gates)
         return clipped(reasons.most_common(1)[0][0], 160) if reasons else None

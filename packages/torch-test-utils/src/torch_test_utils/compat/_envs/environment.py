@@ -107,7 +107,7 @@ def _install(venv: Venv, recipe: Recipe, torch: str, inputs: Path) -> None:
 def _torch_arguments(torch: str, installer: Installer) -> list[str]:
     if torch != NIGHTLY:
         return [pin_of(torch)]
-    index = [] if installer.index_arguments else [f"--extra-index-url={NIGHTLY_INDEX}"]
+    index = [] if installer.has_named_index else [f"--extra-index-url={NIGHTLY_INDEX}"]
     # The nightly index also has old copies of common packages. Like pip, uv must look at both indexes for the newest.
     return [pin_of(torch), "--pre", *index, "--index-strategy=unsafe-best-match"]
 

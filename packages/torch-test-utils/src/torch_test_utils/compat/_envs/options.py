@@ -38,8 +38,7 @@ def installer_of(options: argparse.Namespace) -> Installer:
     addresses = [(name, value) for name in _INDEX_OPTIONS for value in getattr(options, name[2:].replace("-", "_"))]
     index = [f"{name}={value if '://' in value else os.path.abspath(value)}" for name, value in addresses]
     index += ["--no-index"] * options.no_index
-    # With this variable, uv takes torch from PyTorch's stable index whatever other index is named.
-    variables = {"UV_TORCH_BACKEND": ""} if index else {}
+    has_named_index, variables = bool(index), {}
     cache = options.cache_dir
     if options.installer == "pip":
         settings = pip_settings()
@@ -48,7 +47,9 @@ def installer_of(options: argparse.Namespace) -> Installer:
         variables |= {"SSL_CERT_FILE": settings["cert"]} if settings.get("cert") else {}
         if not cache and os.environ.get("PIP_CACHE_DIR"):
             cache = os.path.join(os.environ["PIP_CACHE_DIR"], "uv")
-    return Installer(uv, tuple(index), cache, variables)
+    if index:  # with this variable, uv takes torch from PyTorch's stable index whatever other index is named
+        variables["UV_TORCH_BACKEND"] = ""
+    return Installer(uv, tuple(index), cache, variables, has_named_index)
 
 
 def requirement_files(options: argparse.Namespace) -> list[str]:

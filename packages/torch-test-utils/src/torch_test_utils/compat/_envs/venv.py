@@ -34,6 +34,8 @@ class Installer:
     """The folder that the user has chosen for downloads."""
     variables: Mapping[str, str] = field(default_factory=dict)
     """Further settings, as environment variables of uv."""
+    has_named_index: bool = False
+    """Whether the user gave any of `index_arguments` on the command line. The nightly build then comes from there."""
 
     @property
     def chosen_cache(self) -> str | None:

@@ -139,7 +139,6 @@ class Progress:
             self._shown_at = now
 
     def finish(self) -> None:
-        self._read()
         if self._output is not None:
             print(without_secrets(self._output.rest), end="", file=sys.stderr, flush=True)
         if self._width:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import pkgutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -119,7 +120,7 @@ class Tester:
         )
 
     def _wrong_copy(self) -> Problem | None:
-        """Look for a module that came from PYTHONPATH, and that would have come from the project without it."""
+        """Look for a module that comes from PYTHONPATH, and that would come from the project without it."""
         root, modules = self.environment.root.resolve(), self.notes.modules
         entries = [(root / entry).resolve() for entry in self._given_path()]
         suspects = {
@@ -127,6 +128,11 @@ class Tester:
             for name, file in modules.items()
             if name.rpartition(".")[0] not in modules and any(map(Path(file).resolve().is_relative_to, entries))
         }
+        # A module that pytest's own process did not import may still be imported by a test's subprocess.
+        for finder, name, _ in pkgutil.iter_modules(map(str, entries)):
+            is_in_start_folder = (root / name).exists() or (root / f"{name}.py").exists()
+            if name not in modules and not is_in_start_folder and (spec := finder.find_spec(name, None)):
+                suspects.setdefault(name, Path(spec.origin or "/").resolve())
         if not suspects:
             return None
         venv = self.environment.venv
@@ -135,6 +141,6 @@ class Tester:
         for name, origin in origins.items():
             own = Path(origin or "/").resolve()
             if own != suspects[name] and own.is_relative_to(root) and not own.is_relative_to(venv.path.resolve()):
-                text = f"the tests imported {name} from {suspects[name]}, not from the project; take it off PYTHONPATH"
+                text = f"the tests get {name} from {suspects[name]}, not from the project; take it off PYTHONPATH"
                 return Problem(text, Kind.WRONG_IMPORT, name)
         return None
