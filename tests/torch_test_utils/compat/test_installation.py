@@ -110,7 +110,13 @@ def test_an_extension_is_built_against_the_environments_torch(project):
     project("pyproject.toml", '[build-system]\nrequires = ["torch", "ninja"]')
     project("setup.py", "from torch.utils import cpp_extension")
     (recipe,) = installation().recipes("2.4", "3.11")
-    assert recipe.build_requirements == ("ninja",)
+    assert (recipe.build_requirements, recipe.is_compiled) == (("ninja",), True)
+
+
+@pytest.mark.parametrize(("script", "is_compiled"), [("setup(ext_modules=[op])", True), ("setup()", False)])
+def test_any_extension_is_built_outside_the_source_tree(project, script, is_compiled):
+    project("setup.py", script)
+    assert installation().recipes("2.4", "3.11")[0].is_compiled == is_compiled
 
 
 def test_uv_gets_the_projects_settings_less_those_that_hold_torch_back(project):

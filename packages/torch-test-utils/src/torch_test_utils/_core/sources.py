@@ -11,6 +11,7 @@ import functools
 import hashlib
 import json
 import os
+import re
 import stat
 import subprocess
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -26,7 +27,8 @@ NATIVE_SUFFIXES = (
 CODE_SUFFIXES = (".py", ".pyi", ".toml", ".cfg", ".ini", *NATIVE_SUFFIXES)
 MAX_HASHED_BYTES = MIB
 _MAX_FILES = 10_000
-_OUTPUT_SUFFIXES = (".pyc", ".log", ".out")
+# Deeper in the project, a .log or .out file is more often a test's expected output than a log.
+_LOG_OR_BYTECODE = re.compile(r"[^/]*\.(log|out)|.*/torch-[^/]*-py3[^/]*\.log|.*\.pyc")
 _PROSE_SUFFIXES = (".md", ".rst", ".html")
 
 Snapshot = dict[str, str | None]
@@ -43,7 +45,7 @@ def project_files(root: Path, skipped: Collection[Path] = ()) -> list[str]:
 
     names = _listed_by_git(root, is_left_out) or _walk(root, root, is_left_out)
     return sorted(
-        name for name in names if not name.endswith(_OUTPUT_SUFFIXES) and not is_left_out((root / name).parent)
+        name for name in names if not _LOG_OR_BYTECODE.fullmatch(name) and not is_left_out((root / name).parent)
     )
 
 

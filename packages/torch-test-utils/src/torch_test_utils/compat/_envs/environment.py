@@ -37,6 +37,8 @@ class Recipe:
     """For a requirements file."""
     has_project: bool = False
     """Whether the arguments name the project itself."""
+    is_compiled: bool = False
+    """Whether installing the project compiles something, which must not happen in the source tree."""
     build_requirements: tuple[str, ...] | None = None
     """Set if something must be built against the environment's own torch. These are then installed first."""
     overrides_own_package: bool = False

@@ -90,9 +90,13 @@ def _filtered(table: Table, folder: Path, torch_indexes: set[object], holds_back
     kept["index"] = [
         index | {"url": absolute(index["url"])}
         for index in kept.get("index", ())
-        if index.get("name", "") not in torch_indexes and not TORCH_INDEX.search(index["url"])
+        if not (index.get("name", "") in torch_indexes or _is_for_torch(index))
     ]
     return {key: value for key, value in kept.items() if value != []}
+
+
+def _is_for_torch(index: Table) -> bool:
+    return bool(TORCH_INDEX.search(index["url"]) or re.match(r"(py)?torch([-_]|$)", index.get("name", "")))
 
 
 def _listed(value: Any) -> list[Any]:

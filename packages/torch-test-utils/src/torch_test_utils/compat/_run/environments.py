@@ -63,7 +63,7 @@ def _create(installation: Installation, recipe: Recipe, torch: str, folder: Path
 
 
 def _copy_for(installation: Installation, recipe: Recipe, folder: Path) -> SourceCopy | None:
-    if recipe.build_requirements is None:
+    if not recipe.is_compiled:
         return None
     return SourceCopy(installation.project.root, folder, installation.stamps())
 

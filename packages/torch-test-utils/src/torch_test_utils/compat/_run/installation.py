@@ -98,7 +98,7 @@ class Installation:
             name: table for name, table in self.project.pyproject.get("tool", {}).items() if name not in _NOT_BUILD
         }
         inputs = {name: text for name, text in self.stamps().items() if _is_build_input(name)}
-        compilers = _COMPILER_VARIABLES if recipe.build_requirements is not None else ()
+        compilers = _COMPILER_VARIABLES if recipe.is_compiled else ()
         variables = sorted(
             item for item in os.environ.items() if _is_installer_setting(item[0]) or item[0] in compilers
         )
@@ -198,6 +198,7 @@ class Installation:
             tuple(arguments),
             tuple(lines),
             has_project=with_project,
+            is_compiled=with_project and (project.builds_with_torch or _has_extensions(project)),
             build_requirements=build if with_project and project.builds_with_torch else None,
             overrides_own_package=bool(
                 _OWN_NAME.search(repr((project.pyproject, project.required, project.setup_strings)))
@@ -222,6 +223,12 @@ class Installation:
         declared += [line for each in project.groups.values() for line in each]
         found = filter(None, map(requirement_of, [*lines, *declared]))
         return sorted({*names, *(each.name for each in found if each.url and not re.match(r"https?:|git\+", each.url))})
+
+
+def _has_extensions(project: Project) -> bool:
+    script = project.root / "setup.py"
+    in_script = script.is_file() and re.search(rb"\b(ext_modules|rust_extensions)\b", script.read_bytes())
+    return bool(in_script) or "ext-modules" in project.pyproject.get("tool", {}).get("setuptools", {})
 
 
 def _usual_needs(project: Project) -> Needs:
