@@ -86,7 +86,9 @@ def test_what_counts_as_a_secret(text, expected):
 def test_each_cell_builds_in_its_own_copy_and_again_only_when_its_sources_change(project, run, tmp_path):
     builds = tmp_path / "builds"
     table = '[tool.torch-compat]\nenv.FLAG = "plain"\nper-torch."<2.5".env.FLAG = "old"'
-    project("pyproject.toml", PROJECT.replace('["tiny-backend"]', '["tiny-backend", "torch"]') + table)
+    needs = 'dependencies = ["helper"]\n[tool.uv.sources]\nhelper.path = "../helper"\n'
+    project("pyproject.toml", PROJECT.replace('["tiny-backend"]', '["tiny-backend", "torch"]') + needs + table)
+    project("../helper/pyproject.toml", PROJECT.replace("sample", "helper"))
     project(
         "setup.py",
         f"""

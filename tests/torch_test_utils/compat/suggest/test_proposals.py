@@ -86,6 +86,13 @@ def test_other_cases_failing_on_each_release_are_not_taken_for_chance(save, sugg
     assert summary(suggest()[1]) == [("torch <=2.4", "a", "m.py::f"), ("torch >=2.5", "b", "m.py::f")]
 
 
+def test_the_hint_that_a_traceback_adds_to_an_error_stays_out_of_the_pattern(save, suggest):
+    text = "module 'torch.jit' has no attribute 'script'"
+    save("2.4.1", {"m.py::f": "passed"})
+    save("2.16.0", {"m.py::f": f"AttributeError: {text}. Did you mean: '_script'?"})
+    assert suggest()[1][0].match.fullmatch(text)
+
+
 def test_a_crash_is_skipped_and_what_no_gate_should_hide_is_listed(save, suggest):
     crash, teardown = (
         Result("failed", "Crashed: SIGSEGV", phase="crash"),

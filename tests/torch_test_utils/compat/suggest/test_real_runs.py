@@ -114,6 +114,7 @@ AWKWARD = r"""
         "regex": lambda: throw(TypeError("f() takes [a|b]* or ^$ {c} \\d+?")),
         "file": lambda: open(os.path.abspath(f"{random.random()} x/y.pt")),
         "syntax": lambda: compile("def (", "<x>", "exec"),
+        "hint": lambda: torch.__versoin__,
         "exit": lambda: sys.exit(3),
         "warning": lambda: warnings.warn("goes in 2.5", FutureWarning),
         "fail": lambda: pytest.fail("by hand", pytrace=False),
@@ -139,7 +140,7 @@ def test_each_kind_of_error_is_expected_by_its_gate_in_the_next_run(project, sug
     project("tests/test_it.py", AWKWARD)
     assert [run_pytest(version).returncode for version in ("2.4.1", "2.5.0")] == [1, 0]
     out, gates = suggest()
-    assert len(gates) == 18
+    assert len(gates) == 19
     assert "project" not in "".join(gate.match.pattern for gate in gates if gate.match)  # the folder's name
     done = run_pytest("2.4.1")
-    assert "= 18 xfailed in" in done.stdout, out + done.stdout
+    assert "= 19 xfailed in" in done.stdout, out + done.stdout

@@ -32,6 +32,9 @@ _OPERAND = re.compile(r"""b?'[^']*'|b?"[^"]*"|<[^\s=].*>|[\w.]*[(\[{].*[)\]}]|\S
 _NEIGHBOURING_GAPS = re.compile(r"\0(?:[\s,]*\0)+")
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _CLASS_PREFIX = re.compile(r"((?:[\w<>]+\.)*[^\W\d]\w*)(?:: ?|\n|$)")
+# From Python 3.12 on, a traceback adds such a hint to these errors. It is no part of the exception's own text.
+_HINT = re.compile(r"\. Did you (mean|forget)\b.*\?$", re.MULTILINE)
+_CLASSES_WITH_HINTS = ("AttributeError", "NameError", "ImportError", "ModuleNotFoundError", "UnboundLocalError")
 _CLASS_ENDINGS = ("Error", "Exception", "Warning")
 
 
@@ -77,6 +80,7 @@ def split_message(message: str, error_class: str | None = None) -> tuple[str, st
     if found is None:
         return error_class or "", message
     name, text = found[1], message[found.end() :]
+    text = _HINT.sub("", text) if name in _CLASSES_WITH_HINTS else text
     if error_class:
         return error_class, text
     if name == "Failed":  # from `pytest.fail` and `pytest.raises`

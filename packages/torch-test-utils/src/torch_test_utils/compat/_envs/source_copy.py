@@ -9,9 +9,11 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from ..._common.files import MIB, read_json, write_atomically
@@ -36,8 +38,20 @@ class SourceCopy:
 
     @property
     def path(self) -> Path:
-        """The copy of `root`. It lies as deep in `top` as the project does in its repository."""
-        return self.top / self.root.relative_to(self._repository)
+        """The copy of `root`. It lies deep enough in `top` for the project's paths that start with ``../`` to hold."""
+        return self.top / self.root.relative_to(self._base)
+
+    @cached_property
+    def _base(self) -> Path:
+        """The folder that `top` stands for."""
+        return Path(os.path.commonpath([self._repository, *(path.parent for path in self._neighbours)]))
+
+    @cached_property
+    def _neighbours(self) -> list[Path]:
+        """The folders outside the project that its build files name, such as a dependency in ``../helper``."""
+        files = [self.root / name for name in ("pyproject.toml", "setup.py", "setup.cfg") if name in self.stamps]
+        names = {name for file in files for name in re.findall(r"(?:\.\./)+\w[\w.-]*", file.read_text("latin-1"))}
+        return [Path(os.path.normpath(self.root / name)) for name in sorted(names)]
 
     @property
     def _repository(self) -> Path:
@@ -61,6 +75,8 @@ class SourceCopy:
         for folder in (self.root, *self.root.parents):
             if folder.is_relative_to(self._repository):
                 self._link_entries(folder, [".git"] if folder == self.root else os.listdir(folder))
+        for path in self._neighbours:
+            self._link_entries(path.parent, [path.name])
 
     def link_ignored_files(self) -> None:
         """Make what git ignores, such as test data, reachable. Call it after the build, which must not write there."""
@@ -69,7 +85,7 @@ class SourceCopy:
             self._link_entries(folder, [name for name in names if name not in _BUILD_FOLDERS and name[0] != "."])
 
     def _link_entries(self, folder: Path, names: list[str]) -> None:
-        mirror = self.top / folder.relative_to(self._repository)
+        mirror = self.top / folder.relative_to(self._base)
         for name in names:
             source = folder / name
             if source.exists() and not self.folder.is_relative_to(source) and not os.path.lexists(mirror / name):
