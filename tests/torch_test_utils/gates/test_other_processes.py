@@ -10,7 +10,7 @@ def test_header_and_gates_need_no_import_of_torch(run):
     result = run(
         """
         import sys, pytest
-        @pytest.mark.torch_xfail(">=2.3", issue="a/b#1")
+        @pytest.mark.torch_xfail(">=1.13", issue="a/b#1")
         def test_gated(): assert 0
         def test_not_imported(): assert "torch" not in sys.modules and "torch_test_utils.gates" in sys.modules
         """,
@@ -25,7 +25,7 @@ def test_gates_summary_and_results_under_xdist(run, results):
     result = run(
         """
         import os, pytest
-        gate = pytest.mark.torch_xfail(">=2.3", issue="a/b#1")
+        gate = pytest.mark.torch_xfail(">=1.13", issue="a/b#1")
         @gate
         @pytest.mark.parametrize("ok", [0, 1])
         def test_gated(ok): assert ok
@@ -43,7 +43,7 @@ def test_gates_summary_and_results_under_xdist(run, results):
     result.stdout.fnmatch_lines(
         [
             "torch: 2.*, device: cpu",
-            "a/b#1, torch >=2.3: 1 PASSED UNEXPECTEDLY, 1 failed as expected",
+            "a/b#1, torch >=1.13: 1 PASSED UNEXPECTEDLY, 1 failed as expected",
             "    https://github.com/a/b/issues/1",
             "a/b#2, every torch: 1 failed as expected",
             "every torch: 1 skipped",
