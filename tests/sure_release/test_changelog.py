@@ -62,6 +62,7 @@ def test_an_item_that_would_be_lost_is_an_error(text, message):
             "Fixes\n~~~~~\n\n- A.",
         ),
         ("=====\n1.2.0\n=====\n- A.\n\n=====\n1.1.0\n=====\n- No.", "- A."),
+        ("1.2 (2024-08-01)\n\n* Runs on\n3.13 too.\n\n1.1 (2024-07-15)\n\n* No.", "* Runs on\n3.13 too."),
         ("## Unreleased\n- A.\n## demo 1.1\n- No.", "- A."),
     ],
 )

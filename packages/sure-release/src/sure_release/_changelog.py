@@ -13,6 +13,7 @@ from ._errors import ReleaseError
 
 _DATED = re.compile(r"^## +\d{4}-\d\d-\d\d\s*$", re.MULTILINE)
 _UNDERLINE = re.compile(r"""([-=~^"'`*+#_.])\1{2,}""")
+_PLAIN_HEADING = re.compile(r"((version|release) )?v?\d+\.\d\S*($| +[-(\d])", re.IGNORECASE)
 _VERSION = re.compile(r"(?<![\w.])v?(\d+(?:\.\d+)+(?:[-.]?(?:alpha|beta|rc|a|b|post|dev)\.?\d*)*)(?!\w|\.\w)", re.I)
 
 
@@ -107,12 +108,16 @@ def _check_date(text: str, place: str) -> None:
 
 
 def version_notes(file: str, text: str, version: Version, is_for_package: Callable[[str], bool]) -> str:
-    """The section headed by this version, or else the one headed "Unreleased", in Markdown or reStructuredText.
+    """The section headed by this version, or else the one headed "Unreleased", in Markdown, reStructuredText or text.
 
     `is_for_package` tells whether a heading is about the package, for a changelog that several share.
     """
     lines = [line.rstrip() for line in text.splitlines()]
     headings = list(_headings(lines))
+    if all(each.version is None for each in headings):
+        # Plain text has no markup for headings, so there a line that starts with a version is one.
+        headings += (_Heading(line, 9, at, at + 1) for at, line in enumerate(lines) if _PLAIN_HEADING.match(line))
+        headings.sort(key=lambda each: each.start)
     ours = [each for each in headings if is_for_package(each.title)]
     unreleased = [each for each in ours if "unreleased" in each.title.lower() and each.version is None]
     # A pre-release often has no section of its own, only that of the release that it leads to.
