@@ -142,13 +142,15 @@ def lint(session: nox.Session) -> None:
     ignored = [f"--ignore={folder}" for folder in suite.TORCH_FREE_TESTS]
     gates = ["gates", "--supported", MATRIX.specifier, "--source", "packages", "--", *ignored]
     session.run("torch-compat", *gates, env=suite.VARIABLES)
-    session.run("torch-api", "check", "--torch", MATRIX.specifier, "packages", "tests", "tools")
+    session.run("torch-api", "check", "--torch", MATRIX.specifier, "common", "packages", "tests", "tools")
 
 
 @nox.session
 def interface(session: nox.Session) -> None:
     """Add new commands, options, markers, fixtures and sessions to the snapshots in interface/."""
-    install_without_torch(session, *suite.requirements("release"), *suite.requirements("nox"))
+    install_without_torch(session, *suite.requirements("release"))
+    # Only the metadata of the other packages is read, so they need no torch here.
+    install(session, "--no-deps", *built_packages(session, [each for each in PACKAGES if each.needs_torch]))
     session.run("python", "-m", "tools.interface", *session.posargs)
 
 
