@@ -88,7 +88,9 @@ def tests(session: nox.Session) -> None:
     if not session.posargs and sys.platform == "linux":
         # The stand-in accelerator changes torch for its whole process, so its tests get one of their own.
         session.run(
-            "python", *suite.pytest_arguments(["--torch-device=standin", "-m", "on_device"]), env=suite.VARIABLES
+            "python",
+            *suite.pytest_arguments(["--torch-device=standin", "-m", "on_device", "--numprocesses=0"]),
+            env=suite.VARIABLES,
         )
 
 

@@ -44,7 +44,7 @@ def breaks(tmp_path):
         (
             {"demo/a.py": "class A(KeyError): ..."},
             {"demo/a.py": "class A(Exception): ..."},
-            "demo.a.A: Base class was removed",
+            "demo.a.A: Base class was removed (KeyError)",
         ),
         (
             {
@@ -95,6 +95,8 @@ def test_a_break_is_found(breaks, old, new, expected):
         ),
         ({"demo/a.py": "def old(): ..."}, {"demo/a.py": "def new(): ...\nold = new"}),
         ({"demo/a.py": "from .b import *", "demo/b.py": "from os import sep"}, {"demo/a.py": "", "demo/b.py": ""}),
+        ({"demo/a.py": "__version__ = '1'"}, {"demo/a.py": "__version__ = '2'"}),
+        ({"demo/a.py": "class A(Exception): ..."}, {"demo/a.py": "class A(KeyError): ..."}),
         ({"demo/a.py": "class A(object): ..."}, {"demo/a.py": "class A: ..."}),
         ({"demo/a.py": "class A(KeyError): ..."}, {"demo/a.py": "class B(KeyError): ...\nclass A(B): ..."}),
     ],

@@ -67,6 +67,17 @@ def test_the_sdist_builds_alone_with_another_leading_number_and_place(empty, tmp
     assert (tmp_path / f"site/demo-{version}.dist-info").is_dir()
 
 
+def test_it_replaces_a_dynamic_version_in_a_file_from_windows_and_finds_a_namespace_package(empty):
+    more = '[tool.hatch.version]\nsource = "vcs"\n[project.urls]\nHome = "https://example.invalid"\n'
+    more += f'[tool.hatch.build.targets.wheel]\npackages = ["src/acme"]\n{SCHEME}'
+    empty.add_package(layout="src/acme/")
+    text = pyproject(version=None, backend="hatch", requires=["hatch-vcs"], more=more)
+    (empty.path / "pyproject.toml").write_text(text, newline="\r\n")
+    empty.commit()
+    empty.release()
+    assert empty.wheel(f"demo-{FIRST_VERSION}")["acme/demo/_setup_info_generated.py"] == stamp(empty)
+
+
 def test_the_version_command(repo, demo):
     assert repo.release("version").stdout == repo.release("version", "Sample_One").stdout == f"{FIRST_VERSION}\n"
     repo.write("new.txt", "")

@@ -1,5 +1,6 @@
 """Compares a package's public API with that of its last release."""
 
+import builtins
 import logging
 import re
 import tempfile
@@ -120,6 +121,10 @@ def _compare(name: str, before: Code, after: Code) -> Iterator[Break]:
             values = (found.old_value, found.new_value)
             parameter = next((value.name for value in values if isinstance(value, griffe.Parameter)), None)
             yield Break(found.obj.path, found.kind.value + (f" ({parameter})" if parameter else ""))
+    for path, old_class in before.public_classes(name):
+        if isinstance(new_class := after.find(after.defining_path(path) or path), griffe.Class):
+            for base in _ancestors(old_class) - _ancestors(new_class):
+                yield Break(new_class.path, f"Base class was removed ({base})")
 
 
 def _is_harmless(found: griffe.Breakage, before: Code, after: Code) -> bool:
@@ -127,8 +132,10 @@ def _is_harmless(found: griffe.Breakage, before: Code, after: Code) -> bool:
     match found.kind:
         case griffe.BreakageKind.RETURN_CHANGED_TYPE:
             return True  # griffe reports this only for a dropped annotation
+        case griffe.BreakageKind.ATTRIBUTE_CHANGED_VALUE:
+            return True  # such as `__version__`. Only some releases of griffe report it
         case griffe.BreakageKind.CLASS_REMOVED_BASE:
-            return _is_harmless_loss(subject, found.old_value[0])
+            return True  # `_compare` finds these itself, since griffe looks at direct bases alone
         case griffe.BreakageKind.OBJECT_CHANGED_KIND:
             # A second name for something, as in `old = new`, is an attribute to griffe whatever it stands for.
             sides = (subject, before.find(subject.path))
@@ -145,21 +152,15 @@ def _is_harmless(found: griffe.Breakage, before: Code, after: Code) -> bool:
     return False
 
 
-def _is_harmless_loss(cls: griffe.Object | griffe.Alias, base: str | griffe.Expr) -> bool:
-    """Whether a class that no longer lists this base still derives from it, or no program can have relied on it.
-
-    griffe reports by itself each inherited member that goes with the base.
-    """
-    path = base if isinstance(base, str) else base.canonical_path
-    name = path.rpartition(".")[2]
-    if name in ("object", "Generic", "ABC") or name.startswith("_"):
-        return True
-    # Bases are compared by their last name, since a class may move to another module.
+def _ancestors(cls: griffe.Class) -> set[str]:
+    """The bases that a program may test for, direct or not. They go by their last name, since a class may move."""
     try:
-        ancestors = [cls, *cls.mro()] if isinstance(cls, griffe.Class) else []
+        classes = [cls, *cls.mro()]
     except ValueError:  # griffe finds no order for the bases
-        return False
-    bases = (
-        each if isinstance(each, str) else each.canonical_path for ancestor in ancestors for each in ancestor.bases
-    )
-    return any(each.rpartition(".")[2] == name for each in bases)
+        classes = [cls]
+    paths = (base if isinstance(base, str) else base.canonical_path for each in classes for base in each.bases)
+    names = {path.rpartition(".")[2] for path in paths} - {"object", "Generic", "ABC"}
+    # A class whose base changes from Exception to ValueError is still an Exception.
+    builtin = (getattr(builtins, name, None) for name in names)
+    names |= {base.__name__ for each in builtin if isinstance(each, type) for base in each.__mro__[:-1]}
+    return {name for name in names if not name.startswith("_")}

@@ -3,7 +3,7 @@
 import ast
 import codecs
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
 
 import griffe
@@ -65,6 +65,17 @@ class Code:
             return found.canonical_path if (found := self.find(name)) is not None else None
         except (griffe.AliasResolutionError, griffe.CyclicAliasError):
             return None
+
+    def public_classes(self, module: str) -> Iterator[tuple[str, griffe.Class]]:
+        """Each class that the module or a public submodule offers, with the name under which it does."""
+        found = self.find(module)
+        for member in found.members.values() if isinstance(found, griffe.Module) else ():
+            if not member.is_public:
+                continue
+            if isinstance(member, griffe.Module):
+                yield from self.public_classes(member.path)
+            elif isinstance(defined := self.find(self.defining_path(member.path) or member.path), griffe.Class):
+                yield member.path, defined
 
     def unread(self) -> set[PurePosixPath]:
         modules = ((path, _layout.module_of(path)) for path in self._sources)

@@ -18,7 +18,7 @@ from packaging.version import Version
 from ._archives import Sdist
 from ._errors import ReleaseError
 from ._files import parse, table
-from ._layout import committed_packages, is_auxiliary, spelled_like
+from ._layout import INIT, committed_packages, is_auxiliary, roots, spelled_like
 from ._project import PYPROJECT
 from ._settings import TABLE, Settings
 from ._tree import Tree
@@ -36,7 +36,11 @@ def version_file(tree: Tree, folder: PurePosixPath, name: str | None, settings: 
     """Where the generated file goes. A project that is only single modules gets none."""
     if settings.version_file:
         return folder / settings.version_file
+    base = folder / "src" if any(path.is_relative_to(folder / "src") for path in tree.files) else folder
+    files = {path.relative_to(base) for path in tree.files if path.is_relative_to(base)}
     packages = [each for each in committed_packages(tree.files, folder) if not is_auxiliary(each.name)]
+    # Without a top-level package, there may be one inside a namespace package.
+    packages = packages or [base / root for root in roots(files, name or "") if root / INIT in files]
     packages = [each for each in packages if name and spelled_like(each.name, name)] or packages
     if len(packages) > 1 and name:
         raise ReleaseError(
