@@ -9,8 +9,10 @@ nav:
       - torch-api-results.md
   - checkpoint-scope:
       - fit.md
+      - fit-trainer.md
       - checkpoint-scope.md
       - checkpoint-scope-limits.md
+      - benchmarks-fit.md
       - benchmarks.md
   - frontend-hooks: frontend-hooks.md
   - torch-test-utils:
@@ -27,9 +29,14 @@ nav:
       - isolation.md
       - memory.md
       - processes.md
+  - sure-release:
+      - sure-release-tutorial.md
+      - sure-release.md
   - Reference:
+      - supported-torch.md
       - reference/checkpoint_scope.md
       - reference/frontend_hooks.md
+      - reference/sure_release.md
       - reference/torch_api_check.md
       - reference/torch_test_utils.md
       - compatibility.md
@@ -39,6 +46,9 @@ nav:
       - releasing.md
       - internals/frontend-hooks.md
       - internals/checkpoint-scope.md
+      - internals/planner.md
+      - internals/torch-api.md
+      - internals/common.md
       - internals/stored-formats.md
 
 theme:

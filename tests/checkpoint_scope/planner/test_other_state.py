@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import gc
 import io
 import random
 import types
@@ -88,6 +89,14 @@ def test_another_network_in_the_step(method):
         return model, lambda: getattr(critic, method)(model(batch)).sum().backward(), critic.state_dict
 
     check_trains_as_without_a_plan(make)
+
+
+def test_another_network_from_before_the_collector_was_frozen():
+    model, critic, batch = jobs.stack(depth=2), new_critic(), torch.randn(4, 48, WIDTH)
+    before = jobs.snapshot(critic)
+    gc.freeze()
+    fit(model, lambda: critic(model(batch)).sum().backward(), peak="1GiB")
+    assert jobs.snapshot(critic) == before
 
 
 @pytest.mark.parametrize("planned", ["generator", "both"])

@@ -42,7 +42,8 @@ class State:
             if nn.parameter.is_lazy(tensor):
                 raise ValueError(f"{name} is not initialised yet. Run the lazy model once before fit")
         self._model = model
-        self._snapshot = _snapshot_of({id(each): each for each in (*model.modules(), *training_objects(), *roots)})
+        variables = variables_of(step)
+        self._snapshot = _snapshot_of({id(each): each for each in (*training_objects([model, *variables]), *roots)})
         self._tensors = TensorStates()
         self._tensors.add(self.parameters.values())
         for state in self._tensors.add(model.buffers()):
@@ -54,7 +55,7 @@ class State:
         #: The other objects that the step refers to, each with the states of its tensors.
         self._holders = [
             (snapshot, self._tensors.add(snapshot.tensors))
-            for snapshot in (Snapshot((), [variable]) for variable in variables_of(step))
+            for snapshot in (Snapshot((), [variable]) for variable in variables)
         ]
         self._written: set[TensorState] = set()
         self._generators = [random_states()]
