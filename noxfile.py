@@ -132,9 +132,10 @@ def packaging(session: nox.Session) -> None:
 def lint(session: nox.Session) -> None:
     """Check style, types, workflows and version gates."""
     install(session, *NEWEST.requirements, *suite.requirements("lint"), *built_packages(session))
+    # ruff and mypy look for the packages' copies of common/, which a fresh checkout lacks.
+    session.run("python", "tools/common_code.py")
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
-    session.run("python", "tools/common_code.py")
     session.run("mypy", *(str(package.source) for package in PACKAGES), "common", "tools", "benchmarks", "noxfile.py")
     # Not tests but a caller's code, which shows what the published annotations accept and reject.
     session.run("mypy", *map(str, ROOT.glob("tests/*/typing_api.py")))

@@ -37,7 +37,7 @@ def add(minor: str) -> None:
         # Some of torch's modules import these three without requiring them.
         install(python, pin_of(minor), "numpy", "packaging", "setuptools", *constraints_for(minor))
         version = record_into(DATABASE, str(python), as_minor=True)
-    print(f"Recorded torch {version}. Give it its row in common/releases.py, and commit {DATABASE.relative_to(ROOT)}.")
+    print(f"Recorded torch {version}. Run `nox -s wheel-table`, and commit its table and {DATABASE.relative_to(ROOT)}.")
 
 
 def minor(text: str) -> str:

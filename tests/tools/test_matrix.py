@@ -8,14 +8,14 @@ import sys
 import pytest
 import yaml
 from packaging.requirements import Requirement
-from torch_test_utils._common.releases import OLDEST_TORCH
-from torch_test_utils._common.versions import dotted
 
 from tests.sure_release.repos import run
 from tools.errors import ToolError
 from tools.matrix import read_matrix
 from tools.tomlfile import read_toml
 from tools.workspace import ROOT, find_packages
+from torch_test_utils._common.releases import OLDEST_TORCH
+from torch_test_utils._common.versions import dotted
 
 WORKFLOWS = {file.name: file.read_text(encoding="utf-8") for file in (ROOT / ".github/workflows").glob("*.yml")}
 
