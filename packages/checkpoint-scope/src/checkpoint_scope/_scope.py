@@ -78,13 +78,14 @@ def gradient_checkpoint_scope(
             attention, ops such as `torch.ops.aten.mm`, a predicate `keep(op)` or `keep(op, *args, **kwargs)`, or a
             list of these.
         name: Shown in errors and reports, next to the scope's file and line.
-        verify: Compare every recomputed tensor with the original, and name the first op that differs. For
-            debugging: it reads all results and waits for the device.
+        verify: Guard every run as closely as the scope's first two, compare every recomputed tensor with the
+            original, and name the first op that differs. It reads all results and waits for the device.
         through: Custom `torch.autograd.Function` classes and custom ops that are known to be plain, pure torch code.
             Their results are recomputed; those of all others are stored.
 
     Raises:
-        RecomputeError: In backward, if a tensor that recomputation needs was changed or freed.
+        RecomputeError: In backward, if a tensor that recomputation needs was freed, or was changed in a way
+            that the scope's first runs did not show.
     """
     if torch.compiler.is_dynamo_compiling():
         return _Idle()

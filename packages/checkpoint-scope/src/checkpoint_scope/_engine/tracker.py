@@ -95,7 +95,10 @@ class Tracker:
                 self._reminders.clear()
 
     def settle_when_freed(self, storage: UntypedStorage) -> None:
-        """For a result that outlives backward. If backward ran in another thread, this one has not settled yet."""
+        """Try again to take our hooks off when `storage`, a result that outlives backward, is freed.
+
+        Only this tracker's thread can take them off. If backward ran in another thread, it has had no chance so far.
+        """
         self._reminders.append(weakref.ref(storage, self.settle))
 
     def backward_began(self) -> None:

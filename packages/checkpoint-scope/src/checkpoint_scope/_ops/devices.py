@@ -17,11 +17,8 @@ def refusal_on_device(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
     """Why this call's results are stored, given where its arguments live. For ops that have `depends_on_device`."""
     if op.name == "_to_copy" and kwargs.get("device") is None:  # a cast, as autocast makes for each matmul
         return None
-    if op.workspace is not None:  # cuDNN's dropout has a state of its own, which each call advances
-        has_dropout = op.argument(op.position("dropout"), args, kwargs) and op.argument(
-            op.position("train"), args, kwargs
-        )
-        return _reasons.NOT_REPEATABLE if has_dropout or not torch.is_grad_enabled() else None
+    if op.workspace is not None:  # with gradients off, the layer runs another kernel than its replay would
+        return None if torch.is_grad_enabled() else _reasons.NOT_REPEATABLE
     tensors = list(tensors_in(args))
     if op.name in ("_to_copy", "copy_"):
         devices = {tensor.device for tensor in tensors} | {kwargs.get("device") or tensors[0].device}

@@ -60,12 +60,12 @@ UNDECLARED_WRITES = {
 }
 #: The results of these ops have hidden state, no memory, or bytes that the op leaves unwritten.
 UNREPEATABLE = _names(
-    "miopen_rnn _lstm_mps _cudnn_init_dropout_state _ctc_loss _cudnn_ctc_loss "
+    "_cudnn_rnn miopen_rnn _lstm_mps _cudnn_init_dropout_state _ctc_loss _cudnn_ctc_loss "
     "miopen_ctc_loss _embedding_bag _embedding_bag_forward_only _efficientzerotensor _pin_memory linalg_lstsq"
 )
 #: Fused recurrent layers. Each maps to the position of the result that only its backward kernel reads. Parts of that
 #: workspace stay unwritten, so it cannot be hashed. The other results, which are saved with it, show a changed input.
-WORKSPACES = {"mkldnn_rnn_layer": 3, "_cudnn_rnn": 3}
+WORKSPACES = {"mkldnn_rnn_layer": 3}
 #: On an accelerator these use atomics, or let any of several writes to one element win.
 RACY_ON_ACCELERATORS = _names(
     "index_add index_copy index_reduce scatter scatter_add scatter_reduce cumsum bincount histc median nanmedian "
