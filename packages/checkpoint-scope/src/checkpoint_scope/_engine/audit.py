@@ -5,9 +5,8 @@ starts on its way to the host. The host looks at it once it has arrived: at the 
 is done by then, and otherwise when a later scope opens or a later pass ends.
 """
 
-import weakref
 from collections import defaultdict, deque
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,7 +15,7 @@ from .. import _errors, _hashes
 from .._errors import Site
 from .._history import History
 from .._tensors import is_capturing
-from .._torch.autograd import after_backward
+from .._torch.autograd import PerBackward
 from .._torch.dispatch import no_torch_function, unobserved
 from .._torch.dynamo import hidden_from_dynamo
 
@@ -41,27 +40,17 @@ class _Verdict(NamedTuple):
 _on_their_way: deque[_Verdict] = deque()
 
 
-class Audit:
+class Audit(PerBackward):
     """The pairs of one backward pass."""
-
-    _running: ClassVar[weakref.WeakValueDictionary[int, "Audit"]] = weakref.WeakValueDictionary()
 
     def __init__(self) -> None:
         self._pairs: dict[torch.device, list[tuple[Tensor, Tensor, Subject]]] = defaultdict(list)
-
-    @classmethod
-    def of(cls, backward: int) -> "Audit":
-        found = cls._running.get(backward)
-        if found is None:
-            found = cls._running[backward] = cls()
-            after_backward(found._send)  # the engine holds the only reference, and drops it also if the pass fails
-        return found
 
     def expect_equal(self, first: Tensor, second: Tensor, subject: Subject) -> None:
         self._pairs[first.device].append((first, second, subject))
 
     @hidden_from_dynamo
-    def _send(self) -> None:
+    def finish(self) -> None:
         while self._pairs and not is_capturing():
             device, pairs = self._pairs.popitem()
             firsts, seconds, subjects = zip(*pairs, strict=True)

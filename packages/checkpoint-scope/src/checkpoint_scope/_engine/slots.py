@@ -1,7 +1,7 @@
 """What autograd holds in place of a dropped tensor, and turning it back into that tensor."""
 
 import weakref
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -12,7 +12,7 @@ from .._graph import recipes, replay
 from .._graph.recipes import Value
 from .._hashes import Fingerprint
 from .._tensors import geometry_of, witness_of
-from .._torch.autograd import NO_BACKWARD, after_backward, retains_graph
+from .._torch.autograd import NO_BACKWARD, PerBackward, retains_graph
 from .._torch.dispatch import unobserved
 from .._torch.dynamo import hidden_from_dynamo
 from .._torch.functions import reading
@@ -196,14 +196,12 @@ class Slot:
         return value
 
 
-class _RetainedPass:
+class _RetainedPass(PerBackward):
     """The copies of recipes that one backward pass with retain_graph=True uses up.
 
     Such a pass frees no slot. So that recomputed tensors are still freed on the way, we let go of a slot's copy when
     the pass moves on to another node.
     """
-
-    _running: ClassVar[weakref.WeakValueDictionary[int, "_RetainedPass"]] = weakref.WeakValueDictionary()
 
     def __init__(self) -> None:
         self._copied_regions: weakref.WeakSet[Region] = weakref.WeakSet()
@@ -211,14 +209,6 @@ class _RetainedPass:
         self._node: Any = None
         #: The slots that `_node` has unpacked.
         self._in_use: list[weakref.ref[Slot]] = []
-
-    @classmethod
-    def of(cls, backward: int) -> "_RetainedPass":
-        found = cls._running.get(backward)
-        if found is None:
-            found = cls._running[backward] = cls()
-            after_backward(found._finish)  # the engine holds the only reference, and drops it also if the pass fails
-        return found
 
     def value_for(self, slot: Slot, value: Value, region: Region, node: Any) -> Value:
         if node is not self._node:
@@ -242,6 +232,6 @@ class _RetainedPass:
                 twin.freeze()
 
     @hidden_from_dynamo
-    def _finish(self) -> None:
+    def finish(self) -> None:
         self._copies.clear()
         self._node = None

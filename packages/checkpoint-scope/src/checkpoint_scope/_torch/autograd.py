@@ -3,13 +3,15 @@
 import functools
 import inspect
 import sys
+import weakref
 from collections.abc import Callable
 from types import CodeType
-from typing import Any
+from typing import Any, ClassVar, TypeVar
 
 import torch
 
 _C: Any = torch._C
+_State = TypeVar("_State", bound="PerBackward")
 
 #: False within a custom Function's forward and under inference_mode, but true under no_grad.
 outside_custom_function: Callable[[], bool] = _C._is_fwd_grad_enabled
@@ -45,6 +47,23 @@ def only_in_own_function() -> bool:
             running.append(name)
         frame = frame.f_back
     return len(running) == 1 and running[0].startswith("GeneratedBackwardFor_")
+
+
+class PerBackward:
+    """A base for state that lasts for one backward pass. `finish` is called if the pass succeeds."""
+
+    _running: ClassVar[weakref.WeakValueDictionary[tuple[type, int], Any]] = weakref.WeakValueDictionary()
+
+    @classmethod
+    def of(cls: type[_State], backward: int) -> _State:
+        found: _State | None = cls._running.get((cls, backward))
+        if found is None:
+            found = cls._running[cls, backward] = cls()
+            after_backward(found.finish)  # the engine holds the only reference, and drops it also if the pass fails
+        return found
+
+    def finish(self) -> None:
+        raise NotImplementedError
 
 
 def after_backward(callback: Callable[[], None]) -> None:
