@@ -90,7 +90,8 @@ def may_be_own_result(tensor: Tensor, has_saved: Callable[[Any, Tensor], bool]) 
     newest = next_node_number() - 1
     if number_of(node) == newest or _forward_ad._current_level >= 0 or type(node).__name__.startswith("Foreach"):
         return True
-    if not _saves_tensors(type(node)):
+    kind: Any = type(node)
+    if not _saves_tensors(kind):
         return False
     return any(number_of(earlier) == newest for earlier, _ in _inputs_of(node) if earlier is not None)
 
