@@ -5,6 +5,8 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
+from ..._common.project import read_project
+from ..._common.support import supported_torch
 from ..._common.text import counted, printable
 from ..._common.versions import Ranges, Specifier
 from .findings import declared_support, findings, listing
@@ -47,6 +49,8 @@ def run(options: argparse.Namespace) -> int:
         print(printable(f"Note: {gate.name} is on none of the collected tests, but may be on some that were left out."))
     if supported is None:
         print("Note: give --supported to find the gates that no supported torch can hit.")
+    elif options.supported is None:
+        print(printable(f"Note: the project supports {supported_torch(read_project(Path.cwd()))}."))
     tests = counted(len({test for tests in inventory.tests.values() for test in tests}), "test")
     against = f", against torch {supported}" if supported else ""
     verdict = f"{counted(len(found), 'finding')}:" if found else "no findings."

@@ -17,7 +17,7 @@ from ..._core.secrets import holds_secret
 from .._arguments import positive
 from .._command import say
 from .._errors import CommandError
-from .._project.cells import RUNNING_PYTHON, Cell, choose_cells, with_wheels
+from .._project.cells import RUNNING_PYTHON, Cell, choose_cells, origin_of_cells, with_wheels
 from .._project.settings import TABLE, read_settings
 from .origin import NAME, git_output, origin
 from .rows import Block, find_blocks
@@ -132,6 +132,7 @@ def _create(project: Project, repository: Path, path: Path, options: argparse.Na
         return
     _write(path, text)
     print(f"Wrote {path}, with {counted(len(cells), 'cell')}. Make its Summary job a required check.")
+    say(origin_of_cells(project, read_settings(project)))
     if options.cuda_runner:
         say(
             "warning: a pull request from a fork can edit the workflow, and so run its code on your runners. "

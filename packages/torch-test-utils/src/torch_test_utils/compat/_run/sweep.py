@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from ..._common.text import shown
@@ -58,10 +59,16 @@ def _earlier_run(job: Job, state: State, skip_passed: bool, shared: dict[str, Re
     return result if resumable or result.clean else None
 
 
-def _repeat(job: Job, result: Run, functions: Collection[str], state: State) -> Run:
+@contextlib.contextmanager
+def _recorded_scratch(state: State) -> Iterator[Path]:
     with scratch_folder() as scratch:
         state.scratch = str(scratch)
         state.save()
+        yield scratch
+
+
+def _repeat(job: Job, result: Run, functions: Collection[str], state: State) -> Run:
+    with _recorded_scratch(state) as scratch:
         try:
             result = job.repeat(result, functions, scratch)
         except NoResult as problem:
@@ -72,9 +79,7 @@ def _repeat(job: Job, result: Run, functions: Collection[str], state: State) -> 
 
 def _run(job: Job, state: State, shared: dict[str, Result], suspects: Collection[str]) -> Run:
     started = time.monotonic()
-    with scratch_folder() as scratch:
-        state.scratch = str(scratch)
-        state.save()
+    with _recorded_scratch(state) as scratch:
         try:
             result = job.run(scratch, shared, suspects)
         except NoResult as problem:

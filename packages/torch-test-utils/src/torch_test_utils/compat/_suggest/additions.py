@@ -89,6 +89,8 @@ def _template(cause: Cause, is_flaky: bool) -> Gate:
     name = cause.error_class
     kind = getattr(builtins, name, None) or (name if re.fullmatch(r"\w+(\.\w+)+", name) else Exception)
     pattern = "^$" if cause.literals == NO_TEXT else cause.pattern
+    if cause.literals and cause.literals[0].startswith("assert "):
+        pattern = f"^{pattern}"  # or it would also match the comparison below the message of any other assertion
     match = re.compile(pattern) if pattern else None
     return Gate("", "xfail", registered=True, raises=(kind,), match=match, strict=not is_flaky)
 
