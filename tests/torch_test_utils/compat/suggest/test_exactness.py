@@ -95,7 +95,11 @@ def test_a_further_failure_is_caught_unless_the_same_test_failed_in_the_same_way
     gates = suggest()[1]
 
     check({setup: {t: r for t, r in run.items() if r.phase != "crash"} for setup, run in suite.items()}, gates, False)
-    for message in [*(error.format(7) for error in ERRORS), "ValueError: with a text", "AssertionError: not close\nassert 1 == 0"]:
+    for message in [
+        *(error.format(7) for error in ERRORS),
+        "ValueError: with a text",
+        "AssertionError: not close\nassert 1 == 0",
+    ]:
         cause = Result("failed", message).cause
         for gate in (gate for gate in gates if expects(gate, message)):
             for test in (test for test, values in everything.items() if gate.selector.selects(test, values)):
