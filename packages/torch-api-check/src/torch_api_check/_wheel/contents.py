@@ -1,0 +1,141 @@
+"""The libraries and the metadata in a wheel. A bare library is read as a wheel without metadata."""
+
+import email.parser
+import re
+import shutil
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from email.message import Message
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import IO
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.tags import Tag, parse_tag
+
+from .elf import MAGIC, Library, NotForLinuxError, UnreadableError, read_library
+
+MAX_BYTES = 16 * 2**30
+"""Of a file, and of all that it unpacks to."""
+MAX_RATIO, ANY_RATIO_BYTES = 50, 512 * 2**20
+"""A wheel may unpack to `ANY_RATIO_BYTES`, or to `MAX_RATIO` times its size. Compiled code shrinks about fourfold."""
+MAX_FILES = 200_000
+MAX_METADATA_BYTES = 8 * 2**20
+ONLY_LINUX = "Only torch's builds for Linux on x86-64 are known"
+
+_LIBRARY_NAME = re.compile(r"\.so(\.\d+)*$")
+_OTHER_PLATFORMS_NAME = re.compile(r"\.(pyd|dll|dylib)$", re.IGNORECASE)
+_OTHER_PLATFORMS_MAGIC = (b"MZ", b"\xcf\xfa\xed\xfe", b"\xce\xfa\xed\xfe", b"\xca\xfe\xba\xbe")
+_KNOWN_PLATFORM = re.compile(r"any|(many)?linux\w*_x86_64")
+_CHUNK = 2**20
+
+
+@dataclass(frozen=True)
+class Contents:
+    libraries: list[Library]
+    tags: frozenset[Tag] = frozenset()
+    requirements: list[Requirement] | None = None
+    """None for a bare library."""
+
+
+def read_contents(path: Path, exclude: Sequence[str] = ()) -> Contents:
+    try:
+        if path.exists() and not path.is_file():
+            raise UnreadableError("is not a file. Name wheels or shared libraries, as in dist/*.whl")
+        if (size := path.stat().st_size) > MAX_BYTES:
+            raise UnreadableError(f"is larger than the limit of {MAX_BYTES >> 30} GB")
+        with path.open("rb") as stream:
+            start = stream.read(len(MAGIC))
+            if start == MAGIC:
+                return Contents([read_library(path.name, stream)])
+            _refuse_other_platform(start)
+            with zipfile.ZipFile(stream) as archive:
+                _refuse_oversized(archive, size)
+                return _read_wheel(path.name, archive, exclude)
+    except NotForLinuxError as error:
+        raise UnreadableError(f"{error}. {ONLY_LINUX}") from None
+    except OSError as error:
+        raise UnreadableError(f"cannot be read: {error.strerror or error}") from None
+    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError) as error:
+        cause = f"is damaged, or is no wheel or shared library ({error or 'it is cut short'})"
+        raise UnreadableError(f"{cause}. Build or download it again") from None
+
+
+def _refuse_other_platform(start: bytes) -> None:
+    if start.startswith(_OTHER_PLATFORMS_MAGIC):
+        raise NotForLinuxError(f"is for another platform ({'Windows' if start.startswith(b'MZ') else 'macOS'})")
+
+
+def _refuse_oversized(archive: zipfile.ZipFile, size: int) -> None:
+    """zipfile never unpacks more of a deflated file than the archive declares, so the declared sizes suffice."""
+    members = archive.infolist()
+    if len(members) > MAX_FILES:
+        raise UnreadableError(f"has more than the limit of {MAX_FILES:,} files")
+    unpacked, limit = sum(each.file_size for each in members), min(max(ANY_RATIO_BYTES, MAX_RATIO * size), MAX_BYTES)
+    if unpacked > limit:
+        raise UnreadableError(
+            f"unpacks to {unpacked >> 20:,} MB. The limit for a file of its size is {limit >> 20:,} MB"
+        )
+    if any(each.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for each in members):
+        raise UnreadableError("is compressed with another method than deflate. Pack it again with `wheel pack`")
+
+
+def _read_wheel(filename: str, archive: zipfile.ZipFile, exclude: Sequence[str]) -> Contents:
+    # Installers go by the tags in the file's name. Those inside serve for a file that was renamed.
+    named = re.fullmatch(r".+?-\d[^-]*(?:-\d[^-]*)?-([^-]+-[^-]+-[^-]+)\.whl", filename)
+    written = [named[1]] if named else _headers(archive, "WHEEL").get_all("Tag", [])
+    tags = frozenset(tag for text in written for tag in parse_tag(str(text).strip()))
+    if tags and not any(_KNOWN_PLATFORM.fullmatch(tag.platform) for tag in tags):
+        raise NotForLinuxError(f"is for another platform ({min(tag.platform for tag in tags)})")
+    try:
+        lines = _headers(archive, "METADATA").get_all("Requires-Dist", [])
+        requirements = [Requirement(" ".join(str(line).split())) for line in lines]
+    except InvalidRequirement as error:
+        raise UnreadableError(f"has an invalid Requires-Dist ({str(error).splitlines()[0]}). Correct it") from None
+
+    members = [each for each in archive.infolist() if not any(fnmatchcase(each.filename, glob) for glob in exclude)]
+    libraries = list(_libraries(archive, members))
+    if not libraries and (other := next((m for m in members if _OTHER_PLATFORMS_NAME.search(m.filename)), None)):
+        raise NotForLinuxError(f"is for another platform (it holds {other.filename})")
+    return Contents(libraries, tags, requirements)
+
+
+def _headers(archive: zipfile.ZipFile, name: str) -> Message:
+    found = [each for each in archive.infolist() if re.fullmatch(rf"[^/]+\.dist-info/{name}", each.filename)]
+    if len(found) != 1:
+        raise ValueError(f"it has {len(found)} files named *.dist-info/{name}, not one")
+    if found[0].file_size > MAX_METADATA_BYTES:
+        raise UnreadableError(f"has a {name} file that is larger than the limit of {MAX_METADATA_BYTES >> 20} MB")
+    with archive.open(found[0]) as stream:
+        return email.parser.HeaderParser().parsestr(stream.read(MAX_METADATA_BYTES).decode("utf-8-sig", "replace"))
+
+
+def _libraries(archive: zipfile.ZipFile, members: Sequence[zipfile.ZipInfo]) -> Iterator[Library]:
+    for member in members:
+        is_named_so = _LIBRARY_NAME.search(member.filename)
+        with archive.open(member) as stream:
+            start = stream.read(len(MAGIC))
+            try:
+                if start == MAGIC:
+                    yield _unpacked_library(member.filename, stream)
+                elif is_named_so:
+                    _refuse_other_platform(start)
+                    raise UnreadableError("is not a shared library. Build it again, or leave it out with --exclude")
+            except UnreadableError as error:
+                # Under other names, ELF files are also programs, object files and GPU code.
+                if is_named_so or not isinstance(error, NotForLinuxError):
+                    raise type(error)(f"holds {member.filename}, which {error}") from None
+            while stream.read(_CHUNK):  # zipfile compares the checksum at the end
+                pass
+
+
+def _unpacked_library(path: str, after_magic: IO[bytes]) -> Library:
+    """A copy on disk can be read in any order, where each step back in a compressed file would unpack it anew."""
+    with tempfile.TemporaryFile() as copy:
+        copy.write(MAGIC)
+        shutil.copyfileobj(after_magic, copy, _CHUNK)
+        copy.flush()
+        return read_library(path, copy)
