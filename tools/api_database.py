@@ -8,6 +8,7 @@ from packaging.version import Version
 
 from common.releases import MINORS, constraints_for, pin_of
 from common.versions import dotted
+from tools.api_symbols import EXPORTS, add_symbols
 from tools.commands import run
 from tools.environments import install, temporary_python
 from tools.errors import ToolError
@@ -37,7 +38,9 @@ def add(minor: str) -> None:
         # Some of torch's modules import these three without requiring them.
         install(python, pin_of(minor), "numpy", "packaging", "setuptools", *constraints_for(minor))
         version = record_into(DATABASE, str(python), as_minor=True)
-    print(f"Recorded torch {version}. Run `nox -s wheel-table`, and commit its table and {DATABASE.relative_to(ROOT)}.")
+    add_symbols(minor)
+    written = " and ".join(str(path.relative_to(ROOT)) for path in (DATABASE, EXPORTS))
+    print(f"Recorded torch {version}. Run `nox -s wheel-table`, and commit its table, {written}.")
 
 
 def minor(text: str) -> str:

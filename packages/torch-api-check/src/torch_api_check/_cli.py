@@ -101,6 +101,12 @@ def _record(options: argparse.Namespace) -> int:
     return 0
 
 
+def _wheel(options: argparse.Namespace) -> int:
+    from ._wheel.command import run
+
+    return run(options, _complain)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="torch-api",
@@ -118,7 +124,7 @@ def _parser() -> argparse.ArgumentParser:
             name, help=summary, description=description, epilog=f"Exit status: {statuses}.", allow_abbrev=False
         )
         added.set_defaults(run=run)
-        if run is not _record:
+        if run not in (_record, _wheel):
             added.add_argument(
                 "--recording",
                 type=Path,
@@ -157,6 +163,17 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("old", metavar="A", help="a release, such as 2.4")
     sub.add_argument("new", metavar="B", help="another release")
     sub.add_argument("paths", nargs="*", metavar="PATH", help="list only what this code uses")
+
+    sub = command(
+        "wheel",
+        _wheel,
+        "say on which torch releases a built wheel or shared library loads",
+        "0 if it loads on each release that it allows, 1 if not, 2 if a file could not be checked",
+    )
+    sub.add_argument("files", nargs="+", metavar="FILE", help="wheels and shared libraries for Linux on x86-64")
+    sub.add_argument("--torch", metavar="SPEC", help="releases that must load it (default: the wheel's requirement)")
+    sub.add_argument("--exclude", action="append", default=[], metavar="GLOB", help="leave out these files of a wheel")
+    sub.add_argument("--format", choices=("text", "json"), default="text", help="default: text")
 
     sub = command(
         "record", _record, "record the API of an installed torch, such as a nightly", "0 if it was recorded, 2 if not"
