@@ -269,7 +269,8 @@ def run(source, scope, number=0, around=contextlib.nullcontext):
             warnings.simplefilter("ignore")
             return World(scope, number).execute(code, threaded="in_thread(backward" in source)
     finally:
-        while hooks_are_on():  # They are reported, and must not harm the next run.
+        # Hooks that are left are reported, and must not harm the next run. Asking can itself take the scope's off.
+        while hooks_are_on() and hooks_are_on():
             saved_tensors_hooks(None, None).__exit__()
         if was_on:
             gc.enable()
