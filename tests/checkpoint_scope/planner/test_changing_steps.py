@@ -32,6 +32,12 @@ def initialise_from_the_first_batch(layer, x):
         layer.is_initialised = True
 
 
+def clamp_in_every_second_step(layer, x):
+    layer.calls = getattr(layer, "calls", 0) + 1
+    if layer.calls % 2 == 0:
+        layer.up.weight.data.clamp_(-0.1, 0.1)
+
+
 def at_floor_within_budget(model, step):
     plan = jobs.fit_at_floor(model, step)
     assert plan.names
@@ -40,7 +46,14 @@ def at_floor_within_budget(model, step):
 
 @pytest.mark.parametrize("prepare", [at_floor_within_budget, lambda model, step: fit(model, step, peak="1GiB")])
 @pytest.mark.parametrize(
-    "change", [clamp_through_data, shrink_without_gradients, assign_to_data, initialise_from_the_first_batch]
+    "change",
+    [
+        clamp_through_data,
+        shrink_without_gradients,
+        assign_to_data,
+        initialise_from_the_first_batch,
+        clamp_in_every_second_step,
+    ],
 )
 def test_a_forward_that_changes_its_weight(change, prepare):
     class Layer(jobs.Layer):

@@ -179,11 +179,38 @@ def test_side_effects_happen_once():
     jobs.check_trains_as_without_a_plan(make, lambda model, step: jobs.fit_at_floor(model, step).names[0])
 
 
+def test_hooks_plain_tensors_and_frozen_parameters_are_as_in_the_first_call():
+    class Averaging(jobs.Layer):
+        def __init__(self):
+            super().__init__()
+            self.mean = torch.zeros(WIDTH)
+
+        def forward(self, x):
+            self.mean.lerp_(x.detach().mean((0, 1)), 0.1)
+            return super().forward(x + self.mean)
+
+    def make():
+        job, statistics = jobs.job(jobs.stack(Averaging, 3)), nn.BatchNorm1d(48, affine=False)
+        job.model[0].register_forward_hook(lambda module, args, output: [statistics(output.detach()), None][1])
+        in_place(job.model, backend="aot_eager")
+
+        def step():
+            job.model[1].requires_grad_(False)
+            loss = job.loss()
+            job.model[1].requires_grad_(True)
+            loss.backward()
+
+        return job.model, step, lambda: (statistics.state_dict(), [block.mean for block in job.model])
+
+    jobs.check_trains_as_without_a_plan(make, lambda model, step: jobs.fit_at_floor(model, step).names[1])
+
+
 @pytest.mark.parametrize("unseen", [False, True])
 def test_a_weight_that_changes_before_backward_is_an_error(unseen):
     job = jobs.job()
     in_place(job.model, backend="aot_eager")
     jobs.at_floor(job)
+    job.step(), job.step(), job.step()
     loss, bias = job.loss(), job.model[0].up.bias
     (bias.data if unseen else bias.detach()).add_(1)
     with pytest.raises(RecomputeError, match="cannot recompute the compiled Layer.*block uncompiled"):

@@ -62,7 +62,8 @@ def test_the_optimizer_and_its_scheduler_are_left_as_they_were(has_state):
     torch.testing.assert_close(optimizer.state_dict()["state"], tensors, rtol=0, atol=0)
 
 
-def test_several_optimizers_sparse_gradients_and_parameters_outside_the_model():
+@pytest.mark.parametrize("micro_batches", [1, 6])
+def test_several_optimizers_sparse_gradients_and_parameters_outside_the_model(micro_batches):
     model, head = jobs.stack(depth=2).insert(0, nn.Embedding(500, jobs.WIDTH, sparse=True)), nn.Linear(jobs.WIDTH, 900)
     tokens = torch.randint(500, (4, 48))
     optimizers = [
@@ -75,14 +76,15 @@ def test_several_optimizers_sparse_gradients_and_parameters_outside_the_model():
 
     def run():
         for _ in range(2):
-            step()
+            for _ in range(micro_batches):
+                step()
             for optimizer in optimizers:
                 optimizer.step()
             for optimizer in optimizers:
                 optimizer.zero_grad()
 
     before = jobs.snapshot(head)
-    plan = jobs.fit_at_floor(model, step, optimizer=optimizers)
+    plan = jobs.fit_at_floor(model, step, optimizer=optimizers, micro_batches=micro_batches)
     assert jobs.snapshot(head) == before
     assert 0.9 * plan.peak <= peak_of(run) <= plan.budget
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import sys
 
 import pytest
 import torch
@@ -65,6 +66,22 @@ def test_a_gradient_penalty():
         return torch.autograd.grad(model(inputs).sum(), inputs, create_graph=True)[0].square().mean()
 
     jobs.check_budgets(Workload(model, loss), (0, 1), floor_below=1.001)
+
+
+def test_second_derivatives_need_no_plan_within_the_plain_peak():
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(8, 32), nn.Tanh(), nn.Linear(32, 8), nn.Tanh()) for _ in range(3)))
+
+    def loss():
+        points = torch.rand(512, 8, requires_grad=True)
+        (slope,) = torch.autograd.grad(model(points).sum(), points, create_graph=True)
+        return torch.autograd.grad(slope[:, 0].sum(), points, create_graph=True)[0].square().mean()
+
+    jobs.check_budgets(Workload(model, loss), (1,), floor_below=1.001)
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script") or sys.version_info >= (3, 14), reason="needs TorchScript")
+def test_a_scripted_submodule():
+    jobs.check_budgets(jobs.job(jobs.stack().append(torch.jit.script(nn.Linear(jobs.WIDTH, 2)))), (0,))
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

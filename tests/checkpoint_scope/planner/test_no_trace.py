@@ -157,13 +157,16 @@ def test_a_step_that_changes_the_parameters_is_refused_and_they_are_intact(job, 
         fit(job.model, step, peak="1GiB")
 
 
-def test_an_update_that_only_a_later_call_makes_is_refused_too(job):
+def test_an_update_that_only_a_later_call_makes_is_undone_or_refused(job):
     def update_every_other_call(update):
         calls = itertools.count(1)
         fit(job.model, lambda: (job.step(), next(calls) % 2 or update(job.model)), peak="1GiB")
 
     with unchanged(job.model), pytest.raises(ValueError, match="changes the parameters: it calls SGD.step"):
         update_every_other_call(UPDATES["SGD.step"])
+    with unchanged(job.model):
+        update_every_other_call(subtract)
+    job.model[0].linear.weight.requires_grad_(False)
     with pytest.raises(ValueError, match="wrote to 0.linear.weight, which could not be undone"):
         update_every_other_call(subtract)
 

@@ -184,6 +184,23 @@ def test_a_metric(kind):
     check_trains_as_without_a_plan(make)
 
 
+def test_a_carried_state_a_generator_and_a_counter_of_the_loop():
+    def make():
+        loop = types.SimpleNamespace(batch=torch.randn(4, 48, WIDTH), steps=0)
+        model, carried, generator = jobs.stack(depth=2), None, np.random.default_rng(0)
+
+        def step():
+            nonlocal carried
+            loop.steps += 1
+            output = model(loop.batch * generator.random() + (0 if carried is None else carried[0]))
+            carried = (output.detach(),)
+            (loop.steps * output).mean().backward()
+
+        return model, step, list
+
+    check_trains_as_without_a_plan(make)
+
+
 def test_logs_and_iterators_go_on():
     class Loop:
         def __init__(self):

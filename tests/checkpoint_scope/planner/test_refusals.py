@@ -1,5 +1,7 @@
 """A refusal names what really fills the memory, and its remedy lowers the floor."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -68,6 +70,31 @@ def test_a_cache():
     job = jobs.job(jobs.stack(Caching, 12))
     error = jobs.refusal(job.model, lambda: (job.step(), cache.clear()))
     check(error, "key-value cache", "use_cache=False")
+
+
+def test_results_that_cannot_be_recomputed():
+    class Random(jobs.Layer):
+        def activation(self, x):
+            return F.rrelu(x, training=True)
+
+    class Checkpointed(jobs.Layer):
+        def forward(self, x):
+            return checkpoint(Random.forward, self, x, use_reentrant=False)
+
+        activation = Random.activation
+
+    error = jobs.refusal((job := jobs.job(jobs.stack(Random, 8))).model, job.step)
+    assert "a scope cannot recompute" in str(error) and "under torch.utils.checkpoint" in str(error)
+    assert jobs.job(jobs.stack(Checkpointed, 8)).floor() < 0.6 * error.floor
+
+
+def test_a_step_that_goes_past_the_models_forward():
+    model, batch = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(8)), torch.randn(512, WIDTH)
+
+    def step():
+        functools.reduce(lambda x, layer: layer(x).tanh().sigmoid(), model, batch).sum().backward()
+
+    check(jobs.refusal(model, step), "not in the model's forward", "model(...)")
 
 
 def test_activations():

@@ -1,7 +1,11 @@
 """`fit_trainer`: a whole run of transformers' Trainer stays within the budget, and gives the same weights."""
 
+import random
+
+import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from benchmarks.fit.measure import peak_of
@@ -119,7 +123,7 @@ def test_a_stream_needs_rows(new_trainer):
     rows, floor, trainer.train_dataset = trainer.train_dataset, refusal(trainer).floor, Stream()
     with pytest.raises(ValueError, match="training set is a stream.*Pass rows="):
         fit_trainer(trainer, peak="1GiB")
-    assert refusal(trainer, rows=rows[1:3]).floor == pytest.approx(floor, rel=0.001)
+    assert refusal(trainer, rows=rows[:2]).floor == pytest.approx(floor, rel=0.001)
 
 
 def test_settings_that_would_undo_the_plan_are_refused(new_trainer):
@@ -127,3 +131,43 @@ def test_settings_that_would_undo_the_plan_are_refused(new_trainer):
         fit_trainer(new_trainer(gradient_checkpointing=True), peak="1GiB")
     with pytest.raises(TypeError, match="takes a transformers.Trainer"):
         fit_trainer(nn.Linear(2, 2), peak="1GiB")
+
+
+class Augmented(torch.utils.data.Dataset):
+    """Wide images, tall ones and a small one, with noise from a generator of its own."""
+
+    def __init__(self):
+        self.sizes, self.generator = [(24, 32)] * 6 + [(32, 22), (8, 8)], np.random.default_rng(0)
+
+    def __getitem__(self, index):
+        return {"pixels": torch.full((4, *self.sizes[index]), self.generator.random())}
+
+
+class ImageModel(nn.Sequential):
+    def forward(self, pixels):
+        return {"loss": super().forward(pixels).square().mean()}
+
+
+def mixed_up(rows):
+    """Pads, blends each image with its neighbour, and scales the batch by a random factor."""
+    height, width = (max(row["pixels"].shape[at] for row in rows) for at in (1, 2))
+    images = [
+        F.pad(row["pixels"], (0, width - row["pixels"].shape[2], 0, height - row["pixels"].shape[1])) for row in rows
+    ]
+    pairs = torch.stack(images).unflatten(0, (-1, 2))
+    return {"pixels": F.interpolate((pairs + pairs.flip(1)).flatten(0, 1), scale_factor=random.choice([1, 1.5, 2]))}
+
+
+def test_data_that_is_random_and_padded_in_two_dimensions(tmp_path):
+    weights = []
+    for is_planned in (False, True):
+        torch.manual_seed(0)
+        model = ImageModel(*(nn.Sequential(nn.Conv2d(4, 32, 1), nn.GELU(), nn.Conv2d(32, 4, 1)) for _ in range(3)))
+        options = {"per_device_train_batch_size": 4, "max_steps": 8, "save_strategy": "no", "report_to": []}
+        arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, **options)
+        rows = torch.utils.data.Subset(Augmented(), range(8))
+        trainer = transformers.Trainer(model, arguments, train_dataset=rows, data_collator=mixed_up)
+        budget = fit_trainer(trainer, peak=refusal(trainer).floor).budget if is_planned else 1 << 30
+        assert peak_of(trainer.train) <= budget
+        weights.append(list(model.parameters()))
+    assert jobs.same(*weights)

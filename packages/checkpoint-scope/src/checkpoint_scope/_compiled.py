@@ -9,12 +9,13 @@ import threading
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from ._rerun import Rerun, Watcher
+from ._rerun import Watcher, call_for_rerun
 from ._torch.dynamo import at_trace_time, compiled_attribute, hidden_from_dynamo, uncompiled, wrapped_module
 from ._torch.modules import find_submodule, pre_hooks_of
 
@@ -112,7 +113,6 @@ class _Detour:
         self.blocks, self._module, self._attribute, self._hooks = blocks, module, attribute, pre_hooks_of(parent)
         self._was_own = attribute in vars(module)
         self.__wrapped__: Callable[..., Any] = getattr(module, attribute)
-        self._rerun = Rerun(module, self._run_compiled)
 
     def is_current(self) -> bool:
         """Whether the plan is still installed."""
@@ -149,7 +149,10 @@ class _Detour:
         if (rule := self._rule()) is None:
             return self._run_compiled(*args, **kwargs)
         watcher = rule()  # a trial's rule gives a watcher
-        return self._rerun.call(args, kwargs, watcher if isinstance(watcher, Watcher) else Watcher())
+        call = partial(self._run_compiled, *args, **kwargs)
+        return call_for_rerun(
+            self._module, call, [args, kwargs], watcher if isinstance(watcher, Watcher) else Watcher()
+        )
 
     def _run_compiled(self, *args: Any, **kwargs: Any) -> Any:
         was_inside = _local.is_in_detour

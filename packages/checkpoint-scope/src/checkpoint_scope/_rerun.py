@@ -1,7 +1,8 @@
 """Recomputing a compiled block, by calling it a second time in backward.
 
 The second call must see what the first one saw, and change nothing. So it runs with the random generators, the
-autocast, the Python state and the small buffers of the first call, and all of those are put back after it.
+autocast, the Python state and the small tensors of the first call, and all of those are put back after it. The norms of
+its results are compared with those of the first call, which shows if it depended on anything else.
 """
 
 import contextlib
@@ -12,16 +13,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._errors import RecomputeError, modified_after_saving
+from ._engine.audit import Audit, Subject
+from ._errors import RecomputeError, Site, modified_after_saving
 from ._snapshot import Snapshot, random_states
 from ._tensors import storage_of
+from ._torch.autograd import NO_BACKWARD, backward_id
 from ._torch.dynamo import autocast_like_now, hidden_from_dynamo
+from ._torch.modules import forward_hooks_of
 from ._torch.tensors import version_of
+from ._variables import reach_of
 
-#: Buffers under this size, such as the statistics of a batch norm, are copied for each call.
+#: A block's buffers and other tensors under this size, such as a batch norm's statistics, are copied for each call.
 _SMALL = 1 << 20
-#: In its first calls, a block's second result is compared with its first. That makes the host wait for the device.
-_CHECKED_CALLS = 2
 
 
 class Watcher:
@@ -48,45 +51,50 @@ class _Saved:
         self.version = version_of(tensor)
 
 
-class Rerun:
-    """Calls `function`, which runs `module`, and keeps only its arguments for backward."""
+def call_for_rerun(module: nn.Module, call: Callable[[], Any], arguments: object, watcher: Watcher) -> Any:
+    """Return `call()`, which runs `module` on `arguments`, and keep only those for backward."""
+    return _Call(module, call, arguments, watcher).run()
 
-    def __init__(self, module: nn.Module, function: Callable[..., Any]) -> None:
-        self.module, self.function = module, function
-        self._calls = 0
 
-    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], watcher: Watcher) -> Any:
-        self._calls += 1
-        return _Call(self, args, kwargs, watcher).run(is_checked=self._calls <= _CHECKED_CALLS)
+def _state_of(module: nn.Module) -> Snapshot:
+    """That of the module and of what its hooks refer to, since they run again too."""
+    own = list(module.modules())
+    named = [each for part in own for hook in forward_hooks_of(part) for each in reach_of(hook)[0]]
+    others = (part for each in named if issubclass(type(each), nn.Module) for part in each.modules())  # type: ignore[attr-defined]
+    return Snapshot(dict.fromkeys([*own, *others]), named)
 
 
 class _Call:
-    def __init__(self, rerun: Rerun, args: tuple[Any, ...], kwargs: dict[str, Any], watcher: Watcher) -> None:
-        self._name, self._watcher = type(rerun.module).__name__, watcher
-        self._repeat: Callable[[], Any] | None = lambda: rerun.function(*args, **kwargs)
-        self._state = Snapshot(rerun.module.modules(), [args, kwargs])
+    def __init__(self, module: nn.Module, call: Callable[[], Any], arguments: object, watcher: Watcher) -> None:
+        self._name, self._watcher = type(module).__name__, watcher
+        self._repeat: Callable[[], Any] | None = call
+        self._states = [_state_of(module), Snapshot((), [arguments])]
         self._rewind_generators = random_states()
-        devices = {"cpu", *(tensor.device.type for tensor in self._state.tensors)} - {"meta"}
+        own, given = (state.tensors for state in self._states)
+        devices = {"cpu", *(tensor.device.type for tensor in (*own, *given))} - {"meta"}
         self._autocasts = [autocast_like_now(device) for device in devices]
-        small = [each for each in rerun.module.buffers() if storage_of(each) is not None and each.nbytes < _SMALL]
-        self._buffers = [(buffer, buffer.detach().clone()) for buffer in small]
-        copied = set(map(id, small))
-        read = (each for each in self._state.tensors if id(each) not in copied and not each.is_inference())
+        small = [each for each in own if type(each) is Tensor and _is_plain(each) and each.nbytes < _SMALL]
+        self._copies = [(tensor, tensor.detach().clone()) for tensor in small if not tensor.requires_grad]
+        copied = {id(tensor) for tensor, _ in self._copies}
+        read = (each for each in (*own, *given) if id(each) not in copied and not each.is_inference())
         self._versions = [(tensor, version_of(tensor)) for tensor in read]
+        self._trained = [(parameter, parameter.requires_grad) for parameter in module.parameters()]
         #: Each saved tensor in order, with its shape and dtype.
         self._saved: list[tuple[weakref.ref[_Saved], tuple[object, object]]] = []
-        self._norms: list[Tensor] | None = None
+        self._norms: list[Tensor] = []
 
-    def run(self, is_checked: bool) -> Any:
+    def run(self) -> Any:
         assert self._repeat is not None
         with torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack):
             output = self._repeat()
         # A block that writes to its arguments or its weights cannot be repeated, so it keeps what it saved.
         if self._changed_input() is None:
             outputs = _tensors_in(output)
-            self._norms = _norms(outputs) if is_checked else None
+            self._norms = _norms(outputs)
             # The program still has these, and backward must see what it writes to them.
-            shared = {id(storage_of(tensor)) for tensor in (*outputs, *self._state.tensors)}
+            shared = {
+                id(storage_of(tensor)) for tensor in (*outputs, *self._states[0].tensors, *self._states[1].tensors)
+            }
             for saved in filter(None, (reference() for reference, _ in self._saved)):
                 if saved.tensor is not None and id(storage_of(saved.tensor)) not in shared - {id(None)}:
                     saved.tensor = None
@@ -129,30 +137,45 @@ class _Call:
         with self._as_in_forward(), torch.autograd.graph.saved_tensors_hooks(collect, _never_unpacked):
             outputs = _tensors_in(repeat())
         is_same = [kind for _, kind in self._saved] == list(map(_kind_of, again))
-        if not is_same or (self._norms is not None and not all(map(_are_close, self._norms, _norms(outputs)))):
+        if not is_same or not all(map(self._may_be_close, self._norms, _norms(outputs))):
             raise self._error(
                 "its second call gave another result than its first. It depends on something that changed in between, "
                 "such as a global variable or a tensor that was written through .data. Leave the block uncompiled"
             )
         return again
 
+    def _may_be_close(self, norm: Tensor, again: Tensor) -> bool:
+        """On an accelerator the answer comes later, as an error, so that the host need not wait for it."""
+        # Not `equal`, because kernels that add with atomics differ in their last bits from run to run.
+        is_close = torch.isclose(norm, again, rtol=1e-5, atol=0, equal_nan=True).view(1)
+        if is_close.is_cpu or (backward := backward_id()) == NO_BACKWARD:
+            return bool(is_close)
+        subject = Subject(Site(self._name, "a plan of checkpoint_scope.fit"), "the compiled block", None)
+        Audit.of(backward).expect_equal(is_close, torch.ones_like(is_close), subject)
+        return True
+
     @contextlib.contextmanager
     def _as_in_forward(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            stack.callback(self._state.again().restore)
             stack.callback(random_states())
-            self._state.restore()
             self._rewind_generators()
-            for buffer, copy in self._buffers:
-                stack.callback(setattr, buffer, "data", buffer.data)
-                buffer.data = copy
+            for state in self._states:
+                stack.callback(state.again().restore)
+                state.restore()
+            for tensor, copy in self._copies:
+                stack.callback(setattr, tensor, "data", tensor.data)
+                tensor.data = copy
+            for parameter, was_trained in self._trained:
+                if parameter.requires_grad != was_trained:
+                    stack.callback(parameter.requires_grad_, not was_trained)
+                    parameter.requires_grad_(was_trained)
             for context in (torch.inference_mode(False), torch.enable_grad(), *self._autocasts):
                 stack.enter_context(context)  # type: ignore[arg-type]
             yield
 
     def _release(self) -> None:
         """Let go of the arguments, and of all else that only a second call needs."""
-        self._repeat, self._state, self._buffers, self._versions = None, Snapshot(()), [], []
+        self._repeat, self._states, self._copies, self._versions = None, [], [], []
 
     def _error(self, cause: str) -> RecomputeError:
         return RecomputeError(f"the plan of checkpoint_scope.fit cannot recompute the compiled {self._name}: {cause}.")
@@ -180,13 +203,10 @@ def _kind_of(tensor: Tensor) -> tuple[object, object]:
     return None if tensor.is_nested else tensor.shape, tensor.dtype
 
 
+def _is_plain(tensor: Tensor) -> bool:
+    return storage_of(tensor) is not None and not (tensor.is_nested or tensor.is_inference())
+
+
 def _norms(tensors: list[Tensor]) -> list[Tensor]:
-    plain = (
-        each for each in tensors if each.is_floating_point() and storage_of(each) is not None and not each.is_nested
-    )
-    return [torch.linalg.vector_norm(tensor.detach()) for tensor in plain if tensor.itemsize > 1]
-
-
-def _are_close(one: Tensor, other: Tensor) -> bool:
-    """Not `equal`, because kernels that add with atomics differ in their last bits from run to run."""
-    return torch.allclose(one, other, rtol=max(1e-5, 4 * torch.finfo(one.dtype).eps), atol=0, equal_nan=True)
+    real = (each.detach() for each in tensors if _is_plain(each) and each.is_floating_point() and each.itemsize > 1)
+    return [torch.linalg.vector_norm(each, dtype=torch.promote_types(each.dtype, torch.float32)) for each in real]

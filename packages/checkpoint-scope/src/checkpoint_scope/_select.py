@@ -42,7 +42,7 @@ def choose(model: nn.Module, to: Selector | Iterable[Selector]) -> dict[str, nn.
 
 def has_forward(module: nn.Module) -> bool:
     """False for containers such as `nn.ModuleList`. They are never called, so a scope on one would never open."""
-    return type(module).forward is not nn.Module.forward
+    return getattr(type(module), "forward", None) is not nn.Module.forward  # a scripted module has none on its class
 
 
 def _matcher(selector: Any) -> Callable[[str, nn.Module], Any]:

@@ -8,8 +8,8 @@ It does not enter these objects, unless they are roots:
 - Modules. The caller names each one that it wants.
 - Iterators, and objects that hold a file, lock, thread or the like. Their attributes describe something outside Python,
   which cannot be turned back with them.
-- Objects of torch and of the standard library, other than containers and random generators. They are caches and
-  bookkeeping, often of state in C++.
+- Objects of torch and of the standard library, other than containers, data sets and random generators. They are
+  caches and bookkeeping, often of state in C++.
 """
 
 import functools
@@ -25,6 +25,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import Dataset
 
 #: The members of a longer container, which is likely a data set, are put back but not searched for further state.
 _MOST_MEMBERS = 10_000
@@ -60,6 +61,7 @@ class Snapshot:
         self._containers: list[tuple[Any, list[Any]]] = []
         #: For each random generator, array and slot: a function that reads its state, one that sets it, and the state.
         self._states: list[tuple[Callable[[], Any], Callable[[Any], object], Any]] = []
+        self._has_arrays_or_generators = False
         roots = list(roots)
         seen = {*map(id, roots), *map(id, left_out)}
         pending = [*others, *(member for root in roots for member in self._enter(root))]
@@ -69,13 +71,17 @@ class Snapshot:
                 seen.add(id(found))
                 pending += self._visit(found)
 
-    def restore(self) -> None:
-        """Can be called again if it was interrupted."""
+    def restore(self, *, logs: bool = True) -> None:
+        """Can be called again if it was interrupted. Without `logs`, lists and deques stay as they are."""
         for container, members in self._containers:
-            if not _are_same(_members(container), members):
+            if (logs or not isinstance(container, (list, deque))) and not _are_same(_members(container), members):
                 _refill(container, members)
         for _, write, state in self._states:
             write(state)
+
+    def holds_numbers(self) -> bool:
+        """Whether there is a tensor, an array or a random generator in it."""
+        return bool(self.tensors) or self._has_arrays_or_generators
 
     def again(self) -> "Snapshot":
         """A snapshot of what stands in the same places now."""
@@ -114,6 +120,7 @@ class Snapshot:
             return [found.__self__]
         if (access := _access_to_state(found)) is not None:
             self._states.append((*access, access[0]()))
+            self._has_arrays_or_generators = True
         elif _may_enter(kind) and not any(map(_is_resource, map(type, getattr(found, "__dict__", {}).values()))):
             return self._enter(found)
         return ()
@@ -196,7 +203,7 @@ def _package_of(kind: type) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def _may_enter(kind: Any) -> bool:
-    is_record = kind.__name__ in _PLAIN_RECORDS or _package_of(kind) not in _NOT_ENTERED
+    is_record = kind.__name__ in _PLAIN_RECORDS or _package_of(kind) not in _NOT_ENTERED or issubclass(kind, Dataset)
     return is_record and not issubclass(kind, (nn.Module, type)) and not _is_resource(kind)
 
 

@@ -86,6 +86,8 @@ def skipped_layers(blocks: Iterable[Block], called: Set[str]) -> list[str]:
 
 def _blocks_in(name: str, module: nn.Module, *, is_layer: bool) -> Iterator[Block]:
     descendants = list(module.modules())[1:]
+    if isinstance(module, torch.jit.ScriptModule):  # it takes no hooks
+        return
     if is_compiled(module):
         if name:  # recomputing the whole model at once would save nothing
             yield Block(name, module)
@@ -103,7 +105,8 @@ def _blocks_in(name: str, module: nn.Module, *, is_layer: bool) -> Iterator[Bloc
         for key, child in module.named_children():
             yield from _blocks_in(f"{name}.{key}" if name else key, child, is_layer=child in layers)
     elif descendants or not name or any(True for _ in module.parameters()):
-        yield Block(name, module, () if is_layer else _joints_of(module, is_root=not name))
+        joints = () if is_layer else _joints_of(module, is_root=not name)
+        yield Block(name, module, tuple(each for each in joints if not isinstance(each, torch.jit.ScriptModule)))
 
 
 def _is_deep(module: nn.Module) -> bool:

@@ -66,7 +66,7 @@ class _Digest:
             mark for mark in (self.tracer.backward, *(rerun.marks[2] for rerun in reruns)) if mark is not None
         ]
         backward = self.at(min(in_backward)) if in_backward else self.recording.length
-        stored = frozenset(self.starts[self.index[storage]] for storage in always_held if storage in self.index)
+        stored = frozenset(self.starts[index] for storage, index in self.index.items() if storage.is_opaque)
         base = [*self.base.values(), Allocation(0, self.recording.length - 1, self.recording.unseen)]
         return Trace(base, calls, self.recording.length, backward, stored)
 

@@ -4,7 +4,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._compiled import is_compiled
@@ -114,6 +114,10 @@ class _Planner:
         layouts = self._layouts(blocks) if may_survey else [Layout(blocks)]
         for _ in range(2 if trials.in_lockstep else 1):  # DDP allocates its buckets anew in its second step
             trials.warm_up(layouts[0])
+        if self.iteration is not None and _has_sparse_gradients(self.iteration.parameters(self.model)):
+            # A sparse gradient grows with each micro-batch, so a trial has to run them all.
+            trials.steps_per_trial = self.iteration.micro_batches
+            trials.without_gradients = self.iteration.parameters(self.model)
         failed: list[Search] = []
         around = None
         for layout in layouts:
@@ -149,23 +153,23 @@ class _Planner:
         outer = enclosing(self.model, blocks)
         by_module = {block.module: block for block in (*parts_of(blocks), *outer, *blocks)}
         survey = self.trials.survey(list(by_module.values()))
-        self.trials.called.update(survey.calls)
         return layouts_to_try(survey, as_called(blocks, self.trials.called), outer, self.budget)
 
     def _contents(self, search: Search, found: Measured, around: Surroundings) -> Contents:
-        rules, blocks = search.installed(found.point), []
+        rules, blocks, steps = search.installed(found.point), [], self.trials.steps_per_trial
         replayed: dict[str, list[Operation]] = {name: [] for name in rules}
         for block, rule in found.point.rules.items():
             for op in search.solver.replayed(block, rule):
                 replayed[search.anchors.block_of(block, op.name, op.occurrence)].append(op)
         for name in (name for name, _ in self.model.named_modules(remove_duplicate=False) if name in rules):
-            flops, moved = sum(op.flops for op in replayed[name]), sum(op.moved for op in replayed[name])
-            blocks.append(BlockPlan(name, rules[name], wording.ops(op.name for op in replayed[name]), flops, moved))
+            ops = replayed[name][: len(replayed[name]) // steps]
+            flops, moved = sum(op.flops for op in ops), sum(op.moved for op in ops)
+            blocks.append(BlockPlan(name, rules[name], wording.ops(op.name for op in ops), flops, moved))
         return Contents(
             ModelSummary.of(self.model),
             self.budget,
             around.whole(found.peak.bytes),
-            found.point.flops,
+            found.point.flops // steps,
             self.trials.facts.forward_flops,
             self.trials.sees_workspace,
             tuple(blocks),
@@ -211,6 +215,10 @@ class _Planner:
         return sum(buffer.nbytes for buffer in self.model.buffers()) + 2 * max(sharded, default=0)
 
 
+def _has_sparse_gradients(parameters: Iterable[Tensor]) -> bool:
+    return any(parameter.grad is not None and parameter.grad.is_sparse for parameter in parameters)
+
+
 def _trained_bytes(module: nn.Module) -> int:
     return sum(parameter.nbytes for parameter in module.parameters() if parameter.requires_grad)
 
@@ -220,7 +228,8 @@ def _curve(search: Search, around: Surroundings) -> tuple[CurvePoint, ...]:
     points = [point._replace(peak=peak.bytes) for point, peak in search.measured]
     points += [point for point in search.curve if all(point.rules != each.point.rules for each in search.measured)]
     curve: list[CurvePoint] = []
-    for peak, _, flops in sorted((around.whole(point.peak), point.cost, point.flops) for point in points):
+    steps = search.trials.steps_per_trial
+    for peak, _, flops in sorted((around.whole(point.peak), point.cost, point.flops // steps) for point in points):
         if not curve or (peak > curve[-1].peak and flops <= curve[-1].extra_flops):
             curve.append(CurvePoint(peak, flops))
     return tuple(curve)

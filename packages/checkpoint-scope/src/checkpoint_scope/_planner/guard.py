@@ -32,6 +32,8 @@ class Facts:
 
     saw_backward: bool = False
     runs_compiled_code: bool = False
+    #: Whether a backward pass was itself recorded, as for a second derivative.
+    differentiates_backward: bool = False
     forward_flops: int = 0
     #: The devices on which ops made tensors.
     devices: set[torch.device] = field(default_factory=set)
@@ -104,6 +106,7 @@ class Guard(DispatchMode):
         if self._forward_only:
             raise BackwardReached
         self._facts.runs_compiled_code |= in_compiled_backward()
+        self._facts.differentiates_backward |= torch.is_grad_enabled()
         if backward != self._backward:
             self._backward, self._at_backward = backward, self._trained()
 

@@ -21,6 +21,7 @@ class Part(Enum):
     GRADIENTS = "gradients of parameters"
     STATE = "the optimizer's state"
     UPDATE = "temporaries of the optimizer's update"
+    JOINT_UPDATE = "temporaries of the optimizer, which updates all parameters at once"
     EVALUATION = "the evaluation of one batch"
     BUCKETS = "DDP's buckets, which hold a copy of the gradients"
     BATCHES = "the batches of an iteration, and small allocations of the training loop"
@@ -74,7 +75,6 @@ class Surroundings:
     during_step: Counter[Part] = field(default_factory=Counter)
     #: What is in use at the highest point between two steps.
     between_steps: Counter[Part] = field(default_factory=Counter)
-    gradients: int = 0
 
     def whole(self, step_peak: int) -> int:
         return max(step_peak + self.during_step.total(), self.between_steps.total())
@@ -91,15 +91,20 @@ def measure_surroundings(trials: Trials, model: nn.Module, iteration: Iteration 
     gradients = sum(allocator.largest_for(size) for size, device in dense if allocator.serves(device.type))
     always[Part.BATCHES] = sum(map(allocator.largest_for, iteration.loop_allocations))
     always[Part.BUCKETS] = gradients * iteration.has_buckets
-    phases = [Counter({Part.GRADIENTS: gradients})]
-    if iteration.optimizers:
-        always[Part.STATE], phases[0][Part.UPDATE] = _measure_update(trials, iteration.optimizers, parameters)
+    always[Part.STATE], temporaries = _measure_update(trials, iteration.optimizers, parameters)
     clipping = (len(parameters) + 8) * allocator.largest_for(8)  # a norm for each gradient, and a few more scalars
-    phases[0][Part.UPDATE] = max(phases[0][Part.UPDATE], clipping)
+    update = Part.JOINT_UPDATE if _uses_foreach(iteration.optimizers, allocator.device_type) else Part.UPDATE
+    phases = [Counter({Part.GRADIENTS: gradients, update: max(temporaries, clipping)})]
     if iteration.evaluate is not None:
         phases.append(Counter({Part.EVALUATION: trials.measure_other(iteration.evaluate).highest_repeat()}))
-    accumulated = Counter({Part.GRADIENTS: gradients * (iteration.micro_batches > 1)})
-    return Surroundings(always + accumulated, always + max(phases, key=Counter.total), gradients)
+    accumulated = Counter({Part.GRADIENTS: 0 if trials.without_gradients else gradients})
+    return Surroundings(always + accumulated, always + max(phases, key=Counter.total))
+
+
+def _uses_foreach(optimizers: Iterable[Optimizer], device_type: str) -> bool:
+    """torch's optimizers do so by default on an accelerator."""
+    groups = (group for optimizer in optimizers for group in optimizer.param_groups if not group.get("fused"))
+    return any(group.get("foreach") or (group.get("foreach", 0) is None and device_type != "cpu") for group in groups)
 
 
 def _parts(gradient: Tensor) -> list[tuple[int, torch.device]]:

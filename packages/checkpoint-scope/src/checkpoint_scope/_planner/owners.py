@@ -1,11 +1,7 @@
-"""Finding the objects whose state a step may change."""
+"""Finding the modules and optimizers whose state a step may change."""
 
-import contextlib
 import gc
-from collections.abc import Callable, Iterator
-from functools import partial
 from itertools import compress
-from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -27,38 +23,3 @@ def training_objects(named: list[object]) -> list[Any]:
         objects += each.modules() if issubclass(type(each), nn.Module) else [each]  # type: ignore[attr-defined]
     kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, _TRAINING_CLASSES)}
     return list(compress(objects, map(kinds.__contains__, map(type, objects))))
-
-
-def variables_of(step: Callable[[], object]) -> list[object]:
-    """What the step refers to by name, and what the functions of its own file that it names refer to."""
-    found: dict[int, object] = {}
-    pending: list[object] = [step]
-    namespaces: list[dict[str, Any]] = []
-    while pending:
-        value: Any = pending.pop()
-        if id(value) in found:
-            continue
-        found[id(value)] = value
-        if type(value) is partial:
-            pending += [*value.args, *value.keywords.values(), value.func]
-        elif type(value) is MethodType:
-            pending += [value.__self__, value.__func__]
-        elif type(value) is FunctionType:
-            namespaces = namespaces or [value.__globals__]
-            pending += [*(value.__defaults__ or ()), *_closed_over(value)]
-            if value.__globals__ is namespaces[0]:
-                pending += [value.__globals__[name] for name in _names_in(value.__code__) if name in value.__globals__]
-    return list(found.values())
-
-
-def _closed_over(function: FunctionType) -> Iterator[object]:
-    for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):  # the variable has no value yet
-            yield cell.cell_contents
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _names_in(inner)

@@ -120,7 +120,7 @@ class Trace:
     length: int
     #: The first moment that is known to belong to a backward pass.
     backward: int
-    #: The starts of the allocations in `base` that autograd holds, because no scope can recompute them.
+    #: The starts of the allocations in `base` that no scope can recompute.
     stored: frozenset[int]
 
 

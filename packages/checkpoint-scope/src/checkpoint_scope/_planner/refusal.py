@@ -17,6 +17,9 @@ _FEW_CLASSES = 1000
 _LOGITS = "logits, and the tensors of the same size that the loss makes"
 _KEPT = "results of the blocks that the program keeps, such as a key-value cache"
 _COMPILED = "tensors of compiled code, in which a plan cannot act"
+_OPAQUE = "tensors of the blocks that a scope cannot recompute, such as the results of custom kernels"
+_OUTSIDE = "tensors made outside the blocks, such as masks and those of the loss"
+_BETWEEN = "tensors made between the blocks and after them, by code that is not in the model's forward"
 _UNSEEN = "allocations that torch's profiler did not report, such as those of another thread"
 _REST = "what planning itself needs, and small allocations"
 _FEWER_PARAMETERS = "Train fewer parameters, as with LoRA or frozen layers, or shard them with FSDP2."
@@ -25,12 +28,15 @@ _REMEDIES = {
     Part.GRADIENTS.value: _FEWER_PARAMETERS,
     Part.BUCKETS.value: _FEWER_PARAMETERS,
     Part.STATE.value: "Use an optimizer with less state, or train fewer parameters.",
-    Part.UPDATE.value: "Make the optimizer with fused=True or foreach=False, which need fewer temporaries.",
+    Part.UPDATE.value: "Use an optimizer with a fused kernel, such as AdamW(fused=True), or train fewer parameters.",
+    Part.JOINT_UPDATE.value: "Make the optimizer with foreach=False or, if it has that option, with fused=True.",
     Part.EVALUATION.value: "Evaluate in smaller batches.",
     Part.FIRST_STEP.value: "Run one step before fit, if those tensors are to count as part of the model.",
     _LOGITS: "Compute the loss in chunks, as the manual's page on fit shows.",
     _KEPT: "Switch the cache off with use_cache=False, and do not have the model return hidden states or attentions.",
     _COMPILED: "Compile each block by itself, with block.compile(), instead of the whole model.",
+    _OPAQUE: "Put the code that makes those tensors under torch.utils.checkpoint. `report()` says which they are.",
+    _BETWEEN: "Move that code into the model's forward and call the model as model(...), or use a smaller batch.",
     _UNSEEN: "Keep other threads from using the device while fit runs.",
 }
 _SMALLER_BATCH = "Use a smaller batch. If you passed `to`, let it match more."
@@ -59,7 +65,7 @@ def describe_step(model: nn.Module, trials: Trials, trace: Trace, occupants: Ite
         elif role is Role.KEPT_BY_PROGRAM:
             found[_KEPT] += size
         elif role is Role.UNRECOMPUTABLE:
-            found[f"tensors of {family} that cannot be recomputed, such as those of custom kernels"] += size
+            found[_OPAQUE] += size
         elif block is not None:
             found[f"tensors {'for the backward' if role is Role.IN_BACKWARD else 'from the forward'} of {family}"] += (
                 size
@@ -67,7 +73,7 @@ def describe_step(model: nn.Module, trials: Trials, trace: Trace, occupants: Ite
         elif role is Role.IN_BACKWARD:
             found["gradients of activations, and other temporaries of backward"] += size
         else:
-            found["tensors made outside the blocks, such as masks and those of the loss"] += size
+            found[_BETWEEN if trials.bypasses_model else _OUTSIDE] += size
     return found
 
 

@@ -16,6 +16,8 @@ from .trial import Peak, Trials
 _ATTEMPTS = 3
 #: Running without a plan is tried if its predicted peak is within this factor of the budget.
 _NEARLY = 1.005
+#: The same for a step with second derivatives, whose prediction is rough. It may need less than any plan.
+_ROUGHLY = 1.3
 
 
 class Measured(NamedTuple):
@@ -79,7 +81,8 @@ class Search:
     def _worth_measuring(self, budget: int) -> Iterator[Point]:
         """Each plan is measured before the next is asked for."""
         lowest, plain = self.curve[0], self.curve[-1]
-        if plain.peak <= budget * _NEARLY:
+        is_rough = self.trials.facts.differentiates_backward
+        if plain.peak <= (max(budget, lowest.peak) * _ROUGHLY if is_rough else budget * _NEARLY):
             yield plain
         # The cheapest plan that should fit, given how far off the predictions were so far. One attempt is kept back.
         while len(self.measured) < _ATTEMPTS - 1 and budget >= self.least.bytes:

@@ -1,11 +1,12 @@
 """Keeping trials from leaving a trace.
 
-Python state is remembered before the first trial, by `Snapshot`. So are the contents of the model's buffers and of
-small tensors. A large tensor is copied only when `Guard` or an optimizer announces a write to it.
+Python state is remembered before the first trial, by `Snapshot`. So are the contents of the model's buffers and trained
+parameters, and of small tensors. Any other tensor is copied only when `Guard` or an optimizer announces a write to it.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from itertools import accumulate
 
 import torch
 from torch import Tensor, UntypedStorage, nn
@@ -13,13 +14,16 @@ from torch import Tensor, UntypedStorage, nn
 from .._snapshot import Snapshot, random_states
 from .._torch import modules
 from .._torch.tensors import identity_of
+from .._variables import reach_of
 from . import libraries
 from .meter import storages_in
-from .owners import training_objects, variables_of
+from .owners import training_objects
 from .tensor_state import TensorState, TensorStates
 
 #: Tensors up to this size are copied at once. Compiled code writes counters and statistics where `Guard` cannot see it.
 _SMALL = 1 << 16
+#: The most that is copied of those. A data set may have many.
+_ALL_SMALL = 1 << 26
 
 
 def changes_parameters(how: str) -> ValueError:
@@ -42,20 +46,17 @@ class State:
             if nn.parameter.is_lazy(tensor):
                 raise ValueError(f"{name} is not initialised yet. Run the lazy model once before fit")
         self._model = model
-        variables = variables_of(step)
-        self._snapshot = _snapshot_of({id(each): each for each in (*training_objects([model, *variables]), *roots)})
+        named, self._variables = reach_of(step)
+        self._snapshot = _snapshot_of({id(each): each for each in (*training_objects([model, *named]), *roots)})
         self._tensors = TensorStates()
-        self._tensors.add(self.parameters.values())
-        for state in self._tensors.add(model.buffers()):
-            state.protect()
-        for state in self._tensors.add(self._snapshot.tensors):
-            tensor = state.tensor
-            if type(tensor) is Tensor and sum(storage.nbytes() for storage in storages_in(tensor)) <= _SMALL:
-                state.protect()
-        #: The other objects that the step refers to, each with the states of its tensors.
+        self._tensors.add([*self.parameters.values(), *model.buffers(), *self._snapshot.tensors])
+        self.protect([*model.buffers(), *(each for each in self.parameters.values() if each.requires_grad)])
+        self.protect(_smallest(self._snapshot.tensors))
+        #: The other objects that the step refers to and that take part in its arithmetic, with their tensors' states.
         self._holders = [
             (snapshot, self._tensors.add(snapshot.tensors))
-            for snapshot in (Snapshot((), [variable]) for variable in variables)
+            for snapshot in (Snapshot((), [each]) for each in named)
+            if snapshot.holds_numbers()
         ]
         self._written: set[TensorState] = set()
         self._generators = [random_states()]
@@ -93,7 +94,7 @@ class State:
             rewind()
 
     def check_parameters(self) -> None:
-        """Catches a write that only a later trial makes, where no `Guard` sees it coming."""
+        """Catches a write to a frozen parameter that only a later trial makes, where no `Guard` sees it coming."""
         for name, parameter in self.parameters.items():
             if self._tensors.by_id[id(parameter)].is_lost():
                 raise changes_parameters(f"it wrote to {name}, which could not be undone")
@@ -102,9 +103,11 @@ class State:
         """Put back everything but the gradients. Can be called again if it was interrupted."""
         libraries.reshard(self._model)
         for snapshot, tensors in self._holders:
-            # An object whose tensors are untouched is left alone: what the step did to it is a log or the like.
-            if not self._written.isdisjoint(tensors) or (tensors and snapshot.has_replaced_tensor()):
-                snapshot.restore()
+            # A list in an object whose tensors are untouched is a log, such as one of the losses.
+            snapshot.restore(logs=not self._written.isdisjoint(tensors) or snapshot.has_replaced_tensor())
+        for value, read, write in self._variables:
+            if (now := read()) is not value and Snapshot((), [value, now]).tensors:
+                write(value)
         self._snapshot.restore()
         for state in self._tensors.by_id.values():
             state.restore_contents()
@@ -115,6 +118,15 @@ class State:
         self.rewind()
         for state in self._tensors.by_id.values():
             state.restore_gradient()
+
+
+def _smallest(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
+    plain = [tensor for tensor in tensors if type(tensor) is Tensor]
+    sizes = sorted((sum(storage.nbytes() for storage in storages_in(each)), at) for at, each in enumerate(plain))
+    totals = accumulate(size for size, _ in sizes)
+    return (
+        plain[at] for (size, at), total in zip(sizes, totals, strict=True) if size <= _SMALL and total <= _ALL_SMALL
+    )
 
 
 def _set_state(generator: torch.Generator, state: Tensor) -> None:

@@ -13,6 +13,7 @@ from torch import Tensor, UntypedStorage, nn
 from .._engine.observer import Call, Dropped, Observer
 from .._errors import Site
 from .._ops import Op, tensors_in
+from .._reasons import LATER_SCOPE
 from .._rerun import Watcher
 from .._tensors import storage_of
 from .._torch.dynamo import hidden_from_dynamo
@@ -36,6 +37,8 @@ class SeenStorage:
     #: Whether the engine had to store it, and whether the trial chose to.
     is_stored: bool = False
     is_split: bool = False
+    #: Whether the engine had to store it because of how it was made, and not because a later block read it.
+    is_opaque: bool = False
     #: Whether it comes from a scope that the user wrote outside all blocks. A plan changes nothing about it.
     is_foreign: bool = False
     saves: list["SeenSave"] = field(default_factory=list)
@@ -198,7 +201,8 @@ class Tracer(Observer):
 
     def stored(self, site: Site, storage: UntypedStorage, reason: str) -> None:
         if reason != SPLIT:
-            (self._known(storage) or self._add(storage, self._meter.mark())).is_stored = True
+            seen = self._known(storage) or self._add(storage, self._meter.mark())
+            seen.is_stored, seen.is_opaque = True, seen.is_opaque or reason != LATER_SCOPE
 
     def saved(self, storage: UntypedStorage | None, dropped: Dropped | None) -> _Token | None:
         if storage is None:

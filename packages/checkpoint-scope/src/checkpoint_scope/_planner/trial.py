@@ -96,6 +96,9 @@ class Trials:
         self.sees_workspace = profiler.is_available()
         #: The parameters whose gradients are freed before each trial.
         self.without_gradients: Sequence[Tensor] = ()
+        self.steps_per_trial = 1
+        #: Whether a survey has shown that the step calls the model's parts, and not the model.
+        self.bypasses_model = False
         #: Why scopes could do nothing, if some could not.
         self.idle: str | None = None
         #: The names of the blocks that the step called.
@@ -125,14 +128,14 @@ class Trials:
         self._end_trial()
         self._lessons.kept.clear()  # they count ops by the wrong scopes
         self.state.rewind()
+        self.called.update(survey.calls)
+        self.bypasses_model = "" not in survey.calls
         return survey
 
     def warm_up(self, layout: Layout) -> None:
         """Check the step, and let it allocate what only a first step does, such as workspaces and caches."""
         guard = Guard(self._model, self.state, self.gradients, self.facts)
         self.facts.forward_flops = 0
-        for block in filter(_is_compiled, layout.blocks):  # compiled code writes where the guard cannot see it
-            self.state.protect(block.module.parameters())
         self._run_recomputing(layout, guard)
         if not self.facts.saw_backward:
             raise ValueError(
@@ -251,7 +254,8 @@ class Trials:
             undo.append(tracer.finish)
         undo.append(close_abandoned)
         watcher.start()
-        self._step()
+        for _ in range(self.steps_per_trial):
+            self._step()
         self._end_trial()
         if guard is not None and (update := guard.update_after_backward()):
             raise changes_parameters(update)

@@ -38,3 +38,7 @@ def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
 def pre_hooks_of(module: torch.nn.Module) -> dict[int, Any]:
     """The table itself."""
     return module._forward_pre_hooks
+
+
+def forward_hooks_of(module: torch.nn.Module) -> list[Any]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
