@@ -57,13 +57,28 @@ def forward_only(model, **options):
         block.forward = torch.compile(block.forward, **options)
 
 
-class Normed(jobs.Layer):
+class Block(nn.Module):
+    """It has few ops, so that it compiles quickly."""
+
     def __init__(self):
         super().__init__()
-        self.statistics = nn.BatchNorm1d(48)
+        self.up, self.down = nn.Linear(WIDTH, 8 * WIDTH, bias=False), nn.Linear(8 * WIDTH, WIDTH, bias=False)
+
+    def forward(self, x):
+        return self.down(torch.dropout(self.up(x).sin(), 0.1, True))
+
+
+class Normed(Block):
+    def __init__(self):
+        super().__init__()
+        self.statistics = nn.BatchNorm1d(48, affine=False)
 
     def forward(self, x):
         return super().forward(self.statistics(x))
+
+
+def new_job(block=Block, depth=4, **options):
+    return jobs.job(jobs.stack(block, depth), **options)
 
 
 def outcome(job, steps=3):
@@ -76,31 +91,32 @@ def outcome(job, steps=3):
 @pytest.mark.parametrize("when", ["before fit", "after fit"])
 @pytest.mark.parametrize("compile_blocks", [in_place, wrapped, forward_only])
 def test_the_blocks_run_compiled_exactly_and_within_the_budget(compile_blocks, when):
-    plain, planned = (jobs.job(jobs.stack(Normed, 6)) for _ in "ab")
+    plain, planned = (new_job(Normed) for _ in "ab")
     backend = Backend()
     options = {"backend": backend, "fullgraph": True}
     compile_blocks(plain.model, **options)
     outcome(plain, steps=1)
     peak, expected = outcome(plain)
+    torch.compiler.reset()
 
     if when == "after fit":
-        plan = fit(planned.model, planned.step, peak=0.6 * peak)
+        plan = fit(planned.model, planned.step, peak=0.7 * peak)
     compile_blocks(planned.model, **options)
     if when == "before fit":
-        plan = fit(planned.model, planned.step, peak=0.6 * peak)
+        plan = fit(planned.model, planned.step, peak=0.7 * peak)
     outcome(planned, steps=1)
     backend.runs = 0
     peak, actual = outcome(planned)
     assert peak <= plan.budget and jobs.same(actual, expected)
-    assert backend.runs == 3 * (6 + len(plan.names))
+    assert backend.runs == 3 * (4 + len(plan.names))
     plan.remove()
     backend.runs = 0
-    assert peak_of(planned.step) > plan.budget and backend.runs == 6
+    assert peak_of(planned.step) > plan.budget and backend.runs == 4
 
 
 @pytest.mark.skipif(torch.__version__ < "2.5", reason="torch compiles each module object by itself")
 def test_like_blocks_share_their_graph():
-    job, backend = jobs.job(jobs.stack(depth=12)), Backend()
+    job, backend = new_job(depth=12), Backend()
     plan = fit(job.model, job.step, peak=0.5 * jobs.plain_run(job)[0])
     in_place(job.model, backend=backend, fullgraph=True)
     job.step()
@@ -116,16 +132,16 @@ def test_with_inductor_on_a_gpu(autocast):
         in_place(job.model, fullgraph=True)
         job.step()
     peak, expected = outcome(plain)
-    plan = fit(planned.model, planned.step, peak=0.6 * peak)
+    plan = fit(planned.model, planned.step, peak=0.7 * peak)
     peak, actual = outcome(planned)
     assert plan.names and peak <= plan.budget and jobs.same(actual, expected)
 
 
 def test_every_budget_is_met_with_as_few_blocks_as_it_needs(torch_device):
-    job = jobs.job(jobs.stack(depth=6), device=torch_device, autocast=True)
+    job = new_job(device=torch_device, autocast=True)
     in_place(job.model, backend="aot_eager")
-    floor = jobs.check_budgets(job, (0, 0.5, 1), floor_below=0.5)
-    counts = [len(fit(job.model, job.step, peak=factor * floor).names) for factor in (1, 2, 10)]
+    floor = jobs.check_budgets(job, (0, 0.5, 1), floor_below=0.6)
+    counts = [len(fit(job.model, job.step, peak=factor * floor).names) for factor in (1, 1.5, 10)]
     assert counts[0] > counts[1] > counts[2] == 0
 
 
@@ -140,7 +156,7 @@ def test_a_plan_that_needs_parts_of_blocks_says_so_and_runs_them_uncompiled():
 
 
 def test_under_one_graph_for_the_whole_model_the_first_step_says_so(tmp_path):
-    job = jobs.job()
+    job = new_job(depth=2)
     jobs.at_floor(job).save(tmp_path / "plan.json")
     job.model.compile(backend="aot_eager", fullgraph=True)
     with pytest.warns(RuntimeWarning, match="cannot act inside this compiled code.*Compile each block"):
@@ -151,14 +167,14 @@ def test_under_one_graph_for_the_whole_model_the_first_step_says_so(tmp_path):
 
 @pytest.mark.parametrize("passed", ["the model", "the wrapper"])
 def test_a_refusal_names_compiled_code(passed):
-    model = jobs.stack()
+    model = jobs.stack(Block, 2)
     job = jobs.job(torch.compile(model, backend="aot_eager"))
     error = jobs.refusal(model if passed == "the model" else job.model, job.step)
     assert "compiled code" in next(iter(error.occupants)) and "Compile each block" in str(error)
 
 
 def test_side_effects_happen_once():
-    class Caching(jobs.Layer):
+    class Caching(Block):
         def forward(self, x, cache):
             cache.append(x.detach().mean())
             return super().forward(x) * len(cache) * random.random()
@@ -180,7 +196,7 @@ def test_side_effects_happen_once():
 
 
 def test_hooks_plain_tensors_and_frozen_parameters_are_as_in_the_first_call():
-    class Averaging(jobs.Layer):
+    class Averaging(Block):
         def __init__(self):
             super().__init__()
             self.mean = torch.zeros(WIDTH)
@@ -190,7 +206,7 @@ def test_hooks_plain_tensors_and_frozen_parameters_are_as_in_the_first_call():
             return super().forward(x + self.mean)
 
     def make():
-        job, statistics = jobs.job(jobs.stack(Averaging, 3)), nn.BatchNorm1d(48, affine=False)
+        job, statistics = new_job(Averaging, 3), nn.BatchNorm1d(48, affine=False)
         job.model[0].register_forward_hook(lambda module, args, output: [statistics(output.detach()), None][1])
         in_place(job.model, backend="aot_eager")
 
@@ -207,22 +223,21 @@ def test_hooks_plain_tensors_and_frozen_parameters_are_as_in_the_first_call():
 
 @pytest.mark.parametrize("unseen", [False, True])
 def test_a_weight_that_changes_before_backward_is_an_error(unseen):
-    job = jobs.job()
+    job = new_job(depth=2)
     in_place(job.model, backend="aot_eager")
     jobs.at_floor(job)
     job.step(), job.step(), job.step()
-    loss, bias = job.loss(), job.model[0].up.bias
-    (bias.data if unseen else bias.detach()).add_(1)
-    with pytest.raises(RecomputeError, match="cannot recompute the compiled Layer.*block uncompiled"):
+    loss, weight = job.loss(), job.model[0].up.weight
+    (weight.data if unseen else weight.detach()).add_(1)
+    with pytest.raises(RecomputeError, match="cannot recompute the compiled Block.*block uncompiled"):
         loss.backward()
 
 
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
-def test_a_copy_loses_the_compilation_and_keeps_the_plan(duplicate):
-    job = jobs.job(jobs.stack(depth=6))
+def test_a_copy_loses_the_compilation_and_keeps_the_plan():
+    job = new_job(depth=2)
     in_place(job.model, backend="aot_eager")
     plain, _ = jobs.plain_run(job)
-    fit(job.model, job.step, peak=0.6 * plain)
+    jobs.at_floor(job)
     job.step()
-    copied = jobs.job(duplicate(job.model))
-    assert jobs.plain_run(copied)[0] < 0.7 * plain
+    for copied in (copy.deepcopy(job.model), pickle.loads(pickle.dumps(job.model))):
+        assert jobs.plain_run(jobs.job(copied))[0] < 0.8 * plain

@@ -169,7 +169,7 @@ def _before_forward(options: Options, module: nn.Module, args: object, rule: _ca
 @never_compiled
 def _before_blocks(blocks: _compiled.Blocks, module: nn.Module, args: object) -> None:
     if not torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled():
-        _compiled.take_over(blocks, module)
+        _compiled.before_forward(blocks, module)
 
 
 @never_compiled

@@ -47,6 +47,12 @@ def set_planning(is_planning: bool) -> None:
 
 
 @hidden_from_dynamo
+def before_forward(blocks: Blocks, parent: nn.Module) -> None:
+    take_over(blocks, parent)
+    if is_compiled(parent):  # the compiler has left the parent's hook outside its code, as after a graph break
+        warn_of_idle_plan()
+
+
 def take_over(blocks: Blocks, parent: nn.Module) -> None:
     """Put a detour in front of each compiled block that has none yet."""
     for name in blocks.names:

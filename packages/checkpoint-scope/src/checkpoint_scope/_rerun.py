@@ -19,6 +19,7 @@ from ._snapshot import Snapshot, random_states
 from ._tensors import storage_of
 from ._torch.autograd import NO_BACKWARD, backward_id
 from ._torch.dynamo import autocast_like_now, hidden_from_dynamo
+from ._torch.modes import is_tracing
 from ._torch.modules import forward_hooks_of
 from ._torch.tensors import version_of
 from ._variables import reach_of
@@ -104,7 +105,9 @@ class _Call:
         return output
 
     @hidden_from_dynamo
-    def _pack(self, tensor: Tensor) -> _Saved:
+    def _pack(self, tensor: Tensor) -> _Saved | Tensor:
+        if is_tracing():  # up to torch 2.4, the compiler's own runs on fake tensors reach the hooks
+            return tensor
         saved = _Saved(self, tensor)
         self._saved.append((weakref.ref(saved), _kind_of(tensor)))
         return saved
@@ -133,8 +136,12 @@ class _Call:
 
     def _run_again(self, repeat: Callable[[], Any]) -> list[Tensor]:
         again: list[Tensor] = []
-        collect = hidden_from_dynamo(lambda tensor: again.append(tensor.detach()))
-        with self._as_in_forward(), torch.autograd.graph.saved_tensors_hooks(collect, _never_unpacked):
+
+        @hidden_from_dynamo
+        def collect(tensor: Tensor) -> Tensor | None:
+            return tensor if is_tracing() else again.append(tensor.detach())  # type: ignore[func-returns-value]
+
+        with self._as_in_forward(), torch.autograd.graph.saved_tensors_hooks(collect, _unpack):
             outputs = _tensors_in(repeat())
         is_same = [kind for _, kind in self._saved] == list(map(_kind_of, again))
         if not is_same or not all(map(self._may_be_close, self._norms, _norms(outputs))):
@@ -182,17 +189,17 @@ class _Call:
 
 
 @hidden_from_dynamo
-def _unpack(saved: _Saved) -> Tensor:
+def _unpack(saved: _Saved | Tensor | None) -> Tensor:
+    if saved is None:
+        raise RecomputeError("a compiled block that runs a backward pass inside its forward cannot be recomputed")
+    if isinstance(saved, Tensor):
+        return saved
     if saved.tensor is None:
         saved.call.bring_back()
     assert saved.tensor is not None
     if (version := version_of(saved.tensor)) != saved.version:  # hooks switch off autograd's own check
         raise RuntimeError(modified_after_saving(f"[{list(saved.tensor.shape)}]", version, saved.version))
     return saved.tensor
-
-
-def _never_unpacked(_: object) -> Tensor:
-    raise RecomputeError("a compiled block that runs a backward pass inside its forward cannot be recomputed")
 
 
 def _tensors_in(output: object) -> list[Tensor]:
