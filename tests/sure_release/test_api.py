@@ -153,3 +153,31 @@ def test_a_renamed_import_package_is_a_break(demo):
     demo.git("mv", "old_name", "demo")
     demo.commit(SECOND_DATE, {"pyproject.toml": pyproject(version="1.1")})
     assert "old_name: The import package is gone" in demo.error()
+
+
+@pytest.mark.parametrize(
+    ("old", "now", "message"),
+    [
+        ({"src/demo.py": CORE + "def gone(): ..."}, {}, "demo.gone: Public object was removed"),
+        ({"src/demo/__init__.py": "", "src/helper.py": ""}, {}, "helper: The import package is gone"),
+        ({"src/demo/__init__.py": "def gone(): ..."}, {"folder": "python"}, "demo.gone: Public object was removed"),
+    ],
+    ids=["a module became a package", "a top-level module is gone", "the project has moved"],
+)
+def test_a_break_is_found_across_a_change_of_layout(empty, old, now, message):
+    empty.commit(files=old)
+    empty.git("tag", "v0.9.0")
+    empty.git("rm", "-r", "--quiet", "src")
+    empty.add_package(version="0.9.1", **now)
+    empty.commit(SECOND_DATE)
+    assert message in empty.error(cwd=now.get("folder", "."))
+
+
+def test_a_pre_release_may_drop_only_what_the_last_final_release_lacked(demo):
+    demo.git("tag", "v1.0")
+    demo.commit(files={"src/demo/trial.py": ""})
+    demo.git("tag", "v1.1rc1")
+    demo.commit(SECOND_DATE, {"src/demo/trial.py": None, "pyproject.toml": pyproject(version="1.1rc2")})
+    demo.release()
+    demo.commit(SECOND_DATE, {"src/demo/__init__.py": ""})
+    assert "demo.greet: Public object was removed" in demo.error()

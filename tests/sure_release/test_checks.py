@@ -1,7 +1,10 @@
 """Each check catches the fault that is planted for it."""
 
+from pathlib import PurePosixPath
+
 import pytest
 
+from sure_release._layout import implied_sources
 from tests.sure_release.repos import CORE, SECOND_DATE, pyproject
 
 LEAVE_OUT = '[tool.flit.sdist]\nexclude = ["src/demo/%s"]\n'
@@ -12,6 +15,7 @@ FAULTS = {
         "lacks these committed files:\n  src/demo/sub/more.py\n",
     ),
     "second import package": ({"src/other/__init__.py": ""}, 'not-shipped = ["src/other"]'),
+    "top-level module": ({"src/helper.py": ""}, 'not-shipped = ["src/helper.py"]'),
     "README": (
         {"README.rst": "Title\n===\n`broken", "pyproject.toml": pyproject().replace(".md", ".rst")},
         "An index would not show the description",
@@ -59,6 +63,37 @@ def test_a_folder_of_scripts_may_be_missing_only_if_the_last_release_lacked_it_t
     demo.commit(SECOND_DATE, {"pyproject.toml": pyproject(version="1.1", more=leave_out)})
     done = demo.release(check=False)
     assert done.returncode == was_shipped and "src/demo/scripts/a.py" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("committed", "shipped", "missing"),
+    [
+        ("src/acme/plots/__init__.py", {}, "src/acme/plots"),
+        ("acme/plots/__init__.py docs/conf.py", {}, "acme/plots"),
+        ("acme_plots.py setup.py versioneer.py", {}, "acme_plots.py"),
+        ("other/__init__.py tests/__init__.py", {}, "other"),
+        ("src/acme/a.py src/acme/b.py", {"acme/a.py": "src/acme/a.py"}, "src/acme/b.py"),
+        ("acme/a/__init__.py acme/b/__init__.py ci/__init__.py", {"acme/a": "acme/a"}, "acme/b"),
+        ("src/__init__.py src/acme_plots/__init__.py", {"src": "src"}, "src/acme_plots"),
+        ("src/__init__.py src/sub/__init__.py", {"plots": "src"}, ""),
+        ("plots/__init__.py src/generate.py ci/__init__.py", {"plots": "plots"}, ""),
+        ("src/acme_plots/__init__.py acme_plots.py src/test_a.py", {"acme_plots": "src/acme_plots"}, ""),
+        ("src/a/__init__.py src/member/pyproject.toml src/member/b/__init__.py", {"a": "src/a"}, ""),
+    ],
+)
+def test_which_code_the_layout_says_that_a_wheel_lacks(committed, shipped, missing):
+    files, known = (
+        list(map(PurePosixPath, committed.split())),
+        {PurePosixPath(k): PurePosixPath(v) for k, v in shipped.items()},
+    )
+    found = implied_sources(files, PurePosixPath(), "acme-plots", known, has_roots=bool(known))
+    assert list(map(str, found.values())) == missing.split()
+
+
+def test_the_empty_wheel_that_find_packages_gives_for_a_namespace_package_is_refused(empty):
+    setup = 'from setuptools import *\nsetup(name="acme-plots", packages=find_packages("src"), package_dir={"": "src"})'
+    empty.commit(files={"setup.py": setup, "src/acme/plots/__init__.py": CORE})
+    assert "lacks these committed files:\n  src/acme/plots/__init__.py" in empty.error()
 
 
 def test_a_check_can_be_left_out(demo):

@@ -31,10 +31,9 @@ def write_wheel(path, version="1.0", modules=(("__init__", INIT), ("_core", CORE
 def test_a_platform_wheel_and_added_ones_are_published_but_pypi_would_refuse_the_plain_one(tmp_path, index):
     repo = Repo.create(tmp_path / "repo")
     repo.add_package(backend="setuptools", more="[tool.sure-release]\nbuild-isolation = false")
-    repo.commit(
-        files={"setup.py": SETUP, "src/demo/_fast.c": SOURCE, "src/demo/__init__.py": f"import demo._fast\n{INIT}"}
-    )
-    write_wheel(repo.path / "wheelhouse" / MANYLINUX)
+    init = f"import demo._fast\n{INIT}"
+    repo.commit(files={"setup.py": SETUP, "src/demo/_fast.c": SOURCE, "src/demo/__init__.py": init})
+    write_wheel(repo.path / "wheelhouse" / MANYLINUX, modules=[("__init__", init), ("_core", CORE)])
     output = repo.release("--wheels", "wheelhouse").stdout
     assert "its build may not repeat" in output and "dirty" not in output
     assert "warning: PyPI does not take demo-1.0-cp3" in output
@@ -72,7 +71,8 @@ def test_what_pypi_would_reject_is_refused_before_the_index_is_asked(demo, index
 
 
 def test_the_local_wheel_can_be_left_out(demo, tmp_path):
-    write_wheel(tmp_path / "wheels" / MANYLINUX)
+    from_windows = [("__init__", f"# start delvewheel patch\n{INIT}"), ("_core", CORE.replace("\n", "\r\n"))]
+    write_wheel(tmp_path / "wheels" / MANYLINUX, modules=from_windows)
     assert "warning" not in demo.release("--wheels", tmp_path / "wheels", "--no-local-wheel").stdout
     assert sorted(demo.dist) == [MANYLINUX, "demo-1.0.tar.gz", "manifest.json"]
 
@@ -84,6 +84,7 @@ def test_the_local_wheel_can_be_left_out(demo, tmp_path):
         (MANYLINUX, {"version": "0.9"}, f"The metadata of {MANYLINUX} says demo 0.9"),
         (MANYLINUX.replace("demo", "other"), {}, "is a wheel of other, which is not in this release"),
         (MANYLINUX, {"modules": [("__init__", INIT)]}, "lacks these committed files:\n  src/demo/_core.py"),
+        (MANYLINUX, {"modules": [("__init__", INIT), ("_core", "old = 1")]}, "differ from HEAD's:\n  demo/_core.py\n"),
         (MANYLINUX, None, "is damaged"),
     ],
 )
@@ -93,3 +94,9 @@ def test_an_added_wheel_must_belong_to_the_release(demo, tmp_path, name, options
         (tmp_path / "wheels" / name).write_bytes(b"cut short")
     assert message in demo.error("--wheels", tmp_path / "wheels")
     assert demo.dist == {}
+
+
+def test_wheels_that_the_user_put_into_dist_are_not_taken_over(demo):
+    write_wheel(demo.path / "dist" / MANYLINUX)
+    assert "a folder of their own" in demo.error("--wheels", "dist")
+    assert list(demo.dist) == [MANYLINUX]

@@ -74,6 +74,16 @@ def test_setuptools_scm_finds_the_tag_and_the_data_files(empty, index):
     assert (sorted(index.files), empty.tags, empty.wheel()["demo/table.csv"]) == (FILES, ["1.0"], b"1,2\n")
 
 
+def test_a_post_release_that_was_made_up_for_an_untagged_commit_is_not_for_publishing(empty):
+    more = '[tool.hatch.version]\nsource = "vcs"\n'
+    more += 'raw-options = { version_scheme = "post-release", local_scheme = "no-local-version" }'
+    empty.add_package(version=None, backend="hatch", requires=["hatch-vcs"], more=more)
+    empty.commit()
+    empty.git("tag", "v1.0")
+    empty.commit(SECOND_DATE, {"src/demo/more.py": ""})
+    assert "demo 1.0.post1 is not a version to publish" in empty.release().stdout
+
+
 def test_as_version_cannot_override_a_written_version(demo):
     assert "was built as 1.0, in spite of --as-version" in demo.error("--as-version", "2")
 
@@ -91,7 +101,8 @@ def test_a_new_tag_looks_like_the_last(demo, old, new):
 def test_a_version_that_was_not_raised_is_refused(demo, index):
     demo.git("tag", "v1.0.0")
     demo.commit(SECOND_DATE, {"src/demo/more.py": ""})
-    assert "warning: v1.0.0 is taken by commit" in demo.release().stdout
+    output = demo.release().stdout
+    assert "warning: v1.0.0 is taken by commit" in output and "--upload would be refused because of 1 " in output
     assert "Give the package a new version" in demo.refusal(index, "--prebuilt")
 
 
@@ -115,6 +126,19 @@ def test_a_submodule_is_built_at_its_recorded_commit_and_its_absence_forbids_the
     without = demo.clone(tmp_path / "without")
     without.release()
     assert "git submodule update --init" in without.refusal(index, "--prebuilt")
+
+
+def test_a_build_without_a_submodule_is_not_kept_once_that_is_checked_out(demo, tmp_path):
+    data = Repo.create(tmp_path / "data")
+    data.commit(files={"table.csv": "1,2\n"})
+    allow = ("-c", "protocol.file.allow=always")
+    demo.git(*allow, "submodule", "add", data.path, "src/demo/data")
+    demo.commit()
+    clone = demo.clone(tmp_path / "clone")
+    clone.release()
+    clone.git(*allow, "submodule", "update", "--init")
+    assert "warning" not in clone.release().stdout
+    assert clone.wheel()["demo/data/table.csv"] == b"1,2\n"
 
 
 def test_a_link_is_followed_only_inside_the_commit(demo, tmp_path):

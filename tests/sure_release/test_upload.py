@@ -407,3 +407,22 @@ def test_a_manifest_of_format_1_is_published_and_tagged(built, index):
     built.write("dist/manifest.json", json.dumps({"format_version": 1, "commit": built.head, "packages": packages}))
     upload(built, index, "--prebuilt")
     assert_published(built, index)
+
+
+@pytest.mark.parametrize(
+    ("pypirc", "arguments", "message"),
+    [
+        ("[ours]\nrepository = {url}\n  password={password}\n", [], "Remove the indent"),
+        ("[ours]\nrepository = {url}\n{password}\n", [], "~/.pypirc cannot be read"),
+        ("[ours]\nrepository = {url}\nusername = a\npassword = “{password}”\n", [], "outside Latin-1"),
+        ("[ours]\nrepository = {url}\n", [f"--index-url=http://a:{PASSWORD} 2@127.0.0.1:1/"], "--index-url has"),
+        ("[ours]\nrepository = {url}\n", [f"--index-url=http://a:{PASSWORD}[@127.0.0.1:1/"], "--index-url has"),
+        ("[ours]\nrepository = {url}\n", [f"-p{PASSWORD}"], "unknown option -p."),
+    ],
+)
+def test_mistyped_credentials_are_explained_and_not_printed(built, index, tmp_path, pypirc, arguments, message):
+    text = "[distutils]\nindex-servers = ours\n" + pypirc.format(url=index.url, password=PASSWORD)
+    (tmp_path / ".pypirc").write_text(text, encoding="utf-8")
+    home = {"HOME": str(tmp_path), "USERPROFILE": str(tmp_path)}
+    output = built.error("--prebuilt", "--upload", "--repository", "ours", *arguments, **home)
+    assert message in output and PASSWORD not in output and index.attempts == []

@@ -101,6 +101,8 @@ def test_packages_that_share_their_tags_are_tagged_once_all_are_published(worksp
         "libs/lib/pyproject.toml": pyproject(LIB, "0.4"),
     }
     workspace.commit(SECOND_DATE, files)
+    workspace.release(LIB)
+    assert f"v0.4 would also mark {APP} as released" in workspace.refusal(index, "--prebuilt")
     workspace.release()
     index.on_upload = lambda name, store: "429 Later" if "app" in name else None
     assert workspace.upload(index, "--prebuilt", check=False).returncode == 1 and workspace.tags == ["v0.3"]
@@ -124,3 +126,11 @@ def test_a_member_is_released_from_the_top_and_with_its_settings(workspace):
     assert "belongs to the workspace" in workspace.error(cwd="libs/app")
     workspace.commit(files={"libs/lib/pyproject.toml": pyproject(LIB, more="[tool.sure-release]")})
     assert "libs/lib/pyproject.toml: [tool.sure-release] would be ignored here" in workspace.error()
+
+
+def test_a_private_sibling_is_not_taken_for_the_package_of_that_name_on_the_index(workspace, index):
+    private = pyproject(LIB, "0.3", 'classifiers = ["Private :: Do Not Upload"]')
+    workspace.commit(files={"libs/lib/pyproject.toml": private})
+    (index.packages / "sure_sample_lib-5.0.tar.gz").write_bytes(b"a stranger's")
+    workspace.release()
+    assert "may be a stranger's" in workspace.refusal(index, "--prebuilt")

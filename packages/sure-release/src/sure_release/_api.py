@@ -51,18 +51,24 @@ def describe(breaks: Collection[Break], release: str, settings: Settings) -> str
 
 def committed_sources(history: History, commit: str, wheel: Wheel, tree: Tree, folder: PurePosixPath) -> Sources:
     """The files that an earlier commit would have put into the wheel, judging by where today's files came from."""
-    then = [path for path in history.entries(commit) if path.suffix in SOURCE_SUFFIXES and path.is_relative_to(folder)]
-    now, sources, name = set(tree.files), _layout.sources(wheel, tree, folder), wheel.metadata.name
+    files = history.entries(commit).keys()
+    then = [path for path in files if path.suffix in SOURCE_SUFFIXES]
+    now, name = set(tree.files), wheel.metadata.name
+    # If the package's folder is new, the package may have been anywhere in the repository.
+    within = folder if any(path.is_relative_to(folder) for path in then) else PurePosixPath()
     earlier = {}
-    for root, source in sources.items():
-        is_there = any(path.is_relative_to(source) for path in then)
-        if place := (source if is_there else _layout.locate(root, then, folder)):
+    for root, source in _layout.sources(wheel, tree, folder).items():
+        if any(path.is_relative_to(source) for path in then):
+            earlier[root] = source
+            continue
+        # A single module may have become a package, or the reverse.
+        for form in (root, root.with_suffix("" if root.suffix else ".py")):
+            if place := _layout.locate(form, then, within):
+                earlier[form] = place
+                break
+    for root, place in _layout.implied_sources(files, folder, name, earlier, has_roots=bool(earlier)).items():
+        if now.isdisjoint((place, place / _layout.INIT)):
             earlier[root] = place
-    for place in _layout.committed_packages(then, folder):
-        # In a flat layout, a folder that is gone counts only if it has the package's name or seems to be renamed.
-        was_shipped = place.parent != folder or _layout.spelled_like(place.name, name) or not earlier
-        if was_shipped and place / _layout.INIT not in now and not _layout.is_auxiliary(place.name):
-            earlier.setdefault(PurePosixPath(place.name), place)
     names = {
         path: root / path.relative_to(place)
         for root, place in earlier.items()

@@ -114,6 +114,12 @@ class Sdist:
             raise ReleaseError(f"The sdist {path.name} cannot be unpacked: {error}. Correct the build.") from None
         return sdist
 
+    @staticmethod
+    def names(path: Path) -> list[str]:
+        """The paths in an sdist that `write` has packed."""
+        with tarfile.open(path) as archive:
+            return archive.getnames()
+
     def write(self, path: Path, time: int) -> None:
         """Pack it with a fixed order, time, owner and mode, which setuptools and others leave to chance."""
         folders = {folder for name in self.files for folder in name.parents}

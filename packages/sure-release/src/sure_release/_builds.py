@@ -7,7 +7,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from ._archives import Wheel
+from ._archives import Sdist, Wheel
 from ._build import Built, build
 from ._console import progress, say, warn
 from ._dist import Dist
@@ -64,6 +64,8 @@ class Builds:
         dist, wheel = self._dist.folder, built.wheel
         if not is_intact(dist / built.sdist.name, earlier.files.get(built.sdist.name, "")):
             return None
+        if Sdist.names(dist / built.sdist.name) != Sdist.names(built.sdist):
+            return None  # as when a submodule has been checked out since
         if earlier.siblings != self.sibling_requirements(wheel):
             return None
         if is_intact(dist / wheel.path.name, earlier.files.get(wheel.path.name, "")):

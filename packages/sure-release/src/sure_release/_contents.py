@@ -48,9 +48,26 @@ def check_contents(
     if others:
         names = ", ".join(map(str, others[:3])) + f" and {len(others) - 3} more" * (len(others) > 3)
         warn(f"{wheel.path.name} lacks {names}. If that is meant, list them as `not-shipped` under [{TABLE}].")
+    if not (wheel.files or wheel.metadata.requirements):
+        warn(f"{wheel.path.name} holds no module. Unless it is meant to, tell the build where the code is.")
     if wheel.lfs_pointers:
         heading = f"{wheel.path.name} has Git LFS pointers in place of these files:"
         raise ReleaseError(listing(heading, map(str, wheel.lfs_pointers), "Run `git lfs install` and `git lfs pull`."))
+
+
+def check_same_code(added: Wheel, local: Wheel, tree: Tree, folder: PurePosixPath) -> None:
+    """A wheel from elsewhere must have the commit's code, in each module that the build here left as committed."""
+    differing = []
+    for root, source in _layout.sources(local, tree, folder).items():
+        for name, ours in local.sources.items():
+            if name.is_relative_to(root) and ours == tree.read(source / name.relative_to(root)):
+                theirs = added.sources.get(name, ours)
+                # A Windows checkout has other line ends, and delvewheel adds code there that finds the bundled DLLs.
+                if theirs.splitlines() != ours.splitlines() and b"delvewheel" not in theirs:
+                    differing.append(str(name))
+    if differing:
+        heading = f"{added.path.name} was not built from this commit. These modules differ from HEAD's:"
+        raise ReleaseError(listing(heading, sorted(differing), "Build it again from HEAD, or from the sdist in dist/."))
 
 
 def _shortest(missing: Collection[PurePosixPath], tree: Tree) -> list[PurePosixPath]:
@@ -64,11 +81,8 @@ def _shortest(missing: Collection[PurePosixPath], tree: Tree) -> list[PurePosixP
 def _expected(package: Package, wheel: Wheel, tree: Tree) -> Iterator[tuple[PurePosixPath, PurePosixPath]]:
     """Each committed file of the package's import packages, with the path that it would have in the wheel."""
     sources = _layout.sources(wheel, tree, package.folder)
-    # The wheel cannot tell of an import package that it lacks entirely, but the layout can.
-    for folder in _layout.committed_packages(tree.files, package.folder):
-        in_src = folder.parent != package.folder and not _layout.is_auxiliary(folder.name)
-        if (in_src or _layout.spelled_like(folder.name, package.name)) and folder not in sources.values():
-            sources[PurePosixPath(folder.name)] = folder
+    has_roots = bool(_layout.roots(wheel.files, package.name))
+    sources |= _layout.implied_sources(tree.files, package.folder, package.name, sources, has_roots=has_roots)
     for root, source in sources.items():
         for path in tree.files:
             if path.parts[: len(source.parts)] == source.parts:

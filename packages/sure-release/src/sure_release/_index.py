@@ -2,6 +2,7 @@
 
 import argparse
 import base64
+import configparser
 import functools
 import hashlib
 import json
@@ -18,6 +19,7 @@ from twine import repository as twine_repository
 from twine.exceptions import NonInteractive, TwineException
 from twine.package import PackageFile
 from twine.settings import Settings
+from twine.utils import get_config
 
 from ._console import keep_secret, quote_foreign
 from ._errors import ReleaseError
@@ -55,15 +57,12 @@ class Index:
     def __init__(
         self, name: str | None, url: str | None, index_url: str | None, *, may_prompt: bool, new_project: bool
     ) -> None:
+        _check_address(url, "--repository-url")
+        _check_address(index_url, "--index-url")
         self._settings = _twine_settings(name, url, may_prompt=may_prompt and sys.stdin.isatty())
         self.upload_url = str(self._settings.repository_config["repository"])
         self._new_project = new_project
         self.index_url = index_url.rstrip("/") + "/" if index_url else simple_url(self.upload_url)
-
-        if any("@" in "".join(urlsplit(address)[2:]) for address in (self.upload_url, self.index_url)):
-            raise ReleaseError(
-                "The index's address has an @ after its host. Percent-encode any password in it, and that @."
-            )
 
     @property
     def is_test_pypi(self) -> bool:
@@ -136,7 +135,7 @@ class Index:
             raise ReleaseError(
                 f"No credentials for {self.upload_url}: {quote_foreign(str(error))} {_CREDENTIALS}"
             ) from None
-        _hide(self._settings.username, self._settings.password)
+        _take_credentials(self._settings.username, self._settings.password)
         # twine sets no timeout, and an unattended release must end.
         uploader.session.post = functools.partial(uploader.session.post, timeout=_TIMEOUT)  # type: ignore[method-assign]
         return uploader
@@ -150,7 +149,7 @@ class Index:
             username, password = self._settings.username, self._settings.password
         except NonInteractive:
             return None
-        _hide(username, password)
+        _take_credentials(username, password)
         return (username or "", password or "") if username or password else None
 
     def _get(self, url: str, *, follow_redirects: bool) -> requests.Response:
@@ -214,6 +213,23 @@ def _parse_project_page(response: requests.Response, project: str) -> pypi_simpl
     raise ValueError(f"its type is {kind}")
 
 
+def _check_address(address: str | None, source: str) -> None:
+    """Refuse, without repeating it, an address in which `redact` could not find a password."""
+    if address is None:
+        return
+    if "\n" in address.strip():
+        raise ReleaseError(f"{source} runs over several lines. Remove the indent of the lines below it.")
+    try:
+        parts = urlsplit(address)
+    except ValueError:
+        parts = None
+    if parts is None or len(address.split()) > 1 or "@" in "".join(parts[2:]):
+        raise ReleaseError(
+            f"{source} has a space, a stray bracket, or an @ after its host. Percent-encode any password in it, "
+            "and start it with http:// or https://."
+        )
+
+
 def _twine_settings(name: str | None, url: str | None, *, may_prompt: bool) -> Settings:
     parser = argparse.ArgumentParser()
     Settings.register_argparse_arguments(parser)
@@ -223,8 +239,18 @@ def _twine_settings(name: str | None, url: str | None, *, may_prompt: bool) -> S
         options.repository, options.repository_url = name or options.repository, url
     options.non_interactive = options.non_interactive or not may_prompt
     try:
+        if options.repository_url:
+            _check_address(options.repository_url, "TWINE_REPOSITORY_URL")
+        else:
+            section = get_config(options.config_file).get(options.repository, {})
+            _check_address(section.get("repository"), f"`repository` under [{options.repository}] in ~/.pypirc")
         settings = Settings.from_argparse(options)
         settings.check_repository_url()
+    except configparser.Error:
+        # Its message quotes the faulty line, which may hold a password.
+        raise ReleaseError(
+            "~/.pypirc cannot be read. Each line must be `[section]` or `key = value`, and none may repeat."
+        ) from None
     except KeyError:
         raise ReleaseError(
             f"The section {options.repository!r} of ~/.pypirc has no `repository` address. Add it."
@@ -234,9 +260,17 @@ def _twine_settings(name: str | None, url: str | None, *, may_prompt: bool) -> S
     return settings
 
 
-def _hide(username: str | None, password: str | None) -> None:
+def _take_credentials(username: str | None, password: str | None) -> None:
+    """Check that HTTP can carry them, and keep them out of all output."""
+    try:
+        sent = f"{username}:{password}".encode("latin-1")
+    except UnicodeEncodeError:
+        raise ReleaseError(
+            "The user name or password has a character outside Latin-1, which cannot be sent. "
+            "Check it for typographic quotes or invisible characters."
+        ) from None
     keep_secret(password)
-    keep_secret(base64.b64encode(f"{username}:{password}".encode()).decode())
+    keep_secret(base64.b64encode(sent).decode())
 
 
 def _version(text: str | None) -> Version | None:

@@ -5,7 +5,7 @@ package. It is given by its path in the wheel, such as `demo`, `demo.py` or `acm
 """
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import PurePosixPath
 
 from packaging.utils import canonicalize_name
@@ -14,6 +14,7 @@ from ._archives import Wheel
 from ._tree import Tree
 
 INIT = "__init__.py"
+PROJECT_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
 _MODULE_SUFFIXES = (".py", ".so", ".pyd")
 _TESTS = re.compile(r"_?tests?|conftest|test_.*|.*_tests?")
 _AUXILIARY = ("bench", "benchmark", "benchmarks", "demos", "doc", "docs", "example", "examples", "scripts", "tools")
@@ -86,3 +87,53 @@ def sources(wheel: Wheel, tree: Tree, folder: PurePosixPath) -> dict[PurePosixPa
             if len(same) == 1:
                 found[root] = same[0]
     return found
+
+
+def implied_sources(
+    files: Collection[PurePosixPath],
+    folder: PurePosixPath,
+    package: str,
+    known: Mapping[PurePosixPath, PurePosixPath],
+    *,
+    has_roots: bool,
+) -> dict[PurePosixPath, PurePosixPath]:
+    """The roots that belong to a package by its layout and are not in `known`, each with its committed place.
+
+    A wheel cannot tell of a root that it lacks entirely, so this looks at the committed `files`. `known` gives the
+    places of the roots that the package is known to have. `has_roots` is false if it is known to have none.
+    """
+    nested = {path.parent for path in files if path.name in PROJECT_FILES and folder in path.parent.parents}
+    nested -= {path.parent for path in files if path.name == INIT}  # there, setup.py is an ordinary module
+    modules = [path for path in files if path.suffix == ".py" and nested.isdisjoint(path.parents)]
+    for base in (folder / "src", folder):
+        inside = {path.relative_to(base) for path in modules if path.is_relative_to(base)}
+        candidates = roots(inside, package)
+        tops_here = {_top(root) for root, place in known.items() if place == base / root}
+        tops_elsewhere = set(map(_top, known)) - tops_here
+        found = {}
+        for root in candidates:
+            is_top_package = len(root.parts) == 1 and not root.suffix
+            if root in known or _top(root) in tops_elsewhere:
+                belongs = False
+            elif _top(root) in tops_here or spelled_like(_top(root), package) or spelled_like(_dotted(root), package):
+                belongs = True
+            elif base == folder:
+                belongs = is_top_package and not has_roots
+            else:
+                # src/ may instead hold C sources with their scripts, or be an import package under another name.
+                is_import_path = bool(tops_here) or not has_roots
+                is_loose_test = bool(root.suffix and _TESTS.fullmatch(root.stem))
+                belongs = (is_import_path and not is_loose_test) or (is_top_package and base / INIT not in modules)
+            if belongs:
+                found[root] = base / root
+        if found or tops_here:
+            return found
+    return {}
+
+
+def _top(root: PurePosixPath) -> str:
+    return root.parts[0].partition(".")[0]
+
+
+def _dotted(root: PurePosixPath) -> str:
+    return ".".join(root.parts)

@@ -50,9 +50,8 @@ class Parser(argparse.ArgumentParser):
         known, unknown = self.parse_known_intermixed_args(arguments)
         if unknown:
             # Only the flag is repeated, since its value might be a password.
-            self.error(
-                f"unknown option {unknown[0].partition('=')[0]}. Credentials go in TWINE_* variables or ~/.pypirc."
-            )
+            flag = unknown[0].partition("=")[0] if unknown[0].startswith("--") else unknown[0][:2]
+            self.error(f"unknown option {flag}. Credentials go in TWINE_* variables or ~/.pypirc.")
         return known
 
 

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
-from packaging.utils import InvalidWheelFilename, parse_wheel_filename
+from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
 from packaging.version import Version
 
 from . import _api, _checks, _contents
@@ -18,9 +18,9 @@ from ._errors import ReleaseError
 from ._manifest import Manifest, Release, sha256
 from ._notes import release_notes
 from ._options import Options
-from ._tags import Tag, last_release, tag_for
+from ._tags import Tag, find_tags, last_release, tag_for
 from ._tree import Tree
-from ._workspace import Package, Workspace
+from ._workspace import Package, Workspace, has_version_from_tag
 
 
 class Preparation:
@@ -29,7 +29,7 @@ class Preparation:
     def __init__(self, workspace: Workspace, packages: Sequence[Package], options: Options) -> None:
         self._workspace, self._packages, self._options = workspace, packages, options
         self._history, self._head = workspace.history, workspace.history.head
-        self._added = _added_wheels(options.wheels, packages) if options.wheels else {}
+        self._added = _added_wheels(options.wheels, packages, workspace.project.dist) if options.wheels else {}
         self._dist = Dist(workspace.project.dist, self._head.hash)
         self._builds = Builds(workspace, packages, self._dist, verify=options.upload)
 
@@ -68,9 +68,11 @@ class Preparation:
                     _contents.check_contents(
                         package, wheel, tree, functools.partial(self._was_left_out, previous, old_wheel)
                     )
+            for wheel in added if "contents" not in settings.skip_checks else ():
+                _contents.check_same_code(wheel, built.wheel, tree, package.folder)
             for file in files if "metadata" not in settings.skip_checks else ():
                 _checks.check_metadata(file)
-            refusals = list(self._refusals(package, built, tree, previous))
+            refusals = [*self._refusals(package, built, tree, previous), *self._workspace_refusals(package, built)]
         if installs:
             self._check_install(package, built, siblings, tree, previous)
 
@@ -101,7 +103,8 @@ class Preparation:
         if "submodules" not in settings.skip_checks:
             yield from _contents.submodule_refusals(package, built.wheel, tree)
         is_tagged = tag_for(self._history, package.tag_patterns, str(version)) in self._history.tags
-        is_guess = version.is_devrelease and "setuptools-scm" in built.tools and not is_tagged
+        reads_tags = "setuptools-scm" in built.tools or has_version_from_tag(package.member)
+        is_guess = reads_tags and (version.is_devrelease or version.is_postrelease) and not is_tagged
         is_guess = is_guess and self._workspace.stated_version(package) is None
         if (version.local or is_guess) and "public-version" not in settings.skip_checks:
             yield (
@@ -110,11 +113,15 @@ class Preparation:
             )
         if previous is None or "api" in settings.skip_checks:
             return
-        old = _api.committed_sources(self._history, previous.commit, built.wheel, tree, package.folder)
-        if not (breaks := _api.find_breaks(old, built.wheel, self._options.accept_api_change)):
+        # A pre-release promises nothing of its own, so only what the last final release had too can be broken.
+        final = previous
+        if previous.version.is_prerelease:
+            final = last_release(self._history, package.tag_patterns, Version(version.base_version)) or previous
+        breaks = self._breaks(package, built, tree, previous)
+        if breaks and final != previous:
+            breaks &= self._breaks(package, built, tree, final)
+        if not breaks:
             return
-        # A pre-release promises nothing of its own, so the step is measured from the last final release.
-        final = last_release(self._history, package.tag_patterns, Version(version.base_version)) or previous
         if (
             _api.announces_breaks(min(previous.version, final.version), version, settings)
             and version > previous.version
@@ -124,6 +131,28 @@ class Preparation:
             yield _api.describe(breaks, previous.name, settings)  # the next version has not been chosen yet
         else:
             raise ReleaseError(_api.describe(breaks, previous.name, settings))
+
+    def _breaks(self, package: Package, built: Built, tree: Tree, release: Tag) -> set[_api.Break]:
+        old = _api.committed_sources(self._history, release.commit, built.wheel, tree, package.folder)
+        return _api.find_breaks(old, built.wheel, self._options.accept_api_change)
+
+    def _workspace_refusals(self, package: Package, built: Built) -> Iterator[str]:
+        """Reasons why the package must not be uploaded without a sibling that this release leaves out."""
+        metadata = built.wheel.metadata
+        tag = tag_for(self._history, package.tag_patterns, str(metadata.version))
+        required = {canonicalize_name(each.name) for each in metadata.requirements}
+        for name, other in self._workspace.packages.items():
+            if other in self._packages:
+                continue
+            if not other.member.unpublished:
+                if other.tag_patterns[0] == package.tag_patterns[0] and tag not in self._history.tags:
+                    yield f"The tag {tag} would also mark {name} as released, since they share their tags. Name both."
+            elif name in required and not find_tags(self._history, other.tag_patterns):
+                yield (
+                    f"{package.name} requires {name}, which has no release tag and is left out because "
+                    f"{other.member.unpublished}. A package of that name on the index may be a stranger's. "
+                    "Name both to release them, or tag the commit of its last release."
+                )
 
     def _check_install(
         self, package: Package, built: Built, siblings: Sequence[Path], tree: Tree, previous: Tag | None
@@ -149,11 +178,16 @@ class Preparation:
         _checks.run_extra_checks(package, environment, tree.root / project, values, self._options.accept_api_change)
 
 
-def _added_wheels(folder: Path, packages: Sequence[Package]) -> dict[str, list[Wheel]]:
+def _added_wheels(folder: Path, packages: Sequence[Package], dist: Path) -> dict[str, list[Wheel]]:
     """The wheels of `--wheels`, by package."""
     found: dict[str, list[Wheel]] = {}
     names: dict[str, Path] = {}
     for file in sorted(folder.rglob("*.whl")):
+        if file.resolve().parent == dist.resolve():
+            raise ReleaseError(
+                f"--wheels takes in {file}, but a later build would delete it, as it does all the files of a release "
+                "in dist/. Move the wheels that were built elsewhere to a folder of their own, and name that."
+            )
         try:
             name = parse_wheel_filename(file.name)[0]
         except InvalidWheelFilename as error:

@@ -10,10 +10,10 @@ from typing import Any
 from ._errors import ReleaseError
 from ._files import parse_toml, table
 from ._history import History
-from ._settings import TABLE, ProjectSettings, read_settings
+from ._layout import PROJECT_FILES
+from ._settings import TABLE, ProjectSettings, Settings, read_settings
 
 PYPROJECT = "pyproject.toml"
-_PROJECT_FILES = (PYPROJECT, "setup.py", "setup.cfg")
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Project:
     def __init__(self, start: Path) -> None:
         self.history = History(start)
         self._files = self.history.entries(self.history.head.hash)
-        self._folders = sorted({path.parent for path in self._files if path.name in _PROJECT_FILES})
+        self._folders = sorted({path.parent for path in self._files if path.name in PROJECT_FILES})
         here = PurePosixPath(start.resolve().relative_to(self.history.root.resolve()).as_posix())
         enclosing = [folder for folder in (here, *here.parents) if folder in self._folders]
         if not enclosing:
@@ -68,6 +68,18 @@ class Project:
                 f"setup.py. If the packages are in other folders, list those as `packages` under [{TABLE}]."
             )
         return members
+
+    def check_paths(self, member: Member, settings: Settings) -> None:
+        """Refuse a misspelt path, with which a change would go unreleased or the generated file unshipped."""
+        wanted = [("extra-paths", path, self.folder / path) for path in settings.extra_paths]
+        if settings.version_file:
+            wanted.append(("version-file", settings.version_file, (member.folder / settings.version_file).parent))
+        for key, value, path in wanted:
+            if not any(file.is_relative_to(path) for file in self._files):
+                raise ReleaseError(
+                    f"{self.settings.file}: [{TABLE}] `{key}` has {value!r}, but HEAD has no {path}. "
+                    "Correct the path, which takes no wildcards, or commit it."
+                )
 
     def pyproject(self, folder: PurePosixPath, commit: str | None = None) -> dict[str, Any]:
         path = folder / PYPROJECT

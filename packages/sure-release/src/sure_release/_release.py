@@ -22,15 +22,19 @@ from ._workspace import Workspace
 
 def release(project: Project, options: Options, prog: str) -> None:
     index = _open_index(options)
-    _refuse(_refusals.dirty_tree(project, options.wheels), options)
+    refusals = _refuse(_refusals.dirty_tree(project, options.wheels), options)
     manifest = read_manifest(project.dist, project.history.head.hash) if options.prebuilt else _build(project, options)
-    _refuse(_local_refusals(project, manifest, index, options), options)
+    refusals += _refuse(_local_refusals(project, manifest, index, options), options)
     if options.push_tags and (reasons := list(_sharing.refusals(project, manifest))):
         raise ReleaseError("\n\n".join([*reasons, "Nothing was uploaded."]))
-    missing = _compare(project, manifest, index, options)
+    missing, reasons = _compare(project, manifest, index, options)
+    refusals += _refuse(reasons, options)
     _print_plan(manifest, missing, index)
     if not (options.upload or options.push_tags):
-        say("Nothing was uploaded. Add --upload to publish.")
+        if refusals:
+            say(f"Nothing was uploaded. --upload would be refused because of {len(refusals)} of the warnings above.")
+        else:
+            say("Nothing was uploaded. Add --upload to publish.")
         return
 
     assert index is not None
@@ -81,11 +85,13 @@ def _local_refusals(project: Project, manifest: Manifest, index: Index | None, o
             yield from _refusals.by_pypi(each, project.dist)
 
 
-def _compare(project: Project, manifest: Manifest, index: Index | None, options: Options) -> dict[str, list[str]]:
-    """Refuse what the index forbids, and return the files that each package has yet to upload."""
+def _compare(
+    project: Project, manifest: Manifest, index: Index | None, options: Options
+) -> tuple[dict[str, list[str]], list[str]]:
+    """Return the files that each package has yet to upload, and the reasons why the index forbids that."""
     missing = {each.name: list(each.files) for each in manifest.packages}
     if index is None:
-        return missing
+        return missing, []
     reasons: list[str] = []
     try:
         if options.upload and manifest.packages:
@@ -107,16 +113,17 @@ def _compare(project: Project, manifest: Manifest, index: Index | None, options:
                 _publish.warn_if_absent(index, skipped, tag)
     except ReleaseError as error:
         reasons.append(str(error))
-    _refuse(reasons, options)
-    return missing
+    return missing, reasons
 
 
-def _refuse(reasons: Iterable[str], options: Options) -> None:
+def _refuse(reasons: Iterable[str], options: Options) -> list[str]:
+    """Stop an upload if there is a reason. A dry run shows the reasons as warnings, and gets them back."""
     found = list(dict.fromkeys(reasons))
     if found and options.upload:
         raise ReleaseError("\n\n".join([*found, "Nothing was uploaded."]))
     for reason in found:
         warn(reason)
+    return found
 
 
 def _print_plan(manifest: Manifest, missing: dict[str, list[str]], index: Index | None) -> None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
 from typing import Any
 
+from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from ._errors import ReleaseError
@@ -84,6 +85,16 @@ def _is_command(value: Any) -> bool:
     return bool(words) and set(PLACEHOLDER.findall(value)) <= set(_COMMAND_PLACEHOLDERS)
 
 
+def _is_requirement(value: Any) -> bool:
+    if not isinstance(value, str):
+        return False
+    try:
+        Requirement(value)
+    except InvalidRequirement:
+        return False
+    return True
+
+
 def _list_of(is_item: Callable[[Any], bool]) -> Callable[[Any], bool]:
     return lambda value: isinstance(value, list) and all(map(is_item, value))
 
@@ -109,7 +120,7 @@ _KEYS: dict[str, tuple[Callable[[Any], bool], str]] = {
         + ", ".join(f"{{{name}}}" for name in _COMMAND_PLACEHOLDERS),
     ),
     "check-requirements": (
-        _list_of(lambda value: isinstance(value, str)),
+        _list_of(_is_requirement),
         'a list of requirements, such as ["pytest"]',
     ),
     "not-shipped": (_list_of(_is_path), 'a list of patterns in the package\'s folder, such as ["demo/drafts/*"]'),

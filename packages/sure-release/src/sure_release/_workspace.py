@@ -64,6 +64,7 @@ class Workspace:
                     f"Rename one, or list the folders to release as `packages` under [{TABLE}]."
                 )
             settings = project.settings.of(name)
+            project.check_paths(member, settings)
             alone = all(each.unpublished for each in members if each is not member) and not member.unpublished
             self.packages[name] = Package(name, member, settings, self._tag_patterns(name, member, settings, alone))
         for name in project.settings.by_package.keys() - self.packages.keys():
