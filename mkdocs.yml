@@ -6,6 +6,7 @@ nav:
   - Why: index.md
   - torch-api-check:
       - torch-api.md
+      - torch-api-wheel.md
       - torch-api-results.md
   - checkpoint-scope:
       - fit.md
@@ -32,6 +33,7 @@ nav:
   - sure-release:
       - sure-release-tutorial.md
       - sure-release.md
+      - sure-release-results.md
   - Reference:
       - supported-torch.md
       - reference/checkpoint_scope.md
@@ -48,6 +50,7 @@ nav:
       - internals/checkpoint-scope.md
       - internals/planner.md
       - internals/torch-api.md
+      - internals/torch-compat.md
       - internals/common.md
       - internals/stored-formats.md
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from .._common.text import closest
+from .._common.versions import release_of
 
 
 class MemoryCheckError(AssertionError):
@@ -25,14 +26,16 @@ NOTHING_SEEN = (
 
 
 def require_torch() -> None:
-    """Raise if torch is missing. The rest of this package works without it."""
+    """Raise if torch is missing or too old. The rest of this package works without it."""
     __tracebackhide__ = True
     try:
-        import torch  # noqa: F401
+        import torch
     except ModuleNotFoundError as error:
         if error.name != "torch":
             raise
         raise MeasurementError("the memory checks need torch, which is not installed: pip install torch") from None
+    if release_of(torch.__version__) < (2, 3):
+        raise MeasurementError(f"the memory checks need torch 2.3 or later, and this is {torch.__version__}")
 
 
 def unknown_name(what: str, name: object, known: Collection[str]) -> str:
