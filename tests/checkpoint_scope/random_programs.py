@@ -88,7 +88,7 @@ class InputWatcher(TorchDispatchMode):
 
 def may_be_refused(source, number):
     """Only if the run comes after the careful ones, may differ from them, and changes something unrecorded."""
-    if number < 2 or "if run" not in source:
+    if number < 2 or not re.search(r"\brun\b", source):
         return False
     watcher = InputWatcher()
     run(source, watcher.scope, number, around=lambda: watcher)
