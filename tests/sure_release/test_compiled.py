@@ -63,10 +63,11 @@ def test_what_pypi_would_reject_is_refused_before_the_index_is_asked(demo, index
     """The loopback index plays PyPI."""
     monkeypatch.setattr("sure_release._refusals.is_pypi", lambda url: url == index.url)
     write_wheel(demo.path.parent / "wheels" / "demo-1.0-cp312-cp312-linux_x86_64.whl")
-    demo.commit(files={"pyproject.toml": pyproject(more='classifiers = ["Private :: Do Not Upload"]')})
+    demo.commit(files={"pyproject.toml": pyproject(more='classifiers = ["Private :: Do Not Upload", "Topic :: Tpyo"]')})
     demo.release("--wheels", "../wheels")
     output = demo.refusal(index, "--prebuilt")
     assert "linux_x86_64.whl, since a plain Linux wheel" in output and "`Private ::` classifier" in output
+    assert "does not know the classifier 'Topic :: Tpyo'" in output
     assert index.requests == []
 
 

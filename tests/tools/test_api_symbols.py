@@ -6,7 +6,7 @@ import pytest
 
 from tests.torch_api_check.wheel_helpers import NEW_ABI, OLD_ABI, compile_library, needs_gcc
 from tools.api_symbols import add_symbols
-from tools.errors import ToolError
+from torch_api_check import CheckError
 from torch_api_check._wheel.exports import Exports
 
 pytestmark = needs_gcc
@@ -52,5 +52,5 @@ def test_a_minor_is_added_in_order_and_a_later_patch_replaces_it(record):
 
 
 def test_a_cpu_build_is_refused(record):
-    with pytest.raises(ToolError, match="without CUDA"):
+    with pytest.raises(CheckError, match="without CUDA"):
         record("2.4.1", [], ["libc10.so"])

@@ -6,6 +6,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import trove_classifiers
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name, parse_wheel_filename
 from packaging.version import Version
@@ -105,6 +106,12 @@ def by_pypi(release: Release, dist: Path) -> Iterator[str]:
             yield f"PyPI does not take {release.name} {release.version}, since the version has a +local part."
         if any(each.startswith("Private ::") for each in metadata.classifiers):
             yield f"PyPI does not take {release.name}, since it has a `Private ::` classifier. Name another index."
+        for unknown in sorted(set(metadata.classifiers) - trove_classifiers.classifiers):
+            if not unknown.startswith("Private ::"):
+                yield (
+                    f"PyPI does not take {release.name}, since it does not know the classifier {unknown!r}. Correct "
+                    "that or, if the classifier is new, upgrade trove-classifiers."
+                )
         for requirement in metadata.requirements:
             if requirement.url:
                 yield f"PyPI does not take {release.name}, since it requires {requirement.name} by URL. Give a version."

@@ -4,6 +4,7 @@ from ._check import check
 from ._data.record import record_into
 from ._errors import CheckError
 from ._findings import Finding, Need, Place, Report, Unchecked
+from ._wheel.record import record_symbols_into
 
 try:
     from ._setup_info_generated import long_version as __long_version__
@@ -22,4 +23,5 @@ __all__ = [
     "__version__",
     "check",
     "record_into",
+    "record_symbols_into",
 ]
