@@ -61,6 +61,7 @@ def test_json(project, cli):
                 "end_line": 2,
                 "end_column": 20,
                 "rule": "missing-name",
+                "fix": None,
                 "name": "torch.nn.Buffer",
                 "versions": ["2.4"],
                 "message": "`torch.nn.Buffer` was added in 2.5. Guard it, or require torch>=2.5.",

@@ -5,7 +5,7 @@ import gc
 import itertools
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -25,6 +25,8 @@ _RECURSION_LIMIT = 5000
 
 _Apis = Callable[[tuple[Path, ...]], Api]
 """Gives the database together with some recordings."""
+_Edited = Mapping[Path, bytes] | None
+"""When fixing, the new content of the files that were fixed so far. Otherwise None."""
 _LINK = "it is a link to a folder, which is followed only if you name it"
 
 
@@ -53,32 +55,51 @@ def check(
     Raises:
         CheckError: If the settings, the range or a recording cannot be read, or there are no files.
     """
-    job = Job([paths] if isinstance(paths, (str, os.PathLike)) else paths, recordings)
-    apis = functools.cache(Api)
-    folders = dict.fromkeys(path.parent for path in job.listing.files)
-    parts = {folder: job.part_of(folder) for folder in folders}
-    ranges = {folder: job.range_of(folder, torch, apis(parts[folder].recordings).timeline) for folder in folders}
-    tasks = []
-    for path in job.listing.files:
-        folder = path.parent
-        tasks.append(_Task(path, parts[folder], ranges[folder].points, job.settings.of(folder).rules))
-    scope = " ".join(dict.fromkeys(chosen.sentence for chosen in ranges.values()))
-    report = Report(scope=scope, failures=dict(job.listing.unreadable))
-    unchecked = [Unchecked(Place(link, 0, 0, 0, 0, ""), "", (), _LINK) for link in job.listing.links]
-    needs: list[tuple[str, Need]] = []
-    for task, outcome in zip(tasks, _outcomes(tasks, job.only_files, apis, jobs), strict=True):
-        if outcome.failure:
-            report.failures[task.path] = outcome.failure
-        report.files += not outcome.failure
-        report.findings += outcome.findings
-        unchecked += outcome.unchecked
-        needs += outcome.needs
-    report.findings.sort()
-    report.unchecked = tuple(sorted(unchecked))
-    timeline = apis(()).timeline
-    report.minimum = max((minimum for minimum, _ in needs), key=numbers, default=timeline.labels(timeline.shipped)[0])
-    report.needs = sorted({need for minimum, need in needs if minimum == report.minimum})
-    return report
+    run = Run([paths] if isinstance(paths, (str, os.PathLike)) else paths, torch, recordings, jobs)
+    return run.report(run.outcomes(run.paths))
+
+
+class Run:
+    """The files of one command, each with its range and its rules. Fixing checks them several times."""
+
+    def __init__(
+        self, paths: Sequence[PathArgument], torch: str | None, recordings: Sequence[PathArgument], jobs: int | None
+    ) -> None:
+        job = self._job = Job(paths, recordings)
+        apis = self._apis = functools.cache(Api)
+        self._jobs, self.paths = jobs, job.listing.files
+        folders = dict.fromkeys(path.parent for path in self.paths)
+        parts = {folder: job.part_of(folder) for folder in folders}
+        ranges = {folder: job.range_of(folder, torch, apis(parts[folder].recordings).timeline) for folder in folders}
+        self._scope = " ".join(dict.fromkeys(chosen.sentence for chosen in ranges.values()))
+        self._tasks = {}
+        for path in self.paths:
+            folder = path.parent
+            self._tasks[path] = _Task(path, parts[folder], ranges[folder].points, job.settings.of(folder).rules)
+
+    def outcomes(self, paths: Sequence[Path], edited: _Edited = None) -> dict[Path, Outcome]:
+        work = [self._tasks[path] for path in paths]
+        return dict(zip(paths, _outcomes(work, self._job.only_files, edited, self._apis, self._jobs), strict=True))
+
+    def report(self, outcomes: Mapping[Path, Outcome]) -> Report:
+        listing = self._job.listing
+        report = Report(scope=self._scope, failures=dict(listing.unreadable))
+        unchecked = [Unchecked(Place(link, 0, 0, 0, 0, ""), "", (), _LINK) for link in listing.links]
+        needs: list[tuple[str, Need]] = []
+        for path, outcome in outcomes.items():
+            if outcome.failure:
+                report.failures[path] = outcome.failure
+            report.files += not outcome.failure
+            report.findings += outcome.findings
+            unchecked += outcome.unchecked
+            needs += outcome.needs
+        report.findings.sort()
+        report.unchecked = tuple(sorted(unchecked))
+        timeline = self._apis(()).timeline
+        oldest = timeline.labels(timeline.shipped)[0]
+        report.minimum = max((minimum for minimum, _ in needs), key=numbers, default=oldest)
+        report.needs = sorted({need for minimum, need in needs if minimum == report.minimum})
+        return report
 
 
 @contextmanager
@@ -94,24 +115,24 @@ def tuned_interpreter() -> Iterator[None]:
         gc.set_threshold(*thresholds)
 
 
-def _check_share(only_files: bool, share: Sequence[_Task], apis: _Apis | None = None) -> list[Outcome]:
+def _check_share(only_files: bool, edited: _Edited, share: Sequence[_Task], apis: _Apis | None = None) -> list[Outcome]:
     apis = apis or functools.cache(Api)
     outcomes: dict[Path, Outcome] = {}
     with tuned_interpreter():
         for part, tasks in itertools.groupby(sorted(share, key=lambda task: task.part), lambda task: task.part):
-            checker = Checker(apis(part.recordings), part.root, only_files=only_files)
+            checker = Checker(apis(part.recordings), part.root, only_files=only_files, edited=edited)
             for task in tasks:
                 outcomes[task.path] = checker.check(task.path, task.supported, task.rules)
             checker.release()
     return [outcomes[task.path] for task in share]
 
 
-def _outcomes(work: list[_Task], only_files: bool, apis: _Apis, jobs: int | None) -> list[Outcome]:
+def _outcomes(work: list[_Task], only_files: bool, edited: _Edited, apis: _Apis, jobs: int | None) -> list[Outcome]:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     sizes = [os.path.getsize(task.path) for task in work]
     count = min(jobs or min(cores, _MAX_PROCESSES), sum(sizes) // _BYTES_PER_PROCESS, len(work))
     if count <= 1:
-        return _check_share(only_files, work, apis)
+        return _check_share(only_files, edited, work, apis)
     import multiprocessing
     from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor  # slow to import
 
@@ -123,7 +144,8 @@ def _outcomes(work: list[_Task], only_files: bool, apis: _Apis, jobs: int | None
         done += size
     pool, others = ProcessPoolExecutor(count), set(multiprocessing.active_children())
     try:
-        return [outcome for share in pool.map(functools.partial(_check_share, only_files), shares) for outcome in share]
+        results = pool.map(functools.partial(_check_share, only_files, edited), shares)
+        return [outcome for share in results for outcome in share]
     except BrokenProcessPool:
         raise CheckError("a worker process died, perhaps for lack of memory. Try again with --jobs 1.") from None
     except BaseException:  # After Ctrl-C or SIGTERM, the pool alone would wait for its workers to finish.

@@ -10,10 +10,11 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from . import __long_version__
-from ._check import check
+from ._check import Run, check
 from ._data.api import Api
 from ._errors import CheckError
-from ._formats import FORMATS, printable, shown
+from ._findings import Report
+from ._formats import FORMATS, counted, printable, shown
 from ._job import Job
 from ._source.settings import SettingsByFolder
 
@@ -59,7 +60,34 @@ def _name_failures(failures: Mapping[Path, str]) -> None:
 def _check(options: argparse.Namespace) -> int:
     if options.jobs is not None and options.jobs < 1:
         raise CheckError(f"--jobs is {options.jobs}. Give a number of processes from 1 up.")
-    report = check(options.paths, torch=options.torch, recordings=options.recording, jobs=options.jobs)
+    if options.fix or options.diff:
+        return _fix(options)
+    if options.unsafe_fixes:
+        raise CheckError("--unsafe-fixes does nothing alone. Add --fix, or --diff to see the changes first.")
+    return _print(check(options.paths, torch=options.torch, recordings=options.recording, jobs=options.jobs), options)
+
+
+def _fix(options: argparse.Namespace) -> int:
+    from ._fix import fix
+
+    if options.diff and options.format != "text":
+        raise CheckError(f"--diff prints a patch, and so cannot print {options.format}. Leave out one of the two.")
+    run = Run(options.paths, options.torch, options.recording, options.jobs)
+    report, changes = fix(run, unsafe=options.unsafe_fixes, write=not options.diff)
+    for path, cause in changes.refused.items():
+        _complain(f"{shown(path)} was not fixed: {cause}.")
+    tally = f"{counted(sum(changes.counts.values()), 'finding')} in {counted(len(changes.after), 'file')}"
+    if options.diff:
+        _name_failures(report.failures)
+        sys.stdout.buffer.writelines(changes.diff())
+        print(printable(report.scope), f"Would fix {tally}.", sep="\n", file=sys.stderr)
+        return 2 if report.failures or changes.refused else int(bool(changes.after))
+    status = _print(report, options)
+    print(f"Fixed {tally}.", file=sys.stderr if options.format in ("json", "sarif") else sys.stdout)
+    return 2 if changes.refused else status
+
+
+def _print(report: Report, options: argparse.Namespace) -> int:
     _name_failures(report.failures)
     if options.format in ("json", "sarif") and report.scope:
         print(printable(report.scope), file=sys.stderr)
@@ -147,6 +175,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     sub.add_argument("--format", choices=FORMATS, default="text", help="default: text")
     sub.add_argument("--show-unchecked", action="store_true", help="list what was left unchecked, with the reason")
+    sub.add_argument("--fix", action="store_true", help="repair what can be repaired without a change in behaviour")
+    sub.add_argument(
+        "--diff", action="store_true", help="print the fixes as a patch and write nothing; status 1 if any"
+    )
+    sub.add_argument("--unsafe-fixes", action="store_true", help="also make the fixes that could change behaviour")
     sub.add_argument("--jobs", type=int, metavar="N", help="the most processes to use (default: one a core, up to 8)")
 
     sub = command(

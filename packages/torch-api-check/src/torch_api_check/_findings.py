@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 RULES = {
     "missing-name": "A module, function, class or method that a supported torch release lacks",
@@ -53,6 +54,8 @@ class Finding:
         versions: The releases in range on which the finding holds.
         message: What is wrong.
         advice: What to do about it.
+        fix: ``"safe"`` if ``--fix`` repairs it, ``"unsafe"`` if that needs ``--unsafe-fixes`` too, and otherwise None.
+        risk: How an unsafe fix could change behaviour.
     """
 
     place: Place
@@ -61,6 +64,8 @@ class Finding:
     versions: tuple[str, ...]
     message: str
     advice: str
+    fix: Literal["safe", "unsafe"] | None = field(default=None, compare=False)
+    risk: str = field(default="", compare=False)
 
     @property
     def is_error(self) -> bool:

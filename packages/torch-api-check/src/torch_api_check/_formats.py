@@ -17,6 +17,7 @@ JSON_FORMAT = 1
 _SARIF_SCHEMA = "https://json.schemastore.org/sarif-2.1.0.json"
 _MAX_LINE = 160
 _MAX_NEEDS = 10
+_FIX_OPTIONS = {"safe": "--fix", "unsafe": "--fix --unsafe-fixes"}
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
 
 
@@ -62,6 +63,11 @@ def _excerpt(place: Place) -> Iterator[str]:
     yield f"{margin} | {' ' * indent}{'^' * max(min(place.end_column - place.column, len(line) - indent), 1)}"
 
 
+def _how_to_fix(finding: Finding) -> str:
+    because = f", because {printable(finding.risk)}" if finding.risk else ""
+    return f"with {_FIX_OPTIONS[finding.fix]}{because}" if finding.fix else ""
+
+
 def _why_unchecked(item: Unchecked) -> str:
     subject = f"`{item.name}` on {', '.join(item.versions)}: " if item.name else ""
     return f"{subject}{item.reason}"
@@ -81,6 +87,9 @@ def _summary(report: Report, show_unchecked: bool) -> Iterator[str]:
     unchecked = f" {' and '.join(failures)} could not be checked." if failures else ""
     notes = counted(len(report.findings) - errors, "note")
     yield f"Found {counted(errors, 'error')} and {notes} in {counted(report.files, 'file')}.{unchecked}"
+    fixes = Counter(str(finding.fix) for finding in report.findings)
+    if ways := [f"{fixes[kind]} with {options}" for kind, options in _FIX_OPTIONS.items() if fixes[kind]]:
+        yield f"Can be fixed: {', and '.join(ways)}."
     if report.unchecked:
         yield f"Left unchecked: {_unchecked_counts(report)}." + (
             "" if show_unchecked else " --show-unchecked says why."
@@ -102,7 +111,7 @@ def as_text(report: Report, show_unchecked: bool) -> str:
     """Notes come first, so that the errors are what stays on the screen."""
     groups: dict[tuple[str, ...], list[Finding]] = {}
     for finding in sorted(report.findings, key=lambda finding: finding.is_error):
-        groups.setdefault((finding.rule, finding.message, finding.advice), []).append(finding)
+        groups.setdefault((finding.rule, finding.message, finding.advice, _how_to_fix(finding)), []).append(finding)
     lines = []
     if show_unchecked and report.unchecked:
         lines += [
@@ -112,7 +121,7 @@ def as_text(report: Report, show_unchecked: bool) -> str:
     for first, *repeats in groups.values():
         lines += [f"{_level(first.rule)}[{first.rule}]: {printable(first.message)}", *_excerpt(first.place)]
         lines += [f"  also {where(finding.place)}" for finding in repeats]
-        lines += [f"help: {printable(first.advice)}", ""]
+        lines += [f"help: {printable(first.advice)}", *([f"fix: {_how_to_fix(first)}"] if first.fix else []), ""]
     return "\n".join([*lines, *_summary(report, show_unchecked)])
 
 
@@ -125,6 +134,7 @@ def as_json(report: Report, show_unchecked: bool) -> str:
     findings = [
         _place_fields(f.place)
         | {"rule": f.rule, "name": f.name, "versions": f.versions, "message": f"{f.message}. {f.advice}"}
+        | {"fix": f.fix}
         for f in report.findings
     ]
     unchecked = [
@@ -201,7 +211,7 @@ def _sarif_results(findings: Sequence[Finding]) -> Iterator[object]:
             "partialFingerprints": {
                 "torchApi/v1": hashlib.sha256(ascii((subject, seen[subject])).encode()).hexdigest()
             },
-            "properties": {"name": finding.name, "versions": finding.versions},
+            "properties": {"name": finding.name, "versions": finding.versions, "fix": finding.fix},
         }
 
 

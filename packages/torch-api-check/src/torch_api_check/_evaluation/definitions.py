@@ -14,8 +14,8 @@ from .._source.scopes import (
     own_bindings,
     start,
 )
-from . import expressions, statements, variables
-from .evaluation import AS_TEXT, MAY_RAISE, RAISING, READ_VERSION, Evaluation
+from . import expressions, statements, strict, variables
+from .evaluation import ACTS, AS_TEXT, MAY_RAISE, RAISING, READ_NIGHTLY, READ_VERSION, Evaluation
 from .values import (
     NOT_KNOWN,
     UNKNOWN,
@@ -137,8 +137,10 @@ def call_own(ev: Evaluation, function: OwnFunction, arguments: list[Any], keywor
     node = function.lambda_ or scope.node
     assert isinstance(node, (ast.Lambda, ast.FunctionDef, ast.AsyncFunctionDef))
     if ev.call_depth >= _MAX_CALL_DEPTH or (node.end_lineno or 0) - node.lineno > _MAX_FUNCTION_LINES:
-        ev.traits |= MAY_RAISE
+        ev.traits |= MAY_RAISE | ACTS * ev.strict
         return Unknown(is_unsure(arguments))
+    if ev.strict and not function.lambda_ and strict.is_wrapped(scope, ev.resolver):
+        ev.traits |= ACTS
     inherited = ev.traits & (READ_VERSION | AS_TEXT) if any(map(is_plain, [*arguments, *keywords.values()])) else 0
 
     def run(ev: Evaluation) -> Any:
@@ -155,8 +157,10 @@ def call_own(ev: Evaluation, function: OwnFunction, arguments: list[Any], keywor
                 raise
             # Another path has returned, so the function only may raise.
             by_version = frame.returns_unsure or (raised.on_purpose and ev.traits & READ_VERSION)
-            ev.traits |= RAISING if by_version else MAY_RAISE
+            ev.traits |= (RAISING if by_version else MAY_RAISE) | ACTS * ev.strict
             frame.returned += [] if raised.on_purpose else [UNKNOWN]
+        if frame.returned and all(isinstance(each, tuple) for each in frame.returned):
+            ev.traits &= ~READ_NIGHTLY  # A parser of versions asks only to put a nightly before its release.
         return join_all(frame.returned, frame.returns_unsure) if frame.returned else UNKNOWN
 
     key = (scope, repr(arguments), repr(keywords), inherited)

@@ -10,7 +10,7 @@ from .._names.dependence import Dependence
 from .._names.meanings import TorchName
 from .._names.resolver import Resolver
 from .._source.scopes import Module
-from . import operations
+from . import operations, strict
 from .values import UNKNOWN, UNSURE, Raised, TorchValue, TorchVersion, is_plain
 
 # The traits of an evaluation, as bits.
@@ -30,6 +30,14 @@ READ_INSTALL = 64
 """It asked whether torch is installed."""
 READ_BUILD = 128
 """It asked for a name that some builds of one release have and others lack."""
+ACTS = 256
+"""It may have done more than work out a value. This trait and those below are set only by a strict evaluation."""
+CHANGEABLE = 512
+"""It read a flag or called a helper that other code may replace."""
+READ_NIGHTLY = 1024
+"""It asked whether torch is a build between releases."""
+READ_LOADED = 2048
+"""It asked for a module that is an attribute of its package only once something has imported it."""
 RAISING = MAY_RAISE | UNSURE_RAISE | UNSURE_EXIT
 
 _MAX_STEPS = 20_000
@@ -59,6 +67,8 @@ class World(NamedTuple):
     api: Api
     resolver: Resolver
     dependence: Dependence
+    strict: bool = False
+    """See strict.py."""
 
 
 def at_every_point(
@@ -93,6 +103,7 @@ class Evaluation:
     api: Api
     resolver: Resolver
     dependence: Dependence
+    strict: bool
     point: int
     """The index in the timeline of the version that is assumed."""
     alike: int
@@ -118,13 +129,13 @@ class Evaluation:
 
     def remembered(self, module: Module, key: object, compute: "Computation") -> Any:
         """The result of `compute` at this point, from the module's cache. A circular definition is unknown."""
-        cache = module.cache
+        cache, key = module.cache, ("strict", key) if self.strict else key
         results = cache.get(key) or cache.get((key, self.meant))
         if results is None:
             cache[key] = [Result(self.api.timeline.everything, UNKNOWN, 0)]
             try:
                 results = at_every_point(
-                    World(self.api, self.resolver, self.dependence), compute, meant=self.meant, outer=self
+                    World(self.api, self.resolver, self.dependence, self.strict), compute, meant=self.meant, outer=self
                 )
             finally:
                 del cache[key]
@@ -177,6 +188,8 @@ class Evaluation:
         self.traits |= 0 if self.api.is_foreign(name) else READ_VERSION
         if name[1:-1] in _OF_THE_BUILD or name[1] == "_C" or name[1:] == ("distributed",):
             self.traits |= READ_BUILD
+        if self.strict and any(each.is_module for each in self.api.lookup(name).namespaces(timeline.recorded)):
+            self.traits |= 0 if ".".join(name) in strict.LOADED_WITH_TORCH else READ_LOADED
         if self.api.lookup(name).present == timeline.recorded:
             return self._is_among(timeline.everything & ~timeline.past)
         return self._exists(name)

@@ -12,8 +12,8 @@ from .._names.meanings import Foreign, OwnClass, OwnModule, TorchName
 from .._source.scopes import (
     variable_name,
 )
-from . import definitions, library, operations, variables
-from .evaluation import MAY_RAISE, READ_VERSION, UNSURE_RAISE, Evaluation
+from . import definitions, library, operations, strict, variables
+from .evaluation import ACTS, CHANGEABLE, MAY_RAISE, READ_NIGHTLY, READ_VERSION, UNSURE_RAISE, Evaluation
 from .values import (
     CONTAINERS,
     NOT_KNOWN,
@@ -212,6 +212,7 @@ def _contains(ev: Evaluation, container: Any, item: Any) -> Any:
     if isinstance(container, str):
         if isinstance(item, str) and re.search(r"[a-z+]", item):
             is_version = ev.traits & READ_VERSION and container == ev.version()
+            ev.traits |= READ_NIGHTLY * ev.strict if is_version else 0
             return _BUILD if is_version and not _MARKS_A_NIGHTLY.fullmatch(item) else item in container
         if ev.as_meant(meant := operations.starts_with_as_meant(container, item)):
             return meant
@@ -230,12 +231,17 @@ def attribute(ev: Evaluation, owner: Any, name: str) -> Any:
             return definitions.own_attribute(ev, owner, name)
         case Unknown() | Foreign():
             return Unknown(is_unsure(owner))
+    if ev.strict and name in ("is_prerelease", "is_devrelease", "pre", "dev"):
+        ev.traits |= READ_NIGHTLY
     return operations.attribute(owner, name)
 
 
 def has(ev: Evaluation, owner: Any, name: str) -> Any:
     if isinstance(owner, TorchName):
-        return ev.answers_to((*owner.name, name))
+        answer = ev.answers_to((*owner.name, name))
+        if ev.strict and answer is False and strict.is_assigned_anywhere(name, ev.resolver):
+            ev.traits |= CHANGEABLE
+        return answer
     if owner is None:
         return hasattr(None, name)
     return UNSURE if is_unsure(owner) else UNKNOWN if isinstance(owner, Foreign) else ev.any_object_has(name)
@@ -277,6 +283,7 @@ def call(ev: Evaluation, function: Any, arguments: list[Any], keywords: dict[str
         case SkipMarker():
             return function
         case OwnClass(is_instance=False):
+            ev.traits |= ACTS * ev.strict
             asks = library.asks_about_torch(UNKNOWN, arguments)
             return UNSURE if asks else dataclasses.replace(function, is_instance=True)
         case Method() if is_plain(arguments) and is_plain(keywords):
@@ -290,7 +297,7 @@ def call(ev: Evaluation, function: Any, arguments: list[Any], keywords: dict[str
             name = function.name if isinstance(function, Foreign) else ".".join(function.name)
             if (result := library.call(ev, name, arguments, keywords)) is not NOT_KNOWN:
                 return result
-    ev.traits |= MAY_RAISE
+    ev.traits |= MAY_RAISE | (ACTS if ev.strict and strict.call_acts(function) else 0)
     if isinstance(function, TorchName):
         ev.check_keywords(function.name, keywords)
         ev.traits |= UNSURE_RAISE

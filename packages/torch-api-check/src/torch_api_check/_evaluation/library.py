@@ -118,6 +118,7 @@ def _shared_helpers(ev: Evaluation, name: str, arguments: list[Any], keywords: d
         case "accelerate" | "diffusers", "is_torch_version", [str(sign), str(wanted)]:
             return ev.version() in operations.run(SpecifierSet, sign + wanted)
         case "transformers", "is_torch_greater_or_equal", [str(wanted), *_]:
+            ev.traits |= READ_INSTALL * ev.strict
             return Version(ev.version()) >= operations.run(Version, wanted)
     return NOT_KNOWN
 

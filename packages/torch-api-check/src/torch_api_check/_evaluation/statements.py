@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .._names.exceptions import Caught, catches, caught_by, caught_in, is_probe
-from .._names.meanings import OwnClass
+from .._names.meanings import Foreign, OwnClass
 from .._source.scopes import (
     DEFINITIONS,
     MUTATING_METHODS,
@@ -17,14 +17,15 @@ from .._source.scopes import (
     statements_in,
     variable_name,
 )
-from . import definitions, expressions, operations, variables
-from .evaluation import MAY_RAISE, RAISING, READ_VERSION, UNSURE_RAISE, USED_TORCH, Evaluation
+from . import definitions, expressions, operations, strict, variables
+from .evaluation import ACTS, MAY_RAISE, RAISING, READ_INSTALL, READ_VERSION, UNSURE_RAISE, USED_TORCH, Evaluation
 from .values import (
     UNKNOWN,
     UNSURE,
     Frame,
     OwnFunction,
     Raised,
+    Unknown,
     is_plain,
     is_unsure,
     join_all,
@@ -49,9 +50,13 @@ def run(ev: Evaluation, body: Sequence[ast.stmt], frame: Frame) -> bool:
 
 
 def _statement(ev: Evaluation, node: ast.stmt, frame: Frame) -> bool:
+    if ev.strict and strict.statement_acts(node, frame.scope):
+        ev.traits |= ACTS | MAY_RAISE
     match node:
         case ast.Assign() | ast.AnnAssign() if node.value:
             value = expressions.evaluate(ev, node.value, frame)
+            if ev.strict and isinstance(value, (Unknown, Foreign)):
+                ev.traits |= MAY_RAISE
             for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
                 variables.assign(ev, target, value, frame)
         case ast.AugAssign():
@@ -79,7 +84,7 @@ def _statement(ev: Evaluation, node: ast.stmt, frame: Frame) -> bool:
             if truth(test) is False:
                 raise Raised("AssertionError", on_purpose=True)
             if truth(test) is None:
-                ev.traits |= RAISING if is_unsure(test) else MAY_RAISE
+                ev.traits |= (RAISING if is_unsure(test) else MAY_RAISE) | ACTS * ev.strict
         case ast.If():
             return _if(ev, node, frame)
         case ast.Try():
@@ -166,7 +171,7 @@ def _either(ev: Evaluation, branches: Sequence[Callable[[], bool]], unsure: bool
             raised.append(error)
     frame.variables = before
     if raised:
-        ev.traits |= RAISING if unsure else MAY_RAISE
+        ev.traits |= (RAISING if unsure else MAY_RAISE) | ACTS * ev.strict
         if len(raised) == len(branches) or any(error.name == expressions.CALLED for error in raised):
             raise min(raised, key=lambda error: error.name != expressions.CALLED)
     frame.returns_unsure |= unsure and len(frame.returned) > returns
@@ -198,6 +203,8 @@ def _try(
     probes = any(is_probe(caught) for caught, _ in handlers)
     if probes and traits & USED_TORCH:
         ev.traits |= READ_VERSION  # The outcome is a fact about torch, even where all recorded releases agree.
+    if ev.strict and probes and any(strict.needs_torch(node) for node in statements_in(body)):
+        ev.traits |= READ_INSTALL
     if failure:
         handler = next((block for caught, block in handlers if catches(caught, failure.name)), None)
         if handler is None or failure.name == expressions.CALLED:

@@ -21,8 +21,8 @@ from .._source.scopes import (
     target_names,
     variable_name,
 )
-from . import expressions, operations, statements
-from .evaluation import RAISING, READ_VERSION, Evaluation
+from . import expressions, operations, statements, strict
+from .evaluation import ACTS, CHANGEABLE, RAISING, READ_VERSION, Evaluation
 from .values import (
     NOT_KNOWN,
     UNKNOWN,
@@ -91,6 +91,8 @@ def bound(ev: Evaluation, scope: Scope, name: str, position: tuple[int, int] | N
         return NOT_KNOWN
     if len(binders) > _MAX_BINDERS:
         return UNKNOWN
+    if ev.strict and strict.is_rebound_unseen(scope, name, position):
+        return UNKNOWN
     if not binders or (position and position[0] > (binders[-1].end_lineno or 0)):
         position = None
 
@@ -103,8 +105,11 @@ def bound(ev: Evaluation, scope: Scope, name: str, position: tuple[int, int] | N
         except Raised:
             return UNKNOWN
         finally:
-            ev.traits &= ~RAISING
-        return frame.variables.get(name, (NOT_KNOWN,))[0]
+            ev.traits &= ~(RAISING | ACTS)
+        value = frame.variables.get(name, (NOT_KNOWN,))[0]
+        if ev.strict and binders and strict.may_be_replaced(scope, name, value, ev.resolver):
+            ev.traits |= CHANGEABLE
+        return value
 
     return ev.remembered(scope.module, (scope, name, position), run)
 

@@ -1,7 +1,7 @@
 """Checking the files of one project, one after another, in one process."""
 
 import ast
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -9,6 +9,8 @@ from .._data.api import Api
 from .._errors import CheckError
 from .._evaluation.evaluation import World
 from .._findings import Finding, Need, Place, Unchecked
+from .._fixes.edits import Fix
+from .._fixes.imports import left_unused
 from .._guards.callers import Callers
 from .._guards.conditions import Conditions
 from .._guards.reach import Reach
@@ -18,7 +20,7 @@ from .._names.resolver import Resolver
 from .._source.notebook import read_notebook
 from .._source.project import Project
 from .._source.scopes import Module, start
-from .._source.text import TOO_DEEP, Unreadable
+from .._source.text import TOO_DEEP, Unreadable, parse, read_python
 from .._uses.lookups import Lookups
 from .._uses.records import Check
 from .._uses.statements import Walk
@@ -36,11 +38,14 @@ class Outcome:
     unchecked: list[Unchecked] = field(default_factory=list)
     needs: list[tuple[str, Need]] = field(default_factory=list)
     failure: str | None = None
+    fixes: list[tuple[Finding | None, Fix]] = field(default_factory=list)
+    """Filled only when fixing. The removal of an unused import belongs to no finding."""
 
 
 class Checker:
-    def __init__(self, api: Api, root: Path, *, only_files: bool) -> None:
-        self._project = Project(root)
+    def __init__(self, api: Api, root: Path, *, only_files: bool, edited: Mapping[Path, bytes] | None = None) -> None:
+        """When fixing, `edited` has the files that were fixed so far."""
+        self._project, self._is_fixing = Project(root, edited), edited is not None
         resolver = Resolver(self._project)
         self._world = World(api, resolver, Dependence(resolver))
         conditions = Conditions(self._world)
@@ -57,7 +62,7 @@ class Checker:
         """Parse and walk a file, or each module in a notebook. What cannot be read goes into `outcome`."""
         try:
             if path.suffix == ".ipynb":
-                texts, skipped = read_notebook(path)
+                texts, skipped = read_notebook(path, self._project.edited.get(path))
                 outcome.unchecked += [
                     Unchecked(Place(path, cell, 0, 0, 0, ""), "", (), cause) for cell, cause in skipped
                 ]
@@ -85,6 +90,7 @@ class Checker:
                 outcome.findings += sheet.findings
                 outcome.unchecked += sheet.unchecked
                 outcome.needs += sheet.needs
+                outcome.fixes += self._fixes(sheet) if self._is_fixing else ()
         except RecursionError:
             return Outcome(failure=TOO_DEEP)
         except CheckError:
@@ -92,6 +98,16 @@ class Checker:
         except Exception as error:  # A traceback would end with status 1, which means that the source has errors.
             return Outcome(failure=f"torch-api failed on it with {error!r}. Please report this, and exclude the file")
         return outcome
+
+    def _fixes(self, sheet: Sheet) -> Iterator[tuple[Finding | None, Fix]]:
+        module, project = sheet.module, self._project
+        for finding, fix in sheet.fixes:
+            readers = (path for name in fix.settles - fix.local - {""} for path in project.mentioning(name))
+            yield finding, fix._replace(readers=frozenset(readers))
+        # In a notebook, a magic or a cell that was not read may need an import.
+        if module.path in project.edited and not module.text.origins:
+            before = parse(read_python(module.path).source)
+            yield from ((None, fix) for fix in left_unused(module, before, self._world.resolver))
 
     def _apply_check_rules(self, checks: Sequence[Check], sheet: Sheet) -> None:
         """The walk lists a check after those inside it, and only the innermost one that breaks a rule is reported."""

@@ -5,8 +5,11 @@ import re
 
 from .._data.api import dotted
 from .._evaluation.evaluation import READ_BUILD, READ_INSTALL
+from .._fixes import dead_checks
+from .._fixes.edits import Draft, NoFix
+from .._guards.proof import Proofs
 from .._names.meanings import TorchName
-from .._source.scopes import Scope
+from .._source.scopes import Scope, is_shadowed, start
 from .._uses.records import Check
 from .sheet import Sheet
 from .wording import quoted
@@ -31,10 +34,32 @@ def check(candidate: Check, scope: Scope, sheet: Sheet) -> bool:
         return False
     if isinstance(node, ast.Call) and not decides and not sheet.conditions.is_boolean(node, scope):
         return False
+    proofs = Proofs(sheet.conditions.world, sheet.supported)
+    if not proofs.confirms(node, scope, holds) or _reads_an_inner_variable(node, sheet):
+        return False
+
+    def repair(draft: Draft) -> None:
+        # Without its dead half, a wrong check such as `major >= 1 and minor >= 12` would no longer be recognised.
+        parent = draft.ancestors(node)[0]
+        if isinstance(parent, ast.BoolOp) and sheet.conditions.mistaken(parent, scope) & from_now_on:
+            raise NoFix
+        draft.risks(proofs.risk(node, scope))
+        dead_checks.remove(draft, node, holds, scope, proofs)
+
     releases = timeline.describe(sheet.supported)
     message = f"{quoted(sheet.module, node)} is {str(holds).lower()} on every supported release ({releases})"
-    sheet.add(node, RULE, _subject(node, scope, sheet), sheet.supported, message, _what_can_go(node, holds, decides))
+    advice = _what_can_go(node, holds, decides)
+    sheet.add(node, RULE, _subject(node, scope, sheet), sheet.supported, message, advice, repair)
     return True
+
+
+def _reads_an_inner_variable(node: ast.expr, sheet: Sheet) -> bool:
+    """An evaluation takes a variable of a lambda or a comprehension around the check for an outer one of that name."""
+    statement = sheet.module.statement_at(start(node))
+    assert statement is not None
+    inner = (part for part in ast.walk(statement) if isinstance(part, ast.Lambda) or hasattr(part, "generators"))
+    around = [part for part in inner if node in ast.walk(part)]
+    return any(is_shadowed(part.id, around) for part in ast.walk(node) if isinstance(part, ast.Name))
 
 
 def _names_a_release(node: ast.expr) -> bool:

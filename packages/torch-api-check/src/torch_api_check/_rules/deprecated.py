@@ -31,4 +31,12 @@ def check(use: Use, sheet: Sheet) -> None:
         advice = f"Use `{replacement}`." if replacement else "See its documentation for the replacement."
         if replacement and (lacking := api.missing(tuple(replacement.split("."))) & sheet.supported):
             advice = f"Use `{replacement}`, except on {timeline.describe(lacking)}, where it is missing."
-        sheet.add(use.node, RULE, dotted(name), reached, f"`{dotted(name)}` was deprecated in {when}", advice)
+        sheet.add(
+            use.node,
+            RULE,
+            dotted(name),
+            reached,
+            f"`{dotted(name)}` was deprecated in {when}",
+            advice,
+            sheet.replacement(use),
+        )

@@ -48,7 +48,7 @@ def check(use: Use, sheet: Sheet) -> None:
     sheet.add_need(use.node, RULE, dotted(name), failing, present)
     if failing := failing & sheet.supported:
         message = f"`{dotted(name)}` {lifetime(sheet.timeline, present, failing)}"
-        sheet.add(use.node, RULE, dotted(name), failing, message, _advice(api, name, failing))
+        sheet.add(use.node, RULE, dotted(name), failing, message, _advice(api, name, failing), sheet.replacement(use))
 
 
 def _verdict(use: Use, name: Name, missing: int, word: str, sheet: Sheet) -> Verdict:

@@ -1,12 +1,15 @@
 """One file while it is being checked: what the rules may ask about it, and what they have found."""
 
 import ast
+import dataclasses
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from .._data.api import Api
 from .._findings import RULES, Finding, Need, Place, Unchecked
+from .._fixes import names
+from .._fixes.edits import Draft, Fix, NoFix
 from .._guards.callers import Callers, Verdict
 from .._guards.conditions import Conditions
 from .._guards.doubts import Lack, Question
@@ -16,6 +19,8 @@ from .._source.scopes import Module
 from .._uses.records import Use
 
 Located = ast.expr | ast.stmt | ast.alias | ast.keyword
+Repair = Callable[[Draft], None]
+"""Puts the edits for a finding into a draft, or raises `NoFix`."""
 
 _IGNORE = re.compile(r"#\s*torch-api\s*:\s*ignore(?:\s*\[([^\]]*)\])?", re.IGNORECASE)
 
@@ -62,6 +67,7 @@ class Sheet:
     rules: Collection[str]
     findings: set[Finding] = field(default_factory=set)
     unchecked: set[Unchecked] = field(default_factory=set)
+    fixes: list[tuple[Finding, Fix]] = field(default_factory=list)
     needs: list[tuple[str, Need]] = field(default_factory=list)
     """Each use of something new, with the oldest minor from which on it works."""
 
@@ -108,12 +114,31 @@ class Sheet:
             older.reached | others.reached, older.unchecked | others.unchecked, older.reason or others.reason
         )
 
-    def add(self, node: Located, rule: str, name: str, points: int, message: str, advice: str) -> None:
+    def add(
+        self, node: Located, rule: str, name: str, points: int, message: str, advice: str, repair: Repair | None = None
+    ) -> None:
         ignored = self._ignored_rules(node)
         if rule in self.rules and rule not in ignored and points & self.supported:
             if unknown := sorted(ignored - RULES.keys()):
                 advice += f" The comment ignores {unknown[0]!r}, which is no rule: write ignore[{rule}]."
-            self.findings.add(Finding(place_of(self.module, node), rule, name, self._versions(points), message, advice))
+            finding = Finding(place_of(self.module, node), rule, name, self._versions(points), message, advice)
+            if repair and finding not in self.findings and (fix := self._fix(repair)):
+                finding = dataclasses.replace(finding, fix="unsafe" if fix.risk else "safe", risk=fix.risk)
+                self.fixes.append((finding, fix))
+            self.findings.add(finding)
+
+    def _fix(self, repair: Repair) -> Fix | None:
+        draft = Draft(self.module)
+        try:
+            repair(draft)
+            return draft.done()
+        except NoFix:
+            return None
+
+    def replacement(self, use: Use) -> Repair:
+        """The repair that puts another name in the place of a deprecated or missing one."""
+        resolver = self.conditions.world.resolver
+        return lambda draft: names.replace(draft, use.node, use.name, self.api, self.supported, resolver)
 
     def add_unchecked(self, node: Located, rule: str, name: str, points: int, reason: str) -> None:
         if points & self.supported and rule in self.rules and rule not in self._ignored_rules(node):

@@ -2,6 +2,7 @@
 
 import ast
 
+from .._fixes.comparisons import repair
 from .._source.scopes import Scope
 from .._uses.records import Check
 from .sheet import Sheet
@@ -28,5 +29,13 @@ def check(candidate: Check, scope: Scope, sheet: Sheet) -> bool:
         else "As text or as a float, 2.10 comes before 2.5 and starts like 2.1. "
         'Compare versions, as in `torch.__version__ >= "2.5"`.'
     )
-    sheet.add(node, RULE, "torch.__version__", wrong, message, advice)
+    sheet.add(
+        node,
+        RULE,
+        "torch.__version__",
+        wrong,
+        message,
+        advice,
+        lambda draft: repair(draft, node, scope, sheet.conditions),
+    )
     return True

@@ -48,11 +48,11 @@ class _Line(NamedTuple):
     """As in `Origin`."""
 
 
-def read_notebook(path: Path) -> Notebook:
-    """Raises `Unreadable` if the file as a whole is no notebook."""
+def read_notebook(path: Path, content: bytes | None = None) -> Notebook:
+    """Raises `Unreadable` if the file as a whole is no notebook. `content` is read in place of the file's own."""
     modules: list[list[tuple[str, Origin]]] = [[]]
     skipped = []
-    for number, source in _code_cells(path):
+    for number, source in _code_cells(content or read_bytes(path, MAX_NOTEBOOK_BYTES)):
         written = re.split(r"\r\n|\r|\n", source)
         lines, is_script = _as_python(written)
         try:
@@ -69,9 +69,9 @@ def read_notebook(path: Path) -> Notebook:
     return Notebook(texts, skipped)
 
 
-def _code_cells(path: Path) -> list[tuple[int, str]]:
+def _code_cells(content: bytes) -> list[tuple[int, str]]:
     try:
-        notebook = json.loads(read_bytes(path, MAX_NOTEBOOK_BYTES))
+        notebook = json.loads(content)
         language = notebook.get("metadata", {}).get("kernelspec", {}).get("language", "python")
         cells = enumerate(notebook["cells"] if language.lower().startswith("python") else (), 1)
         code = [(number, "".join(cell["source"])) for number, cell in cells if cell["cell_type"] == "code"]

@@ -1,14 +1,14 @@
 """The project's modules, found by import name or by a word that they contain, and parsed on demand."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 
 from .files import list_folder
 from .scopes import Module
 from .settings import has_project_files
-from .text import Unreadable, read_bytes, read_python
+from .text import Unreadable, decode_python, read_bytes, read_python
 
 # A syntax tree takes about 30 times the memory of its source.
 _MAX_KEPT_SOURCE = 12 * 2**20
@@ -18,14 +18,15 @@ _ONLY_WORDS = bytes(byte if byte > 127 or chr(byte).isalnum() or chr(byte) == "_
 
 
 class Project:
-    def __init__(self, root: Path) -> None:
-        self.root = root
+    def __init__(self, root: Path, edited: Mapping[Path, bytes] | None = None) -> None:
+        """The contents in `edited` are read in place of those files' own."""
+        self.root, self.edited = root, edited or {}
         self._modules: dict[Path, Module | None] = {}
         self._imported: set[Path] = set()
         self._imported_size = 0
         self._found: dict[tuple[Path, str, int], Path | None] = {}
         self._top_packages: dict[Path, Path | None] = {}
-        self._contents: dict[Path, bytes] = {}
+        self._contents = dict(self.edited)
         self._searches: dict[str, list[Path]] = {}
 
     def open(self, path: Path) -> Module:
@@ -34,8 +35,11 @@ class Project:
         Raises:
             Unreadable: If the file cannot be read or parsed.
         """
-        module = self._modules[path] = self._modules.get(path) or Module(path, read_python(path))
+        module = self._modules[path] = self._modules.get(path) or self._parse(path)
         return module
+
+    def _parse(self, path: Path) -> Module:
+        return Module(path, decode_python(self.edited[path]) if path in self.edited else read_python(path))
 
     def close(self, path: Path) -> None:
         """Forget a checked module unless another imports it. Forget all of them once they take too much memory."""
@@ -56,7 +60,7 @@ class Project:
         """A module that another refers to. None if it is a folder or cannot be read, which its own check reports."""
         if path not in self._modules:
             try:
-                self._modules[path] = Module(path, read_python(path)) if path.suffix == ".py" else None
+                self._modules[path] = self._parse(path) if path.suffix == ".py" else None
             except Unreadable:
                 self._modules[path] = None
         module = self._modules[path]

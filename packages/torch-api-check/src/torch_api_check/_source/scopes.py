@@ -102,6 +102,16 @@ def own_bindings(node: ast.stmt) -> Iterator[str]:
             yield from target_names(method.value)
 
 
+def is_shadowed(name: str, around: Sequence[ast.AST]) -> bool:
+    """Whether a lambda or a comprehension among these nodes has a variable of this name."""
+    for node in around:
+        targets = [node.args] if isinstance(node, ast.Lambda) else [g.target for g in getattr(node, "generators", ())]
+        for part in (part for target in targets for part in ast.walk(target)):
+            if name in (getattr(part, "arg", None), getattr(part, "id", None)):
+                return True
+    return False
+
+
 class Scope:
     """The body of a module, class or function."""
 

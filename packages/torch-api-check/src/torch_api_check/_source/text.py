@@ -101,7 +101,10 @@ def read_bytes(path: Path, limit: int = MAX_SOURCE_BYTES) -> bytes:
 
 
 def read_python(path: Path) -> Text:
-    data = read_bytes(path)
+    return decode_python(read_bytes(path))
+
+
+def decode_python(data: bytes) -> Text:
     try:
         # Python ends a line at a lone CR before it looks for the encoding, which `readline` does not.
         encoding, _ = tokenize.detect_encoding(io.BytesIO(data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")).readline)

@@ -1,0 +1,179 @@
+"""``check --fix``: check, make the edits in memory, and check again until nothing is left to fix."""
+
+import dataclasses
+import difflib
+import io
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ._check import Run
+from ._common.files import write_atomically
+from ._findings import Finding, Report
+from ._fixes.content import edited
+from ._fixes.edits import Edit, Fix
+from ._formats import shown
+from ._rules.checker import Outcome
+from ._source.notebook import MAX_NOTEBOOK_BYTES
+from ._source.text import Unreadable, read_bytes
+
+# Each round settles one more level of nested checks. Python allows 100 levels of indentation.
+_MAX_ROUNDS = 200
+
+
+@dataclass
+class Changes:
+    """The fixed files, which so far exist only in memory."""
+
+    before: dict[Path, bytes] = field(default_factory=dict)
+    after: dict[Path, bytes] = field(default_factory=dict)
+    counts: dict[Path, int] = field(default_factory=dict)
+    """How many findings were fixed in each file."""
+    refused: dict[Path, str] = field(default_factory=dict)
+    """The files that stay as they are although they have fixes, each with the cause."""
+    keep_flags: set[Path] = field(default_factory=set)
+    """The files with a flag that guards code in a way that no fix removes."""
+
+    def refuse(self, path: Path, cause: str) -> None:
+        self.refused[path] = cause
+        self.after.pop(path, None)
+        self.counts.pop(path, None)
+
+    def write(self) -> None:
+        for path, content in list(self.after.items()):
+            try:
+                now = path.read_bytes()
+                if now not in (self.before[path], content):  # Two links to one file give the same content twice.
+                    self.refuse(path, "it was changed during the check. Run the command again")
+                elif not os.access(path, os.W_OK):
+                    self.refuse(path, "it is read-only")
+                elif now != content:
+                    write_atomically(path, content)
+            except OSError as error:
+                self.refuse(path, f"it cannot be written: {error.strerror}")
+
+    def diff(self) -> Iterator[bytes]:
+        """The lines of a patch that ``git apply`` takes."""
+        for path in sorted(self.after):
+            old, new = (io.BytesIO(content[path]).readlines() for content in (self.before, self.after))
+            name = os.fsencode(shown(path).lstrip("/"))
+            for line in difflib.diff_bytes(difflib.unified_diff, old, new, b"a/" + name, b"b/" + name):
+                yield line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n"
+
+
+def fix(run: Run, *, unsafe: bool, write: bool) -> tuple[Report, Changes]:
+    """Returns the findings that remain, and what was changed or, without `write`, would be."""
+    changes = Changes()
+    stamps = {path: _stamp(path) for path in run.paths}
+    outcomes = run.outcomes(run.paths, changes.after)
+    is_complete = True
+    for _ in range(_MAX_ROUNDS):
+        ready = _ready(outcomes, changes, unsafe)
+        earlier = dataclasses.replace(changes, after=dict(changes.after), counts=dict(changes.counts)), dict(outcomes)
+        if not ready and is_complete:
+            break
+        for path, fixes in ready.items():
+            _apply(path, fixes, changes, stamps[path])
+        # A fix seldom matters to a file that has none itself, so the others are checked only when these are done.
+        is_complete = not ready
+        readers = {reader for fixes in ready.values() for _, each in fixes for reader in each.readers}
+        active = [p for p in run.paths if is_complete or outcomes[p].fixes or p in changes.before or p in readers]
+        outcomes |= run.outcomes(active, changes.after)
+        worse = {path for path in active if _errors(outcomes[path]) - _errors(earlier[1][path])}
+        # The checker finds errors under a flag that is plain False, so such a flag keeps its check.
+        if guards := {p for p, fixes in ready.items() for _, f in fixes if f.settles and worse & {p, *f.readers}}:
+            changes, outcomes = earlier
+            changes.keep_flags |= guards
+        for path in [path for path in changes.after if _is_damaged(outcomes[path], run, path)]:
+            changes.refuse(path, "the result could not be checked. Please report this")
+            outcomes |= run.outcomes([path], changes.after)
+    if write:
+        changes.write()
+        outcomes |= run.outcomes(list(changes.refused), changes.after)
+    for path, outcome in outcomes.items():
+        held = {finding for finding, each in outcome.fixes if _must_wait(finding, each, path, outcomes)}
+        held |= {finding for finding, each in outcome.fixes if each.settles and path in changes.keep_flags}
+        outcome.findings = [dataclasses.replace(f, fix=None) if f in held else f for f in outcome.findings]
+    return run.report(outcomes), changes
+
+
+def _errors(outcome: Outcome) -> Counter[tuple[str, str]]:
+    return Counter((finding.rule, finding.name) for finding in outcome.findings if finding.is_error)
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_mtime_ns, status.st_size
+
+
+def _is_damaged(outcome: Outcome, run: Run, path: Path) -> bool:
+    """Whether a fixed file no longer parses, or a fixed notebook has more cells that do not."""
+
+    def unread_cells(each: Outcome) -> int:
+        return sum(not item.name for item in each.unchecked)
+
+    unread = unread_cells(outcome)
+    return bool(outcome.failure or (unread and unread > unread_cells(run.outcomes([path], {})[path])))
+
+
+def _ready(
+    outcomes: dict[Path, Outcome], changes: Changes, unsafe: bool
+) -> dict[Path, list[tuple[Finding | None, Fix]]]:
+    """The fixes for this round. Flags come last, since a flag that is plain True no longer proves its readers dead."""
+    allowed = [
+        (path, finding, each)
+        for path, outcome in outcomes.items()
+        for finding, each in outcome.fixes
+        if (unsafe or not each.risk) and path not in changes.refused
+        if not (each.settles and path in changes.keep_flags)
+    ]
+    chosen = [item for item in allowed if not item[2].settles] or [
+        (path, finding, each) for path, finding, each in allowed if not _must_wait(finding, each, path, outcomes)
+    ]
+    ready: dict[Path, list[tuple[Finding | None, Fix]]] = {}
+    for path, finding, each in chosen:
+        ready.setdefault(path, []).append((finding, each))
+    return ready
+
+
+def _must_wait(finding: Finding | None, fix: Fix, path: Path, outcomes: dict[Path, Outcome]) -> bool:
+    """Whether a flag that the fix settles may still guard dead code, in which the checker would then find errors."""
+    if not fix.settles:
+        return False
+    if not fix.readers <= outcomes.keys():
+        return True
+    for other in (other for reader in fix.readers | {path} for other in outcomes[reader].findings):
+        place = other.place
+        is_inside = place.path == path and (place.cell, place.line) in fix.claims
+        words = re.findall(r"\w+", place.source[place.column - 1 : place.end_column - 1])
+        if other.rule == "dead-check" and other != finding and not is_inside and fix.settles.intersection(words):
+            return True
+    return False
+
+
+def _apply(
+    path: Path, fixes: list[tuple[Finding | None, Fix]], changes: Changes, stamp: tuple[int, int] | None
+) -> None:
+    claimed: set[tuple[int, int]] = set()
+    edits: set[Edit] = set()
+    count = 0
+    for finding, each in sorted(fixes, key=lambda item: (min(item[1].claims), item[1].edits)):
+        if claimed.isdisjoint(each.claims):
+            claimed |= each.claims
+            edits.update(each.edits)
+            count += finding is not None
+    try:
+        if path not in changes.before:
+            changes.before[path] = read_bytes(path, MAX_NOTEBOOK_BYTES)
+            if _stamp(path) != stamp:
+                raise Unreadable("it was changed during the check. Run the command again")
+        changes.after[path] = edited(path, changes.after.get(path, changes.before[path]), edits)
+        changes.counts[path] = changes.counts.get(path, 0) + count
+    except Unreadable as error:
+        changes.refuse(path, str(error))

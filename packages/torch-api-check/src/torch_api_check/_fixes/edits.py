@@ -1,0 +1,168 @@
+"""A fix as data, and the draft in which one is put together."""
+
+import ast
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from .._source.scopes import Module, start
+
+Position = tuple[int, int]
+"""A line, counted from 1, and the index of a character in it."""
+Located = ast.expr | ast.stmt | ast.alias | ast.keyword
+
+#: A comment that tells a tool something about its own line, and means nothing or something else on another.
+_PRAGMA = re.compile(r"#\s*(noqa|type:|pragma:|pylint:|pyright:|fmt: *skip|torch-api:)")
+
+
+class NoFix(Exception):
+    """The code has a form that cannot be rewritten."""
+
+
+class Edit(NamedTuple):
+    cell: int
+    """As in `Place`. The positions are within this cell."""
+    start: Position
+    end: Position
+    text: str
+
+
+class Fix(NamedTuple):
+    edits: tuple[Edit, ...]
+    claims: frozenset[tuple[int, int]]
+    """The cells and lines that the fix relies on. Of two fixes that claim one line, the second waits for a round."""
+    risk: str
+    """How the fix could change behaviour. Empty if it cannot."""
+    settles: frozenset[str] = frozenset()
+    """The flags and helpers that no longer read torch's version after the fix. An empty name is any value."""
+    local: frozenset[str] = frozenset()
+    """Those of them that are variables of a function."""
+    readers: frozenset[Path] = frozenset()
+    """The files that mention one of the others."""
+
+
+class Draft:
+    def __init__(self, module: Module) -> None:
+        self.module, self.lines = module, module.text.lines
+        self.risk = ""
+        self.settles: set[str] = set()
+        self.local: set[str] = set()
+        self._edits: list[tuple[Position, Position, str]] = []
+        self._claims: set[int] = set()
+
+    def start(self, node: Located) -> Position:
+        return node.lineno, self.module.text.character(node.lineno, node.col_offset)
+
+    def end(self, node: Located) -> Position:
+        line = node.end_lineno or node.lineno
+        return line, self.module.text.character(line, node.end_col_offset or 0)
+
+    def text(self, first: Position, last: Position) -> str:
+        lines = self.lines[first[0] - 1 : last[0]]
+        lines[-1] = lines[-1][: last[1]]
+        return "\n".join(lines)[first[1] :]
+
+    def indent(self, line: int) -> str:
+        return self.lines[line - 1].removesuffix(self.lines[line - 1].lstrip())
+
+    def begins_its_line(self, node: Located) -> bool:
+        continues = node.lineno > 1 and self.lines[node.lineno - 2].endswith("\\")
+        return self.start(node)[1] == len(self.indent(node.lineno)) and not continues
+
+    def ancestors(self, node: ast.AST) -> list[ast.AST]:
+        """The nodes around one, from its parent to the module."""
+        assert isinstance(node, Located)
+        here = (node.lineno, node.col_offset)
+
+        def search(outer: ast.AST) -> list[ast.AST] | None:
+            for child in ast.iter_child_nodes(outer):
+                if child is node:
+                    return [outer]
+                if isinstance(child, ast.stmt) and not start(child)[0] <= here[0] <= (child.end_lineno or 0):
+                    continue
+                if found := search(child):
+                    return [*found, outer]
+            return None
+
+        found = search(self.module.scope.node)
+        # Before Python 3.12, a node inside an f-string may have a wrong position.
+        if not found or any(isinstance(each, ast.JoinedStr) for each in found):
+            raise NoFix
+        return found
+
+    def around(self, word: str, first: Position, last: Position) -> tuple[Position, Position]:
+        """Find a keyword or sign between two nodes. Gives the end of the code before it and the start of that after."""
+        gap = re.sub(r"#.*|\\$", lambda match: " " * len(match[0]), self.text(first, last), flags=re.MULTILINE)
+        match = re.search(rf"\s*{word}\s*", gap)
+        if not match:
+            raise NoFix
+
+        def position(index: int) -> Position:
+            breaks = gap.count("\n", 0, index)
+            return first[0] + breaks, index - gap.rfind("\n", 0, index) - 1 if breaks else first[1] + index
+
+        return position(match.start()), position(match.end())
+
+    def risks(self, risk: str) -> None:
+        self.risk = self.risk or risk
+
+    def claim(self, first: int, last: int | None) -> None:
+        self._claims.update(range(first, (last or first) + 1))
+
+    def replace(self, first: Position, last: Position, text: str = "") -> None:
+        self._edits.append((first, last, text))
+        self.claim(first[0], last[0] - (last[1] == 0 and last > first))
+
+    def delete_lines(self, first: int, last: int) -> None:
+        if first <= last:
+            self.replace((first, 0), (last + 1, 0))
+
+    def insert_line(self, line: int, text: str) -> None:
+        """Put a line before another. Several fixes may ask for the same one, and it is put in once."""
+        self._edits.append(((line, 0), (line, 0), f"{text}\n"))
+
+    def comments(self, first: Position, last: Position) -> Iterator[str]:
+        for line in range(first[0], last[0] + 1):
+            comment = "#" in self.lines[line - 1] and self.module.text.comments.get(line)
+            if comment and first <= (line, len(self.lines[line - 1]) - len(comment)) < last:
+                yield from () if _PRAGMA.match(comment) else (comment,)
+
+    def rewrite(self, first: Position, last: Position, text: str = "") -> None:
+        """Replace a part of a statement. The comments in that part move to lines of their own above the statement."""
+        self.replace(first, last, text)
+        if comments := list(self.comments(first, last)):
+            statement = self.module.statement_at((first[0], len(self.lines[first[0] - 1][: first[1]].encode())))
+            if statement is None or not self.begins_its_line(statement):
+                raise NoFix
+            line = start(statement)[0]
+            self.insert_line(line, "\n".join(self.indent(line) + comment for comment in comments))
+            self.claim(line, line)
+
+    def remove_item(self, item: Located, items: list[Located]) -> None:
+        """Take one of at least two items out of a list with commas."""
+        index = items.index(item)
+        rest = self.lines[self.end(item)[0] - 1][self.end(item)[1] :]
+        if self.begins_its_line(item) and rest.strip() == ",":
+            self.rewrite((item.lineno, 0), (self.end(item)[0] + 1, 0))
+            return
+        left, right = (item, items[index + 1]) if index + 1 < len(items) else (items[index - 1], item)
+        if self.around(",", self.end(left), self.start(right)) != (self.end(left), self.start(right)):
+            raise NoFix  # One of the two has parentheses of its own.
+        self.rewrite(*((self.start(left), self.start(right)) if left is item else (self.end(left), self.end(right))))
+
+    def done(self) -> Fix:
+        text = self.module.text
+        origins = [text.origin(line) for line in self._claims]
+        edits = []
+        for first, last, new in self._edits:
+            whole_lines = last[1] == 0 and last > first
+            touched = range(first[0], last[0] + (not whole_lines))
+            if any(text.origin(line).written != self.lines[line - 1] for line in touched):
+                raise NoFix  # a line of a notebook that has IPython's own syntax
+            head, tail = text.origin(touched[0]), text.origin(touched[-1])
+            if head.cell != tail.cell:
+                raise NoFix
+            edits.append(Edit(head.cell, (head.line, first[1]), (tail.line + whole_lines, last[1]), new))
+        claims = frozenset((origin.cell, origin.line) for origin in origins)
+        return Fix(tuple(edits), claims, self.risk, frozenset(self.settles), frozenset(self.local))

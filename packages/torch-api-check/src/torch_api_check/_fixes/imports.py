@@ -1,0 +1,125 @@
+"""Removing the imports that fixes have left unused. An import that was unused before is left alone."""
+
+import ast
+import contextlib
+import re
+import sys
+from collections.abc import Iterator
+
+from .._names.importers import importers, is_inside
+from .._names.meanings import Foreign, OwnModule
+from .._names.resolver import Import, Resolver
+from .._source.scopes import Module, last_name, own_bindings, start, statements_in
+from . import branches
+from .edits import Draft, Fix, NoFix
+
+#: The packages that nobody imports for a side effect.
+_QUIET = sys.stdlib_module_names | {"packaging", "pkg_resources", "importlib_metadata", "pytest", "lightning_utilities"}
+
+
+def left_unused(module: Module, before: ast.Module, resolver: Resolver) -> Iterator[Fix]:
+    """One fix for each such name. `before` is the module as it was without any fix."""
+    tree = module.scope.node
+    if module.path.name in ("__init__.py", "conftest.py"):  # What these import, they also offer to others.
+        return
+    freed = _names_read(before) - _names_read(tree)
+    for node in [each for each in ast.walk(tree) if isinstance(each, Import)] if freed else ():
+        for alias, name in zip(node.names, own_bindings(node), strict=True):
+            if name in freed and alias.asname != alias.name:
+                with contextlib.suppress(NoFix):
+                    yield _remove(Draft(module), node, alias, name, resolver)
+
+
+def _names_read(tree: ast.AST) -> set[str]:
+    """Also those in doctests, in quoted annotations and in ``__all__``."""
+    names: set[str] = set()
+    quoting: list[ast.AST] = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Name):
+            names.add(node.id)
+        elif isinstance(node, ast.arg):  # A test's parameter reads an imported fixture.
+            names.add(node.arg)
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str) and ">>>" in node.value:
+            quoting.append(node)
+        quoting += filter(None, (getattr(node, "annotation", None), getattr(node, "returns", None)))
+        is_call = isinstance(node, ast.Call) and last_name(node.func) in ("cast", "eval", "exec", "skipif", "TypeVar")
+        if is_call or (isinstance(node, ast.stmt) and "__all__" in own_bindings(node)):
+            quoting.append(
+                node.args[0] if isinstance(node, ast.Call) and last_name(node.func) == "skipif" and node.args else node
+            )
+    strings = (part.value for node in quoting for part in ast.walk(node) if isinstance(part, ast.Constant))
+    return names | {word for text in strings if isinstance(text, str) for word in re.findall(r"\w+", text)}
+
+
+def _remove(draft: Draft, node: Import, alias: ast.alias, name: str, resolver: Resolver) -> Fix:
+    module, around = draft.module, draft.ancestors(node)
+    scope = module.scope_at(start(node))
+    # An import under `try` or `with` may be there to see whether it fails.
+    is_probe = any(isinstance(each, ast.With) or hasattr(each, "handlers") for each in around)
+    if (
+        is_probe
+        or isinstance(scope.node, ast.ClassDef)
+        or any("noqa" in line for line in draft.lines[node.lineno - 1 : node.end_lineno])
+    ):
+        raise NoFix
+    if scope.parent is None and _is_taken_from(module, name, resolver):
+        raise NoFix
+    draft.claim(node.lineno, node.end_lineno)
+    if _may_have_an_effect(module, node, alias, resolver):
+        draft.risks("importing the module may have an effect")
+    if len(node.names) > 1:
+        draft.remove_item(alias, list(node.names))
+    else:
+        for comment in draft.comments(draft.start(node), (draft.end(node)[0], sys.maxsize)):
+            draft.insert_line(node.lineno, draft.indent(node.lineno) + comment)
+        branches.remove_statement(draft, node)
+    return draft.done()
+
+
+def _is_taken_from(module: Module, name: str, resolver: Resolver) -> bool:
+    """Whether another file of the project gets a name from this module, or patches it there."""
+    project, stem = resolver.project, module.path.stem
+    dotted_path = re.compile(rb"\b%b\.%b\b" % (re.escape(stem.encode()), name.encode()))
+    if any(dotted_path.search(project.content(path)) for path in project.mentioning(stem)):
+        return True
+    for other, node in importers(resolver, module.path):
+        source = (
+            resolver.module(other.path, node.module or "", node.level) if isinstance(node, ast.ImportFrom) else None
+        )
+        if source != OwnModule(module.path):  # It has the module itself, under any name.
+            if re.search(rf"""[."']{name}\b""", other.text.source):
+                return True
+        elif any(alias.name == name for alias in node.names) or (
+            node.names[0].name == "*" and "__all__" not in module.scope.binders
+        ):
+            return True
+    return False
+
+
+def _may_have_an_effect(module: Module, node: Import, alias: ast.alias, resolver: Resolver) -> bool:
+    """Whether the program may rely on a module being loaded that, without this alias, no longer would be."""
+    written, level = (alias.name, 0) if isinstance(node, ast.Import) else (node.module or "", node.level)
+    source = resolver.module(module.path, written, level)
+    package = written.partition(".")[0]
+    if isinstance(source, OwnModule):
+        inner = None if isinstance(node, ast.Import) else resolver.submodule(source, alias.name)
+        is_loaded_anyway = source.path.name == "__init__.py" and is_inside(module.path, source.path.parent)
+        stays = is_loaded_anyway or (isinstance(node, ast.ImportFrom) and len(node.names) > 1)
+        loaded = (resolver.project.load(each.path) for each in (inner, None if stays else source) if each)
+        return any(_acts_on_import(each) for each in loaded if each)
+    if isinstance(source, Foreign):
+        others = (each for each in module.scope.node.body if isinstance(each, ast.ImportFrom))
+        stays = any(each.module == written and each.names != [alias] for each in others)
+        return package not in _QUIET and not stays
+    # After `import torch.utils.checkpoint`, other modules find it as an attribute without importing it.
+    return isinstance(node, ast.Import) and not alias.asname and "." in written
+
+
+def _acts_on_import(module: Module) -> bool:
+    for node in statements_in(module.scope.node.body):
+        is_call = isinstance(node, ast.Expr) and isinstance(node.value, ast.Call)
+        patches = isinstance(node, ast.Assign) and isinstance(node.targets[0], (ast.Attribute, ast.Subscript))
+        decorators = {last_name(getattr(each, "func", each)) for each in getattr(node, "decorator_list", ())}
+        if is_call or patches or any("register" in name for name in decorators):
+            return True
+    return False

@@ -1,0 +1,94 @@
+"""Whether a dead check is certain enough to delete code for."""
+
+import ast
+
+from .._evaluation import expressions
+from .._evaluation.evaluation import (
+    ACTS,
+    CHANGEABLE,
+    READ_INSTALL,
+    READ_LOADED,
+    READ_NIGHTLY,
+    OutOfSteps,
+    Result,
+    World,
+    at_every_point,
+)
+from .._evaluation.values import UNKNOWN, Frame, Raised, truth
+from .._names.meanings import Foreign, TorchName
+from .._source.scopes import Scope, start
+
+_RISKS = {
+    ACTS: "the check calls code that may do more than give an answer",
+    CHANGEABLE: "other code may change or replace what the check reads",
+    READ_NIGHTLY: "the check may give another answer on a nightly build",
+    READ_LOADED: "the answer depends on whether something has imported that module",
+    READ_INSTALL: "the check gives another answer where torch is not installed",
+}
+
+
+class Proofs:
+    """Answers from strict evaluations, for the oldest supported release and all later ones."""
+
+    def __init__(self, world: World, supported: int) -> None:
+        self.resolver = world.resolver
+        self._world, self._points = world._replace(strict=True), world.api.timeline.from_oldest(supported)
+
+    def _results(self, node: ast.expr, scope: Scope) -> list[Result]:
+        cache, key = scope.module.cache, (Proofs, node)
+        if key not in cache:
+            try:
+                cache[key] = at_every_point(
+                    self._world, lambda ev: expressions.evaluate(ev, node, Frame(scope, start(node)))
+                )
+            except (OutOfSteps, RecursionError):
+                cache[key] = [Result(self._points, UNKNOWN, ACTS)]
+        return [result for result in cache[key] if result.points & self._points]
+
+    def confirms(self, node: ast.expr, scope: Scope, holds: bool) -> bool:
+        values = [result.value for result in self._results(node, scope)]
+        return all(not isinstance(value, Raised) and truth(value) is holds for value in values)
+
+    def risk(self, node: ast.expr, scope: Scope) -> str:
+        """Why replacing a confirmed check with its answer could still change behaviour. Empty if it cannot."""
+        traits = 0
+        for result in self._results(node, scope):
+            traits |= result.traits
+        owners = (part.value for part in ast.walk(node) if isinstance(part, ast.Attribute))
+        uses_torch = any(isinstance(self.resolver.expression(owner, scope), TorchName) for owner in owners)
+        if uses_torch or _has_imported_torch(node, scope):
+            traits &= ~READ_INSTALL
+        return next((risk for trait, risk in _RISKS.items() if traits & trait), "")
+
+    def is_boolean(self, node: ast.expr, scope: Scope) -> bool:
+        """Whether an expression gives True or False itself. A comparison need not: that of tensors gives a tensor."""
+        match node:
+            case ast.UnaryOp(op=ast.Not()) | ast.Compare(ops=[ast.Is() | ast.IsNot() | ast.In() | ast.NotIn()]):
+                return True
+            case ast.BoolOp():
+                return all(self.is_boolean(operand, scope) for operand in node.values)
+            case ast.Call():
+                callee = self.resolver.expression(node.func, scope)
+                if callee in [Foreign(name) for name in ("isinstance", "hasattr", "callable", "bool")] or (
+                    isinstance(callee, TorchName) and callee.name[-1] == "is_available"
+                ):
+                    return True
+        return all(isinstance(result.value, bool) for result in self._results(node, scope))
+
+    def may_act(self, node: ast.expr, scope: Scope) -> bool:
+        """Whether leaving out an expression could be noticed. Reading a name or an attribute counts as harmless."""
+        if any(isinstance(part, (ast.Subscript, ast.comprehension, ast.BinOp)) for part in ast.walk(node)):
+            return not all(isinstance(r.value, bool) and not r.traits & ACTS for r in self._results(node, scope))
+        return any(result.traits & ACTS or isinstance(result.value, Raised) for result in self._results(node, scope))
+
+
+def _has_imported_torch(node: ast.expr, scope: Scope | None) -> bool:
+    while scope:
+        for statement in scope.node.body:
+            if isinstance(statement, (ast.Import, ast.ImportFrom)) and start(statement) < start(node):
+                is_from = isinstance(statement, ast.ImportFrom)
+                names = [getattr(statement, "module", "") or ""] if is_from else [each.name for each in statement.names]
+                if not getattr(statement, "level", 0) and any(name.partition(".")[0] == "torch" for name in names):
+                    return True
+        scope = scope.parent
+    return False
