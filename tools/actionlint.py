@@ -36,7 +36,7 @@ def find_actionlint() -> str:
 
 
 def main() -> int:
-    # Named, so that a tree without .git can be checked too.
+    # Pass the files by name: actionlint finds them itself only in a tree that has .git.
     return subprocess.call([find_actionlint(), *map(str, sorted(Path(".github/workflows").glob("*.yml")))])
 
 

@@ -19,7 +19,7 @@ def run(
     stdin: str = "",
     timeout: float | None = None,
 ) -> str:
-    """Return the command's standard output. If it fails, raise with `failure` above all that it printed."""
+    """Return the command's standard output. If it fails, raise with `failure` and all that it printed."""
     words = [str(word) for word in command]
     try:
         # Bytes, since text mode would rewrite the line endings of `stdin` on Windows.
@@ -35,6 +35,6 @@ def run(
 
 
 def git(root: Path, *args: str | Path) -> str:
-    """Run git on the repository at `root`, whatever the environment points at."""
+    """Run git on the repository at `root`, ignoring variables such as GIT_DIR that name another."""
     inherited = {name: value for name, value in os.environ.items() if name not in GIT_LOCATION_VARIABLES}
     return run(["git", *args], failure=f"git failed in {root}.", cwd=root, env=inherited).rstrip("\n")

@@ -9,7 +9,7 @@ from tools.matrix import Matrix, session_name
 
 LINUX = "ubuntu-latest"
 OTHER_RUNNERS = ("macos-latest", "windows-latest")
-# Skipped on purpose where there is no CUDA runner, and for a fork's pull request.
+# Jobs that may be skipped: `cuda` is, where there is no CUDA runner and for a fork's pull request.
 OPTIONAL_JOBS = ("cuda",)
 
 
@@ -31,7 +31,7 @@ def job_lists(matrix: Matrix) -> dict[str, list[Job]]:
     python = matrix.ci_python
     minors = [minor.version for minor in matrix.minors_for(python)]
     pairs = [job(each, minor.version) for minor in matrix.ci_minors for each in minor.pythons]
-    # A minor without wheels for the usual Python gets its own oldest one.
+    # A torch minor that has no wheels for `ci_python` runs on the oldest Python that it has wheels for.
     daily = [
         job(python if each.version in minors else each.pythons[0], each.version) for each in matrix.minors.values()
     ]
@@ -49,7 +49,10 @@ def step_outputs(matrix: Matrix) -> str:
 
 
 def require_success(needs: Mapping[str, Mapping[str, object]]) -> None:
-    """Check a job's `needs` context. GitHub counts a skipped required check as passed, so this does not."""
+    """Raise unless each job in a workflow's `needs` context passed, or is optional and was skipped.
+
+    GitHub itself would count any skipped required check as passed.
+    """
     if not needs:
         raise ToolError("There are no job results. Pass `toJSON(needs)` in the NEEDS variable.")
     bad = [

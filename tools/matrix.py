@@ -55,7 +55,11 @@ def session_name(python: str, torch: str) -> str:
 
 
 def _read_minors(path: Path) -> dict[str, TorchMinor]:
-    """nox lists its sessions before torch-compat is installed. A test compares this with `torch-compat matrix`."""
+    """Read the torch minors from [tool.torch-compat].
+
+    This repeats the work of `torch-compat matrix`, because nox lists its sessions before torch-compat is installed. A
+    test checks that the two agree.
+    """
     table = read_toml(path).get("tool", {}).get("torch-compat", {})
     try:
         Specifier.parse(table.get("torch"))

@@ -24,7 +24,7 @@ Files = dict[str, bytes]
 
 
 def check(name: str, wheel: Path, sdist: Path, previous: str) -> None:
-    """`previous` is the commit of the package's last release, or is empty."""
+    """Check one package's wheel and sdist. `previous` is the commit of its last release, or is empty."""
     (package,) = (each for each in find_packages() if each.name == name)
     time, commit = git(ROOT, "log", "-1", "--no-show-signature", "--format=%ct %H").split()
     stamp, python = Stamp.of(int(time), commit), shutil.which("python")
@@ -49,7 +49,10 @@ def _check_reported_version(package: Package, python: str, stamp: Stamp) -> None
 
 
 def _check_interface(name: str, found: set[str], previous: str) -> None:
-    """The snapshot of the last release counts too, so that deleting a line does not hide a removal."""
+    """Raise if a promised item is not in `found`.
+
+    The last release's snapshot counts as well as HEAD's, so that deleting a line does not hide a removal.
+    """
     path, promised = snapshots.snapshot_path(name), set[str]()
     for commit in filter(None, ("HEAD", previous)):
         if git(ROOT, "ls-tree", commit, "--", path):

@@ -14,7 +14,7 @@ TORCH_FREE_TESTS = (
     "tests/torch_api_check",
     "tests/torch_test_utils/compat",
 )
-"""These do not depend on the torch version, so they run once, in `nox -s packaging`."""
+"""Tests that do not depend on the torch version, so they run once, in `nox -s packaging`."""
 
 SKIP_TORCH_FREE = "--skip-torch-free"
 _PYTHON_DEPENDENT_TESTS = (
@@ -25,7 +25,8 @@ _PYTHON_DEPENDENT_TESTS = (
     *(f"torch_test_utils/isolation/test_{name}.py" for name in ("misuse", "other_plugins")),
     *(f"torch_test_utils/processes/test_{name}.py" for name in ("api", "crash_names", "descendants", "exit", "tree")),
 )
-"""These do not use torch either, but each Python must run them. SKIP_TORCH_FREE leaves them out of a second run."""
+"""Tests that use no torch but must run on each Python. SKIP_TORCH_FREE skips them when a Python has run them already.
+"""
 
 # One thread per xdist worker. Bytecode must be written, or each subprocess test compiles torch again.
 VARIABLES = {"OMP_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": ""}
@@ -58,7 +59,7 @@ def compat_arguments(
         for previous, word in zip(["", *given], given[:cut], strict=False)
     ]
     if not any(word.startswith("--torch") for word in options):
-        # Only a run of every minor may write the page, so that a gap cannot look like a pass.
+        # Only a run of every minor may write docs/compatibility.md, so that an untested minor cannot look like a pass.
         options += [*(f"--torch={minor}" for minor in minors), "--markdown=docs/compatibility.md"]
     options += ["--skip-passed"] * ("--fresh" not in options)
     options += [f"--python={python}", *(f"--with={package.path}" for package in packages)]

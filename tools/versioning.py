@@ -69,7 +69,8 @@ def setup_package(package: Path) -> None:
     if not generated.is_file() or generated.read_bytes() != content:
         generated.write_bytes(content)
 
-    # setuptools-scm would add every committed file where there is a .git, so that a clone and an archive would differ.
+    # In a clone, setuptools-scm would add every committed file to the sdist. Turn that off, so that a clone and an
+    # archive give the same files.
     os.environ["SETUPTOOLS_SCM_IGNORE_VCS_ROOTS"] = str(package.parent.parent)
     # A build/lib left by an earlier build would ship modules that have since been deleted.
     with tempfile.TemporaryDirectory(prefix="build-") as build_base:

@@ -34,7 +34,7 @@ class Package:
 
 
 def find_packages(root: Path = ROOT) -> list[Package]:
-    # A folder with neither file is what git leaves of a removed package: its ignored build products.
+    # Skip a folder with neither file. It holds only the ignored build products of a package that was removed.
     folders = {file.parent for name in ("pyproject.toml", "setup.py") for file in root.glob(f"packages/*/{name}")}
     return [_read_package(folder) for folder in sorted(folders)]
 

@@ -23,7 +23,8 @@ def command_items(words: list[str], main: Callable[[], object]) -> Iterator[str]
     yield f"command {command}"
     _, _, statuses = (parser.epilog or "").partition("Exit status")
     yield from (f"command {command}: exit status {status}" for status in re.findall(r"[:,;] (\d+) ", statuses))
-    # A command that takes names as positional arguments cannot have subparsers, and names its subcommands here.
+    # A command that takes names as positional arguments cannot have subparsers. It lists its subcommands in the epilog
+    # of its help instead.
     for name in re.findall(r"`%\(prog\)s (\w+)", parser.epilog or ""):
         yield from command_items([*words, name], main)
     for action in parser._actions:
@@ -128,5 +129,5 @@ def distribution_items(name: str) -> Iterator[str]:
 
 
 if __name__ == "__main__":
-    sys.path.pop(0)  # this folder, whose modules could hide others of the same name
+    sys.path.pop(0)  # drop this script's folder, whose modules could hide others of the same name
     print(*sorted(distribution_items(sys.argv[1])), sep="\n")

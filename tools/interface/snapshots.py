@@ -1,4 +1,7 @@
-"""The files in interface/, which list every item that has been promised, and comparing today's code with them."""
+"""Reads and writes the snapshots in interface/, and compares today's code with them.
+
+A snapshot lists the commands, options, markers and other items that users have been promised, one item a line.
+"""
 
 import json
 import sys
@@ -20,7 +23,7 @@ def snapshot_path(name: str) -> str:
 
 
 def parse(text: str, name: str) -> set[str]:
-    """The items of a snapshot. One that does not exist is given as "", and has none."""
+    """The items in the text of a snapshot. Pass "" for a snapshot that does not exist."""
     lines = [line.strip() for line in text.removeprefix("\ufeff").splitlines()]
     items = [line for line in lines if line and not line.startswith("#")]
     if items and items[0] != FORMAT_LINE:

@@ -26,7 +26,7 @@ RuleForCall = Callable[[], Callable[[Op], bool]]
 
 
 class _Call:
-    """One running forward. It is the owner of its scope."""
+    """One running call of a module's forward. It is passed to `open_scope` as the owner of the scope."""
 
     def __init__(self, options: Options, module: nn.Module, frame: object) -> None:
         self.key = (id(options), id(module))
@@ -77,7 +77,10 @@ def end_call(options: Options, module: nn.Module) -> None:
 
 
 def close_abandoned(frame: Any = None) -> None:
-    """Close the scopes of the calls that are not among the callers of `frame`, or else of this function."""
+    """Close the scopes of calls that were interrupted: those whose frames are no longer on the stack.
+
+    The stack is searched from `frame`, or by default from the caller of this function.
+    """
     while _calls.running and not _is_running(_calls.running[-1], frame or sys._getframe(1)):
         _close(_calls.running[-1])
 

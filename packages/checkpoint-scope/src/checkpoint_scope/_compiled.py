@@ -35,7 +35,8 @@ class Blocks:
 
 
 class _Local(threading.local):
-    #: Whether a detour is running compiled code, or `fit` is running a trial. A traced hook is no cause for alarm then.
+    #: Whether a detour is running compiled code, and whether `fit` is running a trial. In either case there is no
+    #: warning when Dynamo traces one of a plan's hooks.
     is_in_detour = is_planning = False
 
 
@@ -67,7 +68,7 @@ def take_over(blocks: Blocks, parent: nn.Module) -> None:
 
 
 def leave(model: nn.Module) -> None:
-    """Take off the detours of plans that are gone. Otherwise each would do so itself, at its next call."""
+    """Remove the detours of plans that are no longer installed. Otherwise each removes itself at its next call."""
     for detour in filter(None, map(_detour_of, model.modules())):
         if not detour.is_current():
             detour.leave()
@@ -79,7 +80,7 @@ def is_compiled(module: nn.Module) -> bool:
 
 @hidden_from_dynamo
 def needs_scope(module: nn.Module) -> bool:
-    """For a plan's hook that runs uncompiled: False if a detour recomputes the block instead."""
+    """Whether a plan's hook, running uncompiled, should open a scope. False if a detour recomputes the block."""
     if (detour := _detour_of(module)) is not None:
         return not detour.blocks.fit_whole
     if not _local.is_in_detour and compiled_attribute(module) is not None:
@@ -89,7 +90,7 @@ def needs_scope(module: nn.Module) -> bool:
 
 @at_trace_time
 def note_traced() -> None:
-    """Dynamo is taking a plan's hook into compiled code."""
+    """Called when Dynamo traces a plan's hook, which cannot act in compiled code. Warns unless a detour acts for it."""
     if not _local.is_in_detour:
         warn_of_idle_plan()
 
@@ -113,7 +114,7 @@ def _detour_of(module: nn.Module) -> "_Detour | None":
 
 
 class _Detour:
-    """Stands in an attribute of a module, in place of the compiled function that was there."""
+    """Replaces the compiled function in a module's attribute, and calls that function so that it is recomputed."""
 
     def __init__(self, module: nn.Module, attribute: str, blocks: Blocks, parent: nn.Module) -> None:
         self.blocks, self._module, self._attribute, self._hooks = blocks, module, attribute, pre_hooks_of(parent)
@@ -130,7 +131,7 @@ class _Detour:
             attributes.update({self._attribute: self.__wrapped__}) if self._was_own else attributes.pop(self._attribute)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the module gets what it would have got without a detour, and later a detour of its own."""
+        """Copies and pickles get the original function instead. A copied plan later adds a detour of its own."""
         return (_same, (self.__wrapped__,)) if self._was_own else (getattr, (self._module, self._attribute))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -154,7 +155,7 @@ class _Detour:
             return uncompiled(self.__wrapped__)(*args, **kwargs)
         if (rule := self._rule()) is None:
             return self._run_compiled(*args, **kwargs)
-        watcher = rule()  # a trial's rule gives a watcher
+        watcher = rule()  # during planning, the rule returns a `Watcher`
         call = partial(self._run_compiled, *args, **kwargs)
         return call_for_rerun(
             self._module, call, [args, kwargs], watcher if isinstance(watcher, Watcher) else Watcher()

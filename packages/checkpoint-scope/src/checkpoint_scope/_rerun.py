@@ -29,7 +29,7 @@ _SMALL = 1 << 20
 
 
 class Watcher:
-    """Hears of one call. The planner overrides these methods."""
+    """Is told of the stages of one call of a compiled block. The planner overrides these methods."""
 
     def returned(self) -> None:
         """The first call has returned, and its saved tensors were dropped."""
@@ -53,12 +53,12 @@ class _Saved:
 
 
 def call_for_rerun(module: nn.Module, call: Callable[[], Any], arguments: object, watcher: Watcher) -> Any:
-    """Return `call()`, which runs `module` on `arguments`, and keep only those for backward."""
+    """Return `call()`, which runs `module` on `arguments`. Backward calls it again to get the saved tensors back."""
     return _Call(module, call, arguments, watcher).run()
 
 
 def _state_of(module: nn.Module) -> Snapshot:
-    """That of the module and of what its hooks refer to, since they run again too."""
+    """A snapshot of the module and of the objects that its hooks refer to, since the hooks run again too."""
     own = list(module.modules())
     named = [each for part in own for hook in forward_hooks_of(part) for each in reach_of(hook)[0]]
     others = (part for each in named if issubclass(type(each), nn.Module) for part in each.modules())  # type: ignore[attr-defined]
@@ -92,7 +92,8 @@ class _Call:
         if self._changed_input() is None:
             outputs = _tensors_in(output)
             self._norms = _norms(outputs)
-            # The program still has these, and backward must see what it writes to them.
+            # Keep the saved tensors that share memory with an output, an argument or the module's state. The program
+            # still has that memory, and backward must see what the program writes to it.
             shared = {
                 id(storage_of(tensor)) for tensor in (*outputs, *self._states[0].tensors, *self._states[1].tensors)
             }
@@ -152,7 +153,10 @@ class _Call:
         return again
 
     def _may_be_close(self, norm: Tensor, again: Tensor) -> bool:
-        """On an accelerator the answer comes later, as an error, so that the host need not wait for it."""
+        """Whether the norms of the two calls' results agree.
+
+        On an accelerator this returns True at once, so that the host need not wait. A mismatch is then raised later.
+        """
         # Not `equal`, because kernels that add with atomics differ in their last bits from run to run.
         is_close = torch.isclose(norm, again, rtol=1e-5, atol=0, equal_nan=True).view(1)
         if is_close.is_cpu or (backward := backward_id()) == NO_BACKWARD:

@@ -27,7 +27,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-#: The members of a longer container, which is likely a data set, are put back but not searched for further state.
+#: A container with more members than this is likely a data set. It is restored, but its members are not searched for
+#: further state.
 _MOST_MEMBERS = 10_000
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 _NOT_ENTERED = {*sys.stdlib_module_names, "torch", "numpy", "accelerate", "frontend_hooks", __package__}
@@ -72,7 +73,10 @@ class Snapshot:
                 pending += self._visit(found)
 
     def restore(self, *, logs: bool = True) -> None:
-        """Can be called again if it was interrupted. Without `logs`, lists and deques stay as they are."""
+        """Put the remembered state back. With `logs=False`, lists and deques stay as they are.
+
+        Can be called again if it was interrupted.
+        """
         for container, members in self._containers:
             if (logs or not isinstance(container, (list, deque))) and not _are_same(_members(container), members):
                 _refill(container, members)
@@ -80,22 +84,22 @@ class Snapshot:
             write(state)
 
     def holds_numbers(self) -> bool:
-        """Whether there is a tensor, an array or a random generator in it."""
+        """Whether the snapshot found a tensor, an array or a random generator."""
         return bool(self.tensors) or self._has_arrays_or_generators
 
     def again(self) -> "Snapshot":
-        """A snapshot of what stands in the same places now."""
+        """A new snapshot of the same attributes and containers, with their present contents."""
         now = Snapshot(())
         now._containers = [(container, _members(container)) for container, _ in self._containers]
         now._states = [(read, write, read()) for read, write, _ in self._states]
         return now
 
     def is_changed(self) -> bool:
-        """Whether another object stands in some attribute or container."""
+        """Whether the contents of any attribute or container have been replaced since the snapshot was taken."""
         return any(not _are_same(_members(container), members) for container, members in self._containers)
 
     def has_replaced_tensor(self) -> bool:
-        """Whether a tensor has come into or gone from some attribute or dictionary."""
+        """Whether an attribute or dictionary entry has gained, lost or changed its tensor since the snapshot."""
         for container, members in self._containers:
             if isinstance(container, dict):
                 before = _as_dict(members)

@@ -16,7 +16,9 @@ class Variable(NamedTuple):
 
 
 def reach_of(function: object) -> tuple[list[object], list[Variable]]:
-    """What the function refers to, and what the functions that it names refer to. Globals count only in its own file.
+    """Find the objects that `function` refers to, directly or through the functions that it names.
+
+    Global variables are followed only in the file that defines `function`.
 
     Returns:
         All those objects, and the variables through which some of them were found.

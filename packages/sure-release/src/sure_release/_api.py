@@ -21,7 +21,7 @@ from ._history import History
 from ._settings import TABLE, Settings
 from ._tree import Tree
 
-# Module attributes of these kinds have public names by convention, but no program imports them.
+# Module attributes that these calls make, such as `logger` or `T`, have public names, but no program imports them.
 _INCIDENTAL = re.compile(r"(\w+\.)?(getLogger|get_logger|TypeVar|ParamSpec|TypeVarTuple)\(")
 
 
@@ -50,7 +50,10 @@ def describe(breaks: Collection[Break], release: str, settings: Settings) -> str
 
 
 def committed_sources(history: History, commit: str, wheel: Wheel, tree: Tree, folder: PurePosixPath) -> Sources:
-    """The files that an earlier commit would have put into the wheel, judging by where today's files came from."""
+    """The Python files that an earlier commit would have put into the wheel, by their path in the wheel.
+
+    That commit is not built. Its layout is inferred from where the files of today's `wheel` came from.
+    """
     files = history.entries(commit).keys()
     then = [path for path in files if path.suffix in SOURCE_SUFFIXES]
     now, name = set(tree.files), wheel.metadata.name
@@ -75,7 +78,8 @@ def committed_sources(history: History, commit: str, wheel: Wheel, tree: Tree, f
         for path in then
         if path.is_relative_to(place)
     }
-    # A file that is still committed but not in the wheel is left out on purpose, or is the contents check's to report.
+    # Ignore a file that is still committed but is not in today's wheel. Either it is left out on purpose, or the
+    # contents check reports it.
     shipped = [path for path, name in names.items() if name in wheel.files or path not in now]
     return {names[path]: content for path, content in history.read_many(commit, shipped).items()}
 
@@ -139,11 +143,12 @@ def _is_harmless(found: griffe.Breakage, before: Code, after: Code) -> bool:
         case griffe.BreakageKind.RETURN_CHANGED_TYPE:
             return True  # griffe reports this only for a dropped annotation
         case griffe.BreakageKind.ATTRIBUTE_CHANGED_VALUE:
-            return True  # such as `__version__`. Only some releases of griffe report it
+            return True  # a new value, as of `__version__`, is no break; only some griffe releases report it
         case griffe.BreakageKind.CLASS_REMOVED_BASE:
             return True  # `_compare` finds these itself, since griffe looks at direct bases alone
         case griffe.BreakageKind.OBJECT_CHANGED_KIND:
-            # A second name for something, as in `old = new`, is an attribute to griffe whatever it stands for.
+            # griffe sees an alias such as `old = new` as an attribute, even if `new` is a function or class. So a
+            # change to or from an alias is not a break.
             sides = (subject, before.find(subject.path))
             values = (
                 each.value for each in sides if isinstance(each, griffe.Attribute) and "module-attribute" in each.labels
@@ -159,7 +164,7 @@ def _is_harmless(found: griffe.Breakage, before: Code, after: Code) -> bool:
 
 
 def _ancestors(cls: griffe.Class) -> set[str]:
-    """The bases that a program may test for, direct or not. They go by their last name, since a class may move."""
+    """The names of the direct and indirect bases that a program may test for. Modules are left off: a base may move."""
     try:
         classes = [cls, *cls.mro()]
     except ValueError:  # griffe finds no order for the bases

@@ -22,13 +22,13 @@ class Code:
     def __init__(self, sources: Sources, folder: Path) -> None:
         self._sources = sources
         for path in {path.with_suffix(".py") for path in sources}:
-            # A stub goes above its module's code, so that it adds only the names that the code does not define.
+            # Put the text of a `.pyi` stub before its module's code, in one file, so that the code's definitions win.
             # griffe's own merging of stubs fails on names that are imported from another top-level package.
             parts = (sources.get(each, b"").removeprefix(codecs.BOM_UTF8) for each in (path.with_suffix(".pyi"), path))
             (folder / path).parent.mkdir(parents=True, exist_ok=True)
             (folder / path).write_bytes(b"\n".join(parts))
             for package in path.parents[:-1]:
-                (folder / package / _layout.INIT).touch()  # griffe passes over a subfolder that has none
+                (folder / package / _layout.INIT).touch()  # griffe skips a subfolder without `__init__.py`
         loader = griffe.GriffeLoader(search_paths=[folder], allow_inspection=False)
         for top in sorted({module[0] for module in map(_layout.module_of, sources) if module}):
             try:
@@ -67,7 +67,7 @@ class Code:
             return None
 
     def public_classes(self, module: str) -> Iterator[tuple[str, griffe.Class]]:
-        """Each class that the module or a public submodule offers, with the name under which it does."""
+        """Each public class of the module and its public submodules, with the dotted name by which users import it."""
         found = self.find(module)
         for member in found.members.values() if isinstance(found, griffe.Module) else ():
             if not member.is_public:

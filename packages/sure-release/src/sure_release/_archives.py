@@ -48,7 +48,7 @@ class Wheel:
         self.files: set[PurePosixPath] = set()
         """What the wheel installs into site-packages, apart from its metadata."""
         self.sources: dict[PurePosixPath, bytes] = {}
-        """The contents of the Python files among those."""
+        """The contents of the Python files among `files`."""
         self.lfs_pointers: list[PurePosixPath] = []
         self._metadata = b""
         try:
@@ -121,7 +121,10 @@ class Sdist:
             return archive.getnames()
 
     def write(self, path: Path, time: int) -> None:
-        """Pack it with a fixed order, time, owner and mode, which setuptools and others leave to chance."""
+        """Pack the sdist reproducibly, with a fixed order, time, owner and mode.
+
+        setuptools and others do not fix those.
+        """
         folders = {folder for name in self.files for folder in name.parents}
         with (
             path.open("wb") as file,

@@ -20,7 +20,8 @@ from ._environments import Environment, plain_variables
 from ._errors import ReleaseError
 from ._tree import UMASK
 
-# These would give the build a version or options that are not in the commit.
+# Prefixes of environment variables that builds do not get. They would set a version or options that are not in the
+# commit.
 _OVERRIDES = (
     "SETUPTOOLS_SCM_",
     "VCS_VERSIONING_",
@@ -107,7 +108,8 @@ class Backend:
         variables |= {"SOURCE_DATE_EPOCH": str(self.commit_time), "TZ": "UTC", "PYTHONHASHSEED": "0"}
         variables["PYTHONDONTWRITEBYTECODE"] = "" if writes_bytecode else "1"
         if any(os.path.exists(os.path.expanduser(name)) for name in ("~/.pydistutils.cfg", "~/pydistutils.cfg")):
-            # setuptools would obey that file. Other builds keep the home folder, where compilers such as Rust's live.
+            # setuptools would obey that file, so hide the home folder. Do so only in this case, since compilers such as
+            # Rust's live there.
             variables |= dict.fromkeys(("HOME", "USERPROFILE"), str(environment.outside))
 
         def runner(cmd: Sequence[str], cwd: str | None = None, extra_environ: Mapping[str, str] | None = None) -> None:

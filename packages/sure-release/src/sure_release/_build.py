@@ -29,7 +29,10 @@ class Built:
 def build(
     workspace: Workspace, package: Package, commit: Commit, bounds: Mapping[str, Version], pins: Mapping[str, str]
 ) -> Built:
-    """Build with these lower bounds on siblings, and with the build tools at the versions in `pins`."""
+    """Build one package. `bounds` gives lower bounds for its siblings, and `pins` the versions of the build tools.
+
+    A sibling is another package of the same workspace.
+    """
     requirements = workspace.requirements(package) if bounds else []
     tree = workspace.stamped_tree(package, commit)
     _refuse_links_to_outside(tree, package.folder)

@@ -21,7 +21,11 @@ from ._workspace import Package, Workspace
 
 class Builds:
     def __init__(self, workspace: Workspace, packages: Sequence[Package], dist: Dist, *, verify: bool) -> None:
-        """Build the packages. With `verify`, a pure package that `dist` has no earlier build of is built twice."""
+        """Build the packages.
+
+        With `verify`, a pure-Python package is built twice to see whether the bytes repeat, unless `dist` has an
+        earlier build to compare with.
+        """
         self._workspace, self._packages, self._dist, self._verify = workspace, packages, dist, verify
         self._history, self._head = workspace.history, workspace.history.head
         self._built = {package.name: self._for_release(package) for package in packages}
@@ -60,7 +64,10 @@ class Builds:
         return built
 
     def _earlier_files(self, earlier: Release, built: Built) -> Built | None:
-        """The files of an earlier build of this commit, if they are intact and differ from the new in bytes at most."""
+        """The files in dist/ from an earlier build of this commit, if they can stand in for the new build.
+
+        They can if they are intact, the sdist lists the same files, and the requirements on siblings are the same.
+        """
         dist, wheel = self._dist.folder, built.wheel
         if not is_intact(dist / built.sdist.name, earlier.files.get(built.sdist.name, "")):
             return None
@@ -80,7 +87,7 @@ class Builds:
         return tag.version if tag else self._workspace.version(sibling)
 
     def _sibling_wheel(self, name: str) -> Wheel:
-        """A sibling as users will get it: from this release, or else built from the tag of its last."""
+        """The wheel of a sibling as users will get it: from this release, or else built from its last release tag."""
         if name not in self._built:
             sibling = self._workspace.packages[name]
             tag = newest_tag(self._workspace, sibling)

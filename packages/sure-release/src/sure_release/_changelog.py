@@ -25,7 +25,10 @@ class _Item:
 
     @property
     def key(self) -> tuple[str, str]:
-        """Wrapping an item again, or moving it to another date, does not make it news."""
+        """The item's identity.
+
+        It ignores line breaks and the date, so rewrapping or moving an item does not make it new.
+        """
         return self.package, " ".join(self.text.split()[1:])
 
 
@@ -53,7 +56,7 @@ def is_dated(text: str) -> bool:
 def dated_notes(
     file: str, package: str, now: str, at_last_release: str, is_package: Callable[[str], bool], *, alone: bool
 ) -> str:
-    """The items that `now` has for the package and `at_last_release` had not.
+    """The package's items that are in the changelog text `now` and were not in the text `at_last_release`.
 
     If the package is `alone` in the changelog, its items need no `### PACKAGE` heading.
     """
@@ -123,7 +126,8 @@ def version_notes(file: str, text: str, version: Version, is_for_package: Callab
     # A pre-release often has no section of its own, only that of the release that it leads to.
     versioned = [each for wanted in (version, Version(version.base_version)) for each in ours if each.version == wanted]
     for heading in versioned + unreleased:
-        # Some changelogs put minor releases one level above patch releases, so a lower version ends a section too.
+        # Some changelogs put minor releases one level above patch releases. So a heading that starts with a version
+        # ends the section, whatever its level.
         later = (each for each in headings if each.start > heading.start)
         ends = (each.start for each in later if each.level <= heading.level or _VERSION.match(each.title.lstrip("[")))
         if notes := "\n".join(lines[heading.body_start : next(ends, len(lines))]).strip("\n"):

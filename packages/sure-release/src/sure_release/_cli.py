@@ -1,4 +1,4 @@
-"""Chooses among the three things that the command does, and shows errors."""
+"""The entry point: runs a release, `sure-release version` or `sure-release init`, and prints any error."""
 
 import sys
 import tempfile

@@ -23,7 +23,7 @@ def run(
     timeout: float | None = None,
     umask: int = -1,
 ) -> bytes:
-    """Return the command's standard output. If it fails, raise with `failure` above the end of what it printed."""
+    """Return the command's standard output. If it fails, raise with `failure` and the last lines that it printed."""
     words = [str(word) for word in command]
     try:
         done = subprocess.run(
@@ -53,7 +53,7 @@ def run(
 def git_bytes(
     root: Path, *arguments: str | Path, stdin: str = "", env: Mapping[str, str] | None = None, umask: int = -1
 ) -> bytes:
-    """Run git on the repository at `root`, whatever the environment points at."""
+    """Run git on the repository at `root`, ignoring variables such as GIT_DIR that name another."""
     variables = {name: value for name, value in os.environ.items() if name not in GIT_LOCATION_VARIABLES}
     variables.update(env or {})
     failure = f"git failed in {root}."

@@ -14,7 +14,7 @@ from ._stamping import version_file
 from ._tree import Tree
 from ._workspace import Package
 
-# Files of these kinds lie among modules without being needed at run time.
+# Files of these kinds often lie among modules without being needed at run time, so a wheel may lack them.
 _SOURCE_CODE = (".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".pxd", ".pxi", ".py", ".pyx", ".rs")
 _NO_DATA = ("", ".in", ".md", ".rst", *_SOURCE_CODE)
 
@@ -56,7 +56,10 @@ def check_contents(
 
 
 def check_same_code(added: Wheel, local: Wheel, tree: Tree, folder: PurePosixPath) -> None:
-    """A wheel from elsewhere must have the commit's code, in each module that the build here left as committed."""
+    """Check that a wheel from `--wheels` has this commit's code, by comparing it with the wheel that was built here.
+
+    Modules that the local build changed or generated are not compared.
+    """
     differing = []
     for root, source in _layout.sources(local, tree, folder).items():
         for name, ours in local.sources.items():
@@ -103,7 +106,7 @@ def _is_not_shipped(package: Package, path: PurePosixPath) -> bool:
 
 
 def submodule_refusals(package: Package, wheel: Wheel, tree: Tree) -> Iterator[str]:
-    """An empty submodule inside an import package forbids the upload. One elsewhere, as for docs, gets a warning."""
+    """Yield a refusal if a submodule inside an import package is not checked out. Warn of one elsewhere, as in docs."""
     absent = [path for path in tree.absent_submodules if path.is_relative_to(package.folder)]
     absent = [path for path in absent if not _is_not_shipped(package, path)]
     sources = _layout.sources(wheel, tree, package.folder).values() if absent else ()

@@ -1,4 +1,4 @@
-"""The `dist/` folder. A file there is ours only if our manifest lists it with its hash, and no other is deleted."""
+"""The `dist/` folder. We delete a file there only if our manifest lists it with its hash, which makes it "ours"."""
 
 import itertools
 import shutil
@@ -25,7 +25,7 @@ class Dist:
             self._earlier = None
 
     def earlier(self, package: str) -> Release | None:
-        """The package's part of an earlier build of this commit."""
+        """What an earlier build of this commit recorded for the package, if there was one."""
         return next((each for each in self._earlier.packages if each.name == package), None) if self._earlier else None
 
     def fill(self, manifest: Manifest, files: Iterable[Path]) -> None:

@@ -14,7 +14,7 @@ _CREDENTIALS = ("TWINE_", "UV_PUBLISH_", "ACTIONS_ID_TOKEN_")
 
 
 def plain_variables() -> dict[str, str]:
-    """This process's variables, without upload credentials and without those that lead into the checkout."""
+    """This process's environment variables, without upload credentials or those that could point at the checkout."""
     dropped = (*_CREDENTIALS, *GIT_LOCATION_VARIABLES, "PYTHONPATH", "PYTHONHOME", "PYTEST_")
     return {name: value for name, value in os.environ.items() if not name.startswith(dropped)}
 

@@ -30,7 +30,7 @@ _CREDENTIALS = "Set TWINE_USERNAME and TWINE_PASSWORD, or use ~/.pypirc or keyri
 
 
 class Rejected(ReleaseError):
-    """The index will give the same answer however often it is asked."""
+    """The index refused an upload for a reason that trying again cannot change."""
 
 
 class AlreadyThere(ReleaseError):
@@ -42,7 +42,7 @@ class PublishedFile:
     url: str
     version: Version | None
     sha256: str | None
-    """As the index lists it. Some list no hash, or another kind."""
+    """The hash that the index lists. None if it lists no hash, or one of another kind."""
     yanked: bool
 
 
@@ -76,7 +76,8 @@ class Index:
         """The project's files by name. Empty only if this index really does not have the project."""
         page = self._page(f"{self.index_url}{project}/")
         if page is None:
-            # A wrong address must not pass for a new project, or nothing would be refused.
+            # A wrong address also gives no page. If we took that for a new project, every check against the index would
+            # pass.
             if not self._new_project and not self._lists_projects:
                 raise ReleaseError(
                     f"{self.index_url} lists no projects. Pass the address that pip uses as --index-url. "
@@ -121,7 +122,7 @@ class Index:
 
     @functools.cached_property
     def _lists_projects(self) -> bool:
-        """Only the status is read, since a public index's list runs to tens of megabytes."""
+        """Whether the index has a list of projects. Its body is not read, since it can be tens of megabytes."""
         page = self._page(self.index_url)
         if page is not None:
             page.close()
@@ -142,7 +143,7 @@ class Index:
 
     @functools.cached_property
     def _reader_credentials(self) -> tuple[str, str] | None:
-        """Private indexes get credentials unasked, since some answer a stranger with 404."""
+        """The credentials for reading a private index. They are always sent, since some answer 404 instead of 401."""
         if self._settings.auth.is_pypi():
             return None
         try:
@@ -175,7 +176,7 @@ class Index:
                 break
             url = urljoin(url, response.headers["location"])
             if urlsplit(url).netloc != urlsplit(response.url).netloc:
-                # pypiserver and others pass unknown projects on to a public index, whose files are not theirs.
+                # pypiserver and others redirect an unknown project to a public index. This index does not have it.
                 return None
         if response.status_code == 404:
             return None
@@ -214,7 +215,7 @@ def _parse_project_page(response: requests.Response, project: str) -> pypi_simpl
 
 
 def _check_address(address: str | None, source: str) -> None:
-    """Refuse, without repeating it, an address in which `redact` could not find a password."""
+    """Refuse a malformed address. The error does not quote it, since `redact` could miss a password in it."""
     if address is None:
         return
     if "\n" in address.strip():
@@ -261,7 +262,7 @@ def _twine_settings(name: str | None, url: str | None, *, may_prompt: bool) -> S
 
 
 def _take_credentials(username: str | None, password: str | None) -> None:
-    """Check that HTTP can carry them, and keep them out of all output."""
+    """Check that HTTP can carry these credentials, and keep them out of all output."""
     try:
         sent = f"{username}:{password}".encode("latin-1")
     except UnicodeEncodeError:

@@ -59,7 +59,8 @@ def roots(files: Collection[PurePosixPath], package: str) -> list[PurePosixPath]
     """The roots among the files of a wheel, without the tests and examples that some wheels hold by accident."""
     found = set()
     for path in files:
-        # A shared library outside any package may be one that is loaded by path, so only its ABI tag makes it a module.
+        # A `.so` file may be a plain library that is loaded by path. It counts as a module only if its name has an ABI
+        # tag, as in `fast.abi3.so`.
         if module_of(path) and (path.suffix != ".so" or len(path.suffixes) > 1):
             packages = (folder for folder in reversed(path.parents[:-1]) if folder / INIT in files)
             found.add(next(packages, path))
@@ -75,14 +76,15 @@ def locate(root: PurePosixPath, files: Iterable[PurePosixPath], folder: PurePosi
 
 
 def sources(wheel: Wheel, tree: Tree, folder: PurePosixPath) -> dict[PurePosixPath, PurePosixPath]:
-    """The committed file or folder of each root. A root that the build generates has none."""
+    """Map each root of the wheel to the committed file or folder that it came from. Generated roots are left out."""
     files = [path for path in tree.files if path.is_relative_to(folder)]
     found = {}
     for root in roots(wheel.files, wheel.metadata.name):
         if source := locate(root, files, folder):
             found[root] = source
         elif content := wheel.sources.get(root / INIT):
-            # The build may rename a folder, as setuptools' `package_dir` does. Its content then gives it away.
+            # The build may rename a folder, as setuptools' `package_dir` does. Then find it by its `__init__.py`'s
+            # text.
             same = [path.parent for path in files if path.name == INIT and tree.read(path) == content]
             if len(same) == 1:
                 found[root] = same[0]
@@ -97,13 +99,13 @@ def implied_sources(
     *,
     has_roots: bool,
 ) -> dict[PurePosixPath, PurePosixPath]:
-    """The roots that belong to a package by its layout and are not in `known`, each with its committed place.
+    """Find roots that the package should have, judging by its committed `files`, and that are not in `known`.
 
-    A wheel cannot tell of a root that it lacks entirely, so this looks at the committed `files`. `known` gives the
-    places of the roots that the package is known to have. `has_roots` is false if it is known to have none.
+    This catches a root that is missing from the wheel altogether. Both `known` and the result map a root to its
+    committed file or folder. `has_roots` is false if the package is known to have no roots.
     """
     nested = {path.parent for path in files if path.name in PROJECT_FILES and folder in path.parent.parents}
-    nested -= {path.parent for path in files if path.name == INIT}  # there, setup.py is an ordinary module
+    nested -= {path.parent for path in files if path.name == INIT}  # in a package, setup.py is just a module
     modules = [path for path in files if path.suffix == ".py" and nested.isdisjoint(path.parents)]
     for base in (folder / "src", folder):
         inside = {path.relative_to(base) for path in modules if path.is_relative_to(base)}

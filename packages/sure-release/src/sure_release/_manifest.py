@@ -19,7 +19,7 @@ _REMEDY = "Run the release on this commit without --prebuilt, to build it again.
 
 @dataclass(frozen=True)
 class Release:
-    """One package's part of a build."""
+    """The record of one package in a build."""
 
     name: str
     version: str
@@ -43,7 +43,7 @@ class Manifest:
 
     commit: str
     packages: list[Release]
-    """In the order of their upload."""
+    """The packages that were built, in the order of their upload."""
     tag_patterns: dict[str, list[str]]
     """How the tags of each package are named, also for the packages that were not built."""
 
@@ -83,7 +83,7 @@ def load(dist: Path) -> Manifest:
 
 def _from_json(data: Any) -> Manifest:
     if data["format_version"] == 1:
-        # That format knew only one way to name a tag.
+        # Format 1 recorded no tags, since they were always named NAME-vVERSION.
         data["tag_patterns"] = {each["name"]: [f"{each['name']}-v{{version}}"] for each in data["packages"]}
         data["packages"] = [{**each, "tag": f"{each['name']}-v{each['version']}"} for each in data["packages"]]
     releases = [Release(**entry) for entry in data["packages"]]

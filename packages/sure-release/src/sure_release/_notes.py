@@ -20,7 +20,7 @@ _FILE_NAME = re.compile(r"(change_?log|changes|history|news|releases?([-_]notes)
 
 
 def release_notes(workspace: Workspace, package: Package, version: Version, previous: Tag | None) -> str:
-    """A changelog that cannot be read gets a warning, unless the settings require one."""
+    """The package's release notes. An unreadable changelog only gives a warning, unless the settings require one."""
     path = _find(workspace, package)
     if path is None:
         if package.settings.require_changelog or package.settings.changelog:

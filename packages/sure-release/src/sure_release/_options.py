@@ -43,7 +43,8 @@ class Parser(argparse.ArgumentParser):
         super().__init__(prog=prog, description=description, epilog=epilog, allow_abbrev=False)
 
     def error(self, message: str) -> NoReturn:
-        # Not printed here, as argparse repeats the arguments and they may hold a password.
+        # Raise instead of printing, so that the message is redacted: argparse quotes arguments, which may hold a
+        # password.
         raise ReleaseError(f"{message}\n{self.format_usage().rstrip()}")
 
     def parse(self, arguments: Sequence[str]) -> argparse.Namespace:

@@ -29,7 +29,7 @@ def decide(workspace: Workspace, named: Sequence[str]) -> list[Decision]:
         for name, package in known.items()
         if name in wanted or not wanted
     }
-    # A tag such as v1.2 that several packages share says that each of them has that version.
+    # A tag such as v1.2 that several packages share marks all of them as released, so release them together.
     shared = {each.package.tag_patterns[0]: name for name, each in decisions.items() if each.build}
     for name, each in decisions.items():
         if not (each.build or each.package.member.unpublished) and (other := shared.get(each.package.tag_patterns[0])):
@@ -60,7 +60,8 @@ def _decide(workspace: Workspace, package: Package, *, is_named: bool) -> Decisi
     if package.member.unpublished and not is_named:
         return Decision(package, False, f"{package.member.unpublished}. Name it to release it")
     if any(tag.commit == history.head.hash for tag in find_tags(history, package.tag_patterns)):
-        # The tag may stem from a release to another index, or may be where the version comes from.
+        # The tag does not prove that this index has the release. It may be from a release to another index, or may have
+        # been set to give the build its version.
         return Decision(package, True, "HEAD has its tag, so only what the index lacks is uploaded")
     if last is None:
         hint = ". This clone is shallow: `git fetch --unshallow --tags` gets any" if history.is_shallow else ""
@@ -71,7 +72,7 @@ def _decide(workspace: Workspace, package: Package, *, is_named: bool) -> Decisi
 
 
 def _dependencies_first(workspace: Workspace, decisions: dict[str, Decision]) -> list[str]:
-    """Packages that require each other have no right order, and get an arbitrary one."""
+    """Order the packages so that each follows those that it requires. The order within a cycle is arbitrary."""
     ordered: list[str] = []
     seen: set[str] = set()
 

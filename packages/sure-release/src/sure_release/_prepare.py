@@ -24,7 +24,7 @@ from ._workspace import Package, Workspace, has_version_from_tag
 
 
 class Preparation:
-    """Making one builds the packages, and `run` does the rest."""
+    """The constructor builds the packages. `run` then checks them and fills `dist/`."""
 
     def __init__(self, workspace: Workspace, packages: Sequence[Package], options: Options) -> None:
         self._workspace, self._packages, self._options = workspace, packages, options
@@ -113,7 +113,8 @@ class Preparation:
             )
         if previous is None or "api" in settings.skip_checks:
             return
-        # A pre-release promises nothing of its own, so only what the last final release had too can be broken.
+        # A pre-release promises no API of its own. So a break of the previous pre-release counts only if it also breaks
+        # the last final release.
         final = previous
         if previous.version.is_prerelease:
             final = last_release(self._history, package.tag_patterns, Version(version.base_version)) or previous
@@ -160,7 +161,7 @@ class Preparation:
         with progress(f"Installing {package.name} into a clean environment"):
             folder = self._workspace.scratch / f"install-{package.name}"
             environment = Environment.create(folder, self._workspace.environments.python)
-            # Siblings are given by path, since on an index their names may belong to strangers.
+            # Install siblings from our own wheels, since a package of the same name on an index may be a stranger's.
             wanted: list[str | Path] = [built.wheel.path, *siblings, *package.settings.check_requirements]
             failure = f"{package.name} does not install. Correct its requirements, or give another --python."
             environment.install("--", *wanted, failure=failure)

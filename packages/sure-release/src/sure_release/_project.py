@@ -24,7 +24,7 @@ class Member:
     pyproject: dict[str, Any]
     name: str | None
     unpublished: str | None
-    """Why the package is released only when it is named, if that is so."""
+    """Why the package is left out of a release unless the user names it. None for an ordinary package."""
 
 
 class Project:
@@ -70,7 +70,10 @@ class Project:
         return members
 
     def check_paths(self, member: Member, settings: Settings) -> None:
-        """Refuse a misspelt path, with which a change would go unreleased or the generated file unshipped."""
+        """Refuse a path in the settings that HEAD does not have.
+
+        A misspelt `extra-paths` would let a change go unreleased, and a misspelt `version-file` would not be shipped.
+        """
         wanted = [("extra-paths", path, self.folder / path) for path in settings.extra_paths]
         if settings.version_file:
             wanted.append(("version-file", settings.version_file, (member.folder / settings.version_file).parent))

@@ -1,4 +1,4 @@
-"""Brings an index in line with a build. The index is the only record of progress, so any run can resume another."""
+"""Uploads what an index lacks of a build. The index is the only record of progress, so any run can resume another."""
 
 import tempfile
 import time
@@ -31,7 +31,7 @@ def installable(published: Mapping[str, PublishedFile]) -> set[Version]:
 def conflicts(
     index: Index, release: Release, published: Mapping[str, PublishedFile], settings: Settings
 ) -> Iterator[str]:
-    """Reasons why the index's files of this very version forbid adding ours."""
+    """Yield reasons not to upload: the index has this version already, but yanked or with other contents."""
     version = Version(release.version)
     if any(file.yanked and file.version == version for file in published.values()):
         yield f"{release.name} {version} was yanked, so installers would pass over it. {settings.new_version}"
@@ -52,7 +52,7 @@ def untagged_api_breaks(
     settings: Settings,
     accepted: Collection[str],
 ) -> Iterator[str]:
-    """This clone may lack the tag of the index's last release. The API is then compared with that release's wheel."""
+    """Yield API breaks against the wheel of the index's last release, if this clone has no tag for that release."""
     if index.is_test_pypi or "api" in settings.skip_checks:  # a rehearsal on TestPyPI promises nothing
         return
     version = Version(release.version)
@@ -79,7 +79,7 @@ def untagged_api_breaks(
 
 
 def warn_if_absent(index: Index, package: str, tag: Tag) -> None:
-    """A tag does not say which index its release went to."""
+    """Warn if this index lacks the release that a skipped package's tag marks. It may have gone to another index."""
     if all(file.version != tag.version for file in index.files(package).values()):
         warn(f"{package} is skipped, but this index does not have {tag.name}. Name the package to publish it here.")
 
@@ -98,7 +98,7 @@ def upload(index: Index, release: Release, dist: Path, missing: list[str]) -> No
 
 
 def _arrived(index: Index, release: Release, name: str) -> bool:
-    """A server can store a file and still answer with an error."""
+    """Whether the index lists the file after a failed upload. A server can store a file and still report an error."""
     try:
         return name in index.files(release.name)
     except ReleaseError:

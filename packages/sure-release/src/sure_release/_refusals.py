@@ -28,7 +28,7 @@ def dirty_tree(project: Project, wheels: Path | None) -> Iterator[str]:
 
 
 def in_repository(project: Project, manifest: Manifest, *, backport: bool) -> Iterator[str]:
-    """The reasons that need no index to find."""
+    """Yield the reasons not to upload that can be found without asking an index."""
     head = project.history.head
     by_commit_time = any(project.settings.of(release.name).by_commit_time for release in manifest.packages)
     if by_commit_time and head.time > time.time() + _CLOCK_SKEW:
@@ -50,7 +50,7 @@ def in_repository(project: Project, manifest: Manifest, *, backport: bool) -> It
 
 
 def outranked(release: Release, published: Mapping[Version, str], settings: Settings) -> Iterator[str]:
-    """Refuse a version that installers would pass over. `published` gives what to call each earlier version."""
+    """Refuse a version that is below the newest published. `published` maps each version to its name in messages."""
     version = Version(release.version)
     # Installers prefer any final release to a pre-release.
     newest = max((each for each in published if version.is_prerelease or not each.is_prerelease), default=version)
@@ -63,14 +63,18 @@ def outranked(release: Release, published: Mapping[Version, str], settings: Sett
         remedy = f"{settings.new_version} If that release came from another branch, merge it first."
     else:
         remedy = f"No commit made now can pass it. Set leading-number = {newest.major + 1} under [{TABLE}]"
-        # A scheme that uses local time is up to 14 hours ahead of ours.
+        # The newest version may only seem to be in the future: a release stamped in local time can be up to 14 hours
+        # ahead of UTC.
         tomorrow = Version(settings.stamp(Commit("", int(time.time()) + 86400)).version)
         remedy += ", or commit again once the time in UTC has passed that version's." if newest < tomorrow else "."
     yield f"{release.name} {version} is below the newest published, {published[newest]}. {remedy}"
 
 
 def unmet_siblings(release: Release, manifest: Manifest) -> Iterator[Requirement]:
-    """The package's requirements on siblings that this release does not meet, and that the index must therefore."""
+    """The package's requirements on siblings that this release does not satisfy, so that the index has to.
+
+    A sibling is another package of the same workspace.
+    """
     released = {each.name: each.version for each in manifest.packages}
     for requirement in map(Requirement, release.siblings):
         version = released.get(canonicalize_name(requirement.name))
@@ -92,7 +96,7 @@ def is_pypi(upload_url: str) -> bool:
 
 
 def by_pypi(release: Release, dist: Path) -> Iterator[str]:
-    """What PyPI would reject only when it gets to that file, with the release half published."""
+    """Yield the faults for which PyPI would reject a file. Found only at upload, they would leave half a release."""
     wheels = [name for name in release.files if name.endswith(".whl")]
     for name in wheels:
         platforms = {tag.platform for tag in parse_wheel_filename(name)[3]}

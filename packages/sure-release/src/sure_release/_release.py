@@ -44,7 +44,7 @@ def release(project: Project, options: Options, prog: str) -> None:
         with progress(f"Downloading {each.name} {each.version} from the index"):
             _publish.confirm(index, each, options.confirm_timeout, project.settings.of(each.name))
         say(f"Confirmed the sha256 of each file of {each.name} that the index serves")
-        # A tag that several packages share waits for the last of them.
+        # If several packages share a tag, set it only after the last of them is confirmed.
         if all(later.tag != each.tag for later in manifest.packages[position + 1 :]):
             notes = dict.fromkeys(other.notes for other in manifest.packages if other.tag == each.tag)
             project.history.tag(each.tag, "\n\n".join(notes))
@@ -117,7 +117,7 @@ def _compare(
 
 
 def _refuse(reasons: Iterable[str], options: Options) -> list[str]:
-    """Stop an upload if there is a reason. A dry run shows the reasons as warnings, and gets them back."""
+    """With --upload, raise if there is any reason to refuse. In a dry run, warn of the reasons and return them."""
     found = list(dict.fromkeys(reasons))
     if found and options.upload:
         raise ReleaseError("\n\n".join([*found, "Nothing was uploaded."]))

@@ -1,4 +1,4 @@
-"""Pushes release tags. They go last, so a failure here leaves every package published, and can be made up for alone."""
+"""Pushes release tags. This comes last, so a failure leaves every package published and only the push to repeat."""
 
 import shlex
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from ._tags import find_tags
 
 
 def refusals(project: Project, manifest: Manifest) -> Iterator[str]:
-    """Reasons, found before the first upload, why the tags could not be pushed after the last."""
+    """Yield reasons why pushing the tags would fail. This runs before the first upload."""
     try:
         on_origin = project.history.tags_on_origin()
     except ReleaseError as error:

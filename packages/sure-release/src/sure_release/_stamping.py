@@ -33,7 +33,7 @@ _EXTRA = re.compile(r'(?: and )?extra == "([^"]+)"$')
 
 
 def version_file(tree: Tree, folder: PurePosixPath, name: str | None, settings: Settings) -> PurePosixPath | None:
-    """Where the generated file goes. A project that is only single modules gets none."""
+    """The path for the generated file that holds the version. None for a project that has only single modules."""
     if settings.version_file:
         return folder / settings.version_file
     base = folder / "src" if any(path.is_relative_to(folder / "src") for path in tree.files) else folder
@@ -68,7 +68,10 @@ def needs_lower_bound(requirement: Requirement) -> bool:
 def write_bounds(
     tree: Tree, folder: PurePosixPath, requirements: Sequence[Requirement], bounds: Mapping[str, Version]
 ) -> None:
-    """Give each sibling in `bounds` that lower bound, wherever it has none. `requirements` are all of the package's."""
+    """Add the lower bound from `bounds` to each requirement on a sibling that has none.
+
+    `requirements` are all of the package's requirements, not only those on siblings.
+    """
     document = _read(tree, folder)
     by_extra = _by_extra([_bounded(str(each), bounds) for each in requirements])
     required = by_extra.pop("", [])
@@ -90,7 +93,7 @@ def write_bounds(
 
 
 def carry_edits(tree: Tree, folder: PurePosixPath, sdist: Sdist) -> None:
-    """Put the tree's edits into an sdist whose back end left them out, as those do that ask git for the files."""
+    """Copy our edits of the tree into the sdist. A back end that asks git for the files leaves them out."""
     ignore = PurePosixPath(".gitignore")
     for path, (committed, content) in tree.edits.items():
         name = path.relative_to(folder)
@@ -122,7 +125,7 @@ def _bounded(line: str, bounds: Mapping[str, Version]) -> str:
 
 
 def _by_extra(lines: Sequence[str]) -> dict[str, list[str]]:
-    """Sort lines of built metadata by the extra that they belong to. Those of no extra are under ""."""
+    """Group requirement lines from built metadata by their extra. Those that belong to no extra have the key ""."""
     grouped: dict[str, list[str]] = {}
     for line in lines:
         extra = _EXTRA.search(line)

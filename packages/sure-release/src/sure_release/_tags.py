@@ -49,14 +49,14 @@ def in_project_style(history: History, patterns: Sequence[str]) -> list[str]:
 
 
 def tag_for(history: History, patterns: Sequence[str], version: str) -> str:
-    """The tag of HEAD's release: the one that it has for this version, or else a new name."""
+    """The tag name for releasing HEAD as `version`: HEAD's existing tag for that version, or else a new name."""
     on_head = (tag for tag in find_tags(history, patterns) if tag.commit == history.head.hash)
     existing = next((tag.name for tag in on_head if tag.version == Version(version)), None)
     return existing or patterns[0].replace("{version}", version)
 
 
 def last_release(history: History, patterns: Sequence[str], version: Version) -> Tag | None:
-    """The release that HEAD's is compared with. For a final release, that is the last final one if there is any."""
+    """The earlier release to compare HEAD with. If `version` is final, earlier final releases are preferred."""
     earlier = [
         tag
         for tag in find_tags(history, patterns)

@@ -10,7 +10,8 @@ from ._commands import git, git_bytes
 from ._errors import ReleaseError
 from ._history import LINK_MODE, SUBMODULE_MODE, Commit, History
 
-# With these, the files are the same whatever the user's git settings are, and no hook of the user's runs.
+# Git settings for the clone. They make its files independent of the user's settings, and keep the user's hooks from
+# running.
 _CONFIG = (
     "core.autocrlf=false",
     "core.eol=lf",

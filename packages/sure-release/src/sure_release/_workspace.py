@@ -131,7 +131,7 @@ class Workspace:
         return self._metadata[package.folder]
 
     def _ask_for_name(self, member: Member) -> str:
-        """Ask the back end, for a package that only its setup.py describes."""
+        """Get the name of a package that only its setup.py describes, by asking the build back end."""
         head, settings = self.history.head, self.project.settings.shared
         tree = self.tree(head)
         if settings.by_commit_time:

@@ -28,7 +28,7 @@ class Stamp(NamedTuple):
         Stamp(version='1.20240801.507', long_version='1.20240801.507+git.0123456')
         """
         time = datetime.fromtimestamp(committed_at, timezone.utc)
-        # PEP 440 drops the leading zeros of 000507. The hash stays text, since there they matter.
+        # `int` drops the leading zeros of a time such as 000507, as PEP 440 would. The hash keeps its leading zeros.
         version = f"{leading_number}.{time:%Y%m%d}.{int(time.strftime('%H%M%S'))}"
         return cls(version, f"{version}+git.{commit[:7]}{'.dirty' if dirty else ''}")
 

@@ -13,12 +13,12 @@ import torch
 from torch import UntypedStorage
 
 _ROUNDING, _MIB = 512, 1 << 20
-#: How much too large a block can be if the option `max_split_size_mb` forbids splitting it.
+#: The most by which a block can exceed its request, if the option `max_split_size_mb` forbids splitting the block.
 _UNSPLIT_EXCESS = 20 * _MIB
 
 
 class Allocator:
-    """That of the accelerators among `devices` or, if there are none, that of the CPU.
+    """The allocator of the accelerators among `devices` or, if there are none, the allocator of the CPU.
 
     Args:
         sizes: The bytes of the step's tensors. The profiler reports blocks, and these tell what was asked for.
@@ -45,7 +45,7 @@ class Allocator:
         return size if size <= _MIB or self._splits_exactly else size + _MIB
 
     def largest_like(self, block: int) -> int:
-        """The largest block that the request which got this block can get in another run."""
+        """Given the size of a block in this run, the largest block that the same request can get in another run."""
         if self.device_type == "cpu" or block <= _MIB:
             return self.largest_for(block)
         # The request was for the largest tensor that fits the block. If none does, it was for a kernel's workspace.
@@ -55,7 +55,7 @@ class Allocator:
         return self.largest_for(block)
 
     def bytes_of(self, storages: Iterable[UntypedStorage]) -> int:
-        """The most memory that these storages can take, counting each once and only those that it serves."""
+        """The most memory that these storages can take from this allocator. A repeated storage counts once."""
         distinct = {id(storage): storage for storage in storages if self.serves(storage.device.type)}
         return sum(self.largest_for(storage.nbytes()) for storage in distinct.values())
 

@@ -14,11 +14,15 @@ from .survey import Place, Survey
 
 
 class Anchors:
-    """`survey` is of a trial that had scopes on the outer blocks and on the inner ones."""
+    """Maps the ops of outer blocks to the inner blocks that run them.
+
+    `survey` must come from a trial that had scopes on both the outer blocks and the inner ones.
+    """
 
     def __init__(self, survey: Survey) -> None:
         calls = Counter(survey.calls)
-        #: By the outer block: its inner blocks, and the place in those of each op that has one.
+        #: Both are keyed by an outer block's name. `_inner` has the names of its inner blocks. `_places` maps the name
+        #: and occurrence of an op, as the outer block counts it, to the same op as an inner block counts it.
         self._inner: dict[str, set[str]] = {}
         self._places: dict[str, dict[tuple[str, int], Place]] = {}
         for outer, inner, *_ in (places for places in survey.ops if len(places) > 1):
@@ -32,7 +36,7 @@ class Anchors:
         return outer if place is None else place.block
 
     def rules_for(self, rules: Mapping[str, Rule]) -> dict[str, Rule]:
-        """Rules with the same effect as these, which are for outer blocks."""
+        """Translate rules for outer blocks into rules for outer and inner blocks that have the same effect."""
         found: dict[str, Rule] = {}
         for outer, rule in rules.items():
             places = self._places.get(outer, {})

@@ -13,7 +13,7 @@ _DRAWS = 16
 
 
 class _Row(NamedTuple):
-    """Rows compare by their size and then, if they are padded already, by how much of them is no padding."""
+    """A row of the data set. Rows compare by their size, and then by the number of positions that are not padding."""
 
     elements: int
     attended: int
@@ -22,7 +22,9 @@ class _Row(NamedTuple):
 
 
 def costliest_batch(rows: Iterable[Any], collate: Callable[[list[Any]], Any], size: int) -> Any:
-    """Collates each row by itself to see how large it is, and keeps only the few rows that can matter.
+    """Return the largest batch of `size` rows that `collate` can make.
+
+    Each row is collated by itself to see how large it is, and only the few rows that can matter are kept.
 
     A collator that pads makes each dimension of each field as long as in any row, and a short row then brings in a
     mask. A collator that joins rows makes the largest batch from the longest rows. This tries both, and returns the
@@ -52,7 +54,10 @@ def costliest_batch(rows: Iterable[Any], collate: Callable[[list[Any]], Any], si
 def _fields_of(
     row: Any, collate: Callable[[list[Any]], Any], size: int, same_draws: Callable[[], None]
 ) -> dict[object, Tensor]:
-    """The collator gets the same random numbers for each row, or a row's size would be mixed up with chance."""
+    """Collate one row, and return its tensors by their keys.
+
+    The collator gets the same random numbers for each row, so that chance does not decide which row is largest.
+    """
     resume = random_states()
     same_draws()
     try:

@@ -27,7 +27,10 @@ class Block:
 
 
 def find_blocks(model: nn.Module, to: Selector | Iterable[Selector] | None) -> list[Block]:
-    """`to` is matched against `model` as it is given. The blocks' names are those within `unwrapped(model)`."""
+    """The submodules that `to` chooses or, without `to`, the model's layers and the modules between them.
+
+    `to` is matched against `model` as it is given. The blocks' names are relative to `unwrapped(model)`.
+    """
     inside = unwrapped(model)
     found = {block.module: block for block in _blocks_in("", inside, is_layer=False)}
     if to is None:
@@ -63,7 +66,10 @@ def _can_be_block(module: nn.Module) -> bool:
 
 
 def as_called(blocks: Iterable[Block], called: Set[str]) -> list[Block]:
-    """A step may go past a block, as by calling `flow.inverse`. The outermost parts that it called replace that."""
+    """Replace each block that the step did not call with the outermost of its submodules that the step did call.
+
+    A step can bypass a block's `forward`, for example by calling `flow.inverse`.
+    """
     found: list[Block] = []
     for block in blocks:
         parts = [] if block.name in called else [part for part in parts_of([block]) if part.name in called]
@@ -86,7 +92,7 @@ def skipped_layers(blocks: Iterable[Block], called: Set[str]) -> list[str]:
 
 def _blocks_in(name: str, module: nn.Module, *, is_layer: bool) -> Iterator[Block]:
     descendants = list(module.modules())[1:]
-    if isinstance(module, torch.jit.ScriptModule):  # it takes no hooks
+    if isinstance(module, torch.jit.ScriptModule):  # a scripted module accepts no hooks
         return
     if is_compiled(module):
         if name:  # recomputing the whole model at once would save nothing
@@ -116,7 +122,7 @@ def _is_deep(module: nn.Module) -> bool:
 
 
 def _layers_in(module: nn.Module) -> list[nn.Module]:
-    """The deep children that stand in a container or have a sibling of the same class."""
+    """The children that look like layers: `_is_deep` holds, and they are in a container or share a sibling's class."""
     children = [child for child in module.children() if _is_deep(child) and not is_adapted_linear(child)]
     counts = Counter(map(type, children))
     return [child for child in children if isinstance(module, _CONTAINERS) or counts[type(child)] > 1]
@@ -137,7 +143,10 @@ def _weights(module: nn.Module) -> int:
 
 
 def _joints_of(module: nn.Module, *, is_root: bool) -> tuple[nn.Module, ...]:
-    """The members of the outermost long containers in a module and, for the whole model, its children too."""
+    """The submodules at whose inputs a trial may split `module`.
+
+    These are the members of its outermost long containers and, if it is the whole model, its children too.
+    """
     if isinstance(module, _CONTAINERS) and len(module) > 3:
         return tuple(module.children())
     joints = [joint for child in module.children() for joint in _joints_of(child, is_root=False)]

@@ -18,7 +18,10 @@ class _Choice(NamedTuple):
 
 
 def rules_for(graph: Graph, detail: int) -> list[Rule]:
-    """The first rule recomputes nothing. A higher `detail` gives more rules, for models with few blocks to mix."""
+    """The candidate rules for one block. The first recomputes nothing.
+
+    A higher `detail` gives more rules, which helps a model that has only a few blocks to combine.
+    """
     chooser = _Chooser(graph)
     best = chooser.best_trades()
     found = [choice.ops for choice in best]
@@ -47,7 +50,7 @@ class _Chooser:
     def __init__(self, graph: Graph) -> None:
         self.graph, turn = graph, graph.turn
         memories = (graph.memories[value.memory] for value in graph.values)
-        #: What holding each value adds. One that is in memory anyway adds nothing.
+        #: For each value, the extra bytes that holding it until backward takes: 0 if it stays in memory anyway.
         self.sizes = [0 if memory.shared or memory.let_go > turn else memory.size for memory in memories]
         self.costs = [cost_of(op) for op in graph.ops]
 
@@ -58,12 +61,16 @@ class _Chooser:
         return _Choice(ops, held, sum(self.costs[index] for index in ops))
 
     def _at_rate(self, cost: int, saving: int) -> _Choice:
-        """The best choice for someone who would pay `cost` to hold `saving` bytes less."""
+        """The best choice of ops to recompute, if holding `saving` bytes less is worth the extra work `cost`."""
         prices = [size * cost for size in self.sizes], [each * saving for each in self.costs]
         return self._choice(mincut.cheapest(self.graph, *prices))
 
     def best_trades(self) -> list[_Choice]:
-        """Corners of the convex hull of cost against held bytes, by falling bytes. Each has the ops of the last."""
+        """The choices that trade work for memory best, from the one that holds most bytes to the one that holds least.
+
+        They are corners of the convex hull of cost against held bytes. Each recomputes all the ops of the one before
+        it.
+        """
         size = sum(self.sizes) + 1
         corners = [self._choice(set()), self._at_rate(FLOP, size), self._at_rate(sum(self.costs) + 1, 1)]
         tried: set[tuple[int, int]] = set()
@@ -97,7 +104,8 @@ class _Chooser:
         graph = self.graph
         last_reader = {read: index for index, op in enumerate(graph.ops) for read in op.reads}
         saved = {use.value for use in graph.uses}
-        # Entry i of each list is about the boundary before op i: the saved bytes made so far, and the bytes crossing.
+        # Entry i of each list is about the boundary before op i. Once accumulated, `made` gives the saved bytes that
+        # were made before it, and `crossing` the bytes that were made before it and are read after it.
         made, crossing = [0] * (len(graph.ops) + 1), [0] * (len(graph.ops) + 1)
         for index, value in enumerate(graph.values):
             if value.maker is not None:

@@ -24,7 +24,7 @@ class CurvePoint(NamedTuple):
 
 @dataclass(frozen=True)
 class ModelSummary:
-    """Tells architectures apart. The weights' values, dtype and device play no part, nor does sharding by FSDP2."""
+    """Identifies the architecture that a plan is for. It ignores weights' values, dtype, device and FSDP2 sharding."""
 
     name: str
     parameters: int
@@ -43,10 +43,11 @@ class ModelSummary:
 class BlockPlan:
     name: str
     rule: Rule
-    #: For people: which ops backward runs again.
+    #: A description, for the printed plan, of the ops that backward runs again.
     summary: str
     extra_flops: int
-    #: The bytes that the recomputed ops read and write. None in a plan from before this was counted.
+    #: The bytes that the recomputed ops read and write. None if the plan was saved by a release that did not count
+    #: them.
     moved: int | None = None
 
 

@@ -1,7 +1,8 @@
 """Turning a traced trial into the records from which any plan can be simulated.
 
-The trial ran with everything recomputed. To get a base that holds for every plan, this takes out of its allocations
-what was due to that choice: what replays allocated, and the extra time for which recipes kept their inputs.
+The *base* is the list of allocations that happen under every plan. The trial ran with everything recomputed, so two
+things are taken out of its allocations to get the base: what recomputing allocated, and the extra time for which the
+recorded ops kept their inputs alive.
 """
 
 from bisect import bisect_left, bisect_right
@@ -33,7 +34,7 @@ class _Digest:
         self.base = dict(enumerate(recording.allocations))
         self.starts = [allocation.start for allocation in recording.allocations]
         found = ((storage, recording.find(storage.address, self.at(storage.alive_at))) for storage in tracer.storages)
-        #: The allocation of each storage that the step made on the device that is measured.
+        #: For each storage that the step made on the measured device, the index of its allocation in the recording.
         self.index = {storage: index for storage, index in found if index is not None}
         self.slots: dict[SeenCall, list[_Slot]] = defaultdict(list)
         #: For each storage, the calls that might hold it for backward.
@@ -52,14 +53,16 @@ class _Digest:
         for storage, index in self.index.items():
             start, end, size = self.recording.allocations[index]
             if storage in pinned or storage.is_split:
-                # A free well after backward has left these calls was the program's doing, and needs no correction.
+                # The trial may have kept this storage alive longer than the program would, so move its free back to the
+                # program's last use. But if it was freed well after backward left these calls, the program itself held
+                # it.
                 last = max((ends.get(call, self._returned(call)) for call in self.holders[storage]), default=0)
                 if bisect_right(self.starts, last) >= bisect_left(self.starts, end):
                     end = min(end, self.at(storage.wanted_until))
             self.base[index] = Allocation(start, max(end, always_held.get(storage, 0), start + 1), size)
         calls = [self._call(call, ends[call]) for call in self.tracer.calls if call in ends]
         for marks in (marks for call in self.tracer.calls for op in call.ops for marks in op.copies):
-            self.take_copies(marks)  # those that are left were made for calls in which no plan has a scope
+            self.take_copies(marks)  # remove the remaining copies: no plan has a scope on their calls
         reruns = [rerun for rerun in self.tracer.reruns if len(rerun.marks) == 4]
         calls = sorted([*calls, *map(self._compiled_call, reruns)], key=lambda call: call.moments[0])
         in_backward = [
@@ -71,7 +74,11 @@ class _Digest:
         return Trace(base, calls, self.recording.length, backward, stored)
 
     def _compiled_call(self, rerun: SeenRerun) -> Call:
-        """A graph of one op, whose result stands for all that the block saves.
+        """Describe a compiled block's call as a graph of one op, whose result stands for all that the block saves.
+
+        Backward recomputes such a block by calling it a second time. What the second call allocates stays in the base.
+        If the block is not recomputed, the same bytes are in use from the end of the first call until the second would
+        begin. A second value, of no size, lasts until backward is done with the block.
 
         What the second call allocates stays in the base. Without a rule, the same bytes are in use from the end of the
         first call until then. A second value, of no size, lasts until backward is done with the block.
@@ -90,7 +97,10 @@ class _Digest:
         return Call(rerun.block, graph, [began, returned, rerun_began, done], returned, {})
 
     def _sort_saves(self) -> dict[SeenStorage, int]:
-        """Find the slots and remove what replays allocated. Returns until when the other saves hold their storage."""
+        """Put the saved tensors that a plan may drop into `slots`, and remove from the base what recomputing allocated.
+
+        Returns, for the storage of each other saved tensor, the moment until which autograd holds it.
+        """
         always_held: dict[SeenStorage, int] = {}
         for storage in self.tracer.storages:
             for save in storage.saves:
@@ -105,7 +115,10 @@ class _Digest:
         return always_held
 
     def take_copies(self, marks: tuple[int, int]) -> int:
-        """Remove from the base what outlives an in-place op that ran between these marks. Returns the bytes."""
+        """Remove from the base the copies that the engine made for an in-place op, and return their bytes.
+
+        They are the allocations that were made between the op's two marks and outlive the op.
+        """
         began, ended = map(self.at, marks)
         outliving = [
             index for index in self.made_between(began, ended) if self.recording.allocations[index].end > ended
@@ -143,7 +156,7 @@ class _Digest:
 
 
 class _GraphBuilder:
-    """Numbers the memories and values of one call. `Memory.let_go` is a moment here, not yet a tick."""
+    """Builds the `Graph` of one call. Here `Memory.let_go` is still a moment; `_Digest._call` turns it into a tick."""
 
     def __init__(self, source: _Digest, call: SeenCall, end: int) -> None:
         self.source, self.call, self.began, self.end = source, call, source.at(call.began), end
@@ -164,7 +177,8 @@ class _GraphBuilder:
         for index in source.made_between(source.at(op.began), ended):
             start, end, size = source.recording.allocations[index]
             if index not in results and ended < end < source.recording.length - 1:
-                # The recipe owns this: the state of a random generator, or a copy of a buffer that the op changed.
+                # Only recomputing the op needs this allocation. It is the state of a random generator, or a copy of a
+                # buffer that the op changed.
                 source.base.pop(index, None)
                 reads.append(self._owned_by_recipes(size, ended))
             else:

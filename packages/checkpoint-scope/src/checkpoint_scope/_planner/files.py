@@ -21,7 +21,10 @@ _T = TypeVar("_T")
 
 
 def write(contents: Contents, path: Path) -> None:
-    """Replaces the file in one step, so several ranks may save to one path. A link and the permissions stay."""
+    """Write a plan. The file is replaced atomically, so several ranks may save to one path.
+
+    If `path` is a symbolic link, its target is replaced. The file keeps its permissions.
+    """
     document = {"kind": KIND, "format": FORMAT, **asdict(contents)}
     for block in document["blocks"]:
         block["rule"] = block["rule"]["digits"]

@@ -1,4 +1,4 @@
-"""`fit`: the trials in their order, and the plan or the refusal that comes of them."""
+"""`fit`: runs the trials in order, and then returns a plan or raises `BudgetError`."""
 
 import warnings
 from collections import Counter
@@ -123,7 +123,7 @@ class _Planner:
         for layout in layouts:
             search = Search.begin(trials, layout, spare)
             around = around or measure_surroundings(trials, self.model, self.iteration)
-            # Below the peak between two steps there is nothing to gain, so the search stops there.
+            # No plan can lower the peak between two steps, so the search never aims below it.
             found = search.find(max(self.budget, around.between_steps.total()) - around.during_step.total())
             if found is None:
                 failed.append(search)
@@ -135,7 +135,10 @@ class _Planner:
         raise self._refusal(min(failed, key=lambda search: search.floor()[0]), around)
 
     def _prepare_gradients(self, has_bucket_views: bool) -> int:
-        """Returns by how many bytes the trials stay under the set of gradients that planning may allocate."""
+        """Set up the gradients that the trials use, and return the bytes that this saves.
+
+        Planning may allocate one set of gradients beyond the budget, so the trials may use the saved bytes otherwise.
+        """
         if self.iteration is not None:
             parameters = self.iteration.parameters(self.model)
             self.trials.gradients.free(parameters)
@@ -143,11 +146,15 @@ class _Planner:
             return sum(parameter.nbytes for parameter in parameters if parameter.requires_grad)
         saving = self.trials.gradients.lend(self.model)
         copies = sum(each.nbytes() for each in storages_in(list(self.model.buffers())) if each.device.type == "cpu")
-        # Views of DDP's buckets have to be copied once they exist. Counting a saving before then would move the floor.
+        # Gradients that are views of DDP's buckets must be copied once the buckets exist. So count no saving for them,
+        # or the floor would differ before and after DDP's first step.
         return 0 if has_bucket_views else max(0, saving - copies)
 
     def _layouts(self, blocks: Sequence[Block]) -> list[Layout]:
-        """A survey breaks off the step, which DDP and FSDP do not allow. Nor can it see into compiled code."""
+        """The layouts to try, in order. They are chosen from a survey where one is possible.
+
+        A survey breaks off the step, which DDP and FSDP do not allow. Nor can it see into compiled code.
+        """
         if self.trials.in_lockstep or any(map(is_compiled, self.model.modules())):
             return [Layout(blocks)]
         outer = enclosing(self.model, blocks)
@@ -204,7 +211,7 @@ class _Planner:
         )
 
     def _collective_margin(self, rules: Mapping[str, Rule]) -> int:
-        """How much higher the same step may measure next time.
+        """The bytes by which the same distributed step may measure higher next time.
 
         Now and then a collective's own thread frees what was sent, and the profiler does not see that free. DDP sends
         a copy of the buffers. FSDP2 sends a block's parameters in forward and their gradients in backward.

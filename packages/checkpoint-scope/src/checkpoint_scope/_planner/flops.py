@@ -16,7 +16,7 @@ EXPENSIVE = MATMULS | CONVOLUTIONS | ATTENTIONS | RECURRENT
 
 
 def flops_of(op: Op, args: Sequence[Any], result: Any) -> int:
-    """Two for each multiplication and addition, as torch's FlopCounterMode counts them."""
+    """The FLOPs of one op. A multiply-add counts as two, as in torch's FlopCounterMode."""
     name = op.name
     if name not in EXPENSIVE:
         return 0

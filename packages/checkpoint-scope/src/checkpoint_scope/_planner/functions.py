@@ -24,7 +24,7 @@ from .._torch.autograd import function_with_forward
 _NAMESPACES = (math, torch, torch.nn.functional, torch.special, torch.linalg, torch.fft)
 _CONSTANTS = (int, float, complex, str, slice, type(None), torch.dtype, torch.device)
 _BUILTINS = "abs all any bool enumerate float int isinstance len list max min range reversed round sum tuple zip"
-#: Each of these gives out a tensor's memory, or changes it without an op.
+#: Tensor attributes that plain code must not use. Each exposes a tensor's memory, or changes it without an op.
 _ESCAPES = "data data_ptr const_data_ptr numpy storage untyped_storage to_dlpack apply_ map_ map2_"
 
 
@@ -38,10 +38,10 @@ class PlanOptions(Options):
         return PlanOptions, (self.site.location, self.site.name)
 
     def trusts(self, op: Op) -> bool:
-        return bool(op.name)  # of the custom ops, only the stand-ins have a name
+        return bool(op.name)  # a custom op has a name only if it is listed in `STAND_INS`
 
     def trusts_running_function(self) -> bool:
-        """Whether all the forwards that are running are plain, and were handed nothing that could be a kernel."""
+        """Whether each custom Function on the stack is plain, and has no local variable that could be a kernel."""
         frame: FrameType | None = sys._getframe(1)
         found = False
         while frame is not None:
@@ -58,7 +58,7 @@ class PlanOptions(Options):
 
 @functools.lru_cache(maxsize=4096)
 def _forward_is_plain(code: CodeType, filename: str) -> bool | None:
-    """None if the code is not the forward of a Function.
+    """Whether `code` is the forward of a plain Function. None if it is not the forward of any Function.
 
     `filename` is part of the cache's key, since equal code in two files compares equal.
     """
@@ -79,7 +79,7 @@ def _is_data(value: object, *others: type) -> bool:
 
 
 def _is_plain(value: object, seen: set[FunctionType]) -> bool:
-    """Whether code that refers to this value can do nothing with it that a scope does not see."""
+    """Whether code may refer to `value` and still be plain, that is, unable to write a tensor unseen by a scope."""
     if _is_data(value) or id(value) in _known()[0]:
         return True
     if isinstance(value, type):

@@ -12,7 +12,7 @@ from .state import State
 
 
 class Gradients:
-    """Puts gradients aside. `restore` brings them back."""
+    """Puts the user's gradients aside, so that trials do not change them. `restore` brings them back."""
 
     def __init__(self, state: State) -> None:
         self._state = state
@@ -20,7 +20,7 @@ class Gradients:
         self._aside: dict[int, tuple[weakref.ref[Tensor], Tensor | None]] = {}
 
     def put_aside(self, leaf: Tensor) -> None:
-        """Does nothing for a leaf that was seen before."""
+        """Remember the gradient of `leaf` and keep it from being changed. Does nothing if that was done before."""
         known = self._aside.get(id(leaf))
         if known is None or known[0]() is not leaf:
             self._aside[id(leaf)] = weakref.ref(leaf), leaf.grad
@@ -30,7 +30,7 @@ class Gradients:
                 leaf.grad = None
 
     def free(self, parameters: Iterable[Tensor]) -> None:
-        """As `zero_grad` does."""
+        """Put these parameters' gradients aside, and set `.grad` to None as `zero_grad` does."""
         for parameter in parameters:
             self.put_aside(parameter)
             parameter.grad = None
@@ -62,12 +62,15 @@ class Gradients:
         return saving
 
     def restore(self) -> None:
-        """Can be called again if it was interrupted."""
+        """Give each leaf its original gradient back. Can be called again if it was interrupted."""
         for reference, gradient in self._aside.values():
             if (leaf := reference()) is not None:
                 leaf.grad = gradient
 
 
 def _may_be_in_bucket(gradient: Tensor | None) -> bool:
-    """Each backward overwrites a gradient that is a view of DDP's bucket, whatever `.grad` refers to by then."""
+    """Whether the gradient is a view, and so may lie in one of DDP's buckets.
+
+    Each backward overwrites the bucket, even if `.grad` refers to another tensor by then.
+    """
     return type(gradient) is Tensor and root_of(gradient) is not gradient

@@ -1,4 +1,4 @@
-"""Watching every op of a trial that is not measured: to protect what it writes, and to learn what the step is like."""
+"""Watching every op of a trial that is not measured, to copy tensors before they are written and to note `Facts`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -28,7 +28,7 @@ class BackwardReached(BaseException):
 
 @dataclass
 class Facts:
-    """What the watched trials showed of the step."""
+    """What `Guard` has learned about the step."""
 
     saw_backward: bool = False
     runs_compiled_code: bool = False
@@ -64,7 +64,10 @@ class Guard(DispatchMode):
             self._update = self._update or how
 
     def update_after_backward(self) -> str | None:
-        """Once the step has returned: how it changed a trained parameter after its last backward pass, if it did.
+        """Describe how the step changed a trained parameter after its last backward pass. None if it did not.
+
+        Call this after the step has returned. Such a change is an optimizer's update, which a step must not make. An
+        earlier change belongs to the forward pass, as when a layer clamps its weight.
 
         That is an update. An earlier change belongs to the forward pass, as when a layer clamps its weight.
         """
@@ -88,7 +91,7 @@ class Guard(DispatchMode):
                     self._gradients.put_aside(tensor)
         for storage in storages_in(op.written(args, kwargs)) if op.writes else ():
             self._state.before_write(storage)
-            # Collectives count as writing all their arguments, also those that they only send.
+            # Only aten ops count as updates: a collective is declared to write even the arguments that it only sends.
             if op.is_aten and id(storage) in self._names:
                 self.note_update(f"{op} writes to {self._names[id(storage)]}")
         if op.is_random and (generator := op.argument(op.position("generator"), args, kwargs)) is not None:

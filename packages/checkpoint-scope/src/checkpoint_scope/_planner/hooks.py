@@ -21,10 +21,11 @@ def install(model: nn.Module, rules: Mapping[str, RuleForCall], location: str, *
 
 
 def _parents(model: nn.Module, blocks: Iterable[str]) -> dict[nn.Module, dict[str, None]]:
-    """The modules that look out for compiled blocks, each with the names of those as seen from it.
+    """The modules that get a hook to look for compiled blocks, each with those blocks' names relative to it.
 
-    They are the model and the nearest caller of each block, since a step may call only one of the two. A block's
-    siblings count too: a plan that has to run its blocks uncompiled was also measured with those uncompiled.
+    They are the model and each block's nearest ancestor that has a `forward`, since a step may call only one of the
+    two. A block's siblings are listed too: if a plan has to run its blocks uncompiled, its peak was measured with the
+    siblings uncompiled as well.
     """
     parents: dict[nn.Module, dict[str, None]] = {}
     for container in dict.fromkeys(name.rpartition(".")[0] for name in blocks if name):
@@ -39,7 +40,7 @@ def _parents(model: nn.Module, blocks: Iterable[str]) -> dict[nn.Module, dict[st
 
 
 def uninstall(model: nn.Module) -> None:
-    """Take off the hooks of all plans. They are looked for on the model, since a copy has hooks but no handle."""
+    """Remove the hooks of all plans. They are found by searching the model, since a copied model has no handle."""
     for module in model.modules():
         for key in _plan_keys(module):
             for table in forward_hook_tables(module).values():
@@ -60,7 +61,7 @@ class EarlierPlan:
         ]
 
     def put_back(self) -> None:
-        """Replace any later plan with it. Safe to repeat."""
+        """Install the remembered plan again, in place of any later one. Safe to repeat."""
         uninstall(self._model)
         for module, name, table, entries in self._tables:
             table.clear()

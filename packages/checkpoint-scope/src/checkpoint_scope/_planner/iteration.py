@@ -16,7 +16,7 @@ from .trial import Trials, parameters_of
 
 
 class Part(Enum):
-    """What takes memory beside the step. Each value is the description in a refusal."""
+    """What takes memory besides the step. Each value is the description that a `BudgetError` shows."""
 
     GRADIENTS = "gradients of parameters"
     STATE = "the optimizer's state"
@@ -47,7 +47,7 @@ class Iteration:
 
     @classmethod
     def of(cls, optimizer: Optimizer | Iterable[Optimizer] | None, micro_batches: int | None) -> "Iteration | None":
-        """From the arguments of `fit`. None if the budget is for the step alone."""
+        """Build an `Iteration` from the arguments of `fit`. None if the budget is for the step alone."""
         if optimizer is None and micro_batches is None:
             return None
         if micro_batches is not None and (type(micro_batches) is not int or micro_batches < 1):
@@ -69,7 +69,7 @@ class Iteration:
 
 @dataclass
 class Surroundings:
-    """The memory around the step, in bytes."""
+    """The bytes that an iteration needs in addition to the step."""
 
     #: What is in use throughout a step, and is not part of its measured peak.
     during_step: Counter[Part] = field(default_factory=Counter)
@@ -81,12 +81,13 @@ class Surroundings:
 
 
 def measure_surroundings(trials: Trials, model: nn.Module, iteration: Iteration | None) -> Surroundings:
-    """Call this right after a trial, while its gradients are there."""
+    """Measure what an iteration needs besides the step. Call this right after a trial, while its gradients exist."""
     always = Counter({Part.FIRST_STEP: trials.kept_from_first_step})
     if iteration is None:
         return Surroundings(always)
     allocator, parameters = trials.allocator, iteration.parameters(model)
-    # Each gradient counts by itself, also if it is a view of DDP's bucket: one without synchronisation is not.
+    # Count each gradient as an allocation of its own, even if it is now a view of DDP's bucket. In a step without
+    # synchronisation it is no such view.
     dense = (part for each in parameters if each.grad is not None for part in _parts(each.grad))
     gradients = sum(allocator.largest_for(size) for size, device in dense if allocator.serves(device.type))
     always[Part.BATCHES] = sum(map(allocator.largest_for, iteration.loop_allocations))
@@ -102,7 +103,7 @@ def measure_surroundings(trials: Trials, model: nn.Module, iteration: Iteration 
 
 
 def _uses_foreach(optimizers: Iterable[Optimizer], device_type: str) -> bool:
-    """torch's optimizers do so by default on an accelerator."""
+    """Whether an optimizer updates all parameters at once (`foreach`), as is torch's default on an accelerator."""
     groups = (group for optimizer in optimizers for group in optimizer.param_groups if not group.get("fused"))
     return any(group.get("foreach") or (group.get("foreach", 0) is None and device_type != "cpu") for group in groups)
 

@@ -1,4 +1,4 @@
-"""What the planner knows of other libraries and of torch's wrappers. Classes go by name, so nothing is imported."""
+"""What the planner knows of other libraries and of torch's wrappers. Classes are matched by name, not imported."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -28,13 +28,13 @@ def holds_parallel_members(name: str) -> bool:
 
 
 def has_dropout(module: nn.Module) -> bool:
-    """Modules that call the functional dropout keep its probability in an attribute."""
+    """Whether the module uses dropout. A call of `F.dropout` shows as an attribute that holds the probability."""
     chances = (value for name, value in vars(module).items() if "drop" in f"{type(module).__name__}{name}".lower())
     return any(isinstance(chance, float) and chance > 0 for chance in chances)
 
 
 def layer_drop(model: nn.Module) -> list[tuple[Any, float]]:
-    """The objects in whose attribute `layerdrop` transformers keeps a chance of skipping a layer, and that chance."""
+    """Each module or config that has transformers' attribute `layerdrop`, with that chance of skipping a layer."""
     holders = (holder for module in model.modules() for holder in (module, vars(module).get("config")))
     chances = ((holder, getattr(holder, "__dict__", {}).get("layerdrop")) for holder in holders)
     return [(holder, chance) for holder, chance in chances if isinstance(chance, float) and chance]
@@ -59,7 +59,7 @@ def is_sharded(module: nn.Module) -> bool:
 
 
 def unsharded_class_name(module: nn.Module) -> str:
-    """FSDP2 gives a module a subclass, named by this prefix and the name of its own class."""
+    """The name that the module's class had before FSDP2, which swaps in a subclass named "FSDP" plus that name."""
     return type(module).__name__.removeprefix("FSDP")
 
 
@@ -75,7 +75,10 @@ def reshard(model: nn.Module) -> None:
 
 
 def is_distributed_wrapper(module: nn.Module) -> bool:
-    """The attributes of such a wrapper mirror its state in C++ and on other ranks, so they must not be turned back."""
+    """Whether the module is a wrapper such as DDP.
+
+    Its attributes mirror state in C++ and on other ranks, so they must not be restored after a trial.
+    """
     return _derives_from(module, "DistributedDataParallel", "FullyShardedDataParallel", "DeepSpeedEngine")
 
 

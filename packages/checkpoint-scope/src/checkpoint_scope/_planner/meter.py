@@ -1,4 +1,4 @@
-"""Recording each allocation and free of a trial, in order with the marks that the trace sets."""
+"""Recording each allocation and free of a trial, in order with the *marks* that the tracer sets to time its events."""
 
 import itertools
 import weakref
@@ -61,13 +61,18 @@ class Recording:
     def highest_repeat(self) -> int:
         """The highest `peak` that another recording of the same step can have.
 
-        It is above `peak` if a block that is too large could be taken for the block of a slightly larger tensor.
+        This can exceed `peak`. The profiler reports blocks and not requests, so in another run an oversized block may
+        be mistaken for the block of a slightly larger tensor.
         """
         larger = [each._replace(size=self._allocator.largest_like(each.size)) for each in self.allocations]
         return max(levels_of(larger, self.length)) + self.unseen
 
     def moment_of(self, mark: int) -> int:
-        """A mark that was set in a thread outside the step is not recorded, and takes the place of the one before."""
+        """The moment at which `mark` was set.
+
+        The profiler misses a mark that was set in a thread outside the step. Such a mark gets the previous mark's
+        moment.
+        """
         while mark >= 0 and mark not in self._marks:
             mark -= 1
         return self._marks.get(mark, 0)
@@ -116,7 +121,7 @@ class Meter:
 
 
 class TensorMeter(Meter):
-    """For when another profiler is on. It sees the results of ops, and not the workspace that a kernel uses."""
+    """The meter to use while another profiler is on. It sees the results of ops, but not the workspace of kernels."""
 
     def __init__(self, allocator: Allocator) -> None:
         super().__init__(allocator)

@@ -1,4 +1,4 @@
-"""The ops to recompute in one block so that held bytes plus priced work are least, found as a minimum cut.
+"""Choosing the ops to recompute in one block, as a minimum cut that weighs held bytes against the cost of the ops.
 
 The network has a node for each value and for each op. A node on the source side of the cut means "backward needs this
 value" or "this op is recomputed". Each edge that is cut is then a price that is paid:
@@ -19,7 +19,7 @@ _NEVER_CUT = 1 << 256
 
 
 def cheapest(graph: Graph, value_prices: Sequence[int], op_prices: Sequence[int]) -> set[int]:
-    """The smallest set of ops for which their prices, plus the prices of the values that are held, are least."""
+    """The ops to recompute so that their prices plus those of the held values are least. A tie gives the fewest ops."""
     first_op = len(graph.values)
     spare: list[dict[int, int]] = [{} for _ in range(first_op + len(graph.ops))]
     to_sink = [0] * first_op + list(op_prices)

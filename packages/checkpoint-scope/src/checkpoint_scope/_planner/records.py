@@ -11,7 +11,7 @@ class Memory(NamedTuple):
     """One storage that a block makes or reads."""
 
     size: int
-    #: The tick at which the storage is freed, unless backward needs it for this block.
+    #: The tick (see `Graph`) at which the storage is freed, unless this block's backward needs it.
     let_go: int
     #: Whether another block may hold it too, as all layers do with an attention mask. It must then be counted once.
     shared: bool
@@ -46,7 +46,7 @@ class Operation(NamedTuple):
 
 
 class Use(NamedTuple):
-    """Autograd unpacks a saved value between two ticks or, if `until` is None, releases it."""
+    """One use of a saved value: autograd unpacks it from `tick` to `until` or, if `until` is None, releases it."""
 
     tick: int
     until: int | None
@@ -111,9 +111,10 @@ class Call:
 
 @dataclass(frozen=True)
 class Trace:
-    """A whole step."""
+    """The record of one whole step, from which the memory of any plan is predicted."""
 
-    #: What every plan allocates, with the lifetimes that it would have if backward needed nothing from `calls`.
+    #: The allocations that happen under every plan. Their lifetimes leave out any time for which the backward of
+    #: `calls` holds them, since that depends on the plan.
     base: list[Allocation]
     calls: list[Call]
     #: The number of moments.
@@ -143,5 +144,5 @@ class Occupant(NamedTuple):
     role: Role
     block: str | None
     size: int
-    #: None if it is a sum over several allocations.
+    #: None if `size` is a sum over several allocations.
     allocation: Allocation | None

@@ -23,7 +23,7 @@ _BETWEEN = "tensors made between the blocks and after them, by code that is not 
 _UNSEEN = "allocations that torch's profiler did not report, such as those of another thread"
 _REST = "what planning itself needs, and small allocations"
 _FEWER_PARAMETERS = "Train fewer parameters, as with LoRA or frozen layers, or shard them with FSDP2."
-#: By the description of an occupant. For those that are not listed, a smaller batch helps.
+#: The advice for each description of what fills the memory. Descriptions that are not listed get `_SMALLER_BATCH`.
 _REMEDIES = {
     Part.GRADIENTS.value: _FEWER_PARAMETERS,
     Part.BUCKETS.value: _FEWER_PARAMETERS,
@@ -43,7 +43,7 @@ _SMALLER_BATCH = "Use a smaller batch. If you passed `to`, let it match more."
 
 
 def describe_step(model: nn.Module, trials: Trials, trace: Trace, occupants: Iterable[Occupant]) -> Counter[str]:
-    """The bytes of a step's occupants, by their description."""
+    """Sum the bytes that are in use at the step's peak, grouped by the description that the error shows."""
     size_of = trials.allocator.largest_for
     forward_sizes = {allocation.size for allocation in trace.base if allocation.start < trace.backward}
     gradient_sizes = {size_of(parameter.nbytes) for parameter in model.parameters() if parameter.requires_grad}
@@ -78,7 +78,10 @@ def describe_step(model: nn.Module, trials: Trials, trace: Trace, occupants: Ite
 
 
 def _logit_sizes(model: nn.Module, trials: Trials) -> set[int]:
-    """The sizes of the results that are as wide as a vocabulary: a layer's outputs, if no layer has as many inputs."""
+    """The sizes in bytes of the results that look like logits, because they are as wide as a vocabulary.
+
+    A vocabulary is recognised as a weight matrix with far more outputs than any layer has inputs.
+    """
     matrices = [parameter.shape for parameter in model.parameters() if parameter.dim() == 2]
     widest_input = max((columns for _, columns in matrices), default=0)
     vocabularies = {rows for rows, _ in matrices if rows > max(2 * widest_input, _FEW_CLASSES)}
@@ -86,7 +89,7 @@ def _logit_sizes(model: nn.Module, trials: Trials) -> set[int]:
 
 
 def refusal(budget: int, floor: int, found: Mapping[str, int], trials: Trials) -> BudgetError:
-    """`found` is what occupies the floor, as far as that is known."""
+    """Build the `BudgetError`. `found` has the bytes in use at the floor, by description, as far as they are known."""
     sizes = Counter(found)
     rest = floor - sizes.total()
     sizes[_REST if rest > 0 or not sizes else sizes.most_common(1)[0][0]] += rest

@@ -24,7 +24,7 @@ class Rule:
 
     @classmethod
     def of(cls, decisions: Iterable[tuple[str, int, bool]]) -> "Rule":
-        """From the name and the occurrence of some ops, and whether each is recomputed."""
+        """Build a rule from triples: an op's name, its occurrence, and whether it is recomputed."""
         found: dict[str, list[str]] = {}
         for name, occurrence, recomputed in decisions:
             digits = found.setdefault(name, [])

@@ -14,9 +14,10 @@ from .trial import Peak, Trials
 
 #: The most plans that are measured.
 _ATTEMPTS = 3
-#: Running without a plan is tried if its predicted peak is within this factor of the budget.
+#: The step is also measured without a plan, if its predicted peak is at most the budget times this factor.
 _NEARLY = 1.005
-#: The same for a step with second derivatives, whose prediction is rough. It may need less than any plan.
+#: The factor that replaces `_NEARLY` for a step with second derivatives. Its prediction is rough, and it may need less
+#: memory without a plan than with any.
 _ROUGHLY = 1.3
 
 
@@ -27,7 +28,7 @@ class Measured(NamedTuple):
 
 @dataclass
 class Search:
-    """The search in one layout. Its peaks and budgets are those of the step alone."""
+    """The search for a plan in one layout. Its peaks and budgets cover the step alone, not a whole iteration."""
 
     trials: Trials
     trace: Trace
@@ -37,7 +38,7 @@ class Search:
     curve: list[Point]
     #: The plan that the trace ran under. Its peak is known, so it is the last resort.
     traced: Point
-    #: Planning has needed this much beyond one set of gradients, so it promises nothing lower.
+    #: The memory that planning itself has needed, beyond one set of gradients. No plan may promise a lower peak.
     least: Peak
     measured: list[Measured]
 
@@ -73,18 +74,19 @@ class Search:
 
     def floor(self) -> tuple[int, Mapping[str, Rule]]:
         """After `find` has failed: a budget for which it would succeed, and the plan that it would find."""
-        # Only these plans are sure to be tried again by a search that is given their peak.
+        # The floor must succeed as a budget, so take it only from the plans that a new search is sure to try.
         certain = [self.curve[0].rules, self.traced.rules, {}]
         point, peak = min((each for each in self.measured if each.point.rules in certain), key=lambda each: each.peak)
         return max(peak.at_most, self.least.at_most if point.rules else 0), point.rules
 
     def _worth_measuring(self, budget: int) -> Iterator[Point]:
-        """Each plan is measured before the next is asked for."""
+        """Yield the plans to try, in order. The caller must add each to `measured` before it asks for the next."""
         lowest, plain = self.curve[0], self.curve[-1]
         is_rough = self.trials.facts.differentiates_backward
         if plain.peak <= (max(budget, lowest.peak) * _ROUGHLY if is_rough else budget * _NEARLY):
             yield plain
-        # The cheapest plan that should fit, given how far off the predictions were so far. One attempt is kept back.
+        # Try the cheapest plan that should fit, given how far off the predictions were so far. Leave one attempt for
+        # the fallbacks below.
         while len(self.measured) < _ATTEMPTS - 1 and budget >= self.least.bytes:
             error = max((peak.bytes - point.peak for point, peak in self.measured), default=0)
             fitting = [point for point in self.curve if point.peak + error <= budget and self._is_new(point)]

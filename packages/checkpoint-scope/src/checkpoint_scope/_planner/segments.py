@@ -17,16 +17,16 @@ from typing import NamedTuple
 from .blocks import Block
 from .survey import Place, Result, Survey
 
-#: About how many places for a cut are weighed, besides the ends of blocks.
+#: Roughly how many positions are considered for a cut, besides the ends of blocks.
 _CANDIDATES = 120
 
 
 @dataclass(frozen=True)
 class Layout:
     blocks: Sequence[Block]
-    #: By the name of a block, the name and occurrence of each op whose result crosses a cut.
+    #: For each block's name, the ops whose results cross a cut and so are stored, as pairs of name and occurrence.
     kept: dict[str, set[tuple[str, int]]] = field(default_factory=dict)
-    #: For the coarse layout, the fine layout's blocks that lie within its own.
+    #: In the coarse layout: the blocks of the fine layout that lie within `blocks`.
     inner: Sequence[Block] = ()
 
 
@@ -45,7 +45,10 @@ class _Cutting(NamedTuple):
 
 
 def layouts_to_try(survey: Survey, fine: Sequence[Block], outer: Sequence[Block], budget: int) -> list[Layout]:
-    """The fine layout gives faster plans, so it comes first, unless even tracing it would need too much memory."""
+    """The layouts to plan with, in order.
+
+    The fine layout gives faster plans, so it comes first, unless even tracing it would need too much memory.
+    """
     if not survey.results:
         return [Layout(fine)]
     names = {block.name for block in fine}
@@ -75,7 +78,7 @@ def layouts_to_try(survey: Survey, fine: Sequence[Block], outer: Sequence[Block]
 
 
 class _Cutter:
-    """For one layout.
+    """Finds the cuts that give the lowest estimated peak in one layout.
 
     Args:
         places: Each op's place in the layout's blocks. None for an op outside them, which is never recomputed.
@@ -95,7 +98,8 @@ class _Cutter:
             changes[last_reader + 1] -= amount
         #: For each position, the bytes of the saved results that were made before it.
         self._saved = list(accumulate(saved))
-        # Divide the saved bytes into bands, and take from each the position that the fewest bytes cross.
+        # Pick candidates that are spread evenly: divide the step into stretches that save equally many bytes, and take
+        # from each stretch the position that the fewest bytes cross.
         narrowest: dict[int, tuple[int, int]] = {}
         overwritten = list(accumulate(blocked))
         for position, width in enumerate(accumulate(crossing)):
@@ -128,7 +132,7 @@ class _Cutter:
         return _Cutting(high, [positions[index] for index in _cut_within(high, segments) or ()])
 
     def _crossing(self, positions: list[int]) -> list[tuple[list[int], list[int]]]:
-        """For each position: the makers of the results that cross it, and the running sums of their sizes."""
+        """For each position: the ops whose results cross it, and the running sums of those results' sizes."""
         crossing: list[tuple[list[int], list[int]]] = [([], [0]) for _ in positions]
         for result in self._results:
             for makers, sizes in crossing[_crossed(result, positions)]:
@@ -166,7 +170,7 @@ def _cut_within(limit: int, segments: Sequence[Iterable[tuple[int, int, int]]]) 
 
 
 def _crossed(result: _Span, positions: Sequence[int]) -> slice:
-    """Those of these sorted positions that the result crosses."""
+    """The slice of the sorted `positions` that lie between the result's op and its last reader."""
     return slice(bisect_right(positions, result.maker), bisect_right(positions, result.last_reader))
 
 

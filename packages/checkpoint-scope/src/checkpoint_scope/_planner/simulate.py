@@ -10,12 +10,12 @@ from itertools import accumulate
 
 from .records import Graph, Operation
 
-#: Costs are counted in bytes that an op could have moved in the same time. One FLOP outweighs any number of those, so
-#: they decide between plans of equal FLOPs.
+#: The cost of one FLOP. The unit of cost is one byte read or written. A FLOP outweighs any realistic number of bytes,
+#: so bytes only decide between plans of equal FLOPs.
 FLOP = 1 << 48
 #: What it costs to record an op and to dispatch it again.
 _REPLAY = 1 << 18
-#: What each op costs that runs in a scope, whether or not it is recomputed.
+#: The overhead of each op that runs in a scope, whether or not it is recomputed.
 _IN_SCOPE = 1 << 17
 
 
@@ -24,7 +24,7 @@ def cost_of(op: Operation) -> int:
 
 
 def _cost_of_scope(graph: Graph, chosen: Set[int]) -> int:
-    """Each op passes through the scope, and each dropped tensor is hashed in forward and in backward."""
+    """The overhead of a scope: each op passes through it, and each dropped tensor is hashed in forward and backward."""
     saved = (graph.values[index] for index in {use.value for use in graph.uses})
     return len(graph.ops) * _IN_SCOPE + 2 * sum(graph.memories[v.memory].size for v in saved if v.maker in chosen)
 
@@ -48,9 +48,10 @@ def needed(graph: Graph, allowed: Set[int]) -> tuple[frozenset[int], list[int]]:
 
 @dataclass(frozen=True)
 class Outcome:
-    """What a call adds to the base of the trace."""
+    """The memory and work that one call of a block adds to `Trace.base`."""
 
-    #: The bytes at each tick, and the ticks at which they change, with the change. Shared memories are not counted.
+    #: `levels` has the bytes at each tick, and `changes` has a tick and a difference wherever they change. Neither
+    #: counts shared memories.
     levels: list[int]
     changes: list[tuple[int, int]]
     #: The tick until which each shared memory is held, by its index.
@@ -97,7 +98,7 @@ class _Run:
         self.replayed: list[Operation] = []
 
     def release(self, first: int, tick: int) -> int:
-        """Take one need off a value. Returns the bytes that this frees."""
+        """Lower the reference count of the value `first` by one. Returns the bytes that this frees."""
         graph, needs, freed, stack = self.graph, self.needs, 0, [first]
         while stack:
             index = stack.pop()

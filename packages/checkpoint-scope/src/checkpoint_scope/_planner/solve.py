@@ -19,10 +19,10 @@ from .records import Allocation, Call, Graph, Occupant, Operation, Role, Trace, 
 from .rule import Rule
 from .simulate import Outcome, simulate
 
-#: About how many points the curve has at most.
+#: The approximate limit on the number of points in the curve.
 _POINTS = 160
 _NOTHING = Rule({})
-#: Starts with a peak and a cost.
+#: A tuple that starts with a peak and a cost.
 _Ranked = TypeVar("_Ranked", bound=tuple[Any, ...])
 
 
@@ -32,7 +32,7 @@ class Point(NamedTuple):
     peak: int
     cost: int
     flops: int
-    #: By the name of the block. Blocks that recompute nothing are left out.
+    #: The rule for each block's name. Blocks that recompute nothing are left out.
     rules: Mapping[str, Rule]
 
 
@@ -43,9 +43,9 @@ class _Option:
     rule: Rule
     #: The outcome for each of the block's calls.
     outcomes: list[Outcome]
-    #: The bytes that it holds while later blocks run.
+    #: The bytes that the block holds while later blocks run.
     held: int
-    #: The peak while it runs itself, if earlier blocks held nothing.
+    #: The peak while the block itself runs, not counting what earlier blocks hold.
     own_peak: int
     cost: int
 
@@ -56,7 +56,7 @@ class Solver:
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
         self._calls: dict[str, list[Call]] = {}
-        for call in trace.calls:  # a block that is called twice takes the place of its last call
+        for call in trace.calls:  # blocks are ordered by their last call
             self._calls[call.block] = [*self._calls.pop(call.block, []), call]
         self._graph_ids: dict[Graph, int] = {}
         self._graph_of = {
@@ -65,7 +65,8 @@ class Solver:
         self._outcomes: dict[tuple[int, int], tuple[Rule, Outcome]] = {}
         self._rules: dict[object, list[Rule]] = {}
 
-        # Between two moments that some call cares about, only the highest level of the base matters.
+        # Keep only the moments that are a tick of some call. Between two of them a plan changes nothing, so only the
+        # highest level of the base matters there.
         self._moments = sorted({0}.union(*(call.moments for call in trace.calls)))
         self._slot = {moment: slot for slot, moment in enumerate(self._moments)}
         self._base = levels_of(trace.base, trace.length)
@@ -231,7 +232,10 @@ def _chains(calls: Iterable[Call]) -> list[list[Call]]:
 
 
 def _own_highs(call: Call, base: Sequence[int], inner: tuple[int, int]) -> list[int]:
-    """The highest level of the base in each tick of a call, leaving out `inner`, the span in which later calls run."""
+    """For each tick of a call, the most bytes that the base has in use.
+
+    The span of moments `inner`, in which later calls run, is left out.
+    """
     return [
         max([0, *base[start : min(stop, inner[0])], *base[max(start, *inner) : stop]])
         for start, stop in pairwise(call.moments[: call.graph.uses[-1].tick + 1])
@@ -247,7 +251,7 @@ def _undominated(options: list[_Option]) -> list[_Option]:
 
 
 def _unbeaten(points: list[_Ranked]) -> list[_Ranked]:
-    """By rising peak and falling cost."""
+    """The points that no other beats in both peak and cost, by rising peak and falling cost."""
     kept: list[_Ranked] = []
     for point in sorted(points, key=itemgetter(0, 1)):
         if not kept or point[1] < kept[-1][1]:
@@ -256,7 +260,7 @@ def _unbeaten(points: list[_Ranked]) -> list[_Ranked]:
 
 
 def _thinned(points: list[_Ranked], *, keep_hull: bool) -> list[_Ranked]:
-    """The lowest point and the cheapest in each narrow band of peaks.
+    """Reduce the points to about `_POINTS`: the lowest peak, and the cheapest point in each narrow range of peaks.
 
     With `keep_hull` the corners of the convex hull stay too, so that the losses of thinning do not add up over blocks.
     """

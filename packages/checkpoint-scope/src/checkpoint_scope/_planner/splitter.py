@@ -24,14 +24,14 @@ from .trace import SPLIT, Tracer
 
 
 class Cuts(Observer):
-    """Stores the results of some ops as soon as they are made. `kept` is that of a `Layout`."""
+    """Splits blocks at a layout's cuts, by storing the results of the ops in `kept` (see `Layout.kept`)."""
 
     def __init__(self, kept: Mapping[str, Set[tuple[str, int]]], tracer: Tracer | None = None) -> None:
         self._kept, self._tracer = kept, tracer
         self._is_due = False
 
     def begin_call(self, block: str) -> Callable[[Op], bool]:
-        """Takes the place of a rule, and has every op recomputed."""
+        """Called in place of the block's `Rule`. Returns a function that notes the cuts and has every op recomputed."""
         kept, seen = self._kept.get(block, ()), Counter[str]()
 
         def recomputes(op: Op) -> bool:
@@ -55,7 +55,7 @@ def _split(tensors: Iterable[Tensor], tracer: Tracer | None) -> None:
 
 
 class Splitter(Observer):
-    """Decides before each joint whether to split there.
+    """Decides whether to split a block before each of its *joints*, the submodules in `Block.joints`.
 
     If a block saves `total` bytes and a split stores `passing` bytes, the peak is lowest when each part saves about
     the square root of `total * passing`.

@@ -1,4 +1,4 @@
-"""Keeping trials from leaving a trace.
+"""Undoing what trials change, so that the process is the same after planning as before.
 
 Python state is remembered before the first trial, by `Snapshot`. So are the contents of the model's buffers and trained
 parameters, and of small tensors. Any other tensor is copied only when `Guard` or an optimizer announces a write to it.
@@ -22,7 +22,7 @@ from .tensor_state import TensorState, TensorStates
 
 #: Tensors up to this size are copied at once. Compiled code writes counters and statistics where `Guard` cannot see it.
 _SMALL = 1 << 16
-#: The most that is copied of those. A data set may have many.
+#: The limit on the total bytes of the small tensors that are copied at once. A data set may hold many of them.
 _ALL_SMALL = 1 << 26
 
 
@@ -52,7 +52,8 @@ class State:
         self._tensors.add([*self.parameters.values(), *model.buffers(), *self._snapshot.tensors])
         self.protect([*model.buffers(), *(each for each in self.parameters.values() if each.requires_grad)])
         self.protect(_smallest(self._snapshot.tensors))
-        #: The other objects that the step refers to and that take part in its arithmetic, with their tensors' states.
+        #: A snapshot of each other object that the step refers to and that holds a tensor, an array or a random
+        #: generator, together with the states of its tensors.
         self._holders = [
             (snapshot, self._tensors.add(snapshot.tensors))
             for snapshot in (Snapshot((), [each]) for each in named)
@@ -77,14 +78,14 @@ class State:
             self._written.add(state)
 
     def protect(self, tensors: Iterable[Tensor]) -> list[TensorState]:
-        """Copy those of these tensors that are remembered, because something may write them unseen."""
+        """Copy these tensors now, in case a write bypasses `Guard`. Tensors that we do not remember are skipped."""
         states = [state for tensor in tensors if (state := self._tensors.by_id.get(id(tensor))) is not None]
         for state in states:
             state.protect()
         return states
 
     def note_generator(self, generator: torch.Generator) -> None:
-        """Call this before a generator of the user's own first draws."""
+        """Remember the state of one of the user's own generators. Call this before the step first draws from it."""
         if identity_of(generator) not in self._private_generators:  # type: ignore[arg-type]
             self._generators.append(partial(_set_state, generator, generator.get_state()))
             self._private_generators.add(identity_of(generator))  # type: ignore[arg-type]
@@ -94,7 +95,10 @@ class State:
             rewind()
 
     def check_parameters(self) -> None:
-        """Catches a write to a frozen parameter that only a later trial makes, where no `Guard` sees it coming."""
+        """Raise if a frozen parameter was written and there is no copy of it.
+
+        That happens if only a later trial writes it, since those trials run without `Guard`.
+        """
         for name, parameter in self.parameters.items():
             if self._tensors.by_id[id(parameter)].is_lost():
                 raise changes_parameters(f"it wrote to {name}, which could not be undone")
@@ -103,7 +107,8 @@ class State:
         """Put back everything but the gradients. Can be called again if it was interrupted."""
         libraries.reshard(self._model)
         for snapshot, tensors in self._holders:
-            # A list in an object whose tensors are untouched is a log, such as one of the losses.
+            # If the step changed none of an object's tensors, its lists are taken for logs (of losses, say) and are
+            # kept.
             snapshot.restore(logs=not self._written.isdisjoint(tensors) or snapshot.has_replaced_tensor())
         for value, read, write in self._variables:
             if (now := read()) is not value and Snapshot((), [value, now]).tensors:
@@ -114,7 +119,7 @@ class State:
         self.rewind_generators()
 
     def restore(self) -> None:
-        """Can be called again if it was interrupted."""
+        """Put back everything, including the gradients. Can be called again if it was interrupted."""
         self.rewind()
         for state in self._tensors.by_id.values():
             state.restore_gradient()
@@ -134,7 +139,7 @@ def _set_state(generator: torch.Generator, state: Tensor) -> None:
 
 
 def _snapshot_of(owners: dict[int, object]) -> Snapshot:
-    """Leaves out what belongs to DDP and FSDP, and modules that are lazy or not fully built."""
+    """A snapshot of `owners`, without the state of DDP and FSDP and without lazy or half-built modules."""
     roots: list[object] = []
     left_out: list[object] = []
     for owner in owners.values():

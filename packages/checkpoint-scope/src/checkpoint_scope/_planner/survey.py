@@ -18,7 +18,7 @@ from .._tensors import storage_of
 
 
 class Place(NamedTuple):
-    """An op as one block counts it."""
+    """Identifies an op within one call of a block, by its name and by how many ops of that name came before it."""
 
     block: str
     #: The number of the block's call, among the calls of all blocks.
@@ -50,7 +50,7 @@ class Survey(Observer):
     calls: list[str] = field(default_factory=list)
 
     def begin_call(self, block: str) -> Callable[[Op], bool]:
-        """Takes the place of a rule, and has every op recomputed."""
+        """Called in place of the block's `Rule`. Returns a function that lists each op and has it recomputed."""
         call = len(self.calls)
         self.calls.append(block)
         seen: dict[str, int] = {}

@@ -1,6 +1,6 @@
 """Watching one trial: what each op of a block reads and makes, and when backward uses each saved tensor.
 
-All times here are numbers of the meter's marks. Nothing here keeps a tensor alive.
+All times here are *marks*: the numbers that `Meter.mark` returns. Nothing here keeps a tensor alive.
 """
 
 import weakref
@@ -22,7 +22,8 @@ from .flops import flops_of
 from .meter import Meter
 from .rule import WHOLE, Rule
 
-#: The reason that a trial gives when it splits a block. Unlike the engine's own reasons, it binds no plan.
+#: The reason for storing a tensor that a trial gives when it splits a block. A plan may still recompute such a tensor,
+#: unlike one that the engine stored for a reason of its own.
 SPLIT = "stored by fit, to split a long block"
 
 
@@ -34,7 +35,7 @@ class SeenStorage:
     alive_at: int
     #: Its present contents, if an op of a block made them and the engine can recompute them.
     value: "SeenValue | None" = None
-    #: Whether the engine had to store it, and whether the trial chose to.
+    #: `is_stored`: the engine had to store it. `is_split`: the trial chose to store it, to split a block.
     is_stored: bool = False
     is_split: bool = False
     #: Whether the engine had to store it because of how it was made, and not because a later block read it.
@@ -44,8 +45,8 @@ class SeenStorage:
     saves: list["SeenSave"] = field(default_factory=list)
     #: The ops that have read its present contents and cannot recompute them.
     readers: list["SeenOp"] = field(default_factory=list)
-    #: If the trial holds a storage, its free does not tell when the program was done with it. The program's own
-    #: tensors on it do. These are the ones that are still alive, by id, and the latest mark at which one was.
+    #: The trial may keep a storage alive after the program is done with it, so we watch the program's own tensors on
+    #: it. `tensors` has those that are still alive, by id. `wanted_until` is the latest mark at which one was.
     tensors: dict[int, weakref.ref[Tensor]] = field(default_factory=dict)
     wanted_until: int = 0
 
@@ -72,7 +73,7 @@ class SeenOp:
     occurrence: int
     began: int
     ended: int = 0
-    #: A storage stands for itself where the op cannot get its contents by recomputing.
+    #: An entry is a `SeenValue` if the contents can be recomputed in this call, and otherwise just the `SeenStorage`.
     reads: list[SeenValue | SeenStorage] = field(default_factory=list)
     makes: list[SeenValue | SeenStorage] = field(default_factory=list)
     overwrites: SeenValue | None = None
@@ -104,7 +105,7 @@ class SeenRerun(Watcher):
 
 
 class _Token:
-    """The engine keeps this for exactly as long as autograd keeps the saved tensor."""
+    """Notes when autograd releases a saved tensor. The engine keeps the token for exactly as long as that tensor."""
 
     def __init__(self, save: SeenSave, meter: Meter, is_timed: bool) -> None:
         self.save, self.meter, self.is_timed, self.began = save, meter, is_timed, 0
@@ -131,12 +132,12 @@ class Tracer(Observer):
         self._latest = 0
 
     def begin_rerun(self, block: str) -> SeenRerun:
-        """Takes the place of a compiled block's rule."""
+        """Called in place of a compiled block's `Rule`. Returns the watcher for this call."""
         self.reruns.append(SeenRerun(block, self._compiled_flops.get(block, 0), self._meter))
         return self.reruns[-1]
 
     def begin_call(self, block: str) -> Callable[[Op], bool]:
-        """Takes the place of a rule, and has every op recomputed."""
+        """Called in place of the block's `Rule`. Returns a function that notes each op and has it recomputed."""
         call = SeenCall(block, self._meter.mark())
         self.calls.append(call)
         seen: dict[str, int] = {}
@@ -155,7 +156,7 @@ class Tracer(Observer):
             self._follow(tensor, seen, self._meter.mark())
 
     def finish(self) -> None:
-        """Weak references to tensors would block `swap_tensors`."""
+        """Stop watching tensors when the trial ends, since weak references to them would block `swap_tensors`."""
         for storage in self.storages:
             if storage.tensors:
                 storage.tensors.clear()
@@ -226,7 +227,7 @@ class Tracer(Observer):
     def _add_op(self, call: SeenCall, noted: SeenOp, event: Call, written: list[Tensor]) -> None:
         op, now = event.op, noted.ended
         arguments = self._seen_in([event.args, *event.kwargs.values()], now)
-        if op.fill is None and not op.is_uninitialised:  # those use only the shape of their argument
+        if op.fill is None and not op.is_uninitialised:  # ops that fill a tensor or leave it empty read only a shape
             for tensor, storage in arguments:
                 value = storage.value
                 is_own = value is not None and value.call is call and not storage.is_stored

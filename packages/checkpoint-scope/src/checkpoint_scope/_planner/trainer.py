@@ -17,7 +17,7 @@ from .fit import To, make_plan
 from .iteration import Iteration
 from .plan import Plan
 
-#: The Trainer's own scalars, such as the summed loss, and the states of random generators that it copies.
+#: The bytes allowed for the Trainer's own scalars, such as the summed loss, and its copies of random states.
 _SMALL_ALLOCATIONS = 32 << 10
 
 
@@ -96,7 +96,7 @@ def _prepare(
         _use_mixed_precision(model, accelerator, stack)
 
     def step() -> None:
-        # The Trainer takes the labels out of the batch that it is given.
+        # Pass a copy, since the Trainer removes the labels from the batch that it is given.
         batches, items = trainer.get_batch_samples(iter([copy.copy(batch)]), 1, args.device)
         trainer.training_step(model, batches[0], items)
 
@@ -135,7 +135,7 @@ def _costliest(loader: Any, rows: Iterable[Any] | None, size: int, purpose: str)
                 "Pass rows=, with enough of its longest rows to fill a batch"
             )
         return costliest_batch(map(dataset.__getitem__, range(len(dataset))), loader.collate_fn, size)
-    # A data set of the library `datasets` has lost the columns that the model does not take.
+    # The Trainer drops the columns that the model does not take from a `datasets.Dataset`. Drop them from `rows` too.
     columns = getattr(dataset, "column_names", None)
     chosen = [{key: row[key] for key in columns if key in row} if columns else row for row in rows]
     return costliest_batch(chosen * -(-size // max(1, len(chosen))), loader.collate_fn, size)

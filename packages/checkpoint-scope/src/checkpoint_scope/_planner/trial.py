@@ -56,7 +56,7 @@ class _Lessons(Observer):
     """Collects the ops that no plan may recompute, because something changes their input or result before backward."""
 
     def __init__(self) -> None:
-        #: The name and occurrence of each, by the name of its scope.
+        #: For each scope's name, those ops as pairs of name and occurrence.
         self.kept: dict[str | None, set[tuple[str, int]]] = defaultdict(set)
 
     def must_store(self, site: Site, name: str, occurrence: int) -> bool:
@@ -78,7 +78,7 @@ class _FlopCounter(Watcher):
 
 
 class Trials:
-    """Call `close` at the end, whatever happens. It undoes all that the trials did.
+    """Runs the trials of one call of `fit`. Always call `close` at the end: it undoes all that the trials did.
 
     Args:
         roots: As for `State`.
@@ -90,7 +90,8 @@ class Trials:
         self.gradients = Gradients(self.state)
         self.facts = Facts(devices={parameter.device for parameter in model.parameters() if not parameter.is_meta})
         self.allocator = Allocator((), ())
-        #: Each step takes part in collectives, so all ranks must run the same number, whatever each one finds.
+        #: True in a distributed job. Each step then takes part in collectives, so all ranks must run the same number of
+        #: trials, whatever each rank finds.
         self.in_lockstep = torch.distributed.is_available() and torch.distributed.is_initialized()
         #: False if another profiler is on, so that the workspace of kernels cannot be measured.
         self.sees_workspace = profiler.is_available()
@@ -103,7 +104,7 @@ class Trials:
         self.idle: str | None = None
         #: The names of the blocks that the step called.
         self.called: set[str] = set()
-        #: The bytes that the model's first step allocates for good, such as caches. They are known after `trace`.
+        #: The bytes that the model's first step allocates and never frees, such as caches. `trace` sets this.
         self.kept_from_first_step = 0
         self._made_in_first_step: dict[int, UntypedStorage] | None = None
         #: Whether the first step may allocate other memory than later ones, as when it initialises a codebook.
@@ -113,7 +114,8 @@ class Trials:
         #: The ids of the optimizers that the step runs before its last backward pass, as a GAN's does for its critic.
         self._own_optimizers: set[int] = set()
         self._collector_was_on = gc.isenabled()
-        #: What ends the running trial. Each function is listed before its counterpart runs, and can run twice.
+        #: The cleanup functions of the running trial. Each is added before the action that it undoes, and is safe to
+        #: run twice, so that Ctrl-C can come at any point.
         self._undo: list[Callable[[], object]] = []
 
     def begin(self) -> None:
@@ -126,7 +128,7 @@ class Trials:
         with contextlib.suppress(BackwardReached):
             self._run({block.name: partial(survey.begin_call, block.name) for block in blocks}, guard, [survey])
         self._end_trial()
-        self._lessons.kept.clear()  # they count ops by the wrong scopes
+        self._lessons.kept.clear()  # they number ops by the survey's scopes, which later trials do not have
         self.state.rewind()
         self.called.update(survey.calls)
         self.bypasses_model = "" not in survey.calls
@@ -143,12 +145,13 @@ class Trials:
                 "as in: step = lambda: model(batch).loss.backward()"
             )
         self._made_in_first_step = self.state.new_storages()
-        # Turning the state back on one rank alone could change the collectives that it runs.
+        # Measuring a first step again means restoring the state. On one rank alone, that could change which collectives
+        # the rank runs, so distributed jobs never do it.
         self._first_step_may_differ = self.state.is_changed() and not self.in_lockstep
         self.allocator = Allocator(self.facts.devices, (size for _, size in self.facts.results))
 
     def trace(self, layout: Layout) -> tuple[Trace, Peak, dict[str, Rule], Anchors]:
-        """Run with everything recomputed. Also returns the rules that amount to this run."""
+        """Measure a run with everything recomputed. The returned rules are the plan that would repeat this run."""
         for _ in range(1 if self.in_lockstep else 1 + _RETRACES):
             lessons, meter = self._lessons.count(), self._meter()
             tracer = Tracer(meter, self._compiled_flops)
@@ -169,7 +172,11 @@ class Trials:
         return {block: rule.keeping(self._kept_in(block)) for block, rule in rules.items()}
 
     def measure(self, rules: Mapping[str, Rule]) -> Peak:
-        """The peak of a later step or, if that is higher, of the first without what it allocates for good."""
+        """Measure the peak of the step under these rules.
+
+        If the model's first step may differ from later ones, both are measured and the higher peak counts. What the
+        first step allocates and never frees is left out.
+        """
         later = self._metered(rules)
         if not self._first_step_may_differ:
             return Peak.of(later)
@@ -189,7 +196,7 @@ class Trials:
         return meter.recording()
 
     def close(self) -> None:
-        """Can be called again if it was interrupted."""
+        """Undo all that the trials did. Can be called again if it was interrupted."""
         self._end_trial()
         self.gradients.restore()
         self.state.restore()
@@ -219,7 +226,7 @@ class Trials:
             asked = [WHOLE.keeping(self._kept_in(name))(), cuts.begin_call(name)]
             asked += [tracer.begin_call(name)] if tracer and not is_inner else []
             asked += [survey.begin_call(name)] if layout.inner else []
-            return lambda op: False not in [recomputes(op) for recomputes in asked]  # each one counts the ops
+            return lambda op: False not in [recomputes(op) for recomputes in asked]  # call all: each counts the ops
 
         for joint in splitter.joints:
             self._undo.append(joint.register_forward_pre_hook(splitter.at_joint).remove)

@@ -18,7 +18,7 @@ def flops(count: int) -> str:
 
 
 def ops(names: Iterable[str]) -> str:
-    """Names the expensive ops, and counts the others."""
+    """Summarise a list of ops for the printed plan, as in "2 matmuls, 12 cheap ops"."""
     counts = Counter(map(_kind_of, sorted(names, key=lambda name: (name not in EXPENSIVE, name))))
     return ", ".join(f"{count} {kind}{'s' * (count > 1)}" for kind, count in counts.items()) or "nothing of its own"
 
@@ -62,7 +62,7 @@ def plan(contents: Contents) -> str:
 
 
 def _listed(names: list[str]) -> str:
-    """The names of some siblings.
+    """Join the names of sibling modules, giving their common prefix only once.
 
     >>> _listed(["layers.0", "layers.1", "layers.2"]), _listed(["layers.0", "layers.2"])
     ('layers.0 to 2', 'layers.0, 2')
