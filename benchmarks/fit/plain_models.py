@@ -143,14 +143,19 @@ def unbundled() -> Workload:
     return Workload(model, lambda: model(batch).square().mean(), use_checkpointing)
 
 
-class Residual(nn.Sequential):
+class Narrow(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.first, self.second = nn.Linear(64, 64), nn.Linear(64, 64)
+
     def forward(self, x: Tensor) -> Tensor:
-        return x + super().forward(x)  # type: ignore[no-any-return]
+        change: Tensor = self.second(F.gelu(self.first(x)))
+        return x + change
 
 
 def stages() -> Workload:
     """Eight stages of eight blocks that are no wider inside than between them."""
-    blocks = [Residual(nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 64)) for _ in range(64)]
+    blocks = [Narrow() for _ in range(64)]
     model = nn.Sequential(*(nn.Sequential(*blocks[start : start + 8]) for start in range(0, 64, 8)))
     return _each_checkpointed(model, model, torch.randn(1024, 64))
 

@@ -114,7 +114,7 @@ def test_the_blocks_run_compiled_exactly_and_within_the_budget(compile_blocks, w
     assert peak_of(planned.step) > plan.budget and backend.runs == 4
 
 
-@pytest.mark.skipif(torch.__version__ < "2.5", reason="torch compiles each module object by itself")
+@pytest.mark.torch_skip("<2.5", reason="torch compiles each module object by itself")
 def test_like_blocks_share_their_graph():
     job, backend = new_job(depth=12), Backend()
     plan = fit(job.model, job.step, peak=0.5 * jobs.plain_run(job)[0])
@@ -141,8 +141,9 @@ def test_every_budget_is_met_with_as_few_blocks_as_it_needs(torch_device):
     job = new_job(device=torch_device, autocast=True)
     in_place(job.model, backend="aot_eager")
     floor = jobs.check_budgets(job, (0, 0.5, 1), floor_below=0.6)
-    counts = [len(fit(job.model, job.step, peak=factor * floor).names) for factor in (1, 1.5, 10)]
-    assert counts[0] > counts[1] > counts[2] == 0
+    plain, _ = job.run()
+    counts = [len(fit(job.model, job.step, peak=peak).names) for peak in (floor, plain - 1, plain)]
+    assert counts[0] > counts[1] == 1 and counts[2] == 0
 
 
 def test_a_plan_that_needs_parts_of_blocks_says_so_and_runs_them_uncompiled():

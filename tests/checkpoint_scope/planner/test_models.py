@@ -2,7 +2,6 @@
 
 import ctypes
 import math
-import sys
 
 import pytest
 import torch
@@ -79,7 +78,7 @@ def test_second_derivatives_need_no_plan_within_the_plain_peak():
     jobs.check_budgets(Workload(model, loss), (1,), floor_below=1.001)
 
 
-@pytest.mark.skipif(not hasattr(torch.jit, "script") or sys.version_info >= (3, 14), reason="needs TorchScript")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_a_scripted_submodule():
     jobs.check_budgets(jobs.job(jobs.stack().append(torch.jit.script(nn.Linear(jobs.WIDTH, 2)))), (0,))
 
