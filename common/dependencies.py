@@ -15,6 +15,7 @@ from .errors import ProjectError
 from .files import read_text
 from .poetry import pep_440, poetry_lines
 from .requirement_lines import Declared
+from .secrets import excerpt
 from .setup_files import SetupFiles
 
 PYPROJECT = "pyproject.toml"
@@ -161,5 +162,5 @@ def _built(root: Path) -> Dependencies | None:
 
 def strings(value: object) -> list[str]:
     if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
-        raise TypeError(f"{value!r:.60} is not a list of strings")
+        raise TypeError(f"{excerpt(value, 60)} is not a list of strings")
     return list(value)

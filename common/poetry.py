@@ -8,6 +8,8 @@ from typing import Any
 
 from packaging.version import Version
 
+from .secrets import excerpt
+
 _CLAUSE = re.compile(r"(~=|===?|!=|<>|[<>]=?|[=~^]|)\s*v?([0-9*xX][\w.*+!-]*)")
 Clause = tuple[str, str]
 
@@ -104,9 +106,9 @@ def _raised(version: str, index: int) -> str:
 
 def _alternatives(constraint: object) -> list[list[Clause]]:
     if not isinstance(constraint, str):
-        raise TypeError(f"{constraint!r:.60} is not a version in quotes")
+        raise TypeError(f"{excerpt(constraint, 60)} is not a version in quotes")
     if _CLAUSE.sub("", constraint).strip(" ,|"):
-        raise ValueError(f'{constraint!r:.60} is not a version constraint such as "^2.4"')
+        raise ValueError(f'{excerpt(constraint, 60)} is not a version constraint such as "^2.4"')
     return [
         [clause for found in _CLAUSE.findall(text) for clause in _translated(*found)]
         for text in re.split(r"\|\|?", constraint)

@@ -19,6 +19,7 @@ from .errors import ProjectError
 from .files import TOMLDecodeError, parse_toml, read_text
 from .poetry import poetry_lines
 from .requirement_lines import Declared, flattened, leading_name
+from .secrets import excerpt
 from .setup_files import read_setup_files
 
 _MAIN_FILES = ("requirements.txt", "requirements/base.txt", "requirements/main.txt", "requirements/requirements.txt")
@@ -136,7 +137,7 @@ def _syntax_hint(text: str, error: str) -> str:
         return f"; it has a {unicodedata.name(character, ascii(character)).lower()} there, so type that part again"
     if re.search(r"[=\[,]\s*([<>]=?[0-9]|[0-9]+\.[0-9]+\.[0-9*]|nightly)", re.sub(r'"[^"]*"', '""', line)):
         return '; versions need quotes, as in "2.4.1"'
-    return f"; correct {line.strip()!r:.80}"
+    return f"; correct {excerpt(line.strip())}"
 
 
 def _project(root: Path, pyproject: dict[str, Any]) -> Project:

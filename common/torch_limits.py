@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,6 +17,7 @@ from packaging.version import Version
 
 from .poetry import Either
 from .requirement_lines import TORCH_PACKAGES, flattened, leading_name, option_of, requirement_of
+from .secrets import excerpt
 from .versions import Ranges, Release, Specifier, dotted
 
 # torchvision 0.29.1 and torchaudio 2.11 are the first that work with later releases of torch as well.
@@ -44,18 +46,35 @@ class Limit:
 
 def limits_in(lines: Iterable[str], root: Path) -> list[Limit]:
     """Read flattened lines. Raise ValueError for a line about torch that does not tell its versions."""
-    limits, constraints = [], []
+    limits, files = _limits_and_files(lines)
+    if not limits:
+        return []
+    asked = {"torch", *(limit.package for limit in limits)}
+    for file in files:  # which grows, since a constraints file may name others
+        if not file.startswith("file:"):
+            raise _unreadable(file)
+        constraints, others = _limits_and_files(flattened([f"-r {url2pathname(urlsplit(file).path)}"], root))
+        limits += [replace(limit, is_constraint=True) for limit in constraints if limit.package in asked]
+        files += [other for other in others if other not in files]
+    return limits
+
+
+def _limits_and_files(lines: Iterable[str]) -> tuple[list[Limit], list[str]]:
+    """Return the limits in these lines, and the addresses of the constraints files that they name."""
+    limits, files = [], []
     for line in lines:
         letter, value = option_of(line)
-        if letter == "c" and value.startswith("file:"):
-            inner = flattened([f"-r {url2pathname(urlsplit(value).path)}"], root)
-            constraints += [replace(limit, is_constraint=True) for limit in filter(None, map(_limit, inner))]
+        if letter == "c":
+            files.append(value)
         elif letter == "r":
-            raise ValueError(f"{value!r:.80} is not a file of the project, so it cannot be read; copy its lines in")
-        elif limit := _limit(line):
+            raise _unreadable(value)
+        elif letter != "f" and (limit := _limit(line)):
             limits.append(limit)
-    asked = {"torch", *(limit.package for limit in limits)} if limits else set()
-    return limits + [limit for limit in constraints if limit.package in asked]
+    return limits, files
+
+
+def _unreadable(address: str) -> ValueError:
+    return ValueError(f"{excerpt(address)} is not a file of the project, so it cannot be read; copy its lines in")
 
 
 def _limit(line: str) -> Limit | None:
@@ -78,14 +97,18 @@ def _requirement(line: str) -> Requirement | None:
     requirement = requirement_of(line)
     if requirement is not None and (requirement.name not in TORCH_PACKAGES or not requirement.url):
         return requirement if requirement.name in TORCH_PACKAGES else None
-    address, _, marker = ((requirement and requirement.url) or option_of(line)[1]).partition(";")
+    without_options = re.sub(r"\s+--.*", "", option_of(line)[1])
+    address, _, marker = ((requirement and requirement.url) or without_options).partition(";")
+    # A query, a fragment or extras may follow the file's name.
+    file = re.split(r"[/\\]", re.sub(r"[?#].*|\[[^/]*\]$", "", address.strip()))[-1]
     try:
-        name, version, _, _ = parse_wheel_filename(unquote(address.partition("#")[0].strip().rpartition("/")[2]))
+        name, version, _, _ = parse_wheel_filename(unquote(file))
     except (InvalidWheelFilename, ValueError):
         if requirement is None and leading_name(line) in TORCH_PACKAGES:
-            raise ValueError(f"{line!r:.80} is not a requirement that pip accepts; correct it") from None
-        if (requirement.name if requirement else address.partition("#egg=")[2]) == "torch":
-            raise ValueError(f"{line!r:.80} does not tell which version it installs; name one") from None
+            raise ValueError(f"{excerpt(line)} is not a requirement that pip accepts; correct it") from None
+        egg = re.search(r"[#&]egg=([^&]*)", address)
+        if (requirement.name if requirement else egg and leading_name(egg[1])) == "torch":
+            raise ValueError(f"{excerpt(line)} does not tell which version it installs; name one") from None
         return None
     if name not in TORCH_PACKAGES:
         return None

@@ -59,10 +59,16 @@ def test_a_requirement_means_what_pip_would_install(ends, lines, expected):
         (f"{WHEEL} ; sys_platform == 'linux'", "2.4.1 to 2.4.1"),
         ("-c limits.txt\ntorch>=2.4", "2.4.0 to 2.5.1"),
         ("-c limits.txt\nnumpy", None),
+        ("-c outer.txt\ntorch>=2.4", "2.4.0 to 2.5.1"),
+        ("-c https://example.invalid/a.txt\nnumpy", None),
+        (f"{WHEEL}?download=a/b", "2.4.1 to 2.4.1"),
+        (f"{WHEEL} --hash=sha256:00", "2.4.1 to 2.4.1"),
+        (r".\wheels\torch-2.4.1-cp311-cp311-win_amd64.whl[optree]", "2.4.1 to 2.4.1"),
     ],
 )
 def test_a_requirements_file(ends, text, expected):
-    assert ends({"requirements.txt": text, "limits.txt": "torch<2.6\ntorchvision==0.16"}) == expected
+    constraints = {"limits.txt": "torch<2.6\ntorchvision==0.16", "outer.txt": "-c limits.txt\n-c outer.txt"}
+    assert ends({"requirements.txt": text} | constraints) == expected
 
 
 @pytest.mark.parametrize(
@@ -129,6 +135,8 @@ def test_the_place_that_the_build_reads_decides(ends, files, expected):
         ({"requirements.txt": "torch=2.4"}, "requirements.txt: 'torch=2.4' is not a requirement"),
         ({"requirements.txt": "torch==${VERSION}"}, "is not a requirement"),
         ({"requirements.txt": "-r https://example.invalid/a.txt"}, "is not a file of the project"),
+        ({"requirements.txt": "torch\n-c https://example.invalid/a.txt"}, "is not a file of the project"),
+        ({"requirements.txt": "git+https://example.invalid/a#subdirectory=b&egg=Torch"}, "does not tell which version"),
         (requiring("torch @ git+https://example.invalid/pytorch"), "does not tell which version"),
         ({"pyproject.toml": POETRY + 'torch = "latest"'}, "'latest' is not a version constraint"),
         ({"pyproject.toml": '[dependency-groups]\na = [{ include-group = "a" }]'}, "dependency-groups.*Cyclic"),
@@ -137,6 +145,24 @@ def test_the_place_that_the_build_reads_decides(ends, files, expected):
 def test_what_is_not_certain_is_refused(ends, files, message):
     with pytest.raises(ProjectError, match=message):
         ends(files)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("requirements.txt", "torch @ git+URL"),
+        ("requirements.txt", "torch = URL"),
+        ("requirements.txt", "-r URL"),
+        ("pyproject.toml", PROJECT + 'dependencies = "a @ URL"'),
+        ("pyproject.toml", PROJECT + 'dependencies = ["a @ URL" "b"]'),
+        ("pyproject.toml", POETRY + 'torch = "URL"'),
+        ("pyproject.toml", '[dependency-groups]\na = [{ url = "URL" }]'),
+    ],
+)
+def test_a_refusal_shows_no_part_of_a_long_token(ends, name, text):
+    with pytest.raises(ProjectError) as refusal:
+        ends({name: text.replace("URL", f"https://me:{'hunter2' * 15}@example.invalid/a")})
+    assert "hunter2" not in str(refusal.value)
 
 
 @pytest.mark.parametrize(

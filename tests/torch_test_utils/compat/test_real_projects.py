@@ -9,7 +9,7 @@ import pytest
 
 from tests.torch_test_utils.compat.cells import PROJECT, results
 from tests.torch_test_utils.compat.index import PASSWORD, serving
-from torch_test_utils._core.secrets import without_secrets
+from torch_test_utils._common.secrets import without_secrets
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +42,8 @@ def test_a_named_index_wins_over_uvs_torch_backend(project, run, index):
     project("test_it.py", "def test_it(): pass")
     # The proxy is this test's own server, so that a request for any other index fails there.
     variables = {"UV_TORCH_BACKEND": "cpu", "HTTPS_PROXY": index.removesuffix("/simple"), "https_proxy": None}
-    status, _, err = run("--torch=nightly", index=("--index-url", index), **variables)
+    project("pyproject.toml", '[tool.torch-compat]\nenv = { UV_TORCH_BACKEND = "cpu" }')
+    status, _, err = run("--torch=nightly", "--torch=2.10", index=("--index-url", index), **variables)
     assert (status, results("nightly").torch.version) == (0, "2.11.0.dev1"), err
 
 

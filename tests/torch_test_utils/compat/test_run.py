@@ -236,7 +236,7 @@ def test_bytecode_stays_out_of_a_project_that_wants_none_and_a_python_of_pyenv_i
 
 def test_shards_divide_the_tests(project, run):
     project("test_it.py", "def test_a(): pass\ndef test_b(): pass\ndef test_c(): pass")
-    for shard in ("1/2", "2/2"):
+    for shard in ("1/2", "2/2", "4/4"):  # the last is empty
         status, _, err = run("--torch=2.4", "--keep", "--shard", shard)
         assert status == 0, err
     assert (list(outcomes("2.4", "-1of2")), list(outcomes("2.4", "-2of2"))) == (["test_a", "test_c"], ["test_b"])

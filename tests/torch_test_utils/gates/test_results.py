@@ -107,6 +107,10 @@ def test_a_place_that_cannot_be_written_stops_the_run_at_once(run):
             "@pytest.mark.xfail(run=False)\ndef test_a(): pass",
             ["every test was skipped: _pytest.outcomes.XFailed: [NOTRUN]"],
         ),
+        (
+            "def setup_function(): pytest.xfail('no data')\ndef test_a(): pass",
+            ["every test was skipped: _pytest.outcomes.XFailed: no data"],
+        ),
         ("def test_a(): pytest.skip('no data')\ndef test_b(): pass", []),
         ("@pytest.mark.torch_skip('*', reason='asked for')\ndef test_a(): pass", []),
     ],
@@ -117,6 +121,17 @@ def test_a_run_in_which_every_test_was_skipped_is_clean_only_if_gates_asked_for_
     pretend()
     run(f"import pytest\n{source}", OPTION)
     assert results()["problems"] == problems
+
+
+@pytest.mark.parametrize(
+    "conftest",
+    ["def pytest_sessionfinish(session): session.exitstatus = 0", "def pytest_collection(): pytest.exit('no GPU', 0)"],
+)
+def test_a_run_without_tests_is_not_clean_even_if_a_hook_makes_its_status_0(pytester, run, pretend, results, conftest):
+    pretend()
+    pytester.makeconftest(f"import pytest\n{conftest}")
+    assert run("def helper(): pass", OPTION).ret == 0
+    assert results()["problems"] == ["no tests were collected"]
 
 
 def test_another_programs_json_is_not_overwritten(pytester, run):

@@ -46,6 +46,19 @@ def test_a_gate_is_not_widened_over_a_test_that_did_not_run_there(save, suggest)
     assert [gate.selector.patterns for gate in suggest()[1] if gate.torch.matches((2, 5, 0))] == [("a.py::f",)]
 
 
+@pytest.mark.parametrize("is_later", [False, True], ids=["together", "added to an entry"])
+def test_a_skip_does_not_spread_to_a_release_on_which_the_test_was_left_out(save, suggest, is_later):
+    crash = Result("failed", "Crashed", phase="crash")
+    for version, outcome in {"2.4.1": crash, "2.5.0": "passed", "2.6.0": crash}.items():
+        save(version, {"a.py::f": outcome, "a.py::other": "passed"})
+    if is_later:
+        suggest()
+    for version, outcome in {"2.4.1": crash, "2.5.0": "passed"}.items():
+        save(version, {"a.py::g": outcome}, name=f"g-{version}")
+    skips = [gate for gate in suggest()[1] if gate.selector.selects("a.py::g")]
+    assert [str(gate.torch) for gate in skips] == ["<=2.4"]
+
+
 def test_runs_of_different_source_are_refused_with_the_command_to_run_again(save, torch_compat):
     save("2.4.1", {"a.py::f": "passed"}, sources={"a.py": "1", "out.txt": "1"}, name="torch-2.4-py3.11-cuda-1of2")
     save("2.5.0", {"a.py::f": ERROR}, sources={"a.py": "2", "out.txt": None}, name="torch-2.5-py3.11")
@@ -74,6 +87,8 @@ if not OLD:
     def added(): pass
     def _op(x, fast=False): pass
     Tensor.method = added
+import typing_extensions
+retired = typing_extensions.deprecated("use op", category=PendingDeprecationWarning)(_op)
 """
 LIBRARY = """
     import torch
@@ -86,10 +101,11 @@ LIBRARY = """
         except AttributeError as error: raise RuntimeError("cannot") from error
     from .wrapper import forward
     def other(): return (None if torch.OLD else "").strip()
+    def deprecated(): torch.retired(1, fast=True)
     """
 TESTS = """
     import pytest, torch, lib, helpers
-    @pytest.mark.parametrize("name", ["name", "method", "keyword", "imported", "wrapped", "other"])
+    @pytest.mark.parametrize("name", ["name", "method", "keyword", "imported", "wrapped", "other", "deprecated"])
     def test_library(name): getattr(lib, name)()
     def test_own_use(): torch.added()
     def test_helper(): helpers.use()
@@ -112,11 +128,12 @@ def test_the_librarys_own_use_of_a_missing_name_is_gated_only_on_request(project
         "test_library[keyword]": LibraryUse("lib/__init__.py:4", "fast"),
         "test_library[imported]": LibraryUse("lib/__init__.py:5", "torch.added"),
         "test_library[wrapped]": LibraryUse("lib/__init__.py:7", "torch.added"),
+        "test_library[deprecated]": LibraryUse("lib/__init__.py:11", "fast"),
         "tests/test_module.py": LibraryUse("lib/jit.py:2", "torch.added"),
     }
 
     assert "#   lib/__init__.py:4: `fast` is missing in torch 2.4.1.\n" in suggest()[0]
-    assert "5 failed, 4 xfailed, 2 errors" in run_pytest("2.4.1", source=TORCH).stdout
+    assert "6 failed, 4 xfailed, 2 errors" in run_pytest("2.4.1", "-Wignore", source=TORCH).stdout
     torch_compat("suggest", "results", "--write", "--gate-library")
     assert run_pytest("2.4.1", source=TORCH).returncode == 0
 
@@ -142,3 +159,9 @@ def test_results_say_what_was_left_out(project, xdist):
         "filters": ["-k not slow"],
         "left_out": ["tests/test_a.py::test_dropped", "tests/test_a.py::test_slow", "tests/test_b.py"],
     }
+
+
+def test_a_run_whose_workers_all_died_does_not_claim_to_have_seen_every_test(project):
+    project("tests/test_a.py", "import os\ndef test_crash(): os._exit(1)\ndef test_other(): pass")
+    run_pytest("2.4.1", "-k", "crash", "-p", "xdist.plugin", "-n", "1", "--max-worker-restart=0")
+    assert read_run(Path("results/2.4.1.json")).selected.left_out == ["*"]

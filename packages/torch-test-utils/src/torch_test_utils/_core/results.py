@@ -21,10 +21,10 @@ from typing import Any
 
 from .._common.files import MIB, read_json, write_atomically
 from .._common.gate import Gate
+from .._common.secrets import without_secrets
 from .build import PLATFORM, Build
 from .causes import Cause, cause_of
 from .problems import Kind, Problem
-from .secrets import without_secrets
 
 FORMAT = 1
 KIND = "torch-test-utils results"

@@ -16,7 +16,7 @@ from typing import NoReturn
 
 from .. import __long_version__
 from .._common.errors import ProjectError
-from .._core.secrets import without_secrets
+from .._common.secrets import without_secrets
 from ._cleanup import Stopped, stoppable
 from ._command import say
 from ._errors import CommandError

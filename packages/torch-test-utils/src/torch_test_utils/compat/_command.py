@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from .._core.secrets import without_secrets
+from .._common.secrets import without_secrets
 from ..processes._crashes import Crash, name_crash
 from ..processes._tree import ProcessTree
 from ._cleanup import uninterrupted

@@ -18,12 +18,18 @@ from .._core.results import LibraryUse
 
 _TEST_FOLDERS = {"test", "tests"}
 _TOP_FOLDERS_FOR_DEVELOPERS = {"testing", "unittests", "benchmarks", "docs", "examples", "scripts"}
+# The import system, and the modules whose decorators wrap torch's functions, as `deprecated` does.
+_GO_BETWEENS = (
+    *("importlib", "_frozen_importlib", "_frozen_importlib_external"),
+    *("contextlib", "functools", "typing_extensions", "warnings", "_py_warnings"),
+)
 # Python and torch name the missing thing only in the error's text.
 _IMPORTED_NAME = re.compile(r"cannot import name '(\w+)'")
 _ATTRIBUTE = re.compile(r"(module '[\w.]+'|type object '\w+'|object) has no attribute '(\w+)'")
 _KEYWORD = re.compile(
     r"unexpected keyword argument ['\"](\w+)|unrecognized keyword argument: (\w+)|keywords were incorrect: (\w+)"
     r"|invalid combination of arguments - got \([^\n]*?(\w+)=|(\w+)\(\) takes no keyword arguments"
+    r"|'(\w+)' is an invalid keyword argument"
 )
 
 
@@ -61,10 +67,10 @@ def _is_torch(module: object) -> bool:
 
 
 def _place_of_use(error: BaseException, name: str, config: pytest.Config) -> str | None:
-    """Return the innermost line outside torch and Python's import system, if it is the library's."""
+    """Return the innermost line outside torch and the `_GO_BETWEENS`, if it is the library's."""
     for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
         module, filename = str(frame.f_globals.get("__name__")), frame.f_code.co_filename
-        if _is_torch(module) or module.startswith(("importlib", "_frozen_importlib", "contextlib", "functools")):
+        if _is_torch(module) or module.partition(".")[0] in _GO_BETWEENS:
             continue
         path = _in_project(Path(filename), config.rootpath)
         if path is None or _is_test_code(path, config.getini("python_files")):

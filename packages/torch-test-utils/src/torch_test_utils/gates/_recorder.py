@@ -50,6 +50,8 @@ class Recorder:
         self.selection = selection
         self.records_sources = True
         """`torch-compat run` turns this off and takes a snapshot of its own, which covers local dependencies too."""
+        self.may_be_empty = False
+        """Whether a run without any test is clean, as it is for a shard when there are more shards than tests."""
         self._stamps: dict[str, str] | None = None
         # The project reaches further than pytest's root directory if its settings are in tests/pytest.ini.
         start = config.invocation_params.dir
@@ -58,7 +60,7 @@ class Recorder:
         self.tests: dict[str, Result] = {}
         self.running: dict[str, Result] = {}
         self.never_started: set[str] = set()
-        """The tests that pytest counts as xfailed without running them, under ``xfail(run=False)``."""
+        """The tests that pytest counts as xfailed without running them, as under ``xfail(run=False)``."""
         self.uncollected: list[str] = []
         self.unexpected_passes: list[pytest.TestReport] = []
         chosen = config.getoption("torch_results")
@@ -109,7 +111,8 @@ class Recorder:
             # xdist reports the death of a worker with a phase of its own.
             result.phase = {"setup": None, "call": None, "teardown": "teardown"}.get(str(report.when), "crash")
             _describe(result, report)
-        if report.when == "setup" and getattr(report, "wasxfail", "").startswith("[NOTRUN]"):
+        is_expected_by_gate = result.gates and not getattr(report, "wasxfail", "").startswith("[NOTRUN]")
+        if report.when == "setup" and outcome == "xfailed" and not is_expected_by_gate:
             self.never_started.add(report.nodeid)
         if hasattr(report, "torch_advice"):
             self.unexpected_passes.append(report)
@@ -142,6 +145,8 @@ class Recorder:
             problems.append(Problem(f"pytest stopped on an error (exit status {int(status)})", Kind.PYTEST_ERROR))
         elif status != pytest.ExitCode.OK and not any(outcomes[outcome] for outcome in BAD_OUTCOMES):
             problems.append(Problem(f"pytest ended with exit status {int(status)}", Kind.EXIT_STATUS))
+        if not (self.tests or problems or self.may_be_empty):  # a conftest file or a plugin may turn that into status 0
+            problems.append(Problem("no tests were collected", Kind.NOTHING_TESTED))
         if outcomes["not run"]:
             problems.append(Problem(f"{counted(outcomes['not run'], 'test')} did not run", Kind.NOT_RUN))
         return problems

@@ -10,9 +10,9 @@ from typing import Any
 
 import pytest
 
+from .._common.secrets import without_secrets
 from .._common.text import clipped
 from .._core.results import MISUSE
-from .._core.secrets import without_secrets
 from ._library import library_use
 
 _MESSAGE_LIMIT = 500

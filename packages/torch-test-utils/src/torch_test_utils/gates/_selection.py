@@ -9,9 +9,9 @@ from typing import Any
 
 import pytest
 
+from .._common.secrets import without_secrets
 from .._common.selector import ROOT, function_of
 from .._core.results import Selected
-from .._core.secrets import without_secrets
 
 _WORKER_OUTPUT = "torch_left_out"
 
@@ -23,6 +23,7 @@ class SelectionWatcher:
         self._config = config
         self._collected: set[pytest.Item] = set()
         self._left_out: set[str] = set()
+        self._has_worker_reported = False
 
     @property
     def selected(self) -> Selected:
@@ -33,7 +34,9 @@ class SelectionWatcher:
         # Under --lf, pytest drops tests before any hook has seen them, so no module is known to have run whole.
         if config.getoption("lf", False):
             return Selected(paths, [*filters, "--lf"], [ROOT])
-        return Selected(paths, list(map(without_secrets, filters)), sorted(self._left_out))
+        # A worker of xdist reports at its end, which a run that is stopped never reaches.
+        is_unknown = config.pluginmanager.has_plugin("dsession") and not self._has_worker_reported
+        return Selected(paths, list(map(without_secrets, filters)), [ROOT] if is_unknown else sorted(self._left_out))
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_ignore_collect(self, collection_path: Path) -> Generator[None, bool | None, bool | None]:
@@ -54,8 +57,9 @@ class SelectionWatcher:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any, error: object) -> None:
-        if error is None:
-            self._left_out.update(node.workeroutput.get(_WORKER_OUTPUT, ()))
+        if error is None and _WORKER_OUTPUT in node.workeroutput:
+            self._has_worker_reported = True
+            self._left_out.update(node.workeroutput[_WORKER_OUTPUT])
 
     def _id_of(self, argument: str) -> str:
         path, separator, rest = argument.partition("::")

@@ -10,9 +10,9 @@ from pathlib import Path
 from ..._common.gate import DEVICES
 from ..._common.project import read_project
 from ..._common.releases import NIGHTLY, constraints_for, pin_of, python_name, torch_names
+from ..._common.secrets import without_secrets
 from ..._core.problems import Kind, Problem
 from ..._core.results import unfinished_run, write_run
-from ..._core.secrets import without_secrets
 from .._arguments import checked, positive
 from .._command import say
 from .._errors import CommandError

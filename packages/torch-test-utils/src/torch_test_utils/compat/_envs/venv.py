@@ -33,7 +33,7 @@ class Installer:
     cache: str | None = None
     """The folder that the user has chosen for downloads."""
     variables: Mapping[str, str] = field(default_factory=dict)
-    """Further settings, as environment variables of uv."""
+    """Further settings, as environment variables of uv. They come from options, so they win over the table's."""
     has_named_index: bool = False
     """Whether the user gave any of `index_arguments` on the command line. The nightly build then comes from there."""
 
@@ -116,7 +116,7 @@ class Venv:
         ]
         variables = os.environ | dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(temporary))
         # PYTHONPATH could give a build another torch. UV_NO_WRAP keeps an address whole, so its password is found.
-        variables |= {"PYTHONPATH": "", "UV_NO_WRAP": "1", **self.installer.variables, **self.variables}
+        variables |= {"PYTHONPATH": "", "UV_NO_WRAP": "1", **self.variables, **self.installer.variables}
         try:
             set_only = {name: value for name, value in variables.items() if value}
             return run([*command, *arguments], set_only, doing="installing", cwd=self.cwd, log=self.log)

@@ -11,9 +11,9 @@ from pathlib import Path
 from ..._common.files import MIB, read_bytes, read_text, write_atomically
 from ..._common.project import PYPROJECT, Project, read_project
 from ..._common.releases import LINUX, NEWEST_TORCH, NIGHTLY, pythons_with_wheels
+from ..._common.secrets import holds_secret
 from ..._common.text import counted
 from ..._common.versions import dotted
-from ..._core.secrets import holds_secret
 from .._arguments import positive
 from .._command import say
 from .._errors import CommandError

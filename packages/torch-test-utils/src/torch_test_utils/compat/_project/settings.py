@@ -17,9 +17,9 @@ from ..._common.files import read_toml
 from ..._common.project import PYPROJECT, Project
 from ..._common.releases import latest_release, python_name, torch_names
 from ..._common.requirement_lines import local_path, option_of, requirement_of
+from ..._common.secrets import excerpt
 from ..._common.text import closest, suggestion
 from ..._common.versions import NUMBER_TRAP, Specifier
-from ..._core.secrets import without_secrets
 from .._errors import CommandError
 
 TABLE = "tool.torch-compat"
@@ -154,11 +154,9 @@ class _Table:
                 self.refuse(key, f'{item!r} is a number{trap}; put it in quotes: "{item!r}"')
             if not isinstance(item, str):
                 hint = f'; for some releases only, use [{TABLE}.per-torch."<2.5"]' if isinstance(item, dict) else ""
-                self.refuse(
-                    key, f"{without_secrets(repr(item)):.60} is not a string; write {key} = {_EXAMPLES[key]}{hint}"
-                )
+                self.refuse(key, f"{excerpt(item, 60)} is not a string; write {key} = {_EXAMPLES[key]}{hint}")
             if "\0" in item:
-                self.refuse(key, f"{without_secrets(item)!r:.60} holds a null character; remove that")
+                self.refuse(key, f"{excerpt(item, 60)} holds a null character; remove that")
         try:
             return tuple(map(convert, items))
         except ValueError as error:
@@ -242,7 +240,7 @@ def requirement_line(text: str, root: Path) -> str:
     """Check one entry of a list of requirements, and return it as a line of a requirements file."""
     line = text.strip()
     if "\n" in line or "\r" in line:
-        raise ValueError(f"{without_secrets(text)!r:.60} has several lines; give each requirement a string of its own")
+        raise ValueError(f"{excerpt(text, 60)} has several lines; give each requirement a string of its own")
     if re.fullmatch(r"[^-@<>=;][^@<>=;]*\.(txt|in)", line):
         line = f"-r {line}"
     letter, value = option_of(line)

@@ -39,6 +39,7 @@ def pytest_configure(config: pytest.Config) -> None:
     config.pluginmanager.register(_NoteTaker(Path(folder), with_gates=selection.start is not None))
     if isinstance(recorder := config.pluginmanager.get_plugin(RECORDER), Recorder):
         recorder.records_sources = False
+        recorder.may_be_empty = selection.shard[0] > 1
         config.pluginmanager.register(_Logger(Path(folder), recorder), "torch-compat-progress")
 
 

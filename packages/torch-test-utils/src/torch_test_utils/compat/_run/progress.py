@@ -17,8 +17,8 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
+from ..._common.secrets import without_secrets
 from ..._core.results import Result, result_from_json
-from ..._core.secrets import without_secrets
 
 JOB_VARIABLE = "TORCH_COMPAT_JOB"
 EVENTS_FILE = "events.jsonl"

@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..._common.releases import is_release
+from ..._common.secrets import without_secrets
 from ..._common.text import command_line, printable
 from ..._core.problems import Kind, Problem
 from ..._core.results import Result, Run, read_run, unfinished_run
-from ..._core.secrets import without_secrets
 from .._command import Finished, run, say
 from .._errors import quoted
 from .._project.cells import Cell

@@ -113,6 +113,8 @@ def _merged(template: Gate, groups: list[_Group], evidence: Evidence) -> list[_G
     merged: list[_Group] = []
     for piece in sorted(pieces, key=lambda piece: -len(piece.tests)):
         for group in merged:
+            if template.action == "skip" and group.failing != piece.failing:
+                continue  # nothing would ever show that the skip is wrong where a test was not seen to crash
             failing, excluded = group.failing | piece.failing, group.excluded | piece.excluded
             if not failing & excluded and scoped(template, evidence, failing, excluded):
                 group.failing, group.excluded = failing, excluded
@@ -140,6 +142,8 @@ def _extend(revision: Revision, group: _Group, evidence: Evidence) -> bool:
     assert gate is not None and gate.selector is not None
     applying, condition = evidence.applying(gate), gate.selector.parameters
     if group.failing & ~applying or group.excluded & applying:
+        return False
+    if gate.action == "skip" and applying != group.failing:
         return False
     if not all(condition.hold(test, evidence.tests[test].parameters) for test in group.tests):
         return False

@@ -8,7 +8,7 @@ HIDDEN = "****"
 # A password is sometimes typed with a slash in it. Digits between a colon and a slash are a port instead.
 _USER = re.compile(r"(?<=://)(?:[^\s/@:'\"]*:(?![0-9]+/)[^\s@]{1,512}@)?(?:[^\s/'\"]*@)?")
 _QUERY_VALUE = re.compile(
-    r"([?&][\w.-]{0,30}(?:token|key|secret|passw|pwd|sig|auth|credential)[\w.-]{0,30}=)(?!\$\{)[^\s&#'\"`]+",
+    r"([?&][\w.-]{0,30}(?:token|key|secret|passw|pwd|sig|auth|credential|jwt)[\w.-]{0,30}=)(?!\$\{)[^\s&#'\"`]+",
     re.IGNORECASE,
 )
 # SSH's usual user, and references to environment variables, which installers expand in requirements files.
@@ -25,6 +25,15 @@ def without_secrets(text: str) -> str:
         return text
     text = _USER.sub(lambda found: found[0] if _HARMLESS_USER.fullmatch(found[0]) else f"{HIDDEN}@", text)
     return _QUERY_VALUE.sub(rf"\1{HIDDEN}", text)
+
+
+def excerpt(value: object, limit: int = 80) -> str:
+    """Quote the start of a value for a message. Secrets go first, since one that is cut in half cannot be found.
+
+    >>> print(excerpt("https://me:a-very-long-password@host/a.txt", 24))
+    'https://****@host/a.txt
+    """
+    return without_secrets(repr(value))[:limit]
 
 
 def holds_secret(address: str) -> bool:
