@@ -5,5 +5,5 @@
   language: python
   # pre-commit installs the root of this repository, which is empty, and then these.
   additional_dependencies: [./packages/torch-api-check]
-  types_or: [python, jupyter]
+  types_or: [python, jupyter, c++, cuda]
   require_serial: true

@@ -33,10 +33,26 @@ def require_newest() -> None:
     print(f"The database has torch {newest}, the newest minor.")
 
 
+def companions(minor: str) -> list[str]:
+    """Requirements for the newest torchvision and torchaudio that are not meant for a later torch.
+
+    The latest releases of both no longer pin torch, so without a limit they would be installed beside any.
+    """
+    major, number = map(int, minor.split("."))
+    if major == 1:
+        return [f"torchvision<0.{number + 2}", f"torchaudio<0.{number + 1}"]
+    # torchaudio 2.11.1 allows torch 2.11, but its library needs symbols that came in 2.13.
+    audio = "2.11.1" if number in (11, 12) else f"2.{number + 1}"
+    return [f"torchvision<0.{number + 16}", f"torchaudio<{audio}"]
+
+
 def add(minor: str) -> None:
     with temporary_python() as python:
         # Some of torch's modules import these three without requiring them.
-        install(python, pin_of(minor), "numpy", "packaging", "setuptools", *constraints_for(minor))
+        install(python, pin_of(minor), "numpy", "packaging", "setuptools", *constraints_for(minor), *companions(minor))
+        # The recorder would leave out a library that does not import.
+        failure = f"torchvision or torchaudio does not work with torch {minor}. Change the limits in `companions`."
+        run([python, "-c", "import torchvision, torchaudio"], failure=failure)
         version = record_into(DATABASE, str(python), as_minor=True)
     add_symbols(minor)
     written = " and ".join(str(path.relative_to(ROOT)) for path in (DATABASE, EXPORTS))

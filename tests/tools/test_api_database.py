@@ -6,6 +6,7 @@ import zipfile
 import pytest
 
 from tests.sure_release.repos import run
+from tools.api_database import companions
 from tools.workspace import ROOT
 
 
@@ -28,3 +29,8 @@ def test_it_fails_when_a_minor_exists_that_the_database_lacks(tmp_path, versions
     index |= dict.fromkeys(["UV_TORCH_BACKEND", "UV_INDEX", "UV_INDEX_URL", "UV_EXTRA_INDEX_URL", "UV_FIND_LINKS"])
     done = run(sys.executable, "-m", "tools.api_database", cwd=ROOT, check=False, UV_CACHE_DIR=str(tmp_path), **index)
     assert done.returncode == status and message in done.stdout
+
+
+def test_companions_of_a_later_torch_are_kept_out():
+    assert companions("1.13") == ["torchvision<0.15", "torchaudio<0.14"]
+    assert companions("2.4") == ["torchvision<0.20", "torchaudio<2.5"]

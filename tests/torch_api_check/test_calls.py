@@ -124,3 +124,22 @@ def test_no_advice_to_pass_a_keyword_that_a_release_lacks(project):
 
 def test_a_keyword_that_a_signature_hides(expect):
     expect("torch.cuda.memory._record_memory_history(True, trace_alloc_max_entries=10)")
+
+
+def test_a_class_that_stands_in_for_another_packages(expect):
+    expect("torch.hub.tqdm(total=3, desc='steps', leave=False)")
+
+
+def test_a_flag_that_is_handed_down_from_a_test_for_the_keyword(expect):
+    expect(
+        """
+        import inspect
+        def load(model: nn.Module, can_be_strict):
+            if can_be_strict:
+                model.set_submodule("a", model, strict=True)  # unchecked
+            model.set_submodule("a", model, strict=True)  # missing-argument
+        def main(model):
+            load(model, "strict" in inspect.signature(model.set_submodule).parameters)
+    """,
+        torch=">=2.5,<=2.16",
+    )

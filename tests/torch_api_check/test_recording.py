@@ -32,6 +32,10 @@ MINIATURE = {
     """,
     "torch/_C.py": "class TensorBase: ...\n_VariableFunctions = None",
     "torch/_jit_internal.py": "",
+    "torch/include/ATen/novelty.h": "",
+    "torchaudio/__init__.py": "__version__ = '2.99'\ndef listen(path): ...",
+    "torchvision/__init__.py": "from . import ops\nraise RuntimeError('built for another torch')",
+    "torchvision/ops.py": "",
     "torch/needs_more.py": "import a_package_that_is_not_installed",
     "torch/crashes.py": "import os\nos._exit(1)",
 }
@@ -58,6 +62,13 @@ def test_record_and_check_against_it(project, cli, python, tmp_path, monkeypatch
         ("missing-name", "torch.relu"),
         ("missing-argument", "torch.novelty"),
         ("deprecated", "torch.relic"),
+    ]
+    project({"b.py": "import torchaudio, torchvision\ntorchaudio.listen(1, 2), torchvision.models"})
+    project({"c.cpp": "#include <ATen/novelty.h>\n#include <ATen/ATen.h>"})
+    own = [f for f in check(["b.py", "c.cpp"], recordings=["own.zip"]).findings if "2.99.0.dev1+vendor" in f.versions]
+    assert [(f.rule, f.name) for f in own] == [
+        ("missing-argument", "torchaudio.listen"),
+        ("missing-name", "ATen/ATen.h"),
     ]
     assert "is in torch 2.99.0.dev1+vendor" in cli("history", "novelty", "--recording", "own.zip").out
     assert "torch.novelty: added" in cli("diff", "2.16", "2.99.0.dev1+vendor", "--recording", "own.zip").out
@@ -115,4 +126,4 @@ def test_the_database_is_small_and_has_every_minor():
     labels = [release.label for release in Archive(SHIPPED).releases]
     assert labels == ["1.13", *(f"2.{minor}" for minor in range(len(labels) - 1))]
     assert set(read_matrix().minors) <= set(labels)
-    assert SHIPPED.stat().st_size < 1_900_000
+    assert SHIPPED.stat().st_size < 3_000_000

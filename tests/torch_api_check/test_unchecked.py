@@ -257,3 +257,22 @@ def test_an_unreadable_folder_is_a_failure(project, tmp_path, monkeypatch):
     report = check()
     assert report.failures == {tmp_path / "closed": "the folder cannot be read: Permission denied"}
     assert report.exit_status == 2
+
+
+def test_a_public_helper_in_a_subpackage_that_is_only_called_behind_a_guard(expect):
+    expect(
+        """
+        from .passes.fuse import fuse
+        def at_the_top():
+            nn.Buffer  # missing-name 2.4
+        if torch.__version__ >= "2.5":
+            fuse(), at_the_top()
+        """,
+        passes__in__fuse="""
+        def fuse():
+            nn.Buffer  # unchecked
+            torch.jit.trace  # missing-name 2.16
+        def for_users():
+            nn.Buffer  # missing-name 2.4
+        """,
+    )

@@ -4,11 +4,13 @@ import importlib
 import inspect
 import re
 import typing
+from pathlib import Path
 
 import pytest
 import torch
 
-from torch_api_check._data.api import Api
+from torch_api_check._data.api import INSTANCE, Api
+from torch_api_check._data.calls import Shape, rejected_arguments
 
 MINOR = re.match(r"\d+\.\d+", torch.__version__)[0]
 API = Api()
@@ -83,3 +85,58 @@ def test_keywords_of_cpp_functions(name, count, keywords):
         except TypeError:
             rejected = True
         assert rejected == bool(API.keyword(tuple(name.split(".")), keyword)[1] & HERE), keyword
+
+
+@pytest.mark.parametrize("operator", ["add", "prod", "sum", "softmax", "_safe_softmax", "rms_norm", "_fused_rms_norm"])
+def test_operators_and_overloads(operator):
+    name, packet = ("torch", "ops", "aten", operator), getattr(torch.ops.aten, operator, None)
+    assert (packet is None) == bool(API.missing(name) & HERE)
+    for overload in {*API.attributes(name, API.timeline.recorded, inherited=False), "overloads"}:
+        assert hasattr(packet, overload) != bool(API.missing((*name, overload)) & HERE), overload
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("torch.utils.data.Sampler", [[]]),
+        ("torch.utils.data.Dataset", [[]]),
+        ("torch.nn.ReLU", [True]),
+        ("torch.nn.ReLU", [True, True]),
+        ("torch.nn.Sequential", [torch.nn.ReLU()] * 3),
+        ("torch.nn.LayerNorm", [2, 1e-5, True, None, None, None]),
+    ],
+)
+def test_positional_arguments(name, arguments):
+    module, _, member = name.rpartition(".")
+    try:
+        getattr(importlib.import_module(module), member)(*arguments)
+        rejected = False
+    except TypeError:
+        rejected = True
+    rejections = rejected_arguments(API, tuple(name.split(".")), Shape(len(arguments), (), False))
+    assert rejected == any(rejection.rejects & HERE for rejection in rejections)
+
+
+def test_attributes_of_objects():
+    layer = torch.nn.TransformerEncoderLayer(2, 1, 2)
+    optimizer = torch.optim.SGD(layer.parameters(), lr=1)
+    objects = {
+        "torch.nn.TransformerEncoderLayer": layer,
+        "torch.optim.SGD": optimizer,
+        "torch.optim.lr_scheduler.StepLR": torch.optim.lr_scheduler.StepLR(optimizer, 1),
+        "torch.utils.data.DataLoader": torch.utils.data.DataLoader([]),
+    }
+    for cls, made in objects.items():
+        name = (*cls.split("."), INSTANCE)
+        for attribute in {*dir(made), *API.attributes(name, API.timeline.recorded)}:
+            assert not (API.missing((*name, attribute)) & HERE and hasattr(made, attribute)), (cls, attribute)
+    schedule = "torch.optim.lr_scheduler.StepLR"
+    lacks_verbose = API.missing((*schedule.split("."), INSTANCE, "verbose")) & HERE
+    assert bool(lacks_verbose) != hasattr(objects[schedule], "verbose")
+
+
+@pytest.mark.parametrize(
+    "header", ["torch/extension.h", "ATen/ops/_safe_softmax.h", "torch/csrc/stable/library.h", "c10/util/variant.h"]
+)
+def test_headers(header):
+    assert Path(torch.__file__).with_name("include").joinpath(header).is_file() == bool(API.header(header)[0] & HERE)

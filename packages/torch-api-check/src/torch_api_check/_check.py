@@ -15,7 +15,8 @@ from ._data.releases import numbers
 from ._errors import CheckError
 from ._findings import Need, Place, Report, Unchecked
 from ._job import Job, Part, PathArgument
-from ._rules.checker import Checker, Outcome
+from ._rules.checker import Checker
+from ._rules.outcome import Outcome
 
 # Below this much source for each process, starting it costs more than it saves.
 _BYTES_PER_PROCESS = 2 * 2**20

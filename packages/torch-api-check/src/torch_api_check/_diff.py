@@ -5,14 +5,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ._check import tuned_interpreter
-from ._data.api import Api, Name, Namespace, dotted
+from ._data.api import PACKAGES, Api, Name, Namespace, dotted
 from ._data.calls import changed_defaults, rejected_arguments
 from ._errors import CheckError
 from ._findings import Place
 from ._formats import counted, where
 from ._history import changes
 from ._job import Job, Part
-from ._rules.checker import Checker, Outcome
+from ._rules.checker import Checker
+from ._rules.outcome import Outcome
 from ._rules.sheet import place_of
 from ._rules.wording import known_part
 from ._uses.records import Kind, Use, shape_of
@@ -32,15 +33,15 @@ def release(api: Api, written: str) -> int:
 
 def _public_names(api: Api, old: int, new: int) -> Iterator[Name]:
     """Each public name. A module or class that has several names is entered once, under the shortest."""
-    pending: deque[Name] = deque([("torch",)])
-    entered = {"torch"}
+    pending: deque[Name] = deque((package,) for package in PACKAGES)
+    entered = set(PACKAGES)
     while pending:
         owner = pending.popleft()
         for member in sorted(api.attributes(owner, old | new, inherited=owner == ("torch", "Tensor"))):
             name = (*owner, member)
             found = api.lookup(name)
             namespaces = found.namespaces(old | new)
-            if member.startswith("_") or not _is_at_home(name, namespaces):
+            if member.startswith("_") or name == ("torch", "ops") or not _is_at_home(name, namespaces):
                 continue
             yield name
             inner = {namespace.name for namespace in namespaces}

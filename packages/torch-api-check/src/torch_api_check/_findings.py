@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Literal
 
 RULES = {
-    "missing-name": "A module, function, class or method that a supported torch release lacks",
-    "missing-argument": "A keyword that a supported torch release lacks",
+    "missing-name": "A module, function, class, attribute, operator or header that a supported torch release lacks",
+    "missing-argument": "An argument that a supported torch release lacks",
     "wrong-check": "A version check that gives the wrong answer",
     "changed-default": "A call that relies on a default that differs between supported releases",
+    "changed-override": "An override that lacks a parameter that torch added to the method",
     "deprecated": "A name that a supported torch release has deprecated",
     "dead-check": "A version check that every supported release answers alike",
 }

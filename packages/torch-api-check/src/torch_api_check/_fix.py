@@ -16,7 +16,7 @@ from ._findings import Finding, Report
 from ._fixes.content import edited
 from ._fixes.edits import Edit, Fix
 from ._formats import shown
-from ._rules.checker import Outcome
+from ._rules.outcome import Outcome
 from ._source.notebook import MAX_NOTEBOOK_BYTES
 from ._source.text import Unreadable, read_bytes
 

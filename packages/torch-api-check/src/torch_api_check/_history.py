@@ -4,11 +4,11 @@ import itertools
 import re
 from collections.abc import Iterator
 
-from ._data.api import Api, Name, dotted
+from ._data.api import INSTANCE, PACKAGES, Api, Name, dotted
 from ._errors import CheckError
 from ._rules.wording import known_part, near_names
 
-_SHORTHANDS = {"F": "torch.nn.functional", "dist": "torch.distributed", "torch": "torch"}
+_SHORTHANDS = {"F": "torch.nn.functional", "dist": "torch.distributed", **{name: name for name in PACKAGES}}
 _MAX_SUGGESTIONS = 8
 
 
@@ -49,13 +49,16 @@ def history(api: Api, written: str) -> list[str]:
     name = (*_SHORTHANDS.get(first, f"torch.{first}").split("."), *rest)
     if len(name) > 20 or not all(part.isidentifier() for part in name):
         raise CheckError(f"{written[:100]!r} is not a dotted name. Write one such as torch.nn.Module.compile.")
+    if len(name) > 2 and api.lookup(on_objects := (*name[:-1], INSTANCE, name[-1])).is_set_on_objects:
+        name = on_objects
     found, timeline = api.lookup(name), api.timeline
     if not found.present:
         raise CheckError(_not_found(api, name))
 
     labels = timeline.labels(found.present | found.missing)
     oldest = timeline.masks[labels[0]]
-    lines = [f"{dotted(name)} is in torch {timeline.describe(found.present)}"]
+    releases = "torch" if name[0] == "torch" else f"the {name[0]} for torch"
+    lines = [f"{dotted(name)} is in {releases} {timeline.describe(found.present)}"]
     events = [(labels[0], "already deprecated")] if api.deprecation(name)[0] & oldest else []
     for before, label in itertools.pairwise(labels):
         events += [(label, change) for change, _ in changes(api, name, timeline.masks[before], timeline.masks[label])]
@@ -78,7 +81,7 @@ def _not_found(api: Api, name: Name) -> str:
     homes = [
         home
         for home in api.namespaces()
-        if re.fullmatch(r"torch(\.[a-z]\w*){0,3}", home) and name[-1] in api.members(home)
+        if re.fullmatch(rf"{name[0]}(\.[a-z]\w*){{0,3}}", home) and name[-1] in api.members(home)
     ]
     candidates = [(*home.split("."), name[-1]) for home in sorted(homes, key=len)]
     candidates += [(*owner, name[-1]) for owner in (("torch", "Tensor"), ("torch", "nn", "Module"))]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from . import signature
 from .archive import SHIPPED, Archive
-from .behaviour import HIDDEN_DEFAULTS, HIDDEN_KEYWORDS
+from .behaviour import HIDDEN_DEFAULTS, HIDDEN_KEYWORDS, STAND_INS
 from .releases import Timeline, bits
 
 Name = tuple[str, ...]
@@ -18,6 +18,10 @@ INSTANCE = "()"
 Entries = dict[str, int]
 """Each entry that a member has had, with the mask of the points at which it has it."""
 
+COMPANIONS = ("torchvision", "torchaudio")
+"""The libraries that are released together with torch. Each is recorded under the torch release that it goes with."""
+PACKAGES = ("torch", *COMPANIONS)
+
 _DEVICE_WORDS = "npu|hpu|mlu|neuron|musa|xla|tpu|sdaa|supa|gcu|maca|ipu|dml|xpu|hccl|cncl|mccl|privateuseone"
 _ADDED_BY_A_VENDOR = re.compile(rf"(?i:(?:^|[._]|(?<=Group))(?:{_DEVICE_WORDS})(?:$|[._]))|^torch\.(?:_C|version)\.")
 _DEVICE_FUNCTIONS = {
@@ -25,8 +29,12 @@ _DEVICE_FUNCTIONS = {
 }  # fmt: skip
 # Before torch had these devices, each vendor's package added its own to torch.
 _ONCE_A_VENDORS = {"xpu", "mtia", "hpu"}
-# Any library may register operators and classes in these.
-_REGISTRIES = ("ops", "classes")
+# Any library may register operators and classes in these, except under ``torch.ops.aten``.
+_REGISTRIES = (("torch", "ops"), ("torch", "classes"))
+_ATEN = ("torch", "ops", "aten")
+_LISTED_APART: dict[Name, str] = {_ATEN: "otorch.ops:aten", **{(name,): f"m{name}" for name in COMPANIONS}}
+"""The names that a recording may leave out altogether, each with its entry."""
+_HEADERS = "<include>"
 # The __getattr__ of nn.Module answers only for parameters, buffers and submodules, never for a method.
 _MODULE_CLASS = "torch.nn.modules.module:Module"
 
@@ -57,7 +65,16 @@ class Lookup:
 
     @property
     def is_plain_value(self) -> bool:
-        return all(entry[0] == "v" for entry in self.entries)
+        return all(entry[0] in "va" for entry in self.entries)
+
+    @property
+    def is_set_on_objects(self) -> bool:
+        """Whether it is an attribute that a constructor sets, in any release."""
+        return "a" in self.entries
+
+    @property
+    def as_module(self) -> int:
+        return sum(points for entry, points in self.entries.items() if entry[0] == "m")
 
     @property
     def varies(self) -> bool:
@@ -130,11 +147,14 @@ class Api:
         return self._lookups[name]
 
     def _look_up(self, name: Name) -> Lookup:
+        if apart := _LISTED_APART.get(name):
+            recorded = sum(self.members(apart[1:]).get("<self>", {}).values())
+            return Lookup({apart: recorded} if recorded else {})
         parent, member = self.lookup(name[:-1]), name[-1]
         if member == INSTANCE:
             return Lookup({entry: mask for entry, mask in parent.entries.items() if entry[0] == "c"}, parent.missing)
         found = Lookup(missing=parent.missing)
-        if len(name) > 2 and name[1] in _REGISTRIES:
+        if len(name) > 2 and name[:2] in _REGISTRIES and name[:3] != _ATEN:
             return found
         for entry, mask in parent.entries.items():
             if entry[0] in "mco":
@@ -143,9 +163,9 @@ class Api:
                     self._search(order, member, points, found, on_instance=name[-2] == INSTANCE)
         # A module is importable by its full name even where a function of the same name hides it or its parent.
         hidden = self.timeline.recorded & ~found.present
-        for holder, points in self._modules(
-            name[:-1], hidden & ~sum(m for e, m in parent.entries.items() if e[0] == "m")
-        ):
+        if name[:2] == _ATEN[:2]:
+            hidden = 0  # torch.ops.aten poses as a module, which holds only the operators that have been used.
+        for holder, points in self._modules(name[:-1], hidden & ~parent.as_module):
             self._search([holder], member, points, found, on_instance=False)
         for module, points in self._modules(name, hidden & ~found.present):
             found.entries[f"m{module}"] = found.entries.get(f"m{module}", 0) | points
@@ -168,7 +188,8 @@ class Api:
         uncertain = 0
         for namespace in order:
             for entry, points in self._entries(namespace, member, mask):
-                if entry == "?":
+                entry = "v" if entry[1:] in STAND_INS else entry
+                if entry == "?" or (entry == "a" and not on_instance):
                     uncertain |= points
                 else:
                     found.entries[entry] = found.entries.get(entry, 0) | points
@@ -177,6 +198,32 @@ class Api:
             if on_instance and namespace != _MODULE_CLASS:
                 uncertain |= sum(self.members(namespace).get("__getattr__", {}).values())
         found.missing |= mask & ~uncertain
+
+    def hidden_by_a_function(self, name: Name) -> int:
+        """The points at which `name` is a module whose package has put the module's function of that name in its place.
+
+        ``from NAME import x`` still works there, but ``NAME.x`` does not.
+        """
+        own = self.members(".".join(name)).get(name[-1], {})
+        entries = self.lookup(name).entries.items()
+        return sum(points & own.get(entry, 0) for entry, points in entries if entry[0] in "fv")
+
+    def not_callable(self, name: Name) -> int:
+        """The points at which `name` is a module, and calling it fails."""
+        if not (modules := self.lookup(name).as_module):
+            return 0
+        return modules & ~self.lookup((*name, "__call__")).present
+
+    def header(self, path: str) -> tuple[int, int]:
+        """The points that have a header file, such as ``ATen/ATen.h``, and those that lack it."""
+        headers = self.members(_HEADERS)
+        has = sum(headers.get(f"<{path}>", {}).values())
+        return has, sum(headers.get("<self>", {}).values()) & ~has
+
+    def version_of(self, package: str, label: str) -> str:
+        """The minor of torchvision or torchaudio that was recorded with a release of torch. Empty if none was."""
+        found = self._entries(package, "<version>", self.timeline.masks[label])
+        return next((".".join(entry[1:].split(".")[:2]) for entry, _ in found), "")
 
     def is_foreign(self, name: Name) -> bool:
         """Whether `name` starts with something that no release has, but that another package may well add."""
@@ -218,6 +265,8 @@ class Api:
 
     def rejects_assignment(self, name: Name) -> bool:
         """Whether `name` is a setting whose owner raises on an assignment to one that it does not know."""
+        if name[:2] in _REGISTRIES:
+            return False
         return name[-2] == "config" or any(entry[0] == "o" for entry in self.lookup(name[:-1]).entries)
 
     def attributes(self, name: Name, mask: int, *, inherited: bool = True) -> set[str]:
@@ -234,6 +283,9 @@ class Api:
 
     def signatures(self, name: Name) -> Iterator[tuple[signature.Signature, int]]:
         """Each known signature of a function or a class's constructor, with its points."""
+        if name[-1] == "__init__" and name[-2] != INSTANCE:  # The recordings leave out the one that `object` has.
+            inherited = self.lookup(name[:-1]).present & ~self.lookup(name).present
+            yield from ((each, points & inherited) for each, points in self.signatures(name[:-1]) if points & inherited)
         for entry, mask in self.lookup(name).entries.items():
             entry = entry.partition("\t")[0]
             for text, points in self._entries(entry[1:], "<call>", mask) if entry[0] == "c" else [(entry, mask)]:

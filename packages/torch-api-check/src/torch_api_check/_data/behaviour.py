@@ -24,3 +24,6 @@ HIDDEN_KEYWORDS = {
     ),
 }  # fmt: skip
 """Keywords that a function accepts, although torch has replaced its ``__signature__`` with one that lacks them."""
+
+STAND_INS = {"torch.hub:tqdm"}
+"""Classes that torch defines only where another package, whose class takes other arguments, is not installed."""

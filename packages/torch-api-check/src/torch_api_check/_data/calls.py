@@ -24,6 +24,7 @@ class Rejection(NamedTuple):
     argument: str | int
     """A keyword, or the index of a positional argument."""
     parameter: str
+    """Empty for a positional argument that no release has a name for."""
     has: int
     rejects: int
 
@@ -31,27 +32,64 @@ class Rejection(NamedTuple):
 def _by_position(api: Api, name: Name, signature: Signature) -> tuple[str, ...]:
     """The parameters that a call's positional arguments go to."""
     parameters = signature.positional or ()
-    is_bound = INSTANCE in name[-2:] or api.lookup(name).is_class
-    return parameters[1:] if parameters[:1] == ("cls",) or (is_bound and parameters[:1] == ("self",)) else parameters
+    found = api.lookup(name)
+    is_bound = INSTANCE in name[-2:] or found.is_class
+    receivers = ("self", "cls") if is_bound else ("cls",) if found.in_class else ()
+    return parameters[1:] if parameters and parameters[0] in receivers else parameters
+
+
+def _too_many(api: Api, name: Name, count: int) -> Rejection:
+    """Which releases take the last of `count` positional arguments, and which do not."""
+    has = short = rejects = 0
+    parameters = set()
+    for signature, points in api.signatures(name):
+        if len(accepted := _by_position(api, name, signature)) >= count:
+            parameters.add(accepted[count - 1])
+            has |= points
+        elif signature.is_limited:
+            rejects |= points
+        elif signature.positional is not None:
+            short |= points
+    parameter = min(parameters, default="")
+    # Where a function may take `*args`, the argument still fails if its parameter is gone altogether.
+    gone = short & api.keyword(name, parameter)[1] if parameter else 0
+    return Rejection(count - 1, parameter, has | short & api.timeline.shipped & ~gone, rejects | gone)
 
 
 @functools.lru_cache(maxsize=2**16)
 def rejected_arguments(api: Api, name: Name, shape: Shape) -> list[Rejection]:
     found = [Rejection(keyword, keyword, *api.keyword(name, keyword)) for keyword in shape.keywords]
-    # A method may be a subclass's own, with keywords that torch never had.
-    found = [rejection for rejection in found if rejection.has or INSTANCE not in name]
+    found += [_too_many(api, name, shape.positional)] if shape.positional else []
+    # A method may be a subclass's own, with parameters that torch never had.
+    return [rejection for rejection in found if rejection.rejects and (rejection.has or INSTANCE not in name)]
 
-    # `Scheduler(optimizer, -1, verbose)` fails where the last parameter is gone, just as `verbose=verbose` does.
-    last, too_short, parameters = shape.positional - 1, 0, set()
-    for signature, points in api.signatures(name) if shape.positional else ():
-        if len(accepted := _by_position(api, name, signature)) > last:
-            parameters.add(accepted[last])
-        elif signature.positional is not None:
-            too_short |= points
-    for parameter in sorted(parameters)[:1]:
-        has, rejects = api.keyword(name, parameter)
-        found += [Rejection(last, parameter, has, rejects & too_short)] if has else []
-    return [rejection for rejection in found if rejection.rejects]
+
+def most_positional(api: Api, name: Name, points: int) -> int:
+    """The most positional arguments that any of these points has parameters for."""
+    return max(len(_by_position(api, name, signature)) for signature, where in api.signatures(name) if where & points)
+
+
+class Added(NamedTuple):
+    """A parameter that torch added to a method."""
+
+    parameter: str
+    position: int | None
+    """Its index after ``self``. None if it can only be given by keyword."""
+    has: int
+
+
+@functools.lru_cache(maxsize=2**12)
+def added_parameters(api: Api, method: Name) -> list[Added]:
+    found: dict[str, Added] = {}
+    signatures = sorted(api.signatures(method), key=lambda item: item[1])
+    for signature, _ in signatures:
+        by_position = _by_position(api, method, signature)
+        for parameter in sorted(signature.keywords - {"self", "cls"}) if signature.positional is not None else ():
+            has, rejects = api.keyword(method, parameter)
+            if rejects & api.timeline.older_than_last(has):
+                position = by_position.index(parameter) if parameter in by_position else None
+                found[parameter] = Added(parameter, position, has & api.timeline.from_oldest(rejects))
+    return list(found.values())
 
 
 @functools.lru_cache(maxsize=2**16)

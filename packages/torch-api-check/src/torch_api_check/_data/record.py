@@ -17,11 +17,16 @@ _TIMEOUT_SECONDS = 1800
 _MAX_CRASHES = 5
 # Loads the walker by path, so that nothing else of our environment becomes importable in torch's.
 _CHILD = """
-import gc, importlib, importlib.util, sys
+import gc, importlib, importlib.util, os, sys, traceback
 gc.disable()
 spec = importlib.util.spec_from_file_location("_torch_api_recorder", sys.argv[1])
 sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-importlib.import_module("_torch_api_recorder.walker").main(*sys.argv[2:])
+try:
+    importlib.import_module("_torch_api_recorder.walker").main(*sys.argv[2:])
+except Exception:  # Skip the exit handlers, whose warnings would come after the cause.
+    traceback.print_exc()
+    sys.stderr.flush()
+    os._exit(1)
 """
 
 

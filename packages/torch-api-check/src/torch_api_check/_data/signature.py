@@ -11,6 +11,8 @@ class Signature(NamedTuple):
     defaults: dict[str, str]
     """The defaults that are literals."""
     takes_any_keyword: bool
+    is_limited: bool
+    """Whether it certainly takes no positional argument beyond `positional`."""
 
 
 @functools.cache
@@ -27,4 +29,5 @@ def parse(text: str) -> Signature | None:
         frozenset(filter(str.isidentifier, keywords)),
         {name: default for name, _, default in words if default not in ("", "...")},
         "**" in names,
+        "!" in names,
     )

@@ -200,8 +200,12 @@ class Evaluation:
             return TorchVersion(self.version())
         if name == ("torch", "version", "__version__"):
             return self.version()
-        if name[-1] in _DESCRIPTIONS:
+        if name[-1] in _DESCRIPTIONS or (name[0] != "torch" and "__version__" in name):
             return UNSURE
+        if name[0] != "torch" and exception == "ModuleNotFoundError":
+            self.traits |= MAY_RAISE  # torchvision or torchaudio may not be installed.
+            if len(name) == 1:
+                return TorchName(name)
         found = self.api.lookup(name)
         exists = self._exists(name) if found.present or found.missing else UNKNOWN
         self.traits |= USED_TORCH if len(name) > 1 else 0

@@ -9,6 +9,7 @@ import re
 import sys
 from dataclasses import dataclass, field, replace
 
+from .._data.api import PACKAGES
 from .._source.scopes import DEFINITIONS, Function, Scope, blocks, last_name, own_bindings
 from . import other_packages
 from .meanings import Foreign, Meaning, TorchName, Variable
@@ -156,7 +157,7 @@ class Dependence:
         for node in ast.walk(root):
             if isinstance(node, Import):
                 names = [node.module or ""] if isinstance(node, ast.ImportFrom) else [a.name for a in node.names]
-                if any(name.partition(".")[0] == "torch" for name in names):
+                if any(name.partition(".")[0] in PACKAGES for name in names):
                     return True
             elif isinstance(node, ast.Name) and isinstance(self._resolver.name(node.id, scope), TorchName):
                 return True

@@ -8,15 +8,18 @@ import functools
 import re
 from collections.abc import Iterable
 
+from .._data.api import PACKAGES
+
 # As in is_torch_version, TORCH_GREATER_EQUAL_2_5, is_torch_flex_attn_available and is_xpu_available.
 _TELLS_OF_TORCH = re.compile(
-    r"(?:torch|\bpt|_pt)_?(?:\d|v\d|ver|gte?_|ge_|lte?_|le_|greater|less|at_?least|newer|older|min|max|nightly|is_|has_|supp)"
+    r"(?:torch(?:vision|audio)?|\bpt|_pt)_?"
+    r"(?:\d|v\d|ver|gte?_|ge_|lte?_|le_|greater|less|at_?least|newer|older|min|max|nightly|is_|has_|supp)"
     r"|(?:is|has)_(?:py)?torch_(?!available|cuda|gpu|installed|tensor|dtype|device|xla|npu|mlu)\w"
     r"|(?:xpu|mps|mtia|fsdp2?|dtensor|dynamo|compile|flex_att\w+|sdpa)_(?:is_)?(?:available|supported)",
     re.IGNORECASE,
 )
-_REQUIREMENT = re.compile(r"torch\s*[<>=!~].*")
-_TORCH_NAME = re.compile(r"torch(\.\w+)+")
+_REQUIREMENT = re.compile(r"torch(vision|audio)?\s*[<>=!~].*")
+_TORCH_NAME = re.compile(r"torch(vision|audio)?(\.\w+)+")
 
 _MEANS_NEWER = re.compile(r"(?i)^>|greater|at_?least|newer|_gte?_|_ge_|available|supported|has_|torch_v?\d")
 _MEANS_OLDER = re.compile(r"(?i)^<|less|older|_lte?_|_le_|below|before|under")
@@ -42,7 +45,7 @@ def asks_about_torch(function: str, words: list[str]) -> bool:
     has_version = any(re.search(r"\d\.\d", word) for word in words)
     if tells_of_torch(function) or (has_version and "torch" in function.rpartition(".")[2].lower()):
         return True
-    if "torch" in words:
+    if any(package in words for package in PACKAGES):
         return has_version or bool(re.search("version|distribution|metadata", function, re.IGNORECASE))
     return any(map(names_torch, words))
 

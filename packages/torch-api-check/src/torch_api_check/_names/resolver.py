@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from .._data.api import Name
+from .._data.api import COMPANIONS, Name
 from .._source.project import Project, has_word
 from .._source.scopes import Function, Module, Scope, decorator_names, last_name, own_bindings, statements_in
 from .meanings import Foreign, Meaning, OwnClass, OwnModule, TorchName, Variable
@@ -33,7 +33,9 @@ class Resolver:
         # A folder without an __init__.py, such as packaging/, gives way to an installed package of its name.
         if path and not level and path.suffix != ".py" and not any(path.glob("*.py")):
             path = None
-        return OwnModule(path) if path else Foreign(name)
+        if path:
+            return OwnModule(path)
+        return TorchName(tuple(name.split("."))) if not level and first in COMPANIONS else Foreign(name)
 
     def imported(self, module: Module, node: Import, alias: ast.alias) -> Meaning:
         """What one name of an import statement binds."""

@@ -1,11 +1,14 @@
-"""The parameters of torch's functions, written as ``a,/,b=1,*,c='x',**``.
+"""The parameters of torch's functions, written as ``a,/,b=1,!,*,c='x',**``.
 
 As in Python, ``/`` ends the positional-only parameters and ``*`` starts the keyword-only ones. ``**`` means that any
 keyword is accepted. A default that is not a short literal is written ``...``. A leading ``~`` marks a C++ function: its
 overloads are merged, so the order of its parameters means nothing.
+
+``!`` says that the function certainly takes no further positional argument. The first recordings never have it.
 """
 
 import ast
+import dis
 import inspect
 import re
 from collections import defaultdict
@@ -16,6 +19,8 @@ from typing import Any
 from .sources import statements
 
 UNKNOWN = "?"
+NO_ARGUMENTS = "self,!"
+"""The constructor of a class that inherits it from `object`."""
 # The argument parser of the tensor operators also accepts NumPy's names for these parameters.
 _NUMPY_NAMES = {"dim": ["axis"], "keepdim": ["keepdims"], "input": ["x", "a", "x1"], "other": ["x2"]}
 _PARSER_SIGNATURE = re.compile(rb"\0(\w+)\(((?:[A-Za-z*][ -~]*)?)\)(?:\|\w+)?(?=\0)")
@@ -29,13 +34,24 @@ def _literal(value: object) -> str:
     return text if re.fullmatch(r"[\w.'+-]{1,40}", text) else "..."
 
 
+def _may_take_more(wrapper: Any) -> bool:
+    """Whether a decorator counts or cuts its ``*args``, and so may accept more of them than the function within."""
+    if not isinstance(wrapper, FunctionType):
+        return type(wrapper).__module__ != "functools"
+    code = wrapper.__code__
+    steps = dis.get_instructions(code)
+    return "len" in code.co_names or any("SLICE" in step.opname or isinstance(step.argval, slice) for step in steps)
+
+
 def of_python(function: Any) -> str:
     """The signature of a Python function, with the keywords that its decorators handle."""
     layers = [function]
     while len(layers) < 20 and hasattr(layers[-1], "__wrapped__"):
         layers.append(layers[-1].__wrapped__)
     extra: set[str] = set()
+    takes_more = False
     for layer in layers[:-1]:
+        takes_more = takes_more or _may_take_more(layer)
         if not isinstance(layer, FunctionType):
             continue
         code = layer.__code__
@@ -62,6 +78,7 @@ def of_python(function: Any) -> str:
     return ",".join(
         (positional_only and [*positional_only, "/"])
         + groups[kinds.POSITIONAL_OR_KEYWORD]
+        + ([] if takes_more or function.__code__.co_flags & inspect.CO_VARARGS else ["!"])
         + (keyword_only and ["*", *keyword_only])
         + (["**"] if groups[kinds.VAR_KEYWORD] else [])
     )

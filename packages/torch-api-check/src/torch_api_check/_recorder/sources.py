@@ -9,6 +9,7 @@ from pathlib import Path
 from . import deprecations
 
 _INSTANCE_ATTRIBUTE = re.compile(r"""\bself\.(\w+)\s*(?::[^=\n]+)?=(?!=)|(?:setattr__|register_\w+)\(\s*["'](\w+)""")
+_UNPACKED_INTO = re.compile(r"^ +\(?((?:\s*[\w.]+,)+\s*[\w.]*)\)? = ", re.MULTILINE)
 
 
 @dataclass
@@ -17,6 +18,8 @@ class Source:
 
     bound: dict[str, set[str]] = field(default_factory=dict)
     """The names that the module, a class or its instances bind on any branch."""
+    constructed: dict[str, set[str]] = field(default_factory=dict)
+    """The attributes that a class's ``__init__`` sets."""
     deprecated: dict[str, str] = field(default_factory=dict)
     """What always warns of its deprecation, and the replacement."""
     star_imports: list[str] = field(default_factory=list)
@@ -47,6 +50,11 @@ def read_source(path: Path) -> Source:
         return source
     lines = text.split("\n")
 
+    def attributes_set_in(node: ast.stmt) -> set[str]:
+        code = "\n".join(lines[node.lineno : node.end_lineno])
+        unpacked = re.findall(r"\bself\.(\w+)", " ".join(_UNPACKED_INTO.findall(code)))
+        return {*unpacked, *(direct or named for direct, named in _INSTANCE_ATTRIBUTE.findall(code))}
+
     def read_scope(body: Sequence[ast.stmt], scope: str) -> None:
         names = source.bound.setdefault(scope, set())
         for node in statements(body):
@@ -54,10 +62,11 @@ def read_source(path: Path) -> Source:
                 names.add(node.name)
                 inner = f"{scope}.{node.name}".lstrip(".")
                 read_scope(node.body, inner)
-                assigned = _INSTANCE_ATTRIBUTE.findall("\n".join(lines[node.lineno : node.end_lineno]))
-                source.bound[inner].update(direct or named for direct, named in assigned)
+                source.bound[inner].update(attributes_set_in(node))
             elif isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)):
                 names.add(node.name)
+                if node.name == "__init__":
+                    source.constructed[scope] = attributes_set_in(node)
                 if (replacement := deprecations.from_body(node.body)) is not None:
                     source.deprecated[f"{scope}.{node.name}".lstrip(".")] = replacement
             elif isinstance(node, ast.ImportFrom) and node.names[0].name == "*":

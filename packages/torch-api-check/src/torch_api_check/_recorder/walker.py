@@ -1,4 +1,4 @@
-"""Imports every module of torch and writes down what it finds."""
+"""Imports every module of torch, torchvision and torchaudio, and writes down what it finds."""
 
 import contextlib
 import importlib
@@ -14,9 +14,10 @@ from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 
-from . import deprecations, signatures
+from . import deprecations, native, signatures
 from .sources import Source, read_source
 
+_PACKAGES = ("torch", "torchvision", "torchaudio")
 # Scripts, torch's own test suite, generated code and copies of other projects. Importing them is slow or has effects.
 _NOT_IMPORTED = re.compile(
     r"\.(__main__|examples?|_vendor|vendored_templates|serialized_patterns|artifacts|testing\._internal)(\.|$)"
@@ -37,7 +38,11 @@ def module_names(folder: Path, package: str) -> Iterator[str]:
 
 
 def _is_torch(name: object) -> bool:
-    return isinstance(name, str) and name.partition(".")[0] == "torch"
+    return isinstance(name, str) and name.partition(".")[0] in _PACKAGES
+
+
+def _folder_of(package: str) -> Path:
+    return Path(inspect.getfile(sys.modules[package])).parent
 
 
 def _has_type(value: object, kind: type) -> bool:
@@ -49,7 +54,6 @@ class Walker:
     def __init__(self, torch: Any) -> None:
         self.namespaces: dict[str, dict[str, str]] = {}
         self._torch = torch
-        self._folder = Path(torch.__file__).parent
         self._operators = signatures.Operators(torch)
         holders = [torch.Tensor.__base__, *(getattr(torch._C, name, None) for name in _OPERATOR_MODULES)]
         self._is_operator = {id(v): v for h in holders for v in (getattr(h, name, None) for name in dir(h))}
@@ -99,7 +103,8 @@ class Walker:
         if not (isinstance(module, str) and _is_torch(module)):
             return Source()
         if (module, suffix) not in self._sources:
-            path = self._folder.joinpath(*module.split(".")[1:])
+            package, *parts = module.split(".")
+            path = _folder_of(package).joinpath(*parts)
             path = path / f"__init__{suffix}" if path.is_dir() else path.with_suffix(suffix)
             self._sources[module, suffix] = read_source(path)
         return self._sources[module, suffix]
@@ -186,7 +191,8 @@ class Walker:
         if is_open:
             members["<self>"] = "?"
             return
-        words = {*dir(holder), *(member for member, entry in members.items() if entry == "?")}
+        words = {word for word in dir(holder) if isinstance(word, str)}  # torchaudio 2.1 has a `__dir__` that is wrong.
+        words.update(member for member, entry in members.items() if entry == "?")
         with contextlib.suppress(OSError, TypeError):
             words.update(re.findall(r"[A-Za-z_]\w*", Path(inspect.getfile(hook)).read_text(encoding="utf-8")))
         for value in list(vars(holder).values()):
@@ -214,7 +220,10 @@ class Walker:
                     members[word] += "\t" + deprecations.replacement_in(message)
 
     def _class_members(self, name: str, cls: Any) -> dict[str, str]:
-        members = dict.fromkeys(self._source(cls.__module__).bound.get(cls.__qualname__, ()), "?")
+        source = self._source(cls.__module__)
+        members = dict.fromkeys(source.bound.get(cls.__qualname__, ()), "?")
+        members.update(dict.fromkeys(source.constructed.get(cls.__qualname__, ()), "a"))
+        members.update(dict.fromkeys(vars(cls).get("__dataclass_fields__", ()), "a"))
         if str(cls.__module__).startswith("torch._C"):
             members.update(dict.fromkeys(self._source(cls.__module__, ".pyi").bound.get(cls.__name__, ()), "?"))
         members.update((member, self._entry(value)) for member, value in list(vars(cls).items()))
@@ -230,7 +239,9 @@ class Walker:
             makers = [self._entry(maker).partition("\t")[0] for maker in (cls.__init__, cls.__new__)]
             known = [maker for maker in makers if maker[0] == "f" and maker != "f?" and not maker.endswith("**")]
             # A __new__ of its own may return an object of another class, for which __init__ does not run.
-            if known and (len(known) == 1 or makers[0] == makers[1]):
+            if cls.__init__ is object.__init__ and cls.__new__ is object.__new__:
+                members["<call>"] = "f" + signatures.NO_ARGUMENTS
+            elif known and (len(known) == 1 or makers[0] == makers[1]):
                 members["<call>"] = known[0]
             elif makers[0][0] == "f" and not known:
                 members["<call>"] = makers[0]
@@ -256,14 +267,26 @@ def main(output: str, progress: str, *skipped: str) -> None:
     sys.argv[1:] = []
     torch: Any = importlib.import_module("torch")
     failed = []
-    for name in module_names(Path(torch.__file__).parent, "torch"):
+    versions = {}
+
+    def imports(name: str) -> bool:
         Path(progress).write_text(name, encoding="utf-8")
-        if name in skipped or _NOT_IMPORTED.search(name) or not _import(name):
-            failed.append(name)
+        return name not in skipped and not _NOT_IMPORTED.search(name) and _import(name)
+
+    for package in _PACKAGES:
+        if imports(package):
+            versions[package] = str(getattr(sys.modules[package], "__version__", ""))
+            failed += [name for name in module_names(_folder_of(package), package) if not imports(name)]
+        else:  # Leave out the modules that a failed import left behind.
+            for name in [name for name in sys.modules if name.partition(".")[0] == package]:
+                del sys.modules[name]
     Path(progress).unlink()
     walker = Walker(torch)
     walker.walk(failed)
-    recording = {"torch": str(torch.__version__), "namespaces": walker.namespaces}
+    namespaces = walker.namespaces | native.operators(torch) | native.headers(_folder_of("torch"))
+    for package, version in versions.items():
+        namespaces[package]["<version>"] = f"v{version}"
+    recording = {"torch": versions["torch"], "namespaces": namespaces}
     Path(output).write_text(json.dumps(recording), encoding="utf-8")
     # Some of the modules leave threads and exit handlers that hang or crash.
     os._exit(0)

@@ -2,13 +2,12 @@
 
 import ast
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from .._data.api import Api
 from .._errors import CheckError
 from .._evaluation.evaluation import World
-from .._findings import Finding, Need, Place, Unchecked
+from .._findings import Finding, Place, Unchecked
 from .._fixes.edits import Fix
 from .._fixes.imports import left_unused
 from .._guards.callers import Callers
@@ -17,6 +16,7 @@ from .._guards.reach import Reach
 from .._names.dependence import Dependence
 from .._names.patches import Patches
 from .._names.resolver import Resolver
+from .._source.files import CPP_SUFFIXES
 from .._source.notebook import read_notebook
 from .._source.project import Project
 from .._source.scopes import Module, start
@@ -24,7 +24,9 @@ from .._source.text import TOO_DEEP, Unreadable, parse, read_python
 from .._uses.lookups import Lookups
 from .._uses.records import Check
 from .._uses.statements import Walk
-from . import changed_default, dead_check, deprecated, missing_argument, missing_name, wrong_check
+from . import changed_default, changed_override, dead_check, deprecated, missing_argument, missing_name, wrong_check
+from .missing_header import Headers
+from .outcome import Outcome
 from .sheet import Analysis, Sheet
 
 USE_RULES = (missing_name.check, missing_argument.check, changed_default.check, deprecated.check)
@@ -32,20 +34,11 @@ CHECK_RULES = (wrong_check.check, dead_check.check)
 """A check gets a finding from the first of these that applies."""
 
 
-@dataclass
-class Outcome:
-    findings: list[Finding] = field(default_factory=list)
-    unchecked: list[Unchecked] = field(default_factory=list)
-    needs: list[tuple[str, Need]] = field(default_factory=list)
-    failure: str | None = None
-    fixes: list[tuple[Finding | None, Fix]] = field(default_factory=list)
-    """Filled only when fixing. The removal of an unused import belongs to no finding."""
-
-
 class Checker:
     def __init__(self, api: Api, root: Path, *, only_files: bool, edited: Mapping[Path, bytes] | None = None) -> None:
         """When fixing, `edited` has the files that were fixed so far."""
         self._project, self._is_fixing = Project(root, edited), edited is not None
+        self._headers = Headers(api, root)
         resolver = Resolver(self._project)
         self._world = World(api, resolver, Dependence(resolver))
         conditions = Conditions(self._world)
@@ -68,7 +61,7 @@ class Checker:
                 ]
                 modules = [Module(path, text) for text in texts]
             else:
-                modules = [self._project.open(path)]
+                modules = [] if path.suffix in CPP_SUFFIXES else [self._project.open(path)]
             for module in modules:
                 yield module, Walk(module, Lookups(self._world.api, self._world.resolver, module))
         except Unreadable as error:
@@ -81,11 +74,15 @@ class Checker:
     def check(self, path: Path, supported: int, rules: Collection[str]) -> Outcome:
         outcome = Outcome()
         try:
+            if path.suffix in CPP_SUFFIXES:
+                return self._headers.check(path, supported, rules)
             for module, walk in self.walks(path, outcome):
                 sheet = Sheet(self._analysis, module, supported, rules)
                 for use in walk.uses:
                     for rule in USE_RULES:
                         rule(use, sheet)
+                for override in walk.overrides:
+                    changed_override.check(override, sheet)
                 self._apply_check_rules(walk.checks, sheet)
                 outcome.findings += sheet.findings
                 outcome.unchecked += sheet.unchecked
@@ -93,6 +90,8 @@ class Checker:
                 outcome.fixes += self._fixes(sheet) if self._is_fixing else ()
         except RecursionError:
             return Outcome(failure=TOO_DEEP)
+        except Unreadable as error:
+            return Outcome(failure=str(error))
         except CheckError:
             raise
         except Exception as error:  # A traceback would end with status 1, which means that the source has errors.

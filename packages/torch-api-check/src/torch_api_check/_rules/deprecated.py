@@ -6,7 +6,7 @@ from .._data.api import INSTANCE, Api, Name, dotted
 from .._guards.doubts import Lack, Question
 from .._uses.records import Use
 from .sheet import Sheet
-from .wording import first_label, known_part
+from .wording import first_label, known_part, release_of
 
 RULE = "deprecated"
 
@@ -27,7 +27,7 @@ def check(use: Use, sheet: Sheet) -> None:
     points, replacement = api.deprecation(name)
     if reached := sheet.reaching(use, points & sheet.supported, Question(Lack.REMOVED)).reached:
         since = first_label(timeline, points)
-        when = f"{since} or earlier" if since == first_label(timeline, timeline.shipped) else since
+        when = release_of(api, name[0], since) + " or earlier" * (since == first_label(timeline, timeline.shipped))
         advice = f"Use `{replacement}`." if replacement else "See its documentation for the replacement."
         if replacement and (lacking := api.missing(tuple(replacement.split("."))) & sheet.supported):
             advice = f"Use `{replacement}`, except on {timeline.describe(lacking)}, where it is missing."

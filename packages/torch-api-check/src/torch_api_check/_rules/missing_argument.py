@@ -1,9 +1,11 @@
-"""missing-argument: a keyword that a supported release lacks."""
+"""missing-argument: a keyword that a supported release lacks, or more positional arguments than it takes."""
 
+import ast
 import difflib
 
 from .._data.api import Api, Name, dotted
-from .._data.calls import rejected_arguments
+from .._data.calls import Rejection, most_positional, rejected_arguments
+from .._source.scopes import Module, index_of, start, statements_in
 from .._uses.records import Use, shape_of
 from .sheet import Located, Sheet
 from .wording import lifetime, remedy
@@ -15,16 +17,51 @@ def check(use: Use, sheet: Sheet) -> None:
     if not (use.call and use.is_evaluated):
         return
     name = use.callee
-    for argument, parameter, has, rejects in rejected_arguments(sheet.api, name, shape_of(use.call)):
+    for rejection in rejected_arguments(sheet.api, name, shape_of(use.call)):
+        argument, parameter, has, rejects = rejection
         keywords = (keyword for keyword in use.call.keywords if keyword.arg == argument)
         node: Located = use.call.args[argument] if isinstance(argument, int) else next(keywords)
         failing, unchecked, reason = sheet.failing(use, rejects, has, "TypeError", parameter)
-        sheet.add_unchecked(node, RULE, f"{dotted(name)}({parameter}=)", unchecked, reason)
-        sheet.add_need(node, RULE, f"{dotted(name)}({parameter}=)", failing, has)
+        if failing and has and _is_passed_the_answer(use.call, parameter, sheet.module):
+            failing, unchecked = 0, failing | unchecked
+            reason = f"this file tests for `{parameter}`, and the flag that its function is given may hold the answer"
+        label = f"{dotted(name)}({parameter}=)" if parameter else f"{dotted(name)}()"
+        sheet.add_unchecked(node, RULE, label, unchecked, reason)
+        sheet.add_need(node, RULE, label, failing, has)
         if failing := failing & sheet.supported:
-            message = f"The argument `{parameter}` of `{dotted(name)}` {lifetime(sheet.timeline, has, failing)}"
-            advice = remedy(sheet.timeline, failing, has) if has else _for_a_typo(sheet.api, name, parameter)
-            sheet.add(node, RULE, dotted(name), failing, message, advice)
+            sheet.add(node, RULE, dotted(name), failing, *_words(sheet.api, name, rejection, failing))
+
+
+def _is_passed_the_answer(call: ast.Call, keyword: str, module: Module) -> bool:
+    """Whether a call is under ``if PARAMETER:``, in a file that asks ``"KEYWORD" in ...`` somewhere."""
+    asks = (node.left for node in module.nodes_near(keyword) if isinstance(node, ast.Compare))
+    if not any(isinstance(node, ast.Constant) and node.value == keyword for node in asks):
+        return False
+    function = module.scope_at(start(call))
+    return any(
+        isinstance(node, ast.If)
+        and isinstance(node.test, ast.Name)
+        and node.test.id in function.parameters
+        and index_of(node.body, start(call)) is not None
+        for node in statements_in(function.node.body)
+    )
+
+
+def _words(api: Api, name: Name, rejection: Rejection, failing: int) -> tuple[str, str]:
+    """The message and the advice."""
+    argument, parameter, has, _ = rejection
+    by_keyword = api.keyword(name, parameter)[0] if parameter else 0
+    if isinstance(argument, int) and (not parameter or failing & by_keyword):
+        most = most_positional(api, name, failing)
+        message = (
+            f"`{dotted(name)}` takes at most {most} positional argument{'s' * (most != 1)} "
+            f"on {api.timeline.describe(failing)}, and is given {argument + 1}"
+        )
+        if not failing & ~by_keyword:
+            return message, f"Pass `{parameter}` by keyword."
+        return message, remedy(api.timeline, failing, has) if has else "Remove the argument, or pass it by keyword."
+    message = f"The argument `{parameter}` of `{dotted(name)}` {lifetime(api, has, failing, name[0])}"
+    return message, remedy(api.timeline, failing, has) if has else _for_a_typo(api, name, parameter)
 
 
 def _for_a_typo(api: Api, name: Name, parameter: str) -> str:

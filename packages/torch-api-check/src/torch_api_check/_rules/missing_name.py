@@ -1,11 +1,13 @@
-"""missing-name: a module, function, class or method that a supported release lacks."""
+"""missing-name: a module, function, class, attribute or operator that a supported release lacks."""
 
 import functools
 from typing import NamedTuple
 
 from .._data.api import INSTANCE, Api, Name, dotted
 from .._guards.callers import Verdict
+from .._uses.lookups import sets
 from .._uses.records import Kind, Use
+from . import shadowing
 from .sheet import Sheet
 from .wording import known_part, lifetime, near_names, remedy
 
@@ -33,22 +35,28 @@ def check(use: Use, sheet: Sheet) -> None:
         sheet.add_unchecked(
             use.node, RULE, dotted(use.name), unrecorded, "it depends on the build or on another package"
         )
-    if not missing:
+    if shadowing.check(use, name, missing, sheet) or not missing:
         return
     present, first_absent = api.lookup(name).present, api.first_absent(name, missing)
     failing, unchecked, reason = _verdict(use, name, missing, first_absent[-1], sheet)
     if failing and use.kind is not Kind.ASSIGNED and (supplier := _supplier(name, failing, sheet)):
         failing, unchecked, reason = 0, failing | unchecked, supplier
     too_old = failing & sheet.supported & sheet.timeline.before_last(present)
-    is_tested_for = too_old and sheet.analysis.patches.tests_for(api.first_absent(name, too_old))
-    if is_tested_for and not sheet.reaching_from_within(use, too_old):
+    if too_old and _may_be_internal(name, too_old, sheet) and not sheet.reaching_from_within(use, too_old):
         failing, unchecked = failing & sheet.timeline.after(present), unchecked | too_old
-        reason = "the project tests for this name and guards each of its own calls, but a user could call this code"
+        reason = "the project guards each of its own calls, but a user could call this code"
     sheet.add_unchecked(use.node, RULE, dotted(name), unchecked, reason)
     sheet.add_need(use.node, RULE, dotted(name), failing, present)
     if failing := failing & sheet.supported:
-        message = f"`{dotted(name)}` {lifetime(sheet.timeline, present, failing)}"
+        message = f"`{dotted(name)}` {lifetime(api, present, failing, name[0])}"
         sheet.add(use.node, RULE, dotted(name), failing, message, _advice(api, name, failing), sheet.replacement(use))
+
+
+def _may_be_internal(name: Name, too_old: int, sheet: Sheet) -> bool:
+    """Whether there is a sign that the function around a use is only for the project's own calls."""
+    folder = sheet.module.path.parent
+    is_in_a_subpackage = sheet.conditions.world.resolver.project.top_package(folder) not in (None, folder)
+    return is_in_a_subpackage or sheet.analysis.patches.tests_for(sheet.api.first_absent(name, too_old))
 
 
 def _verdict(use: Use, name: Name, missing: int, word: str, sheet: Sheet) -> Verdict:
@@ -70,11 +78,13 @@ def _supplier(name: Name, failing: int, sheet: Sheet) -> str:
     api, analysis = sheet.api, sheet.analysis
     if api.came_from_a_vendor(name, failing):
         return "a vendor's package added this device to torch before torch had it"
+    absent = api.first_absent(name, failing)
+    is_set_here = (sets(node, absent[-1]) for node in sheet.module.nodes_near(absent[-1]))
+    if api.lookup(absent).is_set_on_objects and any(is_set_here):
+        return "this file sets an attribute of that name itself"
     # Outside the supported range a missing name is no error, and may not be worth reading the whole project.
     anywhere = bool(failing & sheet.supported) or analysis.callers_for_minimum is analysis.callers
-    if not api.rejects_assignment(name) and analysis.patches.adds(
-        api.first_absent(name, failing), sheet.module, anywhere=anywhere
-    ):
+    if not api.rejects_assignment(name) and analysis.patches.adds(absent, sheet.module, anywhere=anywhere):
         return "the project adds this name to torch itself"
     return ""
 

@@ -14,15 +14,19 @@ def first_label(timeline: Timeline, points: int) -> str:
     return timeline.labels(points & timeline.shipped or points)[0]
 
 
-def lifetime(timeline: Timeline, present: int, absent: int) -> str:
+def release_of(api: Api, package: str, label: str) -> str:
+    """What to call a release when speaking of `package`: "2.9" for torch, or "torchaudio 2.9 (torch 2.9)"."""
+    version = "" if package == "torch" else api.version_of(package, label)
+    return f"{package} {version} (torch {label})" if version else label
+
+
+def lifetime(api: Api, present: int, absent: int, package: str = "torch") -> str:
     """Why the `absent` points lack something that the `present` ones have, such as "was added in 2.5"."""
+    timeline = api.timeline
     shipped = timeline.shipped
     if not present & shipped:
-        return (
-            f"is only in {timeline.describe(present)}"
-            if present
-            else f"is in no torch release ({timeline.describe(shipped)})"
-        )
+        releases = f"{'' if package == 'torch' else 'for torch '}{timeline.describe(shipped)}"
+        return f"is only in {timeline.describe(present)}" if present else f"is in no {package} release ({releases})"
     events = []
     for has, labels in itertools.groupby(timeline.labels(shipped), lambda label: bool(timeline.masks[label] & present)):
         run = list(labels)
@@ -30,9 +34,9 @@ def lifetime(timeline: Timeline, present: int, absent: int) -> str:
             continue
         later = timeline.after(timeline.masks[run[-1]])
         if present & shipped & ~later:
-            events.append(f"removed in {run[0]}")
+            events.append(f"removed in {release_of(api, package, run[0])}")
         if later:
-            events.append(f"added in {first_label(timeline, later)}")
+            events.append(f"added in {release_of(api, package, first_label(timeline, later))}")
     phrases = [f"was {' and '.join(events)}"] if events else []
     if absent & timeline.own:
         phrases.append(f"is not in {timeline.describe(absent & timeline.own)}")

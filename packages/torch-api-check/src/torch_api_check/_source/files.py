@@ -8,7 +8,12 @@ from typing import NamedTuple
 
 from .._errors import CheckError
 
-SUFFIXES = (".py", ".ipynb")
+# All that pre-commit takes for C++ or CUDA, since its hook names such files.
+CPP_SUFFIXES = (
+    ".cpp", ".cc", ".cxx", ".c++", ".cu", ".cuh", ".h", ".hpp", ".hh", ".hxx", ".mm",
+    ".cppm", ".ccm", ".cxxm", ".c++m", ".ixx", ".inl", ".ino", ".ipp", ".tpp",
+)  # fmt: skip
+SUFFIXES = (".py", ".ipynb", *CPP_SUFFIXES)
 _NEVER_SOURCE = {
     ".git", ".hg", ".ipynb_checkpoints", ".tox", ".nox", ".eggs", "__pycache__", "node_modules", "site-packages",
 }  # fmt: skip
@@ -37,7 +42,7 @@ class Listing(NamedTuple):
 
 
 def list_folder(folder: Path) -> Listing:
-    """The Python files and notebooks in a folder, without virtual environments and what git ignores."""
+    """The Python files, notebooks and C++ files in a folder, without virtual environments and what git ignores."""
     ignored: set[str] = set()
     # A user who names an ignored folder wants it checked.
     if _git(folder, "check-ignore", "--quiet", ".") is None:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from .._data.api import INSTANCE
+from .._data.api import INSTANCE, PACKAGES
 from .._names.meanings import OwnModule, TorchName
 from .bindings import Bindings, Class, Instance, Other, Value, agreed
 from .lookups import Lookups
@@ -218,7 +218,7 @@ class ExpressionWalk:
         text = getattr(node.args[-1], "value", None)
         if not isinstance(text, str):
             return None
-        if called == "import_module" and len(node.args) == 1 and text.partition(".")[0] == "torch":
+        if called == "import_module" and len(node.args) == 1 and text.partition(".")[0] in PACKAGES:
             self.uses.append(Use(tuple(text.split(".")), 1, node, Kind.IMPORT))
             return TorchName(tuple(text.split(".")))
         if isinstance(owner, TorchName) and len(node.args) == 2 and text.isidentifier():

@@ -4,6 +4,7 @@ import ast
 import functools
 
 from .._data.api import INSTANCE, Api, Name
+from .._data.calls import added_parameters
 from .._names.meanings import Foreign, OwnClass, OwnModule, TorchName
 from .._names.resolver import Resolver
 from .._source.scopes import Function, Module, Scope, last_name, start
@@ -27,6 +28,12 @@ def _differs(api: Api, bases: Name | None, member: str) -> bool:
         if found.present and (found.missing & api.lookup(base).present or found.varies):
             return True
     return False
+
+
+@functools.lru_cache(maxsize=2**16)
+def _has_grown(api: Api, bases: Name | None, method: str) -> bool:
+    """Whether torch added a parameter to this method of a class, or of any class that projects often inherit from."""
+    return any(added_parameters(api, (*base, INSTANCE, method)) for base in ([bases] if bases else _COMMON_BASES))
 
 
 class Lookups:
@@ -54,6 +61,12 @@ class Lookups:
         """What ``from module import *`` may bind."""
         return {name for name in self._api.attributes(module, self._api.timeline.recorded) if name[0] != "_"}
 
+    def overridden(self, cls: Class, method: str) -> Name | None:
+        """The torch class whose method `cls` replaces, if torch may have added a parameter to that method."""
+        if method == "__init__" or not _has_grown(self._api, cls.base, method):
+            return None
+        return self.inherited(cls, method, through_super=True)
+
     def inherited(self, cls: Class, member: str, *, through_super: bool) -> Name | None:
         """The torch class from which `cls` gets a member. None also if all releases agree on that member."""
         if member == "__init__":
@@ -67,8 +80,13 @@ class Lookups:
             OwnClass(scope.child(node)) if isinstance(node, ast.ClassDef) else self._resolver.expression(node, scope)
         )
         found = None
-        for ancestor in self._resolver.ancestry(meaning.scope)[through_super:] if isinstance(meaning, OwnClass) else ():
+        ancestors = self._resolver.ancestry(meaning.scope)[through_super:] if isinstance(meaning, OwnClass) else []
+        for ancestor in ancestors:
             if isinstance(ancestor, TorchName):
+                # A class without a constructor of its own, such as Dataset, passes the call on to the next base.
+                is_followed = not _ADDS_NO_METHODS.issuperset(ancestors[ancestors.index(ancestor) + 1 :])
+                if member == "__init__" and is_followed and self._may_lack_a_constructor(ancestor.name):
+                    return None
                 found = found or ancestor.name
                 if self._api.lookup((*found, INSTANCE, member)).missing == 0:
                     break
@@ -79,6 +97,9 @@ class Lookups:
                 return None
         return found
 
+    def _may_lack_a_constructor(self, cls: Name) -> bool:
+        return bool(self._api.lookup(cls).present & ~self._api.lookup((*cls, "__init__")).present)
+
 
 def _defines(cls: Scope, member: str) -> bool:
     """Whether a class may give itself a member: as a method, an attribute, or by name as ``register_buffer`` does."""
@@ -86,11 +107,12 @@ def _defines(cls: Scope, member: str) -> bool:
     cache, key = cls.module.cache, ("defines", cls, member)
     if key not in cache:
         inside = cls.module.nodes_near(member, within=cls.node)
-        cache[key] = member in cls.binders or any(_sets(node, member) for node in inside)
+        cache[key] = member in cls.binders or any(sets(node, member) for node in inside)
     return bool(cache[key])
 
 
-def _sets(node: ast.AST, member: str) -> bool:
+def sets(node: ast.AST, member: str) -> bool:
+    """Whether a node gives some object an attribute of this name."""
     if isinstance(node, ast.Call):
         return any(isinstance(argument, ast.Constant) and argument.value == member for argument in node.args[:-1])
     if isinstance(node, Function):

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from .._data.api import INSTANCE, PACKAGES
 from .._names.meanings import OwnModule, TorchName
 from .._source.scopes import Function, Module, decorator_names
 from .annotations import AnnotationWalk
@@ -29,12 +30,14 @@ class _Postponed(NamedTuple):
 
 
 class Walk(AnnotationWalk):
-    """Walks a module when it is made. The results are `uses` and `checks`."""
+    """Walks a module when it is made. The results are `uses`, `checks` and `overrides`."""
 
     def __init__(self, module: Module, lookups: Lookups) -> None:
         super().__init__(lookups)
         self._around_class: Bindings | None = None
         """While a class's body is walked, the scope that its methods see."""
+        self.overrides: list[Use] = []
+        """The methods that replace one to which torch has added a parameter. Each node is the method's definition."""
         self._in_function = False
         self._functions: deque[_Postponed] = deque()
 
@@ -124,9 +127,9 @@ class Walk(AnnotationWalk):
     def _import(self, node: ast.Import) -> None:
         for alias in node.names:
             name = tuple(alias.name.split("."))
-            if name[0] == "torch":
+            if name[0] in PACKAGES and isinstance(self._lookups.module(name[0]), TorchName):
                 self.uses.append(Use(name, 1, alias, Kind.IMPORT))
-                self._scope.bind(alias.asname or "torch", TorchName(name if alias.asname else name[:1], node))
+                self._scope.bind(alias.asname or name[0], TorchName(name if alias.asname else name[:1], node))
             else:
                 found = self._lookups.module(alias.name if alias.asname else name[0])
                 self._scope.bind(alias.asname or name[0], found if isinstance(found, OwnModule) else Other.IMPORTED)
@@ -176,6 +179,8 @@ class Walk(AnnotationWalk):
             and node.name not in _TAKES_THE_CLASS
         ):
             parameters[next(iter(parameters))] = Instance(self._class)
+            if base := self._lookups.overridden(self._class, node.name):
+                self.overrides.append(Use((*base, INSTANCE, node.name), len(base), node))
         self._functions.append(_Postponed(node, self._around_class or self._scope, self._class, parameters))
         self._scope.bind(node.name, Other.VERSION)
 
@@ -183,7 +188,10 @@ class Walk(AnnotationWalk):
     def _class_definition(self, node: ast.ClassDef) -> None:
         self._block([*node.decorator_list, *node.keywords])
         cls = Class(node)
-        for base in [self._value(base) for base in node.bases]:
+        for written in node.bases:
+            if isinstance(written, ast.Subscript):  # as in Sampler[int]
+                self._value(written.slice)
+            base = self._value(written.value if isinstance(written, ast.Subscript) else written)
             cls.base = cls.base or (
                 base.name if isinstance(base, TorchName) else base.base if isinstance(base, Class) else None
             )

@@ -1,0 +1,37 @@
+"""The parts of torch's API that come from C++: the operators under ``torch.ops.aten``, and the header files."""
+
+from pathlib import Path
+from typing import Any
+
+_OPERATORS = "torch.ops:aten"
+_ANY_OPERATOR = "torch.ops:operator"
+_HEADERS = "<include>"
+# The folders that torch.utils.cpp_extension and torch's CMake files give to the compiler.
+_INCLUDE_PATH = ("include", "include/torch/csrc/api/include")
+
+
+def operators(torch: Any) -> dict[str, dict[str, str]]:
+    """A namespace that lists the operators, and for each operator one that lists its overloads."""
+
+    def ordinary_attributes(value: object) -> dict[str, str]:
+        """Its attributes, apart from the operators and overloads that it has cached."""
+        own = (name for name, held in vars(value).items() if not type(held).__module__.startswith("torch._ops"))
+        return dict.fromkeys(["<self>", *own, *(set(dir(type(value))) - set(dir(object)))], "v")
+
+    if (aten := getattr(getattr(torch, "ops", None), "aten", None)) is None:
+        return {}
+    found = {_OPERATORS: ordinary_attributes(aten), _ANY_OPERATOR: ordinary_attributes(aten.add)}
+    for schema in torch._C._jit_get_all_schemas():
+        library, _, name = schema.name.partition("::")
+        if library == "aten":
+            namespace = f"{_OPERATORS}.{name}"
+            found[_OPERATORS][name] = f"o{namespace}"
+            found.setdefault(namespace, {"<bases>": _ANY_OPERATOR})[schema.overload_name or "default"] = "v"
+    return found
+
+
+def headers(folder: Path) -> dict[str, dict[str, str]]:
+    """A namespace with a member such as ``<ATen/ATen.h>`` for each header. Empty if this torch came without them."""
+    roots = [folder / part for part in _INCLUDE_PATH]
+    found = {f"<{path.relative_to(root).as_posix()}>": "v" for root in roots for path in root.rglob("*.*")}
+    return {_HEADERS: {"<self>": "v", **found}} if found else {}
