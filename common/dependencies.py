@@ -19,7 +19,7 @@ from .secrets import excerpt
 from .setup_files import SetupFiles
 
 PYPROJECT = "pyproject.toml"
-# Any other back end may be a wrapper round setuptools.
+# These build back ends never read setup.py or setup.cfg. Any other may be a wrapper round setuptools.
 _IGNORE_SETUP_FILES = (
     "poetry",
     "hatchling",
@@ -72,7 +72,9 @@ def read_dependencies(root: Path, pyproject: Mapping[str, Any], setup: SetupFile
 def _under_project_table(
     metadata: Mapping[str, Any], others: Dependencies, *, is_poetry: bool, is_complete: bool
 ) -> Dependencies:
-    """Apply ``[project]``. A build takes a field from elsewhere only if ``dynamic`` lists it, or else with Poetry.
+    """Combine the ``[project]`` table with ``others``, the dependencies that the project declares elsewhere.
+
+    A build takes a field from elsewhere only if ``dynamic`` lists it, or if the project uses Poetry.
 
     ``is_complete`` says that ``others`` has all that the back end reads. If not, a plugin may fill a dynamic field.
     """
@@ -140,7 +142,7 @@ def _poetry(poetry: Mapping[str, Any]) -> Dependencies:
 
 
 def _built(root: Path) -> Dependencies | None:
-    """Read the metadata of an unpacked sdist or wheel. A folder with several distributions speaks for none."""
+    """Read the metadata of an unpacked sdist or wheel. Return None if the folder has several distributions."""
     paths = [*root.glob("PKG-INFO"), *root.glob("*.dist-info/METADATA")]
     if len(paths) != 1:
         return None

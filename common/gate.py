@@ -12,7 +12,7 @@ from .versions import Ranges, Release
 GPUS = ("cuda", "mps", "xpu")
 DEVICES = ("cpu", *GPUS)
 PLATFORMS = {"linux": "linux", "macos": "macos", "darwin": "macos", "windows": "windows", "win32": "windows"}
-"""Our name for each spelling of a platform."""
+"""Maps each accepted spelling of a platform to the name that gates and results use."""
 GITHUB_ISSUE = re.compile(r"([\w.-]+/[\w.-]+)#([0-9]+)", re.ASCII)
 
 
@@ -27,7 +27,7 @@ class GateError(ValueError):
 @dataclass(frozen=True)
 class Gate:
     place: str
-    """File and line, for whoever has to edit it."""
+    """The file and line at which the gate is written, for whoever has to edit it."""
     action: str
     """``xfail``, ``skip``, or ``track`` for a registry entry that names no versions."""
     issue: str | None = None
@@ -45,7 +45,7 @@ class Gate:
     strict: bool = True
     """Whether a pass under the gate fails the test."""
     selector: Selector | None = None
-    """The tests that have this gate without a marker."""
+    """Chooses the tests that get this gate without carrying a marker."""
     untested: Ranges | None = None
     """Releases beside the gate's boundaries on which its tests were never run. It does not affect any test."""
 

@@ -15,7 +15,10 @@ Clause = tuple[str, str]
 
 
 class Either(str):
-    """A line for a constraint with ``||``, which PEP 440 cannot spell. Its text spans all the alternatives."""
+    """A requirement line for a Poetry constraint with ``||``, which PEP 440 cannot express.
+
+    The line's own text is one range that spans all the alternatives.
+    """
 
     alternatives: list[str]
     """One exact line for each alternative."""

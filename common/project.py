@@ -29,9 +29,9 @@ _MAIN_FILES = ("requirements.txt", "requirements/base.txt", "requirements/main.t
 class Project:
     root: Path
     name: str
-    """Normalised. Empty unless ``[project]`` gives it."""
+    """The project's normalised name. Empty unless ``[project]`` gives it."""
     pyproject: dict[str, Any]
-    """Empty if there is no such file."""
+    """The parsed pyproject.toml. Empty if there is no such file."""
     is_package: bool
     """Whether an installer can be asked to build the project."""
     surely_builds: bool
@@ -44,7 +44,7 @@ class Project:
     optional: dict[str, Declared]
     """The extras whose names are known."""
     unknown_extras_in: str | None
-    """The file that computes further extras, if there is one."""
+    """The file that computes further extras whose names cannot be worked out, if there is one."""
     likely_extras: list[str]
     """The names of the extras, or a guess at them if they are computed."""
     other_groups: dict[str, list[str]]
@@ -67,7 +67,7 @@ class Project:
         """The lines of each group in ``[dependency-groups]`` that has any, with those of the groups it includes."""
         if not (table := self.pyproject.get("dependency-groups")):
             return {}
-        from dependency_groups import resolve  # The environments that torch-compat makes do not have it.
+        from dependency_groups import resolve  # imported late, since torch-compat's test environments lack it
 
         try:
             return {name: list(lines) for name in table if (lines := resolve(table, name))}
@@ -81,7 +81,7 @@ class Project:
         return {name: self.standard_groups.get(name, []) + self.other_groups.get(name, []) for name in names}
 
     def requirement_files(self) -> tuple[str | None, list[str]]:
-        """Return the main requirements file and the others. A .txt that was compiled from an .in gives way to that."""
+        """Return the main requirements file and the others. Where a .txt has an .in file, the .in is listed."""
         paths = {path for pattern in ("*requirements*", "requirements/*") for path in self.root.glob(pattern)}
         names = {path.relative_to(self.root).as_posix() for path in paths if path.is_file()}
         names = {name for name in names if name.endswith((".txt", ".in")) and "constraint" not in name}
@@ -188,7 +188,7 @@ def _other_groups(tools: dict[str, Any]) -> dict[str, list[str]]:
     for name, environment in tools.get("hatch", {}).get("envs", {}).items():
         lines = [line for key in ("dependencies", "extra-dependencies") for line in strings(environment.get(key, []))]
         lines += [f"-e .[{extra}]" for extra in strings(environment.get("features", []))]
-        # A field such as {root:uri} is for Hatch to fill in.
+        # Lines with a field such as {root:uri} are dropped, since only Hatch can fill the field in.
         if lines := [line for line in lines if "{" not in line]:
             groups.setdefault(name.removeprefix("hatch-"), lines)
     return groups

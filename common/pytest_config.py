@@ -1,4 +1,4 @@
-"""Finds a project's registry without running pytest."""
+"""Finds a project's registry, the TOML file of known upstream issues, without running pytest."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The TOML file in which each known problem is described once, with its gates."""
+"""Reads the registry: the TOML file that describes each known problem once, with the tests that it affects."""
 
 from __future__ import annotations
 

@@ -35,7 +35,8 @@ MINORS: dict[Release, Minor] = {release[:2]: Minor(release[2], pythons) for rele
 NEWEST_TORCH = max(MINORS)
 PYTHONS = sorted({(3, python) for known in MINORS.values() for row in known.pythons.values() for python in row})
 _PLATFORMS = {name for known in MINORS.values() for name in known.pythons}
-# Limits that old releases do not declare, each with the first release that is free of it.
+# Limits on other packages that old torch releases need but do not declare. Each maps to the first torch release that no
+# longer needs it.
 _UNDECLARED_LIMITS = {
     "numpy<2": (2, 3),
     "setuptools<70": (2, 2),  # torch.utils.cpp_extension, and so torch.compile, imports pkg_resources.packaging
@@ -87,7 +88,7 @@ def patches_in(wanted: Specifier | Ranges) -> list[Release]:
     """List the patch releases in a range, oldest first. The newest minor may have patches that `MINORS` lacks."""
     specifiers = wanted.specifiers if isinstance(wanted, Ranges) else (wanted,)
     last_patches = {minor: known.last_patch for minor, known in MINORS.items()}
-    # A range that includes a minor by name shows that it exists, even if it is newer than the table.
+    # If the range names a minor and includes it, assume that this minor exists, even if `MINORS` lacks it.
     named = [bound[:2] for each in specifiers for sign, bound in each.clauses if sign in ("<=", "==")]
     major, newest = NEWEST_TORCH
     last = max([newest, *(bound[1] for bound in named if len(bound) == 2 and bound[0] == major)])
@@ -152,7 +153,7 @@ def is_release(version: str, torch: str) -> bool:
 
 
 def pin_of(torch: str) -> str:
-    """Write the requirement for a release.
+    """Return the pip requirement that installs a release.
 
     >>> pin_of("2.4"), pin_of("2.4.0"), pin_of("nightly")
     ('torch==2.4.*', 'torch==2.4.0', 'torch')

@@ -28,7 +28,7 @@ class Declared:
 
     lines: list[str]
     file: str
-    """For messages."""
+    """The file that declares the list, for error messages."""
     is_certain: bool = True
     """False if the list is computed, and may have a line about torch that `lines` lacks."""
     fault: str = ""
@@ -39,13 +39,13 @@ class Declared:
         return cls([f"-r {name}" for name in names], ", ".join(names))
 
     def after(self, other: Declared | None) -> Declared:
-        """Append these lines to another list."""
+        """Return a list with the lines of ``other`` first, and then these lines."""
         if other is None:
             return self
         return Declared(other.lines + self.lines, other.file, other.is_certain and self.is_certain)
 
     def where(self, marker: str) -> Declared:
-        """Make every line depend on a marker."""
+        """Return a copy in which every line has this environment marker added."""
         parts = [line.partition(";") for line in self.lines]
         return replace(self, lines=[f"{line}; ({marker})" + f" and ({own})" * bool(own) for line, _, own in parts])
 

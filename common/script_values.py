@@ -1,4 +1,4 @@
-"""The values with which `setup_script` computes, and the library functions that it may really call."""
+"""The values that `setup_script` uses as it interprets a setup.py, and the real functions that it may call."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ from .requirement_lines import may_limit_torch
 
 
 class Unsure(Exception):
-    """Only a real run of the script could tell what an expression or a statement does."""
+    """Raised when only a real run of the script could tell what an expression or a statement does."""
 
 
 @dataclass(frozen=True, eq=False)
 class Unknown:
-    """A value that only a real run could tell.
+    """A placeholder for a value that only a real run of the script could tell.
 
     In a list it stands for any number of items. As a dictionary's key it stands for any entries.
     """
@@ -98,14 +98,14 @@ def nested(value: object) -> Iterator[object]:
 
 
 def known(value: Any) -> Any:
-    """Return a value that is plain data throughout. Raise `Unsure` for any other."""
+    """Return the value if it is plain data throughout, with nothing unknown in it. Otherwise raise `Unsure`."""
     if not all(isinstance(item, (*_PLAIN, list, tuple, set, dict)) for item in nested(value)):
         raise Unsure
     return value
 
 
 def spoil(value: object) -> None:
-    """Record that code which was not followed may have changed a value."""
+    """Mark the content of a value as unknown, because code that was not interpreted may have changed it."""
     for item in list(nested(value)):
         if isinstance(item, list):
             item[:] = [Unknown()]
@@ -116,14 +116,17 @@ def spoil(value: object) -> None:
 
 
 def perhaps(items: object) -> list[Unknown]:
-    """Stand in for items that a list may or may not hold."""
+    """Return `Unknown` placeholders for items that a list may or may not hold."""
     if not isinstance(items, list | tuple):
         return [Unknown()]
     return [Unknown(f"{item} " if isinstance(item, str) and item else getattr(item, "prefix", "")) for item in items]
 
 
 def either(values: list[Any]) -> Any:
-    """Stand in for one of several values. Of lists or texts, this keeps whether any of them is about torch."""
+    """Return a placeholder for a value that is one of ``values``, though it is not known which.
+
+    For lists and strings, the placeholder still shows whether any of them could be about torch.
+    """
     if all(isinstance(value, list) for value in values):
         return [item for value in values for item in perhaps(value)]
     if all(isinstance(value, str) for value in values):
@@ -132,7 +135,7 @@ def either(values: list[Any]) -> Any:
 
 
 def checked(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-    """Call a real function. A failure, or a result past the size limit, leaves the script's behaviour open."""
+    """Call a real function. Raise `Unsure` if it fails, or if its result is past the size limit."""
     try:
         result = function(*arguments, **keywords)
     except Exception as error:
@@ -143,7 +146,7 @@ def checked(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> A
 
 
 class Library:
-    """Functions without side effects, and reading the files of the project at ``root``."""
+    """What a script may really call: functions without side effects, and reads of the project's files."""
 
     def __init__(self, root: Path) -> None:
         self.root = root.resolve()
@@ -176,7 +179,7 @@ class Library:
         if isinstance(owner, list) and name == "extend":
             arguments = [[each] if isinstance(each, Unknown | Imported) else each for each in arguments]
         elif isinstance(owner, dict):
-            # These only move values about, so the values need not be known.
+            # A dictionary's methods only move its values about, so only the keys have to be known.
             known(list(owner))
             known(arguments[:1] * (name != "update"))
         elif not (isinstance(owner, list) and name in ("append", "copy")):

@@ -28,7 +28,9 @@ def without_secrets(text: str) -> str:
 
 
 def excerpt(value: object, limit: int = 80) -> str:
-    """Quote the start of a value for a message. Secrets go first, since one that is cut in half cannot be found.
+    """Quote the start of a value for a message.
+
+    Passwords are hidden before the text is cut, since half an address would not be recognised.
 
     >>> print(excerpt("https://me:a-very-long-password@host/a.txt", 24))
     'https://****@host/a.txt

@@ -75,7 +75,7 @@ class Selector:
 
 
 def lineage(test: str) -> list[str]:
-    """List the ids of all that holds a test, from the outermost folder down to the test itself.
+    """List the ids of the folders, module, class and function around a test, outermost first, and the test's.
 
     >>> lineage("tests/test_a.py::TestB::test_c[x/y]")[:-1]
     ['tests', 'tests/test_a.py', 'tests/test_a.py::TestB', 'tests/test_a.py::TestB::test_c']

@@ -116,7 +116,7 @@ def _strings(nodes: list[Any]) -> list[str]:
 
 
 def _argument(calls: list[dict[Any, Any]], name: str) -> object:
-    """Return the value on which all calls agree, or None if they leave it out or empty."""
+    """Return the value that all calls of ``setup()`` give this keyword, or None if it is absent or empty."""
     values = [call.get(name, Unknown() if any(isinstance(key, Unknown) for key in call) else None) for call in calls]
     if not values or any(repr(value) != repr(values[0]) for value in values):
         return Unknown()

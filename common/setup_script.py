@@ -59,7 +59,10 @@ class _TooLong(Exception):
 
 
 class _Jump(Exception):
-    """A ``return``, ``break`` or ``continue`` on its way out. Its arguments are the statement's type and its value."""
+    """Carries a ``return``, ``break`` or ``continue`` of the script up to the function or loop that it leaves.
+
+    The exception's arguments are the statement's type and its value.
+    """
 
 
 def setup_calls(tree: ast.Module, root: Path) -> list[dict[Any, Any]]:
@@ -87,7 +90,7 @@ def _is_true(value: object) -> bool:
 
 
 def _only_computes(function: object) -> bool:
-    """Tell whether a function of the script is one ``return`` that calls nothing."""
+    """Tell whether a function of the script consists of a single ``return`` that calls nothing."""
     if not (isinstance(function, Function) and isinstance(function.node, ast.FunctionDef)):
         return False
     *before, last = function.node.body
@@ -104,7 +107,7 @@ class _Script:
         self.peeks = 0
         """How many calls of `_peek` are under way. No value may change during one."""
         self.doubts = 0
-        """Counts what could not be followed, and so might have raised an exception."""
+        """How many pieces of code could not be interpreted. Each of them might have raised an exception."""
 
     def block(self, statements: list[ast.stmt], names: Names) -> None:
         for statement in statements:
@@ -190,20 +193,21 @@ class _Script:
                 raise Unsure
 
     def _skip(self, nodes: list[Any], names: Names) -> None:
-        """Account for code that may run any number of times, or not at all."""
+        """Pass over code that may run any number of times or not at all, and mark what it may change as unknown."""
         self.doubts += 1
         if not self.peeks:
             for call, scope in Skipper(self._peek).skip(nodes, names):
                 if self._is_setup(call, scope):
                     self.calls.append(self._keywords(call, scope))
-            # Whether the code after a jump runs is open too, so the loop or function around it must be skipped.
+            # If the skipped code has a return, break or continue, it is unknown whether the code after it runs. So the
+            # function or loop around it must be skipped too.
             for kinds, boundaries in ((ast.Return, ()), ((ast.Break, ast.Continue), (ast.For, ast.While))):
                 inside = (part for node in nodes for part in _parts(node, ast.FunctionDef, *boundaries))
                 if any(isinstance(part, kinds) for part in inside):
                     raise Unsure
 
     def _peek(self, node: ast.expr, names: Names) -> Any:
-        """Evaluate an expression if that can change nothing."""
+        """Evaluate an expression if doing so has no side effects. Otherwise return `Unknown`."""
         for part in ast.walk(node):
             if isinstance(part, ast.Call) and not _only_computes(names.get(getattr(part.func, "id", ""))):
                 return Unknown()

@@ -27,34 +27,40 @@ def _changes_in_place(node: ast.AST) -> bool:
 
 class Skipper:
     def __init__(self, peek: Callable[[ast.expr, Names], Any]) -> None:
-        """``peek`` evaluates an expression if that can change nothing, and otherwise gives `Unknown`."""
+        """``peek`` evaluates an expression that has no side effects, and returns `Unknown` for any other."""
         self._peek = peek
         self._entered: list[ast.AST] = []
         self._calls: dict[ast.Call, Names] = {}
 
     def skip(self, nodes: list[Any], names: Names) -> list[tuple[ast.Call, Names]]:
-        """Assume that the code may run any number of times. Return the calls that it may make, with their variables."""
+        """Mark as unknown whatever the code may change, assuming that it runs any number of times.
+
+        Return the calls that the code may make, each with the variables that it can see.
+        """
         parts = [part for node in nodes for part in ast.walk(node)]
         self._forget_assigned(parts, names)
-        for part in parts * 2:  # In a loop, a later change reaches an earlier statement.
+        for part in parts * 2:  # twice, since in a loop a later change affects an earlier statement
             self._spoil_changed(part, names)
         self._calls |= {part: names for part in parts if isinstance(part, ast.Call)}
         return list(self._calls.items())
 
     def one_of(self, node: ast.IfExp, names: Names) -> Any:
-        """Stand in for a conditional expression whose condition is not known."""
+        """Return a placeholder for the value of ``a if condition else b``, whose condition is not known."""
         value = either([self._unshared(node.body, names), self._unshared(node.orelse, names)])
         self._spoil_shared(node, names)
         return value
 
     def _unshared(self, node: ast.expr, names: Names) -> Any:
-        """Peek at a value, unless it is a list that has another name, by which it could change later."""
+        """Evaluate an expression, but give `Unknown` for a list that could change later through another name."""
         value = self._peek(node, names)
         is_shared = isinstance(value, list) and any(value is item for item in nested([*names.values()]))
         return Unknown() if is_shared else value
 
     def _spoil_shared(self, node: ast.expr, names: Names) -> None:
-        """Spoil each existing value that an expression may give or hold, since it could now change by another name."""
+        """Mark as unknown each existing value that an expression may return or contain.
+
+        The skipped code may keep a reference to such a value, and change it through that reference.
+        """
         match node:
             case ast.Name() | ast.Subscript():
                 self._spoil(node, names)
@@ -146,7 +152,7 @@ class Skipper:
                 self._spoil(target.value, names)
 
     def _spoil(self, node: ast.expr, names: Names) -> None:
-        """Spoil what an expression stands for. If ``table[key]`` is not known, that is anything in the table."""
+        """Mark the value of an expression as unknown. For ``table[key]`` with an unknown key, mark all values."""
         value = self._peek(node, names)
         match node:
             case ast.Subscript(owner) | ast.Call(ast.Attribute(owner, "get" | "setdefault")) if isinstance(

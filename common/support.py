@@ -59,7 +59,7 @@ class Support:
     """The torch versions that a project allows."""
 
     by_machine: dict[Machine, Ranges]
-    """A machine on which the project asks for no torch is left out."""
+    """The allowed versions on each kind of machine. One on which the project asks for no torch is left out."""
     written: str
     """The requirement in the project's own words, such as ``torch>=2.4``."""
     file: str
@@ -75,7 +75,7 @@ class Support:
 
     @property
     def ranges(self) -> Ranges:
-        """What is allowed on any machine."""
+        """The torch versions that are allowed on at least one machine."""
         return _union(list(self.by_machine.values()))
 
     def releases(self) -> list[Release]:
@@ -86,7 +86,10 @@ class Support:
         return built or allowed
 
     def here(self) -> Support:
-        """Keep what holds on this operating system and processor, unless the project asks for no torch here."""
+        """Return the support for this operating system and processor only.
+
+        If the project asks for no torch on them, the support for all machines is returned.
+        """
         system = max(_SYSTEMS, key=lambda each: (each[0] == sys.platform, each[3] == platform.machine()))
         kept = {machine: ranges for machine, ranges in self.by_machine.items() if machine.system == system}
         return Support(kept or self.by_machine, self.written, self.file, self.part)
@@ -129,7 +132,10 @@ def required_torch(project: Project) -> Support | None:
 
 
 def _places(project: Project) -> Iterator[tuple[str, dict[str, Declared] | Support]]:
-    """Yield each place that may state the requirement, with its alternatives by name. The first has most authority."""
+    """Yield each part of the project that may state its torch, in order of precedence.
+
+    A part comes with its alternative lists of requirements by name, such as one list for each extra.
+    """
     yield "", {"": project.required}
     unknown = {"": Declared([], project.unknown_extras_in, is_certain=False)} if project.unknown_extras_in else {}
     yield "the extras", {name: _with_own_extras(project, name) for name in project.optional} | unknown
@@ -145,7 +151,7 @@ def _with_own_extras(project: Project, name: str) -> Declared:
     """Add the lines of the extras that an extra includes, as ``all = ["demo[cpu]"]`` does in the project demo."""
     extras = {canonicalize_name(key): declared for key, declared in project.optional.items()}
     result, included = project.optional[name], [canonicalize_name(name)]
-    for extra in included:  # which grows as it is read
+    for extra in included:  # the list grows during the loop, as extras include further extras
         for requirement in filter(None, map(requirement_of, extras[extra].lines)):
             if requirement.name == project.name and not requirement.marker:
                 for other in sorted(set(map(canonicalize_name, requirement.extras)) & extras.keys() - set(included)):
@@ -181,7 +187,10 @@ def _combined(project: Project, choices: dict[str, Declared], part: str) -> Supp
 
 
 def _on(machine: Machine, limits: list[Limit], extra: str) -> Iterator[Ranges]:
-    """Yield what the limits allow together. A marker may name an extra, which makes one more alternative."""
+    """Yield the torch versions that satisfy all the limits on one machine.
+
+    If an environment marker names an extra, the range with that extra is yielded as one more alternative.
+    """
     named = {name for limit in limits for name in re.findall(r'extra == "(.*?)"', str(limit.marker))}
     for chosen in (extra, *sorted(named)):
         applying = [limit for limit in limits if machine.meets(limit.marker, chosen)]

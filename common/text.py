@@ -63,7 +63,7 @@ def closest(word: str, known: Iterable[str]) -> str | None:
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """Word a hint to put after an unknown name. It is empty if no known name is close.
+    """Return a hint that names the closest known word, to follow an error. It is empty if none is close.
 
     >>> suggestion("raise", ["raises", "match"])
     ' (did you mean raises?)'

@@ -30,7 +30,7 @@ _UNPINNED = {
 
 @dataclass(frozen=True)
 class Limit:
-    """What one line asks of torch, itself or through torchvision or torchaudio."""
+    """The limit that one requirement line puts on torch, directly or through torchvision or torchaudio."""
 
     package: str
     ranges: Ranges
@@ -45,12 +45,15 @@ class Limit:
 
 
 def limits_in(lines: Iterable[str], root: Path) -> list[Limit]:
-    """Read flattened lines. Raise ValueError for a line about torch that does not tell its versions."""
+    """Return the limits on torch in lines whose ``-r FILE`` options have already been expanded.
+
+    Raise ValueError for a line about torch from which no versions can be read.
+    """
     limits, files = _limits_and_files(lines)
     if not limits:
         return []
     asked = {"torch", *(limit.package for limit in limits)}
-    for file in files:  # which grows, since a constraints file may name others
+    for file in files:  # the list grows during the loop, since a constraints file may name others
         if not file.startswith("file:"):
             raise _unreadable(file)
         constraints, others = _limits_and_files(flattened([f"-r {url2pathname(urlsplit(file).path)}"], root))
@@ -117,7 +120,7 @@ def _requirement(line: str) -> Requirement | None:
 
 
 def pip_range(specifiers: SpecifierSet) -> Specifier:
-    """Spell pip's specifiers in our terms, in which two numbers mean a whole minor.
+    """Convert pip's specifiers to a `Specifier`, in which a version such as 2.7 means every patch of 2.7.
 
     >>> [str(pip_range(SpecifierSet(text))) for text in (">2.4,<2.9", "==2.4", "~=2.4.1", ">2.5.0rc1", "!=2.4.1+cpu")]
     ['>2.4.0,<2.9', '==2.4.0', '>=2.4.1,==2.4', '>=2.5.0', '*']
@@ -131,7 +134,8 @@ def _clauses(text: str) -> Iterator[tuple[str, Release]]:
     (clause,) = SpecifierSet(text)
     sign, spelled = clause.operator[:2], Version(clause.version.removesuffix(".*")).release
     short, exact = spelled[:3], (*spelled, 0, 0)[:3]
-    # Whether the release at the limit is in or out. A suffix such as rc1 or .post1 can turn that round.
+    # Ask pip's rules whether the release at the limit is included. A suffix such as rc1 or .post1 can reverse the
+    # answer.
     is_in = clause.contains(dotted(exact))
     if clause.version.endswith(".*"):
         yield sign, short

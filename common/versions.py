@@ -64,7 +64,7 @@ def _padded(prefix: Release) -> Release:
 
 @dataclass(frozen=True)
 class Specifier:
-    """Comparisons that must all hold."""
+    """A range of versions, as comparisons that must all hold, such as ``>=2.4,<2.8``."""
 
     clauses: tuple[tuple[str, Release], ...] = ()
 
@@ -120,7 +120,7 @@ class Specifier:
 
 @dataclass(frozen=True)
 class Ranges:
-    """Specifiers of which one must match.
+    """A union of ranges: a version matches if any one of the specifiers does.
 
     >>> ranges = Ranges.parse(["<2.4", "==2.7"])
     >>> str(ranges), ranges.matches((2, 7, 1)), ranges.matches((2, 5, 0))

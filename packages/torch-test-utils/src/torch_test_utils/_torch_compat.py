@@ -90,7 +90,7 @@ def accelerators_in_use() -> list[str]:
     out_of_tree = torch._C._get_privateuse1_backend_name()
     if module := getattr(torch, out_of_tree, None):
         kinds += [out_of_tree] if getattr(module, "is_initialized", module.is_available)() else []
-    if torch.backends.mps.is_available() and torch.mps.current_allocated_memory():  # it has no is_initialized
+    if torch.backends.mps.is_available() and torch.mps.current_allocated_memory():  # torch.mps has no is_initialized
         kinds.append("mps")
     return kinds
 

@@ -18,7 +18,7 @@ PLATFORM = PLATFORMS.get(sys.platform, sys.platform)
 
 @dataclass(frozen=True)
 class Build:
-    """What ``torch.version`` says. The distribution's metadata lacks the ``+cu121`` part, so it will not do."""
+    """The values of ``torch.version``. The package metadata is not used, since it lacks the ``+cu121`` part."""
 
     version: str
     cuda: str | None = None
@@ -46,7 +46,7 @@ def installed_build() -> Build | None:
 
 
 def require_torch(feature: str) -> Build:
-    """Describe the installed torch, or say in one line that ``feature`` needs it."""
+    """Return the installed torch's build. Without torch, raise an error that says that ``feature`` needs it."""
     build = installed_build()
     if build is None:
         raise ModuleNotFoundError(

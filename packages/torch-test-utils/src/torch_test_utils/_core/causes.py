@@ -40,7 +40,7 @@ _CLASS_ENDINGS = ("Error", "Exception", "Warning")
 
 @dataclass(frozen=True)
 class Cause:
-    """Failures with equal causes are taken for one problem."""
+    """An error without its varying details. Failures with equal causes are treated as one problem."""
 
     error_class: str
     """The exception class as a gate's ``raises`` names it. It is empty if the test did not end in an exception."""

@@ -30,7 +30,7 @@ class Kind(enum.Enum):
     WRONG_IMPORT = "wrong import"
     """The tests imported another torch, or another copy of the project, than the one that was to be tested."""
     OTHER = "other"
-    """From a file that an earlier or a later release wrote."""
+    """A kind that this release does not know, read from a file that an earlier or a later release wrote."""
 
     @classmethod
     def _missing_(cls, value: object) -> Kind:
@@ -38,7 +38,10 @@ class Kind(enum.Enum):
 
 
 class Problem(str):
-    """A sentence for the user. Code that has to decide something reads `kind` and `subject`, never the sentence."""
+    """A sentence that tells the user why a run is incomplete.
+
+    Code that has to decide something reads `kind` and `subject`, never the sentence.
+    """
 
     kind: Kind
     subject: str

@@ -30,7 +30,7 @@ FORMAT = 1
 KIND = "torch-test-utils results"
 MAX_BYTES = 256 * MIB
 OUTCOMES = ("not run", "skipped", "passed", "xfailed", "xpassed", "error", "failed")
-"""From best to worst. A test's outcome is the worst among its setup, call, teardown and subtests."""
+"""The outcomes, from best to worst. A test's outcome is the worst among its setup, call, teardown and subtests."""
 FAILURES = ("failed", "error")
 BAD_OUTCOMES = (*FAILURES, "xpassed", "not run")
 MISUSE = "pytest.UsageError"
@@ -91,7 +91,7 @@ class Selected:
     paths: list[str]
     """The ids of the folders, modules or tests that pytest started from. ``*`` is its root directory."""
     filters: list[str]
-    """The options that narrowed those down, for people to read."""
+    """The options, such as ``-k``, that selected among the tests in `paths`. They are only shown to people."""
     left_out: list[str]
     """The ids of the folders, modules and functions of which some or all tests were ignored or deselected."""
 
@@ -146,7 +146,7 @@ class Run:
     """Why the run is incomplete: it was interrupted, say, or a module did not import."""
     tests: dict[str, Result]
     warnings: list[WarningRecord] | None = None
-    """None if the run did not record any, as opposed to having none."""
+    """The run's warnings. None if the run did not collect warnings, and an empty list if there were none."""
     registry: str | None = None
     """The registry's path as seen from the folder in which pytest was started, unless it is the default one."""
     selected: Selected | None = None
@@ -212,7 +212,7 @@ def _members(record: Any) -> dict[str, Any]:
 
 
 def read_run(path: Path, shared: dict[str, Result] | None = None) -> Run:
-    """Raise ValueError, or its subclass NotResults, if the file is not what `write_run` writes.
+    """Read a results file. Raise ValueError, or its subclass NotResults, if `write_run` did not write it.
 
     Most results are equal to many others, and those become one object, which the caller must not change. Pass the
     same ``shared`` dictionary to several calls to share the objects between files too.

@@ -32,7 +32,7 @@ _LOG_OR_BYTECODE = re.compile(r"[^/]*\.(log|out)|.*/torch-[^/]*-py3[^/]*\.log|.*
 _PROSE_SUFFIXES = (".md", ".rst", ".html")
 
 Snapshot = dict[str, str | None]
-"""By path from the project's folder. None marks a file that the run itself wrote."""
+"""Each file's stamp, by its path from the project's folder. None marks a file that the run itself wrote."""
 Skip = Callable[[Path], bool]
 
 
@@ -106,7 +106,7 @@ def _output_streams() -> list[os.stat_result]:
 
 
 def _listed_by_git(root: Path, is_left_out: Skip) -> list[str]:
-    """Return nothing if git is missing or knows no file here."""
+    """List the project's files as git sees them. The list is empty if git is missing or knows no file here."""
     command = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
     try:
         listing = subprocess.run(command, cwd=root, stdin=subprocess.DEVNULL, capture_output=True, check=True).stdout

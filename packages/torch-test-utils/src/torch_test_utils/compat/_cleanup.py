@@ -18,7 +18,7 @@ _STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP
 
 
 class Stopped(KeyboardInterrupt):
-    """The signal ``number`` has asked the command to stop."""
+    """Raised when the command receives a signal to stop. ``number`` is the signal's number."""
 
     def __init__(self, number: int) -> None:
         self.number = number
@@ -37,7 +37,7 @@ def _handled_by(handler: Callable[[int, FrameType | None], None]) -> Iterator[No
 
 
 def stoppable() -> contextlib.AbstractContextManager[None]:
-    """Turn every request to stop into Stopped, so that cleanup runs."""
+    """Return a context in which each signal to stop raises `Stopped`, so that cleanup code runs."""
 
     def stop(number: int, frame: FrameType | None) -> None:
         raise Stopped(number)

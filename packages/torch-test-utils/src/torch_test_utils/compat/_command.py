@@ -27,7 +27,7 @@ _REMINDER_SECONDS = 30
 @dataclass(frozen=True)
 class Finished:
     status: int | None
-    """None if the time ran out."""
+    """The program's exit status, or None if it timed out."""
     output: str
     """Standard output and standard error together; only their last MiB."""
 
@@ -62,7 +62,7 @@ def run(
         log: a file to append the output to, as it arrives.
         watch: called several times a second while the program runs, and once after its end.
     """
-    # A file rather than a pipe, which a grandchild could hold open for ever.
+    # The output goes to a file and not to a pipe, because a grandchild could hold a pipe open for ever.
     with log.open("a+b") if log else tempfile.TemporaryFile() as file:
         start = file.tell()
         tree = ProcessTree(Path(command[0]).name)
@@ -105,7 +105,7 @@ def _wait(
 ) -> int | None:
     started, reminders = time.monotonic(), 0
     while timeout is None or time.monotonic() - started < timeout:
-        # In steps, because Ctrl-C does not interrupt a wait on Windows.
+        # Wait in short steps, because Ctrl-C does not interrupt a wait on Windows.
         with contextlib.suppress(subprocess.TimeoutExpired):
             return child.wait(_POLL_SECONDS)
         if watch is not None:

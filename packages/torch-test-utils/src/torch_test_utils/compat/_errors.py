@@ -1,4 +1,4 @@
-"""How a command gives up."""
+"""The errors with which a command gives up, and helpers for their messages."""
 
 import re
 
@@ -10,7 +10,7 @@ class CommandError(Exception):
 
 
 class NoResult(Exception):
-    """One torch release says nothing about the test: it did not install, say, or the test did not get to run."""
+    """Raised when a torch release gives no test result, as when it does not install or the test never runs."""
 
     def __init__(self, reason: str, details: str = "") -> None:
         """``details`` are the words of another program, such as the installer, to show below the reason."""

@@ -23,7 +23,7 @@ _SUGGEST = "`torch-compat suggest RESULTS --write` makes this change from the re
 
 
 def advice_for(gate: Gate, test: str) -> dict[str, str]:
-    """Word the advice for each case, as plain data that xdist can send to the controller."""
+    """Return each piece of advice that may apply to an unexpected pass, as plain data that xdist can send."""
     build = installed_build()
     assert build is not None
     lead = [f"[XPASS(strict)] {gate.name}: passes on torch {build.version}, but is expected to fail on {gate.scope}."]

@@ -84,7 +84,7 @@ def _unwrapped(error: BaseException) -> BaseException:
 
 
 def _skip(report: pytest.CollectReport, collector: pytest.Collector, gate: Gate) -> None:
-    """Show the collector as skipped: pytest has no expected failure for collection, though our results do."""
+    """Report the collector as skipped, since pytest has no xfail for collection. Our results file says xfailed."""
     lead = "fails to import, as expected: " if gate.action == "xfail" else ""
     report.outcome = "skipped"
     report.longrepr = (str(collector.path), 1, f"Skipped: {collector.nodeid} {lead}{_verdict.describe(gate)}")

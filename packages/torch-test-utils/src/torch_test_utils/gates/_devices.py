@@ -58,7 +58,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_load_initial_conftests(
     early_config: pytest.Config, parser: pytest.Parser, args: list[str]
 ) -> Generator[None, None, None]:
-    """Accept ``--device`` by renaming it. Defining it would break every project that has its own."""
+    """Rename ``--device`` to ``--torch-device``. Defining ``--device`` would break projects that have their own."""
     positions = [index for index, word in enumerate(args) if word.partition("=")[0] == "--device"]
     # pytest takes the value of an unknown option for a path, and would look there for conftest files.
     paths = early_config.known_args_namespace.file_or_dir
@@ -94,7 +94,7 @@ def pytest_report_header(config: pytest.Config) -> str:
 
 
 def pytest_terminal_summary(terminalreporter: TerminalReporter, config: pytest.Config) -> None:
-    # Not a Python warning, which would stop a project that turns warnings into errors.
+    # This warning is only printed. A Python warning would stop a project that turns warnings into errors.
     own = _device_names(config.getoption("--device", None))
     if own not in ("", run_device(config)) and not config.getini(_OWN_OPTION) and not _hook_answer(config, None):
         terminalreporter.line(
@@ -181,7 +181,7 @@ def torch_device(request: pytest.FixtureRequest) -> torch.device:
     import torch
 
     device = device_of(request.node).partition(",")[0]
-    # With the index, so that `tensor.device == torch_device` holds.
+    # A GPU is returned with its index, so that `tensor.device == torch_device` holds.
     if device in ("cpu", "meta"):
         return torch.device(device)
     current_device = getattr(getattr(torch, device, None), "current_device", None)

@@ -18,7 +18,8 @@ from .._core.results import LibraryUse
 
 _TEST_FOLDERS = {"test", "tests"}
 _TOP_FOLDERS_FOR_DEVELOPERS = {"testing", "unittests", "benchmarks", "docs", "examples", "scripts"}
-# The import system, and the modules whose decorators wrap torch's functions, as `deprecated` does.
+# Code that only stands between the user's line and torch: the import system, and the modules whose decorators wrap
+# torch's functions, as `deprecated` does.
 _GO_BETWEENS = (
     *("importlib", "_frozen_importlib", "_frozen_importlib_external"),
     *("contextlib", "functools", "typing_extensions", "warnings", "_py_warnings"),
@@ -34,7 +35,10 @@ _KEYWORD = re.compile(
 
 
 def library_use(error: BaseException, config: pytest.Config) -> LibraryUse | None:
-    """Look at the error and at those that it was raised from."""
+    """Return the library's line and the torch name that it lacked, if that is what caused the error.
+
+    The errors that this one was raised from are examined too.
+    """
     seen: list[BaseException] = []
     cause: BaseException | None = error
     while cause is not None and not any(cause is earlier for earlier in seen):
@@ -75,7 +79,8 @@ def _place_of_use(error: BaseException, name: str, config: pytest.Config) -> str
         path = _in_project(Path(filename), config.rootpath)
         if path is None or _is_test_code(path, config.getini("python_files")):
             return None
-        # A name that the file never spells was handed to it, as by a test that passes keywords through a wrapper.
+        # If the name appears nowhere in the file, a caller supplied it, as when a test passes keywords through a
+        # wrapper. The library is then not to blame.
         spelled = re.search(rf"\b{re.escape(name.rpartition('.')[2])}\b", "".join(linecache.getlines(filename)))
         return f"{path}:{line}" if spelled else None
     return None
@@ -94,6 +99,6 @@ def _in_project(path: Path, root: Path) -> PurePosixPath | None:
 def _is_test_code(path: PurePosixPath, patterns: list[str]) -> bool:
     if path.parts[0] in _TOP_FOLDERS_FOR_DEVELOPERS or not _TEST_FOLDERS.isdisjoint(path.parts):
         return True
-    # A project that collects every file has not said which of them are tests.
+    # The pattern *.py is ignored: a project that collects every file has not said which of them are tests.
     telling = [pattern for pattern in patterns if pattern != "*.py"]
     return any(fnmatch.fnmatch(path.name, pattern) for pattern in ("conftest.py", "test_*.py", *telling))

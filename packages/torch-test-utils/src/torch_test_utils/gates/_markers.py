@@ -65,7 +65,7 @@ def gates_of(item: pytest.Item) -> list[Gate]:
             with _reading(node, mark) as place:
                 gates.append(_gate(mark, place, item.config))
     registry = registry_of(item.config)
-    if registry.selecting_gates and _SELECTED not in item.stash:  # kept, since each phase of a test asks again
+    if registry.selecting_gates and _SELECTED not in item.stash:  # cached, since each phase of a test asks again
         item.stash[_SELECTED] = registry.gates_selecting(item.nodeid, parameters_of(item))
     return gates + [gate for gate in item.stash.get(_SELECTED, []) if gate not in gates]
 
@@ -128,7 +128,7 @@ def _arguments(mark: pytest.Mark, first: str) -> dict[str, Any]:
 
 @contextmanager
 def _reading(node: Any, mark: pytest.Mark) -> Iterator[str]:
-    """Yield the place of the test, class or module that carries a marker, and add it to any error."""
+    """Yield the file and line of the test, class or module that carries a marker, and add them to any error."""
     place = _place_of(node)
     try:
         yield place
@@ -137,7 +137,7 @@ def _reading(node: Any, mark: pytest.Mark) -> Iterator[str]:
 
 
 def _place_of(node: Any) -> str:
-    if _PLACE not in node.stash:  # finding the line of a class parses its whole file
+    if _PLACE not in node.stash:  # cached, since finding the line of a class parses its whole file
         line = node.reportinfo()[1] if isinstance(node, pytest.Item | pytest.Class) else None
         path = shown(node.path, node.config.invocation_params.dir)
         node.stash[_PLACE] = path if line is None or line < 0 else f"{path}:{line + 1}"

@@ -15,7 +15,7 @@ _PARAMETERS = pytest.StashKey[dict[str, str]]()
 
 def parameters_of(item: pytest.Item) -> dict[str, str]:
     """Map each parameter's name to its value. Values with no short, stable spelling (tensors) are left out."""
-    if _PARAMETERS not in item.stash:  # kept, because a test may change a list that it was given
+    if _PARAMETERS not in item.stash:  # cached, because a test may change a list that it was given
         values = getattr(getattr(item, "callspec", None), "params", {})
         texts = {name: _spelling(value) for name, value in values.items()}
         item.stash[_PARAMETERS] = {name: text for name, text in texts.items() if text and len(text) <= _LENGTH_LIMIT}

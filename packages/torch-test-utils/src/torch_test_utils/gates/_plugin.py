@@ -28,11 +28,11 @@ pytest_plugins = ["torch_test_utils.gates._devices", "torch_test_utils.gates._co
 
 @dataclass
 class _State:
-    """How one test stands with its gates."""
+    """What the plugin remembers about one test and its gates while the test runs."""
 
     gates: list[Gate] = field(default_factory=list)
     dormant: list[Gate] = field(default_factory=list)
-    """The test's gates that do not apply here."""
+    """The test's gates that do not apply to this torch, Python, platform or device."""
     in_call: bool = False
     """Whether the test's body is running. A report that is made during that time belongs to a subtest."""
     subtest_failed: bool = False
@@ -154,7 +154,7 @@ def pytest_runtest_makereport(
         return report
     state = item.stash.get(_STATE, _State())
     applied, unexpected_pass = _judge(report, call, state)
-    # Plain data, which xdist carries over to the controller.
+    # These attributes hold only plain data, so that xdist can carry them over to the controller.
     vars(report).update(
         torch_gates=[asdict(record_of(gate, item)) for gate in applied],
         torch_device=_devices.device_used(item) if call.when == "call" else None,

@@ -1,4 +1,4 @@
-"""Follows a run from its reports, for the summary of gates and the results file. Under xdist, on the controller."""
+"""Builds the summary of gates and the results file from pytest's reports. Under xdist, the controller does so."""
 
 from __future__ import annotations
 
@@ -49,7 +49,10 @@ class Recorder:
         self.warnings = warnings
         self.selection = selection
         self.records_sources = True
-        """`torch-compat run` turns this off and takes a snapshot of its own, which covers local dependencies too."""
+        """Whether to record digests of the project's files.
+
+        `torch-compat run` turns this off and records its own, which cover local dependencies too.
+        """
         self.may_be_empty = False
         """Whether a run without any test is clean, as it is for a shard when there are more shards than tests."""
         self._stamps: dict[str, str] | None = None
@@ -69,7 +72,7 @@ class Recorder:
             raise pytest.UsageError(
                 f"--torch-results: {chosen} exists and is no results file; give a name like RUN.json"
             )
-        # Written before anything can go wrong, so that neither a crash nor an earlier run's file reads as success.
+        # Write the results file as unfinished right away. Then a crash cannot leave an earlier run's success in place.
         if not config.getoption("help", False):
             self.write_unfinished()
 
@@ -145,14 +148,15 @@ class Recorder:
             problems.append(Problem(f"pytest stopped on an error (exit status {int(status)})", Kind.PYTEST_ERROR))
         elif status != pytest.ExitCode.OK and not any(outcomes[outcome] for outcome in BAD_OUTCOMES):
             problems.append(Problem(f"pytest ended with exit status {int(status)}", Kind.EXIT_STATUS))
-        if not (self.tests or problems or self.may_be_empty):  # a conftest file or a plugin may turn that into status 0
+        # Pytest's exit status is no guide, since a conftest file or a plugin may turn "no tests" into status 0.
+        if not (self.tests or problems or self.may_be_empty):
             problems.append(Problem("no tests were collected", Kind.NOTHING_TESTED))
         if outcomes["not run"]:
             problems.append(Problem(f"{counted(outcomes['not run'], 'test')} did not run", Kind.NOT_RUN))
         return problems
 
     def _why_all_were_skipped(self) -> str | None:
-        """Give the commonest reason if no test ran, unless gates asked for each of the skips."""
+        """If no test ran, return the commonest reason for skipping. Return None if gates asked for all the skips."""
         results = self.tests.values()
         tried = (each for name, each in self.tests.items() if name not in self.never_started)
         if any(each.outcome != "skipped" and (each.outcome, each.phase) != ("xfailed", "collect") for each in tried):

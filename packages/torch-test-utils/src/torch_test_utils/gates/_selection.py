@@ -17,7 +17,10 @@ _WORKER_OUTPUT = "torch_left_out"
 
 
 class SelectionWatcher:
-    """One exists in each process. Under xdist the workers collect, and hand what they left out to the controller."""
+    """Records which tests a run leaves out.
+
+    Each process has one. Under xdist the workers collect the tests, and send what they left out to the controller.
+    """
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
@@ -34,7 +37,7 @@ class SelectionWatcher:
         # Under --lf, pytest drops tests before any hook has seen them, so no module is known to have run whole.
         if config.getoption("lf", False):
             return Selected(paths, [*filters, "--lf"], [ROOT])
-        # A worker of xdist reports at its end, which a run that is stopped never reaches.
+        # An xdist worker reports what it left out only as it finishes. If the run is stopped first, that stays unknown.
         is_unknown = config.pluginmanager.has_plugin("dsession") and not self._has_worker_reported
         return Selected(paths, list(map(without_secrets, filters)), [ROOT] if is_unknown else sorted(self._left_out))
 
@@ -50,7 +53,8 @@ class SelectionWatcher:
         self._collected.add(item)
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        # Compared with what was collected, since many conftest files remove tests without reporting them as deselected.
+        # Compare with the tests that were collected, since many conftest files remove tests without reporting them as
+        # deselected.
         self._left_out.update(function_of(item.nodeid) for item in self._collected.difference(session.items))
         if hasattr(self._config, "workeroutput"):
             self._config.workeroutput[_WORKER_OUTPUT] = sorted(self._left_out)

@@ -35,7 +35,7 @@ def judge_failure(
 
 
 def note_dormant(report: pytest.TestReport, gates: list[Gate]) -> None:
-    """Name the issues of a test that fails outside its gates: one of them may be back."""
+    """Add to a failure's report the issues of the test's gates that do not apply here: one bug may be back."""
     lines = []
     for gate in gates:
         state = f"is gated only on {gate.scope}" if gate.torch else "is tracked by this test"
@@ -57,14 +57,15 @@ def mark_expected(report: pytest.TestReport, gate: Gate) -> None:
 
 def mark_unexpected_pass(report: pytest.TestReport, gates: list[Gate]) -> None:
     report.outcome = "failed"
-    vars(report).pop("wasxfail", None)  # set by a lenient xfail marker, it would keep the exit status at 0
+    # A non-strict xfail marker sets this attribute, which would keep the exit status at 0.
+    vars(report).pop("wasxfail", None)
     advice = [advice_for(gate, report.nodeid) for gate in gates]
     report.longrepr = "\n\n".join(f"{piece['lead']}\n{piece['versions']}" for piece in advice)
     vars(report)["torch_advice"] = advice
 
 
 def mark_tolerated_pass(report: pytest.TestReport, gate: Gate) -> None:
-    """Show a pass under a gate that is not strict as pytest shows one under its own lenient xfail."""
+    """Report a pass under a gate that is not strict as pytest does under ``xfail(strict=False)``."""
     report.wasxfail = describe(gate)
 
 

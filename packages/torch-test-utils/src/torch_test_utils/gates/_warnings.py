@@ -27,7 +27,7 @@ _PACKAGE = Path(__file__).parent.parent
 
 
 class WarningCollector:
-    """One exists in each process. Under xdist, the workers hand their records to the controller's at the end."""
+    """Collects the warnings of one process. Under xdist, the workers send theirs to the controller at the end."""
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
@@ -86,7 +86,7 @@ class WarningCollector:
                 warnings.showwarning = show
 
     def _place(self, lines: list[tuple[str, int]]) -> str:
-        """Return the first of these lines that belongs to the project, or nothing."""
+        """Return the first of these lines that belongs to the project, or an empty string if none does."""
         for filename, line in lines:
             if filename not in self._project_files:
                 self._project_files[filename] = self._name_in_project(Path(filename))

@@ -1,4 +1,4 @@
-"""The child's main script, which starts pytest.
+"""The main script of the child, the fresh interpreter that runs an isolated test. The script starts pytest.
 
 It is run by path and imports nothing of ours, because pytest warns if a plugin's package was imported before pytest.
 """

@@ -101,7 +101,8 @@ class Job:
 class Event:
     kind: EventKind
     data: Any
-    # How many bytes the child had written to stdout and stderr when it sent this. They assign output to its phase.
+    # How many bytes the child had written to stdout and stderr when it sent this event. The parent uses these counts to
+    # tell which output belongs to setup, call and teardown.
     offsets: tuple[int, ...]
 
 

@@ -158,7 +158,8 @@ class _Reporter:
         self._error = PackedError.of(call.excinfo.value) if call.excinfo and self._job.attempt is not None else None
         return report
 
-    # Last, because pytest's terminal plugin is what marks a test as failed when one of its subtests has failed.
+    # This hook runs last, because pytest's terminal plugin is what marks a test as failed when one of its subtests has
+    # failed.
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         data = self._config.hook.pytest_report_to_serializable(config=self._config, report=report)

@@ -29,7 +29,7 @@ class Clock:
         self._stack_fd = stack_fd
         self._running: dict[Source, tuple[float, Limit]] = {}
         self._in_debugger = False
-        # Taken now, because a test may replace time.monotonic, as freezegun does.
+        # Keep the real function now, because a test may replace time.monotonic, as freezegun does.
         self._now = time.monotonic
 
     def set(self, source: Source, seconds: float | None) -> None:

@@ -25,7 +25,7 @@ _OPTIONS_OFF: dict[str, object] = {
     "dist": "no",
     "tx": [],
     "cov_fail_under": 0,
-    "cov_report": {"": None},  # what --cov-report= gives; an empty one would mean the default report
+    "cov_report": {"": None},  # the value of an empty --cov-report=; an empty dict would mean the default report
 }
 # Options whose value a plugin chooses anew in each run. The child must use the parent's value.
 _OPTIONS_INHERITED = ("randomly_seed",)

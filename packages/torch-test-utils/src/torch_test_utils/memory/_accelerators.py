@@ -57,13 +57,13 @@ def unseen_devices(events: Iterable[Event], allocated_before: Mapping[str, int] 
 
 def _reports_to_profiler(kind: str) -> bool:
     if kind == "cuda" and torch.cuda.get_allocator_backend() == "native":
-        return True  # known without a trial, which might create a CUDA context of hundreds of megabytes
+        return True  # answered without a trial allocation, which might create a CUDA context of hundreds of megabytes
     if compat.profiler_is_running():
         raise MeasurementError("another profiler is running, and torch allows only one. End it first.")
     compat.start_memory_profiler()
     try:
         with compat.marker("torch_test_utils trial allocation"):
-            torch.UntypedStorage(1, device=kind)  # no op, so that no mode of the user's can intercept it
+            torch.UntypedStorage(1, device=kind)  # this runs no op, so a user's dispatch mode cannot intercept it
     finally:
         trace = compat.stop_memory_profiler()
     return any(isinstance(event, MemoryEvent) and event.device != "cpu" for event in compat.read_events(trace))

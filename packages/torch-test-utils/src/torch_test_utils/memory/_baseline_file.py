@@ -79,7 +79,8 @@ class BaselineFile:
     def _lock(self) -> BaseFileLock:
         from filelock import FileLock  # slow to import
 
-        # A lock beside the file would litter the repository, and reading would need a writable checkout.
+        # The lock file is not put beside the baselines file. There it would litter the repository, and reading would
+        # need a writable checkout.
         digest = hashlib.sha256(os.fsencode(self.path.resolve())).hexdigest()[:16]
         return FileLock(Path(tempfile.gettempdir(), f"torch-memory-{digest}.lock"), mode=0o666)
 

@@ -130,7 +130,7 @@ class BaselineRun:
                 session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
 
     def _save(self) -> list[str]:
-        """Record and prune, and return the lines that say so."""
+        """Save the new figures, remove stale entries if asked to, and return the lines that report both."""
         lines = []
         minor, where = torch_minor(), shown(self._file.path, self._config.rootpath)
         with self._file.editing() as baselines:

@@ -48,7 +48,7 @@ class RunState:
 
 
 class Tolerance:
-    """A share of the baseline, as in "2%", or a size."""
+    """How far a figure may differ from its baseline: a share, as in "2%", or a size."""
 
     def __init__(self, value: object) -> None:
         self._text = str(value)

@@ -24,7 +24,7 @@ def memory_budget(
     device: str | torch.device | None = None,
     user_code: UserCode = None,
 ) -> Iterator[MemoryMeasurement]:
-    """Measure a block as `measure_memory` does, and fail if any device goes over a limit. Equal is within.
+    """Measure a block as `measure_memory` does, and fail if any device goes over a limit. Reaching it passes.
 
     Args:
         peak, retained: Bytes, or text such as "64MiB". Give at least one.

@@ -27,7 +27,7 @@ _RELEASE = "torch_test_utils release workspaces"
 
 
 def reset_allocator() -> None:
-    """Call this before the profiler starts."""
+    """Free the allocator's cache and cuBLAS's workspaces. Call this before the profiler starts."""
     if _may_release():
         compat.clear_cublas_workspaces()
         torch.cuda.empty_cache()
@@ -37,7 +37,7 @@ def reset_allocator() -> None:
 
 
 def release_workspaces() -> None:
-    """Call this after the block, while the profiler still runs."""
+    """Free cuBLAS's workspaces so that the profile shows it. Call this after the block, while the profiler runs."""
     if _may_release():
         with compat.marker(_RELEASE):
             compat.clear_cublas_workspaces()

@@ -26,7 +26,7 @@ class Outcome(NamedTuple):
 
 
 def parse_expectations(check_events: Iterable[Any]) -> list[Expectation]:
-    """Refuse entries that could never match."""
+    """Convert a `check_events` list to `Expectation` records. Raise an error for an entry that could never match."""
     return [_parse(entry, f"check_events[{index}]") for index, entry in enumerate(check_events)]
 
 
@@ -48,7 +48,11 @@ def _parse(entry: Any, where: str) -> Expectation:
 
 
 def match(events: Sequence[ProfileEvent], expected: Sequence[Expectation], threshold: int) -> Outcome:
-    """Give each entry the first event that fits it, until a large allocation or free does not fit."""
+    """Match the expected entries to the events in order.
+
+    Each entry takes the first event that fits it. Matching stops at an allocation or free of at least `threshold` bytes
+    that does not fit the next entry.
+    """
     matched: list[int] = []
     for index, event in enumerate(events):
         entry = expected[len(matched)] if len(matched) < len(expected) else None

@@ -15,7 +15,7 @@ from ._user_code import is_installed
 
 
 class Origin(NamedTuple):
-    """What allocations must share to be listed as one."""
+    """The op and the source lines that made an allocation. Allocations with one origin are listed together."""
 
     op: str | None
     stack: tuple[Location, ...]
@@ -32,7 +32,7 @@ class Origin(NamedTuple):
 
 
 def group(allocations: Iterable[Allocation]) -> dict[Origin, list[Allocation]]:
-    """Sort allocations by their origin."""
+    """Group allocations by their origin."""
     by_stack: dict[Origin, list[Allocation]] = {}
     for allocation in allocations:
         by_stack.setdefault(Origin(allocation.op, allocation.stack, allocation.forward_stack), []).append(allocation)
@@ -48,7 +48,7 @@ def totals(allocations: Iterable[Allocation]) -> Counter[Origin]:
 
 
 def format_figure(usage: DeviceUsage, figure: str) -> str:
-    """Explain a device's "peak" or "retained"."""
+    """Return the text for a device's "peak" or "retained" bytes, with the largest allocations behind them."""
     if figure == "peak":
         return f"Largest allocations alive at the peak:\n{format_allocations(usage.alive_at_peak)}"
     return f"Largest allocations still alive at the end:\n{format_allocations(usage.alive_at_end)}"

@@ -31,7 +31,7 @@ _PREFIX = "torch_test_utils line "
 
 @dataclass(slots=True, eq=False)
 class _Site:
-    """A line, together with the lines that called it."""
+    """A line of the user's code, together with the lines that called it."""
 
     stack: tuple[Location, ...]
     marker: Any
@@ -127,7 +127,10 @@ class LineTracer:
 
 
 def _drop_copied_locals(frame: FrameType) -> None:
-    """Python 3.10 copies a traced function's variables at every line. The last copy would keep its tensors alive."""
+    """Clear the copy of a frame's variables that Python 3.10 makes at every traced line.
+
+    The last copy would otherwise keep the function's tensors alive.
+    """
     code = frame.f_code
     if sys.version_info < (3, 11) and code.co_flags & inspect.CO_OPTIMIZED:
         copied = frame.f_locals
@@ -136,7 +139,7 @@ def _drop_copied_locals(frame: FrameType) -> None:
 
 
 class _UserFrame:
-    """The trace function of one call of a function of the user's. `inner` is the trace function that it displaced."""
+    """The trace function for one call of a user's function. `inner` is the trace function that it replaced."""
 
     __slots__ = ("caller", "inner", "tracer")
 

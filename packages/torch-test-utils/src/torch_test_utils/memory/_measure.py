@@ -154,7 +154,8 @@ def measure_memory(
         allocated_before = _accelerators.allocated_so_far()
         compat.start_memory_profiler()
         try:
-            # An accelerator's memory events are quick to read only if they lie inside some range, so this is one.
+            # Wrap the block in a profiler range, because an accelerator's memory events are quick to read only if they
+            # lie inside one.
             with compat.marker(_BLOCK):
                 tracer.start()
                 try:

@@ -94,7 +94,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     check = item.stash.get(_CHECK, None)
     if check is None:
         return (yield)
-    del item.stash[_CHECK]  # or the item would keep the measurement alive until the session ends
+    del item.stash[_CHECK]  # otherwise the item would keep the measurement alive until the session ends
     for _ in range(check.warmup):
         item.runtest()
     try:

@@ -74,7 +74,7 @@ def report_profile(
 def _tree(
     events: Sequence[ProfileEvent], outcome: Outcome | None, start: int = 0, stop: int | None = None
 ) -> list[str]:
-    """The lines of the tree. The marks are ASCII, since a console may not be able to print more."""
+    """Return the lines of the printed tree. Its marks are ASCII, since a console may be unable to print others."""
     marks: dict[int | None, str] = {}
     if outcome is not None:
         marks = {index: f"  <- matches check_events[{entry}]" for entry, index in enumerate(outcome.matched)}

@@ -14,8 +14,8 @@ _SIZE = re.compile(r"\s*(\d[\d_]*(?:\.\d*)?|\.\d+)\s*([a-z]*)\s*", re.IGNORECASE
 
 
 def parse_size(size: object, name: str) -> int:
-    """The bytes in a number or in text such as "1.5 GiB", rounded down. `name` is the argument to blame."""
-    # A number between 0 and 1 was surely meant as a share of something.
+    """Return the bytes in a number or in text such as "1.5 GiB", rounded down. Errors call the argument `name`."""
+    # A number between 0 and 1 is refused, since it was surely meant as a share of something.
     if isinstance(size, Real) and not isinstance(size, bool) and (size == 0 or 1 <= float(size) < math.inf):
         return int(math.floor(size))  # noqa: RUF046  numpy's numbers floor to numpy's own types
     match = _SIZE.fullmatch(size) if isinstance(size, str) else None

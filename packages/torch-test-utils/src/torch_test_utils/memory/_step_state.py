@@ -170,7 +170,7 @@ def _named_tensors(owners: Mapping[str, nn.Module | Tensor]) -> dict[str, Tensor
 def _random_sources(
     generators: Iterable[torch.Generator],
 ) -> dict[str, tuple[Callable[[], Any], Callable[[Any], object]]]:
-    """How to get and set the state of each generator."""
+    """Return functions that get and set the state of each random generator."""
     sources: dict[str, tuple[Callable[[], Any], Callable[[Any], object]]] = {
         "torch on cpu": (torch.get_rng_state, torch.set_rng_state),
         "Python's random": (random.getstate, random.setstate),

@@ -27,7 +27,7 @@ class Allocation:
     """For memory that a backward node allocated: the `stack` of its forward op, if that ran in the block."""
     start: int = field(repr=False)
     end: int | None = field(default=None, repr=False)
-    """None if it outlived the block."""
+    """The index in `DeviceUsage.levels` at which the memory was freed. None if it outlived the measured block."""
 
     @property
     def location(self) -> Location | None:
@@ -79,7 +79,7 @@ def alive_at(usage: DeviceUsage, index: int) -> list[Allocation]:
 class Checkpoint:
     """A moment in the block, which the measuring code has noted by running a dummy op named `CHECKPOINT`."""
 
-    op_count: int  # the ops that had run by then
+    op_count: int  # how many ops had run by then
     positions: dict[str, int]  # the index into each device's levels
 
 
@@ -150,9 +150,9 @@ class _Origins:
             self.op_count += 1
             self._outermost[op] = self._outermost.get(op.parent, op)
             if op.sequence_number >= 0 and op.backward_node is None:
-                # A backward node has the sequence number of the forward op that made it. Of several ops with one
-                # number, that is the last. Each thread has its own counter, so if two threads used the number, the
-                # forward op is unknown.
+                # A backward node has the sequence number of the forward op that made it. If several ops share a number,
+                # the last of them made the node. Each thread has its own counter, so if two threads used the number,
+                # the forward op is unknown.
                 thread, _ = self._forward.get(op.sequence_number, (op.thread, ()))
                 self._forward[op.sequence_number] = (thread, self._stack if thread == op.thread else ())
 

@@ -55,7 +55,10 @@ def _end_stuck_executors() -> None:
 
 
 def _families_of(manager: Any) -> list[Family]:
-    """Returns the families of an executor's workers: none, if it uses another multiprocessing context."""
+    """Returns the `Family` (a child and its descendants) of each worker of an executor.
+
+    The list is empty if the executor uses another multiprocessing context.
+    """
     workers = list((manager.processes or {}).values())
     return [family for worker in workers if isinstance(family := getattr(worker, "_family", None), Family)]
 

@@ -23,12 +23,15 @@ _WATCHDOG_PROGRAM = (
     "import sys; sys.path[:] = sys.argv[3:]; "
     "from torch_test_utils.processes._watchdog import main; main(int(sys.argv[2]))"
 )
-# Time for the watchdog to start and to notice a death, on a busy machine.
+# The seconds that the watchdog may need to start and to notice a death, on a busy machine.
 WATCHDOG_DELAY = 10.0
 
 
 class Supervisor:
-    """Holds the families that this process has started, and the pipe to its watchdog. Each process has one."""
+    """Holds the pipe to the watchdog, and a `Family` (a child and its descendants) for each child of this process.
+
+    Each process has one supervisor.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.RLock()

@@ -63,6 +63,6 @@ class ProcessTree:
     def _finish(self, *, kill_at_once: bool) -> None:
         end_families([self._family], kill_at_once=kill_at_once)
         if self._process is not None:
-            with suppress(subprocess.TimeoutExpired):  # end_families has logged that it gave up
+            with suppress(subprocess.TimeoutExpired):  # end_families has already logged that a process outlived SIGKILL
                 self._process.wait(1)
         supervisor.forget(self._family)

@@ -1,4 +1,4 @@
-"""Lists the gates, and finds those that can go."""
+"""Lists a project's gates, and finds those that can be removed."""
 
 from __future__ import annotations
 
@@ -98,7 +98,7 @@ def _described(gate: Gate, entry: Entry | None) -> str:
 
 
 def _without_parameters(tests: list[str]) -> list[str]:
-    """List a few tests of one function by name, and count them where there are many."""
+    """Shorten a list of test ids: name a function's parametrized cases if they are few, or else count them."""
     stems = Counter(test.partition("[")[0] for test in tests)
     lines = []
     for test in tests:

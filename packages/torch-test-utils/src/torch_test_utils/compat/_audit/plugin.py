@@ -44,7 +44,7 @@ class _Collector:
             registry=registry_of(config),
             tests={},
             root=config.rootpath,
-            # pytest reports no module as collected of which the command line names only some tests.
+            # If the command line names only some tests of a module, pytest does not report that module as collected.
             collected=self.passed,
             skipped_modules=self.skipped,
             test_files=config.getini("python_files"),

@@ -28,7 +28,7 @@ class Usage:
         return gate.portable() in tests or self._is_quoted(gate)
 
     def is_out_of_sight(self, gate: Gate) -> bool:
-        """Tell whether the gate is on no collected test, and yet is not known to be unused."""
+        """Tell whether the gate is on no collected test, but may be on a test that pytest left out."""
         if gate.torch is None or gate.portable() in self.inventory.tests:
             return False
         return any(map(self._may_match, gate.selector.patterns)) if gate.selector else self._is_quoted(gate)
@@ -60,7 +60,7 @@ class Usage:
         return inventory.has_options and any(map(Selector((function_of(pattern),)).selects, inventory.generated))
 
     def _is_quoted(self, gate: Gate) -> bool:
-        """Tell whether a file that may hold unseen markers has the gate's issue, and its case, in quotes."""
+        """Tell whether the gate's issue and case appear in quotes in a file whose markers may not have been seen."""
         names = [re.compile(f"""["']{re.escape(name)}["']""") for name in (gate.issue, gate.case) if name]
         return any(all(name.search(source) for name in names) for source in self._unseen_sources)
 

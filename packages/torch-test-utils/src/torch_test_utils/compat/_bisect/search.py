@@ -27,7 +27,7 @@ def minors(first: Release, last: Release) -> list[Release]:
 
 @dataclass
 class Search:
-    """The outcome changes somewhere after ``old`` and no later than ``new``."""
+    """The state of a bisection: the outcome changes after release ``old`` and no later than release ``new``."""
 
     old: Release
     new: Release
@@ -36,7 +36,7 @@ class Search:
     unusable: set[Release] = field(default_factory=set)
 
     def between(self) -> list[Release]:
-        """List what may lie between the two: whole minors, then patches."""
+        """List the releases that may lie between ``old`` and ``new``: whole minors, then patches."""
         if self.old[:2] == self.new[:2]:
             return [(*self.new[:2], patch) for patch in range(self.old[2] + 1, self.new[2])]
         patches = [(*self.new[:2], patch) for patch in range(self.new[2])]
@@ -49,7 +49,7 @@ class Search:
             return whole[len(whole) // 2]
         if not usable:
             return None
-        # Behaviour rarely changes in a patch, so x.y.0 usually settles it.
+        # Behaviour rarely changes in a patch release, so try x.y.0 first. That usually ends the search.
         return usable[0] if usable[0][2] == 0 else usable[len(usable) // 2]
 
     def record(self, asked: Release, got: Release, like_old: bool) -> None:

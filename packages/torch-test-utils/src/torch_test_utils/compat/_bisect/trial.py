@@ -22,9 +22,9 @@ class Outcome:
     message: str = ""
     needs_isolation: bool = False
     issue: str | None = None
-    """What the test's present gate names."""
+    """The issue that the test's present gate names, if it has a gate."""
     table: str | None = None
-    """The heading of that gate in the registry, if it is there."""
+    """The TOML heading of the test's present gate, if that gate is in the registry."""
 
     @property
     def failed(self) -> bool:
@@ -79,7 +79,8 @@ def _of_test(test: Result, run: Run) -> Outcome | None:
         return None
     if test.phase == "teardown":
         raise NoResult("the test's teardown failed", test.message)
-    # That torch itself has lost or gained a module is a result.
+    # A missing module of torch counts as a failure of the test. Any other missing module is a fault of the environment,
+    # and says nothing about this release.
     if test.missing_module and test.missing_module.partition(".")[0] != "torch":
         raise NoResult("an import failed in the test", f"{test.message}\n{_WITH}")
     kind = test.cause.error_class
@@ -91,7 +92,7 @@ def _of_test(test: Result, run: Run) -> Outcome | None:
 
 
 def _death(run: Run) -> Outcome:
-    """Describe a pytest that ended in the middle of a test."""
+    """Return the outcome for a pytest process that crashed or timed out in the middle of a test."""
     if problem := run.problem(Kind.TIMEOUT):
         return Outcome((HUNG,), problem, needs_isolation=True)
     return Outcome((CRASHED,), run.problem(Kind.CRASH) or "", needs_isolation=True)

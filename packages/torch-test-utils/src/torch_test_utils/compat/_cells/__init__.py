@@ -1,1 +1,1 @@
-"""``torch-compat matrix``: the cells as JSON."""
+"""``torch-compat matrix``: print the cells, each one torch release on one Python, as JSON."""

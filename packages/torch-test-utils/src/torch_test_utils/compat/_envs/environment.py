@@ -20,7 +20,8 @@ from .venv import Installer, Venv
 
 _IMPORT_TORCH = "import torch; print('\\ntorch-compat:', torch.__version__, torch.__file__)"
 _IMPORT_TIMEOUT = 600
-# The oldest versions of these accept any torch, so an installer would fall back on one if the right one had no wheel.
+# Older versions of these packages accept any torch. Without the limits, an installer would fall back on one of those if
+# the matching version had no wheel.
 _COMPANION_LIMITS = ("torchaudio>=0.13", "torchvision>=0.14")
 
 
@@ -32,9 +33,9 @@ class Recipe:
     python: str
     """The path of an interpreter, or a version such as 3.12."""
     arguments: tuple[str, ...] = ()
-    """For the installer's command line."""
+    """Arguments for the installer's command line."""
     lines: tuple[str, ...] = ()
-    """For a requirements file."""
+    """Requirement lines, which the installer gets in a requirements file."""
     has_project: bool = False
     """Whether the arguments name the project itself."""
     is_compiled: bool = False
@@ -44,7 +45,7 @@ class Recipe:
     overrides_own_package: bool = False
     """Whether something asks for torch-test-utils from another source, which would conflict with the running copy."""
     variables: Mapping[str, str] = field(default_factory=dict)
-    """Environment variables from the table."""
+    """Environment variables from ``[tool.torch-compat]``."""
     uv_settings: Table = field(default_factory=dict)
     setuptools_settings: str = ""
     """The text of a setup.cfg that adds to the project's own settings."""
@@ -63,7 +64,7 @@ def create_environment(recipe: Recipe, torch: str, folder: Path, root: Path, log
     inputs = folder / "inputs"
     variables = dict(recipe.variables)
     if torch == NIGHTLY:
-        variables["UV_TORCH_BACKEND"] = ""  # it would take torch from the stable index
+        variables["UV_TORCH_BACKEND"] = ""  # with this set, uv would take torch from the stable index
     try:
         if recipe.setuptools_settings:
             variables["DIST_EXTRA_CONFIG"] = str(_saved(inputs / "setup.cfg", [recipe.setuptools_settings]))

@@ -20,7 +20,7 @@ def unmet_extras(site_packages: Path) -> list[str]:
     unmet = {
         f"{package.name}[{extra}]"
         for package in metadata.distributions(path=[str(site_packages)])
-        if package.read_text("direct_url.json") is None  # a folder or an address offers no other version
+        if package.read_text("direct_url.json") is None  # a package from a folder or an address has no other version
         for extra, wanted in _torch_extras(package)
         if torch and not wanted.specifier.contains(torch.version, prereleases=True)
     }

@@ -1,4 +1,4 @@
-"""Keeps a copy of the project for one cell, so that what the cell compiles goes there and not into the source tree.
+"""Keeps a copy of the project for one cell (a torch release on a Python), so that compiled files go there.
 
 The project is installed from the copy as an editable install, and the tests run in it. Running them in the source tree
 would not do: Python would import the package from there, without this cell's compiled parts.
@@ -30,7 +30,7 @@ class SourceCopy:
     folder: Path
     """The cell's folder."""
     stamps: Mapping[str, str]
-    """The project's files."""
+    """The project's files by relative path, each with a stamp that changes when its content does."""
 
     @property
     def top(self) -> Path:
@@ -38,12 +38,12 @@ class SourceCopy:
 
     @property
     def path(self) -> Path:
-        """The copy of `root`. It lies deep enough in `top` for the project's paths that start with ``../`` to hold."""
+        """The copy of `root`. It lies deep enough in `top` that the project's ``../`` paths stay inside `top`."""
         return self.top / self.root.relative_to(self._base)
 
     @cached_property
     def _base(self) -> Path:
-        """The folder that `top` stands for."""
+        """The original folder of which `top` is the copy."""
         return Path(os.path.commonpath([self._repository, *(path.parent for path in self._neighbours)]))
 
     @cached_property
@@ -61,7 +61,7 @@ class SourceCopy:
         """Copy the files that have changed since the last call, and remove those that are gone."""
         record = self.folder / "copied.json"
         copied = read_json(record, 64 * MIB) if record.exists() and self.top.exists() else {}
-        # An extension that the user built in place belongs to the user's own torch.
+        # An extension that the user built in place is not copied, since it was built against the user's own torch.
         wanted = {name: stamp for name, stamp in self.stamps.items() if not _is_extension(name)}
         self.path.mkdir(parents=True, exist_ok=True)
         for name in copied.keys() | wanted.keys():
@@ -79,7 +79,10 @@ class SourceCopy:
             self._link_entries(path.parent, [path.name])
 
     def link_ignored_files(self) -> None:
-        """Make what git ignores, such as test data, reachable. Call it after the build, which must not write there."""
+        """Link the files that git ignores, such as test data, into the copy.
+
+        Call this after the build, so that the build cannot write into the source tree through the links.
+        """
         for folder in {self.root / parent for name in self.stamps for parent in Path(name).parents}:
             names = [name for name in os.listdir(folder) if not name.endswith(_BUILD_OUTPUTS)]
             self._link_entries(folder, [name for name in names if name not in _BUILD_FOLDERS and name[0] != "."])
@@ -92,7 +95,10 @@ class SourceCopy:
                 _link(source, mirror / name)
 
     def _clear_way(self, target: Path) -> None:
-        """Remove the old file, and any link that stands for one of its folders: it leads into the source tree."""
+        """Remove the old file at ``target``, and any link among its parent folders.
+
+        Such a link leads into the source tree, so writing through it would change the user's files.
+        """
         for parent in reversed(target.parents):
             if parent.is_relative_to(self.path) and parent.is_symlink():
                 parent.unlink()

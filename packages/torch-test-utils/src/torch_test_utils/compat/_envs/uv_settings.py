@@ -1,4 +1,4 @@
-"""Gives uv the project's own settings, less those that would hold torch back or stop a cell.
+"""Gives uv the project's own settings, except those that could block a torch release or fail its install.
 
 uv would read ``[tool.uv]`` or uv.toml by itself. It is pointed at a filtered copy instead. The user's and the system's
 uv.toml, which name mirrors and the like, still apply.
@@ -54,7 +54,10 @@ def without_indexes(settings: Table) -> Table:
 
 
 def settings_text(settings: Table) -> str:
-    """Write a pyproject.toml. It is a workspace of its own, so that uv looks for no settings in the folders above."""
+    """Return the text of a pyproject.toml that has these settings.
+
+    It declares a workspace of its own, so that uv looks for no settings in the folders above.
+    """
     return tomlkit.dumps({"tool": {"uv": settings | {"workspace": {"members": []}}}})
 
 

@@ -27,13 +27,16 @@ def find_uv() -> str | None:
 @dataclass(frozen=True)
 class Installer:
     uv: str
-    """The program."""
+    """The path of the uv executable."""
     index_arguments: tuple[str, ...] = ()
     """Options that say where packages come from."""
     cache: str | None = None
     """The folder that the user has chosen for downloads."""
     variables: Mapping[str, str] = field(default_factory=dict)
-    """Further settings, as environment variables of uv. They come from options, so they win over the table's."""
+    """Further settings, as environment variables of uv.
+
+    They come from command-line options, so they override those in ``[tool.torch-compat]``.
+    """
     has_named_index: bool = False
     """Whether the user gave any of `index_arguments` on the command line. The nightly build then comes from there."""
 
@@ -80,7 +83,8 @@ class Venv:
         """Return the environment variables as they would be after activating the environment."""
         path = os.pathsep.join([str(self.python.parent), variables.get("PATH", os.defpath)])
         variables = {**variables, "VIRTUAL_ENV": str(self.path), "PATH": path}
-        # Without bytecode, each start compiles torch for seconds. It goes where it cannot litter the user's folders.
+        # Allow bytecode, or each start would compile torch for seconds. The bytecode goes to a folder of its own, so it
+        # cannot litter the user's folders.
         if variables.pop("PYTHONDONTWRITEBYTECODE", ""):
             variables["PYTHONPYCACHEPREFIX"] = str(self.path / "bytecode")
         return variables
@@ -115,7 +119,8 @@ class Venv:
             temporary / "settings",
         ]
         variables = os.environ | dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(temporary))
-        # PYTHONPATH could give a build another torch. UV_NO_WRAP keeps an address whole, so its password is found.
+        # PYTHONPATH is cleared, since it could give a build another torch. UV_NO_WRAP keeps each address on one line of
+        # uv's output, so that a password in it can be found and hidden.
         variables |= {"PYTHONPATH": "", "UV_NO_WRAP": "1", **self.variables, **self.installer.variables}
         try:
             set_only = {name: value for name, value in variables.items() if value}

@@ -85,7 +85,10 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _cells(project: Project, python: str) -> list[Cell]:
-    """The nightly build is left out even if the table names it, because it has a job of its own."""
+    """List the cells that get a row in the workflow's matrix.
+
+    The nightly build is left out even if ``[tool.torch-compat]`` names it, because it has a job of its own.
+    """
     cells = choose_cells(project, read_settings(project), running=python, platform=LINUX)
     return with_wheels([cell for cell in cells if cell.torch != NIGHTLY])
 
@@ -144,7 +147,7 @@ def _create(project: Project, repository: Path, path: Path, options: argparse.Na
 
 
 def _nightly(cells: Sequence[Cell]) -> Cell:
-    """Take the newest cell's Python, unless the latest release has dropped it."""
+    """Return the nightly job's cell. It has the newest cell's Python, unless the latest torch has dropped that."""
     pythons = pythons_with_wheels(dotted(NEWEST_TORCH)) or [cells[-1].python]
     return Cell(NIGHTLY, cells[-1].python if cells[-1].python in pythons else pythons[0])
 

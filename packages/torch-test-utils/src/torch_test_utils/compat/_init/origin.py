@@ -16,7 +16,7 @@ NAME = "torch-test-utils"
 
 
 def git_output(folder: Path, *arguments: str) -> str:
-    """Ask git something. Return an empty string if it is missing or has no answer."""
+    """Run git in ``folder`` and return its output, or an empty string if git is missing or fails."""
     try:
         done = subprocess.run(
             ["git", *arguments], cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, check=True
@@ -27,7 +27,10 @@ def git_output(folder: Path, *arguments: str) -> str:
 
 
 def origin(repository: Path) -> tuple[str, str | None]:
-    """Return an argument for ``pip install`` at the top of ``repository``, and the reason, if any, to doubt it."""
+    """Return what ``pip install`` needs to install torch-test-utils, when run at the top of ``repository``.
+
+    The second value is a warning if a CI runner may be unable to use that source, and otherwise None.
+    """
     try:
         record = json.loads(metadata.distribution(NAME).read_text("direct_url.json") or "null")
     except (metadata.PackageNotFoundError, ValueError):

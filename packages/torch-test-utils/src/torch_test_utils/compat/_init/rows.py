@@ -65,7 +65,7 @@ class Block:
 
 
 def find_blocks(workflow: str) -> list[Block]:
-    """Find the blocks that follow the table, in the file's order. The nightly job's does not follow it.
+    """Find the blocks whose rows come from ``[tool.torch-compat]``, in order. The nightly job's is not one.
 
     Raises:
         ValueError: the text is not YAML, or is nested too deeply.

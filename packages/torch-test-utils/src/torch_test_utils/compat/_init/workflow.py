@@ -12,14 +12,14 @@ from .._errors import CommandError
 from .._project.cells import Cell
 from .rows import rows_of
 
-# By commit, because whoever controls an action's repository can move a tag.
+# Actions are pinned by commit, because whoever controls an action's repository can move a tag.
 _CHECKOUT = "actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1"
 _SETUP_PYTHON = "actions/setup-python@5fda3b95a4ea91299a34e894583c3862153e4b97 # v7.0.0"
 _UPLOAD = "actions/upload-artifact@bbbca2ddaa5d8feaa63e36b76fdaad77386f024f # v7.0.0"
 _DOWNLOAD = "actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1"
 APPROVAL = "Require approval for all external contributors"
 """The repository setting that holds back the workflows of a pull request from a fork."""
-# Not "results", since a project may have committed a folder of that name.
+# The results folder is not called "results", since a project may have committed a folder of that name.
 _RESULTS = "torch-compat-results"
 _SUMMARY_PYTHON = re.compile(r"""python-version:\s*["']?(3\.[0-9]+)""")
 
@@ -28,7 +28,7 @@ _SUMMARY_PYTHON = re.compile(r"""python-version:\s*["']?(3\.[0-9]+)""")
 class Workflow:
     cells: Sequence[Cell]
     python: str
-    """For the summary job. It is also the Python of the cells if the table names none."""
+    """The Python of the summary job. The test jobs use it too if ``[tool.torch-compat]`` names none."""
     source: str
     """What the jobs give to ``pip install`` for torch-test-utils."""
     branch: str
@@ -130,7 +130,7 @@ jobs:
 """
 
     def _cuda(self) -> str:
-        # As an expression, because actionlint rejects a label that it has not been told about.
+        # The labels are written as an expression, because actionlint rejects a label that it does not know.
         runner = _quoted(f"${{{{ fromJSON('{json.dumps(list(self.cuda_labels))}') }}}}")
         return f"""\
     # This saves runner time, but is no protection: a pull request from a fork can edit it. To keep strangers' code off

@@ -51,7 +51,7 @@ class Cell:
 
     @property
     def missing_wheel(self) -> str | None:
-        """Say so if this pair is known to have no wheel."""
+        """Return a message if this torch is known to have no wheel for this Python, and otherwise None."""
         pythons = pythons_with_wheels(self.torch, self.platform)
         if pythons is None or dotted(parse_release(self.python)[:2]) in pythons:
             return None
@@ -109,7 +109,7 @@ def with_wheels(cells: Sequence[Cell]) -> list[Cell]:
 
 
 def _oldest_and_newest(cells: list[Cell], support: Support, pythons: Sequence[str]) -> set[Cell]:
-    """Take both ends of the cells that can be installed: for each of ``pythons``, or overall if there are none."""
+    """Pick the oldest and the newest cell that can be installed, for each of ``pythons`` or else overall."""
     usable = [cell for cell in cells if not cell.missing_wheel and _allows(support, cell)] or cells
     rows = [row for version in pythons if (row := [cell for cell in usable if cell.python == version])]
     return {end for row in rows or [usable] for end in (row[0], row[-1])}

@@ -1,4 +1,4 @@
-"""The ``[tool.torch-compat]`` table, read into a typed record. Each mistake is told with its file, key and remedy."""
+"""Reads ``[tool.torch-compat]`` into a typed record. Each error names the file, the key and the remedy."""
 
 from __future__ import annotations
 
@@ -66,11 +66,15 @@ class Settings:
         return [entry for entry in self.per_torch if entry.torch.matches(latest_release(torch))]
 
     def pythons_for(self, torch: str) -> tuple[str, ...]:
-        """Return the Pythons of the last range that has this release and names any, or else the table's own."""
+        """Return the Pythons for a release.
+
+        They come from the last ``per-torch`` range that includes the release and names any, or else from the table's
+        own ``python`` key.
+        """
         return next((entry.python for entry in reversed(self.for_torch(torch)) if entry.python), self.python)
 
     def requirements_for(self, torch: str) -> list[str]:
-        """List the requirements that only some releases have, this one among them."""
+        """List the requirements of the ``per-torch`` ranges that include this release."""
         return [line for entry in self.for_torch(torch) for line in entry.requirements]
 
     def pytest_args_for(self, torch: str) -> list[str]:
@@ -117,7 +121,7 @@ def _find_table(project: Project) -> Any:
 
 
 def _refuse_subfolder(folder: Path) -> None:
-    """Stop a run in, say, the tests folder, which would ignore the table above it without a word."""
+    """Raise an error if ``[tool.torch-compat]`` is in a folder above, where it would be silently ignored."""
     for child, parent in zip([folder, *folder.parents], folder.parents, strict=False):
         if (child / ".git").exists() or (child / "setup.py").exists():
             return

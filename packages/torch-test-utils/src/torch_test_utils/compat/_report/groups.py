@@ -18,11 +18,11 @@ class FailureGroup:
     """The tests that failed for one cause, or that passed unexpectedly under one gate."""
 
     example: Result
-    """The first of the results, whose message stands for all."""
+    """The first of the group's results. Its message is shown for the whole group."""
     tests: dict[str, Result] = field(default_factory=dict)
     runs: list[Run] = field(default_factory=list)
     parameters: dict[str, str] = field(default_factory=dict)
-    """The values that all these tests share, and that some other case of one of their functions lacks."""
+    """The parameter values that all these tests share, and that some other case of the same functions lacks."""
     never_pass: bool = False
     """Whether the runs hold several torch versions, and none of these tests passed on any."""
 
@@ -32,7 +32,7 @@ class NewWarning:
     category: str
     message: str
     places: Counter[str] = field(default_factory=Counter)
-    """How often each line of the project led to it."""
+    """How often each line of the project led to the warning."""
 
 
 def failure_groups(runs: Sequence[Run]) -> list[FailureGroup]:
@@ -58,7 +58,8 @@ def _compare_with_passes(groups: list[FailureGroup], runs: Sequence[Run]) -> Non
     cases: dict[str, list[dict[str, str]]] = {}
     for test, result in results.items():
         cases.setdefault(function_of(test), []).append(result.parameters or {})
-    # A module has a result of its own only where it did not import. Where it has tests, it did.
+    # A module has a result of its own only in a run where it failed to import. If a run has tests from the module, the
+    # module did import there.
     imported = {holder for function in cases for holder in lineage(function)[:-1]}
     is_comparable = len({version_of(run) for run in runs if run.tests}) > 1
     for group in groups:
@@ -80,7 +81,8 @@ def new_warnings(runs: Sequence[Run]) -> dict[str, list[NewWarning]]:
     recorded = (run for run in runs if run.tests and run.warnings is not None)
     for version, group in itertools.groupby(recorded, version_of):
         own = list(group)
-        # Compare like with like where possible, or a new Python's own warnings would be taken for torch's.
+        # Where possible, compare only runs with the same Python, platform and device. Otherwise the warnings of a new
+        # Python would be blamed on torch.
         compared = [run for run in own if setup_of(run) in earlier_setups] or own
         new: dict[object, NewWarning] = {}
         for record in (record for run in compared for record in run.warnings or ()):

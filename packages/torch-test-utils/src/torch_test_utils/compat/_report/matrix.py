@@ -44,7 +44,7 @@ def outcomes_in(cell: Cell) -> tuple[str, ...]:
 class Row:
     test: str
     cells: dict[str, Cell]
-    """By version, in order; only the versions that have the test."""
+    """The test's results by torch version, in order. Versions that lack the test are left out."""
     alike: list[str] = field(default_factory=list)
     """Other parameters of the same test, with the same results."""
 
@@ -63,7 +63,7 @@ class Row:
     @cached_property
     def notable(self) -> bool:
         outcomes = outcomes_in(self.results)
-        # What an interrupted run did not get to is told once, with that run.
+        # Tests that an interrupted run never reached are not shown here. The report mentions them once, with that run.
         seen = [outcome for outcome in outcomes if outcome != "not run"]
         return bool(self.gates) or len(seen) > 1 or any(outcome not in ("passed", "skipped") for outcome in seen)
 
@@ -103,7 +103,8 @@ class Row:
 
 
 def _change(before: Cell, after: Cell) -> tuple[str, str] | None:
-    # Compare like with like, or the one version that was also run on Windows would look like a change.
+    # Compare only runs with the same Python, platform and device. Otherwise the one version that was also run on
+    # Windows would look like a change.
     earlier = {setup_of(run): result.outcome for run, result in before}
     pairs = [(earlier[setup_of(run)], result.outcome) for run, result in after if setup_of(run) in earlier]
     if not pairs and not set(outcomes_in(before)) & set(outcomes_in(after)):
@@ -122,10 +123,13 @@ def _distinction(results: Cell, outcome: str) -> str | None:
 
 @dataclass(frozen=True)
 class Matrix:
-    """Each part is worked out when it is first used, so a short summary does not pay for the rows."""
+    """The results of all runs, by test and torch version.
+
+    Each part is computed on first use, so a short summary does not pay for building the rows.
+    """
 
     runs: list[Run]
-    """In the order of their torch versions."""
+    """The runs, in the order of their torch versions."""
 
     @property
     def clean(self) -> bool:
@@ -159,7 +163,7 @@ class Matrix:
 
     @cached_property
     def rows(self) -> list[Row]:
-        """Failures first, then by the version of the first change, then by name."""
+        """The rows of the matrix: failures first, then by the version of the first change, then by name."""
         rows: dict[object, Row] = {}
         columns = [(version_of(run), run) for run in self.runs]
         for test in self.tests:
@@ -168,7 +172,8 @@ class Matrix:
                 if result := run.tests.get(test) or _of_uncollected_module(run, test):
                     row.cells.setdefault(version, []).append((run, result))
             pattern = tuple((id(run), result.outcome) for run, result in row.results)
-            # Failures keep a row each, for their names and messages.
+            # Parametrized cases with the same results share a row. Each failure keeps its own, to show its name and
+            # message.
             first = rows.setdefault((test if row.bad else test.partition("[")[0], pattern, row.gates), row)
             if first is not row:
                 first.alike.append(test)
@@ -188,6 +193,9 @@ def build_matrix(runs: Iterable[Run]) -> Matrix:
 
 
 def _of_uncollected_module(run: Run, test: str) -> Result | None:
-    """A module that was skipped or did not import stands in the results in place of its tests."""
+    """Return the result of the test's module, if the module was skipped or did not import in this run.
+
+    The run then has no result for the test itself.
+    """
     module = run.tests.get(test.partition("::")[0])
     return module and Result("skipped" if module.outcome == "skipped" else "not run", module.message)

@@ -22,7 +22,7 @@ def write_page(runs: Iterable[Run], path: Path) -> None:
 
 
 def check_page(path: Path) -> None:
-    """Refuse a path at which a page would take the place of something else."""
+    """Raise an error if writing the report to ``path`` would overwrite a file that is not a report."""
     if path.suffix == ".json":  # `--html results/*.json` would overwrite the first of them
         raise CommandError(f"{path} looks like a results file; name the page *.md or *.html")
     is_stream = path.exists() and not (path.is_file() or path.is_dir())

@@ -48,7 +48,7 @@ def load_files(paths: Iterable[Path]) -> dict[Path, Run]:
 
 
 def version_of(run: Run) -> str:
-    """Name a run's column. Builds of one release share it."""
+    """Return the torch version that heads a run's column. All builds of one release share a column."""
     return run.torch.version.partition("+")[0] if run.torch else NO_TORCH
 
 
@@ -70,7 +70,10 @@ def devices_of(run: Run) -> dict[str, int]:
 
 
 def merged(runs: Iterable[Run]) -> list[Run]:
-    """Join the runs of one setup, such as shards, and sort them. Where they overlap, the worse outcome stands."""
+    """Join the runs with the same torch build, Python, platform and hardware, such as shards, and sort them.
+
+    If a test is in several of the joined runs, its worst outcome is kept.
+    """
     joined: dict[object, Run] = {}
     for run in runs:
         key = (run.torch, run.python, run.platform, run.machine, run.device, run.gpu)

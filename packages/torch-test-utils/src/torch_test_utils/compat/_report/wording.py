@@ -1,4 +1,4 @@
-"""The plain text that the forms of the report share. Each of them escapes it."""
+"""The plain text that the terminal, Markdown and HTML reports share. Each of those escapes it in its own way."""
 
 from __future__ import annotations
 
@@ -163,5 +163,5 @@ def change_text(change: tuple[str, str]) -> str:
 
 
 def link_of(gate: GateRecord) -> str | None:
-    """Results files come from elsewhere, so only a plain web address becomes a link."""
+    """Return the gate's link if it is a plain web address. Results files are untrusted, so no other is used."""
     return gate.url if re.fullmatch(r"https?://[\w.~:/?#@!$&*+,;=%-]+", gate.url or "", re.ASCII) else None

@@ -1,1 +1,1 @@
-"""``torch-compat run``: the project's tests on each cell of its matrix."""
+"""``torch-compat run``: run the project's tests on each cell, which is one torch release on one Python."""

@@ -192,7 +192,7 @@ def _advise(runs: Sequence[Run], folder: Path) -> None:
     problems = [problem for result in runs for problem in result.problems]
     remedy = f"give --with NAME, or set extras, groups or requirements below [{TABLE}]"
     modules = {test.missing_module for test in failed} | {p.subject for p in problems if p.kind is Kind.MISSING_MODULE}
-    # A submodule is left out: another version of its package may be what lacks it.
+    # A missing submodule gets no advice to install it: its package may be there, in a version that lacks it.
     if missing := sorted(name for name in modules if name and "." not in name):
         say(f"The tests import {listed(missing, 5)}, which the environment lacks. To install more, {remedy}.")
     if unknown := "".join(f" {problem.subject}" for problem in problems if problem.kind is Kind.UNKNOWN_OPTIONS):

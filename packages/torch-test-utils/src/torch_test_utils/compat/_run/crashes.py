@@ -1,4 +1,4 @@
-"""Keeps one test that crashes the interpreter from costing a cell all its results.
+"""Keeps one test that crashes the interpreter from losing the results of all the other tests.
 
 pytest is started again with that test isolated. The test then has an outcome like any other, and `suggest` can skip it.
 """

@@ -1,4 +1,4 @@
-"""Says why a pytest run ended badly, from what only an observer outside pytest can see."""
+"""Says why a pytest run ended badly, from its exit status, its output and its log of progress."""
 
 from __future__ import annotations
 
@@ -50,7 +50,10 @@ def concluded(result: Run, finished: Finished, progress: Progress, timeout: floa
 
 
 def _refusal(lead: str, output: str) -> Problem:
-    """Read pytest's last words into a problem. Its output is the only record of an error before the plugin starts."""
+    """Turn the error that pytest printed as it gave up into a `Problem`.
+
+    For an error before our plugin starts, that output is the only record.
+    """
     lines = _ERROR_LINE.findall(output)
     reason = one_line(lines[-1] if lines else output.strip().rpartition("\n")[2])
     if found := re.search(r"No module named '([\w.]+)'", reason):

@@ -1,4 +1,4 @@
-"""Gives each cell its environment: a temporary one, or one that is kept for the next run."""
+"""Gives each cell (a torch release on a Python) its environment: a temporary one, or one kept for the next run."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from .._envs.venv import Venv
 from .._errors import NoResult
 from .installation import Installation
 
-# Written last, so that an environment whose install was interrupted is never used.
+# This file marks an environment as complete. It is written last, so an interrupted install is never used.
 _MARKER = "complete"
 
 

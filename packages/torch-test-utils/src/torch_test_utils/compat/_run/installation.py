@@ -1,4 +1,4 @@
-"""Decides what goes into a cell's environment, from the project, its table and the command line."""
+"""Decides what to install beside torch, from the project, its ``[tool.torch-compat]`` and the command line."""
 
 from __future__ import annotations
 
@@ -26,7 +26,8 @@ from .._envs.venv import Installer, Venv
 from .._project.settings import Settings
 from .discovery import package_to_name, setuptools_settings
 
-# Where projects list what their tests need. The first row of names that the project uses is taken.
+# The usual names of the extras, groups and files that list what tests need. The first tuple of names that the project
+# uses is taken.
 _TEST_NAMES = (("test", "tests", "testing"), ("dev", "develop", "development"), ("default",))
 _TEST_FILES = (
     *("requirements-{}.txt", "requirements_{}.txt", "requirements.{}.txt", "requirements/{}.txt"),
@@ -87,7 +88,7 @@ class Installation:
         return [self._recipe(torch, python, with_project) for with_project in choices]
 
     def loosened_pins(self, torch: str) -> list[str]:
-        """List the requirement lines whose versions are ignored, because they would hold torch or pytest in place."""
+        """List the requirement lines whose versions are ignored, as they would block our choice of torch or pytest."""
         lines = self._lines(torch, self.installs_project)
         return [line.split(" --")[0].strip() for line in lines if _loosened(line) not in (line, None)]
 
@@ -120,11 +121,14 @@ class Installation:
                 found[Path(url2pathname(url.path)).resolve()] = record.get("dir_info", {}).get("editable", False)
         if found.get(self.project.root):
             del found[self.project.root]
-        # What was installed from a cell's copy of the project is a copy of the project's own files.
+        # Paths inside the cell's copy of the project are left out, since they only mirror the project's own files.
         return {path: found[path] for path in sorted(found) if not path.is_relative_to(venv.folder.resolve())}
 
     def built_from(self, path: Path, is_editable: bool = False) -> str:
-        """Return a digest of a local dependency. An editable one follows its Python files, so those are left out."""
+        """Return a digest of a local dependency's files.
+
+        If it is editable, its Python files are left out, since edits to them need no new install.
+        """
         if not path.is_dir():
             return stamp(path) if path.exists() else ""
         files = stamps(path, self.outputs).items()
@@ -136,10 +140,14 @@ class Installation:
         return digest(b"\0".join(own_files().values()))
 
     def _main_file(self) -> list[str]:
-        """A project that declares no dependencies has them in its requirements file, unless the table names others."""
+        """Return the ``-r FILE`` line for the project's main requirements file, if that file is needed.
+
+        It is needed if the project declares no dependencies, unless ``[tool.torch-compat]`` names other requirements
+        files.
+        """
         project = self.project
         lines = project.required.lines
-        if project.required.file in ("setup.py", "setup.cfg"):  # which often list less than the requirements file
+        if project.required.file in ("setup.py", "setup.cfg"):  # these often list less than the requirements file
             declares = self.installs_project and any(map(_is_torch, (*lines, *project.setup_strings)))
         else:
             declares = bool(lines)
@@ -147,12 +155,16 @@ class Installation:
         return [f"-r {project.main_file}"] if project.main_file and not (declares or names_files) else []
 
     def _named(self, with_project: bool) -> Needs:
-        """Pick the extras and groups that the installer gets by name. The others go line by line, less their pins."""
+        """Pick the extras and groups that uv is asked for by name.
+
+        The others are passed as single requirement lines, without the pins that suit only one torch.
+        """
         project = self.project
 
         def is_usable(lines: list[str]) -> bool:
             lines = flattened(lines, project.root)
-            # uv finds a package's source only through the name of the extra or group, and would ask the index instead.
+            # uv applies [tool.uv.sources] only if it is given the extra or group by name. Given the single lines, it
+            # would look for those packages on the index.
             names = {found.name for found in map(requirement_of, lines) if found} - set(TORCH_PACKAGES)
             return bool(names & project.uv_sources) or all(_loosened(line) == line for line in lines)
 
@@ -188,7 +200,8 @@ class Installation:
         if with_project:
             arguments.append(f"--editable={_target(root, root, extras)}")
         arguments += [f"--group=pyproject.toml:{name}" for name in named.groups]
-        # The source of a torch package is an index of one CUDA version, which has only a few torch releases.
+        # Ignore [tool.uv.sources] for torch's packages. Such a source is the index of one CUDA version, which has only
+        # a few torch releases.
         arguments += [f"--no-sources-package={name}" for name in TORCH_PACKAGES if name in project.uv_sources]
         arguments += [f"--refresh-package={name}" for name in self._named_local_packages(lines)]
         build = tuple(line for line in project.build_requirements if not _is_torch(line))
@@ -213,7 +226,10 @@ class Installation:
         return package_to_name(self.project, self.outputs) if self.installs_project else None
 
     def _named_local_packages(self, lines: list[str]) -> list[str]:
-        """List the packages that come from a folder by name. uv would reuse its last build after their code changed."""
+        """List the packages that are required by name and come from a local folder.
+
+        Unless told otherwise, uv would reuse its last build of them after their code has changed.
+        """
         project = self.project
         sources = project.pyproject.get("tool", {}).get("uv", {}).get("sources", {})
         names = [

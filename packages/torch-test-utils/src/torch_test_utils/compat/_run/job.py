@@ -1,4 +1,4 @@
-"""One job: a cell's environment, the tests in it, and a results file whatever happens."""
+"""A job installs one torch release on one Python, runs the tests there, and always leaves a results file."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ from .progress import Notes, Selection
 from .repeats import failing_functions, not_yet_repeated, repeated
 from .tester import Tester
 
-# Variables that commonly change what tests do. A difference in them rules out resuming.
+# Environment variables that commonly change what tests do. If one has changed, earlier results are not reused.
 _TEST_VARIABLES = ("PYTEST_ADDOPTS", "PYTEST_PLUGINS", "PYTHONPATH", "PYTHONWARNINGS", "TORCH", "PYTORCH_", "CUDA_")
 
 
@@ -41,7 +41,7 @@ class Job:
     interpreter: str | None = None
     """The path of the cell's Python, if the user gave one."""
     pytest_arguments: tuple[str, ...] = ()
-    """From the command line. They follow those of the table."""
+    """Arguments for pytest from the command line. They follow those in ``[tool.torch-compat]``."""
     selection: Selection = field(default_factory=Selection)
     device: str | None = None
     timeout: float | None = None
@@ -51,7 +51,7 @@ class Job:
     """The folder of kept environments, or None for a temporary one."""
     verbose: bool = False
     notes: Notes = field(default_factory=Notes, init=False)
-    """What the plugin noted during `run`."""
+    """What our pytest plugin reported during `run` besides the results, such as the modules that were imported."""
     outside_inputs: list[Path] = field(default_factory=list, init=False)
     """The local dependencies and the imported files that `run` used and that are not among the project's files."""
 
@@ -69,7 +69,7 @@ class Job:
 
     @cached_property
     def key(self) -> str:
-        """A digest of everything but files that the outcome depends on."""
+        """A digest of the settings that the outcome depends on. The content of files is not included."""
         project = self.installation.project
         prefixes = (*_TEST_VARIABLES, re.sub(r"\W", "_", project.name or project.root.name).upper() + "_")
         variables = sorted(item for item in os.environ.items() if item[0].startswith(prefixes))
@@ -94,7 +94,8 @@ class Job:
         Raises:
             NoResult: the environment could not be made. The results file says why.
         """
-        # Each step first records that it did not finish, so that no earlier file can pass for this job's result.
+        # Each step first writes a results file that says that the step did not finish. So if the job is killed, an
+        # earlier file cannot be mistaken for its result.
         self._record(Problem("stopped while installing: the job was interrupted or killed", Kind.NOT_INSTALLED))
         self.log.write_bytes(b"")
         before = self.installation.stamps()

@@ -18,12 +18,14 @@ from .progress import EVENTS_FILE, JOB_VARIABLE, Notes, Selection
 
 _WORKER_KEY = "torch_compat_job"
 _SELECTION = pytest.StashKey[Selection]()
-# Taken out of the environment: the pytest that runs an isolated test loads this plugin too, and must not select again.
+# The variable is removed from the environment, because the pytest that runs an isolated test loads this plugin too, and
+# must not select tests again.
 _JOB_FOLDER = os.environ.pop(JOB_VARIABLE, None)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    # The command always sets this, which pytest would refuse in a project that turns the cache plugin off.
+    # torch-compat always sets cache_dir. Declare the option, or pytest would refuse it in a project that turns the
+    # cache plugin off.
     parser.addini("cache_dir", "the folder of pytest's cache", default=".pytest_cache")
 
 
@@ -58,7 +60,7 @@ def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> Generator[None, None, None]:
-    yield  # so that the shards divide what -k and -m have left
+    yield  # select afterwards, so that the shards divide what -k and -m have left
     selection = config.stash.get(_SELECTION, Selection())
     for item in items:
         if selection.isolates(item.nodeid):
@@ -70,7 +72,8 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 
 
 def pytest_sessionfinish(session: pytest.Session) -> None:
-    # A later shard is empty if there are more shards than tests. A suite with no tests at all shows in the first.
+    # A later shard is empty if there are more shards than tests, which is no error. An empty first shard is an error,
+    # so a suite with no tests at all is still reported.
     shard = session.config.stash.get(_SELECTION, Selection()).shard
     if shard[0] > 1 and session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
         session.exitstatus = pytest.ExitCode.OK
@@ -121,7 +124,8 @@ class _Logger:
         if isinstance(collector, pytest.File):
             self._log("collect", collector.nodeid)
 
-    # With trylast, the recorder knows the tests by now. If pytest dies later, its file then lists them as not run.
+    # With trylast, the plugin that records results has seen the tests by now. If pytest dies later, the results file
+    # then lists them as not run.
     @pytest.hookimpl(trylast=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self._recorder.write_unfinished()

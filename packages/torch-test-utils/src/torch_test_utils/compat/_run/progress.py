@@ -54,7 +54,10 @@ class Selection:
         return test in self.isolated or _function(test) in self.isolated
 
     def after_crash(self, test: str) -> Selection:
-        """Isolate a test as well. If another of its function's parameters has crashed before, isolate them all."""
+        """Return a selection that also isolates ``test``, which has crashed pytest.
+
+        If another case of the same function has crashed before, the whole function is isolated.
+        """
         is_second = _function(test) in map(_function, self.isolated)
         return replace(self, isolated=[*self.isolated, _function(test) if is_second else test])
 
@@ -107,7 +110,7 @@ class Notes:
 
 
 class Progress:
-    """Follows one pytest run, and shows either how far it is or, if ``echoed`` is given, that file's new output."""
+    """Follows one pytest run and prints its progress. If ``echoed`` names a file, it prints that file's new text."""
 
     def __init__(self, folder: Path, echoed: Path | None = None) -> None:
         self.running: list[str] = []

@@ -28,7 +28,7 @@ def flaky_functions(result: Run) -> set[str]:
 
 
 def not_yet_repeated(result: Run, functions: Collection[str]) -> set[str]:
-    """Pick those of the functions that this run has and that it ran only once. A run that broke off has none."""
+    """Pick the functions that this run has and that it ran only once. Pick none if the run did not finish."""
     if any(problem.kind is not Kind.COLLECTION for problem in result.problems):
         return set()
     return {function_of(name) for name, test in result.tests.items() if _can_repeat(test)}.intersection(functions)

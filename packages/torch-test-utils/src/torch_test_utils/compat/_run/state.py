@@ -38,7 +38,7 @@ class State:
         self.interrupted: list[str] = []
         """The finished jobs of a run that did not reach its end."""
         self.changed: str | None = None
-        """The file because of which an interrupted run cannot be resumed."""
+        """The file whose change keeps an interrupted run from being resumed, if there is one."""
         self.scratch = ""
         """The running job's temporary folder. If this process is killed, the next run removes it."""
         self._path, self._installation = folder / _FILE, installation
@@ -71,7 +71,7 @@ class State:
         return self._installation.stamps() | {str(folder / name): text for name, text in others if name[0] != "."}
 
     def record(self, job: Job, *, is_final: bool = True) -> None:
-        """Note that a job has ended. One that is not final, as after a failed install, is never taken as done."""
+        """Note that a job has ended. Without ``is_final``, as after a failed install, the next run repeats it."""
         files = {str(path): self._installation.built_from(path) for path in (job.results, *job.outside_inputs)}
         earlier = self.finished.get(job.name, _Finished(key="", files={}))["files"]
         self.finished[job.name] = _Finished(key=job.key if is_final else "", files=earlier | files)
@@ -88,7 +88,10 @@ class State:
         self.interrupted = [name for name in self.interrupted if name != job]
 
     def accept_outputs(self) -> None:
-        """Take the files other than code that have changed during the run for its output, such as coverage data."""
+        """Treat the files other than code that changed during the run as its output, such as coverage data.
+
+        Their change then does not make the run's results outdated.
+        """
         code = {name: text for name, text in self._sources.items() if name.endswith(CODE_SUFFIXES)}
         self._sources = code | {name: text for name, text in self._stamps().items() if not name.endswith(CODE_SUFFIXES)}
 

@@ -18,7 +18,11 @@ from .state import State
 
 
 def sweep(jobs: Sequence[Job], state: State, *, fresh: bool = False, skip_passed: bool = False) -> list[Run]:
-    """Return each job's results. ``fresh`` reuses none, and ``skip_passed`` also reuses clean ones of a whole run."""
+    """Run the jobs and return the results of each.
+
+    The finished jobs of an interrupted run are reused, unless ``fresh`` is set. ``skip_passed`` also reuses the clean
+    results of a run that finished.
+    """
     if state.changed and not fresh:
         say(f"The last run was interrupted, but {state.changed} has changed since, so this one starts afresh.")
     shared: dict[str, Result] = {}
@@ -84,7 +88,7 @@ def _run(job: Job, state: State, shared: dict[str, Result], suspects: Collection
             result = job.run(scratch, shared, suspects)
         except NoResult as problem:
             say(f"  {problem}")
-            state.record(job, is_final=False)  # the cause may be a passing one, such as the network
+            state.record(job, is_final=False)  # the cause may be temporary, such as a network failure
             return read_run(job.results)
         state.record(job)
         state.interrupted.append(job.name)

@@ -1,4 +1,4 @@
-"""Runs pytest in a cell's environment, and checks that it tested that cell's torch and the project's own code."""
+"""Runs pytest in an environment, and checks that it tested the intended torch and the project's own code."""
 
 from __future__ import annotations
 
@@ -41,15 +41,15 @@ class Tester:
     log: Path
     arguments: Sequence[str]
     variables: Mapping[str, str]
-    """From the table."""
+    """Environment variables from ``[tool.torch-compat]``."""
     device: str | None
     timeout: float | None
     verbose: bool
     notes: Notes = field(default_factory=Notes)
-    """What the plugin has noted in all runs so far."""
+    """What our pytest plugin has reported besides results, such as imported modules, in all runs so far."""
 
     def run(self, selection: Selection, cache: Path, shared: dict[str, Result] | None = None) -> Run:
-        """Run the selected tests. ``cache`` is for pytest's memory of failures, and ``shared`` as for `read_run`."""
+        """Run the selected tests. ``cache`` is pytest's cache folder, and ``shared`` is passed to `read_run`."""
         results = self.scratch / "results.json"
         while True:
             results.unlink(missing_ok=True)
@@ -72,7 +72,7 @@ class Tester:
         variables = self._variables(self._given_path()) | {JOB_VARIABLE: str(self.scratch)}
         command = [str(self.environment.venv.python), "-m", "pytest", "-p", f"{__package__}.plugin"]
         command += ["-p", "torch_test_utils._plugin"] * bool(variables.get("PYTEST_DISABLE_PLUGIN_AUTOLOAD"))
-        # --maxfail=0 undoes an -x in the project's addopts, which would leave most of a column empty.
+        # --maxfail=0 undoes an -x in the project's addopts, which would leave most tests without a result.
         command += ["--continue-on-collection-errors", "--maxfail=0", "--color=no"]
         command += [f"--basetemp={self.scratch / 'pytest'}", f"--override-ini=cache_dir={cache}", *self.arguments]
         command.insert(command.index("--") if "--" in command else len(command), f"--torch-results={results}")
@@ -120,7 +120,7 @@ class Tester:
         )
 
     def _wrong_copy(self) -> Problem | None:
-        """Look for a module that comes from PYTHONPATH, and that would come from the project without it."""
+        """Return a problem if PYTHONPATH has another copy of one of the project's modules, which hides the real one."""
         root, modules = self.environment.root.resolve(), self.notes.modules
         entries = [(root / entry).resolve() for entry in self._given_path()]
         suspects = {

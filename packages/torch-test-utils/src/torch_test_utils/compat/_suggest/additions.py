@@ -1,4 +1,7 @@
-"""Covers failures that no gate expects, with one entry for each cause and range of versions."""
+"""Adds gates for the failures that no gate expects: one registry entry for each error and range of versions.
+
+A *setup* is a torch release, a Python minor, a platform and a device. A set of setups is a bit mask; see `evidence`.
+"""
 
 from __future__ import annotations
 
@@ -73,7 +76,7 @@ def _by_gate(failures: Failures, evidence: Evidence) -> dict[Gate, list[_Group]]
             is_flaky = bool(everywhere[cause] & history.worked)  # it passed and failed in one and the same setup
             if (cause, is_flaky) not in templates:
                 gate = _template(cause, is_flaky)
-                # Causes that differ only in what `match` leaves out share a gate, and so a title.
+                # Errors that differ only in text that `match` leaves out share a gate, and so a title.
                 title = titles.setdefault(_expectation(gate), _title(cause, examples[cause]))
                 templates[cause, is_flaky] = replace(gate, reason=title)
             excluded = history.worked
@@ -90,7 +93,8 @@ def _template(cause: Cause, is_flaky: bool) -> Gate:
     kind = getattr(builtins, name, None) or (name if re.fullmatch(r"\w+(\.\w+)+", name) else Exception)
     pattern = "^$" if cause.literals == NO_TEXT else cause.pattern
     if cause.literals and cause.literals[0].startswith("assert "):
-        pattern = f"^{pattern}"  # or it would also match the comparison below the message of any other assertion
+        # Unanchored, it would also match the comparison that pytest prints below any other assertion's message.
+        pattern = f"^{pattern}"
     match = re.compile(pattern) if pattern else None
     return Gate("", "xfail", registered=True, raises=(kind,), match=match, strict=not is_flaky)
 
@@ -103,7 +107,8 @@ def _title(cause: Cause, example: Result) -> str:
     if cause is CRASH:
         return "The test ends its process"
     line = printable(first_line(split_message(example.message, example.error_class)[1])) if cause.literals else ""
-    line = re.sub(r"(?<![\w.:/])(?:/|[A-Za-z]:\\)(?:[^\s/\\]+[/\\]){2,}", ".../", line)  # the folders of this machine
+    # Drop this machine's folders from paths.
+    line = re.sub(r"(?<![\w.:/])(?:/|[A-Za-z]:\\)(?:[^\s/\\]+[/\\]){2,}", ".../", line)
     return clipped(line, _TITLE_LIMIT) or cause.error_class
 
 
@@ -114,7 +119,9 @@ def _merged(template: Gate, groups: list[_Group], evidence: Evidence) -> list[_G
     for piece in sorted(pieces, key=lambda piece: -len(piece.tests)):
         for group in merged:
             if template.action == "skip" and group.failing != piece.failing:
-                continue  # nothing would ever show that the skip is wrong where a test was not seen to crash
+                # A skip must not spread to setups where a test was not seen to crash, since no run could show that to
+                # be wrong.
+                continue
             failing, excluded = group.failing | piece.failing, group.excluded | piece.excluded
             if not failing & excluded and scoped(template, evidence, failing, excluded):
                 group.failing, group.excluded = failing, excluded
@@ -155,7 +162,10 @@ def _extend(revision: Revision, group: _Group, evidence: Evidence) -> bool:
 
 
 def _named(gate: Gate, names: dict[str, int]) -> Gate:
-    """Name a new gate after the first words of its error. ``names`` has each taken name, with its last suffix."""
+    """Return the gate with a name made from the first words of its error.
+
+    ``names`` maps each name that is taken to the last number that was appended to make it unique.
+    """
     assert gate.selector is not None
     clause = re.split(r"[.;,] ", gate.match.pattern if gate.match else gate.reason)[0]
     words = _words(clause)

@@ -26,13 +26,16 @@ class Boundary:
     lacking: Ranges
     """The releases that lack the name."""
     advice: str
-    """The checker's own words."""
+    """The message that torch-api-check gives for this use."""
 
 
 def find_boundaries(uses: Collection[LibraryUse]) -> dict[LibraryUse, Boundary]:
-    """Return what the checker knows of each use. The result is empty if it is missing or fails: it only adds detail."""
+    """Ask torch-api-check which releases lack each name.
+
+    If it is missing or fails, return an empty result. That is no error, since its answer only adds detail.
+    """
     paths = {Path(use.place.rpartition(":")[0]).resolve() for use in uses}
-    # Results may come from another machine, so they do not get to name a file outside the project.
+    # Results may come from another machine, so any file that they name outside the project is ignored.
     findings = _findings(sorted(path for path in paths if path.is_relative_to(Path.cwd().resolve()) and path.is_file()))
     boundaries = {}
     for use in uses:
@@ -40,7 +43,8 @@ def find_boundaries(uses: Collection[LibraryUse]) -> dict[LibraryUse, Boundary]:
         word = re.compile(rf"\b{re.escape(use.name.rpartition('.')[2])}\b")
         fitting = [each for each in findings if Path(each["path"]) == Path(path) and word.search(each["message"])]
         if fitting and line.isdigit():
-            # In a call of several lines, Python and the checker may name different ones.
+            # For a call that spans several lines, Python and torch-api-check may report different lines. Take the
+            # nearest.
             nearest = min(fitting, key=lambda each: abs(each["line"] - int(line)))
             lacking = {parse_release(version)[:2] for version in nearest["versions"]}
             inside, outside = ([(*minor, 0) for minor in minors] for minors in (lacking, MINORS.keys() - lacking))

@@ -89,7 +89,7 @@ def _registry_of(runs: list[Run]) -> Path:
     roots = (folder for folder in (Path.cwd(), *Path.cwd().parents) if any((folder / file).exists() for file in files))
     if (root := next(roots, Path.cwd())) != Path.cwd():
         raise CommandError(f"pytest reads the registry in {root}; run suggest there, or give --registry")
-    # Results may come from another machine, so they do not get to name a file outside the project.
+    # Results may come from another machine, so a registry that they name outside the project is refused.
     if not path.resolve().is_relative_to(Path.cwd().resolve()) and path != Path(DEFAULT_NAME):
         raise CommandError(f"the runs used the registry {path}, outside this folder; name it with --registry")
     return path

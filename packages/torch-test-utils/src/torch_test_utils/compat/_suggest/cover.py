@@ -1,4 +1,7 @@
-"""Finds a short selector that chooses some tests and no others."""
+"""Finds a short selector (the ``tests`` and ``parameters`` of a registry entry) for exactly the given tests.
+
+A *holder* of a test is a folder, module, class or function that contains it.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +18,10 @@ _CONDITIONS_TRIED = 8
 
 
 class Cover:
-    """Selects ``tests`` for a gate. Every other test is *forbidden*, even one that was skipped or left out."""
+    """Builds a selector that chooses ``tests`` for a gate.
+
+    Every other test is *forbidden*: the selector must not choose it, even if it was skipped or left out of the runs.
+    """
 
     def __init__(self, evidence: Evidence, tests: Collection[str], gate: Gate) -> None:
         self._evidence = evidence
@@ -32,7 +38,8 @@ class Cover:
         if _cost(best) > (1, 0):
             for condition in list(self._conditions())[:_CONDITIONS_TRIED]:
                 best = min(best, Selector(self.patterns(condition), condition), key=_cost)
-        for named in best.parameters.named:  # a condition that saves no pattern would only confine the gate
+        # Drop each condition that saves no pattern, as it would only narrow the gate.
+        for named in best.parameters.named:
             fewer = Parameters(named=tuple(other for other in best.parameters.named if other != named))
             best = min(Selector(self.patterns(fewer), fewer), best, key=_cost)
         return best
@@ -41,7 +48,10 @@ class Cover:
         return tuple(self._below(list(self._lineages), 0, condition))
 
     def _below(self, tests: list[str], depth: int, condition: Parameters) -> Iterator[str]:
-        """Cover tests that share their first ``depth + 1`` holders, by the innermost holder that they all share."""
+        """Yield patterns for tests that share their first ``depth + 1`` holders.
+
+        The innermost holder that they all share is tried first.
+        """
         holder = self._lineages[tests[0]][depth]
         if any(len(self._lineages[test]) == depth + 1 for test in tests):  # the holder is itself one of the tests
             yield pattern_for(holder)
@@ -65,7 +75,8 @@ class Cover:
             history = self._evidence.tests[test]
             if test in self._tests or not condition.hold(test, history.parameters):
                 continue
-            # A module that imported is judged by its tests, and the tests of one that did not by that module.
+            # A module that imported does not count here, because its tests have results of their own. Nor do the tests
+            # of a module that failed to import, because the module has the result.
             is_judged_elsewhere = not (condition or self._applying & ~(history.imported | history.blocked))
             if not is_judged_elsewhere and (holder == ROOT or holder in lineage(test)):
                 return True
@@ -98,7 +109,7 @@ def _cost(selector: Selector) -> tuple[int, int]:
 
 
 def _greedy_cover(choices: list[set[str]], limit: int) -> list[str] | None:
-    """Pick words until each set holds one, the commonest first. Return None if that takes more than ``limit``."""
+    """Pick words, the commonest first, until each set contains a picked word. Return None past ``limit`` words."""
     picked: list[str] = []
     while choices:
         if len(picked) == limit or not all(choices):
@@ -110,7 +121,9 @@ def _greedy_cover(choices: list[set[str]], limit: int) -> list[str] | None:
 
 
 def _by_id_parts(function: str, tests: list[str], shape_counts: Counter[str]) -> Iterator[str]:
-    """Cover some cases of one function. A wildcard stands in where it saves patterns and matches no other case.
+    """Yield patterns for some parametrized cases of one function.
+
+    A wildcard is used where it saves patterns and matches no other case.
 
     >>> counts = Counter(shape for case in ("a-x", "a-y", "b-x", "b-y") for shape in shapes(f"m::f[{case}]"))
     >>> list(_by_id_parts("m::f", ["m::f[a-x]", "m::f[b-x]", "m::f[b-y]"], counts))

@@ -62,7 +62,7 @@ def _edit(document: tomlkit.TOMLDocument, old: Gate, change: Revision) -> None:
     if change.new is not None:
         _update(table, old, change.new)
     elif old.selector is None or change.marked or "cases" in table:
-        for key in (*GATE_KEYS, *SELECTOR_KEYS):  # markers or cases still need the entry, which is now only tracked
+        for key in (*GATE_KEYS, *SELECTOR_KEYS):  # markers or cases still need the entry, so only its gate is removed
             if key in table:
                 del table[key]
     else:

@@ -32,14 +32,17 @@ class Setup(NamedTuple):
 
 @dataclass(slots=True)
 class History:
-    """The setups in which one test had each kind of outcome. A module that once failed to import has one too."""
+    """The setups in which one test had each kind of outcome, as masks.
+
+    A module that failed to import in some run has a history too.
+    """
 
     present: int = 0
     passed: int = 0
     blocked: int = 0
-    """Where the test did not exist, because its module failed to import or was skipped."""
+    """The setups in which the test did not exist, because its module failed to import or was skipped."""
     imported: int = 0
-    """For a module, class or folder: where pytest collected its tests."""
+    """For a module, class or folder: the setups in which pytest collected its tests."""
     failures: list[tuple[int, Result]] = field(default_factory=list)
     """Each failure with its setup, including those that a gate expected."""
     parameters: dict[str, str] | None = None
@@ -62,7 +65,7 @@ class Evidence:
         self.gated: defaultdict[GateRecord, set[str]] = defaultdict(set)
         """The tests to which each gate applied in some run."""
         self.unexpected_passes: defaultdict[GateRecord | None, set[str]] = defaultdict(set)
-        """By gate. The key is None for pytest's own strict xfail marker."""
+        """The tests that passed unexpectedly, by gate. The key is None for pytest's own strict xfail marker."""
         self.unusable: list[Run] = []
         for run in self._runs:
             self._add(run)
@@ -108,7 +111,10 @@ class Evidence:
                     self.unexpected_passes[culprit].add(test)
 
     def _link_collector(self, name: str, collector: History) -> None:
-        """A module has a result only where it did not import. Where its tests exist, it did."""
+        """Fill in the history of a module, class or folder from those of its tests, and the reverse.
+
+        A module has a result only in the setups where it did not import. Wherever its tests exist, it did import.
+        """
         for test in self.lookup.under[name]:
             if test != name:
                 collector.imported |= self.tests[test].present

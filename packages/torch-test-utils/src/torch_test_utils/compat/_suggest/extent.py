@@ -1,4 +1,7 @@
-"""Tells in which folders, modules and functions the runs saw every test. Only there may a pattern stand for many."""
+"""Tells in which folders, modules and functions the runs saw every test.
+
+Only those may be named by a pattern, since a pattern for any other could select a test that never ran.
+"""
 
 from __future__ import annotations
 
@@ -23,9 +26,10 @@ class _Seen:
 class Extent:
     def __init__(self, selections: Collection[Selected], never_imported: Collection[str]) -> None:
         """``never_imported`` are the modules whose tests are unknown, as they failed or were skipped in every run."""
-        # Earlier releases did not record the selection. Their results are taken for those of the whole suite.
+        # Results from earlier releases of torch-test-utils do not record the selection. Assume that they cover the
+        # whole suite.
         runs = [_Seen(each.paths, each.left_out) for each in selections] or [_Seen([ROOT], [])]
-        # What one run left out is known all the same if another run had it, as among shards.
+        # A test that one run left out is still known if another run had it, as with shards.
         left_out = set().union(*(run.left_out for run in runs))
         unknown = {name for name in left_out if not any(run.has_all_of(name) for run in runs)}
         self._runs = [_Seen(run.paths, [*(run.left_out & unknown), *never_imported]) for run in runs]

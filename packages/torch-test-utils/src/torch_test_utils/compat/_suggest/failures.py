@@ -1,4 +1,4 @@
-"""Judges recorded failures as the plugin would, from their text alone."""
+"""Decides from a failure's recorded text whether a gate expects it, as the pytest plugin would have."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ..._core.results import MISUSE, GateRecord, Result
 CRASH = Cause("", ("the test ends its process",))
 """The cause of every failure that killed an xdist worker. Only a skip helps against it."""
 NO_TEXT = ("",)
-"""The literals of an exception that has no text at all, as opposed to one whose whole text varies."""
+"""The `Cause.literals` of an exception with no text at all. They differ from those of one whose whole text varies."""
 
 
 def cause_to_gate(result: Result) -> Cause:
@@ -38,7 +38,10 @@ def obstacle(test: str, result: Result) -> str | None:
 
 
 def identity_of(gate: Gate | GateRecord) -> tuple[str | None, str]:
-    """Return what ties a run's record to its gate in the registry. The versions may have been edited since that run."""
+    """Return the key that matches a gate recorded in a run to the same gate in the registry.
+
+    The key leaves out the torch versions, since those may have been edited after the run.
+    """
     return gate.name if isinstance(gate, Gate) else gate.issue, gate.reason
 
 

@@ -15,7 +15,7 @@ _WORD = re.compile(r"\w+")
 
 
 class Lookup:
-    """Each method returns all the tests that match and perhaps some others, so the caller still has to check each."""
+    """An index of the tests. Each method returns all that match and perhaps others, so the caller checks each."""
 
     def __init__(self, parameters: Mapping[str, Mapping[str, str] | None]) -> None:
         self._parameters = parameters
@@ -39,7 +39,10 @@ class Lookup:
         return best
 
     def meeting(self, holder: str, condition: Parameters) -> Sequence[str]:
-        """List the tests under a holder, or those that meet the condition anywhere if they are fewer."""
+        """List candidates for the tests in ``holder``, a folder, module, class or function, that meet the condition.
+
+        The result is the shorter of two lists: all tests in the holder, or all tests that meet the condition.
+        """
         best: Sequence[str] = self.under.get(holder, [])
         for name, values in condition.named:
             best = _if_fewer((self._by_value.get((name, value), []) for value in values), best)
@@ -109,7 +112,10 @@ def id_parts(test: str) -> set[str]:
 
 
 def shapes(test: str) -> set[str]:
-    """List the patterns for the brackets of this id that spell one or two neighbouring parts, and no more."""
+    """List wildcard patterns for the brackets of this id.
+
+    Each keeps one or two neighbouring parts, as separated by dashes, and has ``*`` for the rest.
+    """
     parts = pattern_for(parameter_id(test)).split("-")
     spans = [(start, stop) for start in range(len(parts)) for stop in (start + 1, start + 2) if stop <= len(parts)]
     return {
@@ -125,7 +131,7 @@ def _starting_with(start: str, words: list[str]) -> Iterator[str]:
 
 
 def _if_fewer(groups: Iterable[list[str]], best: Sequence[str]) -> Sequence[str]:
-    """Join the groups, unless they turn out to hold more tests than ``best``."""
+    """Return the tests of all the groups as one list, or ``best`` if that has fewer."""
     chosen, count = [], 0
     for group in groups:
         if (count := count + len(group)) >= len(best):

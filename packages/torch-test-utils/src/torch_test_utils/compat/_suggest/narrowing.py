@@ -1,4 +1,7 @@
-"""Settles untested boundaries by bisection. Each environment answers for all the gates at once."""
+"""Finds by bisection the release at which each gate starts or ends, where the runs left untested minors.
+
+Each release is installed once, and the tests of all such gates run in it.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +25,7 @@ Probe = Callable[[Release, Collection[str], str | None, str | None], Run]
 
 
 class _Place(NamedTuple):
-    """Where a gate's tests have to run to fail. None stands for the project's usual choice."""
+    """The Python and the device on which a gate's tests fail. None stands for the project's usual choice."""
 
     python: str | None
     device: str | None
@@ -36,7 +39,8 @@ def narrow(plan: Plan, registry: Registry, probe: Probe) -> Plan:
         stretches = []
         for gate, own in _open_gates(plan):
             place = _place_of(gate, plan)
-            # A test stays in once its gate is settled, so that all tests have results on the same releases.
+            # Keep running a test after its gate's boundary is found, so that all tests have results on the same
+            # releases.
             tests[place] |= own
             stretches += [(place, [m for m in minors if (place, m) not in tried]) for minors in _untested(gate, plan)]
         place, minors = max(stretches, key=lambda stretch: len(stretch[1]), default=(_Place(None, None), []))

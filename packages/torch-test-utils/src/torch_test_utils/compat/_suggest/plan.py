@@ -63,7 +63,10 @@ def make_plan(registry: Registry, evidence: Evidence, gates_library: bool = Fals
 
 
 def adopt_boundaries(plan: Plan, boundaries: Mapping[LibraryUse, Boundary]) -> None:
-    """Keep the boundaries that agree with the runs, and give each new gate for a library's use its exact range."""
+    """Store the ranges from torch-api-check that agree with the runs.
+
+    Each new gate for a name that the library uses and some release lacks then gets that exact range.
+    """
     evidence = plan.evidence
     by_test: defaultdict[str, list[Boundary]] = defaultdict(list)
     for use, failures in plan.library.items():

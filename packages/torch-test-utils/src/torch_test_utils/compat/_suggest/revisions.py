@@ -30,7 +30,7 @@ class Revision:
 
 
 def trimmed(gate: Gate, evidence: Evidence) -> Revision:
-    """Start the revision of a gate by taking out the releases and the tests that pass under it."""
+    """Start the revision of a gate by taking out the releases and the tests that pass despite it."""
     selected = set(evidence.selected(gate.selector)) if gate.selector else set()
     records = [record for record in evidence.records[identity_of(gate)] if record.via != "selector"]
     marked = {test for record in records for test in evidence.gated[record]}
@@ -50,7 +50,7 @@ def complete(revision: Revision, unexpected: Failures, evidence: Evidence) -> No
 
 
 def _is_checked(gate: Gate) -> bool:
-    """Tell whether a pass contradicts the gate. It does not for a flaky test, and a skipped test never passes."""
+    """Tell whether a pass would show the gate to be wrong. That is not so for a skip, or a gate that is not strict."""
     return gate.action == "xfail" and gate.strict
 
 
@@ -112,7 +112,8 @@ def _widen(gate: Gate, revision: Revision, unexpected: Failures, evidence: Evide
     histories = [evidence.tests[test] for test in revision.tests]
     failures = [failure for history in histories for failure in history.failures]
     applying, fitting = evidence.applying(gate), evidence.fitting(gate)
-    # A gate without `match` expects many errors. Only those seen under it count as its cause.
+    # A gate without `match` expects many errors. Only errors that were seen where the gate already applies are reasons
+    # to widen it.
     causes = {cause_to_gate(result) for bit, result in failures if bit & applying and not gate.match}
     also = worked = 0
     for test in revision.tests:
@@ -150,7 +151,7 @@ def _mark_untested(gate: Gate, revision: Revision, evidence: Evidence) -> Gate:
             moved = any(old.torch.matches(end) != gate.torch.matches(end) for end in (low, high))
             still_open = [minor for minor in scopes.between(low, high) if is_untested(old, minor)]
             untested += still_open or (scopes.between(low, high) if moved else [])
-    # The results say nothing about the minors below and above all those that they hold.
+    # The results say nothing about minors older or newer than all the tested ones, so those stay marked untested.
     beyond = [] if old.untested is None else _beyond(old.untested, tested)
     found = scopes.as_ranges(untested)
     ranges = Ranges((*(found.specifiers if found else ()), *beyond))

@@ -1,4 +1,7 @@
-"""Says where a gate should apply: on which torch releases and, if that is not enough, on which other conditions."""
+"""Says where a gate should apply: on which torch releases and, if needed, which Pythons, platforms and devices.
+
+A *setup* is one combination of those four. A set of setups is a bit mask; see `evidence`.
+"""
 
 from __future__ import annotations
 

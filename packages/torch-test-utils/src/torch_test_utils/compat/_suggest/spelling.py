@@ -1,4 +1,4 @@
-"""Spells a gate as the keys of a registry entry."""
+"""Converts a gate to the TOML keys and values of a registry entry."""
 
 from __future__ import annotations
 

@@ -16,7 +16,7 @@ ANYWAY = "If those files cannot affect any test, add --ignore-source-changes."
 
 
 def changed_files(old: Run, new: Run) -> list[str]:
-    """List the files that differ between two runs. Earlier releases recorded none, so their results never differ."""
+    """List the files that differ between two runs. Older results files record no digests, and so never differ."""
     if old.sources is None or new.sources is None:
         return []
     pairs = ((name, old.sources.get(name, ""), new.sources.get(name, "")) for name in {*old.sources, *new.sources})

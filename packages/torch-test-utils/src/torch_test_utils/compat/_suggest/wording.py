@@ -1,4 +1,4 @@
-"""Describes a plan. The description is valid TOML: new entries stand as they would in the file, the rest is comment."""
+"""Describes a plan, as valid TOML. New entries are shown exactly as they would be written, and the rest as comments."""
 
 from __future__ import annotations
 
@@ -23,12 +23,13 @@ _TESTS_LISTED = 10
 _CAUSES_LISTED = 50
 _REMEDY = 'Fix them, or leave them out with "--deselect=ID" or "--ignore=MODULE" in pytest-args.'
 _IF_BY_CHANCE = "Numbers may miss a tolerance by chance. `torch-compat run --repeat-failures 10` shows whether they do."
-# How torch.testing, NumPy, unittest and gradcheck say that numbers differ. It decides only whether to give that hint.
+# How torch.testing, NumPy, unittest and gradcheck say that numbers differ. A match only adds a hint to the output, and
+# changes no gate.
 _TOLERANCE = re.compile(r"are not close|allclose|Not equal to tolerance|not almost equal|Jacobian mismatch")
 
 
 def describe(plan: Plan) -> Iterator[str]:
-    """Yield paragraphs."""
+    """Yield the paragraphs of text that describe the plan to the user."""
     evidence = plan.evidence
     yield _comment(_extent(evidence))
     for change in plan.changes:
@@ -81,7 +82,7 @@ def _releases(releases: Iterable[Release]) -> str:
 
 
 def _masks(tests: Iterable[str], evidence: Evidence) -> tuple[int, int]:
-    """Return the setups in which some of the tests worked, and those in which some failed."""
+    """Return two bit masks of setups (see `evidence`): where some of the tests worked, and where some failed."""
     worked = failed = 0
     for history in map(evidence.tests.__getitem__, tests):
         worked |= history.worked
