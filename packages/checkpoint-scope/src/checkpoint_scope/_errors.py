@@ -41,7 +41,7 @@ def result_modified(site: Site, tensor: str, version: int, expected: int) -> Rec
 
 
 def modified_after_saving(tensor: str, version: int, expected: int) -> str:
-    """Begins like autograd's own message, which programs and people search for."""
+    """The message for a saved tensor that was changed in place. It begins like autograd's, which people search for."""
     return (
         "one of the variables needed for gradient computation has been modified by an inplace operation: "
         f"{tensor} is at version {version}; expected version {expected} instead. "

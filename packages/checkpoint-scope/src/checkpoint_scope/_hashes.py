@@ -10,13 +10,15 @@ from torch import Tensor, UntypedStorage
 
 from ._torch.dispatch import no_torch_function, unobserved
 
-#: A number for a CPU storage. For any other it is a small tensor on that device, so that making it waits for nothing.
+#: The hash of a storage. For a CPU storage it is a number. For any other it is a small tensor on that device, so that
+#: making it waits for nothing.
 Fingerprint = int | Tensor
 
-#: Up to this size, zlib is done sooner than a call of torch.
+#: Up to this size, hashing with zlib is faster than calling torch.
 _SMALL_BYTES = 1 << 16
 _SAMPLED_WORDS = 1 << 8
-#: On a device, a fingerprint has the sums of at most this many parts of the storage. They fit into one block of CUDA's.
+#: On a device, a fingerprint has the sums of at most this many parts of the storage. That many sums fit into one block
+#: of CUDA memory.
 _PARTS = 64
 _WORDS = {dtype.itemsize: dtype for dtype in (torch.uint8, torch.int16, torch.int32, torch.int64)}
 _CPU = torch.device("cpu")
@@ -44,7 +46,8 @@ def fingerprint(storage: UntypedStorage, size: int, start: int = 0) -> Fingerpri
     whole_words = memory[: size & ~7]
     with unobserved():
         total = torch.frombuffer(whole_words, dtype=torch.int64).sum().item()
-    # A sum misses a change of order, which a sample finds. An odd step does not keep to a few columns of a matrix.
+    # A sum misses a change of order, which a sample finds. The sample's stride is odd, so that it does not hit only a
+    # few columns of a matrix.
     sample = whole_words.cast("Q")[:: size // 8 // _SAMPLED_WORDS | 1]
     return hash((total, sample.tobytes(), memory[size & ~7 :].tobytes()))
 

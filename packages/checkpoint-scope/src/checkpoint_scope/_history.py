@@ -1,12 +1,13 @@
 """What the earlier runs of a scope have shown.
 
-Two things can spoil a recipe without the recorder seeing them: a kernel writes to a result by pointer, or the program
-changes an input after the scope. Guarding against both in every step would mean hashing every result, copying every
-input and waiting for the device. But training repeats itself. So the engine does all that only in a scope's first
-runs, which are called *careful*, and notes a *lesson* for each op that turned out to need it. Later runs apply the
-lessons. They still check what they recompute, but a fault that first shows there can only be reported.
+Two things can spoil a recipe (the recorded ops that recompute a tensor) without the recorder seeing them: a kernel
+writes to a result by pointer, or the program changes an input after the scope. Guarding against both in every step
+would mean hashing every result, copying every input and waiting for the device. But training repeats itself. So the
+engine does all that only in a scope's first runs, which are called *careful*, and notes a *lesson* for each op that
+turned out to need it. Later runs apply the lessons. They still check what they recompute, but a fault that first shows
+there can only be reported.
 
-An op is identified as in a plan's rule: by its name, and by how many ops of that name the run had before it.
+An op is identified as in the plans of `fit`: by its name, and by how many ops of that name the run had before it.
 """
 
 import functools
@@ -37,7 +38,8 @@ class History:
         self.copied: dict[Occurrence, set[Hashable]] = {}
         #: Whether a result has been cast after the scope. Only then do later runs prepare for that. See casts.py.
         self.has_casts = False
-        #: For each name, how many ops are familiar, how many had one careful round, and how many the present round has.
+        #: Three counts for each op name: the ops that are familiar, those that have had one careful round, and those in
+        #: the present round.
         self.familiar: dict[str, int] = {}
         self._seen_once: dict[str, int] = {}
         self._in_round: dict[str, int] = {}
@@ -58,7 +60,10 @@ class History:
             self._in_round = {}
 
     def begin_careful_op(self, run: "Run", name: str, count: int) -> bool:
-        """Count the `count`th op of this name, which is not familiar. Returns whether the run can take care of it."""
+        """Count the `count`th op of this name, which is not familiar. Returns whether the run can be careful.
+
+        It cannot while a CUDA graph is being captured.
+        """
         if is_capturing():
             return False
         self._in_round[name] = max(count, self._in_round.get(name, 0))
@@ -76,7 +81,7 @@ def _most(first: dict[str, int], second: dict[str, int]) -> dict[str, int]:
 
 @functools.lru_cache(maxsize=4096)
 def history_of(site: Site) -> History:
-    """For a `with` statement, which makes a new scope object each time it runs."""
+    """Return the history for a scope's name, file and line. A `with` statement makes a new scope object each time."""
     return History()
 
 

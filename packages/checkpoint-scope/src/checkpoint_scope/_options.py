@@ -18,7 +18,8 @@ Keep = str | Callable[..., Any] | Iterable[str | Callable[..., Any]] | None
 #: A custom Function, a custom op, or an iterable of those.
 Through = Callable[..., Any] | Iterable[Callable[..., Any]] | None
 
-#: Ops that people ask for by a name that autograd replaces before a scope sees it.
+#: Ops that users may name in `keep=`, but that torch splits up before a scope sees them. Each maps to the ops that a
+#: scope sees instead.
 _STANDS_FOR = {
     **dict.fromkeys(["linear", "matmul", "einsum", "bilinear"], _ops.MATMULS),
     **dict.fromkeys([f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3)], _ops.CONVOLUTIONS),
@@ -127,7 +128,7 @@ def _overloads(item: Any) -> list[Any]:
 
 
 def _is_from_torch(function: Any) -> bool:
-    """torch.mm or a module is a likely slip for an op, and would be called as a predicate."""
+    """Whether this is a module or a function such as torch.mm: likely meant as an op, and not as a predicate."""
     return isinstance(function, torch.nn.Module) or str(getattr(function, "__module__", "")).split(".")[0] == "torch"
 
 
@@ -151,7 +152,7 @@ def _with_all_arguments(predicate: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class _NamedOp:
-    """Stands in for an op, which cannot be pickled, and is copied and unpickled as that op."""
+    """Takes the place of an op, which cannot be pickled. Copying or unpickling this object gives the op itself."""
 
     def __init__(self, name: str) -> None:
         self.name = name

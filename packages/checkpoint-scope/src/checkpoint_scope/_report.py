@@ -35,7 +35,7 @@ class ScopeReport:
 
     @property
     def warning(self) -> str | None:
-        """Says so if the scope saves nothing or costs memory."""
+        """A message if the scope saves nothing or costs memory, and otherwise None."""
         if self.net < 0:
             return "costs memory: it pins more than it drops"
         if self.net > 0:

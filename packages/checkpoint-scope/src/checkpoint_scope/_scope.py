@@ -29,7 +29,7 @@ class _Idle:
 
 
 class _Scope(_Idle):
-    """Holds no state of its own, so it can be reused, nested and shared by threads."""
+    """A scope that records. It holds only its options, so it can be reused, nested and shared by threads."""
 
     def __init__(self, options: Options) -> None:
         self._options = options
@@ -51,7 +51,8 @@ class _Scope(_Idle):
         def scoped(*args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_dynamo_compiling():  # dynamo can only enter an object that it saw being made
                 return function(*args, **kwargs)
-            with _Scope(self._options):  # a new owner, whose end closes the scope should `__exit__` be interrupted
+            # Use a new object: if `__exit__` is interrupted, freeing that object closes the scope.
+            with _Scope(self._options):
                 return function(*args, **kwargs)
 
         return cast(_F, scoped)

@@ -44,7 +44,7 @@ def storages_of(tensor: Tensor) -> list[UntypedStorage]:
 
 
 def is_ordinary(tensor: Tensor) -> bool:
-    """Whether storage and geometry say all there is about a tensor for which `storage_of` found a storage."""
+    """Whether the tensor can be rebuilt from its storage and geometry. `storage_of` must have found a storage."""
     if tensor.is_quantized or tensor.is_nested:
         return False
     return tensor.is_cpu or tensor.device.type not in ("meta", "xla", "lazy")

@@ -121,7 +121,7 @@ def remove_hooks(obj: object, attr: str | None = None) -> int:
 
 
 def add_hook(obj: object, attr: str, entry: Entry, prepend: bool = False) -> RemovableHandle:
-    """Check a registration and carry it out."""
+    """Check that the hook and the method are suitable, add the hook, and return its handle."""
     if not isinstance(attr, str):
         raise TypeError(f"attr must be the name of a method, such as 'forward', not a {type(attr).__name__} object.")
     if not callable(entry.hook):

@@ -24,7 +24,7 @@ class Inputs(NamedTuple):
 
 
 class Capture(Mapping[str, list[Any]]):
-    """What `capture` has recorded. As a mapping it is `outputs`."""
+    """What `capture` has recorded. `record[name]` is short for `record.outputs[name]`."""
 
     def __init__(self, names: list[str], inputs: bool) -> None:
         self.outputs: dict[str, list[Any]] = {name: [] for name in names}

@@ -1,8 +1,10 @@
 """How hooks follow an object into its copies and pickles.
 
-The object is copied by its real class's own rules. The copy then gets a table of its own, with the same hooks.
+The object is copied by its real class's own rules. The copy then gets a `Table` of its own, with the same hooks. The
+*real class* is the one that the object has without hooks. While it is hooked, its type is a subclass of that, the
+*stand-in*.
 
-Pickles name `rebuild`, `State` and `Entry`, so those must stay where they are.
+Pickles name `rebuild`, `State` and `Entry`, so those must keep their names and modules.
 """
 
 import copy

@@ -1,8 +1,9 @@
 """The function that takes the place of an ordinary method. This is the path whose speed matters.
 
 `_hooked` and `_hooked_async` are templates. Each wrapper is a copy of one with globals of its own, which describe its
-site. A closure would be the usual way, but torch.compile would look for it in the wrong function: it finds a method's
-closure through ``obj.__class__``, which is the real class (upstream:dynamo-closure-through-class).
+`Site`: the hooked method and its hooks. A closure would be the usual way, but torch.compile would look for it in the
+wrong function: it finds a method's closure through ``obj.__class__``, which is the object's real class and not our
+subclass (upstream:dynamo-closure-through-class).
 
 In each copy, the placeholders ``.SLOT`` and ``.STORE`` are renamed to the real attributes. That is quicker than
 ``getattr``.
@@ -17,7 +18,7 @@ from . import _torch
 from ._chain import is_async, run, run_async
 from ._site import Site
 
-# These are never read here: only the copies run, and each has its own.
+# These globals are never read here: only the copies of the templates run, and each copy has its own.
 _site = cast(Site, None)
 _cls: Any = None
 _base: Any = None
@@ -42,7 +43,7 @@ def make_function(site: Site) -> Callable[..., Any]:
 
 
 def is_our_function(function: object) -> bool:
-    """Tell whether `make_function` made this."""
+    """Tell whether `make_function` made this function."""
     return type(function) is types.FunctionType and function.__code__.co_filename == _hooked.__code__.co_filename
 
 

@@ -46,7 +46,7 @@ class RemovableHandle:
 
 
 def handle_for(obj: object, name: str, entry: Entry) -> RemovableHandle:
-    """Make the handle of a registration. Pickles name this function."""
+    """Make the handle of a registration. Pickles refer to this function by name, so it must not move."""
     handle = RemovableHandle()
     try:
         handle._target = weakref.ref(obj), name, weakref.ref(entry)

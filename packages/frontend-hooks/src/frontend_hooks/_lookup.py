@@ -37,7 +37,7 @@ def bind(attribute: Any, obj: object, cls: type) -> Any:
 
 
 def inherited(obj: object, cls: type, name: str) -> Any:
-    """Return what ``obj.name`` gives as an instance of `cls` that has no such attribute of its own."""
+    """Return what ``obj.name`` would give if `obj` were an instance of `cls` with no such attribute of its own."""
     attribute = class_attribute(cls, name)
     if attribute is not MISSING:
         return bind(attribute, obj, cls)

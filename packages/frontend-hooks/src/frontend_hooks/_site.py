@@ -1,5 +1,8 @@
 """A *site* is one hooked method of one object: where its wrapper sits, and which hooks a call has to run.
 
+The *wrapper* takes the method's place and runs the hooks. It usually sits on the *stand-in*, the subclass of the
+object's real class that is the object's type while it is hooked. A *chain* is a snapshot of a method's hooks.
+
 Other libraries keep the ``obj.method`` that they found and call it from their own patch, perhaps long after the hooks
 have gone, or on a copy. So a wrapper can be called when it is out of date. It then still calls the method, and runs the
 hooks that its object has now, unless a newer wrapper further out is running them already.
@@ -25,8 +28,9 @@ _LONG = 32
 class Site:
     """One hooked method. Tables change a site, under the lock; wrappers only read it.
 
-    On a private stand-in, one site has both the wrapper and the hooks. For a torch module with a shared stand-in these
-    are two sites: the stand-in's has the wrapper and `is_shared`, and the module's own has the hooks and no `cls`.
+    On a private stand-in, which belongs to one object, one site has both the wrapper and the hooks. For a torch module
+    with a shared stand-in these are two sites: the stand-in's has the wrapper and `is_shared`, and the module's own has
+    the hooks and no `cls`.
     """
 
     def __init__(
@@ -46,7 +50,7 @@ class Site:
         original = self.original = getattr(base, slot) if is_plain_method(base, slot) else MISSING
         self.is_patched = _torch.constant_while_tracing(lambda: getattr(base, slot) is not original)
         # Set if a patch on the real class has saved our wrapper as the method that it calls. From then on the wrapper
-        # calls this, the method from before the patch. Looking the method up would find the patch and never end.
+        # calls `pinned`, the method from before the patch. Looking the method up would find the patch and never end.
         self.pinned: Any = None
         # Whether a call only has to run this site's hooks around `original`. If not, the wrapper asks `resolve`.
         self.is_simple = style == "function"
@@ -54,7 +58,8 @@ class Site:
         self.only_post: tuple[Callable[..., Any], ...] | None = None
         self._chain: Chain | None = None
         self._is_long = False
-        # torch.compile cannot trace taking a lock, so it has to call this for real. The proxy avoids a reference cycle.
+        # torch.compile cannot trace taking a lock, so it has to call this function instead of tracing it. The proxy
+        # avoids a reference cycle.
         site = weakref.proxy(self)
         self._prepare_chain = _torch.constant_while_tracing(lambda: bool(site._chain or site._make_chain()))
         self.hooks_changed()
@@ -101,7 +106,7 @@ class Site:
         if now.style == "in_dict" and self.name in obj.__dict__:
             return NO_HOOKS
         if now.base is not self.base and getattr(now.base, self.slot) is not getattr(self.base, self.slot):
-            return NO_HOOKS  # the object has a new class, whose override is calling us
+            return NO_HOOKS  # the object has a new class, whose own version of the method is calling this wrapper
         return now.chain()
 
 

@@ -1,8 +1,8 @@
 """A *stand-in* is a subclass that takes the place of an object's real class while the object is hooked.
 
 Python finds ``obj()`` and the other operators on the class, so hooking one object means giving it another class.
-The alternatives are worse. Patching the shared class slows every sibling. A wrapper in the instance's ``__dict__``
-misses operators and slots, forms a reference cycle, and makes copies compute on the original.
+The alternatives are worse. Patching the shared class slows every other instance of it. A wrapper in the instance's
+``__dict__`` misses operators and slots, forms a reference cycle, and makes copies compute on the original.
 
 A stand-in tries not to be noticed. Making one runs neither ``__init_subclass__`` nor a metaclass's Python code, so it
 enters no registry. Code that gets hold of it through ``type(obj)`` and calls it, subclasses it, sets an attribute on it
@@ -31,7 +31,7 @@ class StandIn(type):
     """The stand-in's `WrapperSet`."""
     __displaced__: list[tuple[object, object]]
     """One pair for each time that someone assigned over a wrapper, as in ``type(obj).run = patch``: that wrapper, and
-    what the real class had under its name. Assigning the wrapper back restores the latter."""
+    what the real class had under its name. Assigning the wrapper back restores what the real class had."""
     __shadowed__: dict[str, object]
     """What the real class had under each name that was assigned through the stand-in. Deleting the name restores it."""
 
@@ -146,7 +146,10 @@ def set_class(obj: object, cls: type) -> None:
 
 
 def frozen_guards(base: type) -> dict[str, object]:
-    """Return methods that keep a frozen dataclass frozen. Its own allow new attributes on an instance of a subclass."""
+    """Return methods that keep a frozen dataclass frozen.
+
+    The dataclass's own ``__setattr__`` and ``__delattr__`` allow new attributes on an instance of a subclass.
+    """
     if not getattr(vars(base).get("__dataclass_params__"), "frozen", False):
         return {}
 

@@ -1,4 +1,9 @@
-"""The hooks of one object, which its `Table` holds. Every change to an object's hooks or class goes through here."""
+"""The hooks of one object, which its `Table` holds. Every change to an object's hooks or class goes through here.
+
+A *site* is one hooked method, and a *chain* is a snapshot of its hooks. A *stand-in* is the subclass of an object's
+real class that is its type while it is hooked. An *override* is a callable in the instance's ``__dict__`` that hides a
+method. docs/internals/frontend-hooks.md has a glossary.
+"""
 
 import contextlib
 import copy
@@ -20,8 +25,10 @@ from ._wrapper_set import WrapperSet
 from ._wrappers import is_wrapped_in_dict, unwrap_in_dict, wrap_in_dict
 
 CopyMethods = Callable[[type], dict[str, object]]
-"""Gives the methods by which a stand-in for a class carries hooks to copies. Those methods call this module, so they
-are passed in, not imported."""
+"""The type of `_copying.copy_methods`, which returns the methods by which a stand-in carries hooks to copies.
+
+Those methods call this module, so the function is passed in, not imported.
+"""
 
 clock = itertools.count()
 """Numbers the tables in the order in which they are made, so that unpickling can tell a new table from an old one."""
@@ -118,7 +125,7 @@ class Table:
 
 
 class PrivateTable(Table):
-    """A table that is kept on a stand-in of its owner's own. Any object can have this kind."""
+    """A table that is kept on a stand-in that only its owner uses. Any object can have this kind."""
 
     def __init__(self, obj: object, base: type, copy_methods: CopyMethods) -> None:
         super().__init__(obj, base, copy_methods)
@@ -146,9 +153,9 @@ class PrivateTable(Table):
 
 
 class ModuleTable(Table):
-    """A table that is kept inside a torch module, so that like modules can share one stand-in.
+    """A table that is kept inside a torch module, so that modules with similar hooks can share one stand-in.
 
-    torch.compile reuses a graph only for modules of the very same type. With a stand-in each, the like blocks of a
+    torch.compile reuses a graph only for modules of the very same type. With a stand-in each, the identical blocks of a
     model would be compiled one by one, until the compiler gave up.
     """
 
@@ -178,7 +185,10 @@ class ModuleTable(Table):
         site.retire()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Load as None. The module's state contains this table, but `_copying` stores the hooks apart from that."""
+        """Make the table unpickle as None.
+
+        The module's state contains this table, but `_copying` stores the hooks apart from that.
+        """
         return operator.getitem, ((None,), 0)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ModuleTable | None":
@@ -245,8 +255,8 @@ def _has_site(cls: Any, name: str) -> bool:
 def _replace_store(obj: object, name: str, value: object) -> None:
     """Assign an attribute that may contain the module's table.
 
-    A module that has hooks keeps them. One without takes over those in `value`, which is how DataParallel's replicas
-    get theirs: it makes an empty module and assigns it a copy of the original's ``__dict__``.
+    A module that has hooks keeps them. A module without hooks takes over those in `value`, which is how DataParallel's
+    replicas get theirs: it makes an empty module and assigns it a copy of the original's ``__dict__``.
     """
     with lock:
         before = table_of(obj)

@@ -1,5 +1,7 @@
 """What a hooked ``torch.nn.Module`` needs so that torch's tools notice its hooks. Nothing here imports torch.
 
+While a module is hooked, its type is a *stand-in*: a subclass of its real class that holds our wrappers.
+
 Dynamo, the tracer behind torch.compile and strict torch.export, imitates Python's attribute lookup and does not get all
 of it right. Where it departs from Python, it would skip a hook without an error. Every private torch name that this
 package uses is in this file. A workaround names its entry in upstream-issues.toml, the registry of torch's bugs.
@@ -99,7 +101,7 @@ def can_store_table(obj: object, base: type, hooked_names: Collection[str]) -> b
     """Tell whether this is a module that can keep its table in `STORE`.
 
     It cannot before ``Module.__init__`` has run, or if reading `STORE` would itself run hooks. Up to 2.4 it must not:
-    Dynamo compiles each module apart there, and would count all of them against the limit of one shared wrapper.
+    Dynamo compiles each module separately there, and would count all of them against the limit of one shared wrapper.
     """
     if not is_module(base) or _is_torch("2.3.", "2.4."):
         return False
@@ -161,7 +163,7 @@ def can_hook_call_impl(obj: object, base: type) -> bool:
     leaf module, so a hook around ``__call__`` would be traced into the graph and then run again by the leaf.
     """
     own = own_attributes(obj)
-    if CALL_IMPL in own or own.get("_compiled_call_impl") is not None:  # the latter is set by Module.compile()
+    if CALL_IMPL in own or own.get("_compiled_call_impl") is not None:  # Module.compile() sets _compiled_call_impl
         return False
     return not _overrides_call(base)
 

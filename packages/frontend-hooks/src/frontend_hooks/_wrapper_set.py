@@ -1,4 +1,7 @@
-"""A stand-in class together with the wrappers on it."""
+"""A stand-in class together with the wrappers on it.
+
+A *stand-in* is the subclass that an object has as its type while it is hooked. A *site* is one hooked method.
+"""
 
 import contextlib
 from collections.abc import Iterator

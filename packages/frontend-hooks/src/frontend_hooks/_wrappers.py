@@ -1,5 +1,8 @@
 """What takes the place of a hooked method. There are three styles of wrapper.
 
+The *stand-in* is the subclass that an object has as its type while it is hooked. A *site* is one hooked method. An
+*override* is a callable in the instance's ``__dict__`` under the method's name.
+
 - "function": an ordinary method gets an ordinary function on the stand-in class. That is quick, and torch's tracers
   understand it. See `_function.py`.
 - "descriptor": anything else gets a data descriptor on the stand-in class: class and static methods, callable objects,
@@ -108,7 +111,7 @@ def _bound_chain(obj: object, name: str, override: object) -> Chain:
 
 
 def call_bound(obj: object, name: str, override: object, method: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Make a call that came through a `Descriptor`. Pickles may name this function."""
+    """Call a method that was read through a `Descriptor`, with its hooks. Pickles may refer to this by name."""
     return run(_bound_chain(obj, name, override), obj, method, (), args, kwargs)
 
 
@@ -118,7 +121,7 @@ async def call_bound_async(obj: object, name: str, override: object, method: Any
 
 
 class InDict(HookedMethod):
-    """Hooks around an override, in its place in the instance's ``__dict__``. Copies get the bare override."""
+    """A wrapper that replaces an override in the instance's ``__dict__``. Copying it gives the unwrapped override."""
 
     __doc__ = vars(HookedMethod)["__doc__"]
 

@@ -1,9 +1,11 @@
-"""Deciding what is dropped, and giving it back in backward. docs/internals/checkpoint-scope.md has the whole picture.
+"""Deciding what is dropped, and giving it back in backward.
 
-While a scope is open, a dispatch mode (`recorder`) writes a recipe for each new storage and tracks the storage as a
-`Buffer`. When autograd saves a tensor, our pack hook (`saved_hooks`) looks its storage up. If the recipe still
-describes it, autograd gets a `Slot` in place of the tensor, and the memory is freed when the program lets go of it. In
-backward the unpack hook asks the slot, which replays the recipe.
+docs/internals/checkpoint-scope.md has the whole picture, and a glossary of the terms that this folder uses.
+
+While a scope is open, a dispatch mode (`recorder`) writes a *recipe* for each new storage: the recorded ops that
+recompute it. It tracks the storage as a `Buffer`. When autograd saves a tensor, our pack hook (`saved_hooks`) looks its
+storage up. If the recipe still describes it, autograd gets a `Slot` in place of the tensor, and the memory is freed
+when the program lets go of it. In backward the unpack hook asks the slot, which replays the recipe.
 
 The rule: when in doubt, store the tensor. A lost saving is acceptable and is reported. A wrong gradient never is.
 

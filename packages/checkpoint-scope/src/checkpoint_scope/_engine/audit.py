@@ -1,8 +1,9 @@
 """Comparing fingerprints that are on a device, without making the host wait for the device.
 
-A backward pass collects the pairs that should be equal. When it ends, one kernel compares them all and the verdict
-starts on its way to the host. The host looks at it once it has arrived: at the end of that backward pass if the device
-is done by then, and otherwise when a later scope opens or a later pass ends.
+A *fingerprint* is a hash of a storage. A backward pass collects the pairs that should be equal: the fingerprint of a
+tensor from forward, and that of its recomputed copy. When it ends, one kernel compares them all and the verdict starts
+on its way to the host. The host looks at it once it has arrived: at the end of that backward pass if the device is done
+by then, and otherwise when a later scope opens or a later pass ends.
 """
 
 from collections import defaultdict, deque
@@ -41,7 +42,7 @@ _on_their_way: deque[_Verdict] = deque()
 
 
 class Audit(PerBackward):
-    """The pairs of one backward pass."""
+    """The pairs of fingerprints that one backward pass has collected. `finish` starts their comparison."""
 
     def __init__(self) -> None:
         self._pairs: dict[torch.device, list[tuple[Tensor, Tensor, Subject]]] = defaultdict(list)
@@ -83,7 +84,7 @@ def _event_on(device: torch.device) -> Any:
 
 
 def raise_if_failed() -> None:
-    """Read the verdicts that have arrived."""
+    """Read the verdicts that have reached the host, and raise RecomputeError if one shows a difference."""
     while _on_their_way and not is_capturing():
         try:
             verdict = _on_their_way.popleft()
@@ -101,5 +102,5 @@ def raise_if_failed() -> None:
                 if subject.history is not None:
                     subject.history.start_over()
             start += length
-        _on_their_way.clear()  # the steps since then have the same fault, and one error is enough
+        _on_their_way.clear()  # the training steps since then have the same fault, and one error is enough
         raise _errors.result_differed(failed[0].site, str(failed[0].op))

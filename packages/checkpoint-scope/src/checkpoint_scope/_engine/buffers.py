@@ -1,4 +1,9 @@
-"""Which live storages have a recipe. A `Buffer` has nothing to do with the buffers of an nn.Module."""
+"""Tracking which live storages have a *recipe*, that is, recorded ops that recompute them.
+
+A `Buffer` is our record of one such storage, and has nothing to do with the buffers of an nn.Module. A *slot* is what
+autograd holds in place of a dropped tensor. A *fingerprint* is a hash of a storage. A *witness* is an empty tensor that
+shares another tensor's version counter, and so shows writes to that tensor.
+"""
 
 import weakref
 from collections.abc import Callable
@@ -20,7 +25,8 @@ from .gaps import Gaps
 from .observer import Observer
 
 #: The tracked buffers of all threads, by the id of their storage. A storage that is freed removes its entry by a
-#: callback written in C, which no Ctrl-C can stop. So an entry never outlives its storage and passes to another.
+#: callback written in C, which no Ctrl-C can stop. So an entry never outlives its storage, and cannot be taken for that
+#: of a new storage with the same id.
 _BUFFERS: dict[int, "Buffer"] = {}
 #: `find(id(storage))` is the storage's buffer, or None if the storage is not tracked.
 find = _BUFFERS.get
@@ -28,7 +34,7 @@ _forget = _BUFFERS.pop
 
 
 def latest_buffers(count: int) -> list["Buffer"]:
-    """The buffers that were made last, the newest first."""
+    """Return the `count` tracked buffers that were made last, the newest first."""
     return list(_BUFFERS.values())[: -count - 1 : -1]
 
 
@@ -39,7 +45,8 @@ class Buffer(weakref.ref[UntypedStorage]):
     covers all its views, and does not block swap_tensors as one to a tensor would. Slots refer to the buffer and not
     to a value, so that they see a later write, just as autograd's own saved tensors do.
 
-    Invariant: as long as `doubt` finds nothing, replaying `value` gives the bytes of the storage.
+    Invariant: as long as `doubt` finds no sign of an unrecorded change, replaying `value` gives the bytes of the
+    storage.
     """
 
     __slots__ = (
@@ -59,12 +66,12 @@ class Buffer(weakref.ref[UntypedStorage]):
     )
 
     def start(self, table: "BufferTable", nbytes: int, value: Value | None) -> None:
-        """Call this on each new buffer. `weakref.ref` is slow to pass on further arguments to an `__init__`."""
+        """Initialise a new buffer. This replaces `__init__`, to which `weakref.ref` is slow to pass more arguments."""
         self.table = table
         self.nbytes = nbytes
         #: How many of those bytes a fingerprint covers: all, or none if the op leaves some unwritten.
         self.hashed = nbytes
-        #: None while the memory is uninitialised, and once it is stored.
+        #: The recipe for the present contents. None while the memory is uninitialised, and once it is stored.
         self.value = value
         #: While uninitialised memory is being filled by parts: which are filled, and the recipe for them.
         self.gaps: Gaps | None = None
@@ -74,7 +81,7 @@ class Buffer(weakref.ref[UntypedStorage]):
         self.fingerprint: Fingerprint | None = None
         #: A hash from when the program let go of the storage, if the host could not wait to compare it then.
         self.last_fingerprint: Fingerprint | None = None
-        #: The `Watch` that its slots share.
+        #: The `Watch` that this buffer's slots share. It checks the storage when the program frees the tensor.
         self.watch: weakref.ref[Any] | None = None
         #: For a result that needs no gradient: its dtype and a witness of its counter, by which its casts are found.
         self.no_grad: tuple[dtype, Tensor] | None = None
@@ -95,7 +102,9 @@ class Buffer(weakref.ref[UntypedStorage]):
         return watch is not None and watch() is not None
 
     def doubt(self, tensor: Tensor, storage: UntypedStorage, needs_value: bool = True) -> str | None:
-        """Why the recipe may not describe what `tensor`, a view of the storage, holds now. None if it does.
+        """Return a reason why the recipe may not give what `tensor` holds now, or None if there is no such reason.
+
+        `tensor` is a view of this buffer's `storage`.
 
         Without `needs_value`, memory that is still uninitialised passes if only recorded ops have written to it.
         """
@@ -104,7 +113,7 @@ class Buffer(weakref.ref[UntypedStorage]):
         version = version_of(tensor)
         if storage.nbytes() != self.nbytes or ((version or self._counters) and not self._explains(tensor, version)):
             return _reasons.CHANGED
-        if not storage.resizable():  # numpy() leaves this mark, and numpy can then write at any time
+        if not storage.resizable():  # numpy() makes a storage unresizable, and numpy can then write at any time
             return _reasons.CHANGED
         if self._sealed and self._contents_differ(storage):
             return _reasons.CHANGED
@@ -128,7 +137,10 @@ class Buffer(weakref.ref[UntypedStorage]):
         return next((counter for counter in candidates if _tensors.share_counter(counter.witness, tensor)), None)
 
     def last_look(self, storage: UntypedStorage) -> bool:
-        """The program lets go of a storage that autograd has saved. Returns whether it is known to have changed."""
+        """Return whether a saved storage is known to have changed. Called when the program lets go of it.
+
+        If comparing would make the host wait for the device, this only keeps the hash, for backward to compare.
+        """
         if self.fingerprint is None or storage.nbytes() != self.nbytes:
             return False
         if self._can_wait(storage):
@@ -148,7 +160,7 @@ class Buffer(weakref.ref[UntypedStorage]):
         return self.table.is_careful or storage.device.type == "cpu"
 
     def before_write(self, target: Tensor) -> "Counter":
-        """The counter that a recorded write through `target` will advance. `doubt` must have found nothing."""
+        """Return the counter that a recorded write to `target` will advance. Call this only if `doubt` gave None."""
         version = version_of(target)
         counter = self._counter_of(target, version) if self._counters else None
         if counter is None:
@@ -157,7 +169,7 @@ class Buffer(weakref.ref[UntypedStorage]):
         return counter
 
     def note_write(self, counter: "Counter", value: Value | None, storage: UntypedStorage) -> None:
-        """A recorded in-place op has run and given the storage this value. None leaves the recipe as it is."""
+        """Note that a recorded in-place op has given the storage this value. None leaves the recipe as it is."""
         counter.version += 1
         self.version += 1
         if value is not None:
@@ -178,7 +190,7 @@ class Buffer(weakref.ref[UntypedStorage]):
             self._sealed = True
 
     def frozen(self, storage: UntypedStorage) -> "Buffer":
-        """An untracked copy that goes on standing for the present value, whatever is written later."""
+        """Return an untracked copy of this buffer that keeps the present value, whatever is written later."""
         assert self.value is not None
         self.value.freeze()
         copy = Buffer(storage)
@@ -208,21 +220,24 @@ class Counter:
 
 
 class BufferTable:
-    """The tracked buffers of one region."""
+    """The tracked buffers of one region, which is one run of an outermost scope."""
 
     def __init__(self, site: Site, observers: list[Observer], on_empty: Callable[["BufferTable"], None]) -> None:
         """`on_empty` is called once the table is closed and has lost its last buffer."""
         self.site, self.observers, self._on_empty = site, observers, on_empty
         self.is_open = True
-        #: Whether the run has met an op that its history does not know well. See _history.py.
+        #: Whether the run makes extra checks, because it has met an op that earlier runs have not checked enough. See
+        #: _history.py.
         self.is_careful = False
         #: False while the recorder has seen every view being made, and none with gradients off. A custom Function runs
-        #: with gradients off, so then no tensor can have `_passed_through_function`, which is slow to find out.
+        #: with gradients off, so in that case none has returned a view, and the slow test `_passed_through_function`
+        #: can be skipped.
         self.may_have_function_views = False
-        #: The keys of our entries in `_BUFFERS`. While the table is open it has stale ones too, since being told of
-        #: each freed storage would cost time. Once it is closed, each key has a weak reference that removes it.
+        #: The keys of our entries in `_BUFFERS`. While the table is open, the keys of freed storages stay here too,
+        #: since being told of each freed storage would cost time. Once it is closed, each key has a weak reference that
+        #: removes it.
         self.keys: dict[int, weakref.ref[UntypedStorage] | None] = {}
-        #: The slots that have put off taking a witness, or None if they may not. See `take_witnesses`.
+        #: The slots that have put off taking a witness, or None once slots must take it at once. See `take_witnesses`.
         self.unwitnessed: list[weakref.ref[Any]] | None = []
 
     def take_witnesses(self) -> None:
@@ -274,7 +289,7 @@ class BufferTable:
         return found
 
     def close(self) -> list[int]:
-        """Seal the buffers that outlive the scope, and return their sizes. Safe to repeat."""
+        """Call `Buffer.seal` on the buffers that outlive the scope, and return their sizes. Safe to repeat."""
         self.is_open, self.may_have_function_views = False, True
         survivors = self.survivors()
         for buffer, storage in survivors:
@@ -292,7 +307,7 @@ class BufferTable:
 
 
 def _passed_through_function(tensor: Tensor) -> bool:
-    """Whether a custom Function returned its input, as fused kernels and all-reduces that work in place do.
+    """Whether `tensor` is an input that a custom Function returned, as in-place fused kernels and all-reduces do.
 
     Such a tensor is a view of the input, with the Function's node between its own node and that of its base.
     """

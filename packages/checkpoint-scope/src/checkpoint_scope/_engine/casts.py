@@ -1,4 +1,4 @@
-"""Giving a recipe to a cast of a result that is made after the scope has closed.
+"""Making a cast of a scope's result recomputable, when the cast is made after the scope has closed.
 
 Under autocast, `x @ w` saves a bf16 copy of `x`, and not `x` itself. If `x` comes from a closed scope, no recorder has
 seen that copy being made, yet it is the tensor to drop. The pack hook recognises it in one of two ways:
@@ -48,18 +48,18 @@ _VIEWS: dict[str, Callable[[Any, Tensor], Tensor]] = {
 
 
 class Results:
-    """Marks the results of one open scope.
+    """Marks the results of one open scope: notes on their nodes which storage they are, so that casts can be traced.
 
     A result gets its node only after the recorder has returned it. So the recorder calls `look_at` for each
     result when the next op arrives.
 
     Marking covers a result as its op returned it. A tensor can also be *watched*, by weak reference. If it is still
-    alive when the scope closes, it is marked as it is then, views included, and tells the region that a consumer may
-    follow. That is cheaper, since most results die in the scope. But a weak reference to a tensor blocks swap_tensors.
-    So we watch all results only under autocast, and otherwise only the scope's last.
+    alive when the scope closes, it is marked as it is then, views included, and the region learns that a later op may
+    still save it. Watching is cheaper than marking, since most results die in the scope. But a weak reference to a
+    tensor blocks swap_tensors. So we watch all results only under autocast, and otherwise only the scope's last.
 
     Marking takes as long as recording, and most scopes never have a result cast. So results other than the last are
-    marked only in careful runs, and in all runs of a scope that has had a cast.
+    marked only in a scope's first, *careful* runs (see _history.py), and in all runs of a scope that has had a cast.
     """
 
     def __init__(self, table: BufferTable) -> None:
@@ -107,9 +107,9 @@ class Results:
                 self.watch(item)
 
     def note_last(self, result: Any) -> None:
-        """No op follows the scope's last result."""
+        """Watch and mark the scope's last result, for which no next op will call `look_at`."""
         self.watch(result)
-        if self.is_unmarked and not (type(result) is Tensor and result.requires_grad):  # `mark_survivors` marks that
+        if self.is_unmarked and not (type(result) is Tensor and result.requires_grad):  # left to `mark_survivors`
             self.mark(result)
 
     def mark_survivors(self) -> list[Any]:

@@ -1,7 +1,7 @@
-"""Following memory from `torch.empty` that several writes fill by parts.
+"""Tracking which parts of memory from `torch.empty` have been written, when several ops each fill a part.
 
 A replay cannot reproduce bytes that no op wrote, and a hand-written kernel may have filled them by pointer. So such a
-storage gets a recipe only once the recorded writes have covered every element.
+storage counts as recomputable only once the recorded writes have covered every element.
 """
 
 import functools
@@ -50,7 +50,7 @@ class Gaps:
         self._marks: Tensor | None = None
 
     def closed_by(self, value: Value, args: Sequence[Any], target: Tensor) -> bool:
-        """Note a write that `fills_a_part` and has given `value`. Returns whether all elements are written now."""
+        """Note a write that `fills_a_part` accepted, whose result is `value`. Returns whether all is written now."""
         self.value, op = value, value.op
         part = tuple(target.shape), target.stride(), target.storage_offset()
         with unobserved(), no_torch_function():
@@ -60,7 +60,8 @@ class Gaps:
                 if self._marks is None:
                     self._marks = torch.zeros(self._count, dtype=torch.bool, device="cpu")
                 _INDEXED[op.label](self._marks.as_strided(*part), *args[1:])
-            self._written += target.numel()  # never too low, so most writes need no closer look
+            # An upper bound, since writes may overlap; it lets most writes skip the exact test.
+            self._written += target.numel()
             if self._written < self._count:
                 return False
             if self._marks is None:

@@ -19,7 +19,7 @@ from .._torch.saved_hooks import HookPair, popping, pushing, top_hooks
 
 
 class OwnHooks:
-    """Marks a pair as ours. `outer` is the pair whose place it took."""
+    """The base class by which we recognise our own pack and unpack hooks. `outer` is the pair that ours replaced."""
 
     outer: HookPair | None
     pack: Callable[[Tensor], Any]
@@ -32,18 +32,18 @@ def _owner(pair: HookPair) -> OwnHooks | None:
 
 
 class HookStack:
-    """One thread's dealings with its stack. Every method leaves the stack right even if it is interrupted."""
+    """Puts our hooks on one thread's stack and takes them off. The stack stays right if a method is interrupted."""
 
     def __init__(self) -> None:
         #: False only if no pair of ours is on the stack.
         self.installed = False
         #: Set during `remove`, in which a garbage collection can free a result and so call `remove` again.
         self._removing = False
-        #: Our pair, while it has stepped aside.
+        #: Our pair, from `step_aside` until `come_back`.
         self._aside: list[HookPair] = []
 
     def install(self, make: Callable[[HookPair | None], OwnHooks]) -> str | None:
-        """Have a pair of ours on top. Returns the reason if that cannot be done.
+        """Make sure that a pair of ours is on top of the stack. Returns the reason if that cannot be done.
 
         The thread must have a region already, so that nothing calls `remove` meanwhile.
         """
@@ -63,7 +63,7 @@ class HookStack:
         return None
 
     def step_aside(self) -> None:
-        """Leave the stack empty until `come_back`, if it would be empty without us."""
+        """Take our pair off until `come_back`, if it is the only one. torch.func raises while any hooks are on."""
         top = top_hooks()
         if top is not None and (owner := _owner(top)) is not None and owner.outer is None:
             all_at_once(*popping(), partial(self._aside.append, top))
@@ -86,7 +86,7 @@ class HookStack:
             raise
 
     def _remove(self, taken: list[HookPair]) -> None:
-        """Only the top can be read. So move all pairs to `taken`, and then push back those that are not ours."""
+        """Pop all pairs into `taken`, since only the top one can be read, and push back those that are not ours."""
         self._removing = True
         while self.installed and (pair := top_hooks()) is not None:
             all_at_once(*popping(), partial(taken.append, pair))

@@ -1,4 +1,8 @@
-"""Counting, while a report is open, what each scope drops, pins and stores."""
+"""Counting, while a report is open, what each scope drops, pins and stores.
+
+A tensor is *dropped* if autograd got a recipe for recomputing it, *pinned* if only such a recipe keeps it alive, and
+*stored* if it was made in a scope and is held for backward all the same.
+"""
 
 import weakref
 from collections import Counter
@@ -83,7 +87,7 @@ class Ledger(Observer):
         for dropped, memory in all_dropped:
             if (value := dropped.value()) is None:
                 self._hold(memory)
-            elif value.data is not None:  # see pins.py
+            elif value.data is not None:  # pins.py has recomputed it already, so it is in memory
                 memory.why_stored = dropped.site(), _reasons.WOULD_PIN
                 self._hold(memory)
             else:

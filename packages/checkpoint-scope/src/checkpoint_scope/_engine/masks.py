@@ -24,7 +24,10 @@ _GATHER = 0x0102040810204080
 
 
 def step_from_bits(step: Step, mask: Tensor, storage: UntypedStorage, region: Region) -> Step:
-    """For a `bernoulli_` that has just filled `mask`: a step to use in place of its own, or else that same step."""
+    """Return a step that rebuilds `mask` from packed bits, or `step` itself if the mask is not suited to packing.
+
+    `step` is the recorded call of `bernoulli_` that has just filled `mask`.
+    """
     count = mask.numel()
     is_plain = mask.is_cpu and not mask.is_neg() and _tensors.covers(mask, storage)
     if not is_plain or count < _FEWEST_ELEMENTS or count % 8:

@@ -1,4 +1,7 @@
-"""The events that the engine tells the report and the planner about. See `Tracker.observing`."""
+"""The events that the engine tells the report and the planner about. See `Tracker.observing`.
+
+A `Site` is the name, file and line of a scope. A *recipe* is the recorded ops that recompute a tensor.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -77,11 +80,12 @@ class Observer:
         """An op cannot be recomputed as it was recorded: its input or its result was changed later.
 
         Args:
-            site: The innermost scope around the op that has a rule, or else the outermost scope.
-            name, occurrence: The op, counted as that scope's rule counts. The same op can be told more than once.
+            site: The innermost scope around the op that has a rule from a plan of `fit`, or else the outermost scope.
+            name, occurrence: The op, counted as that scope's rule counts. One op may be reported repeatedly.
 
         Returns:
-            True to have backward go on with wrong values where it would raise RecomputeError, as a trial may.
+            True to have backward go on with wrong values where it would raise RecomputeError. The trial steps of `fit`,
+            which only measure, may do that.
         """
         return False
 

@@ -1,12 +1,13 @@
-"""With `keep=`, not holding a kept result for backward if holding what is made from it costs no more.
+"""Freeing a result that `keep=` kept, if holding the tensors that are made from it takes no more memory.
 
-In `softmax(q @ k)` autograd saves the softmax and not the product. If the product is kept, the softmax's recipe *pins*
-it: holds it, where plain autograd would have freed it. Dropping the softmax then saves nothing, and backward needs both
-at once. But in `h * sigmoid(h)` with `h` kept, the sigmoid is worth dropping, because autograd saves `h` anyway.
+In `softmax(q @ k)` autograd saves the softmax and not the product. If the product is kept, the softmax's recipe (the
+recorded ops that recompute it) *pins* the product: holds it, where plain autograd would have freed it. Dropping the
+softmax then saves nothing, and backward needs both at once. But in `h * sigmoid(h)` with `h` kept, the sigmoid is worth
+dropping, because autograd saves `h` anyway.
 
-Which case it is shows only when the scope closes. Then we give up the recipes that are not worth having, which frees
-the kept results that they pinned. If the program still has the dropped tensor, we store it. Otherwise we replay its
-recipe, which costs no time, since backward would have run the same ops.
+We can tell the two cases apart only when the scope closes. Then we give up the recipes that are not worth having, which
+frees the kept results that they pinned. If the program still has the dropped tensor, we store it. Otherwise we replay
+its recipe, which costs no time, since backward would have run the same ops.
 """
 
 import weakref
@@ -32,7 +33,7 @@ def release(kept: Iterable[weakref.ref[UntypedStorage]], saved: set[Value], tabl
 
     Args:
         kept: The kept results that autograd has not saved.
-        saved: The values that the scope's slots stand for.
+        saved: The values of the scope's dropped tensors, which autograd has saved.
         table: The scope's buffers.
     """
     storages = [storage for reference in kept if (storage := revive(reference)) is not None]
@@ -53,7 +54,7 @@ class _Recipes:
 
     def __init__(self, kept: list[UntypedStorage], saved: set[Value], alive: set[Value]) -> None:
         self._saved, self._alive, self._wanted = saved, alive, saved | alive
-        #: The scope's output, most likely. A later scope will store it anyway.
+        #: The newest value, which is most likely the scope's output. A later scope will store it anyway.
         self._last = max(self._wanted, key=attrgetter("order"), default=None)
         self._kept = {id(storage): storage for storage in kept}
         self._results: dict[Step, list[Value]] = defaultdict(list)

@@ -1,4 +1,8 @@
-"""Recording the ATen ops of an open scope. When in doubt about an op, its results are left to be stored."""
+"""Recording the ATen ops of an open scope. If an op may not be safe to repeat, its results are left to be stored.
+
+A recorded call is a *step*, and the steps that recompute a tensor are its *recipe*. A *region* is one run of an
+outermost scope.
+"""
 
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -35,7 +39,7 @@ class OpenScope:
 
     def __init__(self, owner: weakref.ref[Any], options: Options, recompute: Callable[[Op], bool] | None) -> None:
         self.owner, self.options, self.recompute = owner, options, recompute
-        #: Made once the scope counts ops.
+        #: Counts this scope's ops. None until the recorder picks this scope to count them, in `set_scopes`.
         self.run: Run | None = None
 
 
@@ -60,7 +64,8 @@ class Recorder(DispatchMode):
         self._backward = backward_id()
         self._plans: list[Callable[[Op], bool]] = []
         self._keeping: list[Options] = []
-        #: The run of the innermost scope that has a rule, or else of the outermost scope.
+        #: The `Run` that counts the ops. It belongs to the innermost scope that has a plan's rule (`recompute`), or
+        #: else to the outermost scope.
         self._run: Run
 
     def set_scopes(self, scopes: tuple[OpenScope, ...]) -> None:
@@ -82,7 +87,7 @@ class Recorder(DispatchMode):
         self.scopes = scopes
 
     def can_stop(self) -> bool:
-        """False while an op or a backward pass runs, after either of which torch would put the mode back on."""
+        """Whether the mode can come off now. During an op or a backward pass it cannot: torch would put it back."""
         return self.is_on() and backward_id() == self._backward
 
     def finish(self) -> list[Any]:
@@ -162,7 +167,8 @@ class Recorder(DispatchMode):
         counts = run.counts
         occurrence = counts.get(name, 0)
         counts[name] = occurrence + 1
-        if self._plans and False in [bool(recompute(op)) for recompute in self._plans]:  # each counts the ops
+        # Ask every rule, since each one counts the ops that it is asked about.
+        if self._plans and False in [bool(recompute(op)) for recompute in self._plans]:
             return _reasons.KEPT
         for options in self._keeping:
             if options.keeps(op, args, kwargs):
@@ -177,7 +183,10 @@ class Recorder(DispatchMode):
         return _reasons.CHANGED_BEFORE if history.stored and (name, occurrence) in history.stored else None
 
     def _step_for(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Step | None:
-        """None if the op reads no tensor's data, like `empty_like` or `zeros_like`, or changes none, like `t_`."""
+        """Make the step for a call of an op that is not `Op.is_simple`.
+
+        Returns None if the op reads no tensor's data, like `empty_like` or `zeros_like`, or changes none, like `t_`.
+        """
         if op.is_batch_norm:
             statistics = {op.place(position, args): op.argument(position, args, kwargs) for position in op.writes}
             step = self._steps.for_call(op, args, kwargs, scratch_for(statistics) if op.written(args, kwargs) else {})
@@ -223,7 +232,8 @@ class Recorder(DispatchMode):
         """Start tracking a new result. Without a step it is tracked as uninitialised. An opaque one is never hashed."""
         storage, region = storage_of(output), self.region
         key, table = id(storage), region.buffers
-        if storage is None or find(key) is not None:  # the latter is a view, whatever the schema says
+        # A result on a tracked storage is a view, whatever the schema says.
+        if storage is None or find(key) is not None:
             return None
         nbytes = storage.nbytes()
         if not nbytes or not ((op.is_simple and output.is_cpu) or is_ordinary(output)) or output.nbytes != nbytes:
@@ -290,7 +300,7 @@ class Recorder(DispatchMode):
         return self._note_stored(op.call(*args, **kwargs), reason)
 
     def _before_unrecorded_write(self, op: Op, written: list[Tensor], reason: str) -> None:
-        """The written storages lose their recipes, and recipes that read them get a copy of the old contents."""
+        """Give up the recipes of the storages to be written, and give the recipes that read them a copy of each."""
         for storage in [storage for tensor in written for storage in _tensors.storages_of(tensor)]:
             if (buffer := find(id(storage))) is not None:
                 buffer.store(storage, reason)
@@ -300,7 +310,8 @@ class Recorder(DispatchMode):
                 inputs.before_write(storage)
 
     def _note_stored(self, result: Any, reason: str) -> Any:
-        may_pin = reason is _reasons.KEPT and not self._plans  # a plan has weighed what its rules pin
+        # A plan of `fit` has already counted the kept results that its recipes hold.
+        may_pin = reason is _reasons.KEPT and not self._plans
         if may_pin or self.region.observers:
             for output in _ops.tensors_in(result):
                 if (storage := storage_of(output)) is not None:

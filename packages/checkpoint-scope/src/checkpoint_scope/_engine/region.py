@@ -1,11 +1,15 @@
 """What one outermost scope has recorded, and for how long its recipes keep their inputs alive.
 
+A *recipe* is the recorded ops that recompute a tensor, and its *inputs* are the tensors that it starts from. A *slot*
+is what autograd holds in place of a dropped tensor.
+
 Holding every input for as long as any result lives would be a leak: a logged metric would pin its batch. So an input is
 held while the scope is open, and afterwards by these rules:
 
 1. An input that the recipe of a saved tensor needs is held until that recipe has run or is freed.
 2. A result that outlives the scope may yet be saved. Its other inputs are held only if that is cheap (`close`), and no
-   longer than the scope's autograd graph lives (`Lease`). Otherwise they are loose: usable if the program keeps them.
+   longer than the scope's autograd graph lives (`Lease`). Otherwise they are *loose*: we refer to them only weakly, so
+   they are usable only if the program keeps them.
 3. Once backward has used the scope, the surviving results are no longer tracked, and so hold nothing (`end_recipes`).
 """
 
@@ -47,7 +51,7 @@ class Slot(Dropped, Protocol):
 
 
 class Lease:
-    """Held by the slots and the last nodes of a region. So it is freed when the region's autograd graph is."""
+    """Tells a region when its autograd graph is freed. Only the region's slots and last autograd nodes hold it."""
 
     __slots__ = ("__weakref__", "region")
 
@@ -65,13 +69,14 @@ class Region:
 
     def __init__(self, owner: Owner, site: Site, verify: bool) -> None:
         self.site, self.verify, self._owner = site, verify, owner
-        #: Those that were observing when it opened, and still are.
+        #: The observers that were observing when the region opened, and still are.
         self.observers = list(owner.observers)
         self.buffers = BufferTable(site, self.observers, owner.release)
-        #: The result of the latest op of the open scope. Only the recorder changes these two.
+        #: The result of the latest op of the open scope. Only the recorder changes it and `latest_buffer`.
         self.latest_result: Any = None
-        #: If this is set, `latest_result` is its whole storage as a simple op returned it, and no op has run since, not
-        #: even a view. No alias of it can exist then, so if its version is still 0, `Buffer.doubt` can be skipped.
+        #: The buffer of `latest_result`. It is set only if that result covers the whole storage, as a simple op
+        #: returned it, and no op has run since, not even a view. No alias of the result can exist then, so if its
+        #: version is still 0, the check for unrecorded changes (`Buffer.doubt`) can be skipped.
         self.latest_buffer: Buffer | None = None
         #: Set, by `Tracker.paused`, while ops run on our own behalf. Those are not recorded.
         self.paused = False
@@ -86,7 +91,7 @@ class Region:
         #: The ids of all storages that inputs have been on.
         self.input_storages: set[int] = set()
         self._inputs: dict[Hashable, weakref.ref[Input]] = {}
-        #: The slots. Each holds the lease.
+        #: The slots of the dropped tensors. Each holds the region's `Lease`.
         self.dropped: list[weakref.ref[Slot]] = []
         self.lease: Callable[[], Lease | None] = type(None)
         #: Set if a result that needs a gradient outlived the scope, so that an op which saves it may still follow.
@@ -155,17 +160,18 @@ class Region:
             self._loosen(held for held in large if not (spares_weights and held.is_weight))
 
     def backward_began(self) -> None:
-        """Some backward pass has begun, perhaps that of another graph.
+        """End the recipes because a backward pass has begun, perhaps that of another graph.
 
-        A region that expects a consumer keeps its recipes through one such pass. A GAN, for example, runs the
-        discriminator's backward between the generator's scope and the op that saves the generator's output.
+        If a later op may still save one of its results, the region keeps its recipes through one such pass. A GAN, for
+        example, runs the discriminator's backward between the generator's scope and the op that saves the generator's
+        output.
         """
         if not self._expects_consumer:
             self.end_recipes()
         self._expects_consumer = False
 
     def end_recipes(self) -> None:
-        """Stop tracking the results, so that those that outlive a training step pin nothing. Slots keep theirs."""
+        """Stop tracking the results, so that those that outlive a training step hold no inputs. Slots keep recipes."""
         for _, storage in self.buffers.survivors():
             self._owner.settle_when_freed(storage)
             self.buffers.untrack(id(storage))
@@ -177,7 +183,7 @@ class Region:
             self._owner.settle()
 
     def _watch_survivors(self) -> None:
-        """Watch the dropped tensors that the program still has, and store those that cannot be watched."""
+        """Put a `Watch` on each dropped tensor that the program still has, and store those that cannot be watched."""
         if all(buffer.fingerprint is None for buffer, _ in self.buffers.survivors()):  # autograd has saved none
             return
         slots = [slot for reference in self.dropped if (slot := reference()) is not None]
@@ -196,7 +202,7 @@ class Region:
         return [held for reference in list(self._inputs.values()) if (held := reference()) is not None]
 
     def _loosen(self, candidates: Iterable[Input]) -> None:
-        """Stop holding those of the candidates that no saved tensor needs so far."""
+        """Keep only a weak reference to each of these inputs, unless a saved tensor needs it."""
         self.epoch += 1
         unneeded = set(candidates)
         if unneeded:

@@ -28,7 +28,7 @@ def in_transform() -> bool:
 
 
 def before_function_saves() -> bool:
-    """A custom Function is about to save tensors. Returns whether our hooks, and no others, will get them."""
+    """Prepare for a custom Function to save tensors. Returns whether our hooks, and no others, will get them."""
     tracker = this_thread()
     top = saved_hooks.top_hooks() if tracker.hooks.installed else None
     hooks = None if top is None else getattr(top[0], "__self__", None)
@@ -38,7 +38,7 @@ def before_function_saves() -> bool:
 
 
 class Hooks(OwnHooks):
-    """The one pair for all scopes of a thread. Backward may call it from any thread."""
+    """The pack and unpack hooks that all scopes of a thread share. Backward may call them from any thread."""
 
     def __init__(self, tracker: Tracker, outer: HookPair | None) -> None:
         self.tracker, self.outer = tracker, outer
@@ -100,7 +100,7 @@ class Hooks(OwnHooks):
 
 
 class _Stored:
-    """A tensor that is kept as usual, with autograd's check for in-place changes, which hooks switch off."""
+    """A saved tensor that stays in memory. Under hooks autograd skips its check for in-place changes, so we make it."""
 
     __slots__ = ("identity", "tensor", "version")
 

@@ -35,7 +35,8 @@ def open_scope(owner: object, options: Options, recompute: Callable[[Op], bool] 
 
     Args:
         owner: The scope ends at `close_scope(owner)`, or else when `owner` is freed.
-        recompute: Asked once, before it runs, about each op that could be recorded. False acts like `keep=`.
+        recompute: Called once for each op that could be recorded, before the op runs. If it returns False, the op's
+            results are stored, as with `keep=`.
     """
     audit.raise_if_failed()
     scope = OpenScope(weakref.ref(owner, _owner_freed), options, recompute)
@@ -64,7 +65,7 @@ def close_scope(owner: object) -> None:
 
 @hidden_from_dynamo
 def store_now(tensor: Tensor, reason: str = _reasons.KEPT) -> None:
-    """If the tensor has a recipe, give that up. Later recipes then start from the tensor."""
+    """Give up the tensor's recipe, if it has one, so that it is stored. Later recipes then start from the tensor."""
     storage = _tensors.storage_of(tensor)
     if storage is not None and (buffer := buffers.find(id(storage))) is not None:
         buffer.store(storage, reason)
@@ -117,7 +118,10 @@ def _innermost_of(owner: object) -> OpenScope | None:
 
 @hidden_from_dynamo
 def _owner_freed(_: weakref.ref[Any]) -> None:
-    """Python can raise KeyboardInterrupt on entering `__exit__`, before any `try`. Then this closes the scope."""
+    """Close the scopes whose owner has been freed without closing them.
+
+    That happens if Python raises KeyboardInterrupt on entering `__exit__`, before any `try`.
+    """
     if _session.recorder is not None and _session.recorder.can_stop():
         _close(None)
 

@@ -1,4 +1,9 @@
-"""What autograd holds in place of a dropped tensor, and turning it back into that tensor."""
+"""What autograd holds in place of a dropped tensor, and turning it back into that tensor.
+
+A `Slot` gets the tensor back by a *replay*: it runs the tensor's *recipe*, the recorded ops that made it. A *witness*
+is an empty tensor that shares another tensor's version counter. A *careful* run is one of a scope's first runs, which
+make extra checks (see _history.py).
+"""
 
 import weakref
 from typing import Any
@@ -63,9 +68,11 @@ class Slot:
         self._version = version_of(tensor)
         root = tensor if is_whole else root_of(tensor)
         self._is_root = root is tensor
-        #: Hooks switch off autograd's check for in-place changes, so we make it, with this and `_version`.
+        #: Shares the saved tensor's version counter. Hooks switch off autograd's check for in-place changes, so
+        #: `unpack` makes that check by comparing this counter with `_version`.
         self._witness: Tensor | None = None
-        #: The tensor that the saved one is a view of, or itself. A `Watch` after the scope, and in a careful run.
+        #: A weak reference to the saved tensor, or to its base if it is a view. After the scope, and in a careful run,
+        #: the reference is a `Watch`. None for a frozen slot.
         self._root: weakref.ref[Tensor] | None = None
         self._buffer = buffer
         self._lease = region.lease() or region.take_lease()
@@ -85,13 +92,16 @@ class Slot:
         region.dropped.append(reference)
 
     def take_witness(self) -> None:
-        """See `BufferTable.take_witnesses`."""
+        """Take the witness that `__init__` put off, if the tensor is still alive. See `BufferTable.take_witnesses`."""
         if self._root is not None and self._root() is not None and (root := revive(self._root)) is not None:
             with unobserved():
                 self._witness = witness_of(root)
 
     def outlive_scope(self) -> Buffer | None:
-        """The scope closes. Returns the buffer if its storage is still alive, and the saved tensor is not."""
+        """Put a `Watch` on the saved tensor, because the scope is closing.
+
+        Returns the buffer if there is nothing to watch although its storage is alive: the saved tensor is gone.
+        """
         buffer, reference = self._buffer, self._root
         if reference is None or buffer.value is None or (storage := revive(buffer)) is None:
             return None
@@ -178,7 +188,7 @@ class Slot:
                 run.history.start_over()
             described = _tensors.describe(self._geometry)
             raise _errors.result_differs(region.site, str(value.op), described, verified=region.verify)
-        if can_defer:  # in a careful run too, so that a trial needs as much memory as any later step
+        if can_defer:  # in a careful run too, so that a trial step of `fit` needs as much memory as any later step
             subject = Subject(region.site, value.op, None if run is None else run.history)
             for other in (expected, last):
                 if isinstance(other, Tensor) and isinstance(found, Tensor):

@@ -1,4 +1,7 @@
-"""Turning a call into a step before it runs: finding out where each of its tensor arguments comes from."""
+"""Turning a call into a `Step`, its record, before it runs: finding out where each tensor argument comes from.
+
+The *place* of an argument is its index or keyword in the call.
+"""
 
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any
@@ -24,7 +27,7 @@ _NOTHING: Mapping[Any, Source] = {}
 
 
 def scratch_for(arguments: Mapping[Any, Tensor | None]) -> dict[Any, Source]:
-    """Sources for arguments, given by their place, that an op only writes."""
+    """Return a `Scratch` source for each of these arguments, which the op writes without reading. Keys are places."""
     return {place: (place, Scratch.like(tensor), None) for place, tensor in arguments.items() if tensor is not None}
 
 
@@ -53,7 +56,10 @@ class StepMaker:
         given: Mapping[Any, Source] = _NOTHING,
         target: Place | None = None,
     ) -> Step:
-        """`given` has the sources of the arguments whose present contents the op does not read, by their place."""
+        """Return the step for this call.
+
+        `given` has the sources of the arguments whose present contents the op does not read, by their place.
+        """
         region, gapped = self._region, [*args]
         arguments: Any = gapped
         if op.tensor_places is not None and not given:
@@ -97,7 +103,7 @@ class StepMaker:
         return Step(op, gapped, kwargs, sources, settings.current(op.flags), self.site, self.turn, target)
 
     def for_write(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Step | None:
-        """For an op that writes one tensor. None if it changes only that tensor's shape or strides."""
+        """Return the step for an op that writes one tensor, or None if it changes only the shape or strides."""
         (target,) = op.written(args, kwargs)
         storage = _tensors.storage_of(target)
         buffer = find(id(storage))
@@ -115,13 +121,13 @@ class StepMaker:
             buffer.gaps = None
             given = scratch_for({place: target}) if replaces else _NOTHING
             step = None if op.reshapes else self.for_call(op, args, kwargs, given, place)
-        # Looking at another argument on the same storage may have found a doubt, and stored the buffer.
+        # Looking at another argument on the same storage may have found an unrecorded change, and stored the buffer.
         if buffer.is_stored:
             raise Unrecordable(_reasons.CHANGED)
         return step
 
     def for_fill(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], result: Tensor) -> Step | None:
-        """For an op such as `zeros_like`, once it has run. None if its result is no plain tensor."""
+        """Return the step for an op such as `zeros_like`, once it has run. None if its result is no plain tensor."""
         storage = _tensors.storage_of(result)
         if storage is None or not _tensors.is_ordinary(result) or result.is_conj() or result.is_neg():
             return None
@@ -133,7 +139,7 @@ class StepMaker:
     def _for_part(
         self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], place: Place, buffer: Buffer, target: Tensor
     ) -> Step:
-        """For a write to a part of uninitialised memory. The first such write starts from a recipe that allocates."""
+        """Return the step for a write to a part of uninitialised memory. The first one reads a step that allocates."""
         if reason := buffer.doubt(target, target.untyped_storage(), needs_value=False):
             raise Unrecordable(reason)
         if buffer.gaps is None:
@@ -150,7 +156,7 @@ class StepMaker:
 def _take_tensors(
     args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[list[Any], dict[str, Any], dict[Any, Tensor]]:
-    """The arguments with gaps in place of their tensors, and those tensors by their place."""
+    """Return the arguments with None in place of their tensors, and those tensors by their place."""
     tensors: dict[Any, Tensor] = {}
 
     def take(place: Any, argument: Any) -> Any:

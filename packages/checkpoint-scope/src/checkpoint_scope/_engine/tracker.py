@@ -1,4 +1,7 @@
-"""The state of one thread: its regions, its observers, and whether our hooks have to be on."""
+"""The state of one thread: its regions, its observers, and whether our hooks have to be on.
+
+A *region* is one run of an outermost scope. An *observer*, such as the report, listens to what the scopes do.
+"""
 
 import contextlib
 import functools
@@ -97,7 +100,8 @@ class Tracker:
     def settle_when_freed(self, storage: UntypedStorage) -> None:
         """Try again to take our hooks off when `storage`, a result that outlives backward, is freed.
 
-        Only this tracker's thread can take them off. If backward ran in another thread, it has had no chance so far.
+        Only this tracker's thread can take them off. If backward ran in another thread, the tracker's thread has had no
+        chance to do that yet.
         """
         self._reminders.append(weakref.ref(storage, self.settle))
 
@@ -109,7 +113,10 @@ class Tracker:
 
 
 class _ThreadEnd:
-    """Takes our hooks off a thread that ends while results live on. C++ would free them after Python has left it."""
+    """Takes our hooks off a thread that ends while results of its scopes are still alive.
+
+    Otherwise C++ would free the hooks after Python has left the thread.
+    """
 
     def __init__(self, tracker: Tracker) -> None:
         self.tracker = tracker

@@ -1,8 +1,9 @@
-"""A last look at a dropped tensor, at the moment when the program lets go of it.
+"""Checking a dropped tensor for unrecorded writes, at the moment when the program lets go of it.
 
 Plain autograd keeps the memory of a saved tensor, so backward sees a later write through `.data`, numpy or a pointer.
-A recipe would give the old contents. So while the program has a dropped tensor outside its scope, a `Watch` holds the
-storage. When the tensor is freed, the watch compares the fingerprint, and then either lets the storage go or stores it.
+Recomputing the tensor would give the old contents. So while the program has a dropped tensor outside its scope, a
+`Watch` holds the storage. When the tensor is freed, the watch compares the storage's hash with the one from the time of
+saving. It lets an unchanged storage go, and keeps a changed one for backward.
 """
 
 import weakref
@@ -22,7 +23,7 @@ class Watch(weakref.ref[Tensor]):
     __slots__ = ("__weakref__", "_buffer", "_maker", "_storage", "_version", "_was_assigned", "_witness")
 
     _buffer: Buffer
-    #: None once the tensor is gone.
+    #: The tensor's storage. None once the tensor is gone.
     _storage: UntypedStorage | None
     _witness: Tensor
     _version: int
@@ -56,7 +57,8 @@ class Watch(weakref.ref[Tensor]):
 def _last_look(watch: Watch) -> None:
     storage, buffer = watch._storage, watch._buffer
     watch._storage = None
-    if storage is not None and version_of(watch._witness) == watch._version:  # or else unpacking raises
+    # If the version differs, unpacking raises anyway.
+    if storage is not None and version_of(watch._witness) == watch._version:
         watch._was_assigned = not tensors_on(storage)  # the tensor that is being freed still counts
         if not buffer.is_stored and buffer.last_look(storage):
             buffer.store(storage, _reasons.CHANGED)

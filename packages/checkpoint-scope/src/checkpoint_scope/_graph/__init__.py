@@ -1,1 +1,4 @@
-"""Recipes, and running them again. Nothing in this folder knows about scopes, threads or autograd's hooks."""
+"""Recipes, the recorded ops from which a dropped tensor is recomputed, and running them again.
+
+Nothing in this folder knows about scopes, threads or autograd's hooks.
+"""

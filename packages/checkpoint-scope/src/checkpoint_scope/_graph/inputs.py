@@ -1,4 +1,8 @@
-"""The tensors that recipes start from, and making sure that they still hold what the scope read."""
+"""The tensors that recipes start from, and making sure that they still hold what the scope read.
+
+A *recipe* is the recorded ops that recompute a dropped tensor, and a *replay* runs them. A *careful* run, one of a
+scope's first, keeps a `Spare` of each input: a hash and, if there is room, a copy.
+"""
 
 import copy
 import threading
@@ -58,13 +62,14 @@ class Input:
             root.is_leaf and (root.requires_grad or isinstance(root, nn.Parameter))
         )
         # An alias has no graph to keep alive, and survives `tensor.data = ...` and swap_tensors. A view such as
-        # `weight.t()` is as good as an alias already, and `read` mends an assignment to its `.data`.
+        # `weight.t()` is as good as an alias already. If the program assigns to that view's `.data`, `read` rebuilds
+        # the view from the storage.
         if is_weight and root is not tensor:
             self._witness = tensor
         else:
             with unobserved():
                 self._witness = alias_of(tensor)
-        #: Set while the input is held.
+        #: A strong reference to the storage while the input is held, and otherwise None.
         self._held: UntypedStorage | None = storage
         self._version = version_of(tensor)
         self._geometry = geometry
@@ -122,7 +127,7 @@ class Input:
         self.loosen()
 
     def for_one_pass(self) -> "Input":
-        """The input for a copied recipe. If it is offloaded, the copy's loaded tensor is freed with the copy."""
+        """Return the input for a copied recipe. An offloaded one is copied, so that what it loads is freed with it."""
         return self if self._packed is None else copy.copy(self)
 
     def read(self, site: _errors.Site, op: object, turn: Turn | None, place: Hashable) -> Tensor:
@@ -137,7 +142,8 @@ class Input:
                 return tensor
         if storage.nbytes() < self.nbytes:
             raise _errors.input_freed(site, str(op), _tensors.describe(self._geometry))
-        if tensor.untyped_storage() is not storage:  # it has been loose, or the program has assigned to its `.data`
+        # `loosen` emptied the alias, or the program has assigned to its `.data`.
+        if tensor.untyped_storage() is not storage:
             tensor = _tensors.view_of(storage, self._geometry)
         is_changed = version_of(self._witness) != self._version
         if self._spare is not None:
@@ -178,20 +184,20 @@ class Input:
         return version_of(self._witness) != self._version
 
     def preserve(self, storage: UntypedStorage) -> None:
-        """`storage` is about to be written. Switch to a private copy of the part that the tensor covers."""
+        """Switch to a private copy of the part of `storage` that the tensor covers, before `storage` is written."""
         if self._is_modified() or storage.nbytes() < self.nbytes or storage is not self.storage():
             return
         with torch.inference_mode(False):
             self._switch_to(_tensors.copy_of(storage, *self._extent()))
 
     def _extent(self) -> tuple[int, int]:
-        """The bytes of the storage that a copy needs. It keeps the alignment, by which some kernels are chosen."""
+        """The start and end of the bytes that a copy needs. The start keeps the alignment, which can pick a kernel."""
         itemsize, offset = self._geometry[0].itemsize, self._geometry[3]
         start = offset * itemsize
         return start - start % _ALIGNMENT, start + _tensors.span_of(self._geometry) * itemsize
 
     def _switch_to(self, private: UntypedStorage) -> Tensor:
-        """`private` has the bytes of `_extent`."""
+        """Read from `private`, a copy of the bytes in `_extent`, from now on. Returns the tensor on that copy."""
         dtype, shape, strides, offset, conjugate, negative = self._geometry
         self._geometry = (dtype, shape, strides, offset % (_ALIGNMENT // dtype.itemsize), conjugate, negative)
         self._held, self._witness = private, _tensors.view_of(private, self._geometry)
@@ -214,7 +220,7 @@ class _Readers:
         self._unsorted: deque[weakref.ref[Input]] = deque()
         self._by_storage: dict[int, list[weakref.ref[Input]]] = {}
         self._lock = threading.RLock()
-        #: How many more inputs may come before those that are gone are removed.
+        #: How many more inputs may be added before the entries of freed inputs are cleared out.
         self._room = _FEWEST_BETWEEN_PRUNINGS
 
     def add(self, held: Input) -> None:
@@ -258,7 +264,8 @@ class _BroadcastWatch:
     """A forward pre-hook on a DistributedDataParallel wrapper, for as long as an input read in its forward lives.
 
     The wrapper overwrites its module's buffers before each forward, outside any scope. If that happens a second time
-    before backward, old versions make it look like a change (pytorch/pytorch#22095), and new ones hide a real one.
+    before backward, old torch versions make it look like a change (pytorch/pytorch#22095), and new ones hide a real
+    change. So the hook gives recipes a copy of the buffers first.
     """
 
     _all: ClassVar[weakref.WeakValueDictionary[int, "_BroadcastWatch"]] = weakref.WeakValueDictionary()

@@ -26,7 +26,8 @@ from .inputs import Input
 from .rng import Draw
 from .settings import Settings
 
-#: Where a tensor goes in a call: an index of `args` or a keyword. For a tensor in a list, that and its index there.
+#: Where a tensor goes in a call: an index of `args` or a keyword. For a tensor in a list, it is a pair: the place of
+#: the list, and the tensor's index in it.
 Place = int | str | tuple[int | str, int]
 #: One tensor argument: its place, where its storage comes from, and which view of that storage it is. A geometry of
 #: None means the tensor as it comes, such as a value as its op returned it.
@@ -88,13 +89,15 @@ class Step:
         self.site = site
         #: For an in-place op, the place of the source that it writes. That tensor is also its result.
         self.target = target
-        #: Which op of which run it is. None if the engine made the step up.
+        #: The run of the scope, the op's name, and how many ops of that name came before. None for a step that the
+        #: engine added and the program never called.
         self.turn = turn
         #: For a random op, the state of the generator.
         self.draw: Draw | None = None
         #: For an op with several results, the value of each that has one, by its position among the results.
         self.siblings: dict[int, weakref.ref[Value]] | None = None
-        #: The epoch in which `claim_inputs` last visited this step, and whether all the inputs behind it were intact.
+        #: The `Region.epoch` in which `claim_inputs` last visited this step, and whether all the inputs behind it were
+        #: intact.
         self.claim = (-1, False)
         stretch = 0
         for _, source, _ in sources:
@@ -110,7 +113,7 @@ class Step:
         self.stretch: int = stretch + 1
 
     def take_sources(self) -> list[Source] | None:
-        """Hand the sources to the replay that runs this step. From now on the step is no reader of theirs."""
+        """Hand the sources to the replay that runs this step. The step no longer counts in their `readers`."""
         sources, self.sources = self.sources, None
         for _, source, _ in sources or ():
             if type(source) is Value:
@@ -152,7 +155,7 @@ class Value:
         #: How many uses of it are still to come: one for each argument of a step that has not run, and one for each
         #: call of `freeze`. The count may be too high, as when a step is freed unused. It is never too low.
         self.readers = 0
-        #: Whether a slot has compared `data` with the fingerprint from forward, so that the next one need not.
+        #: Whether `data` has been compared with the hash from forward, so that the next unpacking can skip that.
         self.is_checked = False
         #: The tensor that `lend` handed out.
         self.lent: Tensor | None = None
@@ -177,7 +180,7 @@ class Value:
 
 
 def ancestors(values: Iterable[Value], skip: Callable[[Step], bool] | None = None) -> list[Value]:
-    """Those of `values` and of all they are made from that have yet to be computed, in the order of forward."""
+    """Return `values` and all values that they are made from, in the order of forward. Computed ones are left out."""
     found: set[Value] = set()
     stack = list(values)
     while stack:

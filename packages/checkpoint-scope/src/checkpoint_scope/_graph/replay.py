@@ -1,4 +1,4 @@
-"""Running recipes."""
+"""Recomputing a dropped tensor by running its recipe, the recorded ops that made it."""
 
 from functools import partial
 from typing import Any
@@ -26,7 +26,7 @@ def compute(value: Value) -> None:
 
 def _run(value: Value, settings_now: list[Settings]) -> None:
     step = value.step
-    if step is None:  # it was computed together with a sibling
+    if step is None:  # it was computed together with another result of the same op
         return
     sources = step.take_sources()
     if sources is None:
@@ -92,6 +92,6 @@ def _put(tensor: Tensor, place: Place, args: list[Any], kwargs: dict[str, Any]) 
     if index is None:
         holder[key] = tensor
     else:
-        if type(holder[key]) is tuple:  # still the step's own, which its copies share
+        if type(holder[key]) is tuple:  # the tuple belongs to the step and its copies, so fill a new list
             holder[key] = list(holder[key])
         holder[key][index] = tensor

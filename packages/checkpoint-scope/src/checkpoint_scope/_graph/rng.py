@@ -22,7 +22,7 @@ def draws(op: _ops.Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
 
 
 class Draw:
-    """The random numbers of one call."""
+    """The generator state that one call of a random op started from. `repeat` runs the op from that state again."""
 
     __slots__ = ("device", "state")
 
@@ -57,7 +57,7 @@ class Draw:
 
 
 def run(op: _ops.Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Draw | None]:
-    """Run a random op. Returns its result, and what repeats it unless that cannot be known."""
+    """Run a random op. Returns its result and the `Draw` that repeats it, which is None if it cannot be captured."""
     generator = op.argument(op.position("generator"), args, kwargs)
     if generator is not None:
         device = generator.device
@@ -103,7 +103,7 @@ class _DeviceState:
 
 
 def _default_generator(device: torch.device) -> Any:
-    """None if the device has none that we can read."""
+    """Return the device's default generator, or None if it has none that we can read."""
     if device.type == "cpu":
         return torch.default_generator
     if device.type == "cuda":

@@ -22,7 +22,7 @@ _WRITERS: tuple[Any, ...] = (
     torch.set_flush_denormal,
     *[write for _, write in _ALL],
 )
-#: By `Op.flags`.
+#: The functions that read the backend flags, in one list for each value of `Op.flags`.
 _READERS = [[read for read, _ in settings] for settings in ([], _MATMUL, _ALL)]
 
 
@@ -40,7 +40,7 @@ def all_current() -> list[Settings]:
 
 
 def for_device(wanted: Settings, now: Settings) -> Settings:
-    """What an op that runs on an accelerator needs of `wanted`. The host's threads and denormals do not affect it."""
+    """Return `wanted` with the thread count and denormal mode of `now`. Neither affects an op on an accelerator."""
     return (wanted[0], *now[1:3], *wanted[3:])
 
 

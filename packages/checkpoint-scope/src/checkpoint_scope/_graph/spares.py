@@ -1,4 +1,7 @@
-"""What a careful run keeps of each input, so that it can notice a change before backward, and undo it for a replay."""
+"""The hash and the copy of each input that a scope keeps in its first, *careful* runs (see _history.py).
+
+The hash shows whether the input was changed before backward. If it was, recomputation reads the copy.
+"""
 
 import weakref
 

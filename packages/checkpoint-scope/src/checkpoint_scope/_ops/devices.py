@@ -14,7 +14,7 @@ _SERIAL_ELEMENTS = 1024
 
 
 def refusal_on_device(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
-    """Why this call's results are stored, given where its arguments live. For ops that have `depends_on_device`."""
+    """Return why this call's results must be stored on its device, or None. Only for ops with `depends_on_device`."""
     if op.name == "_to_copy" and kwargs.get("device") is None:  # a cast, as autocast makes for each matmul
         return None
     if op.workspace is not None:  # with gradients off, the layer runs another kernel than its replay would

@@ -21,12 +21,12 @@ ATTENTIONS = _names(
     "_scaled_dot_product_attention_math_for_mps"
 )
 
-#: Common ops, other than those tagged as pointwise, for which no flag chooses among the kernels of a library.
+#: Common ops whose kernel does not depend on a backend flag such as TF32. Ops tagged as pointwise need no entry.
 OWN_KERNELS = _names(
     "_to_copy copy_ cat stack mean sum amax native_layer_norm _softmax _log_softmax embedding empty bernoulli_ "
     "native_dropout fill_ zero_ uniform_ normal_"
 )
-#: Common overloads whose arguments a function of `torch` with the same name takes as they are. Calling that function
+#: Common overloads for which the function `torch.<name>` takes exactly the same arguments. Calling that function
 #: is faster than calling the overload.
 BOUND = _names(
     "t.default transpose.int permute.default unsqueeze.default select.int mm.default addmm.default bmm.default "

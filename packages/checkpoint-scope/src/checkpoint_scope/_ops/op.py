@@ -27,8 +27,8 @@ class Op:
         self._returns: list[Any] = schema.returns if schema else []
         self._tags: list[Any] = func.tags if schema else []
         self.is_aten = self._namespace == "aten"
-        #: Without namespace and overload. Outside ATen it is empty, so that no list of names matches a custom op,
-        #: unless the op is one of `names.STAND_INS`.
+        #: The op's name, without namespace and overload. Outside ATen it is empty, so that no list of names matches a
+        #: custom op, unless the op is one of `names.STAND_INS`.
         self.name: str = name if self.is_aten else names.STAND_INS.get(f"{namespace}::{name}", "")
         #: FSDP2 fills a weight with this op, and frees the weight again after the owner's forward.
         self.gathers = name == "split_with_sizes_copy"
@@ -70,30 +70,31 @@ class Op:
             self.writes = range(len(arguments))
         elif name == "record_stream":
             self.writes = ()
-        #: Changes the shape or strides of its target and none of the data.
+        #: Whether the op changes the shape or strides of its target and none of the data.
         self.reshapes = torch.Tag.inplace_view in self._tags and not name.startswith(("set", "resize"))
-        #: Sets every element of its target without reading it.
+        #: Whether the op sets every element of its target without reading it.
         self.overwrites = name in names.OVERWRITES or any(arguments[i].is_out for i in self._declared)
 
     def _learn_results(self) -> None:
         name, returns = self.name, self._returns
         returns_tensors = any("Tensor" in str(r.type) for r in returns)
         is_view = name in names.UNDECLARED_VIEWS or (self.is_aten and all(r.alias_info is not None for r in returns))
-        #: Neither makes nor changes data.
+        #: Whether the op neither makes nor changes data, like a view.
         self.is_inert = self._schema is not None and not self.writes and (is_view or not returns_tensors)
-        #: Gives an alias that shares the version counter and does not keep its base alive.
+        #: Whether the op gives an alias that shares the version counter and does not keep its base alive.
         self.detaches = name == "detach"
         self.is_uninitialised = name in names.UNINITIALISED
         self.prepares_memory = name in names.PREPARE_MEMORY
         is_seeded = torch.Tag.nondeterministic_seeded in self._tags and name not in names.WORKSPACES
         self.is_random = is_seeded or "generator" in self._argument_names
         self.fill = names.FILLS.get(name) if not self.writes and "names" not in self._argument_names else None
-        #: How many results may be dropped. The others hold seeds and padding that a replay does not reproduce.
+        #: How many of the op's first results may be dropped. The others hold seeds and padding that a replay does not
+        #: reproduce.
         self.droppable = 1 if name in names.ATTENTIONS and "cpu" not in name else 3 if self.is_batch_norm else 1 << 30
         self.workspace = names.WORKSPACES.get(name)
         special = self.writes or self.is_random or self.is_uninitialised or self.fill or self.prepares_memory
         exotic = not self.is_aten or re.search("quant|nested|jagged", name)
-        #: Returns one new ordinary tensor as a pure function of the arguments, as most ops do.
+        #: Whether the op returns one new ordinary tensor as a pure function of the arguments, as most ops do.
         self.is_simple = not (special or exotic) and [str(r.type) for r in returns] == ["Tensor"]
 
     def _learn_repeatability(self) -> None:
@@ -133,7 +134,7 @@ class Op:
         return dispatch.whole_if_composite(self.func, call)
 
     def under_autocast(self, kwargs: Mapping[str, Any]) -> "Op":
-        """From within a dispatch mode: this op, or a copy whose `call` restores the autocast that its kernel needs."""
+        """Return this op, or a copy whose `call` restores the autocast that its kernel needs. Call it within a mode."""
         state = autocast.state_in_kernel([self.func.name(), *names.OBEY_AUTOCAST.get(self.name, ())])
         if state and self.name == "linalg_pinv" and autocast.comes_from_pinverse(kwargs):
             state = autocast.state_in_kernel(["aten::pinverse"])
@@ -175,7 +176,10 @@ class Op:
         return list(tensors_in([self.argument(position, args, kwargs) for position in self.writes]))
 
     def as_fill(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple["Op", list[Any], dict[str, Any]]:
-        """The in-place op, with a gap for its target, that gives an empty tensor the value of this op's result."""
+        """Return the in-place op that fills an empty tensor with this op's result, and its args and kwargs.
+
+        The first of the args is None, in place of the tensor to fill.
+        """
         assert self.fill is not None
         name, position = self.fill
         if name == "fill_":
@@ -191,7 +195,8 @@ def tensors_in(nest: Any) -> Iterator[Tensor]:
             yield from tensors_in(item)
 
 
-#: By id, since an overload hashes in Python. Each Op keeps its overload, and so its id, alive.
+#: The ops described so far, by the id of their overload, since hashing an overload would run Python code. Each Op keeps
+#: its overload, and so its id, alive.
 KNOWN: dict[int, Op] = {}
 
 

@@ -22,7 +22,7 @@ State = tuple[tuple[str, torch.dtype], ...]
 
 
 def state_in_kernel(callers: Sequence[str]) -> State:
-    """From within a mode: the autocast that the kernel of the current op would run under without the mode.
+    """Return the autocast that the current op's kernel would run under without a mode. Call this within the mode.
 
     torch remembers only the state at the program's own call. An op with an autocast rule switches autocast off for all
     that it calls. So `callers` names the op itself and those through which programs reach it, as in "aten::bilinear".
@@ -51,7 +51,8 @@ def under(state: State, call: Callable[..., Any]) -> Callable[..., Any]:
 def comes_from_pinverse(kwargs: Mapping[str, Any]) -> bool:
     """Whether a call of `linalg_pinv` comes from `pinverse`, which has an autocast rule, and not from `linalg.pinv`.
 
-    A mode cannot ask. The signs are the default tolerance of `pinverse`, and that name in the code that called torch.
+    torch does not tell a mode that. So we look for the default tolerance of `pinverse`, or for that name in the code
+    that called torch.
     """
     if kwargs.get("atol") is None or kwargs.get("rtol") is None or kwargs["rtol"].ndim:
         return False

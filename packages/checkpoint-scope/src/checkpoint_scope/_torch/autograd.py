@@ -34,12 +34,15 @@ def function_with_forward(code: CodeType) -> type[torch.autograd.Function] | Non
 
 @functools.lru_cache(maxsize=4096)
 def _function_name(code: CodeType, filename: str) -> str:
-    """`filename` is part of the cache's key, since equal code in two files compares equal."""
+    """The name of the custom Function whose forward has this code, or an empty string.
+
+    `filename` is part of the cache's key, since equal code in two files compares equal.
+    """
     return getattr(function_with_forward(code), "__name__", "")
 
 
 def only_in_own_function() -> bool:
-    """Whether the one running Function is the one that torch wraps around a custom op with a backward formula."""
+    """Whether the only running custom Function is torch's own wrapper around a custom op with a backward formula."""
     running = []
     frame: Any = sys._getframe(1)
     while frame is not None:

@@ -2,7 +2,8 @@
 
 Without saved-tensor hooks, `ctx.saved_tensors` holds the objects that were passed to `save_for_backward`. Under hooks,
 torch wraps whatever the unpack hook returns in a new tensor (upstream:hooks-replace-saved-objects). That loses the
-class and the Python attributes, such as a weight's `main_grad`. A hook cannot prevent it, so we wrap both.
+class and the Python attributes, such as a weight's `main_grad`. A hook cannot prevent it, so we wrap both
+`save_for_backward` and `saved_tensors`.
 """
 
 import functools

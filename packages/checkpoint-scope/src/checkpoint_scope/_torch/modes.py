@@ -50,12 +50,12 @@ class DispatchMode(TorchDispatchMode):
         self._join_stack()
 
     def stop(self) -> None:
-        """Does nothing if the mode is not on."""
+        """Switch the mode off. Does nothing if it is not on."""
         _Placeholder.state.started.discard(id(self))
         self._leave_stack()
 
     def is_on(self) -> bool:
-        """False too while the mode handles an op, because torch takes it off the stack for that time."""
+        """Whether the mode is on the stack. While the mode handles an op it is not, because torch takes it off."""
         return self in _stack()
 
     def _join_stack(self) -> None:
@@ -64,7 +64,7 @@ class DispatchMode(TorchDispatchMode):
         _C._push_on_torch_dispatch_stack(self)
 
     def _leave_stack(self) -> None:
-        """Modes that were entered after this one stay on."""
+        """Take this mode off the stack. Modes that were entered after this one stay on."""
         stack = _stack()
         if self in stack:
             later = stack[stack.index(self) + 1 :]
@@ -115,7 +115,7 @@ class _Placeholder(DispatchMode):
 
     @classmethod
     def register(cls) -> None:
-        """Called for each scope, because `torch.compiler.reset()` drops the callbacks."""
+        """Have dynamo call us around each compilation. Repeated for each scope: `torch.compiler.reset()` undoes it."""
         handler = callback_handler()
         if handler is not None and cls._compile_began not in handler.start_callbacks:
             handler.register_end_callback(cls._compile_ended)

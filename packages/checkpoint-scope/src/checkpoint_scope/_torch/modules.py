@@ -6,18 +6,18 @@ import torch
 
 
 def empty_hook_tables(module: torch.nn.Module) -> list[str]:
-    """The names of those of the module's tables of forward hooks that have no entry."""
+    """The attribute names of the module's dicts of forward hooks and pre-hooks that are empty."""
     return [name for name in ("_forward_pre_hooks", "_forward_hooks") if not list(getattr(module, name))]
 
 
 def forward_hook_tables(module: torch.nn.Module) -> dict[str, Any]:
-    """The module's tables that have entries for a forward hook, by name. Each is keyed by the id of a hook's handle."""
+    """The dicts in which torch registers the module's forward hooks, by name. Their keys are the ids of handles."""
     names = ("_forward_pre_hooks", "_forward_hooks", "_forward_hooks_always_called")
     return {name: getattr(module, name) for name in names}
 
 
 def is_built(module: torch.nn.Module) -> bool:
-    """False before `Module.__init__` has run, and for a lazy module before its first call, which changes its class."""
+    """Whether `Module.__init__` has run, and a lazy module has had its first call, which changes its class."""
     return "_modules" in vars(module) and "_initialize_hook" not in vars(module)
 
 
@@ -31,12 +31,12 @@ def find_submodule(module: torch.nn.Module, name: str) -> torch.nn.Module | None
 
 
 def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
-    """The table itself, without the parameters of submodules."""
+    """The module's own dict of parameters, not a copy. It does not have the parameters of submodules."""
     return module._parameters
 
 
 def pre_hooks_of(module: torch.nn.Module) -> dict[int, Any]:
-    """The table itself."""
+    """The module's own dict of forward pre-hooks, not a copy."""
     return module._forward_pre_hooks
 
 

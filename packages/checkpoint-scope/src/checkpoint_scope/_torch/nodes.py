@@ -2,8 +2,8 @@
 
 Autograd frees a long graph in a loop. But once Python has looked at a node, that node has a Python object for life,
 and is freed by a recursive call (upstream:inspected-nodes-are-freed-recursively). We look at many nodes, so a long
-graph could overflow the C stack. Therefore every node that this module returns is either counted, and the count is
-kept small, or holds the nodes of its inputs through a `Link`, which frees them in a loop.
+graph could overflow the C stack. Therefore every node that this module returns is either one of at most `_MOST_COUNTED`
+nodes that may be freed by recursion, or holds the nodes of its inputs through a `Link`, which frees them in a loop.
 """
 
 import functools
@@ -28,7 +28,8 @@ number_of: Callable[[Any], int] = methodcaller("_sequence_nr")
 CustomNode: Any = _C._FunctionBase
 
 _KEY = "checkpoint_scope.freeing"
-#: In the metadata of each counted node. Its reference count is therefore the number of those nodes that are alive.
+#: An object that is put in the metadata of each node that may be freed by recursion. Its reference count is therefore
+#: the number of those nodes that are alive.
 _COUNTED = object()
 _MOST_COUNTED = 400
 
@@ -71,7 +72,7 @@ def saves_own_result(tensor: Tensor) -> bool:
 
 
 def may_be_own_result(tensor: Tensor, has_saved: Callable[[Any, Tensor], bool]) -> bool:
-    """From a pack hook: False only if the op or the custom Function that saves the tensor did not make it.
+    """Whether the op or custom Function that is saving `tensor` may also have made it. Call this in a pack hook.
 
     `has_saved(node, tensor)` says whether a custom Function's node saves the tensor.
     """
@@ -121,7 +122,10 @@ def _made_safe_to_free(node: Any) -> Any:
 
 
 def _link_graph_behind(last: Any) -> None:
-    """Linking a node means looking at the nodes of its inputs, so those need links too, and so on."""
+    """Give `last` and every node before it a `Link` to the nodes of its inputs.
+
+    Linking a node means looking at the nodes of its inputs, so those need links too, and so on.
+    """
     unvisited = [last]
     while unvisited:
         node = unvisited.pop()

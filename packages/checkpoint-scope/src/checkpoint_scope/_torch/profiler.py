@@ -20,12 +20,13 @@ from .._interrupts import all_at_once
 _autograd: Any = torch._C._autograd
 _MARK = "checkpoint_scope mark "
 
-#: The address, the size (negative for a free) and the device type of an allocation. Or else the number of a mark.
+#: The address, the size (negative for a free) and the device type of an allocation. Or else a number that was passed to
+#: `mark`.
 Event = tuple[int, int, str] | int
 
 
 def is_available() -> bool:
-    """False while another profiler is on. A process has only one, and starting ours would end or crash the other."""
+    """Whether no other profiler is on. A process has only one, and starting ours would end or crash the other."""
     if _autograd._profiler_enabled() or torch.autograd.profiler._is_profiler_enabled:
         return False
     if torch.profiler.profiler.PROFILER_STEP_NAME not in torch.autograd.profiler.KinetoStepTracker._step_dict:
@@ -36,7 +37,7 @@ def is_available() -> bool:
 
 
 def start() -> Any:
-    """Returns a range that encloses all that follows, for `stop`.
+    """Start the profiler. Returns a profiler range that encloses all that follows, to be passed to `stop`.
 
     torch drops an accelerator's allocations from the result unless they lie within a range. Backward has a thread for
     each accelerator, and the ranges of its nodes tie that thread to ours.
@@ -52,7 +53,7 @@ def start() -> Any:
 
 
 def stop(outer_range: Any) -> Any:
-    """Returns the recording, or None if the profiler is not on. `outer_range` is None if `start` did not return."""
+    """Stop the profiler and return its recording, or None if it is off. Pass None if `start` did not return."""
     if outer_range is not None and _autograd._profiler_enabled():
         _autograd._record_function_with_args_exit(outer_range)
     return _quietly(_autograd._disable_profiler) if _autograd._profiler_enabled() else None
@@ -77,12 +78,12 @@ def _quietly(function: Callable[..., Any], *args: object) -> Any:
 
 
 def mark(number: int) -> None:
-    """Unlike `record_function`, this runs no op, so no dispatch mode sees it."""
+    """Put a numbered mark in the recording. Unlike `record_function`, this runs no op, so no dispatch mode sees it."""
     _autograd._record_function_with_args_exit(_autograd._record_function_with_args_enter(f"{_MARK}{number}"))
 
 
 def events_of(recording: Any) -> Iterator[Event]:
-    """In order of time, from all threads of the step."""
+    """Return the allocations, frees and marks of all threads in a recording, in order of time."""
     timed: list[tuple[int, Event]] = []
     nodes = recording.experimental_event_tree()
     for node in nodes:

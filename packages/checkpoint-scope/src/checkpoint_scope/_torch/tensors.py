@@ -13,7 +13,8 @@ _Held = TypeVar("_Held", Tensor, UntypedStorage)
 
 version_of: Callable[[Tensor], int] = attrgetter("_version")
 identity_of: Callable[[Tensor], int] = attrgetter("_cdata")
-#: A detached alias that shares the version counter and that no mode sees. Within a mode, use it `unobserved`.
+#: Makes a detached alias that shares the version counter and that no mode sees. Within a mode, call it in a `with
+#: unobserved():` block.
 alias_of: Callable[[Tensor], Tensor] = functools.partial(Tensor._make_subclass, Tensor)
 keeping_version: Any = torch.autograd.grad_mode._unsafe_preserve_version_counter
 negated_view: Callable[[Tensor], Tensor] = torch._neg_view
