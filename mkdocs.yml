@@ -6,6 +6,7 @@ nav:
   - Why: index.md
   - torch-api-check:
       - torch-api.md
+      - torch-api-fix.md
       - torch-api-wheel.md
       - torch-api-results.md
   - checkpoint-scope:

@@ -53,6 +53,7 @@ class Buffer(weakref.ref[UntypedStorage]):
         "_counters",
         "_kept",
         "_sealed",
+        "detached_from",
         "fingerprint",
         "gaps",
         "hashed",
@@ -83,6 +84,8 @@ class Buffer(weakref.ref[UntypedStorage]):
         self.last_fingerprint: Fingerprint | None = None
         #: The `Watch` that this buffer's slots share. It checks the storage when the program frees the tensor.
         self.watch: weakref.ref[Any] | None = None
+        #: The first tensor on the storage that the program detached within the scope.
+        self.detached_from: weakref.ref[Tensor] | None = None
         #: For a result that needs no gradient: its dtype and a witness of its counter, by which its casts are found.
         self.no_grad: tuple[dtype, Tensor] | None = None
         self._kept: UntypedStorage | None = None

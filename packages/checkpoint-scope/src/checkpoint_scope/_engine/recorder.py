@@ -25,6 +25,7 @@ from .._torch.autograd import backward_id, only_in_own_function, outside_custom_
 from .._torch.dispatch import any_autocast_enabled
 from .._torch.dynamo import hidden_from_dynamo, in_inductor_code
 from .._torch.modes import DispatchMode
+from .._torch.tensors import root_of
 from . import casts, masks
 from .buffers import Buffer, find
 from .observer import Call, Observer
@@ -113,6 +114,7 @@ class Recorder(DispatchMode):
             region.latest_buffer, results.is_unmarked = None, False
             if op.detaches:
                 region.buffers.stop_putting_off_witnesses()
+                _note_detached(args[0])
             result = op.call(*args, **kwargs) if kwargs else op.call(*args)
             if is_grad_enabled():
                 region.latest_result = result
@@ -319,3 +321,10 @@ class Recorder(DispatchMode):
                         self.region.kept[id(storage)] = weakref.ref(storage)
                     self.region.buffers.note_stored(storage, reason)
         return result
+
+
+def _note_detached(tensor: Tensor) -> None:
+    """Autograd may save the detached alias, as compiled code does on old torch, while the program keeps `tensor`."""
+    buffer = find(id(_tensors.storage_of(tensor)))
+    if buffer is not None and buffer.detached_from is None:
+        buffer.detached_from = weakref.ref(root_of(tensor))

@@ -106,7 +106,10 @@ class Slot:
         if reference is None or buffer.value is None or (storage := revive(buffer)) is None:
             return None
         if (root := revive(reference)) is None:
-            return buffer
+            # The saved tensor may have been a detached alias of one that the program still has.
+            if buffer.detached_from is None or (root := revive(buffer.detached_from)) is None:
+                return buffer
+            self._is_root = False
         assert self._witness is not None
         self._root = Watch.of(root, buffer, storage, self._witness)
         return None
