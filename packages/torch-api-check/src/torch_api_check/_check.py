@@ -1,4 +1,4 @@
-"""A whole check: share the files of a job among processes, and merge the results."""
+"""Running a check: share the files among processes, and merge the results."""
 
 import functools
 import gc
@@ -18,10 +18,11 @@ from ._job import Job, Part, PathArgument
 from ._rules.checker import Checker
 from ._rules.outcome import Outcome
 
-# Below this much source for each process, starting it costs more than it saves.
+# With less source than this for each process, starting a process costs more time than it saves.
 _BYTES_PER_PROCESS = 2 * 2**20
 _MAX_PROCESSES = 8
-# The walk takes up to four frames for each level of nesting, and a chain of `elif` or `+` is one level a link.
+# Visiting a syntax tree takes up to four frames for each level of nesting, and each `elif` or `+` in a chain adds a
+# level.
 _RECURSION_LIMIT = 5000
 
 _Apis = Callable[[tuple[Path, ...]], Api]
@@ -105,7 +106,10 @@ class Run:
 
 @contextmanager
 def tuned_interpreter() -> Iterator[None]:
-    """Allow deep recursion, and collect garbage less often: scanning syntax trees takes as long as building them."""
+    """Allow deep recursion, and collect garbage less often.
+
+    The collector otherwise spends as long on scanning the syntax trees as the parser does on building them.
+    """
     limit, thresholds = sys.getrecursionlimit(), gc.get_threshold()
     sys.setrecursionlimit(max(limit, _RECURSION_LIMIT))
     gc.set_threshold(5_000_000, 1000, 1000)

@@ -24,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # a redirected stream on Windows lacks most characters
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
-    # SIGTERM then unwinds as Ctrl-C does, which ends our child processes and removes our temporary files.
+    # Make SIGTERM unwind the stack as Ctrl-C does, which ends our child processes and removes our temporary files.
     is_main = threading.current_thread() is threading.main_thread()
     before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number)) if is_main else None
     try:

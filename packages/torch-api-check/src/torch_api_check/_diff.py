@@ -1,4 +1,7 @@
-"""``torch-api diff``: what changed between two releases, in torch's public API or in what some code uses."""
+"""``torch-api diff``: what changed between two releases, in torch's public API or in what some code uses.
+
+A *point* is one version of torch, and a set of points is an integer with one bit for each (see `_data.releases`).
+"""
 
 from collections import deque
 from collections.abc import Iterator
@@ -32,7 +35,7 @@ def release(api: Api, written: str) -> int:
 
 
 def _public_names(api: Api, old: int, new: int) -> Iterator[Name]:
-    """Each public name. A module or class that has several names is entered once, under the shortest."""
+    """Yield each public name. A module or class that has several names is visited once, under the shortest."""
     pending: deque[Name] = deque((package,) for package in PACKAGES)
     entered = set(PACKAGES)
     while pending:
@@ -81,7 +84,7 @@ def _relevant(api: Api, use: Use, old: int, new: int) -> Iterator[tuple[Name, st
 
 
 def of_source(api: Api, old: int, new: int, job: Job) -> tuple[list[str], dict[Path, str]]:
-    """The lines to show, and the files that could not be read. Guarded uses count too."""
+    """Return the lines that list the changes to what the source uses, guarded or not, and the unreadable files."""
     checkers: dict[Part, Checker] = {}
     places: dict[str, set[Place]] = {}
     failures = dict(job.listing.unreadable)

@@ -65,7 +65,7 @@ class Changes:
 
 
 def fix(run: Run, *, unsafe: bool, write: bool) -> tuple[Report, Changes]:
-    """Returns the findings that remain, and what was changed or, without `write`, would be."""
+    """Fix the files of a run. Returns the findings that remain, and the changes, which are saved only with `write`."""
     changes = Changes()
     stamps = {path: _stamp(path) for path in run.paths}
     outcomes = run.outcomes(run.paths, changes.after)
@@ -77,13 +77,14 @@ def fix(run: Run, *, unsafe: bool, write: bool) -> tuple[Report, Changes]:
             break
         for path, fixes in ready.items():
             _apply(path, fixes, changes, stamps[path])
-        # A fix seldom matters to a file that has none itself, so the others are checked only when these are done.
+        # A fix seldom affects a file that has no fix itself, so such files are checked again only when no fix is ready.
         is_complete = not ready
         readers = {reader for fixes in ready.values() for _, each in fixes for reader in each.readers}
         active = [p for p in run.paths if is_complete or outcomes[p].fixes or p in changes.before or p in readers]
         outcomes |= run.outcomes(active, changes.after)
         worse = {path for path in active if _errors(outcomes[path]) - _errors(earlier[1][path])}
-        # The checker finds errors under a flag that is plain False, so such a flag keeps its check.
+        # Code under a flag that is plain False gets checked and may show new errors. If it did, undo the round and let
+        # those flags keep their version checks.
         if guards := {p for p, fixes in ready.items() for _, f in fixes if f.settles and worse & {p, *f.readers}}:
             changes, outcomes = earlier
             changes.keep_flags |= guards
@@ -125,7 +126,10 @@ def _is_damaged(outcome: Outcome, run: Run, path: Path) -> bool:
 def _ready(
     outcomes: dict[Path, Outcome], changes: Changes, unsafe: bool
 ) -> dict[Path, list[tuple[Finding | None, Fix]]]:
-    """The fixes for this round. Flags come last, since a flag that is plain True no longer proves its readers dead."""
+    """Choose the fixes for this round.
+
+    Flags are fixed last: once a flag is plain True, the conditions that read it no longer count as version checks.
+    """
     allowed = [
         (path, finding, each)
         for path, outcome in outcomes.items()
@@ -143,7 +147,10 @@ def _ready(
 
 
 def _must_wait(finding: Finding | None, fix: Fix, path: Path, outcomes: dict[Path, Outcome]) -> bool:
-    """Whether a flag that the fix settles may still guard dead code, in which the checker would then find errors."""
+    """Whether a fix that makes a flag constant must wait, because the flag may still guard dead code.
+
+    The checker would find errors in that code once the flag no longer depends on torch's version.
+    """
     if not fix.settles:
         return False
     if not fix.readers <= outcomes.keys():

@@ -108,7 +108,7 @@ def _summary(report: Report, show_unchecked: bool) -> Iterator[str]:
 
 
 def as_text(report: Report, show_unchecked: bool) -> str:
-    """Notes come first, so that the errors are what stays on the screen."""
+    """Format a report for the terminal. Notes come first, so that the errors are what stays on the screen."""
     groups: dict[tuple[str, ...], list[Finding]] = {}
     for finding in sorted(report.findings, key=lambda finding: finding.is_error):
         groups.setdefault((finding.rule, finding.message, finding.advice, _how_to_fix(finding)), []).append(finding)
@@ -149,7 +149,7 @@ def as_json(report: Report, show_unchecked: bool) -> str:
 
 
 def _placed(place: Place, message: str) -> str:
-    """A notebook's lines are not the lines of its file, so a message about one gives its place in words."""
+    """Prefix a message about a notebook with its cell and line, since a cell's lines are not the lines of the file."""
     line = f", line {place.line}" if place.line else ""
     return f"Cell {place.cell}{line}: {message}" if place.cell else message
 
@@ -186,7 +186,7 @@ def as_github(report: Report, show_unchecked: bool) -> str:
 
 
 def _sarif_message(text: str) -> dict[str, str]:
-    """In a SARIF message, square brackets make links and braces make placeholders."""
+    """Escape text for a SARIF message, in which square brackets make links and braces make placeholders."""
     return {"text": re.sub(r"[\\\[\]]", r"\\\g<0>", text).replace("{", "{{").replace("}", "}}")}
 
 

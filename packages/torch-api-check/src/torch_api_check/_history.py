@@ -77,7 +77,7 @@ def _not_found(api: Api, name: Name) -> str:
     if not api.lookup(absent).missing and known_part(api, name) != absent:
         return f"{dotted(name)} is not recorded: {dotted(absent[:-1])} has members that cannot be listed ahead of time."
     near = near_names(api, absent, api.timeline.recorded)
-    # The right name in the wrong module. Private modules import many names that they do not define.
+    # Suggest the same name in other modules. Private modules import many names that they do not define.
     homes = [
         home
         for home in api.namespaces()

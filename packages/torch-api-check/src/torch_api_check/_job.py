@@ -28,7 +28,7 @@ class Part(NamedTuple):
 class Range(NamedTuple):
     points: int
     sentence: str
-    """Which releases those are, and why."""
+    """A sentence for the report that says which releases are checked, and why."""
 
 
 class Job:

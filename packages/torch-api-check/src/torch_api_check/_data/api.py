@@ -1,4 +1,7 @@
-"""Questions about a dotted name: which releases have it, with which keywords and defaults."""
+"""Questions about a dotted name: which releases have it, with which keywords and defaults.
+
+A *point* is one version of torch, and a set of points is an integer with one bit for each (see `_data.releases`).
+"""
 
 import re
 from collections import defaultdict
@@ -45,11 +48,11 @@ def dotted(name: Name) -> str:
 
 @dataclass
 class Lookup:
-    """What is known of one name. At a point that is neither present nor missing, nothing is known."""
+    """What the database knows of one name. At a point in neither `present` nor `missing`, it knows nothing."""
 
     entries: Entries = field(default_factory=dict)
     missing: int = 0
-    """Where the name, or a name that leads to it, is certainly absent."""
+    """The points at which the name, or a prefix of it, is certainly absent."""
     in_class: bool = False
 
     @property
@@ -69,7 +72,7 @@ class Lookup:
 
     @property
     def is_set_on_objects(self) -> bool:
-        """Whether it is an attribute that a constructor sets, in any release."""
+        """Whether, in any release, the name is an attribute that a constructor sets."""
         return "a" in self.entries
 
     @property
@@ -82,7 +85,7 @@ class Lookup:
         return len(self.entries) > 1 or any("\t" in entry for entry in self.entries)
 
     def namespaces(self, points: int) -> list["Namespace"]:
-        """Where the members of the name are listed at these points. Empty for a function or a plain value."""
+        """The modules or classes that list this name's members at `points`. Empty for a function or a plain value."""
         entries = (entry.partition("\t")[0] for entry, mask in self.entries.items() if mask & points)
         return [Namespace(entry[1:], entry[0] == "m", entry[0] == "c") for entry in entries if entry[0] in "mco"]
 
@@ -200,7 +203,8 @@ class Api:
         found.missing |= mask & ~uncertain
 
     def hidden_by_a_function(self, name: Name) -> int:
-        """The points at which `name` is a module whose package has put the module's function of that name in its place.
+        """The points at which `name` is a module, but its package has bound the name to the module's function of that
+        name.
 
         ``from NAME import x`` still works there, but ``NAME.x`` does not.
         """
@@ -242,12 +246,15 @@ class Api:
         return mask
 
     def first_absent(self, name: Name, points: int) -> Name:
-        """The shortest start of `name` that any of the points lacks."""
+        """The shortest prefix of the dotted `name` that any of the points lacks."""
         starts = (name[:length] for length in range(2, len(name) + 1))
         return next(start for start in starts if self.lookup(start).missing & points)
 
     def unrecorded(self, name: Name, known: int) -> int:
-        """The points at which a module may or may not have `name`. Its first `known` parts are taken to exist."""
+        """The points at which the database cannot tell whether a module has `name`.
+
+        The first `known` parts of the name are taken to exist.
+        """
         for length in range(max(known, 1) + 1, len(name) + 1):
             owner, found = self.lookup(name[: length - 1]), self.lookup(name[:length])
             is_listed = any(not each.is_class for each in owner.namespaces(self.timeline.recorded))
@@ -264,7 +271,7 @@ class Api:
         return self.first_absent(name, points)[-1].lower() in _ONCE_A_VENDORS and name[-1] != "is_available"
 
     def rejects_assignment(self, name: Name) -> bool:
-        """Whether `name` is a setting whose owner raises on an assignment to one that it does not know."""
+        """Whether `name` belongs to a configuration object that raises when an unknown setting is assigned."""
         if name[:2] in _REGISTRIES:
             return False
         return name[-2] == "config" or any(entry[0] == "o" for entry in self.lookup(name[:-1]).entries)

@@ -75,7 +75,7 @@ class Archive:
                     yield member, entry, releases
 
     def recordings(self) -> dict[Release, Namespaces]:
-        """All that the file holds, as `write` takes it."""
+        """All the recordings in the file, in the form that `write` takes."""
         found: list[Namespaces] = [{} for _ in self.releases]
         for namespace in self.names():
             for member, entry, releases in self.members(namespace):

@@ -1,4 +1,7 @@
-"""Questions about a call: which releases reject one of its arguments, and which defaults it relies on."""
+"""Questions about a call: which releases reject one of its arguments, and which defaults it relies on.
+
+A *point* is one version of torch, and a set of points is an integer with one bit for each (see `_data.releases`).
+"""
 
 import functools
 from typing import NamedTuple
@@ -6,7 +9,8 @@ from typing import NamedTuple
 from .api import INSTANCE, Api, Name
 from .signature import Signature
 
-# torch uses these to tell that the caller gave no value. It then goes on as before, unless `behaviour` says otherwise.
+# torch uses these defaults to detect that the caller gave no value. A change to one of them keeps the old meaning,
+# unless the `behaviour` module says otherwise.
 _NOT_GIVEN = {"None", "'deprecated'"}
 _SAME_VALUE = {"False": "0", "True": "1", "[]": "()"}
 
@@ -60,7 +64,7 @@ def _too_many(api: Api, name: Name, count: int) -> Rejection:
 def rejected_arguments(api: Api, name: Name, shape: Shape) -> list[Rejection]:
     found = [Rejection(keyword, keyword, *api.keyword(name, keyword)) for keyword in shape.keywords]
     found += [_too_many(api, name, shape.positional)] if shape.positional else []
-    # A method may be a subclass's own, with parameters that torch never had.
+    # The object may be of a subclass that overrides the method, so a parameter that torch never had is no error.
     return [rejection for rejection in found if rejection.rejects and (rejection.has or INSTANCE not in name)]
 
 
@@ -97,7 +101,8 @@ def changed_defaults(api: Api, name: Name, shape: Shape) -> list[tuple[str, dict
     """Each parameter that the call leaves out and whose default has changed its meaning, with each default's points."""
     given = set(shape.keywords)
     for signature, _ in api.signatures(name):
-        # The order of a C++ function's parameters is not known, so any of them may follow its tensor.
+        # The order of a C++ function's parameters is not known, so a positional argument after the tensor may be any of
+        # them.
         is_open = signature.positional is None and shape.positional > (INSTANCE not in name)
         given.update(signature.keywords if is_open else _by_position(api, name, signature)[: shape.positional])
     found = []

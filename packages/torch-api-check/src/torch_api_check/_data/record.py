@@ -15,7 +15,8 @@ from .releases import Release, numbers
 
 _TIMEOUT_SECONDS = 1800
 _MAX_CRASHES = 5
-# Loads the walker by path, so that nothing else of our environment becomes importable in torch's.
+# The child's program. It loads `_recorder` by path, so that nothing else of our environment becomes importable in
+# torch's.
 _CHILD = """
 import gc, importlib, importlib.util, os, sys, traceback
 gc.disable()
@@ -38,7 +39,7 @@ def record_into(path: Path, python: str, *, as_minor: bool = False) -> str:
     Raises:
         CheckError: If the file is of another kind or cannot be written, or `python` does not import torch.
     """
-    # Both problems should show before the slow part, and a file of another kind must not be overwritten.
+    # Find a wrong file or an unwritable path before the slow recording. A file of another kind must not be overwritten.
     if path.exists():
         Archive(path)
     if not path.absolute().parent.is_dir():
@@ -71,7 +72,7 @@ def _one_writer_in(folder: Path) -> Iterator[None]:
 def record(python: str) -> tuple[str, Namespaces]:
     """The version and the API of the torch that the interpreter `python` imports."""
     walker = Path(__file__).parent.parent / "_recorder" / "__init__.py"
-    # Not resolved: a virtual environment's interpreter is a link to one that lacks its packages.
+    # Do not resolve links: a virtual environment's interpreter is a link to one that lacks the environment's packages.
     program = str(Path(python).absolute()) if Path(python).is_file() else python
     crashed: list[str] = []
     with tempfile.TemporaryDirectory(prefix="torch-api-") as folder:

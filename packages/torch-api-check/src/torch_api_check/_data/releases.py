@@ -12,7 +12,7 @@ from .._errors import CheckError
 
 
 class Release(NamedTuple):
-    """One recording."""
+    """A release of torch whose API was recorded."""
 
     label: str
     """What reports call it: the minor, or the whole version for a user's own recording."""
@@ -46,9 +46,11 @@ def matches(spec: str, version: str) -> bool:
 
 
 class Timeline:
-    """Every patch of the shipped minors, the user's own recordings, and some versions from before and after them.
+    """All the points: each patch of the minors in the shipped database, the user's own recordings, and some versions
+    from before and after those.
 
-    The versions without a recording tell a dead check (its answer changed in the past) from one for a future release.
+    The versions without a recording distinguish a dead check, whose answer changed in the past, from a check for a
+    future release.
     """
 
     def __init__(self, shipped: Sequence[Release], own: Sequence[Release] = ()) -> None:

@@ -17,7 +17,7 @@ class Signature(NamedTuple):
 
 @functools.cache
 def parse(text: str) -> Signature | None:
-    """None if the signature is not known."""
+    """Parse a recorded signature. Returns None if the signature is not known."""
     if text == "?":
         return None
     words = [word.partition("=") for word in text.removeprefix("~").split(",") if word]

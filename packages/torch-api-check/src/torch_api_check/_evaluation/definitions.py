@@ -1,4 +1,7 @@
-"""Evaluating what the project defines: its modules, classes and functions."""
+"""Evaluating what the project defines: its modules, classes and functions.
+
+A *point* is one version of torch. A value is *unsure* if it is not known but may depend on torch's version.
+"""
 
 import ast
 import dataclasses
@@ -103,7 +106,8 @@ def _member(ev: Evaluation, owner: OwnClass, name: str) -> Any:
         if not isinstance(value, OwnFunction) or setters:
             if len(values) > 1 and from_version and isinstance(value, Unknown) and all(map(is_plain, values)):
                 return UNSURE
-            # Any code may assign to an attribute, so a constant that owes nothing to the version tells nothing.
+            # Any code may assign to an attribute, so a constant that does not come from torch's version cannot be
+            # relied on.
             is_constant = isinstance(value, (bool, type(None))) and not from_version
             return set_elsewhere(ev, scope.module, name) if is_constant else value
         decorators = decorator_names(value.scope.node)
@@ -115,9 +119,10 @@ def _member(ev: Evaluation, owner: OwnClass, name: str) -> Any:
 
 
 def set_elsewhere(ev: Evaluation, module: Module, attribute: str) -> Unknown:
-    """An attribute whose value is not known. It is unsure if the module sets a flag of that name by torch's version.
+    """The value for an attribute that cannot be worked out: unsure if the module sets a flag of that name from torch's
+    version, and otherwise unknown.
 
-    That may be in a subclass, or from outside the class, as in ``if NEW: Features.buffers = True``.
+    The module may set the flag in a subclass, or from outside the class, as in ``if NEW: Features.buffers = True``.
     """
 
     def search(ev: Evaluation) -> Unknown:
@@ -155,12 +160,13 @@ def call_own(ev: Evaluation, function: OwnFunction, arguments: list[Any], keywor
         except Raised as raised:
             if not frame.returned or raised.name == expressions.CALLED:
                 raise
-            # Another path has returned, so the function only may raise.
+            # Another path through the function has returned, so the call may raise but need not.
             by_version = frame.returns_unsure or (raised.on_purpose and ev.traits & READ_VERSION)
             ev.traits |= (RAISING if by_version else MAY_RAISE) | ACTS * ev.strict
             frame.returned += [] if raised.on_purpose else [UNKNOWN]
         if frame.returned and all(isinstance(each, tuple) for each in frame.returned):
-            ev.traits &= ~READ_NIGHTLY  # A parser of versions asks only to put a nightly before its release.
+            # A helper that returns tuples parses versions, and tests for a nightly only to sort it before its release.
+            ev.traits &= ~READ_NIGHTLY
         return join_all(frame.returned, frame.returns_unsure) if frame.returned else UNKNOWN
 
     key = (scope, repr(arguments), repr(keywords), inherited)

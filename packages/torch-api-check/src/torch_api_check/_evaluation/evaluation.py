@@ -1,4 +1,8 @@
-"""One evaluation: the version of torch that it assumes, and what it has learned about itself so far."""
+"""The state of one evaluation: the version of torch that it assumes, and what it has read and done so far.
+
+A *point* is one version of torch, and a set of points is an integer with one bit for each (see `_data.releases`). A
+value is *unsure* if it is not known but may depend on torch's version.
+"""
 
 import operator
 from collections.abc import Callable
@@ -13,7 +17,7 @@ from .._source.scopes import Module
 from . import operations, strict
 from .values import UNKNOWN, UNSURE, Raised, TorchValue, TorchVersion, is_plain
 
-# The traits of an evaluation, as bits.
+# A *trait* is a fact about how an evaluation went, such as that it read torch's version. Each trait is one bit.
 READ_VERSION = 1
 """It asked for torch's version, or whether torch has a name. Merely using a name does not count."""
 AS_TEXT = 2
@@ -68,7 +72,7 @@ class World(NamedTuple):
     resolver: Resolver
     dependence: Dependence
     strict: bool = False
-    """See strict.py."""
+    """Whether to also look for side effects and changing variables, as a fix needs. See `strict`."""
 
 
 def at_every_point(
@@ -98,7 +102,10 @@ def at_every_point(
 
 @dataclass(slots=True)
 class Evaluation:
-    """Made only by `at_every_point`, which hands on its `alike` and `traits` as a `Result`."""
+    """One run of a computation, on one assumed version of torch.
+
+    Only `at_every_point` makes these. It copies `alike` and `traits` into a `Result`.
+    """
 
     api: Api
     resolver: Resolver
@@ -107,7 +114,7 @@ class Evaluation:
     point: int
     """The index in the timeline of the version that is assumed."""
     alike: int
-    """The points at which the evaluation so far would have gone the same way. They need none of their own."""
+    """The points at which the evaluation so far would have gone the same way, and so need not be repeated."""
     meant: bool
     """Whether operations on version text do what their author meant, in place of what Python does."""
     steps: int
@@ -120,7 +127,7 @@ class Evaluation:
             raise OutOfSteps
 
     def traced(self, compute: Callable[[], Any]) -> tuple[Any, int]:
-        """The result, and the traits of this computation alone."""
+        """Run `compute`. Returns its result, and the traits that it added, apart from those of earlier work."""
         before, self.traits = self.traits, 0
         try:
             return compute(), self.traits
@@ -158,7 +165,10 @@ class Evaluation:
         return is_among
 
     def as_meant(self, result: Any) -> bool:
-        """Whether to use `result`, the meant form of an operation, which is None if the operation has no such form."""
+        """Whether to use `result`, which is what the author of an operation on version text meant it to give.
+
+        `result` is None if the operation cannot be mistaken. See `operations`.
+        """
         if result is None or not self.traits & READ_VERSION:
             return False
         self.traits |= AS_TEXT
@@ -183,7 +193,9 @@ class Evaluation:
         return False if self._is_among(self.api.timeline.extended(found.missing)) else UNSURE
 
     def answers_to(self, name: Name) -> Any:
-        """``hasattr`` of a torch name. If every recorded release has it, the question is about older ones."""
+        """The result of ``hasattr`` for a torch name. If every recorded release has it, the test is
+        for older releases.
+        """
         timeline = self.api.timeline
         self.traits |= 0 if self.api.is_foreign(name) else READ_VERSION
         if name[1:-1] in _OF_THE_BUILD or name[1] == "_C" or name[1:] == ("distributed",):
@@ -223,7 +235,10 @@ class Evaluation:
                 raise Raised("TypeError")
 
     def any_object_has(self, member: str) -> Any:
-        """``hasattr`` of an object of unknown type. It may be a torch object, which matters if releases differ."""
+        """The result of ``hasattr`` on an object of unknown type.
+
+        The object may be torch's, so the result is unsure if only some releases give a common class this member.
+        """
         found = (self.api.lookup((*owner, INSTANCE, member)) for owner in _COMMON_CLASSES)
         return UNSURE if any(each.present and each.missing for each in found) else UNKNOWN
 

@@ -83,7 +83,7 @@ def evaluate(ev: Evaluation, node: ast.expr, frame: Frame) -> Any:
 
 
 def operands(ev: Evaluation, nodes: Sequence[ast.expr], frame: Frame) -> tuple[list[Any], bool]:
-    """The values, and whether torch's version went into any of them."""
+    """Evaluate the nodes. Returns their values, and whether torch's version went into any of them."""
     values, unsure = [], False
     for node in nodes:
         before, ev.traits = ev.traits, 0
@@ -154,7 +154,7 @@ def _boolean(ev: Evaluation, node: ast.BoolOp, frame: Frame) -> Any:
         except Raised:
             if not undecided:
                 raise
-            value = UNKNOWN  # An earlier operand may have ended the evaluation.
+            value = UNKNOWN  # An earlier operand may have short-circuited this one.
         if truth(value) is decisive:
             return Unknown(truth=decisive) if undecided else value
         if truth(value) is None:
@@ -163,7 +163,7 @@ def _boolean(ev: Evaluation, node: ast.BoolOp, frame: Frame) -> Any:
 
 
 def _major_and_minor(ev: Evaluation, node: ast.BoolOp, frame: Frame) -> bool | None:
-    """What ``major >= 1 and minor >= 12`` means. As written, it is false on 2.0."""
+    """Evaluate ``major >= 1 and minor >= 12`` as its author meant it. As written, it is false on 2.0."""
     match node:
         case ast.BoolOp(
             op=ast.And(),
@@ -262,9 +262,9 @@ def _call(ev: Evaluation, node: ast.Call, frame: Frame) -> Any:
 
 
 def _hands_on(function: Any, arguments: list[Any]) -> bool:
-    """Whether what comes out of a call tells of torch's version if what goes in does, as with ``parse(version)``.
+    """Whether a call's result says something about torch's version if its arguments do, as with ``parse(version)``.
 
-    That is not so for ``model.to(device)``, although the version may have had a say in which device it is.
+    That is not so for ``model.to(device)``, even if the version decided which device it is.
     """
     if isinstance(function, (OwnFunction, TorchName)):
         return False

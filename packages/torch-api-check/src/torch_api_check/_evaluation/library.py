@@ -1,4 +1,7 @@
-"""The outside functions that an evaluation knows: builtins, packaging, importlib and test frameworks."""
+"""The functions from outside the project that an evaluation can run: builtins, packaging, importlib and test tools.
+
+A *point* is one version of torch.
+"""
 
 import dataclasses
 import re
@@ -108,7 +111,7 @@ def _about_torch(ev: Evaluation, name: str, arguments: list[Any], keywords: dict
 
 
 def _shared_helpers(ev: Evaluation, name: str, arguments: list[Any], keywords: dict[str, Any]) -> Any:
-    """The version checks that projects import from Lightning's and Hugging Face's libraries."""
+    """Evaluate a call of a version check that projects import from Lightning's or Hugging Face's libraries."""
     package, function = name.partition(".")[0], name.rpartition(".")[2]
     match package, function, arguments:
         case "lightning_utilities", "compare_version", ["torch", sign, str(wanted)]:
@@ -137,7 +140,8 @@ def _for_tests(ev: Evaluation, name: str, arguments: list[Any], keywords: dict[s
         case "pytest.mark.torch_skip" | "pytest.mark.torch_xfail":
             applies = _torch_matches(keywords.get("spec", first), ev.version())
             return SkipMarker(UNSURE if applies and keywords.keys() & {"device", "platform"} else applies)
-        case "pytest.mark.upstream":  # Its versions are in a registry.
+        # This marker's versions are in the project's registry of gates, and not in the call.
+        case "pytest.mark.upstream":
             return SkipMarker(UNSURE)
         case "pytest.param" if "marks" in keywords:
             return keywords["marks"]

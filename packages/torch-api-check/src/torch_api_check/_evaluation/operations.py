@@ -46,7 +46,7 @@ class DottedNumber(tuple[int, ...]):
 
 
 def run(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-    """Apply one of the permitted functions."""
+    """Call a function that is safe to run here. An error from it becomes an exception of the evaluated code."""
     try:
         result = function(*arguments, **keywords)
     except (TypeError, ValueError, LookupError, ArithmeticError, AttributeError, re.error) as error:
@@ -94,7 +94,7 @@ def _as_numbers(value: Any) -> tuple[int, ...] | None:
 
 
 def compare_as_meant(sign: str, left: Any, right: Any) -> bool | None:
-    """None if there is nothing to mistake in this comparison."""
+    """Compare two versions by their numbers. Returns None if Python's own comparison cannot go wrong on them."""
     if isinstance(left, DottedNumber) or isinstance(right, DottedNumber):
         sides = [side if isinstance(side, DottedNumber) else (*numbers(str(side)), 0)[:2] for side in (left, right)]
         return bool(getattr(operator, sign)(*sides))
@@ -109,7 +109,10 @@ def float_as_meant(text: Any) -> DottedNumber | None:
 
 
 def starts_with_as_meant(text: Any, prefixes: Any) -> bool | None:
-    """Also what ``"2.1" in version`` means."""
+    """``text.startswith(prefixes)`` by whole numbers, so that 2.10 does not start with 2.1.
+
+    This also serves for ``"2.1" in version``. Returns None unless the text and the prefixes are versions.
+    """
     prefixes = prefixes if isinstance(prefixes, tuple) else (prefixes,)
     if not (_is_version_text(text) and all(_is_version_text(prefix) and "." in prefix for prefix in prefixes)):
         return None
@@ -117,7 +120,7 @@ def starts_with_as_meant(text: Any, prefixes: Any) -> bool | None:
 
 
 def subscript_as_meant(text: Any, index: Any) -> str | None:
-    """The part of a version, extended to the end of the number that it cuts through."""
+    """``text[index]`` for a version, extended to the end of any number that the slice cuts through."""
     if not _is_version_text(text):
         return None
     if isinstance(index, int) and 0 <= index < len(text):

@@ -1,4 +1,9 @@
-"""Running statements. Where the branch that is taken is not known, each runs, and the values they agree on are kept."""
+"""Running statements.
+
+Where it is not known which branch is taken, every branch runs, and the values that they agree on are kept.
+
+A *point* is one version of torch.
+"""
 
 import ast
 import dataclasses
@@ -37,13 +42,14 @@ def run(ev: Evaluation, body: Sequence[ast.stmt], frame: Frame) -> bool:
     """Run statements. Returns False if every path through them returns."""
     for statement in body:
         is_wanted = not frame.only or frame.only in frame.scope.names_bound_in.get(statement, ())
-        # In a try, any statement may decide whether the ones after it run.
+        # In a `try`, any statement may raise, and so decides whether the later ones run.
         may_raise = frame.depth_of_try and not isinstance(statement, (ast.Return, *DEFINITIONS))
         if not (is_wanted or may_raise):
             continue
         ev.step()
         frame.position = start(statement)
-        # Traced apart, so that a variable does not seem to come from the version because an earlier one did.
+        # Trace each statement separately, so that a variable does not seem to come from the version because an earlier
+        # one did.
         if not ev.traced(functools.partial(_statement, ev, statement, frame))[0]:
             return False
     return True
@@ -99,7 +105,8 @@ def _statement(ev: Evaluation, node: ast.stmt, frame: Frame) -> bool:
             if (items := operations.items(expressions.evaluate(ev, node.iter, frame))) is None:
                 return _any_block(ev, node, frame)
             for item in items:
-                # The loop's variable is needed even where only the statements that bind another are being run.
+                # Bind the loop's variable even if `frame.only` limits the run to the statements that bind another
+                # variable.
                 variables.assign(ev, node.target, item, dataclasses.replace(frame, only=None))
                 if not run(ev, node.body, frame):
                     return False
@@ -125,7 +132,7 @@ def _calls_an_argument(node: ast.Expr, frame: Frame) -> bool:
 
 
 def _any_block(ev: Evaluation, node: ast.stmt, frame: Frame) -> bool:
-    """A loop or ``match`` that is not followed exactly: any one of its blocks runs, or none."""
+    """Run a loop or ``match`` that cannot be followed exactly, assuming that any one of its blocks runs, or none."""
     heading = getattr(node, "iter", None) or getattr(node, "test", None) or getattr(node, "subject", None)
     unsure = bool(heading and expressions.operands(ev, [heading], frame)[1])
     variables.bind_heading(ev, node, frame)
@@ -158,7 +165,7 @@ def _overrides(ev: Evaluation, node: ast.If, frame: Frame) -> bool:
 
 
 def _either(ev: Evaluation, branches: Sequence[Callable[[], bool]], unsure: bool, frame: Frame) -> bool:
-    """Run each branch from the same state, and keep what those that go on agree on."""
+    """Run each branch from the same state, and keep the values on which the branches that do not exit agree."""
     before, returns = frame.variables, len(frame.returned)
     states: list[dict[str, tuple[Any, int]]] = []
     raised: list[Raised] = []

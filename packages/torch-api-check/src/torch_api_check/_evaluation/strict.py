@@ -1,8 +1,8 @@
-"""What a strict evaluation looks out for.
+"""Finding the side effects and the changing variables that make a version check unsafe to delete.
 
 To decide which code to check, it is enough to know what a guard is meant to give. To delete code, the answer must hold
-whatever else the program does, and evaluating the guard must do nothing besides. A strict evaluation is slower, and
-runs only on a check that the ordinary one has found dead.
+whatever else the program does, and evaluating the guard must have no other effect. A *strict* evaluation looks for both
+with the functions here. It is slower, so it runs only on a check that the ordinary evaluation has found dead.
 """
 
 import ast
@@ -35,7 +35,7 @@ def is_rebound_unseen(scope: Scope, name: str, position: tuple[int, int] | None)
     """Whether a variable may get a value in a way that running its assignments once, from the top, does not show."""
     definitions = scope.definitions(name)
     if len(definitions) + (name in scope.parameters) > 1:
-        if position is None and isinstance(scope.node, Function):  # An inner function may run between the two.
+        if position is None and isinstance(scope.node, Function):  # An inner function may run between two assignments.
             return True
         for node in statements_in(scope.binders[name]) if position else ():
             jumps = isinstance(node, (ast.For, ast.AsyncFor, ast.While)) or hasattr(node, "handlers")
@@ -87,7 +87,7 @@ def is_assigned_anywhere(name: str, resolver: Resolver) -> bool:
 
 
 def statement_acts(node: ast.stmt, scope: Scope) -> bool:
-    """Whether a statement of a helper does more than work out the helper's answer. A debug message is let pass."""
+    """Whether a statement of a helper does more than work out the helper's answer. A debug message does not count."""
     match node:
         case ast.Expr(value=ast.Call(func=ast.Attribute(value=ast.Name(id=name), attr="append" | "extend"))):
             made = [getattr(each, "value", None) for each in scope.definitions(name) if not isinstance(each, ast.Expr)]

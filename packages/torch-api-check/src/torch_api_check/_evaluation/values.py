@@ -1,4 +1,7 @@
-"""What an evaluation computes with, besides Python's own strings, numbers and containers."""
+"""What an evaluation computes with, besides Python's own strings, numbers and containers.
+
+*Traits* are facts about an evaluation, such as that it read the version.
+"""
 
 import ast
 import functools
@@ -37,7 +40,7 @@ class Frame:
 
     scope: Scope
     position: tuple[int, int] | None = None
-    """Variables that the frame lacks have the value that they have here. None means at the end of the scope."""
+    """The place in the source at which to look up a variable that the frame lacks. None means the scope's end."""
     only: str | None = None
     """If set, only the statements that bind this name run."""
     outer: "Frame | None" = None
@@ -80,7 +83,7 @@ class Raised(Exception):
     """The evaluated code raises an exception of this name."""
 
     def __init__(self, name: str, on_purpose: bool = False) -> None:
-        """`on_purpose` is for a ``raise``, an ``assert`` or an exit, as opposed to an operation that failed."""
+        """`on_purpose` is true for a ``raise``, an ``assert`` or an exit, and false for an operation that failed."""
         super().__init__(name, on_purpose)
         self.name, self.on_purpose = name, on_purpose
 
@@ -90,7 +93,7 @@ NOT_KNOWN = object()
 
 
 class TorchVersion(str):
-    """Compares as ``torch.__version__`` does: by version, with strings, tuples and version objects."""
+    """A string that compares as ``torch.__version__`` does: by version, with strings, tuples and version objects."""
 
     __hash__ = str.__hash__
 

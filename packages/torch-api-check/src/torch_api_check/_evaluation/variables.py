@@ -71,7 +71,9 @@ def module_variable(ev: Evaluation, path: Path, name: str) -> Any:
 
 
 def _global(ev: Evaluation, scope: Scope, name: str, value: Any, reader: Scope | None) -> Any:
-    """A module's variable is not known if a function may have assigned to it."""
+    """Return `value`, the value of a module's variable, or an unknown if a function may have
+    assigned to the variable.
+    """
     writers = [function for function in scope.module.reassigned_globals.get(name, ()) if function is not reader]
     if not writers:
         return value
@@ -128,7 +130,7 @@ def _run_until(ev: Evaluation, body: Sequence[ast.stmt], position: tuple[int, in
 
 
 def _parameter(ev: Evaluation, scope: Scope, name: str) -> Any:
-    """What a function may get as an argument. It matters only if the default or a caller brings in the version."""
+    """What a parameter may hold. A passed value matters only if the default or a caller brings in the version."""
     assert scope.parent is not None
     assert isinstance(scope.node, Function)
     if name == scope.receiver:
@@ -173,7 +175,8 @@ def assign(ev: Evaluation, target: ast.expr, value: Any, frame: Frame) -> None:
         change(ev, target.value, "__setitem__", [expressions.evaluate(ev, target.slice, frame), value], frame)
     else:
         if isinstance(target, ast.Attribute) and frame.depth_of_try:
-            expressions.evaluate(ev, target.value, frame)  # It may raise, as in `torch._dynamo.config.x = 1`.
+            # Evaluating the target's owner may raise, as in `torch._dynamo.config.x = 1`.
+            expressions.evaluate(ev, target.value, frame)
         for name in target_names(target):
             store(ev, name, value if name == variable_name(target) else Unknown(is_unsure(value)), frame)
 

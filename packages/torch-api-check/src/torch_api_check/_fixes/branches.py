@@ -1,4 +1,7 @@
-"""Removing statements, and the branches of an ``if`` that never run."""
+"""Removing statements, and the branches of an ``if`` that never run.
+
+A `Draft` collects the edits of one fix.
+"""
 
 import ast
 import re
@@ -70,7 +73,7 @@ def remove_statement(draft: Draft, node: ast.stmt) -> None:
 
 
 def forget(draft: Draft, place: ast.stmt | ast.expr, gone: Sequence[ast.stmt | ast.expr]) -> None:
-    """Make sure that code which never runs has no effect just by being there, as ``yield`` and ``global`` have."""
+    """Check that deleting `gone` is harmless. Code that never runs can still matter, as ``yield`` and ``global`` do."""
     scope = draft.module.scope_at(start(place))
     parts = [part for node in gone for part in _in_same_scope(node)]
     if any(isinstance(part, (ast.Global, ast.Nonlocal)) for part in parts):
@@ -112,7 +115,7 @@ def _bound_by(node: ast.AST) -> Iterator[str]:
 
 
 def _note_flags(draft: Draft, node: ast.If) -> None:
-    """Note the flags that the branches set, and the function if they decide its answer."""
+    """Record in the draft the flags that the branches set, and the function around them if they decide its result."""
     for inner in statements_in([node]):
         value = getattr(inner, "value", None)
         if isinstance(value, ast.Constant) and isinstance(value.value, bool):
@@ -140,7 +143,7 @@ def _block_of(draft: Draft, node: ast.stmt) -> tuple[ast.AST, list[ast.stmt]]:
 
 
 def _keep_docstring(parent: ast.AST, block: list[ast.stmt], index: int, following: Sequence[ast.stmt]) -> None:
-    """A string that moved up to the first place in a definition would become its docstring."""
+    """Raise `NoFix` if a string would move up to the first place in a definition, and become its docstring."""
     if isinstance(parent, (*DEFINITIONS, ast.Module)) and all(isinstance(each, _REMOVABLE) for each in block[:index]):
         has_one = _is_string(block[0])
         if following and _is_string(following[0]) and not has_one:

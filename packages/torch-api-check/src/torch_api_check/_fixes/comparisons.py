@@ -1,4 +1,7 @@
-"""Repairing a version check that compares text, with a comparison of versions that gives the meant answers."""
+"""Repairing a version check that compares text, by writing a comparison of versions that does what the author meant.
+
+A `Draft` collects the edits of one fix.
+"""
 
 import ast
 import itertools

@@ -16,7 +16,7 @@ _BETWEEN_VALUES = re.compile(r"[\s,:]*")
 
 
 def edited(path: Path, content: bytes, edits: Collection[Edit]) -> bytes:
-    """Raises `Unreadable` if the result would not be sound."""
+    """Return a file's content with the edits made. Raises `Unreadable` if the result would be broken."""
     if path.suffix == ".ipynb":
         return _edited_notebook(content, edits)
     text = decode_python(content)
@@ -90,7 +90,7 @@ def _edited_notebook(content: bytes, edits: Collection[Edit]) -> bytes:
 
 
 def _edited_cell(written: str, edits: Collection[Edit]) -> str:
-    """A cell's source as JSON, which is one string or a list of lines."""
+    """Make the edits in a cell's source, which is given and returned as JSON: one string, or a list of lines."""
     before = "".join(json.loads(written))
     after = _edited_text(before, edits)
     after = after if before.endswith("\n") else after.rstrip("\r\n")

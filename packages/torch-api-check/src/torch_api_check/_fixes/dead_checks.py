@@ -1,4 +1,7 @@
-"""Replacing a dead check with its answer, and simplifying outwards for as long as that answer settles more."""
+"""Replacing a dead check with its answer, and then simplifying each construct around it that the answer decides.
+
+A `Draft` collects the edits of one fix.
+"""
 
 import ast
 import itertools
@@ -28,7 +31,9 @@ class _Simplifier:
         self.draft, self.scope, self.proofs = draft, scope, proofs
 
     def settle(self, node: ast.expr, holds: bool, is_bool: bool, around: Sequence[ast.AST]) -> None:
-        """Rewrite the code around `node`, whose truth is `holds`. With `is_bool`, that is also its very value."""
+        """Rewrite the code around `node`, whose truth is `holds`. `is_bool` says that its value is exactly True or
+        False.
+        """
         draft, parent = self.draft, around[0]
         if any(isinstance(part, (ast.NamedExpr, ast.Await, ast.Yield, ast.YieldFrom)) for part in ast.walk(node)):
             raise NoFix
@@ -102,7 +107,7 @@ class _Simplifier:
             draft.rewrite(starts[index], starts[index + 1])
         elif only_truth or (is_bool and self.proofs.is_boolean(values[-2], self.scope)):
             draft.rewrite(gaps[-1][0], draft.end(whole))
-        elif is_bool:  # `x and True` is not `x`, unless that is True or False itself.
+        elif is_bool:  # `x and True` equals `x` only if `x` is exactly True or False.
             draft.rewrite(starts[index], draft.end(whole), str(holds))
             return
         else:
@@ -119,7 +124,7 @@ class _Simplifier:
             self.settle(node, kept.value, True, around)
             return
         if isinstance(around[0], ast.Expr) and isinstance(kept, ast.Constant):
-            raise NoFix  # It could become a docstring.
+            raise NoFix  # What is left of the expression could become a docstring.
         if holds:
             draft.rewrite(draft.around("if", draft.end(node.body), draft.start(node.test))[0], draft.end(node))
         else:
@@ -154,7 +159,7 @@ class _Simplifier:
         return not any(isinstance(part, (ast.Global, ast.Nonlocal)) or last_name(part) in words for part in others)
 
     def _marker(self, node: ast.AST, around: Sequence[ast.AST]) -> ast.Call | None:
-        """The skip marker whose condition `node` is."""
+        """The call of the skip marker that has `node` as its condition, or None."""
         by_keyword = isinstance(around[0], ast.keyword) and around[0].arg == "condition"
         call = around[by_keyword]
         if isinstance(call, ast.Call) and (by_keyword or call.args[:1] == [node]) and self._callee(call) in _MARKERS:

@@ -1,4 +1,4 @@
-"""A fix as data, and the draft in which one is put together."""
+"""A fix as data, and the `Draft` that collects a fix's edits."""
 
 import ast
 import re
@@ -37,9 +37,9 @@ class Fix(NamedTuple):
     settles: frozenset[str] = frozenset()
     """The flags and helpers that no longer read torch's version after the fix. An empty name is any value."""
     local: frozenset[str] = frozenset()
-    """Those of them that are variables of a function."""
+    """The names in `settles` that are variables of a function."""
     readers: frozenset[Path] = frozenset()
-    """The files that mention one of the others."""
+    """The files that mention a name that is in `settles` but not in `local`."""
 
 
 class Draft:

@@ -1,4 +1,7 @@
-"""Removing the imports that fixes have left unused. An import that was unused before is left alone."""
+"""Removing the imports that fixes have left unused. An import that was unused before is left alone.
+
+A `Draft` collects the edits of one fix.
+"""
 
 import ast
 import contextlib
@@ -18,9 +21,9 @@ _QUIET = sys.stdlib_module_names | {"packaging", "pkg_resources", "importlib_met
 
 
 def left_unused(module: Module, before: ast.Module, resolver: Resolver) -> Iterator[Fix]:
-    """One fix for each such name. `before` is the module as it was without any fix."""
+    """Yield a fix for each import that other fixes have left unused. `before` is the module without any fix."""
     tree = module.scope.node
-    if module.path.name in ("__init__.py", "conftest.py"):  # What these import, they also offer to others.
+    if module.path.name in ("__init__.py", "conftest.py"):  # Other files may use what these two import.
         return
     freed = _names_read(before) - _names_read(tree)
     for node in [each for each in ast.walk(tree) if isinstance(each, Import)] if freed else ():
@@ -31,7 +34,7 @@ def left_unused(module: Module, before: ast.Module, resolver: Resolver) -> Itera
 
 
 def _names_read(tree: ast.AST) -> set[str]:
-    """Also those in doctests, in quoted annotations and in ``__all__``."""
+    """The names that a tree reads, including those in doctests, in quoted annotations and in ``__all__``."""
     names: set[str] = set()
     quoting: list[ast.AST] = []
     for node in ast.walk(tree):
@@ -86,7 +89,7 @@ def _is_taken_from(module: Module, name: str, resolver: Resolver) -> bool:
         source = (
             resolver.module(other.path, node.module or "", node.level) if isinstance(node, ast.ImportFrom) else None
         )
-        if source != OwnModule(module.path):  # It has the module itself, under any name.
+        if source != OwnModule(module.path):  # The other file imports the module itself, under any name.
             if re.search(rf"""[."']{name}\b""", other.text.source):
                 return True
         elif any(alias.name == name for alias in node.names) or (
@@ -97,7 +100,7 @@ def _is_taken_from(module: Module, name: str, resolver: Resolver) -> bool:
 
 
 def _may_have_an_effect(module: Module, node: Import, alias: ast.alias, resolver: Resolver) -> bool:
-    """Whether the program may rely on a module being loaded that, without this alias, no longer would be."""
+    """Whether the program may rely on a side effect of loading the module that only this alias loads."""
     written, level = (alias.name, 0) if isinstance(node, ast.Import) else (node.module or "", node.level)
     source = resolver.module(module.path, written, level)
     package = written.partition(".")[0]

@@ -1,4 +1,7 @@
-"""Replacing a deprecated or moved name. tests/upstream/test_api_fixes.py runs both forms of each row on real torch."""
+"""Replacing a deprecated or moved name. tests/upstream/test_api_fixes.py runs both forms of each row on real torch.
+
+A `Draft` collects the edits of one fix.
+"""
 
 import ast
 import itertools
@@ -26,7 +29,7 @@ class Replacement(NamedTuple):
 
 
 def _autocast(device: str, dtype: str) -> Replacement:
-    # Left out, the new form would take both settings from an autocast around it.
+    # Without these arguments, the new form would take `dtype` and `cache_enabled` from an autocast around it.
     parameters = (("enabled", ""), ("dtype", f"torch.{dtype}"), ("cache_enabled", "True"))
     return Replacement("torch.amp.autocast", device, parameters)
 
@@ -58,7 +61,9 @@ REPLACEMENTS = {
 
 
 def replace(draft: Draft, node: Located, name: Name, api: Api, supported: int, resolver: Resolver) -> None:
-    """Rewrite one use of `name`. For an import, rewrite all that read it, which leaves the import unused."""
+    """Rewrite one use of `name`. For an import, rewrite all the code that reads the imported name,
+    leaving it unused.
+    """
     row = REPLACEMENTS.get(dotted(name))
     if row is None or api.missing(new := tuple(row.name.split("."))) & supported:
         raise NoFix
@@ -133,7 +138,9 @@ def _rewrite(
 
 
 def need_torch(draft: Draft, node: ast.expr, scope: Scope, resolver: Resolver, beside: ast.stmt | None) -> None:
-    """Make sure that ``torch`` means torch at a node. If need be, import it above the import `beside`."""
+    """Make sure that the name ``torch`` is bound to torch at `node`. If need be, import it above
+    the import `beside`.
+    """
     meaning, home = resolver.name("torch", scope), scope.holder("torch")
     if is_shadowed("torch", draft.ancestors(node)):
         raise NoFix

@@ -2,6 +2,9 @@
 
 A *way in* is a reference to a function or an import of a module. The search goes backwards along ways in until it finds
 code that a user can run. A point is kept away only if a guard stands on each way, so a cycle alone keeps none away.
+
+A *point* is one version of torch, and a set of points is an integer with one bit for each (see `_data.releases`). A
+*doubt* is a guard that depends on torch but could not be worked out.
 """
 
 import ast
@@ -16,7 +19,8 @@ from .conditions import Conditions
 from .doubts import Doubt, Lack, Question
 from .reach import Reach, Route
 
-# Code with a longer chain of unguarded callers or importers than this, or with more ways in, is in general use.
+# Code counts as reachable on every release if it has a longer chain of unguarded callers or importers, or more ways
+# in, than these limits.
 _MAX_CALLERS = 8
 _MAX_IMPORTERS = 3
 _MAX_WAYS_IN = 100
@@ -31,11 +35,11 @@ class Verdict(NamedTuple):
 
 
 class _Entrance(NamedTuple):
-    """A private function or class, or a module."""
+    """Code whose callers or importers may guard it: a private function or class, or a module."""
 
     target: Scope | Path
     exception: str
-    """What comes out of it where the use fails. Empty if nothing does, as when a module only defines the function."""
+    """What `target` raises if the use fails. Empty if nothing, as when a module only defines the failing function."""
 
 
 class _WayIn(NamedTuple):
@@ -77,7 +81,10 @@ class Callers:
         return Verdict(reached, unchecked, next(reasons, ""))
 
     def _search(self, first: _Entrance, wanted: int, question: Question, doubts: list[Doubt] | None) -> int:
-        """The points that get in. With a list for `doubts`, a doubt counts as a guard, and is added to the list."""
+        """Return the `wanted` points that can get into `first` from code that a user can run.
+
+        If `doubts` is a list, a doubt counts as a guard, and is added to the list.
+        """
         reached = 0
         seen: dict[_Entrance, int] = {}
         guarded: dict[_Entrance, int] = {}
@@ -107,7 +114,7 @@ class Callers:
                 visit(outer, points, callers, modules)
 
         visit(first, wanted, 0, 0)
-        # Code in a cycle that no guard leads to is used in some way that the search cannot see.
+        # If no guard leads to a cycle of callers, assume that its code is used in some way that the search cannot see.
         is_spreading = reached != wanted
         while is_spreading:
             is_spreading = False
@@ -147,7 +154,9 @@ class Callers:
         return scope.is_private or (self._public_too and is_at_the_top)
 
     def _around(self, target: Scope | Path) -> _Entrance:
-        """What guards something to which the project has no way in."""
+        """Where the search goes on if nothing in the project refers to `target`: the definition or
+        package around it.
+        """
         if isinstance(target, Scope):
             return self._entrance(target.parent, "", target)._replace(exception="")
         folder = target.parent.parent if target.stem == "__init__" else target.parent
@@ -217,7 +226,7 @@ class Callers:
             for node in module.nodes_near(path.stem) if module else ():
                 if module and isinstance(node, ast.Constant) and str(node.value).rpartition("/")[2] == path.name:
                     ignored = self._reach.route(module, node).points
-                    # A file that is left out for another reason than torch's version is still run somewhere.
+                    # A file that is ignored for a reason other than torch's version is still run somewhere.
                     points |= ignored if self._conditions.timeline.recorded & ~ignored else 0
         return points
 

@@ -1,4 +1,8 @@
-"""Evaluating an expression or a statement for every point, which gives sets of points."""
+"""Evaluating an expression or a statement for every point, which gives sets of points.
+
+A *point* is one version of torch, and a set of points is an integer with one bit for each (see `_data.releases`). A
+value is *unsure* if it is not known but may depend on torch's version.
+"""
 
 import ast
 import re
@@ -41,12 +45,15 @@ _NAMES_A_TORCH_VERSION = re.compile(r"""torch\w*[ =(,"']*[<>=!]* *["'(]?\d+[.,] 
 
 
 class Answers(NamedTuple):
-    """Where a condition holds. At the remaining points it may go either way, for reasons other than the version."""
+    """The points at which a condition is true, false or unsure.
+
+    At the remaining points it may go either way, for reasons other than the version.
+    """
 
     true: int = 0
     false: int = 0
     unsure: int = 0
-    """The version decides, in a way that could not be worked out."""
+    """The points at which the version decides, in a way that could not be worked out."""
     traits: int = 0
 
     @property
@@ -89,7 +96,10 @@ class Conditions:
         return any(alias.name == "TYPE_CHECKING" and alias.asname == last_name(test) for alias in aliases)
 
     def of(self, test: ast.expr, scope: Scope, *, meant: bool = False) -> Answers:
-        """Where an expression is true. Only the version and literal constants decide: any variable may be changed."""
+        """The points at which an expression is true or false.
+
+        Only the version and literal constants decide the answer, since any other variable may be changed.
+        """
         everything = self.timeline.everything
         if isinstance(test, ast.Constant):
             return Answers(true=everything) if test.value else Answers(false=everything)
@@ -99,7 +109,7 @@ class Conditions:
         if any(self.is_type_checking(part, scope) for part in parts):
             return Answers(false=everything)
         answers = self._ask(test, scope, "", lambda ev: _value(ev, test, scope), meant=meant)
-        # One answer for all versions of torch is more often that of a variable's first value than a fact about torch.
+        # If all versions give one answer, it more often comes from a variable's initial value than from torch.
         is_uniform = everything in (answers.true, answers.false)
         if answers.traits & READ_VERSION and (
             not is_uniform or self.world.dependence.nearby(test, scope).depends_on_torch
@@ -120,7 +130,7 @@ class Conditions:
         return written.true & meant.false | written.false & meant.true
 
     def case_matches(self, subject: ast.expr, pattern: ast.pattern, scope: Scope) -> Answers:
-        """Where a pattern of a ``match`` statement fits."""
+        """The points at which a pattern of a ``match`` statement fits."""
 
         def compute(ev: Evaluation) -> Any:
             (value,), from_version = expressions.operands(ev, [subject], Frame(scope, start(subject)))
@@ -130,7 +140,7 @@ class Conditions:
         return self._ask(subject, scope, pattern, compute)
 
     def refuses(self, call: ast.Call, scope: Scope) -> Answers:
-        """Where a call raises on purpose, as ``require_torch("2.5")`` and ``pytest.skip()`` do."""
+        """The points at which a call raises on purpose, as ``require_torch("2.5")`` and ``pytest.skip()`` do."""
         if not self.world.dependence.may_refuse(call, scope):
             return Answers(false=self.timeline.everything)
 
@@ -145,11 +155,11 @@ class Conditions:
             return UNSURE if ev.traits & UNSURE_EXIT or (is_foreign and is_unsure(value)) else False
 
         answers = self._ask(call, scope, "refuses", compute)
-        # To refuse every version after asking for it, the helper must have been misread.
+        # If a helper reads the version and then seems to raise on every version, the evaluation has misread it.
         return Answers() if answers.true == self.timeline.everything and answers.traits & READ_VERSION else answers
 
     def fails_with(self, body: list[ast.stmt], handler: ast.ExceptHandler, scope: Scope) -> Answers:
-        """Where the body of a ``try`` raises something that a handler catches."""
+        """The points at which the body of a ``try`` raises something that `handler` catches."""
         caught = caught_by(handler.type, scope, self.world.resolver)
 
         def compute(ev: Evaluation) -> Any:
@@ -166,7 +176,10 @@ class Conditions:
         return self._ask(body[0], scope, handler, compute)
 
     def import_fails(self, node: ast.stmt, scope: Scope, path: Path | None = None) -> int:
-        """Where an import statement fails for lack of a torch name. With `path`, where importing that module does."""
+        """The points at which an import statement fails for lack of a torch name.
+
+        With `path`, the points at which importing that module fails.
+        """
 
         def compute(ev: Evaluation) -> Any:
             try:
@@ -181,7 +194,7 @@ class Conditions:
         return self._ask(node, scope, path, compute).true
 
     def skips(self, decorator: ast.expr, scope: Scope) -> Answers:
-        """Where a decorator, or a ``pytestmark``, keeps the function under it from running."""
+        """The points at which a decorator, or a ``pytestmark``, keeps the function under it from running."""
         callee = self.world.resolver.expression(getattr(decorator, "func", decorator), scope)
         if isinstance(callee, TorchName):
             return Answers()
@@ -193,7 +206,7 @@ class Conditions:
             return answers
         if not answers.traits & READ_VERSION and _NAMES_A_TORCH_VERSION.search(scope.module.source_of(decorator)):
             return Answers(unsure=self.timeline.everything)
-        # A test that is skipped whatever the release still shows what its code needs.
+        # A test that is skipped on every release is still checked, since it shows what its code needs.
         return Answers(unsure=answers.unsure)
 
 

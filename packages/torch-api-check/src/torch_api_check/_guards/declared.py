@@ -1,4 +1,8 @@
-"""A torch requirement that a class states as data, for a base class or a registry to enforce."""
+"""A torch requirement that a class states as data, for a base class or a registry to enforce.
+
+A *point* is one version of torch, and a set of points is an integer with one bit for each (see `_data.releases`). A
+*doubt* is a guard that depends on torch but could not be worked out.
+"""
 
 import ast
 import re
@@ -13,7 +17,10 @@ _VERSION = r"(\d{1,9}(?:\.\d{1,9}){1,2})"
 
 
 def stated_minimum(ancestry: list[Scope], timeline: Timeline) -> Doubt | None:
-    """The points below what a class or its ancestors state. Nothing shows that it is enforced, so this is a doubt."""
+    """A doubt for the points below the minimum torch that a class or its ancestors state, or None.
+
+    It is no proof, because nothing shows that the minimum is enforced.
+    """
     cache, key = ancestry[0].module.cache, ("minimum", ancestry[0])
     if key not in cache:
         stated: list[Doubt] = []

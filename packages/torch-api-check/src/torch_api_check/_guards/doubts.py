@@ -1,4 +1,8 @@
-"""Guards that could not be worked out, and the uses that each could plausibly be for."""
+"""Doubts, and the uses that each could plausibly be for.
+
+A *doubt* is a guard that depends on torch but could not be worked out. A use that it could be for is listed as
+unchecked instead of being reported.
+"""
 
 import ast
 import enum
@@ -17,22 +21,25 @@ _MAX_QUOTED = 60
 
 
 class Lack(enum.IntEnum):
-    """Why a release lacks something. A guard that could be for one of these could also be for those before it."""
+    """The reason why a release lacks a name.
+
+    The values are ordered: a guard that could be for one reason could also be for those with lower values.
+    """
 
     TOO_OLD = 1
-    """It came in a later release. Any guard may be for that."""
+    """The name came in a later release. Any guard may be for that."""
     REMOVED = 2
-    """It went in an earlier release. Only a branch that older releases may take can be for that."""
+    """An earlier release removed the name. Only a branch that older releases may take can be for that."""
     NEVER_THERE = 3
-    """No release has it. Only a branch directly around the use can be for that, say for a nightly."""
+    """No release has the name. Only a branch directly around the use can be for that, say for a nightly."""
 
 
 class Question(NamedTuple):
-    """What is asked of the guards before a use."""
+    """How a use fails, which decides the guards that can protect it."""
 
     lack: Lack
     exception: str = ""
-    """What the use raises there. Empty if it raises nothing, as for a deprecated name."""
+    """What the use raises on the failing releases. Empty if it raises nothing, as for a deprecated name."""
     word: str = ""
     """The name or keyword that is lacking. A guard that mentions it may be for it, whatever else the guard says."""
 
@@ -58,7 +65,9 @@ def doubt_at(
 
 
 def parts_of(test: ast.expr, holds: bool) -> Iterator[tuple[ast.expr, bool]]:
-    """The operands of a test's ``and``, ``or`` and ``not``, each with the truth that takes the test towards `holds`."""
+    """The operands of a test's ``and``, ``or`` and ``not``, each with the truth value that helps to make the test
+    `holds`.
+    """
     if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
         yield from parts_of(test.operand, not holds)
     elif isinstance(test, ast.BoolOp):
@@ -69,7 +78,10 @@ def parts_of(test: ast.expr, holds: bool) -> Iterator[tuple[ast.expr, bool]]:
 
 
 def doubts_of(test: ast.expr, holds: bool, scope: Scope, conditions: Conditions, covers: Lack) -> list[Doubt]:
-    """The doubts in the code that runs if a test is `holds`. None of them covers more than `covers`."""
+    """The doubts that apply to the branch that runs when `test` has the truth value `holds`.
+
+    `covers` is the highest `Lack` that any of them may excuse.
+    """
     whole, timeline = conditions.of(test, scope), conditions.timeline
     open_points = timeline.everything & ~(whole.true | whole.false)
     found = []
@@ -84,7 +96,7 @@ def doubts_of(test: ast.expr, holds: bool, scope: Scope, conditions: Conditions,
                 )
             elif not _is_about_data(part):
                 found.append(doubt_at(part, scope, unsure, Lack.TOO_OLD))
-        # A helper that lets new releases in and has no answer for old ones was followed only in part.
+        # If a helper is true on new releases and has no answer on old ones, the evaluation followed it only in part.
         elif answers.true & timeline.newest and (rest := open_points & ~answers.true):
             found.append(doubt_at(part, scope, rest, Lack.TOO_OLD))
     for part, wanted in parts_of(test, holds) if open_points and covers is Lack.NEVER_THERE else ():

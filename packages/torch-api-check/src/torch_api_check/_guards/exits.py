@@ -1,4 +1,9 @@
-"""Where statements leave their block, by ``return``, ``raise``, ``continue``, ``break`` or a call that refuses."""
+"""Finding the points at which a block is left early: by ``return``, ``raise``, ``continue``, ``break``, or a call that
+raises on purpose.
+
+A *point* is one version of torch, and a set of points is an integer with one bit for each (see `_data.releases`). A
+*doubt* is a guard that depends on torch but could not be worked out.
+"""
 
 import ast
 from collections.abc import Sequence
@@ -95,7 +100,10 @@ class ExitFinder:
         return NEVER
 
     def _parser_error(self, owner: ast.Name, call: ast.Call, scope: Scope) -> Exits:
-        """``parser.error(...)`` ends the program if the object is argparse's. An argument of the function may be."""
+        """Handle ``parser.error(...)``, which ends the program if the object is an argparse parser.
+
+        An object that the function got as an argument may be one.
+        """
         holder = scope.holder(owner.id)
         if holder and owner.id in holder.parameters and isinstance(self._resolver.name(owner.id, scope), Variable):
             return Exits(doubts=(doubt_at(call, scope, self._timeline.everything, Lack.TOO_OLD),))
@@ -123,7 +131,7 @@ class ExitFinder:
             leaving |= doubt.points
         unanswered = _within(doubts_of(test, not holds, scope, self._conditions, covers), leaving)
         doubts = _within(exits.doubts, answers.true)
-        # The points that take the branch or not according to an option.
+        # The points at which something other than the version, such as an option, decides whether the branch is taken.
         optional = self._timeline.everything & ~(answers.true | answers.false)
         differs = recorded & answers.false or recorded & ~exits.proved
         if not (unanswered or exits.doubts or exits.refusals or (differs and exits.proved & optional)):
@@ -161,8 +169,8 @@ class ExitFinder:
             fails = self._conditions.fails_with(node.body, handler, scope)
             proved &= fails.false | exits.proved
             failed |= fails.true & exits.proved
-            # What follows is for the releases on which the body works, or else for those on which it does not.
-            # To give up on any error at all is no test of torch, whatever of torch's the body calls.
+            # The code after the `try` is for the releases on which its body works, or else for those on which it fails.
+            # A handler that gives up on every error is no test of torch, even if the body calls torch.
             caught = caught_by(handler.type, scope, self._resolver)
             is_a_test = success.proved or fails.traits & UNSURE_EXIT or is_probe(caught - CATCH_ALL)
             if is_a_test and (unsure := fails.unsure & (exits.proved ^ success.proved)):
@@ -179,6 +187,9 @@ def _within(doubts: Sequence[Doubt], points: int) -> tuple[Doubt, ...]:
 
 
 def _what_follows(block: list[ast.stmt]) -> Lack:
-    """What follows a ``return`` may be the way for older releases. A ``raise`` is taken to state a minimum."""
+    """The highest `Lack` that an exit in this block may excuse in the code after it.
+
+    Code after a ``return`` may be the fallback for older releases. A ``raise`` is taken to state a minimum.
+    """
     goes_on = any(isinstance(node, (ast.Return, ast.Continue, ast.Break)) for node in statements_in(block))
     return Lack.REMOVED if goes_on else Lack.TOO_OLD

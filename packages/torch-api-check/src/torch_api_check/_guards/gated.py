@@ -1,4 +1,9 @@
-"""The tests that torch-test-utils' registry gates by their pytest id, with no marker in their source."""
+"""The tests that torch-test-utils skips, or expects to fail, through its registry of gates.
+
+A *gate* in the registry selects tests by their pytest id, so their source has no marker.
+
+A *point* is one version of torch, and a set of points is an integer with one bit for each (see `_data.releases`).
+"""
 
 import ast
 from functools import cached_property

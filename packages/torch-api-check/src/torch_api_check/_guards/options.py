@@ -2,6 +2,8 @@
 
 After ``if use_flex and OLD_TORCH: raise``, an old release does not get into a later ``if use_flex``. It does get into
 that statement's ``else``.
+
+A *point* is one version of torch, and a set of points is an integer with one bit for each (see `_data.releases`).
 """
 
 import ast
@@ -16,7 +18,7 @@ _OPPOSITES: dict[type, type[ast.cmpop]] = {ast.NotEq: ast.Eq, ast.IsNot: ast.Is,
 
 
 class Option(NamedTuple):
-    """A condition that is known to be true, or known to be false."""
+    """A condition that does not depend on torch, such as ``use_flex``, together with its truth value."""
 
     text: str
     """The condition in a form that is the same in every method of a class."""
@@ -25,12 +27,12 @@ class Option(NamedTuple):
 
 
 class Refusal(NamedTuple):
-    """An exit that some points take if some options hold."""
+    """An exit that some points take if some options hold, such as ``if use_flex and OLD_TORCH: raise``."""
 
     options: frozenset[Option]
     points: int
     doubt: Doubt
-    """What the refusal leaves in code that may or may not be for the same options."""
+    """The doubt that applies to later code that may or may not be under the same options."""
     is_certain: bool
 
     def proves(self, assumed: frozenset[Option]) -> bool:

@@ -1,4 +1,4 @@
-"""Whether a dead check is certain enough to delete code for."""
+"""Deciding whether a dead check is certain enough that `--fix` may delete code because of it."""
 
 import ast
 
@@ -28,7 +28,9 @@ _RISKS = {
 
 
 class Proofs:
-    """Answers from strict evaluations, for the oldest supported release and all later ones."""
+    """The answers of strict evaluations (see `_evaluation.strict`), for the oldest supported release and all later
+    ones.
+    """
 
     def __init__(self, world: World, supported: int) -> None:
         self.resolver = world.resolver

@@ -1,4 +1,8 @@
-"""Which points get from the top of a file to a place in it."""
+"""Which points get from the top of a file to a place in it.
+
+A *point* is one version of torch, and a set of points is an integer with one bit for each (see `_data.releases`). A
+*doubt* is a guard that depends on torch but could not be worked out.
+"""
 
 import ast
 from typing import NamedTuple, cast
@@ -40,7 +44,7 @@ _MAX_TESTS = 60
 
 
 class Route(NamedTuple):
-    """The way from the top of a file to a place."""
+    """The guards between the top of a file and a place in it."""
 
     scope: Scope
     points: int
@@ -69,18 +73,18 @@ class Route(NamedTuple):
         )
 
     def where(self, answers: Answers, node: ast.expr | ast.stmt, covers: Lack) -> "Route":
-        """The route into code that runs only where the answer is true. `node` is what was asked."""
+        """Extend the route into code that runs only where `answers` is true. `node` is the condition that gave them."""
         doubts = (doubt_at(node, self.scope, answers.unsure, covers),) if answers.unsure else ()
         return self._replace(points=self.points & ~answers.false, doubts=self.doubts + doubts)
 
 
 class Passage(NamedTuple):
-    """What a route means for one use."""
+    """The points that get through a route to one use, and the doubts that may excuse that use."""
 
     points: int
     """The points that no guard is proved to keep away, and at which the error is not caught."""
     doubts: list[Doubt]
-    """Those that could plausibly be for this use."""
+    """The doubts that could plausibly be for this use."""
 
 
 class Reach:
@@ -127,7 +131,7 @@ class Reach:
         return Passage(points, doubts)
 
     def _past_imports(self, route: Route, body: list[ast.stmt], index: int) -> Route:
-        """In the body of a ``try``, what follows a failed import does not run."""
+        """Narrow a route in the body of a ``try``: the statements after a failed import do not run."""
         if catches(route.caught, "ModuleNotFoundError"):
             for node in body[:index]:
                 if isinstance(node, (ast.Import, ast.ImportFrom)):
@@ -224,7 +228,9 @@ class Reach:
         return route
 
     def _raising(self, function: Scope) -> Exits:
-        """Where a function raises. One that always does is abstract, and subclasses replace it."""
+        """The points at which a function raises. One that always raises is taken to be abstract, and replaced by
+        subclasses.
+        """
         cache, key = function.module.cache, ("raising", function)
         if key not in cache:
             body = [s for s in function.node.body if not any(isinstance(n, ast.Return) for n in statements_in([s]))]
@@ -239,7 +245,7 @@ class Reach:
         if isinstance(outer.node, ast.ClassDef):
             classes = [outer]
         elif not outer.parent and function.is_private and getattr(function.node, "decorator_list", None):
-            # Its decorator may register it for the module's classes to call.
+            # The function's decorator may register it for the module's classes to call.
             classes = [outer.child(node) for node in outer.node.body if isinstance(node, ast.ClassDef)]
         else:
             return ()
@@ -313,7 +319,7 @@ class Reach:
 
 
 def _steps(statement: ast.stmt, module: Module) -> dict[ast.AST, tuple[ast.AST, ast.AST]]:
-    """For each expression of a statement, the node whose route leads to its own, and its parent."""
+    """Map each expression of a statement to two nodes: the one whose route it continues, and its parent."""
     if ("steps", statement) not in module.cache:
         found = module.cache["steps", statement] = {}
         pending: list[ast.AST] = [statement]

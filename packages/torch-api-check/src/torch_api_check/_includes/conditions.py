@@ -1,4 +1,7 @@
-"""The value of a preprocessor's condition on one release. None stands for a value that depends on something else."""
+"""The value of a preprocessor's condition on one release. None stands for a value that depends on something else.
+
+A *point* is one version of torch.
+"""
 
 import ast
 import operator
@@ -21,7 +24,10 @@ _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
 
 
 def value_on(api: Api, index: int, condition: str, macros: Mapping[str, str]) -> int | None:
-    """`index` is that of a point. `macros` are those that the file has defined for every build."""
+    """The value of an ``#if`` condition at the point with this `index`, or None if it is not known.
+
+    `macros` are those that the file has defined for every build.
+    """
     version = dict(zip(_VERSION_MACROS, map(str, (*numbers(api.timeline.points[index].version), 0, 0)), strict=False))
     known = {**macros, **version}
 
@@ -38,7 +44,7 @@ def value_on(api: Api, index: int, condition: str, macros: Mapping[str, str]) ->
             return None
         if text == before:
             break
-    # Python's `~` binds as tightly as C's `!`, which its `not` does not.
+    # Translate C's `!` to `~`, which binds as tightly in Python as `!` does in C. Python's `not` binds more loosely.
     text = re.sub(r"!(?!=)", "~", text.replace("~", "?")).replace("&&", " and ").replace("||", " or ")
     try:
         return _value(ast.parse(re.sub(r"\b(\d+)[uUlL]+\b", r"\1", text).strip(), mode="eval").body)

@@ -1,4 +1,7 @@
-"""Reading the preprocessor's directives in one file. Other files, and the compiler's options, are out of sight."""
+"""Reading the preprocessor's directives in one file. Other files, and the compiler's options, are out of sight.
+
+A *point* is one version of torch, and a set of points is an integer with one bit for each (see `_data.releases`).
+"""
 
 import re
 from collections.abc import Iterator
@@ -24,11 +27,11 @@ class Include(NamedTuple):
     offset: int
     """Where the header's name starts in the source."""
     reached: int
-    """The points that certainly get to it."""
+    """The points that certainly get to the ``#include`` line."""
     possible: int
-    """The points that may get to it."""
+    """The points that may get to the line."""
     doubt: str
-    """The innermost condition around it that could not be worked out."""
+    """The innermost condition around the line that could not be worked out."""
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""What each name in the project stands for. Every other part of the checker asks this one.
+"""What each name in the project stands for. The rest of the checker resolves names through here.
 
 - `meanings` defines the answers: something of torch's, of the project's or of another package's.
 - `resolver` finds them, by following imports, aliases and base classes from one module to the next.

@@ -49,13 +49,16 @@ class Dependence:
         self._resolver = resolver
 
     def of(self, node: ast.AST, scope: Scope, steps: int = _MAX_STEPS) -> Inputs:
-        """`steps` is how many variables or helpers may stand between the node and what goes into it."""
+        """What can go into the value of `node`, through at most `steps` variables or helpers."""
         found = Inputs()
         self._scan(node, scope, found)
         return self._followed(found, steps)
 
     def nearby(self, node: ast.AST, scope: Scope) -> Inputs:
-        """What goes into an expression within a few steps. Data that merely passed by a version check is further."""
+        """What can go into an expression within a few steps.
+
+        Data that merely passed by a version check is more steps away, and so is left out.
+        """
         return self.of(node, scope, _NEARBY_STEPS)
 
     def _followed(self, direct: Inputs, steps: int) -> Inputs:
@@ -111,7 +114,10 @@ class Dependence:
                     self._scan_binder(inner, name, scope, found)
 
     def _scan(self, root: ast.AST, scope: Scope, found: Inputs, *, is_whole_body: bool = False) -> None:
-        """With `is_whole_body`, all that binds the scope's own variables is being scanned, so they need no step."""
+        """Add to `found` what the code under `root` reads.
+
+        `is_whole_body` says that `root` holds every assignment to the scope's variables, so these need not be followed.
+        """
         pending = [root]
         while pending:
             node = pending.pop()

@@ -8,7 +8,8 @@ from .._data.api import Name
 from .._source.scopes import Scope
 
 
-@dataclass(slots=True, unsafe_hash=True)  # Making a frozen one takes three times as long, and the walk makes many.
+# Not frozen: a frozen instance takes three times as long to make, and checking a file makes many.
+@dataclass(slots=True, unsafe_hash=True)
 class TorchName:
     """A module, class, function or value of torch, or an object of a torch class."""
 

@@ -18,7 +18,7 @@ class Patches:
         self._known: dict[Name, list[Path]] = {}
 
     def adds(self, name: Name, user: Module, *, anywhere: bool) -> bool:
-        """Whether the module `user` gives torch this name. With `anywhere`, any file of the project may."""
+        """Whether the module `user` adds this name to torch. With `anywhere`, whether any file of the project does."""
         name = tuple(part for part in name if part != INSTANCE)
         if ("adds", name) not in user.cache:
             user.cache["adds", name] = self._module_adds(user, name)

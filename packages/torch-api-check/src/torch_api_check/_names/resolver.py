@@ -113,7 +113,8 @@ class Resolver:
             elif not (isinstance(node.value, ast.Constant) and node.value.value is None):
                 alias_of = self.expression(node.value, scope)
                 found.add(variable if alias_of is None or isinstance(alias_of, Variable) else alias_of)
-        # Only a torch name keeps its meaning beside a None. For anything else, which of the two it is may be a guard.
+        # Only a torch name keeps its meaning if another definition sets the variable to None. For anything else, a test
+        # for None may be a guard.
         only = found.pop() if len(found) == 1 else variable
         return only if isinstance(only, TorchName) or len(scope.definitions(name)) == 1 else variable
 
@@ -130,7 +131,7 @@ class Resolver:
 
     def _starred(self, module: Module) -> list[OwnModule]:
         if "*" not in module.cache:
-            # Those for type checkers never run, and may gather every module of a large library.
+            # Skip the imports under TYPE_CHECKING: they never run, and may gather every module of a large library.
             running = [
                 each for each in module.scope.binders["*"] if last_name(getattr(each, "test", None)) != "TYPE_CHECKING"
             ]

@@ -17,7 +17,9 @@ def replacement_in(message: str) -> str:
 
 
 def from_docstring(name: str, docstring: object) -> str | None:
-    """The replacement if the docstring deprecates the whole of `name`, and not only an argument. Otherwise None."""
+    """The name of the replacement, if the docstring deprecates the whole of `name` and not only an
+    argument. Else None.
+    """
     if not isinstance(docstring, str) or "eprecated" not in docstring:
         return None
     subject = rf"(?:This (?:function|class|method|API|module)|(?:`|torch\.)[\w.~]*\b{re.escape(name)}[()`]*)"
@@ -31,7 +33,7 @@ def from_docstring(name: str, docstring: object) -> str | None:
 
 
 def from_body(body: Sequence[ast.stmt]) -> str | None:
-    """The replacement if these statements always warn of a deprecation. Otherwise None."""
+    """The name of the replacement, if these statements always warn of a deprecation. Otherwise None."""
     for statement in body:
         found = None
         if isinstance(statement, ast.Expr) and isinstance(call := statement.value, ast.Call):

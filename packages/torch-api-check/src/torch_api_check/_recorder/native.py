@@ -14,7 +14,7 @@ def operators(torch: Any) -> dict[str, dict[str, str]]:
     """A namespace that lists the operators, and for each operator one that lists its overloads."""
 
     def ordinary_attributes(value: object) -> dict[str, str]:
-        """Its attributes, apart from the operators and overloads that it has cached."""
+        """The attributes of `value`, apart from the operators and overloads that it has cached."""
         own = (name for name, held in vars(value).items() if not type(held).__module__.startswith("torch._ops"))
         return dict.fromkeys(["<self>", *own, *(set(dir(type(value))) - set(dir(object)))], "v")
 

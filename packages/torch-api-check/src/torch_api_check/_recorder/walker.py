@@ -84,7 +84,7 @@ class Walker:
             self._follow_star_imports(name, loaded[name])
 
     def _follow_star_imports(self, name: str, module: object) -> None:
-        """A name that only some builds have in one module is as uncertain in the modules that import all of it."""
+        """Copy to `module` the names that only some builds have, from each module that it imports with ``*``."""
         for written in self._source(name).star_imports:
             origin = importlib.util.resolve_name(written, getattr(module, "__package__", None) or name)
             for member, entry in list(self.namespaces.get(origin, {}).items()):
@@ -183,7 +183,7 @@ class Walker:
         return members
 
     def _probe(self, holder: Any, hook: Any, members: dict[str, str]) -> None:
-        """Find the names that `hook`, the ``__getattr__`` of `holder`, answers to, by trying every likely word."""
+        """Find the names that `hook`, the ``__getattr__`` of `holder`, accepts, by trying every likely word."""
         try:
             is_open = hasattr(holder, _NO_SUCH_NAME)
         except Exception:
@@ -238,7 +238,7 @@ class Walker:
         if type(cls).__call__ is type.__call__ or type(cls).__name__ == "pybind11_type":
             makers = [self._entry(maker).partition("\t")[0] for maker in (cls.__init__, cls.__new__)]
             known = [maker for maker in makers if maker[0] == "f" and maker != "f?" and not maker.endswith("**")]
-            # A __new__ of its own may return an object of another class, for which __init__ does not run.
+            # A class's own __new__ may return an object of another class, for which __init__ does not run.
             if cls.__init__ is object.__init__ and cls.__new__ is object.__new__:
                 members["<call>"] = "f" + signatures.NO_ARGUMENTS
             elif known and (len(known) == 1 or makers[0] == makers[1]):

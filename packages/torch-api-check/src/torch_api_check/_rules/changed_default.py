@@ -1,4 +1,7 @@
-"""changed-default: a call that relies on a default whose meaning differs between supported releases."""
+"""changed-default: a call that relies on a default whose meaning differs between supported releases.
+
+A `Sheet` holds what a rule may ask about the file being checked, and collects the findings.
+"""
 
 from .._data.api import dotted
 from .._data.calls import changed_defaults

@@ -1,4 +1,7 @@
-"""changed-override: a method that overrides one of torch's, but lacks a parameter that torch added to it."""
+"""changed-override: a method that overrides one of torch's, but lacks a parameter that torch added to it.
+
+A `Sheet` holds what a rule may ask about the file being checked, and collects the findings.
+"""
 
 import ast
 
@@ -36,7 +39,9 @@ def check(override: Use, sheet: Sheet) -> None:
 
 
 def _takes(given: ast.arguments, added: Added, in_torch: set[str]) -> bool:
-    """Whether a method has a parameter: by its name, in ``*args``, or in its place under a name of the method's own."""
+    """Whether an override accepts a parameter that torch added: by name, through ``*args``, or by position under
+    another name.
+    """
     by_position = [argument.arg for argument in (*given.posonlyargs, *given.args)][1:]
     if added.parameter in (*by_position, *(argument.arg for argument in given.kwonlyargs)):
         return True

@@ -1,4 +1,7 @@
-"""Checking the files of one project, one after another, in one process."""
+"""Checking the files of one project, one after another, in one process.
+
+A `Sheet` holds what a rule may ask about the file being checked, and collects the findings.
+"""
 
 import ast
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -52,7 +55,7 @@ class Checker:
         self._project.release()
 
     def walks(self, path: Path, outcome: Outcome) -> Iterator[tuple[Module, Walk]]:
-        """Parse and walk a file, or each module in a notebook. What cannot be read goes into `outcome`."""
+        """Parse a file, or each module in a notebook, and list its uses of torch. Read errors go into `outcome`."""
         try:
             if path.suffix == ".ipynb":
                 texts, skipped = read_notebook(path, self._project.edited.get(path))
@@ -109,7 +112,11 @@ class Checker:
             yield from ((None, fix) for fix in left_unused(module, before, self._world.resolver))
 
     def _apply_check_rules(self, checks: Sequence[Check], sheet: Sheet) -> None:
-        """The walk lists a check after those inside it, and only the innermost one that breaks a rule is reported."""
+        """Run the rules on each possible version check. Of nested checks, only the innermost that breaks a rule is
+        reported.
+
+        This relies on `checks` listing each check after those inside it.
+        """
         deciding = {check.node: check.decides for check in checks if check.decides}
         last_reported: dict[int, ast.expr] = {}
         for node in dict.fromkeys(check.node for check in checks):

@@ -1,4 +1,7 @@
-"""dead-check: a version check that every supported release is proved to answer alike."""
+"""dead-check: a version check that every supported release is proved to answer alike.
+
+A `Sheet` holds what a rule may ask about the file being checked, and collects the findings.
+"""
 
 import ast
 import re
@@ -18,7 +21,7 @@ RULE = "dead-check"
 
 
 def check(candidate: Check, scope: Scope, sheet: Sheet) -> bool:
-    """Returns whether the check is dead."""
+    """Report `candidate` if it is a dead check, and return whether it is."""
     node, decides = candidate
     if RULE not in sheet.rules or isinstance(node, ast.BoolOp):
         return False
@@ -39,7 +42,8 @@ def check(candidate: Check, scope: Scope, sheet: Sheet) -> bool:
         return False
 
     def repair(draft: Draft) -> None:
-        # Without its dead half, a wrong check such as `major >= 1 and minor >= 12` would no longer be recognised.
+        # Leave a wrong check such as `major >= 1 and minor >= 12` whole. Without its dead half, the wrong-check rule
+        # would no longer recognise it.
         parent = draft.ancestors(node)[0]
         if isinstance(parent, ast.BoolOp) and sheet.conditions.mistaken(parent, scope) & from_now_on:
             raise NoFix
@@ -54,7 +58,10 @@ def check(candidate: Check, scope: Scope, sheet: Sheet) -> bool:
 
 
 def _reads_an_inner_variable(node: ast.expr, sheet: Sheet) -> bool:
-    """An evaluation takes a variable of a lambda or a comprehension around the check for an outer one of that name."""
+    """Whether a check reads a variable of a lambda or a comprehension around it.
+
+    An evaluation would mistake that variable for an outer one of the same name.
+    """
     statement = sheet.module.statement_at(start(node))
     assert statement is not None
     inner = (part for part in ast.walk(statement) if isinstance(part, ast.Lambda) or hasattr(part, "generators"))

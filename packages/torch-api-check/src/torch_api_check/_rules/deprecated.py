@@ -1,4 +1,7 @@
-"""deprecated: a name that a supported release has deprecated."""
+"""deprecated: a name that a supported release has deprecated.
+
+A `Sheet` holds what a rule may ask about the file being checked, and collects the findings.
+"""
 
 import functools
 

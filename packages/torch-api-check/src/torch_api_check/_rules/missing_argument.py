@@ -1,4 +1,7 @@
-"""missing-argument: a keyword that a supported release lacks, or more positional arguments than it takes."""
+"""missing-argument: a keyword that a supported release lacks, or more positional arguments than it takes.
+
+A `Sheet` holds what a rule may ask about the file being checked, and collects the findings.
+"""
 
 import ast
 import difflib
@@ -48,7 +51,7 @@ def _is_passed_the_answer(call: ast.Call, keyword: str, module: Module) -> bool:
 
 
 def _words(api: Api, name: Name, rejection: Rejection, failing: int) -> tuple[str, str]:
-    """The message and the advice."""
+    """The message and the advice of the finding for a rejected argument."""
     argument, parameter, has, _ = rejection
     by_keyword = api.keyword(name, parameter)[0] if parameter else 0
     if isinstance(argument, int) and (not parameter or failing & by_keyword):

@@ -43,7 +43,7 @@ class Headers:
         return not any(own.endswith(f"/{header}") for own in self._own_files)
 
     def check(self, path: Path, supported: int, rules: Collection[str]) -> Outcome:
-        """Raises `Unreadable` if the file cannot be read."""
+        """Check the ``#include`` lines of one file. Raises `Unreadable` if the file cannot be read."""
         api, timeline, outcome = self._api, self._api.timeline, Outcome()
         content = read_bytes(path, _MAX_BYTES)
         named = {header.decode(errors="replace") for header in _INCLUDED.findall(content)}

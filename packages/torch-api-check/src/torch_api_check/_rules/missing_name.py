@@ -1,4 +1,7 @@
-"""missing-name: a module, function, class, attribute or operator that a supported release lacks."""
+"""missing-name: a module, function, class, attribute or operator that a supported release lacks.
+
+A `Sheet` holds what a rule may ask about the file being checked, and collects the findings.
+"""
 
 import functools
 from typing import NamedTuple
@@ -74,7 +77,7 @@ def _verdict(use: Use, name: Name, missing: int, word: str, sheet: Sheet) -> Ver
 
 
 def _supplier(name: Name, failing: int, sheet: Sheet) -> str:
-    """Who else may give torch the name, in words. Empty if nobody does."""
+    """A phrase that says what else may add the name to torch, such as the project itself. Empty if nothing does."""
     api, analysis = sheet.api, sheet.analysis
     if api.came_from_a_vendor(name, failing):
         return "a vendor's package added this device to torch before torch had it"

@@ -2,6 +2,9 @@
 
 A package that has a module ``scan`` may come to say ``from .scan import scan``. Before that release the name cannot be
 called, and from it on the module's members cannot be read through the name.
+
+A *point* is one version of torch, and a set of points is an integer with one bit for each (see `_data.releases`). A
+`Sheet` holds what a rule may ask about the file being checked, and collects the findings.
 """
 
 import ast
@@ -17,7 +20,11 @@ RULE = "missing-name"
 
 @functools.lru_cache(maxsize=2**16)
 def _facts(api: Api, name: Name, known: int) -> tuple[int, Name, int]:
-    """Where `name` cannot be called; and the module on the way to it that a function hides, with where it does."""
+    """Return the points at which `name` is a module that cannot be called, a hidden module, and the points that hide
+    it.
+
+    The hidden module is a prefix of `name` that a function of the same name hides. It is empty if there is none.
+    """
     for length in range(max(known, 2), len(name)):
         holder, member = name[:length], name[length]
         hidden = 0 if member.startswith("__") else api.hidden_by_a_function(holder)
@@ -36,7 +43,8 @@ def check(use: Use, name: Name, missing: int, sheet: Sheet) -> bool:
     if not (not_callable or hidden) or not use.is_evaluated:
         return False
     present = api.lookup(name).present
-    if hidden and use.kind is Kind.READ and use.origin:  # Without an origin it may come from `import_module`.
+    # A name that no import statement bound may come from `import_module`, which gives the module.
+    if hidden and use.kind is Kind.READ and use.origin:
         works, failing = present & ~hidden, missing | hidden
         message = f"`{dotted(holder)}` is a function on {timeline.describe(hidden)}, and hides the module of that name"
         other_way = f"Write `from {dotted(holder)} import {name[len(holder)]}`"

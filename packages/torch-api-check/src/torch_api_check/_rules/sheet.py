@@ -1,4 +1,7 @@
-"""One file while it is being checked: what the rules may ask about it, and what they have found."""
+"""The `Sheet` of a file that is being checked: what the rules may ask about the file, and what they have found in it.
+
+A *point* is one version of torch, and a set of points is an integer with one bit for each (see `_data.releases`).
+"""
 
 import ast
 import dataclasses
@@ -52,9 +55,9 @@ class Analysis:
     callers: Callers
     patches: Patches
     callers_for_minimum: Callers
-    """Serves the uses that work on every supported release, and so can only set the minimum."""
+    """The search for callers that is used where every supported release works, and only the minimum is at stake."""
     own_callers: Callers
-    """Takes the project's own calls to be the only ones, also of its public functions."""
+    """A search for callers that takes the project's own calls to be the only ones, also of public functions."""
     settled: int = 0
     """The points that cannot affect the minimum any more, since a newer one is known to be too old."""
 
@@ -103,7 +106,10 @@ class Sheet:
         return self.analysis.own_callers.verdict(route, wanted, Question(Lack.TOO_OLD)).reached
 
     def failing(self, use: Use, absent: int, present: int, exception: str, word: str) -> Verdict:
-        """Which of the `absent` points fail at a use. Those outside the range count if they could raise the minimum."""
+        """Which of the `absent` points get to a use, and so fail there.
+
+        Points outside the supported range count too if they could raise the minimum torch.
+        """
         too_old = absent & self.timeline.before_last(present)
         older = self.reaching(
             use, too_old & (self.supported | ~self.analysis.settled), Question(Lack.TOO_OLD, exception, word)
@@ -145,7 +151,7 @@ class Sheet:
             self.unchecked.add(Unchecked(place_of(self.module, node), name, self._versions(points), reason))
 
     def add_need(self, node: Located, rule: str, name: str, failing: int, present: int) -> None:
-        """Note that a use raises the minimum, if any of the failing points is too old for it."""
+        """Record that a use raises the minimum torch, if any of the failing points is too old for it."""
         if (too_old := failing & self.timeline.before_last(present)) and rule not in self._ignored_rules(node):
             self.analysis.settled |= self.timeline.older_than_last(too_old)
             minimum = self.timeline.labels(self.timeline.after(too_old))[0]

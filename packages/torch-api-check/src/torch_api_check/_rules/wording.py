@@ -1,4 +1,7 @@
-"""Phrases about when something came and went, and near names."""
+"""Phrases about when something came and went, and near names.
+
+A *point* is one version of torch, and a set of points is an integer with one bit for each (see `_data.releases`).
+"""
 
 import ast
 import difflib
@@ -58,7 +61,7 @@ def quoted(module: Module, check: ast.expr) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def near_names(api: Api, name: Name, points: int, limit: int = 3) -> list[str]:
-    """Names beside `name` that are spelled like it."""
+    """The names in the same module or class as `name` that are spelled like it."""
     members = {member.lower(): member for member in sorted(api.attributes(name[:-1], points))}
     close = difflib.get_close_matches(name[-1].lower(), members, limit, cutoff=0.75)
     return [dotted((*name[:-1], members[word])) for word in close if members[word] != name[-1]]

@@ -1,4 +1,7 @@
-"""wrong-check: a version check that gives the wrong answer on a supported release."""
+"""wrong-check: a version check that gives the wrong answer on a supported release.
+
+A `Sheet` holds what a rule may ask about the file being checked, and collects the findings.
+"""
 
 import ast
 
@@ -12,7 +15,7 @@ RULE = "wrong-check"
 
 
 def check(candidate: Check, scope: Scope, sheet: Sheet) -> bool:
-    """Returns whether the check is wrong."""
+    """Report `candidate` if it is a wrong check, and return whether it is."""
     node = candidate.node
     # A flag, or a function without arguments, is reported where it is defined.
     if not (isinstance(node, (ast.Compare, ast.BoolOp)) or (isinstance(node, ast.Call) and node.args)):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from .._errors import CheckError
 
-# All that pre-commit takes for C++ or CUDA, since its hook names such files.
+# Every suffix that pre-commit takes for C++ or CUDA, since it passes all such files to our hook.
 CPP_SUFFIXES = (
     ".cpp", ".cc", ".cxx", ".c++", ".cu", ".cuh", ".h", ".hpp", ".hh", ".hxx", ".mm",
     ".cppm", ".ccm", ".cxxm", ".c++m", ".ixx", ".inl", ".ino", ".ipp", ".tpp",
@@ -20,8 +20,9 @@ _NEVER_SOURCE = {
 
 
 def _git(folder: Path, *arguments: str) -> list[str] | None:
-    """The names that git prints, or None outside a repository."""
-    # A repository's own configuration could otherwise make git start a program. Hooks set the two variables.
+    """Run git in `folder` and return the file names that it prints, or None outside a repository."""
+    # Turn off fsmonitor, by which a repository's configuration could make git start a program. Drop GIT_DIR and
+    # GIT_WORK_TREE, which git sets while it runs a hook.
     command = ["git", "-c", "core.fsmonitor=false", *arguments]
     variables = {name: value for name, value in os.environ.items() if name not in ("GIT_DIR", "GIT_WORK_TREE")}
     try:

@@ -49,7 +49,10 @@ class _Line(NamedTuple):
 
 
 def read_notebook(path: Path, content: bytes | None = None) -> Notebook:
-    """Raises `Unreadable` if the file as a whole is no notebook. `content` is read in place of the file's own."""
+    """Read a notebook's code cells. `content`, if given, is read in place of the file's own.
+
+    Raises `Unreadable` if the file as a whole is no notebook.
+    """
     modules: list[list[tuple[str, Origin]]] = [[]]
     skipped = []
     for number, source in _code_cells(content or read_bytes(path, MAX_NOTEBOOK_BYTES)):
@@ -137,7 +140,10 @@ def _options_end(code: str, start: int) -> int:
 
 
 def _without_escapes(lines: list[_Line]) -> Iterator[_Line]:
-    """IPython looks for its escapes only where a statement starts, so a `%` that continues a line is Python's."""
+    """Remove IPython's escapes, such as `%` and `!`, from the lines.
+
+    IPython looks for them only where a statement starts, so a `%` that continues a line is Python's.
+    """
     index = 0
     while index < len(lines):
         line = lines[index]

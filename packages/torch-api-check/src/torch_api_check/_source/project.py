@@ -57,7 +57,10 @@ class Project:
         self._imported_size = 0
 
     def load(self, path: Path) -> Module | None:
-        """A module that another refers to. None if it is a folder or cannot be read, which its own check reports."""
+        """Parse a module that another refers to. Returns None for a folder or an unreadable file.
+
+        An unreadable file is reported when it is checked itself.
+        """
         if path not in self._modules:
             try:
                 self._modules[path] = self._parse(path) if path.suffix == ".py" else None
@@ -115,7 +118,7 @@ class Project:
         return [*sorted(self.root.glob("*.py")), *inside]
 
     def content(self, path: Path) -> bytes:
-        """A file's bytes, for deciding whether it is worth parsing. They never decide more than that."""
+        """A file's bytes. Use them only to decide whether the file is worth parsing."""
         if path not in self._contents:
             try:
                 self._contents[path] = read_bytes(path)

@@ -43,7 +43,7 @@ def start(node: ast.stmt | ast.expr) -> tuple[int, int]:
 
 
 def index_of(body: Sequence[ast.stmt], position: tuple[int, int]) -> int | None:
-    """Which statement of `body` spans a position."""
+    """The index of the statement of `body` that spans a position, or None."""
     index = bisect.bisect_right(body, position, key=start) - 1
     if index >= 0 and position < (body[index].end_lineno or 0, body[index].end_col_offset or 0):
         return index
@@ -128,7 +128,7 @@ class Scope:
 
     @cached_property
     def binders(self) -> dict[str, list[ast.stmt]]:
-        """For each name, the statements of the body that bind it, themselves or through one inside them."""
+        """For each name, the body's outermost statements that bind it, directly or in a nested statement."""
 
         def bound_in(statement: ast.stmt) -> set[str]:
             names = set(own_bindings(statement))
@@ -160,7 +160,7 @@ class Scope:
 
     @property
     def enclosing(self) -> "Scope | None":
-        """Where the names that this scope does not bind are looked up. Python passes over classes."""
+        """The scope in which Python looks up the names that this scope does not bind. It skips class bodies."""
         scope = self.parent
         while scope and isinstance(scope.node, ast.ClassDef):
             scope = scope.parent
@@ -229,10 +229,10 @@ class Module:
         self.scope = Scope(self, parse(text.source), None)
         self._calls: dict[str, list[tuple[ast.Call, Scope]]] = {}
         self.cache: dict[object, Any] = {}
-        """What others have worked out about this module. It is kept here so that it goes when the module does."""
+        """What the rest of the checker has worked out about this module, kept here to be freed with the module."""
 
     def release(self) -> None:
-        """Break the reference cycles of a module that is done with, so that its tree goes without a collection."""
+        """Break the reference cycles of a finished module, so that its tree is freed without the garbage collector."""
         self.scope.release()
         vars(self).clear()
 
@@ -274,7 +274,9 @@ class Module:
         return numbers
 
     def nodes_near(self, word: str, within: ast.stmt | None = None) -> Iterator[ast.stmt | ast.expr]:
-        """The statements and expressions that span a line with this word in it. It spares a walk of the whole tree."""
+        """The statements and expressions that span a line with this word in it. This is quicker than walking the whole
+        tree.
+        """
         if ("lines", word) not in self.cache:
             self.cache["lines", word] = self._lines_with(word)
         numbers: list[int] = self.cache["lines", word]
@@ -295,7 +297,7 @@ class Module:
             pending += ast.iter_child_nodes(node)
 
     def writers_of(self, attribute: str) -> list[tuple[Scope, str]]:
-        """The scopes that set an attribute of this name on any object or class, each with its name for that."""
+        """The scopes that set this attribute on any object or class, each with its target, such as ``self.x``."""
         key = ("writers", attribute)
         if key not in self.cache:
             nodes = (node for node in self.nodes_near(attribute) if last_name(node) == attribute)

@@ -54,7 +54,7 @@ class Text:
 
     @cached_property
     def tokens(self) -> list[tokenize.TokenInfo]:
-        """Making these takes longer than parsing, so ask only in the few files that need them."""
+        """The source's tokens. Tokenizing takes longer than parsing, so use this only in the few files that need it."""
         return list(tokenize.generate_tokens(io.StringIO(self.source).readline))
 
     @cached_property
@@ -77,7 +77,7 @@ class Text:
 
 
 def parse(source: str) -> ast.Module:
-    """Raises `Unreadable` if the source is not Python."""
+    """Parse the source into a syntax tree. Raises `Unreadable` if it is not Python."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")

@@ -1,4 +1,7 @@
-"""The part of the walk that reads annotations, which tell the type of a variable and may never be evaluated."""
+"""The part of the walk that reads annotations, which tell the type of a variable and may never be evaluated.
+
+The *walk* is the one pass over a file's syntax tree that lists its uses of torch.
+"""
 
 import ast
 import re
@@ -19,7 +22,7 @@ class AnnotationWalk(ExpressionWalk):
     """Whether the file has ``from __future__ import annotations``."""
 
     def _annotation(self, node: ast.expr, *, evaluated: bool = True) -> Value:
-        """What a variable with this annotation is."""
+        """What a variable with this annotation stands for."""
         self._kind = Kind.READ if evaluated and not self._lazy_annotations else Kind.NEVER_EVALUATED
         value = self._type(node)
         self._kind = Kind.READ

@@ -1,4 +1,7 @@
-"""What the variables of a scope stand for, as a walk goes through it from top to bottom."""
+"""What the variables of a scope stand for, as a walk goes through it from top to bottom.
+
+The *walk* is the one pass over a file's syntax tree that lists its uses of torch.
+"""
 
 import ast
 import enum
@@ -30,11 +33,11 @@ class Instance(NamedTuple):
 
 class Other(enum.Enum):
     VERSION = enum.auto()
-    """It may have been computed from torch's version: it is a function, or comes from one or from an import."""
+    """The variable may depend on torch's version: it is a function, or comes from one or from an import."""
     ARGUMENT = enum.auto()
-    """It comes from an argument of the function, so no check that reads it has a fixed answer."""
+    """The variable comes from an argument of the function, so no check that reads it has a fixed answer."""
     IMPORTED = enum.auto()
-    """It is a function, class or value from a module that is not torch's."""
+    """The variable is a function, class or value from a module that is not torch's."""
     PLACEHOLDER = enum.auto()
     """None, as in ``except ImportError: torch = None``. Code that goes on to use the variable means the other value."""
 
@@ -66,7 +69,7 @@ class Bindings:
             self.values[name] = value
 
     def undo(self, length: int) -> dict[str, Value]:
-        """Go back to when the history had this length. Returns what had been bound since."""
+        """Undo the bindings made since the history had this length, and return them."""
         changed: dict[str, Value] = {}
         while len(self.history) > length:
             name, before = self.history.pop()

@@ -1,4 +1,7 @@
-"""The part of the walk that visits expressions. Each visit returns what the expression stands for."""
+"""The part of the walk that visits expressions. Each visit returns what the expression stands for.
+
+The *walk* is the one pass over a file's syntax tree that lists its uses of torch.
+"""
 
 import ast
 import functools
@@ -31,7 +34,9 @@ _NO_NODES = {"ctx", "op", "ops", "kind", "type_comment", "conversion", "is_async
 
 
 def visits(*kinds: type | None) -> Callable[[_Visitor], _Visitor]:
-    """Make a method the one that visits these kinds of node. None stands for a kind that this Python lacks."""
+    """A decorator that registers a method as the visitor of these node types. None stands for one that this Python
+    lacks.
+    """
 
     def register(method: _Visitor) -> _Visitor:
         _VISITORS.update(dict.fromkeys(kinds, method))
@@ -68,7 +73,10 @@ class ExpressionWalk:
         """Counts the reads so far of what comes from a function's arguments."""
 
     def _may_be_a_check(self, hints: int, arguments: int) -> bool:
-        """Whether the version alone may decide what was walked since the two counts had these values."""
+        """Whether the version alone may decide the code visited since the two counters had these values.
+
+        That is so if the code had a hint of torch's version and read no argument of its function.
+        """
         return self._hints != hints and self._arguments == arguments
 
     def _value(self, node: ast.AST) -> Value:
@@ -198,7 +206,7 @@ class ExpressionWalk:
         if called in ("skipif", "skipIf", "skipUnless") and node.args and self._may_be_a_check(hints, arguments):
             self.checks.append(Check(node.args[0], None))
         elif called == "partial" and values and isinstance(later := values[0], TorchName):
-            # The call that it will make, with more arguments to come.
+            # Record the call that the partial will make later, with more arguments to come.
             call = ast.Call(node.args[0], node.args[1:], [*node.keywords, ast.keyword(None, node)])
             self.uses.append(Use(later.name, len(later.name), node.args[0], self._kind, call, later.origin))
         takes_a_name = called in ("hasattr", "getattr", "import_module") and node.args
@@ -214,7 +222,10 @@ class ExpressionWalk:
         return callee and self._instance_of(callee, function, _VERSION if is_fixed else None)
 
     def _named_by_a_string(self, node: ast.Call, called: str, owner: Value) -> Value:
-        """What ``getattr(torch, "x")`` or ``import_module("torch.x")`` gives. ``hasattr`` only counts as a hint."""
+        """What ``getattr(torch, "x")`` or ``import_module("torch.x")`` gives.
+
+        ``hasattr`` is no use of the name. It only counts as a hint that the expression may be a version check.
+        """
         text = getattr(node.args[-1], "value", None)
         if not isinstance(text, str):
             return None
@@ -234,12 +245,13 @@ class ExpressionWalk:
             return TorchName((*value.name, INSTANCE)) if is_class else None
         if isinstance(value, Class):
             return Instance(value, made_from)
-        if value is Other.IMPORTED:  # It is looked up only if a method is used in which releases differ.
+        # The class is looked up later, and only if the code uses a method in which releases differ.
+        if value is Other.IMPORTED:
             return Instance(Class(node), made_from)
         return value if value is Other.PLACEHOLDER and isinstance(node, ast.Constant) else None
 
     def _test(self, node: ast.expr, decides: ast.AST | None) -> None:
-        """Walk an expression whose truth is asked for."""
+        """Visit an expression that is used as a condition."""
         hints, arguments = self._hints, self._arguments
         if isinstance(node, ast.UnaryOp):
             self._test(node.operand, decides)

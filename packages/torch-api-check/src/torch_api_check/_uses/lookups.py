@@ -1,4 +1,7 @@
-"""The walk's questions to the database and to the resolver, asked in a way that seldom needs another file parsed."""
+"""The walk's questions to the database and to the resolver, asked in a way that seldom needs another file parsed.
+
+The *walk* is the one pass over a file's syntax tree that lists its uses of torch.
+"""
 
 import ast
 import functools
@@ -68,7 +71,9 @@ class Lookups:
         return self.inherited(cls, method, through_super=True)
 
     def inherited(self, cls: Class, member: str, *, through_super: bool) -> Name | None:
-        """The torch class from which `cls` gets a member. None also if all releases agree on that member."""
+        """The torch class from which `cls` inherits a member. None if there is none, or all releases agree on the
+        member.
+        """
         if member == "__init__":
             if not (through_super and cls.base):
                 return None

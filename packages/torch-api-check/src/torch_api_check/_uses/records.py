@@ -1,4 +1,7 @@
-"""What the walk over a file finds."""
+"""What the walk over a file finds.
+
+The *walk* is the one pass over a file's syntax tree that lists its uses of torch.
+"""
 
 import ast
 import enum
@@ -9,7 +12,7 @@ from .._data.calls import Shape
 
 
 class Kind(enum.Enum):
-    """How a name is used. The value is the exception that its absence raises."""
+    """How a name is used. Each value is the exception that such a use raises if the name is missing."""
 
     READ = "AttributeError"
     FROM_IMPORT = "ImportError"

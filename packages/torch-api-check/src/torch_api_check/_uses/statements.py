@@ -1,4 +1,7 @@
-"""The part of the walk that visits statements, and so binds variables and enters scopes."""
+"""The part of the walk that visits statements, and so binds variables and enters scopes.
+
+The *walk* is the one pass over a file's syntax tree that lists its uses of torch.
+"""
 
 import ast
 import builtins
@@ -21,7 +24,10 @@ _TAKES_THE_CLASS = {"__new__", "__init_subclass__", "__class_getitem__"}
 
 
 class _Postponed(NamedTuple):
-    """A function whose body is still to be walked. It runs after the scope around it, and sees that scope's end."""
+    """A function whose body is still to be walked.
+
+    The body runs after the scope around it, so it sees that scope's variables as they are at the end.
+    """
 
     node: Function
     outer: Bindings
@@ -30,7 +36,7 @@ class _Postponed(NamedTuple):
 
 
 class Walk(AnnotationWalk):
-    """Walks a module when it is made. The results are `uses`, `checks` and `overrides`."""
+    """Creating a `Walk` walks a module. The results are in `uses`, `checks` and `overrides`."""
 
     def __init__(self, module: Module, lookups: Lookups) -> None:
         super().__init__(lookups)
@@ -84,7 +90,7 @@ class Walk(AnnotationWalk):
 
     @visits(ast.ExceptHandler)
     def _handler(self, node: ast.ExceptHandler) -> None:
-        # The type is evaluated only once something has been raised, but then its absence hides the real error.
+        # The handler's type is evaluated only after an exception, but a missing name there would hide the real error.
         if node.type:
             self._value(node.type)
         if node.name:
@@ -143,7 +149,7 @@ class Walk(AnnotationWalk):
             value: Value = Other.IMPORTED
             if is_torch and alias.name == "*":
                 self.uses.append(Use(module, 1, alias, Kind.IMPORT))
-                # The database lacks `__all__`, so a name that has another meaning is left with that.
+                # The database does not record `__all__`, so a name that already has another meaning keeps it.
                 for member in self._lookups.public_members(module) - self._scope.values.keys() - set(dir(builtins)):
                     self._scope.bind(member, TorchName((*module, member), node))
             elif is_torch:

@@ -70,7 +70,10 @@ def _refuse_other_platform(start: bytes) -> None:
 
 
 def _refuse_oversized(archive: zipfile.ZipFile, size: int) -> None:
-    """zipfile never unpacks more of a deflated file than the archive declares, so the declared sizes suffice."""
+    """Refuse a wheel that would unpack to too much.
+
+    zipfile never unpacks more of a deflated file than the archive declares, so the declared sizes suffice.
+    """
     members = archive.infolist()
     if len(members) > MAX_FILES:
         raise UnreadableError(f"has more than the limit of {MAX_FILES:,} files")
@@ -84,7 +87,7 @@ def _refuse_oversized(archive: zipfile.ZipFile, size: int) -> None:
 
 
 def _read_wheel(filename: str, archive: zipfile.ZipFile, exclude: Sequence[str]) -> Contents:
-    # Installers go by the tags in the file's name. Those inside serve for a file that was renamed.
+    # Installers go by the tags in the file's name. The tags inside the wheel are used only if the file was renamed.
     named = re.fullmatch(r".+?-\d[^-]*(?:-\d[^-]*)?-([^-]+-[^-]+-[^-]+)\.whl", filename)
     written = [named[1]] if named else _headers(archive, "WHEEL").get_all("Tag", [])
     tags = frozenset(tag for text in written for tag in parse_tag(str(text).strip()))
@@ -125,7 +128,7 @@ def _libraries(archive: zipfile.ZipFile, members: Sequence[zipfile.ZipInfo]) -> 
                     _refuse_other_platform(start)
                     raise UnreadableError("is not a shared library. Build it again, or leave it out with --exclude")
             except UnreadableError as error:
-                # Under other names, ELF files are also programs, object files and GPU code.
+                # An ELF file that is not named like a library may be a program, an object file or GPU code.
                 if is_named_so or not isinstance(error, NotForLinuxError):
                     raise type(error)(f"holds {member.filename}, which {error}") from None
             while stream.read(_CHUNK):  # zipfile compares the checksum at the end
@@ -133,7 +136,10 @@ def _libraries(archive: zipfile.ZipFile, members: Sequence[zipfile.ZipInfo]) -> 
 
 
 def _unpacked_library(path: str, after_magic: IO[bytes]) -> Library:
-    """A copy on disk can be read in any order, where each step back in a compressed file would unpack it anew."""
+    """Copy a library from the wheel to a temporary file, and read it there.
+
+    The copy can be read in any order, whereas each seek back in a compressed file would unpack it again.
+    """
     with tempfile.TemporaryFile() as copy:
         copy.write(MAGIC)
         shutil.copyfileobj(after_magic, copy, _CHUNK)

@@ -37,7 +37,7 @@ class Library:
     needed: tuple[str, ...]
     defined: frozenset[str]
     undefined: dict[str, str | None]
-    """The symbols without which it does not load, so not the weak ones. One with a version maps to its library."""
+    """The symbols that the library needs, except weak ones. A versioned symbol maps to the library that has it."""
 
     @property
     def names(self) -> set[str]:
@@ -102,7 +102,7 @@ def _limited(entries: Iterator[Any]) -> Iterator[Any]:
 
 
 def _bytes_of(section: Any) -> bytes:
-    """Unlike `section.data()`, this checks the size first and never decompresses."""
+    """A section's bytes. Unlike `section.data()`, this checks the size first and never decompresses."""
     start, size, stream = section["sh_offset"], section["sh_size"], section.stream
     if start + size > stream.seek(0, os.SEEK_END):
         raise ValueError("it is cut short")

@@ -87,7 +87,7 @@ class Exports:
             self._masks[library_name] = {name: mask for name, mask in masks.items() if mask}
 
     def write(self, path: Path) -> None:
-        """The same builds always give the same bytes."""
+        """Write the database. The same builds always give the same bytes."""
         symbols = {
             library: {"names": sorted(masks), "builds": [masks[name] for name in sorted(masks)]}
             for library, masks in self._masks.items()

@@ -32,17 +32,17 @@ class Missing(NamedTuple):
 
 @dataclass
 class Outcome:
-    """The result on one release."""
+    """Whether a wheel loads on one release, and what it is missing there."""
 
     build: Build
     missing_libraries: list[Missing] = field(default_factory=list)
     missing_symbols: list[Missing] = field(default_factory=list)
     torch_symbols: set[str] = field(default_factory=set)
-    """All that the wheel wants from torch, found or not."""
+    """All the symbols that the wheel needs from torch, found or not."""
     other_libraries: set[str] = field(default_factory=set)
-    """Needed from the system or from another package, and so not checked."""
+    """The libraries needed from the system or from another package, which are not checked."""
     other_symbols: set[str] = field(default_factory=set)
-    """Not torch's by their names, and without a library that could have them."""
+    """The needed symbols that are not torch's by their names, and for which no library could be found."""
     unlinked: set[str] = field(default_factory=set)
     """The wheel's libraries that use torch's symbols, but link to none of its libraries."""
 
@@ -77,7 +77,10 @@ class Linker:
         self._known = set(filter(exports.knows, wanted))
 
     def _wanted_by(self, library: Library) -> Iterator[str]:
-        """Leave out the runtimes' symbols, and those whose version shows them to be a third party's."""
+        """The symbols that a library may need from torch or the wheel.
+
+        These are its undefined symbols, except the runtimes' and those whose version shows them to be a third party's.
+        """
         for symbol, source in library.undefined.items():
             is_third_party = source and source not in self._by_name and not TORCH_LIBRARY.match(source)
             if not is_third_party and not RUNTIME_SYMBOL.match(symbol):
@@ -89,7 +92,8 @@ class Linker:
         libraries = [each for each in self._libraries if not each.names & build.libraries.keys()]
         closures = {library: self._closure(library, build) for library in libraries}
         for library in libraries:
-            # A library that another one pulls in also sees what that one needs. Python loads a module directly.
+            # A library that another one pulls in also sees that one's dependencies. An extension module is loaded
+            # directly, by Python.
             is_module = f"PyInit_{posixpath.basename(library.path).partition('.')[0]}" in library.defined
             loaders = [closures[library]] if is_module else [each for each in closures.values() if library in each.own]
             scope = _Scope(

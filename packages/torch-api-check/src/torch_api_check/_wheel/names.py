@@ -1,4 +1,6 @@
-"""Whose library or symbol a name is, as far as the name itself tells. C++ names are in their mangled form."""
+"""Telling from its name whether a library or symbol is torch's, a runtime's or a third party's. C++
+names are mangled.
+"""
 
 import re
 

@@ -28,7 +28,7 @@ def _demangled(symbol: str) -> str:
 
 
 def _runs(minors: Collection[str], verdict: Verdict) -> str:
-    """Such as "2.4 to 2.6, 2.16"."""
+    """Describe the minors as runs, such as "2.4 to 2.6, 2.16"."""
     known = [each.build.minor for each in verdict.outcomes]
     runs = [list(run) for is_in, run in itertools.groupby(known, minors.__contains__) if is_in]
     return ", ".join(run[0] if len(run) == 1 else f"{run[0]} to {run[-1]}" for run in runs)

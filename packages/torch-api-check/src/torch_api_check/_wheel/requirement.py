@@ -68,7 +68,7 @@ def _extras(requirement: Requirement) -> list[str]:
 
 
 def _choices(requirements: Sequence[Requirement], python: int) -> list[SpecifierSet]:
-    """The requirement without extras. If only extras name torch, then the requirement with each of those."""
+    """The requirement that holds without extras. If only extras name torch, the requirement with each of those."""
 
     def applying(extra: str) -> list[Requirement]:
         values = _LINUX | {"python_version": f"3.{python}", "python_full_version": f"3.{python}.99", "extra": extra}
@@ -83,7 +83,7 @@ def _choices(requirements: Sequence[Requirement], python: int) -> list[Specifier
 
 
 def _admits(clause: Specifier, patch: Release) -> bool:
-    """A pin on one build, as in ``==2.4.1+cu121``, counts as a pin on its release."""
+    """Whether a clause allows a patch. A pin on one build, as in ``==2.4.1+cu121``, counts as a pin on its release."""
     if "+" in clause.version and clause.operator != "!=":
         clause = Specifier(str(clause).partition("+")[0])
     return clause.contains(Version(dotted(patch)))

@@ -23,7 +23,7 @@ class Verdict:
     requirements: list[str]
     """The wheel's own lines on torch, or the range that was given in their place."""
     allowed: list[str] | None
-    """The known minors that those allow. None for a bare library, which promises nothing."""
+    """The known minors that `requirements` allow. None for a bare library, which promises nothing."""
     suggestion: str | None
     """The requirement to write instead, if it needs to change and some release loads the file."""
 
@@ -41,7 +41,7 @@ class Verdict:
 
     @property
     def is_beyond_database(self) -> bool:
-        """Whether it is meant only for releases of which nothing is known."""
+        """Whether the file is meant only for releases that the database does not have."""
         return self.uses_torch and self.allowed == []
 
     @property
