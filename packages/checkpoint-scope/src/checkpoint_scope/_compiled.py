@@ -35,8 +35,8 @@ class Blocks:
 
 
 class _Local(threading.local):
-    #: Whether a detour is running compiled code, and whether `fit` is running a trial. In either case there is no
-    #: warning when Dynamo traces one of a plan's hooks.
+    #: Whether a `_Detour` (our wrapper of a compiled block) is running the block, and whether `fit` is running a trial
+    #: step. In either case there is no warning when Dynamo traces one of the module hooks that a plan installs.
     is_in_detour = is_planning = False
 
 

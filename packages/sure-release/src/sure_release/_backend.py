@@ -53,7 +53,7 @@ class BuildEnvironments:
         return self._made[key]
 
     def existing(self, requirements: Collection[str]) -> tuple[Environment, dict[str, str]]:
-        """The environment of the chosen Python as it is, and its versions of these requirements."""
+        """The environment that `self.python` already has, and the versions of `requirements` installed in it."""
         if None not in self._made:
             environment = Environment(Path(shutil.which(self.python) or self.python), self.scratch)
             self._made[None] = (environment, environment.installed())

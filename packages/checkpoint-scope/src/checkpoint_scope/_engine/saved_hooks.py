@@ -100,7 +100,10 @@ class Hooks(OwnHooks):
 
 
 class _Stored:
-    """A saved tensor that stays in memory. Under hooks autograd skips its check for in-place changes, so we make it."""
+    """A saved tensor that stays in memory.
+
+    Autograd does not check for in-place changes to a tensor that was saved through hooks, so `unpack` does.
+    """
 
     __slots__ = ("identity", "tensor", "version")
 

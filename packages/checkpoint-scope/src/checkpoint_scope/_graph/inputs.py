@@ -163,7 +163,7 @@ class Input:
         return tensor
 
     def differs_from_spare(self) -> bool:
-        """Whether a careful run can tell that the tensor, which is not offloaded yet, has changed."""
+        """Whether the tensor no longer matches its `Spare` (a hash or copy). False if it has none or is offloaded."""
         storage = None if self._spare is None or self._packed is not None else revive(self.storage)
         return storage is not None and not self._matches_spare(storage)
 

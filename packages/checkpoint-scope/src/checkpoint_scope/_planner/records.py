@@ -132,7 +132,7 @@ class Role(Enum):
     SAVED = auto()
     #: Backward needs it, and no scope can recompute it.
     UNRECOMPUTABLE = auto()
-    #: A block made it, and the program keeps it for the rest of the forward pass.
+    #: A block (a submodule that a plan may recompute) made it, and the program keeps it for the rest of forward.
     KEPT_BY_PROGRAM = auto()
     #: Backward made it, by recomputing or as a gradient.
     IN_BACKWARD = auto()

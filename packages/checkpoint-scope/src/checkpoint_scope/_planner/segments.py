@@ -78,7 +78,9 @@ def layouts_to_try(survey: Survey, fine: Sequence[Block], outer: Sequence[Block]
 
 
 class _Cutter:
-    """Finds the cuts that give the lowest estimated peak in one layout.
+    """Finds where to cut a step into recomputed segments, so that its estimated peak memory is lowest.
+
+    It works on one `Layout`, that is, one choice of the submodules (blocks) that may be recomputed.
 
     Args:
         places: Each op's place in the layout's blocks. None for an op outside them, which is never recomputed.

@@ -57,7 +57,7 @@ class _Saved:
 
 
 def has_saved(ctx: Any, tensor: Tensor) -> bool:
-    """Whether the Function that has this node passed `tensor` to `save_for_backward` under our hooks."""
+    """Whether a custom Function passed `tensor` to `ctx.save_for_backward` while our saved-tensor hooks were on."""
     return any(saved is not None and saved.original() is tensor for saved in getattr(ctx, _KEY, None) or ())
 
 

@@ -94,7 +94,9 @@ else:
         if _mirror.entries:
             # Popping a pair that backward inherited crashes up to 2.4 (pytorch/pytorch#130734).
             return _mirror.entries[-1][1] == backward_id()
-        try:  # forbidding hooks raises if a pair was pushed before this module was imported
+        # `_mirror` misses hooks that were pushed before this module was imported. To detect those, disable saved-tensor
+        # hooks for a moment: torch raises if any are active.
+        try:
             all_at_once(partial(_disable, ""), _enable)
         except RuntimeError:
             _enable()

@@ -1,7 +1,7 @@
-"""missing-name, where one name stands for both a module and a function.
+"""Reports ``missing-name`` for a name that is a module in some releases and a function in others.
 
-A package that has a module ``scan`` may come to say ``from .scan import scan``. Before that release the name cannot be
-called, and from it on the module's members cannot be read through the name.
+A package that has a module ``scan`` may add ``from .scan import scan`` in some release. Before that release the name
+cannot be called, and from it on the module's members cannot be read through the name.
 
 A *point* is one version of torch, and a set of points is an integer with one bit for each (see `_data.releases`). A
 `Sheet` holds what a rule may ask about the file being checked, and collects the findings.

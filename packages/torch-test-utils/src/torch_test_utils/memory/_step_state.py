@@ -26,7 +26,7 @@ _LISTED = 10
 
 
 class StepState:
-    """The tensors and random generators of two variants, numbered 0 and 1."""
+    """The tensors and random generators of the two training steps being compared: variant 0 is `a`, and 1 is `b`."""
 
     def __init__(self, params: Params, params_b: Params | None, generators: Iterable[torch.Generator]) -> None:
         first = _owners(params, "params")

@@ -30,7 +30,7 @@ def watch_executors() -> None:
 
 @functools.cache
 def _register() -> None:
-    with suppress(RuntimeError):  # the exit has begun
+    with suppress(RuntimeError):  # raised if the interpreter is already shutting down
         threading._register_atexit(_end_stuck_executors)  # type: ignore[attr-defined]
 
 

@@ -283,7 +283,7 @@ def _loosened(line: str) -> str | None:
 
 
 def _holds_back(line: str) -> bool:
-    """Tell whether a constraint or an override of uv could keep a cell from its own torch, or from our plugin."""
+    """Tell whether this uv constraint or override could block installing the torch under test or our pytest plugin."""
     name = leading_name(line) or ""
     return name in TORCH_PACKAGES or bool(_BROUGHT_BY_TORCH.fullmatch(name)) or _loosened(line) != line
 
