@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from .anchors import Anchors
 from .records import Trace
-from .rule import Rule
+from .rule import WHOLE, Rule
 from .segments import Layout
 from .solve import Point, Solver
 from .trial import Peak, Trials
@@ -16,6 +16,9 @@ from .trial import Peak, Trials
 _ATTEMPTS = 3
 #: The step is also measured without a plan, if its predicted peak is at most the budget times this factor.
 _NEARLY = 1.005
+#: That factor for a model with compiled blocks. Their prediction is too high, since it includes each second call's
+#: temporaries and arguments.
+_NEARLY_IF_COMPILED = 1.1
 #: The factor that replaces `_NEARLY` for a step with second derivatives. Its prediction is rough, and it may need less
 #: memory without a plan than with any.
 _ROUGHLY = 1.3
@@ -83,7 +86,8 @@ class Search:
         """Yield the plans to try, in order. The caller must add each to `measured` before it asks for the next."""
         lowest, plain = self.curve[0], self.curve[-1]
         is_rough = self.trials.facts.differentiates_backward
-        if plain.peak <= (max(budget, lowest.peak) * _ROUGHLY if is_rough else budget * _NEARLY):
+        nearly = _NEARLY_IF_COMPILED if WHOLE in self.traced.rules.values() else _NEARLY
+        if plain.peak <= (max(budget, lowest.peak) * _ROUGHLY if is_rough else budget * nearly):
             yield plain
         # Try the cheapest plan that should fit, given how far off the predictions were so far. Leave one attempt for
         # the fallbacks below.
