@@ -83,7 +83,7 @@ def is_assigned_anywhere(name: str, resolver: Resolver) -> bool:
     """Whether the project sets or patches an attribute of this name, on whichever object."""
     word = re.escape(name.encode())
     patches = re.compile(rb"""\.%b *=[^=]|(?:patch|patch\.object|setattr)\([^()]{0,200}[."']%b["']""" % (word, word))
-    return any(patches.search(resolver.project.content(path)) for path in resolver.project.mentioning(name))
+    return resolver.project.has_match(patches, name)
 
 
 def statement_acts(node: ast.stmt, scope: Scope) -> bool:

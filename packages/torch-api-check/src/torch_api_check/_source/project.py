@@ -1,6 +1,7 @@
 """The project's modules, found by import name or by a word that they contain, and parsed on demand."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
@@ -28,6 +29,13 @@ class Project:
         self._top_packages: dict[Path, Path | None] = {}
         self._contents = dict(self.edited)
         self._searches: dict[str, list[Path]] = {}
+        self._matches: dict[re.Pattern[bytes], bool] = {}
+
+    def has_match(self, pattern: re.Pattern[bytes], word: str) -> bool:
+        """Whether the pattern matches in any of the files that mention the word. The answer is remembered."""
+        if pattern not in self._matches:
+            self._matches[pattern] = any(pattern.search(self.content(path)) for path in self.mentioning(word))
+        return self._matches[pattern]
 
     def open(self, path: Path) -> Module:
         """The Python file to check next. Pass it to `close` afterwards.
