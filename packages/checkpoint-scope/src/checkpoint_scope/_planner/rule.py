@@ -9,6 +9,17 @@ class _Named(Protocol):
     name: str
 
 
+def counting(decide: Callable[[str, int], bool]) -> Callable[[_Named], bool]:
+    """A function for one call of a block. It gives `decide` each op's name, and how many of that name came before."""
+    seen: dict[str, int] = {}
+
+    def recomputes_next(op: _Named) -> bool:
+        occurrence = seen[op.name] = seen.get(op.name, -1) + 1
+        return decide(op.name, occurrence)
+
+    return recomputes_next
+
+
 @dataclass(frozen=True)
 class Rule:
     """For each op name, a digit for each of its occurrences in a call of the block: 1 to recompute, 0 to keep.
@@ -57,13 +68,7 @@ class Rule:
 
     def __call__(self) -> Callable[[_Named], bool]:
         """A function for one call of the block, which the engine asks about each op in turn."""
-        seen: dict[str, int] = {}
-
-        def recomputes_next(op: _Named) -> bool:
-            occurrence = seen[op.name] = seen.get(op.name, -1) + 1
-            return self.recomputes(op.name, occurrence)
-
-        return recomputes_next
+        return counting(self.recomputes)
 
 
 #: The name of the one op that a compiled block counts as.

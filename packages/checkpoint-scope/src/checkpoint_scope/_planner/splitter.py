@@ -9,7 +9,6 @@ back past that point.
 
 import math
 import weakref
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 
 from torch import Tensor, UntypedStorage, nn
@@ -20,6 +19,7 @@ from .._ops import Op, tensors_in
 from .._torch.dynamo import hidden_from_dynamo
 from .._torch.tensors import revive
 from .blocks import Block
+from .rule import counting
 from .trace import SPLIT, Tracer
 
 
@@ -32,14 +32,13 @@ class Cuts(Observer):
 
     def begin_call(self, block: str) -> Callable[[Op], bool]:
         """Called in place of the block's `Rule`. Returns a function that notes the cuts and has every op recomputed."""
-        kept, seen = self._kept.get(block, ()), Counter[str]()
+        kept = self._kept.get(block, ())
 
-        def recomputes(op: Op) -> bool:
-            self._is_due |= (op.name, seen[op.name]) in kept
-            seen[op.name] += 1
+        def recomputes(name: str, occurrence: int) -> bool:
+            self._is_due |= (name, occurrence) in kept
             return True
 
-        return recomputes
+        return counting(recomputes)
 
     def op_ran(self, call: Call) -> None:
         is_due, self._is_due = self._is_due, False

@@ -60,7 +60,7 @@ class State:
             if snapshot.holds_numbers()
         ]
         self._written: set[TensorState] = set()
-        self._generators = [random_states()]
+        self._generators: list[Callable[[], object]] = [random_states()]
         self._private_generators: set[int] = set()
 
     def is_changed(self) -> bool:
@@ -87,7 +87,7 @@ class State:
     def note_generator(self, generator: torch.Generator) -> None:
         """Remember the state of one of the user's own generators. Call this before the step first draws from it."""
         if identity_of(generator) not in self._private_generators:  # type: ignore[arg-type]
-            self._generators.append(partial(_set_state, generator, generator.get_state()))
+            self._generators.append(partial(generator.set_state, generator.get_state()))
             self._private_generators.add(identity_of(generator))  # type: ignore[arg-type]
 
     def rewind_generators(self) -> None:
@@ -132,10 +132,6 @@ def _smallest(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
     return (
         plain[at] for (size, at), total in zip(sizes, totals, strict=True) if size <= _SMALL and total <= _ALL_SMALL
     )
-
-
-def _set_state(generator: torch.Generator, state: Tensor) -> None:
-    generator.set_state(state)
 
 
 def _snapshot_of(owners: dict[int, object]) -> Snapshot:

@@ -15,6 +15,7 @@ from torch import UntypedStorage
 from .._engine.observer import Call, Dropped, Observer
 from .._ops import Op, tensors_in
 from .._tensors import storage_of
+from .rule import counting
 
 
 class Place(NamedTuple):
@@ -53,14 +54,12 @@ class Survey(Observer):
         """Called in place of the block's `Rule`. Returns a function that lists each op and has it recomputed."""
         call = len(self.calls)
         self.calls.append(block)
-        seen: dict[str, int] = {}
 
-        def recomputes(op: Op) -> bool:
-            occurrence = seen[op.name] = seen.get(op.name, -1) + 1
-            self._places.append(Place(block, call, op.name, occurrence))
+        def recomputes(name: str, occurrence: int) -> bool:
+            self._places.append(Place(block, call, name, occurrence))
             return True
 
-        return recomputes
+        return counting(recomputes)
 
     def op_ran(self, call: Call) -> None:
         places, self._places, op = self._places, [], call.op

@@ -24,10 +24,6 @@ class TensorState:
         self._version = self.version()
         self._copy: Tensor | None = None
 
-    @property
-    def is_protected(self) -> bool:
-        return self._copy is not None
-
     def version(self) -> int:
         with no_torch_function():
             return 0 if self.tensor.is_inference() else version_of(self.tensor)

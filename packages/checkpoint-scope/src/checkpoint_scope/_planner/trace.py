@@ -20,7 +20,7 @@ from .._torch.dynamo import hidden_from_dynamo
 from .._torch.tensors import root_of
 from .flops import flops_of
 from .meter import Meter
-from .rule import WHOLE, Rule
+from .rule import WHOLE, Rule, counting
 
 #: The reason for storing a tensor that a trial gives when it splits a block. A plan may still recompute such a tensor,
 #: unlike one that the engine stored for a reason of its own.
@@ -140,14 +140,12 @@ class Tracer(Observer):
         """Called in place of the block's `Rule`. Returns a function that notes each op and has it recomputed."""
         call = SeenCall(block, self._meter.mark())
         self.calls.append(call)
-        seen: dict[str, int] = {}
 
-        def recomputes(op: Op) -> bool:
-            occurrence = seen[op.name] = seen.get(op.name, -1) + 1
-            self._running = call, SeenOp(op.name, occurrence, self._meter.mark())
+        def recomputes(name: str, occurrence: int) -> bool:
+            self._running = call, SeenOp(name, occurrence, self._meter.mark())
             return True
 
-        return recomputes
+        return counting(recomputes)
 
     def splitting(self, tensor: Tensor) -> None:
         """The trial is about to store this tensor by choice."""
