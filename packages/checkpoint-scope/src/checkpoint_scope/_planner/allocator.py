@@ -1,8 +1,9 @@
-"""The allocator whose memory the budget is for: how much it may hand out for a request, and its own statistics.
+"""A model of torch's memory allocator: how many bytes it may hand out for a request, and its own statistics.
 
-torch's allocators for accelerators cache blocks. They round a request up to 512 bytes. For a request over 1 MiB they
-hand out a cached block whole, if less than 1 MiB of it would be left. So the same step takes more or less memory from
-one run to the next. A budget has to hold in every run, so planning counts each block at the largest that it can be.
+torch's allocators for accelerators cache blocks of memory. They round a request up to a multiple of 512 bytes. For a
+request over 1 MiB, they hand out a whole cached block if splitting it would leave less than 1 MiB. So the same training
+step takes more or less memory from one run to the next, depending on what is cached. A budget has to hold in every run,
+so `fit` counts each allocation at the largest size that it could have.
 """
 
 from bisect import bisect_right
@@ -13,7 +14,8 @@ import torch
 from torch import UntypedStorage
 
 _ROUNDING, _MIB = 512, 1 << 20
-#: The most by which a block can exceed its request, if the option `max_split_size_mb` forbids splitting the block.
+#: With the allocator option `max_split_size_mb`, torch does not split large cached blocks. An allocation can then be up
+#: to this many bytes larger than the request.
 _UNSPLIT_EXCESS = 20 * _MIB
 
 
@@ -21,7 +23,8 @@ class Allocator:
     """The allocator of the accelerators among `devices` or, if there are none, the allocator of the CPU.
 
     Args:
-        sizes: The bytes of the step's tensors. The profiler reports blocks, and these tell what was asked for.
+        sizes: The size in bytes of each tensor that the training step makes. The profiler reports only the padded size
+            of an allocation, so these sizes are used to infer how many bytes were requested.
     """
 
     def __init__(self, devices: Iterable[torch.device], sizes: Iterable[int]) -> None:
@@ -36,7 +39,7 @@ class Allocator:
         return (device_type == "cpu") == (self.device_type == "cpu")
 
     def largest_for(self, request: int) -> int:
-        """The largest block that a request for this many bytes can get."""
+        """Return the most bytes that the allocator may hand out when it is asked for `request` bytes."""
         if self.device_type == "cpu":
             return request
         size = _rounded(request)
@@ -45,22 +48,26 @@ class Allocator:
         return size if size <= _MIB or self._splits_exactly else size + _MIB
 
     def largest_like(self, block: int) -> int:
-        """Given the size of a block in this run, the largest block that the same request can get in another run."""
+        """Return the most bytes that an allocation can take in any run, if it took `block` bytes in this run."""
         if self.device_type == "cpu" or block <= _MIB:
             return self.largest_for(block)
-        # The request was for the largest tensor that fits the block. If none does, it was for a kernel's workspace.
+        # The profiler does not report the requested size, so assume that it was that of the largest known tensor that
+        # fits in `block` bytes. If no tensor matches, assume that a kernel requested `block` bytes as scratch space.
         index = bisect_right(self._requests, block) - 1
         if index >= 0 and (largest := self.largest_for(self._requests[index])) >= block:
             return largest
         return self.largest_for(block)
 
     def bytes_of(self, storages: Iterable[UntypedStorage]) -> int:
-        """The most memory that these storages can take from this allocator. A repeated storage counts once."""
+        """Return the most memory that `storages` can take from this allocator. A repeated storage counts once."""
         distinct = {id(storage): storage for storage in storages if self.serves(storage.device.type)}
         return sum(self.largest_for(storage.nbytes()) for storage in distinct.values())
 
     def total_handed_out(self) -> int:
-        """The bytes of all blocks so far, freed or not, by the allocator's own count. 0 if it keeps none."""
+        """Return the bytes allocated so far, freed or not, according to `memory_stats`.
+
+        Return 0 if it is unavailable.
+        """
         return sum(each.get("allocated_bytes.all.allocated", 0) for each in self._statistics())
 
     def unmeasurable(self) -> RuntimeError:

@@ -1,9 +1,10 @@
-"""Turning the rule of an outer block into rules for the blocks within it.
+"""Translating the `Rule` of an outer module, such as the whole model, into rules for the layers within it.
 
-A rule finds its ops by counting. If a batch adds an op near the start, as a padded batch adds a mask, a count over the
-whole model is off from there on, and would cut in the wrong places. So the outer block's scope only joins the inner
-blocks into runs, and each of those counts its own ops. The outer rule goes on deciding for the ops between the inner
-blocks, and for those of a block that is called more than once.
+A `Rule` identifies the ops to recompute by counting them, as in "the third matmul". If a batch adds an op near the
+start, as a padded batch does to build its mask, a count over the whole model is off from there on, and the wrong
+results would be stored. So each inner layer gets a rule of its own, which counts only that layer's ops. The outer
+module's scope is still needed to recompute several layers together. Its rule also decides about the ops between the
+layers, and about the ops of a layer that is called more than once.
 """
 
 from collections import Counter
@@ -14,15 +15,17 @@ from .survey import Place, Survey
 
 
 class Anchors:
-    """Maps the ops of outer blocks to the inner blocks that run them.
+    """Maps each op of an outer module, such as the whole model, to the inner layer that runs the op.
 
-    `survey` must come from a trial that had scopes on both the outer blocks and the inner ones.
+    `survey` lists the ops. It must come from a run of the step with scopes on both the outer modules and the inner
+    layers.
     """
 
     def __init__(self, survey: Survey) -> None:
         calls = Counter(survey.calls)
-        #: Both are keyed by an outer block's name. `_inner` has the names of its inner blocks. `_places` maps the name
-        #: and occurrence of an op, as the outer block counts it, to the same op as an inner block counts it.
+        #: Both dicts are keyed by the name of an outer module. `_inner` has the names of the layers within that module.
+        #: `_places` translates how an op is counted: for example, the 9th matmul of the model is the 1st matmul of
+        #: layer 2.
         self._inner: dict[str, set[str]] = {}
         self._places: dict[str, dict[tuple[str, int], Place]] = {}
         for outer, inner, *_ in (places for places in survey.ops if len(places) > 1):
@@ -31,12 +34,15 @@ class Anchors:
                 self._places.setdefault(outer.block, {})[outer.name, outer.occurrence] = inner
 
     def block_of(self, outer: str, name: str, occurrence: int) -> str:
-        """The block whose rule decides about an op of the block `outer`."""
+        """Return the name of the submodule whose rule decides whether an op of the module `outer` is recomputed.
+
+        The op is given by its `name`, and by how many ops of that name `outer` ran before it (`occurrence`).
+        """
         place = self._places.get(outer, {}).get((name, occurrence))
         return outer if place is None else place.block
 
     def rules_for(self, rules: Mapping[str, Rule]) -> dict[str, Rule]:
-        """Translate rules for outer blocks into rules for outer and inner blocks that have the same effect."""
+        """Translate `rules` for outer modules into equivalent rules for those modules and the layers within them."""
         found: dict[str, Rule] = {}
         for outer, rule in rules.items():
             places = self._places.get(outer, {})

@@ -8,12 +8,13 @@ from torch import Tensor
 
 from .._snapshot import random_states
 
-#: A collator may draw the size of each batch at random, so each choice of rows is collated this often.
+#: A collate function may pick the size of a batch at random. So each candidate list of rows is collated this many
+#: times, and the largest result counts.
 _DRAWS = 16
 
 
 class _Row(NamedTuple):
-    """A row of the data set. Rows compare by their size, and then by the number of positions that are not padding."""
+    """A row of the data set. Rows sort by their number of elements, and then by their number of non-padding tokens."""
 
     elements: int
     attended: int
@@ -24,11 +25,12 @@ class _Row(NamedTuple):
 def costliest_batch(rows: Iterable[Any], collate: Callable[[list[Any]], Any], size: int) -> Any:
     """Return the largest batch of `size` rows that `collate` can make.
 
-    Each row is collated by itself to see how large it is, and only the few rows that can matter are kept.
+    Each row is collated by itself to see how large it is, and only the few rows that can matter are kept. Two candidate
+    batches are then built, because collate functions work in two ways:
 
-    A collator that pads makes each dimension of each field as long as in any row, and a short row then brings in a
-    mask. A collator that joins rows makes the largest batch from the longest rows. This tries both, and returns the
-    larger batch.
+    - If `collate` pads rows, the largest batch has the longest row in each dimension of each field. It also has the
+      shortest row, because padding makes the model build an attention mask.
+    - If `collate` concatenates rows, the largest batch simply has the longest rows.
     """
     longest: list[_Row] = []
     longest_in: dict[object, tuple[int, _Row]] = {}
@@ -56,20 +58,21 @@ def _fields_of(
 ) -> dict[object, Tensor]:
     """Collate one row, and return its tensors by their keys.
 
-    The collator gets the same random numbers for each row, so that chance does not decide which row is largest.
+    `same_draws` resets the random generators, so that `collate` gets the same random numbers for each row. Otherwise
+    chance would decide which row is largest.
     """
     resume = random_states()
     same_draws()
     try:
         batch = collate([row])
-    except Exception:  # some collators, such as those that mix rows, take only a whole batch
+    except Exception:  # some collators, such as those that mix rows, accept only a full batch
         batch = collate([row] * size)
     resume()
     return dict(tensors_of(batch))
 
 
 def tensors_of(batch: object, path: tuple[object, ...] = ()) -> Iterator[tuple[tuple[object, ...], Tensor]]:
-    """Each tensor of a batch, with the keys that lead to it."""
+    """Yield each tensor in a nested `batch`, with the dict keys and list indices that lead to it."""
     if isinstance(batch, Tensor):
         yield path, batch
     elif isinstance(batch, (Mapping, list, tuple)):

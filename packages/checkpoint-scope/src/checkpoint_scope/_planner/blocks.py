@@ -1,7 +1,7 @@
-"""Finding the blocks of a model: the submodules that a plan may put in a scope.
+"""Finding the blocks of a model: the submodules in which `fit` may have ops recomputed.
 
-The layers of a network make the best blocks, since little passes from one to the next. What lies between the layers,
-such as the embedding or the head, forms blocks too.
+The layers of a network make the best blocks, because few tensors pass from one layer to the next, so little has to be
+stored. The modules outside the layers, such as the embedding and the head, become blocks too.
 """
 
 from collections import Counter
@@ -22,14 +22,16 @@ _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 class Block:
     name: str
     module: nn.Module
-    #: For a block that is much more than one layer: the submodules at whose inputs a trial may split it.
+    #: If the module holds many layers, as a long `nn.Sequential` does, these are the submodules before which `Splitter`
+    #: may store the live tensors. Backward then recomputes the module in parts instead of all at once.
     joints: tuple[nn.Module, ...] = ()
 
 
 def find_blocks(model: nn.Module, to: Selector | Iterable[Selector] | None) -> list[Block]:
-    """The submodules that `to` chooses or, without `to`, the model's layers and the modules between them.
+    """Return the submodules that `to` selects or, if `to` is None, the model's layers and the modules between them.
 
-    `to` is matched against `model` as it is given. The blocks' names are relative to `unwrapped(model)`.
+    If `model` is wrapped in DDP, `to` is matched against the wrapper, but the returned names are relative to the model
+    inside it.
     """
     inside = unwrapped(model)
     found = {block.module: block for block in _blocks_in("", inside, is_layer=False)}
@@ -45,14 +47,14 @@ def find_blocks(model: nn.Module, to: Selector | Iterable[Selector] | None) -> l
 
 
 def enclosing(model: nn.Module, blocks: Iterable[Block]) -> list[Block]:
-    """The modules that hold these blocks and can be called."""
+    """Return the ancestors of the modules in `blocks`, except those without a `forward`, such as a `ModuleList`."""
     names = {block.name.rsplit(".", depth)[0] for block in blocks for depth in range(1, block.name.count(".") + 1)}
     names |= {"" for block in blocks if block.name}
     return [Block(name, module) for name in sorted(names) if has_forward(module := model.get_submodule(name))]
 
 
 def parts_of(blocks: Iterable[Block]) -> list[Block]:
-    """The submodules of these blocks that have submodules of their own and can be called."""
+    """Return the descendants of the modules in `blocks` that have both a `forward` and children."""
     inside = (pair for block in blocks for pair in list(block.module.named_modules(prefix=block.name))[1:])
     return [Block(name, module) for name, module in inside if _can_be_block(module)]
 
@@ -66,9 +68,10 @@ def _can_be_block(module: nn.Module) -> bool:
 
 
 def as_called(blocks: Iterable[Block], called: Set[str]) -> list[Block]:
-    """Replace each block that the step did not call with the outermost of its submodules that the step did call.
+    """Replace each module in `blocks` that the step never called with its outermost submodules that were called.
 
-    A step can bypass a block's `forward`, for example by calling `flow.inverse`.
+    `called` has the names of the modules that were called. A step can use a module without calling its `forward`, for
+    example through `flow.inverse(x)`, and hooks on that module would then never fire.
     """
     found: list[Block] = []
     for block in blocks:
@@ -79,7 +82,7 @@ def as_called(blocks: Iterable[Block], called: Set[str]) -> list[Block]:
 
 
 def skipped_layers(blocks: Iterable[Block], called: Set[str]) -> list[str]:
-    """The numbered blocks that did not run, although a sibling of the same class did."""
+    """Return the names of numbered layers, such as `layers.3`, that did not run while a sibling of their class did."""
     kinds = {
         block.name: (parent, type(block.module))
         for block in blocks
@@ -92,10 +95,11 @@ def skipped_layers(blocks: Iterable[Block], called: Set[str]) -> list[str]:
 
 def _blocks_in(name: str, module: nn.Module, *, is_layer: bool) -> Iterator[Block]:
     descendants = list(module.modules())[1:]
-    if isinstance(module, torch.jit.ScriptModule):  # a scripted module accepts no hooks
+    # a TorchScript module accepts no hooks, so it cannot be checkpointed
+    if isinstance(module, torch.jit.ScriptModule):
         return
     if is_compiled(module):
-        if name:  # recomputing the whole model at once would save nothing
+        if name:  # an empty name means the whole model, and recomputing all of it at once would save no memory
             yield Block(name, module)
         return
     if not has_forward(module) or any(is_declared_layer(other) or is_sharded(other) for other in descendants):
@@ -116,20 +120,24 @@ def _blocks_in(name: str, module: nn.Module, *, is_layer: bool) -> Iterator[Bloc
 
 
 def _is_deep(module: nn.Module) -> bool:
-    """Whether the module has at least two weight matrices, as the layers of nearly all architectures do."""
+    """Return whether `module` has at least two weight matrices, as the layers of nearly all architectures do."""
     matrices = (parameter for parameter in module.parameters() if parameter.dim() > 1)
     return has_forward(module) and next(matrices, None) is not None and next(matrices, None) is not None
 
 
 def _layers_in(module: nn.Module) -> list[nn.Module]:
-    """The children that look like layers: `_is_deep` holds, and they are in a container or share a sibling's class."""
+    """Return the children of `module` that look like layers of a network.
+
+    Such a child has at least two weight matrices. Either it is in a container such as `nn.ModuleList`, or it has a
+    sibling of the same class.
+    """
     children = [child for child in module.children() if _is_deep(child) and not is_adapted_linear(child)]
     counts = Counter(map(type, children))
     return [child for child in children if isinstance(module, _CONTAINERS) or counts[type(child)] > 1]
 
 
 def _is_stage(layer: nn.Module) -> bool:
-    """Whether what looks like a layer is mostly a sequence of smaller layers, as the stages of a ResNet are."""
+    """Return whether most of the weights of `layer` are in a sequence of smaller layers, as in a stage of a ResNet."""
     for key, container in [("", layer), *layer.named_children()]:
         if isinstance(container, _CONTAINERS) and not holds_parallel_members(key):
             inner = _layers_in(container)
@@ -143,9 +151,10 @@ def _weights(module: nn.Module) -> int:
 
 
 def _joints_of(module: nn.Module, *, is_root: bool) -> tuple[nn.Module, ...]:
-    """The submodules at whose inputs a trial may split `module`.
+    """Return the submodules before which `module` may be split, so that backward recomputes it in parts.
 
-    These are the members of its outermost long containers and, if it is the whole model, its children too.
+    These are the members of its outermost containers that have more than three members. If `module` is the whole model
+    (`is_root`), its direct children count too.
     """
     if isinstance(module, _CONTAINERS) and len(module) > 3:
         return tuple(module.children())

@@ -1,4 +1,7 @@
-"""Budgets: reading one, and the error for one that cannot be met. Users' pickles name `BudgetError` in this module."""
+"""Parsing a memory budget such as "6GiB", and the error for a budget that cannot be met.
+
+Users' pickles refer to `BudgetError` by this module's path, so the class must stay importable from here.
+"""
 
 import math
 import numbers
@@ -11,12 +14,15 @@ _SIZE = re.compile(r"\s*(\d[\d_]{0,30}(?:\.\d{0,30})?|\.\d{1,30})\s*(?:(?:([kmgt
 
 
 class BudgetError(RuntimeError):
-    """No plan keeps the step within the budget. The model is as it was before `fit`.
+    """Raised by `fit` when no choice of ops to recompute keeps the step within the budget.
+
+    The model is left unchanged.
 
     Attributes:
-        budget: The bytes that were asked for.
+        budget: The budget that was passed to `fit`, in bytes.
         floor: The lowest budget that `fit` can meet for this step, in bytes.
-        occupants: What is in memory at that peak: bytes by description, largest first. They add up to `floor`.
+        occupants: What fills the memory at that lowest peak, as a dict from a description to bytes, largest first. The
+            values add up to `floor`.
     """
 
     def __init__(self, message: str, budget: int, floor: int, occupants: Mapping[str, int]) -> None:
@@ -28,7 +34,7 @@ class BudgetError(RuntimeError):
 
 
 def bytes_in(peak: object) -> int:
-    """The bytes of a budget.
+    """Convert the `peak` argument of `fit`, a number or text with a unit, to a number of bytes.
 
     >>> bytes_in("1.5 GiB"), bytes_in("500MB"), bytes_in(4096)
     (1610612736, 500000000, 4096)

@@ -1,4 +1,4 @@
-"""The rules worth considering for one block, from recomputing nothing to recomputing all that can be."""
+"""Listing candidate sets of ops to recompute in one submodule, from no ops to every op that can be recomputed."""
 
 from collections.abc import Iterator, Sequence, Set
 from itertools import accumulate, pairwise
@@ -12,15 +12,16 @@ from .simulate import FLOP, cost_of, needed
 
 class _Choice(NamedTuple):
     ops: frozenset[int]
-    #: The bytes held from forward until backward.
+    #: The bytes that stay in memory from forward until backward if `ops` are recomputed.
     held: int
     cost: int
 
 
 def rules_for(graph: Graph, detail: int) -> list[Rule]:
-    """The candidate rules for one block. The first recomputes nothing.
+    """Return candidate rules (choices of ops to recompute) for the submodule call that `graph` describes.
 
-    A higher `detail` gives more rules, which helps a model that has only a few blocks to combine.
+    The first rule recomputes nothing. A higher `detail` gives more rules in between. That helps a model with only a few
+    layers, which otherwise has too few combinations to come close to a budget.
     """
     chooser = _Chooser(graph)
     best = chooser.best_trades()
@@ -37,7 +38,10 @@ def rules_for(graph: Graph, detail: int) -> list[Rule]:
 
 
 def ops_under(rule: Rule, graph: Graph) -> frozenset[int]:
-    """The ops that the engine records under a rule. It records a write only to a result that it has recorded."""
+    """Return the indices of the ops in `graph` that a checkpoint scope records for recomputation if it follows `rule`.
+
+    A scope records an in-place op only if it has also recorded the op that made the overwritten tensor.
+    """
     recorded: set[int] = set()
     for index, op in enumerate(graph.ops):
         writable = op.overwrites is None or graph.values[op.overwrites].maker in recorded
@@ -50,7 +54,8 @@ class _Chooser:
     def __init__(self, graph: Graph) -> None:
         self.graph, turn = graph, graph.turn
         memories = (graph.memories[value.memory] for value in graph.values)
-        #: For each value, the extra bytes that holding it until backward takes: 0 if it stays in memory anyway.
+        #: For each of `graph.values`, the extra bytes that it costs to store the value until backward. The cost is 0 if
+        #: the storage stays in memory anyway.
         self.sizes = [0 if memory.shared or memory.let_go > turn else memory.size for memory in memories]
         self.costs = [cost_of(op) for op in graph.ops]
 
@@ -61,15 +66,15 @@ class _Chooser:
         return _Choice(ops, held, sum(self.costs[index] for index in ops))
 
     def _at_rate(self, cost: int, saving: int) -> _Choice:
-        """The best choice of ops to recompute, if holding `saving` bytes less is worth the extra work `cost`."""
+        """Return the best set of ops to recompute, if `saving` bytes of memory are worth the extra work `cost`."""
         prices = [size * cost for size in self.sizes], [each * saving for each in self.costs]
         return self._choice(mincut.cheapest(self.graph, *prices))
 
     def best_trades(self) -> list[_Choice]:
-        """The choices that trade work for memory best, from the one that holds most bytes to the one that holds least.
+        """Return the sets of ops that save the most memory for their work, from most bytes stored to fewest.
 
-        They are corners of the convex hull of cost against held bytes. Each recomputes all the ops of the one before
-        it.
+        On a plot of work against stored bytes, these sets are corners of the convex hull. Each set contains the
+        previous set.
         """
         size = sum(self.sizes) + 1
         corners = [self._choice(set()), self._at_rate(FLOP, size), self._at_rate(sum(self.costs) + 1, 1)]
@@ -83,9 +88,10 @@ class _Chooser:
         return corners
 
     def between(self, dearer: _Choice, leaner: _Choice, step: int) -> Iterator[frozenset[int]]:
-        """Go from one choice to the next, adding ops in the order of forward, and stop each `step` bytes on the way.
+        """Yield sets of ops between `dearer` (stores more) and `leaner` (stores less), about `step` bytes apart.
 
-        The hull skips these choices, since equally wide matmuls all trade work for bytes at the same rate.
+        Start from the ops of `dearer`, and add those of `leaner` in the order in which forward runs them. `best_trades`
+        misses these sets: matmuls of equal width all save the same bytes per FLOP, so it takes all of them or none.
         """
         added, last = sorted(leaner.ops - dearer.ops), dearer.held
         if dearer.held - leaner.held <= step:
@@ -97,15 +103,17 @@ class _Chooser:
                 yield choice.ops
 
     def in_parts(self, parts: int, leanest: frozenset[int]) -> Iterator[frozenset[int]]:
-        """Split the block by keeping what passes from one part to the next, and recompute the first few parts.
+        """Yield sets of ops that divide the submodule into `parts` pieces and recompute the first few pieces.
 
-        That holds more than recomputing the block whole, but backward then has only one part in memory at a time.
+        The tensors that pass from one piece to the next are stored. That stores more than recomputing the submodule as
+        a whole, but backward then has only one piece's tensors in memory at a time.
         """
         graph = self.graph
         last_reader = {read: index for index, op in enumerate(graph.ops) for read in op.reads}
         saved = {use.value for use in graph.uses}
-        # Entry i of each list is about the boundary before op i. Once accumulated, `made` gives the saved bytes that
-        # were made before it, and `crossing` the bytes that were made before it and are read after it.
+        # Entry i of each list describes the boundary just before op i. After `accumulate`, `made[i]` is the bytes that
+        # ops before the boundary save for backward. `crossing[i]` is the bytes that are made before the boundary and
+        # read after it, which would have to be stored if the submodule were split there.
         made, crossing = [0] * (len(graph.ops) + 1), [0] * (len(graph.ops) + 1)
         for index, value in enumerate(graph.values):
             if value.maker is not None:
@@ -124,7 +132,11 @@ class _Chooser:
 
 
 def _boundaries(made: Sequence[int], crossing: Sequence[int], parts: int) -> list[int]:
-    """Places that split the saved bytes about evenly, and that few bytes cross."""
+    """Return the op indices at which to split a submodule into `parts` pieces.
+
+    A good split gives each piece about the same bytes saved for backward (`made`), and passes few bytes from one piece
+    to the next (`crossing`).
+    """
     best: dict[int, tuple[int, int]] = {}
     for place, before in enumerate(made):
         part = round(before * parts / (made[-1] or 1))

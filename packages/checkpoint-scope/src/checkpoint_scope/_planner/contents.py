@@ -1,4 +1,7 @@
-"""All that a plan says, as data. Users' pickles name the classes of this module."""
+"""The data of a `Plan`, without its hooks: what is printed, saved and pickled.
+
+Users' pickles refer to these classes by this module's path, so they must stay importable from here.
+"""
 
 import hashlib
 from dataclasses import dataclass
@@ -11,11 +14,11 @@ from .rule import Rule
 
 
 class CurvePoint(NamedTuple):
-    """One plan that `fit` could have chosen.
+    """The memory and extra work of one plan that `fit` could have chosen. `Plan.curve` is a tuple of these.
 
     Attributes:
-        peak: Its predicted peak, in bytes.
-        extra_flops: The FLOPs of the matmuls, convolutions and attention that it runs again in each step.
+        peak: The plan's predicted peak memory, in bytes.
+        extra_flops: The FLOPs of the matmuls, convolutions and attention that the plan recomputes in each step.
     """
 
     peak: int
@@ -24,7 +27,10 @@ class CurvePoint(NamedTuple):
 
 @dataclass(frozen=True)
 class ModelSummary:
-    """Identifies the architecture that a plan is for. It ignores weights' values, dtype, device and FSDP2 sharding."""
+    """Identifies a model's architecture, so that `Plan.load` can reject a plan that was made for another model.
+
+    It does not depend on the values, dtype or device of the weights, or on whether FSDP2 has sharded them.
+    """
 
     name: str
     parameters: int
@@ -43,11 +49,11 @@ class ModelSummary:
 class BlockPlan:
     name: str
     rule: Rule
-    #: A description, for the printed plan, of the ops that backward runs again.
+    #: A description of the ops that backward recomputes, such as "2 matmuls, 12 cheap ops". `print(plan)` shows it.
     summary: str
     extra_flops: int
-    #: The bytes that the recomputed ops read and write. None if the plan was saved by a release that did not count
-    #: them.
+    #: The bytes that the recomputed ops read and write. It is None if the plan was loaded from a file of an older
+    #: release, which did not record this number.
     moved: int | None = None
 
 
@@ -58,11 +64,14 @@ class Contents:
     peak: int
     extra_flops: int
     forward_flops: int
-    #: False if the workspace of kernels could not be measured, because another profiler was on.
+    #: False if the peaks leave out the scratch memory that kernels allocate internally. `fit` cannot measure that
+    #: memory while the user has another torch profiler running.
     counts_workspace: bool
     blocks: tuple[BlockPlan, ...]
     curve: tuple[CurvePoint, ...]
-    #: Whether the budget would still hold if each block were recomputed as a whole, as a compiled block has to be.
+    #: True if the budget would still hold with each submodule in `blocks` recomputed entirely. That matters if the user
+    #: compiles the submodules later, because a compiled submodule can only be recomputed entirely.
     fit_whole: bool = False
-    #: Whether the peaks are those of a whole iteration, and not of one step.
+    #: True if the peaks cover a whole training iteration, with gradients and optimizer. False if they cover only one
+    #: forward and backward pass.
     is_iteration: bool = False

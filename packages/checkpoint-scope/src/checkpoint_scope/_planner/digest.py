@@ -1,8 +1,8 @@
-"""Turning a traced trial into the records from which any plan can be simulated.
+"""Converting what `Tracer` and the profiler recorded in one run of the step into a `Trace`, the input of `Solver`.
 
-The *base* is the list of allocations that happen under every plan. The trial ran with everything recomputed, so two
-things are taken out of its allocations to get the base: what recomputing allocated, and the extra time for which the
-recorded ops kept their inputs alive.
+`Trace.base` lists the allocations that happen whichever ops are recomputed. The recorded run recomputed every op, so
+two effects of recomputation are removed from its allocations to get that list: the memory that recomputing allocated,
+and the extra time for which the inputs of recomputed ops were kept alive.
 """
 
 from bisect import bisect_left, bisect_right
@@ -21,7 +21,7 @@ def digest(tracer: Tracer, recording: Recording) -> Trace:
 
 
 class _Slot(NamedTuple):
-    """A saved tensor that a plan may drop."""
+    """A tensor that autograd saved for backward, and that could be freed in forward and recomputed later."""
 
     value: SeenValue
     save: SeenSave
@@ -30,14 +30,16 @@ class _Slot(NamedTuple):
 class _Digest:
     def __init__(self, tracer: Tracer, recording: Recording) -> None:
         self.tracer, self.recording, self.at = tracer, recording, recording.moment_of
-        #: The allocations of the base, by their index in the recording.
+        #: The future `Trace.base`: the allocations that happen whichever ops are recomputed, keyed by their index in
+        #: `recording.allocations`. It starts with all allocations, and those due to recomputation are then removed.
         self.base = dict(enumerate(recording.allocations))
         self.starts = [allocation.start for allocation in recording.allocations]
         found = ((storage, recording.find(storage.address, self.at(storage.alive_at))) for storage in tracer.storages)
-        #: For each storage that the step made on the measured device, the index of its allocation in the recording.
+        #: For each storage that the step allocated on the measured device, its index in `recording.allocations`.
         self.index = {storage: index for storage, index in found if index is not None}
         self.slots: dict[SeenCall, list[_Slot]] = defaultdict(list)
-        #: For each storage, the calls that might hold it for backward.
+        #: For each storage, the submodule calls that may keep it alive until backward, depending on what they
+        #: recompute.
         self.holders: dict[SeenStorage, set[SeenCall]] = defaultdict(set)
 
     def trace(self) -> Trace:
@@ -53,16 +55,19 @@ class _Digest:
         for storage, index in self.index.items():
             start, end, size = self.recording.allocations[index]
             if storage in pinned or storage.is_split:
-                # The trial may have kept this storage alive longer than the program would, so move its free back to the
-                # program's last use. But if it was freed well after backward left these calls, the program itself held
-                # it.
+                # The recorded run may have kept this storage alive only to recompute from it. So end its lifetime where
+                # the user's code last referred to it. The exception is a storage that was freed well after backward had
+                # finished with the calls in `holders`: the user's code must have held that storage, so its recorded
+                # lifetime stands.
                 last = max((ends.get(call, self._returned(call)) for call in self.holders[storage]), default=0)
                 if bisect_right(self.starts, last) >= bisect_left(self.starts, end):
                     end = min(end, self.at(storage.wanted_until))
             self.base[index] = Allocation(start, max(end, always_held.get(storage, 0), start + 1), size)
         calls = [self._call(call, ends[call]) for call in self.tracer.calls if call in ends]
         for marks in (marks for call in self.tracer.calls for op in call.ops for marks in op.copies):
-            self.take_copies(marks)  # remove the remaining copies: no plan has a scope on their calls
+            # Remove the remaining copies made for in-place ops. They belong to calls that have nothing to drop, so no
+            # plan gives those calls a scope.
+            self.take_copies(marks)
         reruns = [rerun for rerun in self.tracer.reruns if len(rerun.marks) == 4]
         calls = sorted([*calls, *map(self._compiled_call, reruns)], key=lambda call: call.moments[0])
         in_backward = [
@@ -74,14 +79,12 @@ class _Digest:
         return Trace(base, calls, self.recording.length, backward, stored)
 
     def _compiled_call(self, rerun: SeenRerun) -> Call:
-        """Describe a compiled block's call as a graph of one op, whose result stands for all that the block saves.
+        """Describe a compiled submodule's call as a graph of one op, whose result stands for all its saved tensors.
 
-        Backward recomputes such a block by calling it a second time. What the second call allocates stays in the base.
-        If the block is not recomputed, the same bytes are in use from the end of the first call until the second would
-        begin. A second value, of no size, lasts until backward is done with the block.
-
-        What the second call allocates stays in the base. Without a rule, the same bytes are in use from the end of the
-        first call until then. A second value, of no size, lasts until backward is done with the block.
+        Backward recomputes a compiled submodule by calling it a second time. The allocations of that second call stay
+        in `Trace.base`. If the submodule is not recomputed, the same bytes are also in use earlier: from the end of the
+        first call until the second call would begin. The graph has a second value of size 0, which only marks when
+        backward is done with the submodule.
         """
         began, returned, rerun_began, rerun_ended = map(self.at, rerun.marks)
         made = [self.recording.allocations[index] for index in self.made_between(rerun_began, rerun_ended)]
@@ -97,9 +100,12 @@ class _Digest:
         return Call(rerun.block, graph, [began, returned, rerun_began, done], returned, {})
 
     def _sort_saves(self) -> dict[SeenStorage, int]:
-        """Put the saved tensors that a plan may drop into `slots`, and remove from the base what recomputing allocated.
+        """Add each saved tensor that could be recomputed to `self.slots`.
 
-        Returns, for the storage of each other saved tensor, the moment until which autograd holds it.
+        Also remove from `self.base` the allocations that were made while backward recomputed saved tensors.
+
+        Returns:
+            For the storage of each saved tensor that cannot be recomputed, the time at which autograd releases it.
         """
         always_held: dict[SeenStorage, int] = {}
         for storage in self.tracer.storages:
@@ -115,9 +121,10 @@ class _Digest:
         return always_held
 
     def take_copies(self, marks: tuple[int, int]) -> int:
-        """Remove from the base the copies that the engine made for an in-place op, and return their bytes.
+        """Remove from `self.base` the backup copies that a scope made before an in-place op, and return their bytes.
 
-        They are the allocations that were made between the op's two marks and outlive the op.
+        `marks` are the times just before and after the op. The copies are the allocations that were made between those
+        times and outlive the op.
         """
         began, ended = map(self.at, marks)
         outliving = [
@@ -156,7 +163,11 @@ class _Digest:
 
 
 class _GraphBuilder:
-    """Builds the `Graph` of one call. Here `Memory.let_go` is still a moment; `_Digest._call` turns it into a tick."""
+    """Builds the `Graph` of one call of a submodule.
+
+    In this class, `Memory.let_go` is still a time on the whole step's timeline. `_Digest._call` later converts it to an
+    index into the call's own list of times, as `Graph` requires.
+    """
 
     def __init__(self, source: _Digest, call: SeenCall, end: int) -> None:
         self.source, self.call, self.began, self.end = source, call, source.at(call.began), end
@@ -177,8 +188,8 @@ class _GraphBuilder:
         for index in source.made_between(source.at(op.began), ended):
             start, end, size = source.recording.allocations[index]
             if index not in results and ended < end < source.recording.length - 1:
-                # Only recomputing the op needs this allocation. It is the state of a random generator, or a copy of a
-                # buffer that the op changed.
+                # This allocation outlives the op but is not one of its results, so the scope made it to be able to
+                # recompute the op. It is the state of a random generator, or a copy of a buffer that the op changed.
                 source.base.pop(index, None)
                 reads.append(self._owned_by_recipes(size, ended))
             else:
@@ -196,7 +207,7 @@ class _GraphBuilder:
         return self._copies[marks]
 
     def _owned_by_recipes(self, size: int, made: int) -> int:
-        """A new value, which is in memory only if an op that reads it is recomputed."""
+        """Add a value that takes `size` bytes only if an op that reads it is recomputed. Return its index."""
         self.memories.append(Memory(size, made, shared=False))
         self.records.append(Value(len(self.memories) - 1, None, keepable=True))
         return len(self.records) - 1
@@ -206,7 +217,10 @@ class _GraphBuilder:
         return None if index is None else self.source.base.get(index)
 
     def _may_be_held(self, storage: SeenStorage) -> bool:
-        """False for an input that outlives the call's backward in any case, such as a weight."""
+        """Return whether recomputing this call could keep the input `storage` alive for longer than it lives anyway.
+
+        The answer is False for a weight, for example, which outlives the call's backward in any case.
+        """
         allocation = self._allocation(storage)
         return allocation is not None and allocation.end < self.end
 
@@ -222,7 +236,7 @@ class _GraphBuilder:
         if storage not in self._places:
             place = self._places[storage] = len(self.memories)
             allocation, holders = self._allocation(storage), self.source.holders[storage]
-            if allocation is None or self.call not in holders:  # no rule makes this call hold it
+            if allocation is None or self.call not in holders:  # this call never extends the storage's lifetime
                 self.memories.append(Memory(0 if allocation is None else allocation.size, self.began, shared=False))
             else:
                 self.memories.append(Memory(allocation.size, max(allocation.end, self.began), len(holders) > 1))

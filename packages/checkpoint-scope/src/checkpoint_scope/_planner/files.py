@@ -1,4 +1,4 @@
-"""A plan as a JSON file."""
+"""Saving a plan to a JSON file, and reading and validating such a file."""
 
 import errno
 import json
@@ -14,7 +14,8 @@ from .contents import BlockPlan, Contents, CurvePoint, ModelSummary
 from .rule import Rule
 
 KIND, FORMAT = "checkpoint-scope plan", 1
-#: A plan for a thousand layers takes about 0.5 MiB, and every plan is 4 levels deep.
+#: Files that are larger or nested more deeply than this are rejected. Real plans are far below the limits: a plan for a
+#: thousand layers takes about 0.5 MiB, and its JSON is 4 levels deep.
 MAX_BYTES, MAX_DEPTH = 16 << 20, 16
 
 _T = TypeVar("_T")
@@ -61,7 +62,10 @@ def _head_of(path: Path) -> bytes:
 
 
 def read(path: Path) -> Contents:
-    """Raises ValueError, in one line, for a file that is not a plan that this version understands."""
+    """Read a saved plan.
+
+    Raise a one-line `ValueError` if `path` is not a plan in a format that this release supports.
+    """
     try:
         return _contents(_document(_head_of(path)))
     except ValueError as error:

@@ -1,4 +1,4 @@
-"""`fit`: runs the trials in order, and then returns a plan or raises `BudgetError`."""
+"""The function `fit`. It measures the user's training step, and then returns a `Plan` or raises `BudgetError`."""
 
 import warnings
 from collections import Counter
@@ -37,33 +37,36 @@ def fit(
     optimizer: Optimizer | Iterable[Optimizer] | None = None,
     micro_batches: int | None = None,
 ) -> Plan:
-    """Install the cheapest plan of recomputation that keeps a training step within a memory budget.
+    """Make `model` recompute enough ops in backward that a training step stays within a memory budget.
 
         plan = checkpoint_scope.fit(model, lambda: model(**batch).loss.backward(), peak="6GiB", optimizer=optimizer)
         print(plan)
 
-    Gradients stay the same, bit for bit. Planning runs `step` a few times, each within the budget (or the floor) and
-    one set of gradients. It leaves modules, optimizers, gradients and random generators as they were. In a
-    distributed job, call it on every rank.
+    `fit` picks the plan with the least extra work that it finds. Gradients stay the same, bit for bit.
+
+    To measure memory, `fit` runs `step` a few times. Each run needs at most the budget plus one set of gradients. If
+    the budget cannot be met, a run may need the lowest budget that can, plus the gradients. Afterwards, modules,
+    optimizers, gradients and random generators are restored. In a distributed job, call `fit` on every rank.
 
     Args:
-        model: It is changed in place, as by `apply`. A plan that it already has is replaced.
-        step: Runs one forward and backward pass on your largest batch, and does not update the parameters.
-        peak: Bytes, or text such as `"6GiB"`, on the accelerator if the step uses one. With `optimizer` or
-            `micro_batches`, it bounds all that an iteration needs beside the model: activations, gradients, and the
-            optimizer's state and temporaries. Without them, it bounds what a step allocates above what was alive
-            before it, so gradients count only if the step itself sets them to None.
-        to: The submodules in which something may be recomputed, as for `apply`. By default they are found.
-        optimizer: The optimizer, or a list of them.
-        micro_batches: How many times `step` runs for each update. The default is 1.
+        model: The model. It gets hooks in place, as with `apply`. If it already has a plan, that plan is replaced.
+        step: A function that runs one forward and backward pass on your largest batch. It must not update the
+            parameters.
+        peak: The budget, in bytes or as text such as `"6GiB"`. It applies to the accelerator if the step uses one. With
+            `optimizer` or `micro_batches`, it covers all that an iteration needs besides the model: activations,
+            gradients, and the optimizer's state and temporaries. Without them, it covers what `step` allocates on top
+            of the memory in use before it, so gradients count only if `step` itself sets them to None.
+        to: The submodules in which ops may be recomputed, written as for `apply`. By default `fit` finds the layers.
+        optimizer: The optimizer, or a list of optimizers.
+        micro_batches: How many times `step` runs for each optimizer update. The default is 1.
 
     Returns:
         The plan. It is empty, and nothing is installed, if the step already meets the budget.
 
     Raises:
-        BudgetError: If no plan meets the budget. Its `floor` is a budget that would succeed.
+        BudgetError: If no plan meets the budget. Its attribute `floor` is a budget that would succeed.
         ValueError: If the step runs no backward pass, or updates the parameters after it.
-        RuntimeError: If the device's allocator cannot be measured.
+        RuntimeError: If the device's allocator does not report to torch's profiler, so that it cannot be measured.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"fit takes the model first, an nn.Module, not {model!r}")
@@ -83,7 +86,11 @@ def make_plan(
     iteration: Iteration | None,
     roots: Iterable[object] = (),
 ) -> Plan:
-    """Plan for the model in `wrapper`, which may be the model itself. For `roots`, see `State`."""
+    """Find and install a plan. This is the part that `fit` and `fit_trainer` share.
+
+    `wrapper` is the model, or DDP around the model. `roots` are further objects whose attributes are restored after the
+    step has been measured, such as the Trainer.
+    """
     location, blocks, model = caller_location(), find_blocks(wrapper, to), libraries.unwrapped(wrapper)
     libraries.reshard(model)
     earlier, trials = EarlierPlan(model), None
@@ -112,10 +119,11 @@ class _Planner:
     def plan(self, blocks: Sequence[Block], *, may_survey: bool, has_bucket_views: bool) -> Contents:
         trials, spare = self.trials, self._prepare_gradients(has_bucket_views)
         layouts = self._layouts(blocks) if may_survey else [Layout(blocks)]
-        for _ in range(2 if trials.in_lockstep else 1):  # DDP allocates its buckets anew in its second step
+        # warm up twice if distributed: DDP reallocates its buckets in its second step
+        for _ in range(2 if trials.in_lockstep else 1):
             trials.warm_up(layouts[0])
         if self.iteration is not None and _has_sparse_gradients(self.iteration.parameters(self.model)):
-            # A sparse gradient grows with each micro-batch, so a trial has to run them all.
+            # A sparse gradient grows with each micro-batch, so each measurement has to run all the micro-batches.
             trials.steps_per_trial = self.iteration.micro_batches
             trials.without_gradients = self.iteration.parameters(self.model)
         failed: list[Search] = []
@@ -123,7 +131,8 @@ class _Planner:
         for layout in layouts:
             search = Search.begin(trials, layout, spare)
             around = around or measure_surroundings(trials, self.model, self.iteration)
-            # No plan can lower the peak between two steps, so the search never aims below it.
+            # Recomputation cannot lower the memory needed between two steps, as by the optimizer's update. If that is
+            # more than the budget, there is no point in making the step any smaller than that.
             found = search.find(max(self.budget, around.between_steps.total()) - around.during_step.total())
             if found is None:
                 failed.append(search)
@@ -135,9 +144,10 @@ class _Planner:
         raise self._refusal(min(failed, key=lambda search: search.floor()[0]), around)
 
     def _prepare_gradients(self, has_bucket_views: bool) -> int:
-        """Set up the gradients that the trials use, and return the bytes that this saves.
+        """Set up the `.grad` tensors for measuring the step, and return the spare bytes that measuring may use.
 
-        Planning may allocate one set of gradients beyond the budget, so the trials may use the saved bytes otherwise.
+        `fit` promises to need at most the budget plus one set of gradients. The part of that allowance which these
+        `.grad` tensors do not use is spare.
         """
         if self.iteration is not None:
             parameters = self.iteration.parameters(self.model)
@@ -146,14 +156,17 @@ class _Planner:
             return sum(parameter.nbytes for parameter in parameters if parameter.requires_grad)
         saving = self.trials.gradients.lend(self.model)
         copies = sum(each.nbytes() for each in storages_in(list(self.model.buffers())) if each.device.type == "cpu")
-        # Gradients that are views of DDP's buckets must be copied once the buckets exist. So count no saving for them,
-        # or the floor would differ before and after DDP's first step.
+        # With DDP's `gradient_as_bucket_view`, the user's gradients have to be copied once the buckets exist, which
+        # uses up the saving. Count no saving even before they exist, or the lowest budget that `fit` can meet would
+        # change after DDP's first step.
         return 0 if has_bucket_views else max(0, saving - copies)
 
     def _layouts(self, blocks: Sequence[Block]) -> list[Layout]:
-        """The layouts to try, in order. They are chosen from a survey where one is possible.
+        """Return the ways of dividing the model into recomputed segments, in the order in which to try them.
 
-        A survey breaks off the step, which DDP and FSDP do not allow. Nor can it see into compiled code.
+        They are chosen from a list of the step's ops, which `Trials.survey` gets by aborting the step when backward
+        begins. DDP and FSDP cannot be aborted like that, and the ops of compiled code cannot be listed. In those cases,
+        the only division is one segment for each of `blocks`.
         """
         if self.trials.in_lockstep or any(map(is_compiled, self.model.modules())):
             return [Layout(blocks)]
@@ -186,9 +199,10 @@ class _Planner:
         )
 
     def _fits_whole(self, search: Search, found: Measured, around: Surroundings) -> bool:
-        """Whether the budget would hold if the blocks were compiled later, and so could only be recomputed whole.
+        """Return whether the budget would still hold if the user compiled the plan's submodules after `fit`.
 
-        Compiled backward frees the gradients of a block's output and parameters later than autograd does.
+        A compiled submodule can only be recomputed entirely. Its backward also frees the gradients of its output and
+        parameters later than eager autograd does, so the estimate adds their size (`late`).
         """
         rules, solver = found.point.rules, search.solver
         if WHOLE in rules.values():
@@ -211,10 +225,11 @@ class _Planner:
         )
 
     def _collective_margin(self, rules: Mapping[str, Rule]) -> int:
-        """The bytes by which the same distributed step may measure higher next time.
+        """Return the bytes by which the measured peak of a distributed step can vary from run to run.
 
-        Now and then a collective's own thread frees what was sent, and the profiler does not see that free. DDP sends
-        a copy of the buffers. FSDP2 sends a block's parameters in forward and their gradients in backward.
+        Sometimes the background thread of a collective frees the tensor that was sent, and the profiler does not see
+        that free. So the margin is the size of what is sent. DDP sends a copy of the buffers. FSDP2 sends a layer's
+        parameters in forward and their gradients in backward.
         """
         if not self.trials.in_lockstep:
             return 0
@@ -231,7 +246,7 @@ def _trained_bytes(module: nn.Module) -> int:
 
 
 def _curve(search: Search, around: Surroundings) -> tuple[CurvePoint, ...]:
-    """The search's curve, with the measured peaks in place of the predicted ones."""
+    """Build `Plan.curve` from the plans that `search` considered. Use a plan's measured peak if it has one."""
     points = [point._replace(peak=peak.bytes) for point, peak in search.measured]
     points += [point for point in search.curve if all(point.rules != each.point.rules for each in search.measured)]
     curve: list[CurvePoint] = []

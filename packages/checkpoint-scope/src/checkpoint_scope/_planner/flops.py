@@ -1,6 +1,6 @@
-"""The floating-point operations of matmuls, convolutions, attention and fused recurrent layers.
+"""Counting the floating-point operations of matmuls, convolutions, attention and fused recurrent layers.
 
-Other ops count as none.
+All other ops count as 0 FLOPs.
 """
 
 import math
@@ -16,14 +16,14 @@ EXPENSIVE = MATMULS | CONVOLUTIONS | ATTENTIONS | RECURRENT
 
 
 def flops_of(op: Op, args: Sequence[Any], result: Any) -> int:
-    """The FLOPs of one op. A multiply-add counts as two, as in torch's FlopCounterMode."""
+    """Return the FLOPs of one call of `op`. A multiply-add counts as two, as in torch's `FlopCounterMode`."""
     name = op.name
     if name not in EXPENSIVE:
         return 0
     tensors = [argument for argument in args if isinstance(argument, Tensor)]
     if any(tensor.is_nested for tensor in tensors):
         return 0
-    if name in RECURRENT:  # each position of the input meets each weight matrix once
+    if name in RECURRENT:  # the input at each time step is multiplied by each weight matrix once
         weights = args[1] if name == "_cudnn_rnn" else args[1:3]
         return 2 * math.prod(tensors[0].shape[:-1]) * sum(weight.numel() for weight in weights if weight.dim() == 2)
     if name in ATTENTIONS:
@@ -34,6 +34,6 @@ def flops_of(op: Op, args: Sequence[Any], result: Any) -> int:
         transposed = op.argument(op.position("transposed"), args, {})
         positions: Tensor = tensors[0] if transposed else result
         return 2 * positions.numel() * math.prod(tensors[1].shape[1:])
-    left, right = tensors[1:3] if "add" in name else tensors[:2]  # addmm and its like take the addend first
+    left, right = tensors[1:3] if "add" in name else tensors[:2]  # the first argument of addmm etc. is the bias
     columns = right.shape[0] if name.endswith("linear") else right.shape[-1] if right.dim() > 1 else 1
     return 2 * left.numel() * columns

@@ -1,9 +1,12 @@
-"""Which custom Functions a plan may recompute. Users' pickles name `PlanOptions` in this module.
+"""Deciding which custom `torch.autograd.Function`s are safe to recompute.
 
-A scope stores what a custom Function makes unless the user vouches for it with `through`, because its forward may run a
-kernel that writes by pointer, unseen. Users of `fit` choose no options, so we read the Function's code instead. It is
-*plain* if every name in it, and in the Python functions that it calls, is a constant or one of torch's tensor
-operations. That holds for all of its branches, so it also holds for batches that planning never saw.
+The forward of a custom Function may launch a kernel that writes to a tensor through its data pointer. A checkpoint
+scope cannot see such a write. So a scope normally stores the Function's results, unless the user lists it in the option
+`through`. `fit` has no such option, so this module inspects the Function's bytecode instead. It calls a Function
+*plain* if its code, and that of the Python functions that it calls, refers only to constants and torch's tensor
+operations. The bytecode covers every branch, so the answer also holds for batches that `fit` never ran.
+
+Users' pickles refer to `PlanOptions` by this module's path, so the class must stay importable from here.
 """
 
 import builtins
@@ -24,12 +27,17 @@ from .._torch.autograd import function_with_forward
 _NAMESPACES = (math, torch, torch.nn.functional, torch.special, torch.linalg, torch.fft)
 _CONSTANTS = (int, float, complex, str, slice, type(None), torch.dtype, torch.device)
 _BUILTINS = "abs all any bool enumerate float int isinstance len list max min range reversed round sum tuple zip"
-#: Tensor attributes that plain code must not use. Each exposes a tensor's memory, or changes it without an op.
+#: A Function that uses one of these tensor attributes is not recomputed. Each attribute exposes a tensor's raw memory,
+#: or changes the tensor without going through torch's dispatcher.
 _ESCAPES = "data data_ptr const_data_ptr numpy storage untyped_storage to_dlpack apply_ map_ map2_"
 
 
 class PlanOptions(Options):
-    """The options of a plan's scopes. They act as if `through` named all plain Functions and `STAND_INS`."""
+    """The options of the checkpoint scopes that a plan installs.
+
+    They allow recomputing the custom Functions that use only torch's own ops, and the custom ops in `STAND_INS`, as if
+    the user had listed all of those in `through`.
+    """
 
     def __init__(self, location: str, name: str) -> None:
         super().__init__(location, None, name, False, None)
@@ -38,10 +46,14 @@ class PlanOptions(Options):
         return PlanOptions, (self.site.location, self.site.name)
 
     def trusts(self, op: Op) -> bool:
-        return bool(op.name)  # a custom op has a name only if it is listed in `STAND_INS`
+        return bool(op.name)  # `op.name` is empty for a custom op, unless the op is listed in `STAND_INS`
 
     def trusts_running_function(self) -> bool:
-        """Whether each custom Function on the stack is plain, and has no local variable that could be a kernel."""
+        """Return whether the custom autograd Functions that are running now are safe to recompute.
+
+        Each must use only torch's own ops, and its local variables must all be tensors, constants or `ctx`. Any other
+        object, such as a callable passed as an argument, could launch a custom kernel.
+        """
         frame: FrameType | None = sys._getframe(1)
         found = False
         while frame is not None:
@@ -58,16 +70,17 @@ class PlanOptions(Options):
 
 @functools.lru_cache(maxsize=4096)
 def _forward_is_plain(code: CodeType, filename: str) -> bool | None:
-    """Whether `code` is the forward of a plain Function. None if it is not the forward of any Function.
+    """Return whether `code`, the `forward` of a custom autograd Function, uses only constants and torch's own ops.
 
-    `filename` is part of the cache's key, since equal code in two files compares equal.
+    Return None if `code` is not the `forward` of any Function. `filename` only serves as part of the cache key, because
+    identical code objects from two files compare equal.
     """
     function = function_with_forward(code)
     if function is None:
         return None
     forward = function.forward
     while hasattr(forward, "__wrapped__") and "torch/amp/" in forward.__code__.co_filename.replace("\\", "/"):
-        forward = forward.__wrapped__  # `custom_fwd` only casts the arguments
+        forward = forward.__wrapped__  # skip the decorator `torch.amp.custom_fwd`, which only casts the arguments
     has_setup = function.setup_context is not torch.autograd.Function.setup_context
     return _is_plain(forward, set()) and (not has_setup or _is_plain(function.setup_context, set()))
 
@@ -79,7 +92,10 @@ def _is_data(value: object, *others: type) -> bool:
 
 
 def _is_plain(value: object, seen: set[FunctionType]) -> bool:
-    """Whether code may refer to `value` and still be plain, that is, unable to write a tensor unseen by a scope."""
+    """Return whether a Function can use the global `value` without writing to a tensor behind the dispatcher's back.
+
+    That is true of constants, torch's own ops, and Python functions that in turn use only those.
+    """
     if _is_data(value) or id(value) in _known()[0]:
         return True
     if isinstance(value, type):
@@ -107,7 +123,7 @@ def _uses_plain_names(code: CodeType, scope: dict[str, Any], seen: set[FunctionT
 
 @functools.cache
 def _known() -> tuple[set[int], set[str]]:
-    """The ids of the functions and modules that plain code may refer to, and the attributes that it may read."""
+    """Return the ids of the functions and modules that a recomputed Function may use, and the allowed attributes."""
     objects = {id(each) for each in (*_NAMESPACES, torch.nn, *(getattr(builtins, name) for name in _BUILTINS.split()))}
     attributes = {
         *dir(torch.Tensor),

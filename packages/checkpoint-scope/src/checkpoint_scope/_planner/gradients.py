@@ -1,4 +1,4 @@
-"""The gradients that trials accumulate into, in place of the user's own."""
+"""Temporary `.grad` tensors for the runs of the step that `fit` makes, so that the user's gradients stay unchanged."""
 
 import weakref
 from collections.abc import Iterable
@@ -12,15 +12,15 @@ from .state import State
 
 
 class Gradients:
-    """Puts the user's gradients aside, so that trials do not change them. `restore` brings them back."""
+    """Sets the user's gradients aside while `fit` runs the training step. `restore` puts them back."""
 
     def __init__(self, state: State) -> None:
         self._state = state
-        #: By the id of a leaf tensor: the leaf and its gradient.
+        #: Maps the id of a leaf tensor to the leaf and its original gradient.
         self._aside: dict[int, tuple[weakref.ref[Tensor], Tensor | None]] = {}
 
     def put_aside(self, leaf: Tensor) -> None:
-        """Remember the gradient of `leaf` and keep it from being changed. Does nothing if that was done before."""
+        """Save the gradient of `leaf` for `restore`, and keep backward from changing it. A second call does nothing."""
         known = self._aside.get(id(leaf))
         if known is None or known[0]() is not leaf:
             self._aside[id(leaf)] = weakref.ref(leaf), leaf.grad
@@ -30,18 +30,19 @@ class Gradients:
                 leaf.grad = None
 
     def free(self, parameters: Iterable[Tensor]) -> None:
-        """Put these parameters' gradients aside, and set `.grad` to None as `zero_grad` does."""
+        """Save the gradients of `parameters` for `restore`, and set `.grad` to None as `zero_grad` does."""
         for parameter in parameters:
             self.put_aside(parameter)
             parameter.grad = None
 
     def lend(self, model: nn.Module) -> int:
-        """Give the parameters gradients to accumulate into, as they have in every step but the first.
+        """Give each parameter a temporary `.grad`, so that backward adds to it instead of allocating a new one.
 
-        Nobody reads the sums, so all dense parameters of one dtype and device share a single buffer.
+        The values of these gradients are never read. So, to save memory, all dense parameters of one dtype and device
+        share a single buffer.
 
         Returns:
-            By how many bytes the buffers are smaller than one set of gradients.
+            The bytes saved by that sharing, compared with a separate gradient for each parameter.
         """
         sparse = {id(p) for m in model.modules() if getattr(m, "sparse", None) is True for p in m.parameters()}
         sharing: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
@@ -69,8 +70,9 @@ class Gradients:
 
 
 def _may_be_in_bucket(gradient: Tensor | None) -> bool:
-    """Whether the gradient is a view, and so may lie in one of DDP's buckets.
+    """Return whether `gradient` is a view, and so may lie in one of DDP's buckets.
 
-    Each backward overwrites the bucket, even if `.grad` refers to another tensor by then.
+    Such a gradient has to be copied to be preserved. DDP overwrites the bucket in each backward pass, even if `.grad`
+    refers to another tensor by then.
     """
     return type(gradient) is Tensor and root_of(gradient) is not gradient

@@ -1,4 +1,7 @@
-"""Watching every op of a trial that is not measured, to copy tensors before they are written and to note `Facts`."""
+"""A dispatch mode that watches each op while `fit` runs the step, except in the runs that measure the step's memory.
+
+It backs up tensors before ops write to them, and collects `Facts` about the step.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -23,26 +26,33 @@ from .state import State
 
 
 class BackwardReached(BaseException):
-    """Ends a trial that needs only the forward pass. It is no `Exception`, so that the step does not catch it."""
+    """Raised to abort the user's step when backward begins, if only the forward pass is needed.
+
+    It derives from `BaseException`, so that an `except Exception` in the step does not catch it.
+    """
 
 
 @dataclass
 class Facts:
-    """What `Guard` has learned about the step."""
+    """Facts about the user's training step, which `Guard` collects while the step runs."""
 
     saw_backward: bool = False
     runs_compiled_code: bool = False
-    #: Whether a backward pass was itself recorded, as for a second derivative.
+    #: True if a backward pass ran with `create_graph=True`, as for a second derivative.
     differentiates_backward: bool = False
     forward_flops: int = 0
     #: The devices on which ops made tensors.
     devices: set[torch.device] = field(default_factory=set)
-    #: For each result of an op: the length of its last dimension, and the bytes of its storage.
+    #: For each tensor that an op returned: the length of its last dimension, and the bytes of its storage.
     results: set[tuple[int, int]] = field(default_factory=set)
 
 
 class Guard(DispatchMode):
-    """Has `state` copy each tensor before it is written, and puts aside the gradients of the leaves that it meets."""
+    """A dispatch mode that protects the user's tensors while `fit` runs the training step.
+
+    Before an op writes to a tensor, `state` makes a backup of it. When an op reads a leaf that requires grad,
+    `gradients` sets the leaf's `.grad` aside.
+    """
 
     def __init__(
         self, model: nn.Module, state: State, gradients: Gradients, facts: Facts, *, forward_only: bool = False
@@ -54,9 +64,10 @@ class Guard(DispatchMode):
         self._storages = [(name, storage) for name, parameter in trained for storage in storages_in(parameter)]
         self._names = {id(storage): name for name, storage in self._storages}
         self._backward = NO_BACKWARD
-        #: The trained parameters and their storages, as the latest backward pass found them.
+        #: Each trained parameter and its storage at the start of the latest backward pass, by the parameter's name.
         self._at_backward: dict[str, tuple[Tensor, object]] = {}
-        #: How the step changed a trained parameter since its latest op of backward, if it did.
+        #: A description, for the error message, of how the step changed a trained parameter after backward's latest op.
+        #: It is None if the step made no such change.
         self._update: str | None = None
 
     def note_update(self, how: str) -> None:
@@ -64,19 +75,17 @@ class Guard(DispatchMode):
             self._update = self._update or how
 
     def update_after_backward(self) -> str | None:
-        """Describe how the step changed a trained parameter after its last backward pass. None if it did not.
+        """Describe how the step changed a trained parameter after its last backward pass, or return None if it did not.
 
-        Call this after the step has returned. Such a change is an optimizer's update, which a step must not make. An
-        earlier change belongs to the forward pass, as when a layer clamps its weight.
-
-        That is an update. An earlier change belongs to the forward pass, as when a layer clamps its weight.
+        Call this after the step has returned. Such a change is an optimizer's update, which the step given to `fit`
+        must not make. An earlier change is allowed: it belongs to the forward pass, as when a layer clamps its weight.
         """
         now = self._trained()
         replaced = (name for name, old in self._at_backward.items() if any(map(is_not, old, now.get(name, old))))
         return self._update or next((f"it replaced {name}" for name in replaced), None)
 
     def _trained(self) -> dict[str, tuple[Tensor, object]]:
-        if any(map(is_sharded, self._model.modules())):  # FSDP replaces parameters as it gathers and frees them
+        if any(map(is_sharded, self._model.modules())):  # FSDP replaces parameters all the time, which is no update
             return {}
         return {name: (each, storage_of(each)) for name, each in self._model.named_parameters() if each.requires_grad}
 
@@ -91,7 +100,8 @@ class Guard(DispatchMode):
                     self._gradients.put_aside(tensor)
         for storage in storages_in(op.written(args, kwargs)) if op.writes else ():
             self._state.before_write(storage)
-            # Only aten ops count as updates: a collective is declared to write even the arguments that it only sends.
+            # Only a write by an aten op counts as a parameter update. The schema of a collective op declares that it
+            # writes even the arguments that it only sends.
             if op.is_aten and id(storage) in self._names:
                 self.note_update(f"{op} writes to {self._names[id(storage)]}")
         if op.is_random and (generator := op.argument(op.position("generator"), args, kwargs)) is not None:

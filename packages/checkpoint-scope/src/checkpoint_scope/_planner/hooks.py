@@ -13,7 +13,11 @@ from .functions import PlanOptions
 
 
 def install(model: nn.Module, rules: Mapping[str, RuleForCall], location: str, *, fit_whole: bool) -> ApplyHandle:
-    """Give each named submodule a scope that follows its rule. For `fit_whole`, see `_compiled.Blocks`."""
+    """Add hooks that run each submodule named in `rules` in a checkpoint scope, which recomputes what its rule says.
+
+    `fit_whole` tells whether the budget still holds if the submodules are compiled later, and so are recomputed
+    entirely.
+    """
     modules = {name: model.get_submodule(name) for name in rules}
     scopes = {module: PlanOptions(location, name or type(module).__name__) for name, module in modules.items()}
     parents = {parent: _compiled.Blocks(tuple(names), fit_whole) for parent, names in _parents(model, rules).items()}
@@ -21,11 +25,14 @@ def install(model: nn.Module, rules: Mapping[str, RuleForCall], location: str, *
 
 
 def _parents(model: nn.Module, blocks: Iterable[str]) -> dict[nn.Module, dict[str, None]]:
-    """The modules that get a hook to look for compiled blocks, each with those blocks' names relative to it.
+    """Return the modules that need a hook to detect whether the submodules named in `blocks` were compiled later.
 
-    They are the model and each block's nearest ancestor that has a `forward`, since a step may call only one of the
-    two. A block's siblings are listed too: if a plan has to run its blocks uncompiled, its peak was measured with the
-    siblings uncompiled as well.
+    Each returned module is mapped to the relative names of the submodules that it must check. The hook goes on the
+    model and also on each submodule's nearest ancestor that has a `forward`, because a step may call only one of the
+    two.
+
+    The names include the siblings of `blocks`. The plan's peak was measured with nothing compiled, so if the plan has
+    to fall back to running its submodules uncompiled, their siblings must run uncompiled too.
     """
     parents: dict[nn.Module, dict[str, None]] = {}
     for container in dict.fromkeys(name.rpartition(".")[0] for name in blocks if name):
@@ -40,7 +47,11 @@ def _parents(model: nn.Module, blocks: Iterable[str]) -> dict[nn.Module, dict[st
 
 
 def uninstall(model: nn.Module) -> None:
-    """Remove the hooks of all plans. They are found by searching the model, since a copied model has no handle."""
+    """Remove the hooks of any plan from `model`.
+
+    The hooks are found by searching the submodules, because a deep copy of a planned model has the hooks but no handle
+    with which to remove them.
+    """
     for module in model.modules():
         for key in _plan_keys(module):
             for table in forward_hook_tables(module).values():
@@ -50,7 +61,7 @@ def uninstall(model: nn.Module) -> None:
 
 
 class EarlierPlan:
-    """Remembers the hooks of the plan that a model has, if it has one."""
+    """A backup of the hooks of the plan that a model already has, so that they can be restored if a new plan fails."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
@@ -61,7 +72,7 @@ class EarlierPlan:
         ]
 
     def put_back(self) -> None:
-        """Install the remembered plan again, in place of any later one. Safe to repeat."""
+        """Restore the backed-up hooks, in place of those of any newer plan. It is safe to call this twice."""
         uninstall(self._model)
         for module, name, table, entries in self._tables:
             table.clear()

@@ -1,4 +1,4 @@
-"""The rest of an iteration of training: the gradients, the optimizer and whatever else runs between two steps."""
+"""Measuring the memory that training needs besides forward and backward: gradients, the optimizer and evaluation."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -16,7 +16,7 @@ from .trial import Trials, parameters_of
 
 
 class Part(Enum):
-    """What takes memory besides the step. Each value is the description that a `BudgetError` shows."""
+    """The kinds of memory that training needs besides forward and backward. `BudgetError` shows the values as text."""
 
     GRADIENTS = "gradients of parameters"
     STATE = "the optimizer's state"
@@ -30,13 +30,13 @@ class Part(Enum):
 
 @dataclass(frozen=True)
 class Iteration:
-    """What a budget covers beyond the step.
+    """The parts of a training iteration, besides forward and backward, that the memory budget has to cover.
 
     Attributes:
-        micro_batches: How many steps add to the gradients before they are freed.
-        loop_allocations: The sizes of tensors that the training loop holds throughout.
-        evaluate: Runs one batch of evaluation, if training does that.
-        has_buckets: Whether the model will be wrapped in DDP later.
+        micro_batches: How many steps accumulate into the gradients before they are freed.
+        loop_allocations: The sizes in bytes of the tensors that the training loop holds all the time.
+        evaluate: A function that runs one batch of evaluation, or None if training does not evaluate.
+        has_buckets: Whether the model will be wrapped in DDP later, whose buckets hold a copy of the gradients.
     """
 
     optimizers: Sequence[Optimizer]
@@ -47,7 +47,7 @@ class Iteration:
 
     @classmethod
     def of(cls, optimizer: Optimizer | Iterable[Optimizer] | None, micro_batches: int | None) -> "Iteration | None":
-        """Build an `Iteration` from the arguments of `fit`. None if the budget is for the step alone."""
+        """Validate these arguments of `fit`. Return None if neither is given: the budget is then for the step alone."""
         if optimizer is None and micro_batches is None:
             return None
         if micro_batches is not None and (type(micro_batches) is not int or micro_batches < 1):
@@ -69,11 +69,11 @@ class Iteration:
 
 @dataclass
 class Surroundings:
-    """The bytes that an iteration needs in addition to the step."""
+    """The bytes that a training iteration needs in addition to the step (forward and backward), by kind."""
 
-    #: What is in use throughout a step, and is not part of its measured peak.
+    #: The memory that is in use throughout a step but is not part of its measured peak, such as the optimizer's state.
     during_step: Counter[Part] = field(default_factory=Counter)
-    #: What is in use at the highest point between two steps.
+    #: The memory that is in use at the highest point between two steps, as during the optimizer's update.
     between_steps: Counter[Part] = field(default_factory=Counter)
 
     def whole(self, step_peak: int) -> int:
@@ -81,19 +81,23 @@ class Surroundings:
 
 
 def measure_surroundings(trials: Trials, model: nn.Module, iteration: Iteration | None) -> Surroundings:
-    """Measure what an iteration needs besides the step. Call this right after a trial, while its gradients exist."""
+    """Measure the memory that a training iteration needs besides forward and backward.
+
+    Call this right after `trials` has run the step, while the parameters still have their gradients.
+    """
     always = Counter({Part.FIRST_STEP: trials.kept_from_first_step})
     if iteration is None:
         return Surroundings(always)
     allocator, parameters = trials.allocator, iteration.parameters(model)
-    # Count each gradient as an allocation of its own, even if it is now a view of DDP's bucket. In a step without
-    # synchronisation it is no such view.
+    # Count each gradient as a separate allocation, even if it is now a view of a DDP bucket. In a step under
+    # `no_sync()`, the gradient is not such a view.
     dense = (part for each in parameters if each.grad is not None for part in _parts(each.grad))
     gradients = sum(allocator.largest_for(size) for size, device in dense if allocator.serves(device.type))
     always[Part.BATCHES] = sum(map(allocator.largest_for, iteration.loop_allocations))
     always[Part.BUCKETS] = gradients * iteration.has_buckets
     always[Part.STATE], temporaries = _measure_update(trials, iteration.optimizers, parameters)
-    clipping = (len(parameters) + 8) * allocator.largest_for(8)  # a norm for each gradient, and a few more scalars
+    # gradient clipping allocates a norm for each gradient, and a few more scalars
+    clipping = (len(parameters) + 8) * allocator.largest_for(8)
     update = Part.JOINT_UPDATE if _uses_foreach(iteration.optimizers, allocator.device_type) else Part.UPDATE
     phases = [Counter({Part.GRADIENTS: gradients, update: max(temporaries, clipping)})]
     if iteration.evaluate is not None:
@@ -103,13 +107,13 @@ def measure_surroundings(trials: Trials, model: nn.Module, iteration: Iteration 
 
 
 def _uses_foreach(optimizers: Iterable[Optimizer], device_type: str) -> bool:
-    """Whether an optimizer updates all parameters at once (`foreach`), as is torch's default on an accelerator."""
+    """Return whether an optimizer updates all parameters at once (`foreach`), torch's default on an accelerator."""
     groups = (group for optimizer in optimizers for group in optimizer.param_groups if not group.get("fused"))
     return any(group.get("foreach") or (group.get("foreach", 0) is None and device_type != "cpu") for group in groups)
 
 
 def _parts(gradient: Tensor) -> list[tuple[int, torch.device]]:
-    """The size and device of each allocation that a gradient needs."""
+    """Return the size and device of each allocation behind `gradient`. A sparse gradient has several."""
     if type(gradient) is Tensor and gradient.layout == torch.strided:
         return [(gradient.nbytes, gradient.device)]
     storages = storages_in([gradient, gradient._indices()] if gradient.is_sparse else gradient)
@@ -117,10 +121,9 @@ def _parts(gradient: Tensor) -> list[tuple[int, torch.device]]:
 
 
 def _measure_update(trials: Trials, optimizers: Sequence[Optimizer], parameters: list[Tensor]) -> tuple[int, int]:
-    """Run the optimizers twice, since their first update makes their state, and undo that.
+    """Return the bytes of the optimizers' state, and the bytes of the temporaries that an update needs.
 
-    Returns:
-        The bytes of their state, and of their temporaries.
+    Each optimizer runs twice, because its first update also creates its state. The optimizers are restored afterwards.
     """
     before = Snapshot(optimizers)
     protected = trials.state.protect(before.tensors)
@@ -129,7 +132,8 @@ def _measure_update(trials: Trials, optimizers: Sequence[Optimizer], parameters:
 
     def update() -> None:
         for optimizer in (*optimizers, *optimizers):
-            getattr(optimizer, "train", lambda: None)()  # schedule-free optimizers refuse to update without it
+            # a schedule-free optimizer's step() raises unless train() was called
+            getattr(optimizer, "train", lambda: None)()
             optimizer.step()
 
     recording = trials.measure_other(update)

@@ -1,11 +1,15 @@
-"""What the planner knows of other libraries and of torch's wrappers. Classes are matched by name, not imported."""
+"""Special cases for other libraries, such as transformers and peft, and for torch's wrappers DDP and FSDP.
+
+Their classes are recognised by name, so that none of them has to be imported.
+"""
 
 from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
 
-#: Words in the name of a container whose members run side by side on the same input, not one after the other.
+#: If a container's name has one of these words, its members are assumed to run side by side on the same input, as
+#: experts do, and not one after the other.
 _PARALLEL = ("expert", "head", "branch", "moe")
 
 
@@ -14,12 +18,12 @@ def _derives_from(module: nn.Module, *names: str) -> bool:
 
 
 def is_declared_layer(module: nn.Module) -> bool:
-    """Whether transformers would checkpoint the module as one layer."""
+    """Return whether transformers' own gradient checkpointing would treat `module` as one layer."""
     return _derives_from(module, "GradientCheckpointingLayer")
 
 
 def is_adapted_linear(module: nn.Module) -> bool:
-    """Whether the module is one linear layer, perhaps with an adapter as LoRA adds one."""
+    """Return whether `module` is a single linear layer, with or without an adapter such as LoRA."""
     return hasattr(module, "in_features")
 
 
@@ -28,13 +32,17 @@ def holds_parallel_members(name: str) -> bool:
 
 
 def has_dropout(module: nn.Module) -> bool:
-    """Whether the module uses dropout. A call of `F.dropout` shows as an attribute that holds the probability."""
+    """Return whether `module` uses dropout.
+
+    A call of `F.dropout` cannot be seen from outside. So look for a positive float attribute that has "drop" in its own
+    name or in the class's name, such as `attention_dropout`.
+    """
     chances = (value for name, value in vars(module).items() if "drop" in f"{type(module).__name__}{name}".lower())
     return any(isinstance(chance, float) and chance > 0 for chance in chances)
 
 
 def layer_drop(model: nn.Module) -> list[tuple[Any, float]]:
-    """Each module or config that has transformers' attribute `layerdrop`, with that chance of skipping a layer."""
+    """Return each module or config that sets `layerdrop`, transformers' chance of skipping a layer, with the value."""
     holders = (holder for module in model.modules() for holder in (module, vars(module).get("config")))
     chances = ((holder, getattr(holder, "__dict__", {}).get("layerdrop")) for holder in holders)
     return [(holder, chance) for holder, chance in chances if isinstance(chance, float) and chance]
@@ -44,22 +52,25 @@ def layer_drop(model: nn.Module) -> list[tuple[Any, float]]:
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
-    """The model inside DDP. A plan's names refer to that, so one plan serves the model with and without DDP."""
+    """Return the model inside a DDP wrapper, or `model` itself if it is not wrapped.
+
+    A plan names submodules relative to the unwrapped model, so the same plan works with and without DDP.
+    """
     return model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
 
 
 def has_bucket_views(model: nn.Module) -> bool:
-    """Whether DDP makes the gradients views of its buckets."""
+    """Return whether `model` is a DDP wrapper that makes the gradients views of its buckets."""
     return getattr(model, "gradient_as_bucket_view", False) is True
 
 
 def is_sharded(module: nn.Module) -> bool:
-    """Whether FSDP gathers the module's weights. It does so in a hook, which has to run outside any scope."""
+    """Return whether FSDP gathers the weights of `module`, in a hook that must run outside any checkpoint scope."""
     return _derives_from(module, "FSDPModule", "FullyShardedDataParallel")
 
 
 def unsharded_class_name(module: nn.Module) -> str:
-    """The name that the module's class had before FSDP2, which swaps in a subclass named "FSDP" plus that name."""
+    """Return the module's original class name. FSDP2 swaps in a subclass whose name has the prefix "FSDP"."""
     return type(module).__name__.removeprefix("FSDP")
 
 
@@ -68,22 +79,26 @@ def sharded_bytes(module: nn.Module) -> int:
 
 
 def reshard(model: nn.Module) -> None:
-    """Have FSDP2 free the weights that a forward pass left gathered. Until then the model shows other parameters."""
+    """Have FSDP2 free any weights that a forward pass left gathered.
+
+    Until then, `model.parameters()` returns the gathered copies instead of the sharded parameters.
+    """
     for module in model.modules():
         if _derives_from(module, "FSDPModule"):
             module.reshard()  # type: ignore[operator]
 
 
 def is_distributed_wrapper(module: nn.Module) -> bool:
-    """Whether the module is a wrapper such as DDP.
+    """Return whether `module` is a wrapper for distributed training, such as DDP.
 
-    Its attributes mirror state in C++ and on other ranks, so they must not be restored after a trial.
+    A wrapper's attributes mirror state in C++ and on other ranks. So `fit` must not restore them after running the
+    step, as it does for other modules.
     """
     return _derives_from(module, "DistributedDataParallel", "FullyShardedDataParallel", "DeepSpeedEngine")
 
 
 def communication_states(wrapper: nn.Module) -> Iterator[object]:
-    """The states of a wrapper's communication hooks, such as the error that PowerSGD carries from step to step."""
+    """Yield the state of each communication hook of `wrapper`, such as PowerSGD's accumulated error."""
     attributes = vars(wrapper)
     yield from (state for _, state in attributes.get("_comm_hooks", ()))
     yield attributes.get("_comm_hook_state")

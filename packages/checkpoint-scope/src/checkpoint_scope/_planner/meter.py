@@ -1,4 +1,8 @@
-"""Recording each allocation and free of a trial, in order with the *marks* that the tracer sets to time its events."""
+"""Recording each allocation and free during one run of the training step.
+
+`Meter.mark` inserts numbered markers into the same sequence of events. `Tracer` uses them to place ops among the
+allocations. A *moment* is an index into that sequence, and serves as the unit of time.
+"""
 
 import itertools
 import weakref
@@ -19,18 +23,19 @@ from .records import Allocation, levels_of
 
 
 class Recording:
-    """What one trial got from the allocator, with each block at the largest that it can be in another run.
+    """The allocations of one run of the training step, each counted at the largest size that it can have in any run.
 
-    Frees of memory that is older than the trial are left out, since the CPU allocator does not report them.
+    Frees of memory that was allocated before the run are ignored, because the CPU allocator does not report them.
 
     Args:
-        handed_out: The bytes of all the trial's blocks by the allocator's own count, or 0 if that is not known.
+        handed_out: The total bytes allocated during the run according to the allocator's own statistics, or 0 if it
+            keeps none.
     """
 
     def __init__(self, events: Iterable[profiler.Event], allocator: Allocator, handed_out: int = 0) -> None:
         events = list(events)
         self._allocator = allocator
-        #: Moment 0 lies before the step, and the last moment after it.
+        #: The number of points in time ("moments"): one for each event, plus one before the step and one after it.
         self.length = len(events) + 2
         self._marks: dict[int, int] = {}
         self._by_address: dict[int, list[int]] = {}
@@ -43,49 +48,53 @@ class Recording:
             address, size, device = event
             if not allocator.serves(device):
                 continue
-            # An allocation at an address that seems to be in use means that a thread outside the step freed it.
+            # This event ends any earlier allocation at the same address. Usually the event is its free. If the event is
+            # a new allocation instead, another thread freed the earlier one and the profiler missed that.
             if (ended := alive.pop(address, None)) is not None:
                 ended[1] = moment
             if size > 0:
                 alive[address] = [moment, self.length - 1, size]
                 self._by_address.setdefault(address, []).append(len(spans))
                 spans.append(alive[address])
-        #: In the order in which they were made.
+        #: All allocations of the run, in the order in which they were made.
         self.allocations = [Allocation(start, end, allocator.largest_like(size)) for start, end, size in spans]
         #: The bytes that the profiler missed, such as those of another thread. They count as always in use.
         self.unseen = max(0, handed_out - sum(size for _, _, size in spans))
         self.peak = max(levels_of(self.allocations, self.length)) + self.unseen
-        #: The bytes that outlive the trial.
+        #: The bytes that were allocated during the run and are still in use at its end.
         self.retained = sum(size for _, end, size in self.allocations if end == self.length - 1)
 
     def highest_repeat(self) -> int:
-        """The highest `peak` that another recording of the same step can have.
+        """Return the highest `peak` that another recording of the same step can have.
 
-        This can exceed `peak`. The profiler reports blocks and not requests, so in another run an oversized block may
-        be mistaken for the block of a slightly larger tensor.
+        This can exceed `self.peak`. The profiler reports the padded size of an allocation, and `Allocator` infers from
+        it which tensor was requested. With more padding in another run, it may infer a slightly larger tensor.
         """
         larger = [each._replace(size=self._allocator.largest_like(each.size)) for each in self.allocations]
         return max(levels_of(larger, self.length)) + self.unseen
 
     def moment_of(self, mark: int) -> int:
-        """The moment at which `mark` was set.
+        """Return the position, in the sequence of recorded events, of a marker that `Meter.mark` returned.
 
-        The profiler misses a mark that was set in a thread outside the step. Such a mark gets the previous mark's
-        moment.
+        The profiler misses a marker that was set in a thread outside the step. Such a marker gets the position of the
+        previous marker.
         """
         while mark >= 0 and mark not in self._marks:
             mark -= 1
         return self._marks.get(mark, 0)
 
     def find(self, address: int, moment: int) -> int | None:
-        """The index of the allocation that has this address at this moment. None if it is older than the trial."""
+        """Return the index in `self.allocations` of the allocation that is at `address` at the time `moment`.
+
+        Return None if that memory was allocated before the recording began.
+        """
         indices = self._by_address.get(address, [])
         found = bisect_right(indices, moment, key=lambda index: self.allocations[index].start) - 1
         return indices[found] if found >= 0 and self.allocations[indices[found]].end > moment else None
 
 
 class Meter:
-    """Measures one trial with torch's profiler."""
+    """Records the allocations of one run of the training step, with torch's profiler."""
 
     def __init__(self, allocator: Allocator) -> None:
         self._allocator = allocator
@@ -100,14 +109,14 @@ class Meter:
         self._outer_range = profiler.start()
 
     def stop(self) -> None:
-        """Does nothing if the meter is not on."""
+        """Stop recording. It is safe to call this when the meter is already stopped."""
         if self._is_on:
             outer_range, self._outer_range = self._outer_range, None
             self._result, self._is_on = profiler.stop(outer_range), False
             self._handed_out = self._allocator.total_handed_out() - self._handed_out_before
 
     def mark(self) -> int:
-        """Note the present moment. `Recording.moment_of` takes the number that this returns."""
+        """Insert a marker among the recorded events and return its number, which `Recording.moment_of` can look up."""
         number = next(self._numbers)
         if self._is_on:
             profiler.mark(number)
@@ -121,7 +130,10 @@ class Meter:
 
 
 class TensorMeter(Meter):
-    """The meter to use while another profiler is on. It sees the results of ops, but not the workspace of kernels."""
+    """A `Meter` for when the user is already running torch's profiler, which cannot be started twice.
+
+    It watches the tensors that ops return instead, so it misses the scratch memory that kernels allocate internally.
+    """
 
     def __init__(self, allocator: Allocator) -> None:
         super().__init__(allocator)
@@ -173,6 +185,6 @@ class _NewStorages(DispatchMode):
 
 
 def storages_in(nest: Any) -> list[UntypedStorage]:
-    """The storages that hold the data of the tensors in `nest`, also of sharded and sparse ones."""
+    """Return the storages behind the tensors in the nested container `nest`, including sharded and sparse tensors."""
     with no_torch_function():
         return [part.untyped_storage() for tensor in tensors_in(nest) for part in dense_parts(tensor)]

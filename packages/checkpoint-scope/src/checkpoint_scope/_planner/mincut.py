@@ -1,12 +1,12 @@
-"""Choosing the ops to recompute in one block, as a minimum cut that weighs held bytes against the cost of the ops.
+"""Choosing the ops to recompute in one submodule, by a minimum cut that weighs stored bytes against extra work.
 
-The network has a node for each value and for each op. A node on the source side of the cut means "backward needs this
-value" or "this op is recomputed". Each edge that is cut is then a price that is paid:
+The flow network has a node for each tensor value and for each op. A node on the source side of the cut means "backward
+needs this value" or "this op is recomputed". The capacity of each edge that is cut is then a price that is paid:
 
-    source -> saved value      never cut: backward needs it
-    value  -> op that made it  cut if the value is needed and not recomputed: its bytes are held
-    input  -> sink             cut if the input is needed: its bytes are held
-    op     -> sink             cut if the op is recomputed: its cost
+    source -> saved value      never cut: backward needs the value
+    value  -> op that made it  cut if the value is needed and not recomputed: the price is its bytes
+    input  -> sink             cut if the input is needed: the price is its bytes
+    op     -> sink             cut if the op is recomputed: the price is its work
     op     -> value it reads   never cut: a recomputed op needs what it reads
 """
 
@@ -19,7 +19,11 @@ _NEVER_CUT = 1 << 256
 
 
 def cheapest(graph: Graph, value_prices: Sequence[int], op_prices: Sequence[int]) -> set[int]:
-    """The ops to recompute so that their prices plus those of the held values are least. A tie gives the fewest ops."""
+    """Return the indices of the ops to recompute, so that the total price is lowest.
+
+    The total is `op_prices` summed over the recomputed ops, plus `value_prices` summed over the values that must be
+    stored. Of equally cheap answers, the one with the fewest ops is returned.
+    """
     first_op = len(graph.values)
     spare: list[dict[int, int]] = [{} for _ in range(first_op + len(graph.ops))]
     to_sink = [0] * first_op + list(op_prices)
@@ -45,10 +49,10 @@ def cheapest(graph: Graph, value_prices: Sequence[int], op_prices: Sequence[int]
 
 
 def _augment(start: int, spare: list[dict[int, int]], to_sink: list[int], source_side: set[int]) -> None:
-    """Send flow from `start` along a shortest path to the sink.
+    """Send flow from the node `start` along a shortest path to the sink, as one step of the max-flow algorithm.
 
-    If there is no path, there never will be one from any node that the search reached. They join `source_side`, and
-    later searches skip them.
+    If there is no path, none of the nodes that the search reached will ever have one. They are added to `source_side`,
+    and later searches skip them.
     """
     came_from, queue = {start: start}, deque([start])
     while queue:

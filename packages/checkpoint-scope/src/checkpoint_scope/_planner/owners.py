@@ -1,4 +1,4 @@
-"""Finding the modules and optimizers whose state a step may change."""
+"""Finding the modules and optimizers that a training step may change, so that `fit` can restore them afterwards."""
 
 import gc
 from itertools import compress
@@ -11,12 +11,13 @@ _TRAINING_CLASSES = (nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.
 
 
 def training_objects(named: list[object]) -> list[Any]:
-    """All modules, optimizers, schedulers and gradient scalers of the process. Some may be listed twice.
+    """Return all modules, optimizers, schedulers and gradient scalers in the process. Some may be listed twice.
 
-    A hook could not tell which of them a step uses: it may call `critic.forward` or `metric.update`, and no hook fires.
+    They are found through the garbage collector. A global forward hook could not tell which of them the training step
+    uses, because no hook fires for a call such as `critic.forward(x)` or `metric.update(x)`.
 
     Args:
-        named: Objects to look at in any case, since the collector does not list those from before a `gc.freeze()`.
+        named: Further objects to consider. `gc.get_objects` omits the objects that were created before a `gc.freeze()`.
     """
     objects = gc.get_objects()
     for each in named:

@@ -1,4 +1,7 @@
-"""The result of `fit`. Users' pickles name `Plan` in this module."""
+"""The class `Plan`, which `fit` returns.
+
+Users' pickles refer to `Plan` by this module's path, so the class must stay importable from here.
+"""
 
 import importlib
 import os
@@ -16,9 +19,10 @@ from .libraries import unwrapped
 
 
 class Plan:
-    """What is recomputed where. `fit` and `Plan.load` return one that is already installed on the model.
+    """A choice of ops to recompute in each submodule of a model.
 
-    Print it for a summary. As a context manager, it calls `remove` on exit.
+    `fit` and `Plan.load` return a plan that is already installed on the model. Print it for a summary. As a context
+    manager, it calls `remove` on exit.
     """
 
     def __init__(self, contents: Contents, model: nn.Module, location: str) -> None:
@@ -30,7 +34,10 @@ class Plan:
 
     @property
     def peak(self) -> int:
-        """The most bytes that a step, or a whole iteration, will allocate for a batch like the planned one."""
+        """The most bytes that training allocates under this plan, for a batch like the one that `fit` measured.
+
+        It covers a whole iteration if `fit` was given `optimizer` or `micro_batches`, and otherwise one step.
+        """
         return self._contents.peak
 
     @property
@@ -45,16 +52,22 @@ class Plan:
 
     @property
     def names(self) -> tuple[str, ...]:
-        """The submodules in which something is recomputed. Empty if the step needs no plan."""
+        """The names of the submodules in which ops are recomputed.
+
+        It is empty if the step meets the budget as it is.
+        """
         return self._handle.names
 
     @property
     def curve(self) -> tuple[CurvePoint, ...]:
-        """The best plans for all budgets, by rising peak. The last is the step without a plan."""
+        """The peak and extra FLOPs of the best plan for each budget, by rising peak.
+
+        The last entry recomputes nothing.
+        """
         return self._contents.curve
 
     def remove(self) -> None:
-        """Take the plan off the model. Calling it again does nothing. Copies of the model keep theirs."""
+        """Remove the plan's hooks from the model. A second call does nothing. Copies of the model keep their hooks."""
         self._handle.remove()
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -91,7 +104,9 @@ class Plan:
             raise
 
     def plot(self, path: str | os.PathLike[str] | None = None, *, axes: Any = None) -> Any:
-        """Draw the curve, with this plan and its budget marked. It needs matplotlib.
+        """Plot extra FLOPs against peak memory for the plans in `curve`, and mark this plan and its budget.
+
+        This needs matplotlib.
 
         Args:
             path: A file to save the picture in. Its suffix gives the format.

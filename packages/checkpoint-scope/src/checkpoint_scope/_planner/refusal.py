@@ -1,4 +1,7 @@
-"""The error for a budget that cannot be met: what fills the memory, and what would help."""
+"""Building the `BudgetError` for a budget that cannot be met.
+
+Its message lists what fills the memory and what would help.
+"""
 
 import re
 from collections import Counter
@@ -12,7 +15,8 @@ from .iteration import Part
 from .records import Occupant, Role, Trace
 from .trial import Trials
 
-#: Up to this many classes, logits are too small to tell apart from other tensors.
+#: An output layer counts as a vocabulary only if it has more classes than this. Smaller logits cannot be told apart
+#: from other tensors by their width.
 _FEW_CLASSES = 1000
 _LOGITS = "logits, and the tensors of the same size that the loss makes"
 _KEPT = "results of the blocks that the program keeps, such as a key-value cache"
@@ -23,7 +27,7 @@ _BETWEEN = "tensors made between the blocks and after them, by code that is not 
 _UNSEEN = "allocations that torch's profiler did not report, such as those of another thread"
 _REST = "what planning itself needs, and small allocations"
 _FEWER_PARAMETERS = "Train fewer parameters, as with LoRA or frozen layers, or shard them with FSDP2."
-#: The advice for each description of what fills the memory. Descriptions that are not listed get `_SMALLER_BATCH`.
+#: The advice that the error gives for each kind of memory. Kinds that are not listed here get `_SMALLER_BATCH`.
 _REMEDIES = {
     Part.GRADIENTS.value: _FEWER_PARAMETERS,
     Part.BUCKETS.value: _FEWER_PARAMETERS,
@@ -78,9 +82,10 @@ def describe_step(model: nn.Module, trials: Trials, trace: Trace, occupants: Ite
 
 
 def _logit_sizes(model: nn.Module, trials: Trials) -> set[int]:
-    """The sizes in bytes of the results that look like logits, because they are as wide as a vocabulary.
+    """Return the sizes in bytes of the step's tensors that look like logits: their last dimension is a vocabulary size.
 
-    A vocabulary is recognised as a weight matrix with far more outputs than any layer has inputs.
+    A vocabulary size is recognised as the row count of a weight matrix that has far more rows than any weight matrix
+    has columns.
     """
     matrices = [parameter.shape for parameter in model.parameters() if parameter.dim() == 2]
     widest_input = max((columns for _, columns in matrices), default=0)
@@ -89,7 +94,11 @@ def _logit_sizes(model: nn.Module, trials: Trials) -> set[int]:
 
 
 def refusal(budget: int, floor: int, found: Mapping[str, int], trials: Trials) -> BudgetError:
-    """Build the `BudgetError`. `found` has the bytes in use at the floor, by description, as far as they are known."""
+    """Build the `BudgetError` for `budget`.
+
+    `floor` is the lowest budget that `fit` can meet. `found` says what fills that memory, as bytes by description. Its
+    total may differ from `floor`, and is adjusted here to match.
+    """
     sizes = Counter(found)
     rest = floor - sizes.total()
     sizes[_REST if rest > 0 or not sizes else sizes.most_common(1)[0][0]] += rest

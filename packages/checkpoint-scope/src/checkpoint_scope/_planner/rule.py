@@ -1,4 +1,7 @@
-"""Which ops of a block are recomputed. Users' pickles name `Rule` in this module."""
+"""`Rule`, which says which ops of one submodule are recomputed in backward.
+
+Users' pickles refer to `Rule` by this module's path, so the class must stay importable from here.
+"""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -10,7 +13,10 @@ class _Named(Protocol):
 
 
 def counting(decide: Callable[[str, int], bool]) -> Callable[[_Named], bool]:
-    """A function for one call of a block. It gives `decide` each op's name, and how many of that name came before."""
+    """Return a function that takes each op of one submodule call in turn, and returns `decide(op.name, occurrence)`.
+
+    `occurrence` is the number of earlier ops with the same name.
+    """
     seen: dict[str, int] = {}
 
     def recomputes_next(op: _Named) -> bool:
@@ -22,20 +28,25 @@ def counting(decide: Callable[[str, int], bool]) -> Callable[[_Named], bool]:
 
 @dataclass(frozen=True)
 class Rule:
-    """For each op name, a digit for each of its occurrences in a call of the block: 1 to recompute, 0 to keep.
+    """Says which ops of a submodule are recomputed.
 
-    `{"mm": "110", "silu": "1"}` recomputes the first two matmuls and the activation. Counting each name apart keeps
-    the rule on the right ops when another batch adds a copy or a cast somewhere. If a batch runs an op more often
-    than the rule foresees, as when it reaches more experts, the extra occurrences follow the majority. An op that
-    the rule does not name, such as the mask of a padded batch, is recomputed, since storing it could break the budget.
-    The empty rule recomputes nothing.
+    `digits` maps an op's name to one digit for each time that it runs.
+
+    1 means recompute, and 0 means store the result. So `{"mm": "110", "silu": "1"}` recomputes the first two matmuls
+    and the activation. Each name is counted separately, so the rule still finds the right ops when another batch adds a
+    copy or a cast somewhere.
+
+    If a batch runs an op more often than there are digits, as when it reaches more experts, the extra runs follow the
+    majority of the digits. An op that the rule does not name, such as one that builds the mask of a padded batch, is
+    recomputed, since storing its result could exceed the budget. The exception is the empty rule, which recomputes
+    nothing.
     """
 
     digits: Mapping[str, str]
 
     @classmethod
     def of(cls, decisions: Iterable[tuple[str, int, bool]]) -> "Rule":
-        """Build a rule from triples: an op's name, its occurrence, and whether it is recomputed."""
+        """Build a rule from triples: an op's name, how many ops of that name ran before, and whether to recompute."""
         found: dict[str, list[str]] = {}
         for name, occurrence, recomputed in decisions:
             digits = found.setdefault(name, [])
@@ -45,7 +56,11 @@ class Rule:
         return cls({name: "".join(digits) for name, digits in sorted(found.items()) if recomputes_any})
 
     def changed(self, decisions: Mapping[tuple[str, int], bool]) -> "Rule":
-        """This rule with other decisions for some ops, which are given by their name and occurrence."""
+        """Return a copy of this rule with `decisions` overriding it.
+
+        `decisions` maps an op, given by its name and the number of earlier ops with that name, to whether it is
+        recomputed.
+        """
         if not decisions or not self.digits:
             return self
         lengths = {name: len(digits) for name, digits in self.digits.items()}
@@ -67,11 +82,15 @@ class Rule:
         return digits[occurrence] == "1" if occurrence < len(digits) else 2 * digits.count("1") >= len(digits)
 
     def __call__(self) -> Callable[[_Named], bool]:
-        """A function for one call of the block, which the engine asks about each op in turn."""
+        """Start one call of the submodule.
+
+        Return a function that the scope calls with each op, to ask whether to recompute it.
+        """
         return counting(self.recomputes)
 
 
-#: The name of the one op that a compiled block counts as.
+#: The ops inside a compiled submodule cannot be seen, so the whole submodule counts as one op with this name.
 COMPILED = "compiled block"
-#: Recomputes a compiled block and, since it names no other op, all of a block that is not compiled.
+#: The rule that recomputes a submodule entirely, compiled or not. It works without compilation too, because a rule
+#: recomputes every op that it does not name.
 WHOLE = Rule({COMPILED: "1"})

@@ -1,4 +1,4 @@
-"""Picking a plan from the curve of one layout, and checking it by measurement."""
+"""Picking the cheapest plan that is predicted to meet the budget, and checking the prediction by running the step."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -12,15 +12,16 @@ from .segments import Layout
 from .solve import Point, Solver
 from .trial import Peak, Trials
 
-#: The most plans that are measured.
+#: The maximum number of plans that one search measures by running the step.
 _ATTEMPTS = 3
-#: The step is also measured without a plan, if its predicted peak is at most the budget times this factor.
+#: The step is also measured with nothing recomputed, if its predicted peak is at most the budget times this factor. The
+#: prediction may be slightly too high, and then no plan is needed.
 _NEARLY = 1.005
-#: That factor for a model with compiled blocks. Their prediction is too high, since it includes each second call's
-#: temporaries and arguments.
+#: Replaces `_NEARLY` for a model with compiled submodules. The prediction for such a model is too high, because it
+#: includes the temporaries and arguments of calling each submodule again in backward.
 _NEARLY_IF_COMPILED = 1.1
-#: The factor that replaces `_NEARLY` for a step with second derivatives. Its prediction is rough, and it may need less
-#: memory without a plan than with any.
+#: Replaces `_NEARLY` for a step that takes second derivatives. The prediction for such a step is rough, and the step
+#: may need less memory with nothing recomputed than under any plan.
 _ROUGHLY = 1.3
 
 
@@ -31,23 +32,31 @@ class Measured(NamedTuple):
 
 @dataclass
 class Search:
-    """The search for a plan in one layout. Its peaks and budgets cover the step alone, not a whole iteration."""
+    """The search for a plan, given one way of dividing the model into recomputed segments (a `Layout`).
+
+    All peaks and budgets in this class cover only forward and backward, without the optimizer.
+    """
 
     trials: Trials
     trace: Trace
     anchors: Anchors
     solver: Solver
-    #: The best plans by rising peak. The last recomputes nothing.
+    #: The best plans by rising peak. The last plan recomputes nothing.
     curve: list[Point]
-    #: The plan that the trace ran under. Its peak is known, so it is the last resort.
+    #: The plan that reproduces the run in which `trace` was recorded. Its peak has been measured, so it is the fallback
+    #: if the predictions for other plans prove too low.
     traced: Point
-    #: The memory that planning itself has needed, beyond one set of gradients. No plan may promise a lower peak.
+    #: The memory that recording `trace` needed, less the spare bytes that `fit` may use beyond the budget. No plan is
+    #: accepted for a budget below this, because `fit` itself would have exceeded that budget.
     least: Peak
     measured: list[Measured]
 
     @classmethod
     def begin(cls, trials: Trials, layout: Layout, spare: int) -> "Search":
-        """Trace the step. Planning may use `spare` bytes beyond the budget."""
+        """Record one run of the step, and predict from it the peak and cost of the candidate plans.
+
+        `spare` is the number of bytes by which that run may exceed the budget.
+        """
         trace, peak, rules, anchors = trials.trace(layout)
         solver = Solver(trace)
         curve, traced = solver.curve(), solver.predict(rules)._replace(peak=peak.bytes)
@@ -60,7 +69,7 @@ class Search:
         return cls(trials, trace, anchors, solver, curve, traced, least, [])
 
     def find(self, budget: int) -> Measured | None:
-        """The cheapest plan that was measured within the budget. None if there is none."""
+        """Measure a few candidate plans, and return the first whose peak is within `budget`, or None if none is."""
         found = None
         for point in islice(self._worth_measuring(budget), _ATTEMPTS):
             self.measured.append(Measured(point, self.trials.measure(self.installed(point))))
@@ -72,25 +81,29 @@ class Search:
         return found
 
     def installed(self, point: Point) -> dict[str, Rule]:
-        """The rules that put a point of the curve into effect."""
+        """Return the rule to install on each submodule, by name, to put the candidate plan `point` into effect."""
         return self.trials.allowed(self.anchors.rules_for(point.rules))
 
     def floor(self) -> tuple[int, Mapping[str, Rule]]:
-        """After `find` has failed: a budget for which it would succeed, and the plan that it would find."""
-        # The floor must succeed as a budget, so take it only from the plans that a new search is sure to try.
+        """Return the lowest budget for which `find` is sure to succeed, and its plan.
+
+        Call this after `find` has failed.
+        """
+        # Users pass this budget to a second `fit`, which must succeed. So consider only the plans that every search
+        # falls back on: the lowest predicted peak, the recorded run's plan, and recomputing nothing.
         certain = [self.curve[0].rules, self.traced.rules, {}]
         point, peak = min((each for each in self.measured if each.point.rules in certain), key=lambda each: each.peak)
         return max(peak.at_most, self.least.at_most if point.rules else 0), point.rules
 
     def _worth_measuring(self, budget: int) -> Iterator[Point]:
-        """Yield the plans to try, in order. The caller must add each to `measured` before it asks for the next."""
+        """Yield the plans to try, in order. The caller must add each to `self.measured` before it asks for the next."""
         lowest, plain = self.curve[0], self.curve[-1]
         is_rough = self.trials.facts.differentiates_backward
         nearly = _NEARLY_IF_COMPILED if WHOLE in self.traced.rules.values() else _NEARLY
         if plain.peak <= (max(budget, lowest.peak) * _ROUGHLY if is_rough else budget * nearly):
             yield plain
-        # Try the cheapest plan that should fit, given how far off the predictions were so far. Leave one attempt for
-        # the fallbacks below.
+        # Try the cheapest plan that should fit, allowing for the largest error of the predictions so far. Leave one
+        # attempt for the fallbacks below.
         while len(self.measured) < _ATTEMPTS - 1 and budget >= self.least.bytes:
             error = max((peak.bytes - point.peak for point, peak in self.measured), default=0)
             fitting = [point for point in self.curve if point.peak + error <= budget and self._is_new(point)]

@@ -1,11 +1,12 @@
-"""Choosing how to cut a step into segments, each of which backward recomputes at once.
+"""Dividing the forward pass into segments, each of which backward recomputes as a unit.
 
-A cut stores the results that cross it. Few cuts store little, but bring back much at once. The estimate of a peak here
-counts those two things and nothing else, so it only serves to compare ways of cutting.
+A *cut* is the boundary between two segments. A tensor that is made before a cut and read after it has to be stored. So
+few cuts mean few stored tensors, but also long segments, whose recomputed tensors are all in memory at once. The
+estimate of peak memory in this module counts only those two things. It serves only to compare ways of cutting.
 
-A *layout* is a set of blocks and the cuts within them. The *fine* layout has the blocks of `blocks.py`, and each end of
-a block is a cut. The *coarse* layout has the outermost modules that the step calls, so a segment can be a run of
-neighbouring blocks, together with the ops between them.
+A `Layout` is a set of submodules that get checkpoint scopes, and the cuts within them. The *fine* layout has a scope on
+each layer, so no segment is longer than a layer. The *coarse* layout has scopes on the outermost modules that the step
+calls, so a segment can span several layers and the ops between them.
 """
 
 from bisect import bisect_left, bisect_right
@@ -17,21 +18,22 @@ from typing import NamedTuple
 from .blocks import Block
 from .survey import Place, Result, Survey
 
-#: Roughly how many positions are considered for a cut, besides the ends of blocks.
+#: Roughly how many positions in the forward pass are considered as segment boundaries, besides the ends of layers.
 _CANDIDATES = 120
 
 
 @dataclass(frozen=True)
 class Layout:
     blocks: Sequence[Block]
-    #: For each block's name, the ops whose results cross a cut and so are stored, as pairs of name and occurrence.
+    #: For each submodule's name, the ops whose results are stored because a later segment reads them. An op is given by
+    #: its name and the number of earlier ops with that name.
     kept: dict[str, set[tuple[str, int]]] = field(default_factory=dict)
-    #: In the coarse layout: the blocks of the fine layout that lie within `blocks`.
+    #: If `blocks` are outer modules, such as the whole model, these are the layers within them. Otherwise it is empty.
     inner: Sequence[Block] = ()
 
 
 class _Span(NamedTuple):
-    """A result, and the last op that would need it in a replay."""
+    """A tensor's size, the index of the op that makes it, and the index of the last recomputed op that reads it."""
 
     size: int
     maker: int
@@ -40,14 +42,16 @@ class _Span(NamedTuple):
 
 class _Cutting(NamedTuple):
     estimate: int
-    #: A cut at position i lies just before op i.
+    #: The boundaries between segments. A boundary at position i lies just before op i.
     cuts: list[int]
 
 
 def layouts_to_try(survey: Survey, fine: Sequence[Block], outer: Sequence[Block], budget: int) -> list[Layout]:
-    """The layouts to plan with, in order.
+    """Return the ways of dividing the model into recomputed segments, in the order in which to try them.
 
-    The fine layout gives faster plans, so it comes first, unless even tracing it would need too much memory.
+    `fine` has the model's layers, and `outer` their ancestors. A scope on each layer gives faster plans than scopes on
+    the ancestors, so that layout comes first. It is left out if even measuring the step with it would need too much
+    memory.
     """
     if not survey.results:
         return [Layout(fine)]
@@ -55,7 +59,7 @@ def layouts_to_try(survey: Survey, fine: Sequence[Block], outer: Sequence[Block]
     in_fine = [next((place for place in places if place.block in names), None) for places in survey.ops]
     cutter = _Cutter(survey.results, in_fine, _ends(in_fine))
 
-    # Planning works best on whole layers, so a layer is cut only if that at least halves the estimate.
+    # Plans come out best if each layer is one segment. So split layers only if that at least halves the estimated peak.
     used = whole = cutter.best(within=set())
     finest = cutter.best(within=names)
     if whole.estimate > 2 * finest.estimate:
@@ -78,13 +82,12 @@ def layouts_to_try(survey: Survey, fine: Sequence[Block], outer: Sequence[Block]
 
 
 class _Cutter:
-    """Finds where to cut a step into recomputed segments, so that its estimated peak memory is lowest.
-
-    It works on one `Layout`, that is, one choice of the submodules (blocks) that may be recomputed.
+    """Finds where to cut the forward pass into recomputed segments, so that the estimated peak memory is lowest.
 
     Args:
-        places: Each op's place in the layout's blocks. None for an op outside them, which is never recomputed.
-        promising: Positions that are worth weighing for a cut.
+        places: For each op, the checkpointed submodule that runs it. An entry is None for an op outside all such
+            submodules, which is never recomputed.
+        promising: Op indices to consider as segment boundaries, in addition to those that this class picks.
     """
 
     def __init__(self, results: Sequence[Result], places: Sequence[Place | None], promising: Sequence[int]) -> None:
@@ -98,10 +101,11 @@ class _Cutter:
             changes, amount = (crossing, result.size) if result.keepable else (blocked, 1)
             changes[result.maker + 1] += amount
             changes[last_reader + 1] -= amount
-        #: For each position, the bytes of the saved results that were made before it.
+        #: `_saved[i]` is the total bytes that the ops before op i save for backward.
         self._saved = list(accumulate(saved))
-        # Pick candidates that are spread evenly: divide the step into stretches that save equally many bytes, and take
-        # from each stretch the position that the fewest bytes cross.
+        # Pick evenly spread candidates for segment boundaries. Divide the ops into ranges that each save about the same
+        # bytes for backward. From each range, take the position at which the fewest bytes pass from earlier ops to
+        # later ones.
         narrowest: dict[int, tuple[int, int]] = {}
         overwritten = list(accumulate(blocked))
         for position, width in enumerate(accumulate(crossing)):
@@ -112,13 +116,16 @@ class _Cutter:
         self._candidates.update(at for at in promising[:: len(promising) // _CANDIDATES + 1] if not overwritten[at])
 
     def best(self, within: set[str]) -> _Cutting:
-        """Cut at the ends of the blocks, and within the named ones wherever that lowers the estimate."""
+        """Return the segment boundaries with the lowest estimated peak.
+
+        Each submodule call starts and ends a segment. Only the submodules named in `within` may be split further.
+        """
         places, ends = self._places, _ends(self._places)
         optional = (at for at in self._candidates - {len(places)} if (place := places[at]) and place.block in within)
         positions = sorted({*ends, *optional})
         crossing = self._crossing(positions)
-        #: For each position, the segments that can end there: their start, the bytes that they bring back, and the
-        #: bytes that they leave stored.
+        #: For each position, the segments that can end there. A segment is a triple: the index of its start in
+        #: `positions`, the bytes that recomputing it allocates, and the bytes that it stores for later segments.
         segments: list[list[tuple[int, int, int]]] = [[]]
         for last, end in enumerate(positions[1:], start=1):
             makers, sizes = crossing[last]
@@ -134,7 +141,10 @@ class _Cutter:
         return _Cutting(high, [positions[index] for index in _cut_within(high, segments) or ()])
 
     def _crossing(self, positions: list[int]) -> list[tuple[list[int], list[int]]]:
-        """For each position: the ops whose results cross it, and the running sums of those results' sizes."""
+        """For each of `positions`, list the tensors that are made before it and read after it.
+
+        Each entry has the indices of the ops that make those tensors, and the running sum of the tensors' sizes.
+        """
         crossing: list[tuple[list[int], list[int]]] = [([], [0]) for _ in positions]
         for result in self._results:
             for makers, sizes in crossing[_crossed(result, positions)]:
@@ -154,8 +164,12 @@ class _Cutter:
 
 
 def _cut_within(limit: int, segments: Sequence[Iterable[tuple[int, int, int]]]) -> list[int] | None:
-    """The indices of the cuts that store least while no segment takes the estimate over `limit`. None if none do."""
-    best: list[tuple[int, int] | None] = [(0, 0)]  # the bytes stored up to each position, and the cut before it
+    """Return the segment boundaries that store the fewest bytes while the estimated peak stays within `limit`.
+
+    The boundaries are indices into `segments`. Return None if `limit` cannot be met.
+    """
+    # For each position: the fewest bytes stored up to there, and the previous boundary on the way to that minimum.
+    best: list[tuple[int, int] | None] = [(0, 0)]
     for ending_here in segments[1:]:
         options = (
             (before[0] + stored, first)
@@ -172,7 +186,7 @@ def _cut_within(limit: int, segments: Sequence[Iterable[tuple[int, int, int]]]) 
 
 
 def _crossed(result: _Span, positions: Sequence[int]) -> slice:
-    """The slice of the sorted `positions` that lie between the result's op and its last reader."""
+    """Return the slice of the sorted op indices `positions` that lie between making `result` and last reading it."""
     return slice(bisect_right(positions, result.maker), bisect_right(positions, result.last_reader))
 
 
@@ -181,6 +195,6 @@ def _call_of(place: Place | None) -> int | None:
 
 
 def _ends(places: Sequence[Place | None]) -> list[int]:
-    """The positions at which a block's call begins or ends, and those of the start and the end of the step."""
+    """Return the op indices at which a submodule call begins or ends, including the start and the end of the step."""
     changes = (at for at, (one, other) in enumerate(pairwise(map(_call_of, places)), start=1) if one != other)
     return [0, *changes, len(places)]

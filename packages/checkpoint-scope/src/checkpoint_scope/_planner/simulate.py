@@ -1,7 +1,8 @@
-"""The memory that one call of a block needs over time, for a given set of recomputed ops.
+"""Simulating how much memory one submodule call needs over time, for a given set of recomputed ops.
 
-This follows the engine's reference counting. A value is needed by the saved tensors that stand for it, and by the
-recomputed ops that read it and have yet to run. It is freed when the last of those is gone.
+The simulation mirrors the reference counting of a real checkpoint scope. A tensor value has one reference for each time
+that autograd saved it, and one for each op that reads it and has yet to be recomputed. It is freed when the count
+reaches zero.
 """
 
 from collections.abc import Set
@@ -10,12 +11,12 @@ from itertools import accumulate
 
 from .records import Graph, Operation
 
-#: The cost of one FLOP. The unit of cost is one byte read or written. A FLOP outweighs any realistic number of bytes,
-#: so bytes only decide between plans of equal FLOPs.
+#: The cost of one FLOP, in a unit in which reading or writing one byte costs 1. It is so large that plans are compared
+#: by FLOPs first, and bytes only break ties.
 FLOP = 1 << 48
-#: What it costs to record an op and to dispatch it again.
+#: The fixed cost of recording an op in forward and dispatching it again in backward, in the same unit.
 _REPLAY = 1 << 18
-#: The overhead of each op that runs in a scope, whether or not it is recomputed.
+#: The fixed cost of each op that runs inside a checkpoint scope, whether or not the op is recomputed.
 _IN_SCOPE = 1 << 17
 
 
@@ -24,13 +25,19 @@ def cost_of(op: Operation) -> int:
 
 
 def _cost_of_scope(graph: Graph, chosen: Set[int]) -> int:
-    """The overhead of a scope: each op passes through it, and each dropped tensor is hashed in forward and backward."""
+    """Return the overhead of running the call `graph` in a checkpoint scope that recomputes the ops `chosen`.
+
+    The scope intercepts every op. It also hashes each saved tensor that it frees, once in forward and once in backward.
+    """
     saved = (graph.values[index] for index in {use.value for use in graph.uses})
     return len(graph.ops) * _IN_SCOPE + 2 * sum(graph.memories[v.memory].size for v in saved if v.maker in chosen)
 
 
 def needed(graph: Graph, allowed: Set[int]) -> tuple[frozenset[int], list[int]]:
-    """Those of the `allowed` ops that a saved tensor depends on, and how often each value is then needed."""
+    """Return the ops among `allowed` that backward would really recompute, and each value's reference count.
+
+    An op is recomputed only if a tensor that was saved for backward depends on its result.
+    """
     needs = [0] * len(graph.values)
     for use in graph.uses:
         needs[use.value] += use.until is None
@@ -48,13 +55,14 @@ def needed(graph: Graph, allowed: Set[int]) -> tuple[frozenset[int], list[int]]:
 
 @dataclass(frozen=True)
 class Outcome:
-    """The memory and work that one call of a block adds to `Trace.base`."""
+    """The result of simulating one submodule call: the memory that it adds to `Trace.base`, and its extra work."""
 
-    #: `levels` has the bytes at each tick, and `changes` has a tick and a difference wherever they change. Neither
-    #: counts shared memories.
+    #: `levels` has the bytes in use at each time of the call. `changes` has the same information as pairs of a time and
+    #: a difference. Both leave out the storages that other calls may keep alive too, which are in `shared`.
     levels: list[int]
     changes: list[tuple[int, int]]
-    #: The tick until which each shared memory is held, by its index.
+    #: For each storage that other calls may keep alive too: its index in `Graph.memories`, and the time until which
+    #: this call keeps it.
     shared: dict[int, int]
     #: The ops that backward runs again.
     replayed: list[Operation]
@@ -67,7 +75,9 @@ def simulate(graph: Graph, allowed: Set[int]) -> Outcome:
     for tick, until, value in graph.uses:
         if until is None:
             run.deltas[tick] -= run.release(value, tick)
-        elif graph.memories[graph.values[value].memory].let_go < tick:  # or else the program still has the tensor
+        elif graph.memories[graph.values[value].memory].let_go < tick:
+            # Recompute the tensor only if the user's code has dropped it by now. Otherwise backward reuses the live
+            # tensor.
             high, net = run.replay(value, until)
             run.deltas[tick] += high
             run.deltas[until] += net - high
@@ -84,11 +94,11 @@ class _Run:
     def __init__(self, graph: Graph, allowed: Set[int]) -> None:
         self.graph = graph
         self.chosen, self.needs = needed(graph, allowed)
-        #: The chosen ops that have yet to run.
+        #: The ops in `chosen` that have not been recomputed yet.
         self.pending = set(self.chosen)
         #: The recomputed values that are in memory.
         self.computed: set[int] = set()
-        #: For each memory, how many needed values keep it from forward until backward.
+        #: For each of `graph.memories`, how many stored values keep that storage alive for backward.
         self.holders = [0] * len(graph.memories)
         for value, count in zip(graph.values, self.needs, strict=True):
             if count and value.maker not in self.chosen:
@@ -98,7 +108,7 @@ class _Run:
         self.replayed: list[Operation] = []
 
     def release(self, first: int, tick: int) -> int:
-        """Lower the reference count of the value `first` by one. Returns the bytes that this frees."""
+        """Lower the reference count of `graph.values[first]` by one, and return the bytes that this frees."""
         graph, needs, freed, stack = self.graph, self.needs, 0, [first]
         while stack:
             index = stack.pop()
@@ -119,13 +129,15 @@ class _Run:
                 if not self.holders[place] and memory.let_go < tick:
                     if memory.shared:
                         self.shared[place] = tick
-                    else:  # only now is it known that the storage had to outlive the program's use of it
+                    else:
+                        # Backward kept the storage alive past the time `let_go`, at which it would otherwise have been
+                        # freed. So count its bytes from that time until now.
                         self.deltas[memory.let_go] += memory.size
                         freed += memory.size
         return freed
 
     def replay(self, wanted: int, tick: int) -> tuple[int, int]:
-        """Recompute a value. Returns by how much memory has grown at the highest point, and at the end."""
+        """Simulate recomputing the value `wanted`. Return the growth in bytes at the highest point, and at the end."""
         graph, order, stack = self.graph, [], [wanted]
         while stack:
             maker = graph.values[stack.pop()].maker
@@ -137,7 +149,7 @@ class _Run:
         for op in map(graph.ops.__getitem__, sorted(order)):
             if op.overwrites is not None:
                 size = self._size(op.overwrites)
-                if self.needs[op.overwrites] == 1:  # the new value takes over the memory of the old
+                if self.needs[op.overwrites] == 1:  # no other op needs the old value, so this op can run in place
                     self.computed.discard(op.overwrites)
                 else:
                     net += size

@@ -1,9 +1,9 @@
-"""Combining the rules of all blocks into the curve of peak memory against cost.
+"""Combining the candidate rules of all submodules into whole plans, and finding the cheapest plan for each peak.
 
-Backward visits blocks in the reverse order of forward. So while a block runs, forward or backward, the blocks before
-it hold what they kept and the blocks after it hold nothing. Dynamic programming from the last block to the first then
-finds the best mixes of rules. That picture is only approximate when a block is called twice or backward runs out of
-order, so the peak of each mix is worked out again over the whole timeline.
+Backward visits the submodules in the reverse order of forward. So while one submodule runs, in forward or in backward,
+the earlier submodules hold their stored tensors and the later ones hold nothing. That allows dynamic programming from
+the last submodule to the first. The assumption is only approximate if a submodule is called twice or backward runs out
+of order, so the peak of each resulting plan is computed again over the whole timeline.
 """
 
 import math
@@ -19,44 +19,44 @@ from .records import Allocation, Call, Graph, Occupant, Operation, Role, Trace, 
 from .rule import Rule
 from .simulate import Outcome, simulate
 
-#: The approximate limit on the number of points in the curve.
+#: The approximate maximum number of plans that `Solver.curve` returns.
 _POINTS = 160
 _NOTHING = Rule({})
-#: A tuple that starts with a peak and a cost.
+#: Any tuple whose first two items are a peak and a cost.
 _Ranked = TypeVar("_Ranked", bound=tuple[Any, ...])
 
 
 class Point(NamedTuple):
-    """One plan and what it is predicted to need."""
+    """One candidate plan, with its predicted peak memory and extra work."""
 
     peak: int
     cost: int
     flops: int
-    #: The rule for each block's name. Blocks that recompute nothing are left out.
+    #: Maps a submodule's name to the ops that it recomputes. Submodules that recompute nothing are left out.
     rules: Mapping[str, Rule]
 
 
 @dataclass
 class _Option:
-    """One rule for one block, summed up for the dynamic program."""
+    """One candidate `Rule` for one submodule, with the numbers that `Solver.curve` needs to combine it with others."""
 
     rule: Rule
-    #: The outcome for each of the block's calls.
+    #: The simulated memory and work under `rule`, for each call of the submodule.
     outcomes: list[Outcome]
-    #: The bytes that the block holds while later blocks run.
+    #: The bytes that the submodule keeps for backward while later submodules run.
     held: int
-    #: The peak while the block itself runs, not counting what earlier blocks hold.
+    #: The peak while the submodule itself runs, not counting what earlier submodules keep for backward.
     own_peak: int
     cost: int
 
 
 class Solver:
-    """Predicts the memory of plans for one traced step."""
+    """Predicts the peak memory of plans from a `Trace` of the training step, without running the step again."""
 
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
         self._calls: dict[str, list[Call]] = {}
-        for call in trace.calls:  # blocks are ordered by their last call
+        for call in trace.calls:  # pop and reinsert, so that the dict is ordered by each submodule's last call
             self._calls[call.block] = [*self._calls.pop(call.block, []), call]
         self._graph_ids: dict[Graph, int] = {}
         self._graph_of = {
@@ -65,8 +65,8 @@ class Solver:
         self._outcomes: dict[tuple[int, int], tuple[Rule, Outcome]] = {}
         self._rules: dict[object, list[Rule]] = {}
 
-        # Keep only the moments that are a tick of some call. Between two of them a plan changes nothing, so only the
-        # highest level of the base matters there.
+        # A plan changes the memory in use only at the times listed in some `Call.moments`. So keep only those times,
+        # and for each interval between two of them keep only the highest level of `trace.base`.
         self._moments = sorted({0}.union(*(call.moments for call in trace.calls)))
         self._slot = {moment: slot for slot, moment in enumerate(self._moments)}
         self._base = levels_of(trace.base, trace.length)
@@ -74,8 +74,13 @@ class Solver:
         self._slots = {id(call): [self._slot[moment] for moment in call.moments] for call in trace.calls}
 
     def curve(self) -> list[Point]:
-        """The plans that no other beats in both peak and cost, by rising peak. The last recomputes nothing."""
-        mixes: list[tuple[int, int, Any]] = [(0, 0, None)]  # a peak, a cost, and a linked list of options
+        """Return the plans that no other plan beats in both peak and cost, by rising peak.
+
+        The last recomputes nothing.
+        """
+        # Each entry is a partial plan: its peak, its cost, and a linked list of one `_Option` for each submodule so
+        # far.
+        mixes: list[tuple[int, int, Any]] = [(0, 0, None)]
         for options in reversed(self._options()):
             longer = [
                 (max(option.own_peak, option.held + peak), option.cost + cost, (option, rest))
@@ -98,14 +103,14 @@ class Solver:
         return self._point(chosen)
 
     def replayed(self, block: str, rule: Rule) -> list[Operation]:
-        """The ops of a block that backward runs again."""
+        """Return the ops that backward recomputes in the submodule named `block` if it follows `rule`."""
         return [op for outcome in self._simulate(block, rule) for op in outcome.replayed]
 
     def largest_tensor(self, block: str) -> int:
         return max((memory.size for call in self._calls.get(block, ()) for memory in call.graph.memories), default=0)
 
     def occupants(self, rules: Mapping[str, Rule]) -> Iterator[Occupant]:
-        """What is in memory at the peak of a plan."""
+        """Yield the portions of memory that are in use at the predicted peak of the plan `rules`."""
         trace, calls = self._trace, self._trace.calls
         pairs = self._pairs([(block, rule, self._simulate(block, rule)) for block, rule in rules.items()])
         levels = self._plan_levels(pairs)
@@ -124,7 +129,9 @@ class Solver:
                     role = Role.IN_BACKWARD if start >= trace.backward else Role.SAVED
                 elif start in trace.stored:
                     role = Role.UNRECOMPUTABLE
-                else:  # a block's output lives until the next block has returned, and no longer
+                else:
+                    # A layer's output normally lives only until the next layer returns. If it outlives the last layer,
+                    # the user's code is keeping it.
                     is_kept = maker not in calls[-2:] and end > calls[-1].returned
                     role = Role.KEPT_BY_PROGRAM if is_kept else Role.SAVED
                 yield Occupant(role, None if maker is None else maker.block, size, allocation)
@@ -132,19 +139,23 @@ class Solver:
             if allocation.end <= moment < until:
                 yield Occupant(Role.SAVED, None, allocation.size, allocation)
 
-    # ---- one block ----
+    # ---- the candidate rules for one submodule ----
 
     def _simulate(self, block: str, rule: Rule) -> list[Outcome]:
         outcomes = []
         for call in self._calls.get(block, ()):
             key = self._graph_of[id(call)], id(rule)
-            if key not in self._outcomes:  # the entry keeps the rule alive, so its id is not reused
+            if key not in self._outcomes:  # the cache entry keeps `rule` alive, so its id cannot be reused
                 self._outcomes[key] = rule, simulate(call.graph, ops_under(rule, call.graph))
             outcomes.append(self._outcomes[key][1])
         return outcomes
 
     def _rules_for(self, graph: Graph) -> list[Rule]:
-        """Blocks with the same ops and about the same size share their rules, as layers of experts do."""
+        """Return the candidate rules for the submodule call `graph`.
+
+        The result is cached, and is shared by calls with the same ops and about the same size, such as layers of
+        experts.
+        """
         size = round(16 * math.log2(1 + sum(op.moved + op.flops for op in graph.ops)))
         key = tuple((op.name, op.reads) for op in graph.ops), tuple(use.value for use in graph.uses), size
         if key not in self._rules:
@@ -155,7 +166,8 @@ class Solver:
     def _options(self) -> list[list[_Option]]:
         calls = self._calls
         self._total_size = 1 + sum(memory.size for own in calls.values() for memory in own[0].graph.memories)
-        # Here shared memories count as held for as long as any call could need them.
+        # To keep the submodules independent, assume here that a storage which several calls share, such as an attention
+        # mask, stays alive for as long as any call could need it.
         shared = {allocation: call.end for call in self._trace.calls[::-1] for allocation in call.shared.values()}
         extended = [Allocation(a.end, end, a.size) for a, end in shared.items() if a.end < end]
         base = levels_of(self._trace.base + extended, self._trace.length)
@@ -183,7 +195,7 @@ class Solver:
             stages.append(_undominated(options))
         return stages
 
-    # ---- one plan ----
+    # ---- the prediction for a whole plan ----
 
     def _pairs(self, chosen: Iterable[tuple[str, Rule, list[Outcome]]]) -> list[tuple[Call, Outcome]]:
         by_block = {block: outcomes for block, _, outcomes in chosen}
@@ -199,7 +211,7 @@ class Solver:
         return Point(max(self._plan_levels(pairs)), cost, flops, {block: rule for block, rule, _ in chosen})
 
     def _shared(self, pairs: Iterable[tuple[Call, Outcome]]) -> dict[Allocation, int]:
-        """The moment until which each shared allocation is held."""
+        """For each allocation that several submodule calls keep for backward, return when the last releases it."""
         until: dict[Allocation, int] = {}
         for call, outcome in pairs:
             for memory, tick in outcome.shared.items():
@@ -220,7 +232,10 @@ class Solver:
 
 
 def _chains(calls: Iterable[Call]) -> list[list[Call]]:
-    """The calls of each forward and backward pass. A step that accumulates gradients has several passes."""
+    """Group `calls` by the forward and backward pass that they belong to.
+
+    Gradient accumulation makes several passes.
+    """
     chains: list[list[Call]] = []
     end = -1
     for call in calls:
@@ -232,9 +247,9 @@ def _chains(calls: Iterable[Call]) -> list[list[Call]]:
 
 
 def _own_highs(call: Call, base: Sequence[int], inner: tuple[int, int]) -> list[int]:
-    """For each tick of a call, the most bytes that the base has in use.
+    """For each time interval of `call`, return the highest value of `base`, the bytes that are in use under every plan.
 
-    The span of moments `inner`, in which later calls run, is left out.
+    The span of time `inner` is skipped. Later submodules run during that span, and it counts towards their peaks.
     """
     return [
         max([0, *base[start : min(stop, inner[0])], *base[max(start, *inner) : stop]])
@@ -251,7 +266,7 @@ def _undominated(options: list[_Option]) -> list[_Option]:
 
 
 def _unbeaten(points: list[_Ranked]) -> list[_Ranked]:
-    """The points that no other beats in both peak and cost, by rising peak and falling cost."""
+    """Return the `points` that no other point beats in both peak and cost, by rising peak and falling cost."""
     kept: list[_Ranked] = []
     for point in sorted(points, key=itemgetter(0, 1)):
         if not kept or point[1] < kept[-1][1]:
@@ -260,9 +275,10 @@ def _unbeaten(points: list[_Ranked]) -> list[_Ranked]:
 
 
 def _thinned(points: list[_Ranked], *, keep_hull: bool) -> list[_Ranked]:
-    """Reduce the points to about `_POINTS`: the lowest peak, and the cheapest point in each narrow range of peaks.
+    """Reduce `points` to about `_POINTS`: keep the lowest peak, and the cheapest point in each narrow range of peaks.
 
-    With `keep_hull` the corners of the convex hull stay too, so that the losses of thinning do not add up over blocks.
+    With `keep_hull`, also keep the corners of the convex hull. `Solver.curve` thins its list after each submodule, and
+    without those corners the small losses would add up.
     """
     if len(points) <= _POINTS:
         return points

@@ -1,10 +1,11 @@
-"""Splitting long blocks in the trials that recompute everything.
+"""Splitting long submodules into parts, in the runs in which `fit` recomputes every op to measure the step.
 
-Without this, backward would bring back all of a flat `nn.Sequential` at once, which needs as much memory as a plain
-step. To split a block is to store all its results that the program still refers to, so that no later recipe reaches
-back past that point.
+Without splitting, backward would recompute all of a flat `nn.Sequential` at once, which needs as much memory as
+recomputing nothing. To split a submodule at some point, its results that are still alive there are stored. Recomputing
+a later op then never has to go back past that point.
 
-`Cuts` splits where a survey has found it best. `Splitter` decides as it goes, for the steps that get no survey.
+`Cuts` splits at the points that `segments.py` chose in advance. `Splitter` chooses points while the step runs, for the
+cases in which the step's ops cannot be listed in advance, such as distributed jobs.
 """
 
 import math
@@ -24,14 +25,18 @@ from .trace import SPLIT, Tracer
 
 
 class Cuts(Observer):
-    """Splits blocks at a layout's cuts, by storing the results of the ops in `kept` (see `Layout.kept`)."""
+    """Splits submodules at points chosen in advance, by storing the results of the ops in `Layout.kept`."""
 
     def __init__(self, kept: Mapping[str, Set[tuple[str, int]]], tracer: Tracer | None = None) -> None:
         self._kept, self._tracer = kept, tracer
         self._is_due = False
 
     def begin_call(self, block: str) -> Callable[[Op], bool]:
-        """Called in place of the block's `Rule`. Returns a function that notes the cuts and has every op recomputed."""
+        """Start one call of the submodule named `block`, and return the function that its scope asks about each op.
+
+        That function always answers "recompute". It also flags the ops in `kept`, so that `op_ran` stores their
+        results.
+        """
         kept = self._kept.get(block, ())
 
         def recomputes(name: str, occurrence: int) -> bool:
@@ -54,17 +59,18 @@ def _split(tensors: Iterable[Tensor], tracer: Tracer | None) -> None:
 
 
 class Splitter(Observer):
-    """Decides whether to split a block before each of its *joints*, the submodules in `Block.joints`.
+    """Decides, just before each submodule in `Block.joints` runs, whether to split the enclosing module there.
 
-    If a block saves `total` bytes and a split stores `passing` bytes, the peak is lowest when each part saves about
-    the square root of `total * passing`.
+    Splitting stores the tensors that are alive at that point, so that backward recomputes the module in parts. If the
+    module saves `total` bytes for backward and a split stores `passing` bytes, the peak is lowest when each part saves
+    about `sqrt(total * passing)` bytes.
     """
 
     def __init__(self, blocks: Sequence[Block], tracer: Tracer | None = None) -> None:
         self.joints = list(dict.fromkeys(joint for block in blocks for joint in block.joints))
         self._tracer = tracer
         self._counted: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
-        #: The results since the last split, by id.
+        #: The tensors that ops have returned since the last split, by id.
         self._results: dict[int, weakref.ref[Tensor]] = {}
         self._passed = self._dropped = self._dropped_at_split = 0
 
@@ -89,7 +95,9 @@ class Splitter(Observer):
         alive = {key: tensor for key, reference in self._results.items() if (tensor := revive(reference)) is not None}
         self._results = {key: self._results[key] for key in alive}
         passing = sum(tensor.numel() * tensor.element_size() for tensor in alive.values())
-        total = self._dropped * max(1, len(self.joints) / self._passed)  # an estimate from the joints passed so far
+        # Estimate the bytes that the whole forward pass saves for backward, by extrapolating from the part that has
+        # run.
+        total = self._dropped * max(1, len(self.joints) / self._passed)
         if self._dropped - self._dropped_at_split >= max(2 * passing, math.sqrt(total * passing)) > 0:
             self._dropped_at_split, self._results = self._dropped, {}
             _split(alive.values(), self._tracer)

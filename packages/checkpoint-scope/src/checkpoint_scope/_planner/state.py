@@ -1,7 +1,8 @@
-"""Undoing what trials change, so that the process is the same after planning as before.
+"""Undoing the side effects of running the user's training step, so that `fit` leaves the process as it found it.
 
-Python state is remembered before the first trial, by `Snapshot`. So are the contents of the model's buffers and trained
-parameters, and of small tensors. Any other tensor is copied only when `Guard` or an optimizer announces a write to it.
+Before the step first runs, `Snapshot` records the attributes of the Python objects. The model's buffers, its trained
+parameters and small tensors are copied then too. Any other tensor is copied only just before a write to it, which
+`Guard` or an optimizer hook reports.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -20,9 +21,10 @@ from .meter import storages_in
 from .owners import training_objects
 from .tensor_state import TensorState, TensorStates
 
-#: Tensors up to this size are copied at once. Compiled code writes counters and statistics where `Guard` cannot see it.
+#: Tensors of up to this many bytes are backed up before the step first runs, without waiting for a write. The reason is
+#: that compiled code writes to counters and statistics without `Guard` seeing the write.
 _SMALL = 1 << 16
-#: The limit on the total bytes of the small tensors that are copied at once. A data set may hold many of them.
+#: The limit on the total bytes of those backups of small tensors. A data set may hold a great many small tensors.
 _ALL_SMALL = 1 << 26
 
 
@@ -34,7 +36,7 @@ def changes_parameters(how: str) -> ValueError:
 
 
 class State:
-    """What the process was like before planning. Making one changes nothing.
+    """A backup of the objects and tensors that the training step may change. Creating the backup changes nothing.
 
     Args:
         roots: Further objects to restore, besides all modules, optimizers, schedulers and gradient scalers.
@@ -52,8 +54,8 @@ class State:
         self._tensors.add([*self.parameters.values(), *model.buffers(), *self._snapshot.tensors])
         self.protect([*model.buffers(), *(each for each in self.parameters.values() if each.requires_grad)])
         self.protect(_smallest(self._snapshot.tensors))
-        #: A snapshot of each other object that the step refers to and that holds a tensor, an array or a random
-        #: generator, together with the states of its tensors.
+        #: Backups of the objects that `step` refers to, such as those in its closure, if they hold a tensor, an array
+        #: or a random generator. Each entry has the object's `Snapshot` and the `TensorState`s of its tensors.
         self._holders = [
             (snapshot, self._tensors.add(snapshot.tensors))
             for snapshot in (Snapshot((), [each]) for each in named)
@@ -64,11 +66,11 @@ class State:
         self._private_generators: set[int] = set()
 
     def is_changed(self) -> bool:
-        """Whether a trial has changed anything that could make the next step take another path."""
+        """Return whether the step has changed a tensor or an attribute, so that its next run might differ."""
         return bool(self._written) or self._snapshot.is_changed()
 
     def new_storages(self) -> dict[int, UntypedStorage]:
-        """By id, the storages that the model's modules hold now and did not hold before planning."""
+        """Return, by id, the storages that the model's modules have acquired since the backup, such as caches."""
         held = storages_in(Snapshot(self._model.modules()).tensors)
         return {id(storage): storage for storage in held if not self._tensors.on(storage)}
 
@@ -78,37 +80,45 @@ class State:
             self._written.add(state)
 
     def protect(self, tensors: Iterable[Tensor]) -> list[TensorState]:
-        """Copy these tensors now, in case a write bypasses `Guard`. Tensors that we do not remember are skipped."""
+        """Back up the contents of `tensors` now, in case they are written without `Guard` seeing it.
+
+        Tensors that this `State` does not track, such as those that the step created, are skipped.
+        """
         states = [state for tensor in tensors if (state := self._tensors.by_id.get(id(tensor))) is not None]
         for state in states:
             state.protect()
         return states
 
     def note_generator(self, generator: torch.Generator) -> None:
-        """Remember the state of one of the user's own generators. Call this before the step first draws from it."""
+        """Back up the state of a `torch.Generator` that the user created.
+
+        Call this before the step first draws from it.
+        """
         if identity_of(generator) not in self._private_generators:  # type: ignore[arg-type]
             self._generators.append(partial(generator.set_state, generator.get_state()))
             self._private_generators.add(identity_of(generator))  # type: ignore[arg-type]
 
     def rewind_generators(self) -> None:
-        for rewind in reversed(self._generators):  # where two are for the same generator, the earlier state wins
+        # in reverse, so that a generator that was saved twice ends in its earliest state
+        for rewind in reversed(self._generators):
             rewind()
 
     def check_parameters(self) -> None:
-        """Raise if a frozen parameter was written and there is no copy of it.
+        """Raise `ValueError` if the step wrote to a frozen parameter of which there is no backup.
 
-        That happens if only a later trial writes it, since those trials run without `Guard`.
+        That happens if the step writes the parameter only in one of its later runs. Those runs measure memory, so they
+        run without `Guard`, which makes the backups.
         """
         for name, parameter in self.parameters.items():
             if self._tensors.by_id[id(parameter)].is_lost():
                 raise changes_parameters(f"it wrote to {name}, which could not be undone")
 
     def rewind(self) -> None:
-        """Put back everything but the gradients. Can be called again if it was interrupted."""
+        """Restore everything except the gradients. It is safe to call this again after an interruption."""
         libraries.reshard(self._model)
         for snapshot, tensors in self._holders:
-            # If the step changed none of an object's tensors, its lists are taken for logs (of losses, say) and are
-            # kept.
+            # Restore an object's lists only if the step also changed one of its tensors, as in a metric. Otherwise
+            # assume that the lists are logs, such as a history of losses, and leave them as they are.
             snapshot.restore(logs=not self._written.isdisjoint(tensors) or snapshot.has_replaced_tensor())
         for value, read, write in self._variables:
             if (now := read()) is not value and Snapshot((), [value, now]).tensors:
@@ -119,7 +129,7 @@ class State:
         self.rewind_generators()
 
     def restore(self) -> None:
-        """Put back everything, including the gradients. Can be called again if it was interrupted."""
+        """Restore everything, including the gradients. It is safe to call this again after an interruption."""
         self.rewind()
         for state in self._tensors.by_id.values():
             state.restore_gradient()
@@ -135,7 +145,7 @@ def _smallest(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
 
 
 def _snapshot_of(owners: dict[int, object]) -> Snapshot:
-    """A snapshot of `owners`, without the state of DDP and FSDP and without lazy or half-built modules."""
+    """Return a `Snapshot` of the objects in `owners`, except DDP and FSDP wrappers and lazy or half-built modules."""
     roots: list[object] = []
     left_out: list[object] = []
     for owner in owners.values():
@@ -146,5 +156,6 @@ def _snapshot_of(owners: dict[int, object]) -> Snapshot:
         elif modules.is_built(owner):
             roots.append(owner)
         if isinstance(owner, nn.Module) and modules.is_built(owner) and libraries.is_sharded(owner):
-            left_out += map(modules.parameters_of, owner.modules())  # FSDP swaps them as it gathers and frees weights
+            # Do not restore the parameters of a sharded module: FSDP swaps them whenever it gathers or frees weights.
+            left_out += map(modules.parameters_of, owner.modules())
     return Snapshot(roots, left_out=left_out)

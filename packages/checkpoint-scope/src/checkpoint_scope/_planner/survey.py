@@ -1,7 +1,7 @@
-"""The first trial, which runs only the forward pass and so needs next to no memory.
+"""Listing the ops of the training step, in a first run that stops before backward and so needs very little memory.
 
-It has a scope on each block, on each module around the blocks, and on the larger modules within them. Its result is one
-list of the step's ops, from which `segments.py` works out how to cut the step so that the next trials need little
+In that run, checkpoint scopes are on each layer, on the layers' ancestors, and on the larger modules within the layers.
+`segments.py` uses the list of ops to divide the step into recomputed segments, so that the following runs need little
 memory too.
 """
 
@@ -19,10 +19,10 @@ from .rule import counting
 
 
 class Place(NamedTuple):
-    """Identifies an op within one call of a block, by its name and by how many ops of that name came before it."""
+    """Identifies an op within one call of the submodule `block`, as in "the third `mm`" (`occurrence` is then 2)."""
 
     block: str
-    #: The number of the block's call, among the calls of all blocks.
+    #: The index of the submodule's call in `Survey.calls`.
     call: int
     name: str
     occurrence: int
@@ -30,28 +30,31 @@ class Place(NamedTuple):
 
 @dataclass(eq=False)
 class Result:
-    """The contents that an op gave to a storage. Ops are given by their index in `Survey.ops`."""
+    """A tensor that an op made or overwrote. `maker` and `readers` are indices into `Survey.ops`."""
 
     size: int
     maker: int
     readers: list[int] = field(default_factory=list)
     is_saved: bool = False
-    #: False if a later op overwrites it.
+    #: False if a later in-place op overwrites the tensor, so that it cannot simply be stored.
     keepable: bool = True
 
 
 @dataclass
 class Survey(Observer):
-    #: For each op that can be recomputed, its place in each block that is running, outermost first.
+    #: For each op that can be recomputed, its `Place` in each of the nested submodules that run it, outermost first.
     ops: list[list[Place]] = field(default_factory=list)
     results: list[Result] = field(default_factory=list)
     _places: list[Place] = field(default_factory=list)
     _current: dict[int, tuple[weakref.ref[UntypedStorage], Result]] = field(default_factory=dict)
-    #: The name of the block of each call.
+    #: The names of the submodules that the step called, in order, with one entry for each call.
     calls: list[str] = field(default_factory=list)
 
     def begin_call(self, block: str) -> Callable[[Op], bool]:
-        """Called in place of the block's `Rule`. Returns a function that lists each op and has it recomputed."""
+        """Start one call of the submodule named `block`, and return the function that its scope asks about each op.
+
+        That function adds the op to this survey, and always answers "recompute".
+        """
         call = len(self.calls)
         self.calls.append(block)
 

@@ -1,4 +1,4 @@
-"""Remembering tensors that existed before planning, and putting them back."""
+"""Backing up tensors that existed before `fit` ran the training step, and restoring them afterwards."""
 
 from collections.abc import Iterable
 
@@ -12,7 +12,7 @@ from .meter import storages_in
 
 
 class TensorState:
-    """One tensor's memory, gradient and `requires_grad`. Its contents are remembered only once `protect` is called."""
+    """A backup of one tensor's storage, gradient and `requires_grad`. The data itself is copied only by `protect`."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
@@ -29,19 +29,19 @@ class TensorState:
             return 0 if self.tensor.is_inference() else version_of(self.tensor)
 
     def is_lost(self) -> bool:
-        """Whether the tensor was written although there is no copy of it."""
+        """Return whether the tensor was modified without a copy having been made, so that it cannot be restored."""
         return self._copy is None and self.version() != self._version
 
     def protect(self) -> None:
-        """Copy the contents, unless that was done already."""
+        """Copy the tensor's data for `restore_contents`, unless that was done already."""
         if self._copy is not None:
             return
         if self._storage is None:
             with torch.no_grad():
                 self._copy = self.tensor.detach().clone()
         elif size := self._storage.nbytes():
-            # The copy is on the host, since the accelerator is short of memory, and outside torch's allocator, so that
-            # it is not measured as a part of the step.
+            # Keep the copy in host memory, because the accelerator is short of memory. Use a `bytearray` instead of
+            # torch's allocator, so that the copy is not measured as part of the step.
             with unobserved():
                 self._copy = torch.frombuffer(bytearray(size), dtype=torch.uint8).copy_(_bytes_of(self._storage, size))
 
@@ -57,7 +57,8 @@ class TensorState:
             tensor.data = self._data
         if copy is not None and storage.nbytes() >= len(copy):
             now = _bytes_of(storage, len(copy))
-            if not (now.is_cpu and torch.equal(now, copy)):  # memory that was not written may be mapped read-only
+            # Skip the write if nothing changed, because the tensor may be memory-mapped read-only.
+            if not (now.is_cpu and torch.equal(now, copy)):
                 now.copy_(copy)
 
     def restore_gradient(self) -> None:
@@ -70,14 +71,17 @@ class TensorState:
 
 
 class TensorStates:
-    """The states of many tensors and of their gradients, which can be found by their storages."""
+    """The `TensorState` backups of many tensors and of their gradients, indexed by tensor and by storage."""
 
     def __init__(self) -> None:
         self.by_id: dict[int, TensorState] = {}
         self._by_storage: dict[int, tuple[UntypedStorage, list[TensorState]]] = {}
 
     def add(self, tensors: Iterable[Tensor]) -> list[TensorState]:
-        """Returns the states of these tensors. A tensor that was added before keeps its earlier state."""
+        """Start tracking `tensors`, and return their backups.
+
+        A tensor that was added before keeps its earlier backup.
+        """
         return [self.by_id.get(id(each)) or self._add(each) for each in tensors if not nn.parameter.is_lazy(each)]
 
     def on(self, storage: UntypedStorage) -> list[TensorState]:

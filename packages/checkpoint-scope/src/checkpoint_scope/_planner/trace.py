@@ -1,6 +1,7 @@
-"""Watching one trial: what each op of a block reads and makes, and when backward uses each saved tensor.
+"""Recording one run of the training step: the tensors that each op reads and makes, and when backward uses them.
 
-All times here are *marks*: the numbers that `Meter.mark` returns. Nothing here keeps a tensor alive.
+All times in this module are *marks*: the increasing numbers that `Meter.mark` returns. The records hold only weak
+references, so they do not change when tensors are freed.
 """
 
 import weakref
@@ -22,8 +23,8 @@ from .flops import flops_of
 from .meter import Meter
 from .rule import WHOLE, Rule, counting
 
-#: The reason for storing a tensor that a trial gives when it splits a block. A plan may still recompute such a tensor,
-#: unlike one that the engine stored for a reason of its own.
+#: The reason that `fit` gives a scope when it has a tensor stored only to split a long submodule into parts. The final
+#: plan may still recompute such a tensor, unlike one that the scope stored because it cannot be recomputed.
 SPLIT = "stored by fit, to split a long block"
 
 
@@ -31,22 +32,26 @@ SPLIT = "stored by fit, to split a long block"
 class SeenStorage:
     reference: weakref.ref[UntypedStorage]
     address: int
-    #: A mark at which it was alive, to tell it from others that had the same address.
+    #: A time at which the storage was alive. It tells the storage apart from others that had the same address.
     alive_at: int
-    #: Its present contents, if an op of a block made them and the engine can recompute them.
+    #: The storage's current contents, if they are the result of an op that can be recomputed. Otherwise it is None.
     value: "SeenValue | None" = None
-    #: `is_stored`: the engine had to store it. `is_split`: the trial chose to store it, to split a block.
+    #: `is_stored` is True if the scope had to store the tensor. `is_split` is True if `fit` chose to store it, to split
+    #: a long submodule into parts.
     is_stored: bool = False
     is_split: bool = False
-    #: Whether the engine had to store it because of how it was made, and not because a later block read it.
+    #: True if the scope had to store the tensor because of how it was made, as by a custom kernel. It is False if the
+    #: only reason was that a later scope read the tensor.
     is_opaque: bool = False
-    #: Whether it comes from a scope that the user wrote outside all blocks. A plan changes nothing about it.
+    #: True if the tensor was made in one of the user's own checkpoint scopes, outside the submodules that `fit` plans
+    #: for. No plan affects such a tensor.
     is_foreign: bool = False
     saves: list["SeenSave"] = field(default_factory=list)
-    #: The ops that have read its present contents and cannot recompute them.
+    #: The recorded ops that read the storage's current contents as an input, which their own scope cannot recompute.
     readers: list["SeenOp"] = field(default_factory=list)
-    #: The trial may keep a storage alive after the program is done with it, so we watch the program's own tensors on
-    #: it. `tensors` has those that are still alive, by id. `wanted_until` is the latest mark at which one was.
+    #: Recomputation may keep a storage alive after the user's code has dropped it. To learn when that code dropped it,
+    #: we hold weak references to the user's tensors on the storage. `tensors` has those that are still alive, by id.
+    #: `wanted_until` is the latest time at which one of them was alive.
     tensors: dict[int, weakref.ref[Tensor]] = field(default_factory=dict)
     wanted_until: int = 0
 
@@ -62,7 +67,7 @@ class SeenValue:
 @dataclass(eq=False)
 class SeenSave:
     dropped: bool
-    #: The first and last mark of each unpacking.
+    #: The start and end time of each unpacking of this saved tensor by autograd.
     unpacks: list[tuple[int, int]] = field(default_factory=list)
     released: int | None = None
 
@@ -73,11 +78,13 @@ class SeenOp:
     occurrence: int
     began: int
     ended: int = 0
-    #: An entry is a `SeenValue` if the contents can be recomputed in this call, and otherwise just the `SeenStorage`.
+    #: The op's inputs and results. An entry is a `SeenValue` if this submodule call can recompute the tensor, and
+    #: otherwise just the tensor's `SeenStorage`.
     reads: list[SeenValue | SeenStorage] = field(default_factory=list)
     makes: list[SeenValue | SeenStorage] = field(default_factory=list)
     overwrites: SeenValue | None = None
-    #: For each input that a later op overwrote, the two marks between which the engine copied it for this op.
+    #: If a later in-place op overwrites an input of this op, the scope first copies that input. Each entry has the
+    #: times before and after one such copy.
     copies: list[tuple[int, int]] = field(default_factory=list)
     flops: int = 0
     moved: int = 0
@@ -91,11 +98,11 @@ class SeenCall:
 
 
 class SeenRerun(Watcher):
-    """One call of a compiled block."""
+    """Records the times of one call of a compiled submodule, and of the second call that recomputes it in backward."""
 
     def __init__(self, block: str, flops: int, meter: Meter) -> None:
         self.block, self.flops, self._meter = block, flops, meter
-        #: The start and the end of the first call and, if backward needed one, those of the second.
+        #: The start and end time of the forward call, followed by those of the second call if backward made one.
         self.marks = [meter.mark()]
 
     def returned(self) -> None:
@@ -105,7 +112,10 @@ class SeenRerun(Watcher):
 
 
 class _Token:
-    """Notes when autograd releases a saved tensor. The engine keeps the token for exactly as long as that tensor."""
+    """Records when autograd releases a saved tensor.
+
+    The scope keeps the token alive for exactly as long as the saved tensor, so `__del__` runs at the release.
+    """
 
     def __init__(self, save: SeenSave, meter: Meter, is_timed: bool) -> None:
         self.save, self.meter, self.is_timed, self.began = save, meter, is_timed, 0
@@ -121,23 +131,27 @@ class Tracer(Observer):
         self.calls: list[SeenCall] = []
         self.reruns: list[SeenRerun] = []
         self.storages: list[SeenStorage] = []
-        #: The mark at which backward first unpacked something.
+        #: The time at which backward first unpacked a saved tensor.
         self.backward: int | None = None
-        #: Why scopes could do nothing, if some could not.
+        #: If some scope was inactive and so recomputed nothing, this is the reason, as text for the error message.
         self.idle: str | None = None
         self._by_id: dict[int, SeenStorage] = {}
-        #: The op that the engine has asked about and is running now.
+        #: The op that is running now, with its submodule call. It is set when the scope asks whether to recompute the
+        #: op.
         self._running: tuple[SeenCall, SeenOp] | None = None
-        #: The mark at which the latest op ended, or the latest scope was opened.
+        #: The time at which the latest op ended or the latest scope was opened, whichever came last.
         self._latest = 0
 
     def begin_rerun(self, block: str) -> SeenRerun:
-        """Called in place of a compiled block's `Rule`. Returns the watcher for this call."""
+        """Start recording one call of the compiled submodule named `block`, and return the record."""
         self.reruns.append(SeenRerun(block, self._compiled_flops.get(block, 0), self._meter))
         return self.reruns[-1]
 
     def begin_call(self, block: str) -> Callable[[Op], bool]:
-        """Called in place of the block's `Rule`. Returns a function that notes each op and has it recomputed."""
+        """Start one call of the submodule named `block`, and return the function that its scope asks about each op.
+
+        That function records the op, and always answers "recompute".
+        """
         call = SeenCall(block, self._meter.mark())
         self.calls.append(call)
 
@@ -148,20 +162,20 @@ class Tracer(Observer):
         return counting(recomputes)
 
     def splitting(self, tensor: Tensor) -> None:
-        """The trial is about to store this tensor by choice."""
+        """Note that `fit` is about to store `tensor` only to split a long submodule. The tensor is recomputable."""
         if (storage := storage_of(tensor)) is not None and (seen := self._known(storage)) is not None:
             seen.is_split = True
             self._follow(tensor, seen, self._meter.mark())
 
     def finish(self) -> None:
-        """Stop watching tensors when the trial ends, since weak references to them would block `swap_tensors`."""
+        """Drop the weak references to tensors after the run, since they make `torch.utils.swap_tensors` fail."""
         for storage in self.storages:
             if storage.tensors:
                 storage.tensors.clear()
                 storage.wanted_until = self._meter.mark()
 
     def rules(self) -> dict[str, Rule]:
-        """The plan that does what this trial did: recompute all but the results at which it split a block."""
+        """Return rules that reproduce the recorded run: recompute every op, except where a submodule was split."""
         decisions: dict[str, list[tuple[str, int, bool]]] = {}
         for call in self.calls:
             for op in call.ops:
@@ -169,7 +183,7 @@ class Tracer(Observer):
                 decisions.setdefault(call.block, []).append((op.name, op.occurrence, not split))
         return {block: Rule.of(own) for block, own in decisions.items()} | {each.block: WHOLE for each in self.reruns}
 
-    # ---- the engine's events ----
+    # ---- the `Observer` callbacks, which checkpoint scopes call ----
 
     def scope_opened(self, site: Site, idle: str | None) -> None:
         self.idle, self._latest = self.idle or idle, self._meter.mark()
@@ -225,7 +239,8 @@ class Tracer(Observer):
     def _add_op(self, call: SeenCall, noted: SeenOp, event: Call, written: list[Tensor]) -> None:
         op, now = event.op, noted.ended
         arguments = self._seen_in([event.args, *event.kwargs.values()], now)
-        if op.fill is None and not op.is_uninitialised:  # ops that fill a tensor or leave it empty read only a shape
+        # ops such as `zeros_like` and `empty_like` read only their input's shape
+        if op.fill is None and not op.is_uninitialised:
             for tensor, storage in arguments:
                 value = storage.value
                 is_own = value is not None and value.call is call and not storage.is_stored
@@ -243,7 +258,8 @@ class Tracer(Observer):
                 return
             noted.overwrites.keepable = False
         for tensor, storage in results:
-            if written or all(storage is not other for _, other in arguments):  # or else it is a view
+            # Skip a result that is only a view of an argument, because it allocates nothing.
+            if written or all(storage is not other for _, other in arguments):
                 storage.value = None if storage.is_stored else SeenValue(storage, call, len(call.ops))
                 noted.makes.append(storage.value or storage)
                 noted.moved += tensor.nbytes

@@ -17,30 +17,30 @@ from .fit import To, make_plan
 from .iteration import Iteration
 from .plan import Plan
 
-#: The bytes allowed for the Trainer's own scalars, such as the summed loss, and its copies of random states.
+#: An allowance in bytes for the Trainer's own scalars, such as the summed loss, and its copies of random states.
 _SMALL_ALLOCATIONS = 32 << 10
 
 
 def fit_trainer(trainer: Any, *, peak: int | float | str, to: To = None, rows: Iterable[Any] | None = None) -> Plan:
-    """Install the cheapest plan that keeps `trainer.train()` within a memory budget.
+    """Choose ops to recompute so that `trainer.train()` stays within a memory budget, and set that up on the model.
 
         checkpoint_scope.fit_trainer(trainer, peak="20GiB")
         trainer.train()
 
-    It plans for the costliest batch of the data set, with the Trainer's own loss, precision, optimizer and gradient
-    accumulation. It sets `model.config.use_cache` to False, because training has no use for a key-value cache. All else
-    is left as it was.
+    It plans for the largest batch that the data set can produce, with the Trainer's own loss, precision, optimizer and
+    gradient accumulation. It sets `model.config.use_cache` to False, because training has no use for a key-value cache.
+    Everything else is left as it was.
 
     Args:
         trainer: A `transformers.Trainer`. The plan is installed on `trainer.model`.
-        peak: Bytes, or text such as `"6GiB"`. It bounds all that training needs beside the model.
-        to: As for `fit`.
-        rows: The rows among which to look for the costliest batch. By default each row of the training set is read,
-            so pass the longest few if the set is huge, and always if it is a stream.
+        peak: The budget, in bytes or as text such as `"6GiB"`. It covers all that training needs besides the model.
+        to: The submodules in which ops may be recomputed, as for `fit`.
+        rows: The rows from which to build the largest batch. By default every row of the training set is read. Pass the
+            longest few rows if the set is huge. For a streaming data set, `rows` is required.
 
     Raises:
-        BudgetError: If no plan meets the budget. Its `floor` is a budget that would succeed.
-        ValueError: If the Trainer is set up in a way that a plan cannot follow.
+        BudgetError: If no plan meets the budget. Its attribute `floor` is a budget that would succeed.
+        ValueError: If the Trainer has a setting that is not supported, such as DeepSpeed or gradient checkpointing.
     """
     if not any(base.__name__ == "Trainer" and hasattr(base, "training_step") for base in type(trainer).__mro__):
         raise TypeError(f"fit_trainer takes a transformers.Trainer, not {trainer!r}. For a loop of your own, use fit")
@@ -84,7 +84,10 @@ def _check_settings(trainer: Any) -> None:
 def _prepare(
     trainer: Any, rows: Iterable[Any] | None, stack: contextlib.ExitStack
 ) -> tuple[Callable[[], object], Iteration]:
-    """Do to the Trainer what `train` does before its first step. `stack` undoes what lies outside the Trainer."""
+    """Set up `trainer` as `Trainer.train` does before its first step. Return its training step and its `Iteration`.
+
+    Changes to other objects than the Trainer, such as the model's `forward`, are undone when `stack` closes.
+    """
     args, model, accelerator = trainer.args, trainer.model, trainer.accelerator
     loader = trainer.get_train_dataloader()
     batch = _costliest(loader, rows, args.train_batch_size, "training")
@@ -101,7 +104,8 @@ def _prepare(
         trainer.training_step(model, batches[0], items)
 
     evaluate, held = None, [tensor.nbytes for _, tensor in tensors_of(batch)]
-    # While the loader fetches the batches of an iteration, and one ahead, those of the last iteration are still alive.
+    # While the loader fetches the batches for one optimizer update, plus one batch ahead, the batches of the previous
+    # update are still in memory.
     held *= 2 * micro_batches + 1
     if trainer.eval_dataset is not None and (args.eval_strategy != "no" or args.eval_on_start):
         sets = trainer.eval_dataset.values() if isinstance(trainer.eval_dataset, dict) else [trainer.eval_dataset]
@@ -117,7 +121,7 @@ def _prepare(
         held += [tensor.nbytes for _, tensor in tensors_of(batches)] * 3
         evaluate = partial(_evaluate, trainer, batches)
     if args.device.type == "cpu" and isinstance(loader.dataset, Sized):
-        held += [8 * len(loader.dataset)] * 2  # the sampler's permutation
+        held += [8 * len(loader.dataset)] * 2  # the shuffled int64 indices of the random sampler
     has_buckets = args.world_size > 1
     return step, Iteration([optimizer], micro_batches, [*held, _SMALL_ALLOCATIONS], evaluate, has_buckets)
 
@@ -142,7 +146,7 @@ def _costliest(loader: Any, rows: Iterable[Any] | None, size: int, purpose: str)
 
 
 def _use_mixed_precision(model: torch.nn.Module, accelerator: Any, stack: contextlib.ExitStack) -> None:
-    """As `Accelerator.prepare` does: run forward under autocast, and convert its results to float32."""
+    """Wrap `model.forward` as `Accelerator.prepare` does: run it under autocast, and convert its results to float32."""
     forward, attributes = model.forward, vars(model)
     if "forward" in attributes:
         stack.callback(attributes.update, forward=forward)

@@ -1,4 +1,4 @@
-"""Running the user's step, with some rules installed for that one run."""
+"""Running the user's training step for `fit`. Each run is called a *trial*, and has its own temporary hooks."""
 
 import contextlib
 import gc
@@ -37,12 +37,13 @@ from .state import State, changes_parameters
 from .survey import Survey
 from .trace import Tracer
 
-#: A trace is repeated this often at most, if it shows further ops that cannot be recomputed.
+#: The maximum number of times that `Trials.trace` records the step again. It does so when a run reveals further ops
+#: that cannot be recomputed.
 _RETRACES = 2
 
 
 class Peak(NamedTuple):
-    """A measured peak, and the highest that measuring the same plan again can give."""
+    """A measured peak (`bytes`), and the highest value that measuring the same plan again can give (`at_most`)."""
 
     bytes: int
     at_most: int
@@ -53,10 +54,11 @@ class Peak(NamedTuple):
 
 
 class _Lessons(Observer):
-    """Collects the ops that no plan may recompute, because something changes their input or result before backward."""
+    """Collects the ops that are unsafe to recompute, because their input or result is modified before backward."""
 
     def __init__(self) -> None:
-        #: For each scope's name, those ops as pairs of name and occurrence.
+        #: The collected ops, by the name of their scope. An op is given by its name and the number of earlier ops with
+        #: that name.
         self.kept: dict[str | None, set[tuple[str, int]]] = defaultdict(set)
 
     def must_store(self, site: Site, name: str, occurrence: int) -> bool:
@@ -68,7 +70,7 @@ class _Lessons(Observer):
 
 
 class _FlopCounter(Watcher):
-    """Notes the FLOPs of one call of a compiled block."""
+    """Records in `flops[block]` the forward FLOPs of one call of a compiled submodule."""
 
     def __init__(self, facts: Facts, flops: dict[str, int], block: str) -> None:
         self._facts, self._before, self._flops, self._block = facts, facts.forward_flops, flops, block
@@ -78,10 +80,12 @@ class _FlopCounter(Watcher):
 
 
 class Trials:
-    """Runs the trials of one call of `fit`. Always call `close` at the end: it undoes all that the trials did.
+    """Runs the user's training step as often as one call of `fit` needs.
+
+    Always call `close` at the end. It undoes the side effects of those runs.
 
     Args:
-        roots: As for `State`.
+        roots: Further objects to restore, besides all modules, optimizers, schedulers and gradient scalers.
     """
 
     def __init__(self, model: nn.Module, step: Callable[[], object], location: str, roots: Iterable[object]) -> None:
@@ -90,36 +94,38 @@ class Trials:
         self.gradients = Gradients(self.state)
         self.facts = Facts(devices={parameter.device for parameter in model.parameters() if not parameter.is_meta})
         self.allocator = Allocator((), ())
-        #: True in a distributed job. Each step then takes part in collectives, so all ranks must run the same number of
-        #: trials, whatever each rank finds.
+        #: True in a distributed job. The step then calls collectives, so all ranks must run it the same number of
+        #: times, even a rank that has already found its plan.
         self.in_lockstep = torch.distributed.is_available() and torch.distributed.is_initialized()
-        #: False if another profiler is on, so that the workspace of kernels cannot be measured.
+        #: False if the user has another torch profiler running. The scratch memory that kernels allocate internally
+        #: cannot be measured then.
         self.sees_workspace = profiler.is_available()
-        #: The parameters whose gradients are freed before each trial.
+        #: The parameters whose `.grad` is set to None before each run of the step.
         self.without_gradients: Sequence[Tensor] = ()
         self.steps_per_trial = 1
-        #: Whether a survey has shown that the step calls the model's parts, and not the model.
+        #: True if `survey` found that the step calls submodules directly, and never the model itself.
         self.bypasses_model = False
-        #: Why scopes could do nothing, if some could not.
+        #: If some scope was inactive and so recomputed nothing, this is the reason, as text for the error message.
         self.idle: str | None = None
-        #: The names of the blocks that the step called.
+        #: The names of the submodules with a scope that the step called.
         self.called: set[str] = set()
-        #: The bytes that the model's first step allocates and never frees, such as caches. `trace` sets this.
+        #: The bytes that the model's first step allocates and never frees, such as caches. The method `trace` sets
+        #: this.
         self.kept_from_first_step = 0
         self._made_in_first_step: dict[int, UntypedStorage] | None = None
-        #: Whether the first step may allocate other memory than later ones, as when it initialises a codebook.
+        #: True if the model's first step may allocate differently from later steps, as when it initialises a codebook.
         self._first_step_may_differ = False
         self._lessons = _Lessons()
         self._compiled_flops: dict[str, int] = {}
         #: The ids of the optimizers that the step runs before its last backward pass, as a GAN's does for its critic.
         self._own_optimizers: set[int] = set()
         self._collector_was_on = gc.isenabled()
-        #: The cleanup functions of the running trial. Each is added before the action that it undoes, and is safe to
-        #: run twice, so that Ctrl-C can come at any point.
+        #: The cleanup functions for the current run of the step. Each is added before the action that it undoes, and is
+        #: safe to call twice, so cleanup works wherever Ctrl-C interrupts.
         self._undo: list[Callable[[], object]] = []
 
     def begin(self) -> None:
-        gc.disable()  # so that memory is freed at the same moments in every run
+        gc.disable()  # the cycle collector would free tensors at different times in each run
         _compiled.set_planning(True)
 
     def survey(self, blocks: Sequence[Block]) -> Survey:
@@ -128,14 +134,19 @@ class Trials:
         with contextlib.suppress(BackwardReached):
             self._run({block.name: partial(survey.begin_call, block.name) for block in blocks}, guard, [survey])
         self._end_trial()
-        self._lessons.kept.clear()  # they number ops by the survey's scopes, which later trials do not have
+        # These ops were counted within this run's scopes. Later runs have other scopes, so the counts would be wrong
+        # there.
+        self._lessons.kept.clear()
         self.state.rewind()
         self.called.update(survey.calls)
         self.bypasses_model = "" not in survey.calls
         return survey
 
     def warm_up(self, layout: Layout) -> None:
-        """Check the step, and let it allocate what only a first step does, such as workspaces and caches."""
+        """Run the step once without measuring it, and check that it has a backward pass.
+
+        This run also gets one-time allocations out of the way, such as library workspaces and caches.
+        """
         guard = Guard(self._model, self.state, self.gradients, self.facts)
         self.facts.forward_flops = 0
         self._run_recomputing(layout, guard)
@@ -145,13 +156,17 @@ class Trials:
                 "as in: step = lambda: model(batch).loss.backward()"
             )
         self._made_in_first_step = self.state.new_storages()
-        # Measuring a first step again means restoring the state. On one rank alone, that could change which collectives
-        # the rank runs, so distributed jobs never do it.
+        # To measure the first step separately, `measure` has to restore the model's state. If only some ranks did that,
+        # they might call different collectives from the others. So distributed jobs never do it.
         self._first_step_may_differ = self.state.is_changed() and not self.in_lockstep
         self.allocator = Allocator(self.facts.devices, (size for _, size in self.facts.results))
 
     def trace(self, layout: Layout) -> tuple[Trace, Peak, dict[str, Rule], Anchors]:
-        """Measure a run with everything recomputed. The returned rules are the plan that would repeat this run."""
+        """Run the step under the profiler with every op recomputed, and record its ops and allocations.
+
+        Return the record, the measured peak, the rules that would reproduce this run, and the mapping from the ops of
+        outer modules to the layers within them.
+        """
         for _ in range(1 if self.in_lockstep else 1 + _RETRACES):
             lessons, meter = self._lessons.count(), self._meter()
             tracer = Tracer(meter, self._compiled_flops)
@@ -168,14 +183,14 @@ class Trials:
         return digest(tracer, recording), Peak.of(recording), tracer.rules(), Anchors(survey)
 
     def allowed(self, rules: Mapping[str, Rule]) -> dict[str, Rule]:
-        """These rules, changed to keep the ops that trials have found cannot be recomputed."""
+        """Return `rules`, changed to store the result of each op that an earlier run showed cannot be recomputed."""
         return {block: rule.keeping(self._kept_in(block)) for block, rule in rules.items()}
 
     def measure(self, rules: Mapping[str, Rule]) -> Peak:
-        """Measure the peak of the step under these rules.
+        """Run the step with `rules` installed on the named submodules, and return its peak memory.
 
-        If the model's first step may differ from later ones, both are measured and the higher peak counts. What the
-        first step allocates and never frees is left out.
+        If the model's first step may differ from later steps, both are measured and the higher peak counts. Memory that
+        the first step allocates and never frees is left out.
         """
         later = self._metered(rules)
         if not self._first_step_may_differ:
@@ -186,7 +201,10 @@ class Trials:
         return Peak(*map(max, Peak.of(later), (each - self.kept_from_first_step for each in Peak.of(first))))
 
     def measure_other(self, work: Callable[[], object]) -> Recording:
-        """Run another part of training, such as the optimizer's update."""
+        """Call `work`, a part of training other than the step, such as the optimizer's update.
+
+        Return its allocations.
+        """
         meter, guard = self._meter(), Guard(self._model, self.state, self.gradients, Facts())
         self._undo += [meter.stop, guard.stop]
         meter.start()
@@ -196,7 +214,7 @@ class Trials:
         return meter.recording()
 
     def close(self) -> None:
-        """Undo all that the trials did. Can be called again if it was interrupted."""
+        """Undo the side effects of all runs of the step. It is safe to call this again after an interruption."""
         self._end_trial()
         self.gradients.restore()
         self.state.restore()
@@ -216,7 +234,10 @@ class Trials:
         return meter.recording()
 
     def _run_recomputing(self, layout: Layout, watcher: Guard | Meter, tracer: Tracer | None = None) -> Survey:
-        """Run with all blocks recomputed, in the layout's segments. The survey is empty unless blocks are nested."""
+        """Run the step with every op of `layout.blocks` recomputed, in the segments that `layout` defines.
+
+        Return a `Survey` of the ops. It is filled only if `layout` has scopes within scopes (`layout.inner`).
+        """
         cuts, splitter, survey = Cuts(layout.kept, tracer), Splitter(layout.blocks, tracer), Survey()
 
         def begin_call(block: Block, is_inner: bool) -> Any:
@@ -226,7 +247,8 @@ class Trials:
             asked = [WHOLE.keeping(self._kept_in(name))(), cuts.begin_call(name)]
             asked += [tracer.begin_call(name)] if tracer and not is_inner else []
             asked += [survey.begin_call(name)] if layout.inner else []
-            return lambda op: False not in [recomputes(op) for recomputes in asked]  # call all: each counts the ops
+            # Do not short-circuit: each function in `asked` counts the ops, so it must see every op.
+            return lambda op: False not in [recomputes(op) for recomputes in asked]
 
         for joint in splitter.joints:
             self._undo.append(joint.register_forward_pre_hook(splitter.at_joint).remove)
@@ -245,8 +267,9 @@ class Trials:
     ) -> None:
         undo, guard = self._undo, watcher if isinstance(watcher, Guard) else None
         self.gradients.free(self.without_gradients)
-        self.state.rewind_generators()  # every trial then drops out the same units and picks the same experts
-        for holder, chance in libraries.layer_drop(self._model):  # the plan must hold for a step that skips no layer
+        self.state.rewind_generators()  # so that every run has the same dropout masks and picks the same experts
+        # Turn off transformers' random skipping of layers, because the plan must hold for a step that runs them all.
+        for holder, chance in libraries.layer_drop(self._model):
             undo.append(partial(setattr, holder, "layerdrop", chance))
             holder.layerdrop = 0.0
         undo.append(partial(_compiled.leave, self._model))
@@ -277,14 +300,17 @@ class Trials:
                 self._own_optimizers.add(id(optimizer))
             elif id(optimizer) not in self._own_optimizers:
                 raise changes_parameters(how)
-        self.state.protect(Snapshot([optimizer]).tensors)  # a fused kernel may write them by pointer
+        # Back up the optimizer's tensors now, because a fused kernel may write to them without `Guard` seeing it.
+        self.state.protect(Snapshot([optimizer]).tensors)
 
     def _end_trial(self) -> None:
         while self._undo:
             self._undo[-1]()
             self._undo.pop()
         if not gc.isenabled():
-            gc.collect(0)  # with the collector off, all of the trial's garbage is in the youngest generation
+            # Free this run's reference cycles. Automatic collection is off, so they are all still in the youngest
+            # generation.
+            gc.collect(0)
 
 
 def parameters_of(optimizers: Iterable[Optimizer]) -> Iterator[Tensor]:

@@ -1,4 +1,4 @@
-"""The text of a printed plan."""
+"""Formatting the summary that `print(plan)` shows."""
 
 from collections import Counter
 from collections.abc import Iterable
