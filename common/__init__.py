@@ -1,5 +1,6 @@
-"""What a project supports: its range of torch and its registry. Both commands read those with this code.
+"""Code that `torch-api` and `torch-compat` share. It reads the torch versions that a project supports, and the
+project's registry (the TOML file that lists known upstream bugs).
 
-A build copies these modules into each package that has a ``_common`` folder. So they import each other only by
-relative names, and import nothing from a package. docs/internals/common.md has the design.
+A build copies these modules into each package that has a ``_common`` folder. They must therefore import each other with
+relative imports, and must not import from any of the packages. See docs/internals/common.md.
 """

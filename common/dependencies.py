@@ -19,7 +19,7 @@ from .secrets import excerpt
 from .setup_files import SetupFiles
 
 PYPROJECT = "pyproject.toml"
-# These build back ends never read setup.py or setup.cfg. Any other may be a wrapper round setuptools.
+# These build back ends never read setup.py or setup.cfg. Any other back end might wrap setuptools, which does.
 _IGNORE_SETUP_FILES = (
     "poetry",
     "hatchling",
@@ -35,10 +35,10 @@ _IGNORE_SETUP_FILES = (
 @dataclass(frozen=True)
 class Dependencies:
     required: Declared | None = None
-    """None if this source does not give the list."""
+    """The required dependencies, or None if the file or table that was read does not list them."""
     optional: dict[str, Declared] = field(default_factory=dict)
     unknown_extras_in: str | None = None
-    """The file that computes extras whose names cannot be worked out, if there is one."""
+    """The name of a file, such as setup.py, that computes extras whose names we cannot determine. Usually None."""
     requires_python: str = ""
 
 
@@ -74,9 +74,9 @@ def _under_project_table(
 ) -> Dependencies:
     """Combine the ``[project]`` table with ``others``, the dependencies that the project declares elsewhere.
 
-    A build takes a field from elsewhere only if ``dynamic`` lists it, or if the project uses Poetry.
-
-    ``is_complete`` says that ``others`` has all that the back end reads. If not, a plugin may fill a dynamic field.
+    A build takes a field from outside ``[project]`` only if ``dynamic`` lists that field, or if the project uses
+    Poetry. ``is_complete`` is true if ``others`` covers every source that the build back end reads. If it is false, a
+    plugin that we do not know may supply a dynamic field, so a missing field is marked as uncertain.
     """
     dynamic = strings(metadata.get("dynamic", []))
 
@@ -142,7 +142,10 @@ def _poetry(poetry: Mapping[str, Any]) -> Dependencies:
 
 
 def _built(root: Path) -> Dependencies | None:
-    """Read the metadata of an unpacked sdist or wheel. Return None if the folder has several distributions."""
+    """Read the dependencies from the metadata of an unpacked sdist or wheel in ``root``.
+
+    Return None unless the folder has exactly one metadata file, and that file lists dependencies.
+    """
     paths = [*root.glob("PKG-INFO"), *root.glob("*.dist-info/METADATA")]
     if len(paths) != 1:
         return None
@@ -155,7 +158,7 @@ def _built(root: Path) -> Dependencies | None:
     for line in headers.get_all("Requires-Dist", []):
         for extra in re.findall(r"""\bextra\s*==\s*["'](.*?)["']""", line) or [""]:
             groups.setdefault(extra, []).append(line)
-    if not groups:  # Older versions of setuptools leave the field out of an sdist.
+    if not groups:  # Older versions of setuptools do not write Requires-Dist in an sdist.
         return None
     required = Declared(groups.pop("", []), name)
     optional = {extra: Declared(lines, name) for extra, lines in groups.items()}

@@ -1,10 +1,10 @@
-"""The error for a project whose files do not give an answer."""
+"""The exception raised when a project's files cannot be read or understood."""
 
 from .secrets import without_secrets
 
 
 class ProjectError(Exception):
-    """A file of the project cannot be read, or not with certainty. The message names the file and the remedy."""
+    """A project file is unreadable, or its meaning is uncertain. The message names the file and says how to fix it."""
 
     def __init__(self, message: str) -> None:
-        super().__init__(without_secrets(message))  # the message may quote a requirement whose address has a password
+        super().__init__(without_secrets(message))  # The message may quote a requirement whose URL contains a password.

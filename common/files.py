@@ -22,14 +22,15 @@ else:
 
 MIB = 1024 * 1024
 MAX_BYTES = 4 * MIB
-"""The default size limit, meant for files that people type."""
+"""The default limit on a file's size. It suits hand-written files such as pyproject.toml."""
 MAX_DEPTH = 64
 """How deeply the lists and tables of a JSON or TOML file may be nested."""
 
 TOMLDecodeError = tomllib.TOMLDecodeError
 
 _TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep, which is the limit; check that it is the right file"
-# tomllib takes quadratic time over a key such as a.b.c..., so a very long one must be refused before parsing.
+# tomllib takes quadratic time to parse a dotted key such as a.b.c..., so this pattern finds very long keys and we
+# reject them before parsing.
 _LONG_DOTTED_KEY = re.compile(
     rf"""(?:^|[\[{{,])[ \t]*(?:(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*\.[ \t]*){{{MAX_DEPTH}}}""", re.MULTILINE
 )
@@ -38,7 +39,7 @@ _LONG_DOTTED_KEY = re.compile(
 def read_bytes(path: Path, max_bytes: int = MAX_BYTES) -> bytes:
     """Read a whole file, or refuse it if it is larger than ``max_bytes``."""
     with path.open("rb") as file:
-        # A pipe or a device reports a size of 0, so the read is bounded as well.
+        # A pipe or a device reports a size of 0, so checking the size is not enough: also limit the read.
         if os.fstat(file.fileno()).st_size <= max_bytes and len(data := file.read(max_bytes + 1)) <= max_bytes:
             return data
     raise ValueError(f"it is larger than {max_bytes / MIB:g} MiB, which is the limit; check that it is the right file")
@@ -56,14 +57,18 @@ def read_text(path: Path, max_bytes: int = MAX_BYTES) -> str:
 
 
 def parse_json(text: str, **options: Any) -> Any:
-    """Call `json.loads` with ``options``, under the depth limit. Bad syntax raises `json.JSONDecodeError`."""
+    """Call `json.loads` with ``options``, and reject a document that is nested deeper than `MAX_DEPTH`.
+
+    Bad syntax raises `json.JSONDecodeError`.
+    """
     return _within_depth(lambda: json.loads(text, **options))
 
 
 def parse_toml(text: str) -> dict[str, Any]:
-    """Parse TOML under the depth limit. Bad syntax raises `TOMLDecodeError`.
+    """Parse TOML, and reject it if it is nested deeper than `MAX_DEPTH`. Bad syntax raises `TOMLDecodeError`.
 
-    The ``repr`` of a float is its spelling in the file, so that a message can quote a version that lacks its quotes:
+    The ``repr`` of a parsed float is the text that the file had. An error about an unquoted version can then show the
+    2.10 that the user typed, instead of 2.1:
 
     >>> parse_toml("torch = 2.10")
     {'torch': 2.10}

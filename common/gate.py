@@ -1,4 +1,7 @@
-"""A gate: what is expected of a test on some torch releases, whether a marker or the registry says so."""
+"""Defines `Gate`, a rule that skips a test or expects it to fail on certain torch releases.
+
+A gate is written either as a pytest marker or as an entry in the registry, the TOML file of known upstream bugs.
+"""
 
 from __future__ import annotations
 
@@ -12,12 +15,15 @@ from .versions import Ranges, Release
 GPUS = ("cuda", "mps", "xpu")
 DEVICES = ("cpu", *GPUS)
 PLATFORMS = {"linux": "linux", "macos": "macos", "darwin": "macos", "windows": "windows", "win32": "windows"}
-"""Maps each accepted spelling of a platform to the name that gates and results use."""
+"""Maps each spelling of a platform that users may write to the canonical name that we store and compare."""
 GITHUB_ISSUE = re.compile(r"([\w.-]+/[\w.-]+)#([0-9]+)", re.ASCII)
 
 
 class GateError(ValueError):
-    """A gate or the registry is malformed. ``key`` is the setting at fault, if one is."""
+    """A version marker or the registry file is malformed.
+
+    ``key`` names the invalid setting, if there is a single one.
+    """
 
     def __init__(self, message: str, key: str | None = None) -> None:
         super().__init__(message)
@@ -27,27 +33,34 @@ class GateError(ValueError):
 @dataclass(frozen=True)
 class Gate:
     place: str
-    """The file and line at which the gate is written, for whoever has to edit it."""
+    """The ``file:line`` of the marker or registry entry, so that messages can tell the user what to edit."""
     action: str
-    """``xfail``, ``skip``, or ``track`` for a registry entry that names no versions."""
+    """What to do with the test: ``xfail`` or ``skip``.
+
+    A registry entry that lists no torch versions has ``track``, which affects no test.
+    """
     issue: str | None = None
     url: str | None = None
     reason: str = ""
     case: str | None = None
     registered: bool = False
     torch: Ranges | None = None
-    # The default covers wrong results and torch's own errors, so that a typo in the test is not taken for the bug.
+    # By default, expect a wrong result (AssertionError) or an error from torch (RuntimeError). A typo in the test
+    # raises something else, such as NameError, and so is not mistaken for the known bug.
     raises: tuple[type[BaseException] | str, ...] = (AssertionError, RuntimeError)
     match: re.Pattern[str] | None = None
     device: tuple[str, ...] = ()
     platform: tuple[str, ...] = ()
     python: Ranges | None = None
     strict: bool = True
-    """Whether a pass under the gate fails the test."""
+    """If true, a test that is expected to fail but passes is reported as a failure."""
     selector: Selector | None = None
-    """Chooses the tests that get this gate without carrying a marker."""
+    """The patterns of test ids to which this gate applies, even though those tests have no marker."""
     untested: Ranges | None = None
-    """Releases beside the gate's boundaries on which its tests were never run. It does not affect any test."""
+    """Releases next to the range in ``torch`` on which the tests were never run, so the bug may affect them too.
+
+    This is only a note for the reader, and does not affect any test.
+    """
 
     @property
     def name(self) -> str:
@@ -55,7 +68,7 @@ class Gate:
 
     @property
     def scope(self) -> str:
-        """Where the gate applies, in words."""
+        """The versions, devices and platforms to which the gate applies, as text such as "torch <2.5 on cuda"."""
         text = f"torch {self.torch}" if self.torch and str(self.torch) != "*" else "every torch"
         text += "".join(f" on {' or '.join(names)}" for names in (self.device, self.platform) if names)
         return text + (f" with Python {self.python}" if self.python else "") + ("" if self.strict else ", not strict")
@@ -70,11 +83,17 @@ class Gate:
         return tuple(kind if isinstance(kind, str) else kind.__name__ for kind in self.raises)
 
     def portable(self) -> Gate:
-        """Return the gate with names in place of classes, for a process that cannot import them."""
+        """Return a copy in which ``raises`` holds class names instead of classes.
+
+        The copy can be sent to another process that cannot import those exception classes.
+        """
         return replace(self, raises=self.raised_names)
 
     def fits(self, python: Release, platform: str, device: str) -> bool:
-        """Tell whether the gate's conditions other than the torch version hold."""
+        """Tell whether the gate applies to this Python version, platform and device.
+
+        The torch version is not checked.
+        """
         return (
             (not self.device or device in self.device)
             and (not self.platform or platform in self.platform)
@@ -82,7 +101,10 @@ class Gate:
         )
 
     def exception_types(self) -> tuple[type[BaseException], ...]:
-        """Import what ``raises`` names. Call it only where the gate applies: other releases may lack the class."""
+        """Return the exception classes in ``raises``, importing those that are given by name.
+
+        Call this only if the gate applies to the installed torch, because other releases may not have the class.
+        """
         return tuple(self._imported(kind) if isinstance(kind, str) else kind for kind in self.raises)
 
     def _imported(self, name: str) -> type[BaseException]:
@@ -97,5 +119,6 @@ class Gate:
 
 def link_to(issue: str | None) -> str | None:
     if found := GITHUB_ISSUE.fullmatch(issue or ""):
-        return f"https://github.com/{found[1]}/issues/{found[2]}"  # GitHub redirects for a pull request
+        # If the number belongs to a pull request, GitHub redirects this URL to it.
+        return f"https://github.com/{found[1]}/issues/{found[2]}"
     return issue if issue and issue.startswith(("https://", "http://")) else None

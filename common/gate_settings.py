@@ -1,4 +1,4 @@
-"""Checks the arguments of a marker or the keys of a registry table, and converts them to what a `Gate` holds."""
+"""Validates the arguments of a version marker or the keys of a registry entry, and converts them to `Gate` fields."""
 
 from __future__ import annotations
 
@@ -16,7 +16,10 @@ _T = TypeVar("_T")
 
 
 def read_settings(settings: Mapping[str, object], allowed: Iterable[str]) -> dict[str, Any]:
-    """Return the converted values. Raise GateError for a key that is not allowed, or a value that is wrong."""
+    """Validate and convert each value in ``settings``.
+
+    Raise GateError for an invalid value or a key not in ``allowed``.
+    """
     allowed = list(allowed)
     values = {}
     for key, value in settings.items():
@@ -68,7 +71,7 @@ def _boolean(value: object) -> bool:
 
 
 def _test_pattern(value: object) -> str:
-    # pytest writes the path of an id with forward slashes, on Windows too, and without a leading `./`.
+    # Normalise the path as pytest does in a test id: forward slashes, even on Windows, and no leading `./`.
     path, separator, rest = _text(value).partition("::")
     return re.sub(r"\\(?!\*)", "/", path).removeprefix("./").rstrip("/") + separator + rest
 
@@ -104,7 +107,8 @@ def _pattern(value: object) -> re.Pattern[str]:
     if isinstance(value, re.Pattern):
         return value
     _text(value)
-    return re.compile(str(value))  # not stripped, since a space at either end is part of the expression
+    # Compile the unstripped value, since a space at either end is part of the regular expression.
+    return re.compile(str(value))
 
 
 def _choice(meanings: Mapping[str, str]) -> Callable[[object], str]:

@@ -15,17 +15,20 @@ Clause = tuple[str, str]
 
 
 class Either(str):
-    """A requirement line for a Poetry constraint with ``||``, which PEP 440 cannot express.
+    """A requirement line made from a Poetry constraint with ``||``, such as ``2.4.1 || 2.6.0``.
 
-    The line's own text is one range that spans all the alternatives.
+    PEP 440 has no "or", so the string itself is one range that covers all the alternatives (``>=2.4.1,<=2.6.0``).
     """
 
     alternatives: list[str]
-    """One exact line for each alternative."""
+    """A separate requirement line for each side of the ``||``."""
 
 
 def poetry_lines(table: Mapping[str, Any], *, optional: bool = False) -> list[str]:
-    """Translate a table. The dependencies that only an extra brings are left out, unless ``optional`` is true."""
+    """Convert a Poetry table of dependencies to pip requirement lines.
+
+    Dependencies that Poetry marks as optional (installed only by an extra) are left out unless ``optional`` is true.
+    """
     lines = []
     for name, value in table.items():
         for choice in value if isinstance(value, list) else [value]:
@@ -69,7 +72,9 @@ def _python_marker(clause: Clause) -> str:
 
 
 def pep_440(constraint: str) -> str:
-    """Translate a version constraint. PEP 440 has no alternatives, so ``a || b`` becomes the span of both.
+    """Convert a Poetry version constraint to PEP 440.
+
+    PEP 440 has no "or", so ``a || b`` becomes the smallest single range that covers both.
 
     >>> pep_440("^2.1"), pep_440("~2.1.1"), pep_440("^0.17"), pep_440("2.4.1"), pep_440("*")
     ('>=2.1,<3', '>=2.1.1,<2.2', '>=0.17,<0.18', '==2.4.1', '')
@@ -93,7 +98,7 @@ def _joined(clauses: list[Clause]) -> str:
 
 
 def _limits(sign: str, version: str) -> list[Clause]:
-    """Spell a clause as a lower limit, an upper limit or both."""
+    """Rewrite a clause as lower and upper bounds. For example, ``==2.4.*`` becomes ``>=2.4`` and ``<2.5``."""
     start = version.removesuffix(".*").partition("+")[0]
     if sign == "==" and not version.endswith(".*"):
         return [(">=", start), ("<=", start)]
@@ -125,7 +130,8 @@ def _translated(sign: str, version: str) -> list[Clause]:
     sign = {"": "==", "=": "==", "===": "==", "<>": "!="}.get(sign, sign)
     if sign in ("==", "!="):
         return [(sign, version)]
-    # Poetry allows a wildcard or a local version after any sign, and PEP 440 only after those two.
+    # Poetry allows a wildcard (2.4.*) or a local version (2.4+cpu) after any operator. PEP 440 allows them only after
+    # == and !=, so remove them here.
     version = version.removesuffix(".*").partition("+")[0]
     if sign not in ("^", "~") and (sign != "~=" or "." in version):
         return [(sign, version)]

@@ -1,4 +1,4 @@
-"""What a project declares, whichever of the usual forms it has: pyproject.toml, Poetry, setup.py or only files."""
+"""Reads a project's dependencies and build settings from pyproject.toml, setup.py, setup.cfg or requirements files."""
 
 from __future__ import annotations
 
@@ -33,22 +33,25 @@ class Project:
     pyproject: dict[str, Any]
     """The parsed pyproject.toml. Empty if there is no such file."""
     is_package: bool
-    """Whether an installer can be asked to build the project."""
+    """True if pip or uv can be asked to build and install the project itself."""
     surely_builds: bool
-    """False for a ``[project]`` table with no build system, which applications use only to list their dependencies."""
+    """True if the project has a ``[build-system]`` table or a setup.py.
+
+    An application often has neither, and uses ``[project]`` only to list its dependencies, so building it may fail.
+    """
     build_requirements: list[str]
     builds_with_torch: bool
-    """Whether the build imports torch, as that of a C++ extension does."""
+    """True if building the project needs torch, as it does for a C++ extension."""
     required: Declared
     """The project's own dependencies."""
     optional: dict[str, Declared]
-    """The extras whose names are known."""
+    """The requirements of each extra, by name. Extras whose names we cannot determine are missing."""
     unknown_extras_in: str | None
-    """The file that computes further extras whose names cannot be worked out, if there is one."""
+    """The name of a file, such as setup.py, that computes extras whose names we cannot determine. Usually None."""
     likely_extras: list[str]
-    """The names of the extras, or a guess at them if they are computed."""
+    """The names of the extras. If setup.py computes them, its dictionary keys are included as guesses."""
     other_groups: dict[str, list[str]]
-    """The lines of each group that is written in the form of Poetry, PDM, Rye or uv, or as a Hatch environment."""
+    """The requirement lines of each tool-specific dependency group (Poetry, PDM, Rye, uv) and Hatch environment."""
     uv_sources: set[str]
     """The packages that ``[tool.uv.sources]`` takes from somewhere other than the index."""
     main_file: str | None
@@ -59,15 +62,16 @@ class Project:
 
     @property
     def extras(self) -> dict[str, list[str]] | None:
-        """The lines of each extra, as far as they can be read. None if not even their names can."""
+        """The requirement lines that we could read for each extra, or None if some extras have unknown names."""
         return None if self.unknown_extras_in else {name: each.lines for name, each in self.optional.items()}
 
     @cached_property
     def standard_groups(self) -> dict[str, list[str]]:
-        """The lines of each group in ``[dependency-groups]`` that has any, with those of the groups it includes."""
+        """The requirement lines of each non-empty group in ``[dependency-groups]``, with included groups expanded."""
         if not (table := self.pyproject.get("dependency-groups")):
             return {}
-        from dependency_groups import resolve  # imported late, since torch-compat's test environments lack it
+        # Import this only when needed: the environments that torch-compat creates for tests do not have the package.
+        from dependency_groups import resolve
 
         try:
             return {name: list(lines) for name in table if (lines := resolve(table, name))}
@@ -81,7 +85,10 @@ class Project:
         return {name: self.standard_groups.get(name, []) + self.other_groups.get(name, []) for name in names}
 
     def requirement_files(self) -> tuple[str | None, list[str]]:
-        """Return the main requirements file and the others. Where a .txt has an .in file, the .in is listed."""
+        """Return the name of the main requirements file, and the names of all other requirements files.
+
+        If both ``x.in`` and the ``x.txt`` compiled from it exist, only ``x.in`` is returned.
+        """
         paths = {path for pattern in ("*requirements*", "requirements/*") for path in self.root.glob(pattern)}
         names = {path.relative_to(self.root).as_posix() for path in paths if path.is_file()}
         names = {name for name in names if name.endswith((".txt", ".in")) and "constraint" not in name}
@@ -127,7 +134,10 @@ def read_pyproject(folder: Path) -> dict[str, Any]:
 
 
 def _syntax_hint(text: str, error: str) -> str:
-    """Name the usual causes of a TOML error, such as a curly quote, and show the line."""
+    """Return a hint to append to the TOML syntax ``error``.
+
+    The hint names a common cause, such as a curly quote or an unquoted version, or else quotes the faulty line.
+    """
     place = re.search(r"at line ([0-9]+), column ([0-9]+)", error)
     if place is None:
         return ""
@@ -150,12 +160,13 @@ def _project(root: Path, pyproject: dict[str, Any]) -> Project:
     declined = declined or tools.get("pdm", {}).get("distribution") is False
     has_backend = "build-backend" in pyproject.get("build-system", {}) or (root / "setup.py").is_file()
     is_package = not declined and bool(metadata or setup.has_metadata or (has_backend and pyproject.keys() - {"tool"}))
-    has_build_file = bool(pyproject) or has_backend  # an installer refuses a folder with nothing but a setup.cfg
+    # pip and uv refuse to build a folder whose only build file is setup.cfg.
+    has_build_file = bool(pyproject) or has_backend
 
     declared = read_dependencies(root, pyproject, setup)
     try:
         requires_python = SpecifierSet(declared.requires_python)
-    except InvalidSpecifier:  # the installer will name the fault
+    except InvalidSpecifier:  # Ignore an invalid requires-python here, because the installer reports it later.
         requires_python = SpecifierSet()
     return Project(
         root=root,
@@ -188,7 +199,7 @@ def _other_groups(tools: dict[str, Any]) -> dict[str, list[str]]:
     for name, environment in tools.get("hatch", {}).get("envs", {}).items():
         lines = [line for key in ("dependencies", "extra-dependencies") for line in strings(environment.get(key, []))]
         lines += [f"-e .[{extra}]" for extra in strings(environment.get("features", []))]
-        # Lines with a field such as {root:uri} are dropped, since only Hatch can fill the field in.
+        # Drop lines that have a placeholder such as {root:uri}, since only Hatch can expand it.
         if lines := [line for line in lines if "{" not in line]:
             groups.setdefault(name.removeprefix("hatch-"), lines)
     return groups

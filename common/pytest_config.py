@@ -12,12 +12,16 @@ from .files import read_text, read_toml
 from .gate import GateError
 from .registry import DEFAULT_NAME, Registry, load_registry
 
-# pytest takes the first of these files that has its settings. One that is named after pytest counts even if empty.
+# pytest uses the first of these files that has a pytest section. A file with "pytest" in its name is used even if it is
+# empty.
 _FILES = ("pytest.toml", ".pytest.toml", "pytest.ini", ".pytest.ini", "pyproject.toml", "tox.ini", "setup.cfg")
 
 
 def project_registry(root: Path) -> Registry:
-    """Read the registry that pytest would use with ``root`` as its rootdir. It is empty if there is none."""
+    """Load the registry of known upstream bugs that pytest would use with ``root`` as its rootdir.
+
+    If the project has no registry file, return an empty `Registry`.
+    """
     chosen = _settings(root).get("torch_registry")
     path = root / str(chosen or DEFAULT_NAME)
     try:

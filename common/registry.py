@@ -1,4 +1,4 @@
-"""Reads the registry: the TOML file that describes each known problem once, with the tests that it affects."""
+"""Reads the registry: the TOML file (upstream-issues.toml) that lists known bugs and the tests that each affects."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Entry:
     gate: Gate
     cases: dict[str, Gate]
     references: tuple[str, ...]
-    """The other issues and pull requests that the entry names."""
+    """The issues and pull requests listed under the entry's ``fixed_by`` and ``related`` keys."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,9 @@ class Registry:
         return [gate for gate in self.gates if gate.selector]
 
     def gates_selecting(self, test: str, parameters: Mapping[str, str] | None = None) -> list[Gate]:
-        """Return the gates whose selectors choose this test, or this whole module or folder."""
+        """Return the gates whose ``tests`` and ``parameters`` keys match ``test``, the id of a test, module or
+        folder.
+        """
         return [gate for gate in self.selecting_gates if gate.selector and gate.selector.selects(test, parameters)]
 
     def gate(self, issue: str, case: str | None) -> Gate:
@@ -69,7 +71,10 @@ class Registry:
 
 
 def load_registry(path: Path, name: str) -> Registry:
-    """Read the registry at ``path``, which messages call ``name``. Raise GateError with the line of any fault."""
+    """Read the registry file at ``path``, and call it ``name`` in error messages.
+
+    If the file is invalid, raise a GateError that gives the line number.
+    """
     try:
         text = read_text(path)
     except (OSError, ValueError) as error:
@@ -165,7 +170,10 @@ class _Reader:
 
 
 def _key_lines(text: str) -> dict[tuple[str, ...], int]:
-    """Map each table and key to its line. tomllib gives no positions, so this parses each line's name separately."""
+    """Map the path of each table and key in the TOML ``text`` to its line number, for error messages.
+
+    tomllib does not report positions, so this function parses the header or key on each line by itself.
+    """
     lines: dict[tuple[str, ...], int] = {}
     table: tuple[str, ...] = ()
     for number, line in enumerate(map(str.strip, text.split("\n")), start=1):

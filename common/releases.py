@@ -1,7 +1,7 @@
-"""The torch releases that a range can stand for, and the Pythons that they have wheels for.
+"""Lists the known torch releases in a version range, and the Python versions that each has wheels for.
 
-A release is named by a string: a minor such as "2.4", which means its last patch; one patch such as "2.4.0"; or
-"nightly".
+This module names a release with a string. "2.4" means the last patch of that minor version, "2.4.0" means exactly that
+patch, and "nightly" means the nightly build.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ NIGHTLY = "nightly"
 NIGHTLY_INDEX = "https://download.pytorch.org/whl/nightly/cpu"
 OLDEST_TORCH = (1, 13)
 OLDEST_PYTHON = (3, 10)
-"""The pytest plugin is installed into every environment, and needs this Python."""
+"""The oldest Python that we can test on, because our pytest plugin needs it and runs in every test environment."""
 
 
 LINUX = "linux-x86_64"
@@ -27,22 +27,24 @@ LINUX = "linux-x86_64"
 class Minor(NamedTuple):
     last_patch: int
     pythons: dict[str, tuple[int, ...]]
-    """By platform, the minors of Python 3 that the last patch has wheels for."""
+    """For each platform, the Python versions that the last patch has wheels for. 11 means Python 3.11."""
 
 
 MINORS: dict[Release, Minor] = {release[:2]: Minor(release[2], pythons) for release, pythons in WHEELS.items()}
-"""The known releases. A test checks that the checker's database has a recording of each minor's last patch."""
+"""The known torch minor versions. A test checks that torch-api's database has the last patch of each of them."""
 NEWEST_TORCH = max(MINORS)
 PYTHONS = sorted({(3, python) for known in MINORS.values() for row in known.pythons.values() for python in row})
 _PLATFORMS = {name for known in MINORS.values() for name in known.pythons}
-# Limits on other packages that old torch releases need but do not declare. Each maps to the first torch release that no
-# longer needs it.
+# Old torch releases need these limits on other packages, but do not declare them. The value is the first torch release
+# that no longer needs the limit.
 _UNDECLARED_LIMITS = {
     "numpy<2": (2, 3),
-    "setuptools<70": (2, 2),  # torch.utils.cpp_extension, and so torch.compile, imports pkg_resources.packaging
+    # torch.compile uses torch.utils.cpp_extension, which imports pkg_resources.packaging. setuptools 70 removed that
+    # module.
+    "setuptools<70": (2, 2),
 }
 _LATE_PATCH = 99
-"""Stands for a minor's last patch, whatever its real number is."""
+"""A patch number higher than any real one. In comparisons, (2, 4, 99) means "the last patch of 2.4"."""
 
 
 def torch_names(text: str) -> list[str]:
@@ -85,10 +87,15 @@ def python_name(text: str) -> str:
 
 
 def patches_in(wanted: Specifier | Ranges) -> list[Release]:
-    """List the patch releases in a range, oldest first. The newest minor may have patches that `MINORS` lacks."""
+    """List the patch releases in the range ``wanted``, oldest first.
+
+    The newest minor version may have had more patches since `MINORS` was generated, so all its patch numbers up to
+    `_LATE_PATCH` are assumed to exist.
+    """
     specifiers = wanted.specifiers if isinstance(wanted, Ranges) else (wanted,)
     last_patches = {minor: known.last_patch for minor, known in MINORS.items()}
-    # If the range names a minor and includes it, assume that this minor exists, even if `MINORS` lacks it.
+    # A range such as <=2.20 or ==2.20 may name a minor version that is newer than any in `MINORS`. Assume that this
+    # version exists, along with those before it.
     named = [bound[:2] for each in specifiers for sign, bound in each.clauses if sign in ("<=", "==")]
     major, newest = NEWEST_TORCH
     last = max([newest, *(bound[1] for bound in named if len(bound) == 2 and bound[0] == major)])
@@ -98,7 +105,11 @@ def patches_in(wanted: Specifier | Ranges) -> list[Release]:
 
 
 def releases_in(wanted: Specifier | Ranges) -> list[Release]:
-    """List each minor in a range. Where the range ends inside a minor, give the last patch that it admits instead."""
+    """List the minor versions in the range ``wanted``, as pairs such as (2, 4).
+
+    If the range excludes the last patch of a minor version, list the last patch that it includes instead. For example,
+    ``<=2.5.0`` ends with (2, 5, 0).
+    """
     last = {release[:2]: release for release in patches_in(wanted)}
 
     def is_open(minor: Release, patch: int) -> bool:
@@ -109,7 +120,7 @@ def releases_in(wanted: Specifier | Ranges) -> list[Release]:
 
 
 def platform_name(system: str = sys.platform, processor: str = platform.machine()) -> str:
-    """Name a platform as `WHEELS` does. The default is this machine's.
+    """Return the name that the `WHEELS` table uses for a system and processor. The default is this machine.
 
     >>> platform_name("darwin", "arm64"), platform_name("win32", "AMD64")
     ('macos-arm64', 'windows-x86_64')
@@ -119,21 +130,27 @@ def platform_name(system: str = sys.platform, processor: str = platform.machine(
 
 
 def has_wheel(release: Release, python: Release) -> bool:
-    """Tell whether a release has a wheel for a Python on any platform. An unknown release counts as the newest."""
+    """Tell whether the torch ``release`` has a wheel for ``python`` on any platform.
+
+    A release that is not in `MINORS` is assumed to support the same Python versions as the newest known release.
+    """
     return any(python[1] in row for row in MINORS.get(release[:2], MINORS[NEWEST_TORCH]).pythons.values())
 
 
 def latest_release(torch: str) -> Release:
-    """Return three numbers to compare with ranges: a minor counts as its last patch, the nightly as the next minor."""
+    """Convert a release name to a (major, minor, patch) tuple that can be compared with version ranges.
+
+    "2.4" is treated as the last patch of 2.4, and "nightly" as the minor version after the newest known one.
+    """
     if torch == NIGHTLY:
         return (NEWEST_TORCH[0], NEWEST_TORCH[1] + 1, 0)
     return (*parse_release(torch), _LATE_PATCH)[:3]
 
 
 def pythons_with_wheels(torch: str, platform: str = LINUX) -> list[str] | None:
-    """List the Pythons from `OLDEST_PYTHON` on that a release has wheels for.
+    """List the Python versions, from `OLDEST_PYTHON` on, for which the release ``torch`` has wheels on ``platform``.
 
-    Return None if the release or the platform is not known.
+    Return None if the release or the platform is not in our table.
     """
     known = MINORS.get(latest_release(torch)[:2])
     if known is None or platform not in _PLATFORMS:
@@ -142,7 +159,9 @@ def pythons_with_wheels(torch: str, platform: str = LINUX) -> list[str] | None:
 
 
 def is_release(version: str, torch: str) -> bool:
-    """Tell whether ``version``, as in ``torch.__version__``, is what was asked for with ``torch``."""
+    """Tell whether ``version``, a value of ``torch.__version__``, belongs to the release named ``torch``, such as
+    "2.4".
+    """
     if torch == NIGHTLY:
         return ".dev" in version
     wanted = parse_release(torch)
@@ -162,5 +181,5 @@ def pin_of(torch: str) -> str:
 
 
 def constraints_for(torch: str) -> list[str]:
-    """List the limits that a release puts on other packages without declaring them."""
+    """List the constraints, such as ``numpy<2``, that the release ``torch`` needs but does not declare itself."""
     return [limit for limit, free in _UNDECLARED_LIMITS.items() if latest_release(torch) < free]

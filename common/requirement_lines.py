@@ -1,4 +1,4 @@
-"""Reads requirements as pip's requirements files spell them: one to a line, with options such as ``-r FILE``."""
+"""Parses the syntax of pip's requirements files: one requirement per line, and options such as ``-r FILE``."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _MAX_NESTING = 16
 _OPTION = re.compile(r"(--requirements?|--constraints?|--find-links|--editable|-[rcfe])[\s=]*(.+)")
 _LETTERS = {"--requirement": "r", "--constraint": "c", "--find-link": "f", "--editable": "e"}
 TORCH_PACKAGES = ("torch", "torchaudio", "torchvision")
-"""torch, and the packages whose version limits that of torch."""
+"""torch, and the packages that pin a torch version, so that requiring one of them also restricts torch."""
 _NAME = re.compile(r"\s*([A-Za-z0-9][\w.-]*)(?=$|[\s\[(<>=!~;@^,$])")
 
 
@@ -30,16 +30,16 @@ class Declared:
     file: str
     """The file that declares the list, for error messages."""
     is_certain: bool = True
-    """False if the list is computed, and may have a line about torch that `lines` lacks."""
+    """False if code computes the list and we could not follow it all, so `lines` may be missing a torch requirement."""
     fault: str = ""
-    """The syntax error, if that is why the list is not certain."""
+    """The message of the syntax error, if the list is uncertain because its file could not be parsed."""
 
     @classmethod
     def in_files(cls, names: list[str]) -> Declared:
         return cls([f"-r {name}" for name in names], ", ".join(names))
 
     def after(self, other: Declared | None) -> Declared:
-        """Return a list with the lines of ``other`` first, and then these lines."""
+        """Return a new `Declared` with the lines of ``other`` followed by this object's lines."""
         if other is None:
             return self
         return Declared(other.lines + self.lines, other.file, other.is_certain and self.is_certain)
@@ -51,19 +51,19 @@ class Declared:
 
 
 def lines_of(text: str) -> list[str]:
-    """Split text into lines, without comments and with each continued line joined to the next."""
+    """Split the text of a requirements file into lines. Drop comments, and join lines that end in a backslash."""
     text = re.sub(r"(^|\s)#.*", r"\1", text, flags=re.MULTILINE).replace("\\\n", "")
     return [line.strip() for line in text.split("\n") if line.strip()]
 
 
 def leading_name(line: str) -> str | None:
-    """Return the normalised name that a line starts with, even if the rest of it is not a valid requirement."""
+    """Return the normalised package name at the start of ``line``, even if the rest is not a valid requirement."""
     found = _NAME.match(line)
     return found and canonicalize_name(found[1])
 
 
 def may_limit_torch(start: str) -> bool:
-    """Tell whether a line of which only the start is known could be about one of `TORCH_PACKAGES`.
+    """Tell whether a requirement line that begins with ``start`` could name one of `TORCH_PACKAGES`.
 
     >>> may_limit_torch("numpy>="), may_limit_torch("torch>="), may_limit_torch("torch"), may_limit_torch("cupy-")
     (False, True, True, False)
@@ -72,7 +72,9 @@ def may_limit_torch(start: str) -> bool:
 
 
 def option_of(line: str) -> tuple[str, str]:
-    """Split a line into the letter of its option and the value. The letter is empty if the line has no such option.
+    """Split a line such as ``-r dev.txt`` into the option's short letter and its value.
+
+    If the line does not start with -r, -c, -f, -e or their long forms, return an empty letter and the whole line.
 
     >>> option_of("--requirement=dev.txt"), option_of("-e ."), option_of("numpy<2")
     (('r', 'dev.txt'), ('e', '.'), ('', 'numpy<2'))
@@ -99,17 +101,21 @@ def local_path(line: str, root: Path) -> tuple[Path, list[str]] | None:
     found = re.fullmatch(r"(.+?)(?:\[([\w\s,.-]*)\])?", value)
     if letter not in ("", "e") or found is None:
         return None
-    # A bare word is a package's name, even if the project has a folder of that name.
+    # pip treats a bare word such as "demo" as a package name, even if the project has a folder called demo.
     looks_like_path = letter or re.search(r"^\.|[/\\]|\.(whl|zip|tar\.gz)$", found[1])
     try:
         exists = looks_like_path and (root / found[1]).exists()
-    except OSError:  # a URL can be too long for a file name
+    except OSError:  # The value may be a URL that is too long to be a file name.
         return None
     return ((root / found[1]).resolve(), re.findall(r"[\w.-]+", found[2] or "")) if exists else None
 
 
 def flattened(lines: Iterable[str], root: Path) -> list[str]:
-    """Replace each ``-r FILE`` by the lines of that file. Paths in the result do not depend on where it is saved."""
+    """Replace each ``-r FILE`` in ``lines`` with the lines of that file, recursively.
+
+    Local paths after ``-c`` and ``-f`` become absolute, so the result can be saved as a requirements file in any
+    folder.
+    """
     return list(dict.fromkeys(_expand(lines, root, root, (), set())))
 
 

@@ -1,4 +1,4 @@
-"""The values that `setup_script` uses as it interprets a setup.py, and the real functions that it may call."""
+"""The values and library functions of `setup_script`, our interpreter that reads a setup.py without running it."""
 
 from __future__ import annotations
 
@@ -18,18 +18,22 @@ from .requirement_lines import may_limit_torch
 
 
 class Unsure(Exception):
-    """Raised when only a real run of the script could tell what an expression or a statement does."""
+    """Raised when the interpreter cannot tell what a piece of setup.py does without really running it."""
 
 
 @dataclass(frozen=True, eq=False)
 class Unknown:
-    """A placeholder for a value that only a real run of the script could tell.
+    """A placeholder for a value that cannot be determined without really running setup.py.
 
-    In a list it stands for any number of items. As a dictionary's key it stands for any entries.
+    As an item of a list, it represents any number of items. As a key of a dictionary, it represents any number of
+    entries.
     """
 
     prefix: str = ""
-    """How the value starts, if it is text. ``f"numpy>={oldest}"`` cannot be about torch, whatever ``oldest`` is."""
+    """The known start of the value, if it is a string.
+
+    For ``f"numpy>={oldest}"`` the prefix is "numpy>=", which is enough to tell that the requirement is not for torch.
+    """
 
     def __bool__(self) -> bool:
         raise Unsure
@@ -37,7 +41,10 @@ class Unknown:
 
 @dataclass(frozen=True)
 class Imported:
-    """Something from another module, or a builtin, by its dotted name."""
+    """A builtin or an imported object that setup.py refers to.
+
+    Only its dotted name is known, such as ``os.path.join``.
+    """
 
     name: str
 
@@ -51,7 +58,7 @@ Names = ChainMap[str, Any]
 
 @dataclass(frozen=True, eq=False)
 class Function:
-    """A function that the script defines."""
+    """A function or lambda that setup.py defines, with the variables that are visible at its definition."""
 
     node: ast.FunctionDef | ast.Lambda
     names: Names
@@ -87,7 +94,7 @@ _PURE: dict[str, Callable[..., Any]] = {
 
 
 def nested(value: object) -> Iterator[object]:
-    """Yield a value and everything that it holds, each once."""
+    """Yield ``value`` and, recursively, every item of the containers in it. Each object is yielded once."""
     waiting, seen = [value], set()
     while waiting:
         if id(item := waiting.pop()) not in seen:
@@ -98,14 +105,20 @@ def nested(value: object) -> Iterator[object]:
 
 
 def known(value: Any) -> Any:
-    """Return the value if it is plain data throughout, with nothing unknown in it. Otherwise raise `Unsure`."""
+    """Return ``value`` if it consists only of ordinary data.
+
+    Raise `Unsure` if it holds a placeholder such as `Unknown`.
+    """
     if not all(isinstance(item, (*_PLAIN, list, tuple, set, dict)) for item in nested(value)):
         raise Unsure
     return value
 
 
 def spoil(value: object) -> None:
-    """Mark the content of a value as unknown, because code that was not interpreted may have changed it."""
+    """Put `Unknown` into every list, set and dictionary in ``value``, in place.
+
+    Call this when code that the interpreter skipped may have modified the value.
+    """
     for item in list(nested(value)):
         if isinstance(item, list):
             item[:] = [Unknown()]
@@ -116,16 +129,20 @@ def spoil(value: object) -> None:
 
 
 def perhaps(items: object) -> list[Unknown]:
-    """Return `Unknown` placeholders for items that a list may or may not hold."""
+    """Return an `Unknown` for each of ``items``, for a list to which they may or may not have been added.
+
+    Each placeholder keeps the item's text as its prefix, so we can still tell whether it might be a torch requirement.
+    """
     if not isinstance(items, list | tuple):
         return [Unknown()]
     return [Unknown(f"{item} " if isinstance(item, str) and item else getattr(item, "prefix", "")) for item in items]
 
 
 def either(values: list[Any]) -> Any:
-    """Return a placeholder for a value that is one of ``values``, though it is not known which.
+    """Return a placeholder for a value that is one of ``values``, when we do not know which.
 
-    For lists and strings, the placeholder still shows whether any of them could be about torch.
+    If the values are all lists or all strings, the placeholder still shows whether any of them could be a torch
+    requirement.
     """
     if all(isinstance(value, list) for value in values):
         return [item for value in values for item in perhaps(value)]
@@ -135,7 +152,10 @@ def either(values: list[Any]) -> Any:
 
 
 def checked(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-    """Call a real function. Raise `Unsure` if it fails, or if its result is past the size limit."""
+    """Call ``function`` and return its result.
+
+    Raise `Unsure` if it raises, or if the result is longer than `MAX_BYTES`.
+    """
     try:
         result = function(*arguments, **keywords)
     except Exception as error:
@@ -146,7 +166,10 @@ def checked(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> A
 
 
 class Library:
-    """What a script may really call: functions without side effects, and reads of the project's files."""
+    """The functions that the interpreter really calls on behalf of setup.py.
+
+    They either have no side effects, or only read the project's files.
+    """
 
     def __init__(self, root: Path) -> None:
         self.root = root.resolve()
@@ -179,7 +202,8 @@ class Library:
         if isinstance(owner, list) and name == "extend":
             arguments = [[each] if isinstance(each, Unknown | Imported) else each for each in arguments]
         elif isinstance(owner, dict):
-            # A dictionary's methods only move its values about, so only the keys have to be known.
+            # Methods such as get() and update() never look inside a dictionary's values. So the values may be
+            # `Unknown`, and only the keys have to be known.
             known(list(owner))
             known(arguments[:1] * (name != "update"))
         elif not (isinstance(owner, list) and name in ("append", "copy")):
@@ -190,7 +214,7 @@ class Library:
     def _path(self, name: str | Path) -> Path:
         path = (self.root / name).resolve()
         if not path.is_relative_to(self.root):
-            # A project in a larger repository may read its neighbours' files.
+            # In a monorepo, setup.py may read files outside its own folder. Allow any path in the git repository.
             top = next((folder for folder in self.root.parents if (folder / ".git").exists()), None)
             if top is None or not path.is_relative_to(top):
                 raise Unsure

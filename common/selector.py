@@ -1,8 +1,8 @@
-"""Chooses tests by their pytest id and their parameters, so that a registry entry needs no marker.
+r"""Matches tests by their pytest id and parameters, so that the registry of known bugs can apply to unmarked tests.
 
-A *pattern* is a pytest id in which ``*`` stands for any text. Brackets are ordinary characters, and a backslash
-before a star makes it one too. A pattern selects a test if it matches the test's id, or the id of a function, class,
-module or folder that holds the test.
+A *pattern* is a pytest id in which ``*`` matches any text. Brackets have no special meaning, and ``\*`` matches a
+literal star. A pattern selects a test if it matches the test's id, or the id of the function, class, module or folder
+that contains the test.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 ROOT = "*"
-"""Stands for pytest's root directory, which has no id of its own. As a pattern, it selects every test."""
+"""The id that we use for pytest's root directory, since pytest gives it none. As a pattern, it matches every test."""
 _WILDCARD = re.compile(r"(?<!\\)\*")
 _SEPARATOR = re.compile(r"/|::")
 _XDIST_GROUP = re.compile(r"@[^\]:/]*$")
@@ -25,9 +25,12 @@ class Parameters:
     """A condition on a test's parameters. The empty condition holds for every test."""
 
     id_parts: tuple[str, ...] = ()
-    """The brackets at the end of the id must hold one of these, between dashes."""
+    """A test matches if one of these strings is a dash-separated part of the brackets in its id.
+
+    For example, "cpu" matches ``test_x[cpu-float16]``.
+    """
     named: tuple[tuple[str, tuple[str, ...]], ...] = ()
-    """Each of these parameters must have one of the values listed for it."""
+    """Pairs of a parameter name and its allowed values. A test matches if each named parameter has an allowed value."""
 
     def __bool__(self) -> bool:
         return bool(self.id_parts or self.named)
@@ -45,7 +48,7 @@ class Parameters:
 
 @dataclass(frozen=True)
 class Selector:
-    """The tests that match one of the patterns and whose parameters meet the condition.
+    """Selects the tests whose id matches one of ``patterns`` and whose parameters satisfy ``parameters``.
 
     >>> selector = Selector(("tests/test_a.py", "tests/*::test_b"), Parameters(id_parts=("float16",)))
     >>> selector.selects("tests/test_a.py::test_x[cpu-float16]"), selector.selects("tests/test_a.py::test_x[bfloat16]")
@@ -56,7 +59,10 @@ class Selector:
     parameters: Parameters = Parameters()
 
     def selects(self, test: str, values: Mapping[str, str] | None = None) -> bool:
-        """Tell whether the id is selected. ``values`` are the test's parameters by name, as text."""
+        """Tell whether the test with the id ``test`` is selected.
+
+        ``values`` maps its parameter names to values, as text.
+        """
         if self.parameters and not self.parameters.hold(test, values):
             return False
         names = lineage(test)
@@ -75,7 +81,7 @@ class Selector:
 
 
 def lineage(test: str) -> list[str]:
-    """List the ids of the folders, module, class and function around a test, outermost first, and the test's.
+    """List the ids of the folders, module, class and function that contain ``test``, outermost first, then its own id.
 
     >>> lineage("tests/test_a.py::TestB::test_c[x/y]")[:-1]
     ['tests', 'tests/test_a.py', 'tests/test_a.py::TestB', 'tests/test_a.py::TestB::test_c']
@@ -93,22 +99,24 @@ def function_of(test: str) -> str:
 
 
 def parameter_id(test: str) -> str:
-    """Return what is in the brackets at the end of a test's id."""
+    """Return the text between the brackets at the end of a test id, such as ``cpu-float16``."""
     return _without_group(test).partition("::")[2].partition("[")[2].removesuffix("]")
 
 
 def parameter_text(value: object) -> str:
-    """Spell a parameter's value as the registry and results do: ``torch.float16`` is ``float16``."""
+    """Convert a test parameter to the text used in registry and results files: ``torch.float16`` becomes
+    ``float16``.
+    """
     return str(value).removeprefix("torch.")
 
 
 def pattern_for(test: str) -> str:
-    """Return the pattern that matches just this id."""
+    """Escape each ``*`` in the id ``test``, so that it can be used as a pattern without wildcards."""
     return test.replace("*", "\\*")
 
 
 def literal_id(pattern: str) -> str | None:
-    """Return the one id that a pattern matches, or None if the pattern has a wildcard."""
+    r"""Return the test id that ``pattern`` spells, with ``\*`` unescaped. Return None if the pattern has a wildcard."""
     return None if _WILDCARD.search(pattern) else pattern.replace("\\*", "*")
 
 
@@ -118,6 +126,7 @@ def _without_group(test: str) -> str:
 
 
 def _expression(pattern: str) -> str:
-    # fnmatch's expressions stay fast with any number of wildcards. In its syntax, `[x]` is the plain character x.
+    # Use fnmatch.translate, because its regular expressions stay fast with any number of wildcards. The characters *, ?
+    # and [ are special to fnmatch, so escape the literal ones by putting them in brackets.
     pieces = (re.sub(r"[*?\[]", r"[\g<0>]", piece.replace("\\*", "*")) for piece in _WILDCARD.split(pattern))
     return fnmatch.translate("*".join(pieces))

@@ -18,15 +18,15 @@ from .setup_script import setup_calls
 
 @dataclass
 class SetupFiles:
-    """What the two files declare. As in a build, an argument of ``setup()`` wins over the same key in setup.cfg."""
+    """The metadata in setup.py and setup.cfg. As in a build, an argument of ``setup()`` overrides setup.cfg."""
 
     has_metadata: bool = False
     required: Declared | None = None
     extras: dict[str, Declared] = field(default_factory=dict)
     has_unknown_extras: bool = False
-    """Whether setup.py may have extras whose names cannot be worked out."""
+    """True if setup.py may define extras whose names we cannot determine."""
     keys: list[str] = field(default_factory=list)
-    """The dictionary keys in setup.py, among which the names of unknown extras usually are."""
+    """All dictionary keys and keyword names in setup.py. They serve as guesses for the names of computed extras."""
     strings: list[str] = field(default_factory=list)
     """Every string literal in setup.py."""
     requires_python: str = ""
@@ -42,7 +42,8 @@ def read_setup_files(root: Path) -> SetupFiles:
         except (OSError, ValueError, configparser.Error) as error:
             cause = " ".join(str(getattr(error, "strerror", error)).split())
             raise ProjectError(f"cannot read {name}: {cause}") from error
-    # An extra's name may end in a marker, as in "gpu:sys_platform == 'linux'". With no name, its lines are required.
+    # setuptools lets the name of an extra end in an environment marker, as in "gpu:sys_platform == 'linux'". If nothing
+    # comes before the colon, the requirements are ordinary dependencies under that marker.
     for key in [key for key in found.extras if ":" in key]:
         name, _, marker = key.partition(":")
         conditional = found.extras.pop(key).where(marker)
@@ -71,7 +72,7 @@ def _read_cfg(path: Path, found: SetupFiles) -> None:
 def _cfg_list(value: str) -> Declared:
     if value.strip().startswith("file:"):
         return Declared.in_files([name.strip() for name in value.strip().removeprefix("file:").split(",")])
-    # setuptools splits a value of one line at semicolons.
+    # If the value is on a single line, setuptools treats semicolons as separators between requirements.
     return Declared(lines_of(value if "\n" in value else value.replace(";", "\n")), "setup.cfg")
 
 
@@ -79,11 +80,12 @@ def _read_script(path: Path, found: SetupFiles) -> None:
     found.has_metadata = True
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about escapes in the script's strings, say
+            warnings.simplefilter("ignore")  # Parsing may warn, for example about invalid escapes in strings.
             tree = ast.parse(read_bytes(path), path.name)
             calls = setup_calls(tree, path.parent)
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
-        # The script may be written for a later Python than this one, so an installer could still run it.
+        # setup.py may use the syntax of a newer Python than the one running here, and so may still install. Mark its
+        # dependencies as uncertain instead of raising.
         found.required = Declared([], path.name, is_certain=False, fault=str(error) or "it is nested too deeply")
         found.has_unknown_extras = True
         return
@@ -93,7 +95,7 @@ def _read_script(path: Path, found: SetupFiles) -> None:
     modules += [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)]
     packages = {module.partition(".")[0] for module in modules}
     if not calls and packages.isdisjoint(("setuptools", "distutils", "skbuild")):
-        return  # Other scripts have this name too, such as one that downloads data.
+        return  # This setup.py is not a build script. It might download data, for example.
     found.imports_torch = "torch" in packages
 
     if (required := _argument(calls, "install_requires")) is not None:
@@ -116,7 +118,10 @@ def _strings(nodes: list[Any]) -> list[str]:
 
 
 def _argument(calls: list[dict[Any, Any]], name: str) -> object:
-    """Return the value that all calls of ``setup()`` give this keyword, or None if it is absent or empty."""
+    """Return the value of the keyword argument ``name`` in ``calls``, the calls of ``setup()`` that were found.
+
+    Return None if the argument is absent or empty, and `Unknown` if there are no calls or they disagree.
+    """
     values = [call.get(name, Unknown() if any(isinstance(key, Unknown) for key in call) else None) for call in calls]
     if not values or any(repr(value) != repr(values[0]) for value in values):
         return Unknown()

@@ -1,11 +1,12 @@
-"""Works out the arguments that a setup.py gives to ``setup()``, without running it.
+"""Works out the arguments that a setup.py passes to ``setup()``, without running it.
 
-A script may do anything, and the checker must be safe on code that nobody has reviewed. So this module follows the
-statements itself, and knows only what scripts commonly use to build a list: strings, containers, loops, their own
-functions, and reading the project's files. Everything else gives `Unknown`.
+A setup.py can do anything, and our tools must be safe to use on untrusted code. So this module is a small interpreter.
+It supports only what scripts commonly use to build a list of requirements: strings, containers, loops, their own
+functions, and reading the project's files. Anything else evaluates to `Unknown`.
 
-The rule is that a value is either exactly what a real run would compute, or is marked unknown. So when a statement
-cannot be followed, such as an ``if`` on an environment variable, `skipped_code` marks what it could change.
+Every value is either exactly what Python would compute, or is marked as unknown. When the interpreter cannot follow a
+statement, such as an ``if`` on an environment variable, `skipped_code` marks every value that the statement could
+change as unknown.
 """
 
 from __future__ import annotations
@@ -59,14 +60,17 @@ class _TooLong(Exception):
 
 
 class _Jump(Exception):
-    """Carries a ``return``, ``break`` or ``continue`` of the script up to the function or loop that it leaves.
+    """Implements ``return``, ``break`` and ``continue`` in the interpreter. The enclosing call or loop catches it.
 
-    The exception's arguments are the statement's type and its value.
+    The exception's arguments are the statement's AST class and the returned value, if any.
     """
 
 
 def setup_calls(tree: ast.Module, root: Path) -> list[dict[Any, Any]]:
-    """List the keywords of each call of ``setup()`` that the script may make. It is empty if none could be followed."""
+    """Return the keyword arguments of each ``setup()`` call that the parsed setup.py ``tree`` may make.
+
+    The list is empty if the interpreter reached no such call or had to give up.
+    """
     script = _Script(root)
     try:
         script.block(tree.body, script.globals)
@@ -76,7 +80,9 @@ def setup_calls(tree: ast.Module, root: Path) -> list[dict[Any, Any]]:
 
 
 def _parts(node: ast.AST, *boundaries: type) -> Iterator[ast.AST]:
-    """Walk a tree, but not into the nodes of the given types."""
+    """Yield ``node`` and its descendants like `ast.walk`, but skip the children of nodes of the types in
+    ``boundaries``.
+    """
     yield node
     if not isinstance(node, boundaries):
         for child in ast.iter_child_nodes(node):
@@ -90,7 +96,10 @@ def _is_true(value: object) -> bool:
 
 
 def _only_computes(function: object) -> bool:
-    """Tell whether a function of the script consists of a single ``return`` that calls nothing."""
+    """Tell whether ``function`` is defined in setup.py and only returns an expression without calls.
+
+    Calling such a function has no side effects.
+    """
     if not (isinstance(function, Function) and isinstance(function.node, ast.FunctionDef)):
         return False
     *before, last = function.node.body
@@ -105,9 +114,12 @@ class _Script:
         self.calls: list[dict[Any, Any]] = []
         self.steps = self.depth = 0
         self.peeks = 0
-        """How many calls of `_peek` are under way. No value may change during one."""
+        """The number of `_peek` calls in progress. While it is above 0, the interpreter must not modify any value."""
         self.doubts = 0
-        """How many pieces of code could not be interpreted. Each of them might have raised an exception."""
+        """Counts the imports and the code that could not be interpreted so far.
+
+        Any of them might raise, so a ``try`` statement compares this count before and after its body.
+        """
 
     def block(self, statements: list[ast.stmt], names: Names) -> None:
         for statement in statements:
@@ -147,7 +159,7 @@ class _Script:
                 self.block(body, names)
                 if self.doubts == doubts or not handlers:
                     self.block(orelse, names)
-                else:  # The body may have stopped halfway.
+                else:  # The try body might have raised partway, so we cannot tell which statements ran.
                     self._skip([*body, *handlers, *orelse], names)
                 self.block(finalbody, names)
             case ast.FunctionDef(name, decorator_list=[]):
@@ -193,7 +205,7 @@ class _Script:
                 raise Unsure
 
     def _skip(self, nodes: list[Any], names: Names) -> None:
-        """Pass over code that may run any number of times or not at all, and mark what it may change as unknown."""
+        """Skip ``nodes``, code that may run any number of times, and mark every value that it may change as unknown."""
         self.doubts += 1
         if not self.peeks:
             for call, scope in Skipper(self._peek).skip(nodes, names):
@@ -336,7 +348,10 @@ class _Script:
         return items
 
     def _table(self, entries: list[tuple[Any, ast.expr]], names: Names) -> dict[Any, Any]:
-        """Build a dictionary. The key None stands for ``**``."""
+        """Build a dictionary from pairs of a key and a value's AST node.
+
+        A key of None means ``**value``, as in the AST.
+        """
         table: dict[Any, Any] = {}
         for key, node in entries:
             value = self.value(node, names)
@@ -350,7 +365,9 @@ class _Script:
         return self._table([(keyword.arg, keyword.value) for keyword in call.keywords], names)
 
     def _rounds(self, loops: list[ast.comprehension], names: Names) -> Iterator[Names]:
-        """Set the variables of a comprehension for each of its items in turn."""
+        """Run the ``for`` and ``if`` clauses of a comprehension, and yield ``names`` with the variables set for each
+        item.
+        """
         if not loops:
             yield names
             return

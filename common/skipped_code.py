@@ -1,4 +1,7 @@
-"""Marks as unknown whatever a piece of a setup.py could change, when `setup_script` cannot follow that piece."""
+"""Handles the parts of a setup.py that the interpreter in `setup_script` cannot follow.
+
+Every value that such a part could change is marked as unknown.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ from typing import Any
 
 from .script_values import Function, Names, Unknown, either, nested, perhaps, spoil
 
-# Calls that leave their arguments as they are.
+# These functions do not modify their arguments.
 _READERS = ("print", "len", "sorted", "list", "tuple", "set", "str", "repr", "isinstance", "any", "all", "sum", "setup")
 _CHANGING_METHODS = ("append", "extend", "insert", "remove", "pop", "clear", "update", "add")
 _READING_METHODS = ("join", "format", "get", "items", "keys", "values", "copy", "info", "debug", "warn", "setup")
@@ -33,13 +36,13 @@ class Skipper:
         self._calls: dict[ast.Call, Names] = {}
 
     def skip(self, nodes: list[Any], names: Names) -> list[tuple[ast.Call, Names]]:
-        """Mark as unknown whatever the code may change, assuming that it runs any number of times.
+        """Mark as unknown every value in ``names`` that ``nodes`` may change, if that code runs any number of times.
 
-        Return the calls that the code may make, each with the variables that it can see.
+        Return the calls that the code may make, each with the variables that are visible at the call.
         """
         parts = [part for node in nodes for part in ast.walk(node)]
         self._forget_assigned(parts, names)
-        for part in parts * 2:  # twice, since in a loop a later change affects an earlier statement
+        for part in parts * 2:  # Make two passes, because inside a loop a later statement can affect an earlier one.
             self._spoil_changed(part, names)
         self._calls |= {part: names for part in parts if isinstance(part, ast.Call)}
         return list(self._calls.items())
@@ -51,7 +54,10 @@ class Skipper:
         return value
 
     def _unshared(self, node: ast.expr, names: Names) -> Any:
-        """Evaluate an expression, but give `Unknown` for a list that could change later through another name."""
+        """Evaluate ``node``, but return `Unknown` if the result is a list that a variable also refers to.
+
+        Such a list could be modified later through that variable.
+        """
         value = self._peek(node, names)
         is_shared = isinstance(value, list) and any(value is item for item in nested([*names.values()]))
         return Unknown() if is_shared else value
@@ -74,7 +80,9 @@ class Skipper:
                 self._spoil(owner, names)
 
     def _forget_assigned(self, parts: list[ast.AST], names: Names) -> None:
-        """Make each variable that the code may assign stand for its old value or any of the new ones."""
+        """Give each variable that ``parts`` may assign a placeholder that covers its old value and all possible new
+        ones.
+        """
         sources = {id(p.targets[0]): p.value for p in parts if isinstance(p, ast.Assign) and len(p.targets) == 1}
         grown = {id(part.target) for part in parts if isinstance(part, ast.AugAssign)}
         assigned: dict[str, list[ast.expr | None]] = {}
@@ -96,7 +104,10 @@ class Skipper:
 
     @staticmethod
     def _merged(old: list[Any], new: list[Any]) -> Any:
-        """Combine the old value, if there is one, with new ones. An old list is kept, as other names may share it."""
+        """Return a placeholder that covers both the ``old`` value (a list of zero or one items) and the ``new`` values.
+
+        If the old value is a list, it is updated in place, because other variables may refer to the same list.
+        """
         value = either([*old, *new])
         if old and isinstance(value, list):
             old[0][:] = value
@@ -116,7 +127,8 @@ class Skipper:
                 self._spoil(target, names)
                 self._store_perhaps(target, Unknown(), names)
             case ast.For(ast.AST(), items, body) if any(_changes_in_place(each) for each in body):
-                # The loop's variable may stand for a list inside the collection.
+                # The loop body modifies something, and that may be an item of the collection, as in `for each in
+                # extras.values(): each.append(...)`. So mark all the items as unknown.
                 for each in ast.walk(items):
                     if isinstance(each, ast.Name) and isinstance(held := names.get(each.id), list | tuple | dict):
                         spoil(list(held.values() if isinstance(held, dict) else held))
@@ -138,7 +150,9 @@ class Skipper:
                     self._spoil(each, names)
 
     def _store_perhaps(self, target: ast.expr, value: Any, names: Names) -> None:
-        """Account for a possible assignment to ``table[key]``."""
+        """If ``target`` is ``table[key]``, record that the skipped code may or may not have assigned ``value`` to
+        it.
+        """
         if isinstance(target, ast.Tuple | ast.List):
             for each in target.elts:
                 self._store_perhaps(each, Unknown(), names)

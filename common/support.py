@@ -1,7 +1,8 @@
-"""The torch releases that a project supports, and the place that says so.
+"""Determines which torch releases a project supports, and which file says so.
 
-A requirement means what pip would install. Its lines must all hold, on each machine that their markers select, and a
-limit on torchvision or torchaudio is a limit on torch. Separate extras are alternatives, since a user picks among them.
+Requirements are interpreted as pip would. All the lines of a list must hold together, each on the machines that its
+environment marker selects. A limit on torchvision or torchaudio also limits torch. Different extras are treated as
+alternatives, since a user picks one of them.
 """
 
 from __future__ import annotations
@@ -37,7 +38,9 @@ _SYSTEMS = (
 
 
 class Machine(NamedTuple):
-    """A place where the project may be installed, as far as markers can tell places apart."""
+    """A combination of operating system, processor and Python version, against which environment markers are
+    evaluated.
+    """
 
     system: tuple[str, str, str, str]
     python: Release
@@ -51,7 +54,8 @@ class Machine(NamedTuple):
         try:
             return marker.evaluate(values)
         except (UndefinedComparison, UndefinedEnvironmentName, ValueError, KeyError):
-            return True  # such as a test of platform_release, which some machine will pass
+            # Assume that a marker that we cannot evaluate, such as one on platform_release, holds on some machine.
+            return True
 
 
 @dataclass(frozen=True)
@@ -59,13 +63,13 @@ class Support:
     """The torch versions that a project allows."""
 
     by_machine: dict[Machine, Ranges]
-    """The allowed versions on each kind of machine. One on which the project asks for no torch is left out."""
+    """The allowed torch versions on each `Machine`. Machines on which the project does not need torch are left out."""
     written: str
-    """The requirement in the project's own words, such as ``torch>=2.4``."""
+    """The requirement as the project wrote it, such as ``torch>=2.4``."""
     file: str
-    """The file that has those words, from the project's root."""
+    """The path of the file that contains the requirement, relative to the project's root."""
     part: str = ""
-    """Which part of the file, if not the dependencies: "the extras", say."""
+    """The section of the file, such as "the extras", for messages. It is empty for the main dependencies."""
 
     def __str__(self) -> str:
         return self.described(self.file)
@@ -86,9 +90,9 @@ class Support:
         return built or allowed
 
     def here(self) -> Support:
-        """Return the support for this operating system and processor only.
+        """Return a copy that is restricted to this machine's operating system and processor.
 
-        If the project asks for no torch on them, the support for all machines is returned.
+        If the project does not need torch on this kind of machine, the copy covers all machines instead.
         """
         system = max(_SYSTEMS, key=lambda each: (each[0] == sys.platform, each[3] == platform.machine()))
         kept = {machine: ranges for machine, ranges in self.by_machine.items() if machine.system == system}
@@ -99,10 +103,13 @@ class Support:
 
 
 def supported_torch(project: Project) -> Support | None:
-    """Find the first place that states the project's torch. Return None if there is none.
+    """Return the torch versions that ``project`` supports, or None if it does not say.
+
+    The places listed in `_places` are tried in order, and the first that mentions torch is used.
 
     Raises:
-        ProjectError: the place cannot be read, or only a build could tell what it says and no table makes up for that.
+        ProjectError: That place is unreadable or is computed at build time, and neither ``[tool.torch-api]`` nor
+            ``[tool.torch-compat]`` gives a range to use instead.
     """
     for part, choices in _places(project):
         if isinstance(choices, Support):
@@ -127,14 +134,18 @@ def supported_torch(project: Project) -> Support | None:
 
 
 def required_torch(project: Project) -> Support | None:
-    """Like `supported_torch`, but ask only the dependencies, which bind every user of the project."""
+    """Return the torch versions that the project's required dependencies allow, or None if that is not known.
+
+    Unlike `supported_torch`, this ignores extras, groups and our own tables, which do not bind every user.
+    """
     return _combined(project, {"": project.required}, "") if project.required.is_certain else None
 
 
 def _places(project: Project) -> Iterator[tuple[str, dict[str, Declared] | Support]]:
-    """Yield each part of the project that may state its torch, in order of precedence.
+    """Yield each place in which ``project`` may state its torch versions, in order of precedence.
 
-    A part comes with its alternative lists of requirements by name, such as one list for each extra.
+    Each item is a description of the place, and either a finished `Support` or a dictionary of alternative requirement
+    lists, such as one list for each extra.
     """
     yield "", {"": project.required}
     unknown = {"": Declared([], project.unknown_extras_in, is_certain=False)} if project.unknown_extras_in else {}
@@ -148,7 +159,10 @@ def _places(project: Project) -> Iterator[tuple[str, dict[str, Declared] | Suppo
 
 
 def _with_own_extras(project: Project, name: str) -> Declared:
-    """Add the lines of the extras that an extra includes, as ``all = ["demo[cpu]"]`` does in the project demo."""
+    """Return the requirements of the extra ``name``, including those of the project's other extras that it refers to.
+
+    For example, in a project named demo, ``all = ["demo[cpu]"]`` also gets the requirements of the extra ``cpu``.
+    """
     extras = {canonicalize_name(key): declared for key, declared in project.optional.items()}
     result, included = project.optional[name], [canonicalize_name(name)]
     for extra in included:  # the list grows during the loop, as extras include further extras
@@ -168,7 +182,9 @@ def _combined(project: Project, choices: dict[str, Declared], part: str) -> Supp
                 found[name] = limits
         except ValueError as error:
             raise ProjectError(f"{declared.file}: {error}, or {_REMEDY}") from error
-    # An alternative that lists a bare torch or torchvision beside others with a limit says nothing about the range.
+    # Suppose that one extra has `torch>=2.4` and another has plain `torch`. The second is not a claim to support every
+    # version, so ignore it. Keep the lists that limit torch itself or, if there are none, those that limit torchvision
+    # or torchaudio.
     for tells in (lambda limit: limit.package == "torch" and limit.is_narrow, lambda limit: limit.is_narrow):
         found = {name: limits for name, limits in found.items() if any(map(tells, limits))} or found
     if not found:
@@ -180,16 +196,16 @@ def _combined(project: Project, choices: dict[str, Declared], part: str) -> Supp
     for machine in machines:
         if ranges := [each for name, limits in found.items() for each in _on(machine, limits, name)]:
             by_machine[machine] = _union(ranges)
-    if not by_machine:  # The markers select only machines that are not in the table.
+    if not by_machine:  # No machine that we know satisfies the environment markers, so ignore the markers.
         by_machine = dict.fromkeys(machines, _union([limit.ranges for limits in found.values() for limit in limits]))
     written = " or ".join(dict.fromkeys(map(_written, found.values())))
     return Support(by_machine, written, ", ".join(dict.fromkeys(choices[name].file for name in found)), part)
 
 
 def _on(machine: Machine, limits: list[Limit], extra: str) -> Iterator[Ranges]:
-    """Yield the torch versions that satisfy all the limits on one machine.
+    """Yield the torch versions that satisfy all of ``limits`` on ``machine``, when ``extra`` is installed.
 
-    If an environment marker names an extra, the range with that extra is yielded as one more alternative.
+    If an environment marker names another extra (``extra == "gpu"``), also yield the versions for that extra.
     """
     named = {name for limit in limits for name in re.findall(r'extra == "(.*?)"', str(limit.marker))}
     for chosen in (extra, *sorted(named)):
@@ -210,7 +226,10 @@ def _union(alternatives: Sequence[Ranges]) -> Ranges:
 
 
 def _from_tables(project: Project) -> Support | None:
-    """Read the ``torch`` key of either command's table, so that a project need state its range only once."""
+    """Read the ``torch`` key of ``[tool.torch-api]`` or ``[tool.torch-compat]`` in pyproject.toml.
+
+    Both commands read both tables, so a project has to state its range only once.
+    """
     for tool in ("torch-api", "torch-compat"):
         table = project.pyproject.get("tool", {}).get(tool)
         if not isinstance(table, dict) or (value := table.get("torch")) is None:

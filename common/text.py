@@ -1,4 +1,4 @@
-"""Small helpers for the text that people type and read."""
+"""Small helpers for formatting messages."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def listed(words: Iterable[str], limit: int) -> str:
 
 
 def printable(text: str) -> str:
-    r"""Spell out line breaks and control characters, so that users' text stays one line and cannot steer a terminal.
+    r"""Escape line breaks and control characters, so that ``text`` prints as one line and cannot control the terminal.
 
     >>> print(printable("café\n\x1b[31m"))
     café\n\x1b[31m
@@ -44,12 +44,12 @@ def natural_key(text: str) -> list[str]:
 
 
 def clipped(text: str, limit: int) -> str:
-    """Cut text down to ``limit`` characters, of which the last three are then dots."""
+    """Shorten ``text`` to at most ``limit`` characters. Text that was cut ends in "..."."""
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
 
 def shown(path: Path, base: Path) -> str:
-    """Spell a path relative to ``base`` if it lies below it."""
+    """Format ``path`` for a message: relative to ``base`` if it is inside that folder, and in full otherwise."""
     return path.relative_to(base).as_posix() if path.is_relative_to(base) else str(path)
 
 
@@ -63,7 +63,7 @@ def closest(word: str, known: Iterable[str]) -> str | None:
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """Return a hint that names the closest known word, to follow an error. It is empty if none is close.
+    """Return a "did you mean" hint to append to an error, or an empty string if nothing in ``known`` is like ``word``.
 
     >>> suggestion("raise", ["raises", "match"])
     ' (did you mean raises?)'

@@ -20,8 +20,9 @@ from .requirement_lines import TORCH_PACKAGES, flattened, leading_name, option_o
 from .secrets import excerpt
 from .versions import Ranges, Release, Specifier, dotted
 
-# torchvision 0.29.1 and torchaudio 2.11 are the first that work with later releases of torch as well.
-# Each row has those releases, in the numbers that `_to_torch` gives them, and the torch that they accept.
+# Most releases of torchvision and torchaudio pin one torch release. torchvision 0.29.1 and torchaudio 2.11 are the
+# first that also accept later ones. Each value is a pair: those releases, converted to torch's numbering by
+# `_to_torch`, and the torch versions that they accept.
 _UNPINNED = {
     "torchvision": (Specifier.parse("~=2.14.1"), Specifier.parse(">=2.14")),
     "torchaudio": (Specifier.parse("==2.11"), Specifier.parse(">=2.11")),
@@ -37,7 +38,7 @@ class Limit:
     marker: Marker | None
     written: str
     is_constraint: bool = False
-    """Whether the line is in a constraints file, and so holds only if another line asks for the package."""
+    """True if the line comes from a constraints file (``-c``), and so applies only if the package is also required."""
 
     @property
     def is_narrow(self) -> bool:
@@ -45,9 +46,9 @@ class Limit:
 
 
 def limits_in(lines: Iterable[str], root: Path) -> list[Limit]:
-    """Return the limits on torch in lines whose ``-r FILE`` options have already been expanded.
+    """Return the limits that the requirement ``lines`` put on torch. Any ``-r FILE`` must already be expanded.
 
-    Raise ValueError for a line about torch from which no versions can be read.
+    Raise ValueError if a line requires torch but its versions cannot be determined.
     """
     limits, files = _limits_and_files(lines)
     if not limits:
@@ -63,7 +64,7 @@ def limits_in(lines: Iterable[str], root: Path) -> list[Limit]:
 
 
 def _limits_and_files(lines: Iterable[str]) -> tuple[list[Limit], list[str]]:
-    """Return the limits in these lines, and the addresses of the constraints files that they name."""
+    """Return the limits on torch in ``lines``, and the URLs of the constraints files (``-c``) that the lines name."""
     limits, files = [], []
     for line in lines:
         letter, value = option_of(line)
@@ -96,13 +97,16 @@ def _limit(line: str) -> Limit | None:
 
 
 def _requirement(line: str) -> Requirement | None:
-    """Parse a line about one of `TORCH_PACKAGES`. The address of a wheel becomes the version in its name."""
+    """Parse ``line`` if it requires one of `TORCH_PACKAGES`, and return None otherwise.
+
+    The URL or path of a wheel is converted to ``name==version``, using the version in the wheel's file name.
+    """
     requirement = requirement_of(line)
     if requirement is not None and (requirement.name not in TORCH_PACKAGES or not requirement.url):
         return requirement if requirement.name in TORCH_PACKAGES else None
     without_options = re.sub(r"\s+--.*", "", option_of(line)[1])
     address, _, marker = ((requirement and requirement.url) or without_options).partition(";")
-    # A query, a fragment or extras may follow the file's name.
+    # Take the file name from the URL, without any trailing ?query, #fragment or [extras].
     file = re.split(r"[/\\]", re.sub(r"[?#].*|\[[^/]*\]$", "", address.strip()))[-1]
     try:
         name, version, _, _ = parse_wheel_filename(unquote(file))
@@ -134,13 +138,13 @@ def _clauses(text: str) -> Iterator[tuple[str, Release]]:
     (clause,) = SpecifierSet(text)
     sign, spelled = clause.operator[:2], Version(clause.version.removesuffix(".*")).release
     short, exact = spelled[:3], (*spelled, 0, 0)[:3]
-    # Ask pip's rules whether the release at the limit is included. A suffix such as rc1 or .post1 can reverse the
-    # answer.
+    # Let `packaging` decide whether the boundary release itself is included, because a suffix can change that: >2.5.0
+    # excludes 2.5.0, but >2.5.0rc1 includes it.
     is_in = clause.contains(dotted(exact))
     if clause.version.endswith(".*"):
         yield sign, short
     elif sign == "==":
-        yield sign, exact  # A nightly or vendor build counts as the release that it is named after.
+        yield sign, exact  # A pin such as ==2.5.0.dev1 or ==2.5.0+cpu is treated as ==2.5.0.
     elif sign == "!=":
         yield from [] if is_in else [(sign, exact)]
     elif sign[0] == "<":

@@ -1,8 +1,9 @@
-"""Ranges of torch releases.
+"""Parses and compares ranges of torch versions, such as ``<=2.7``.
 
-PEP 440 does not suit gates: under it a nightly ``2.5.0.dev20240801`` is neither ``<2.5`` nor ``>=2.5``, some vendor
-builds are not valid versions, and ``<=2.7`` leaves out 2.7.1. Here, a clause compares only as many numbers as it
-spells, so ``<=2.7`` looks at the major and the minor and includes every patch of 2.7.
+We do not use PEP 440's rules, because they are unsuitable for saying which releases have a bug. Under PEP 440, the
+nightly ``2.5.0.dev20240801`` is neither ``<2.5`` nor ``>=2.5``, some vendor builds are not valid versions, and
+``<=2.7`` excludes 2.7.1. Here, a comparison uses only as many numbers as it was written with. So ``<=2.7`` compares the
+major and minor version, and includes every patch of 2.7.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 Release = tuple[int, ...]
-"""Major, minor and patch, or the first one or two of them."""
+"""A version as a tuple of one to three numbers, such as (2, 7) or (2, 7, 1)."""
 
 _COMPARISONS: dict[str, Callable[[Release, Release], bool]] = {
     "==": operator.eq,
@@ -40,7 +41,7 @@ def release_of(version: object) -> Release:
 
 
 def parse_release(text: str) -> Release:
-    """Read a release as a user names one: ``2.7`` is the whole minor, and ``2.7.1`` is one patch of it.
+    """Parse a release that a user typed. ``2.7`` means the whole minor version, and ``2.7.1`` means one patch.
 
     >>> parse_release("2.10"), parse_release("2.7.1")
     ((2, 10), (2, 7, 1))
@@ -98,18 +99,24 @@ class Specifier:
         return not any(map(self.matches, self._edges()))
 
     def includes(self, other: Specifier) -> bool:
-        """Tell whether every release that matches ``other`` matches this too."""
+        """Tell whether every release that matches ``other`` also matches ``self``."""
         return all(self.matches(edge) for edge in (self & other)._edges() if other.matches(edge))
 
     def _edges(self) -> list[Release]:
-        """List the releases at which a clause starts or stops holding. From one to the next, nothing changes."""
+        """List the versions at which the result of some clause can change, such as 2.4.0 and 2.5.0 for ``==2.4``.
+
+        All versions from one of these up to the next match alike, so testing these few is as good as testing all.
+        """
         edges: list[Release] = [(0,)]
         for _, prefix in self.clauses:
             edges += [prefix, (*prefix[:-1], prefix[-1] + 1)]
         return list(map(_padded, edges))
 
     def narrowed(self, sign: str, prefix: Release) -> Specifier | None:
-        """Add one clause and drop those that it makes redundant. Return None if nothing is left to match."""
+        """Return a copy with the clause ``(sign, prefix)`` added, and without the clauses that this makes redundant.
+
+        Return None if no version would match the result.
+        """
         bound = Specifier(((sign, prefix),))
         if (self & bound).is_empty():
             return None
@@ -131,7 +138,7 @@ class Ranges:
 
     @classmethod
     def parse(cls, spec: object, subject: str = "torch") -> Ranges:
-        """Read one specifier or a list of them."""
+        """Parse ``spec``, which is a string such as ``"<2.4"`` or a list of such strings."""
         specs = spec if isinstance(spec, list | tuple) else [spec]
         if not specs:
             raise ValueError('the list of versions is empty; write "*" for every version')
@@ -142,7 +149,7 @@ class Ranges:
 
     @property
     def spelling(self) -> str | list[str]:
-        """The value to write in a marker or in the registry."""
+        """The ranges as a user would write them in a marker or a TOML file: one string, or a list of strings."""
         return str(self) if len(self.specifiers) == 1 else list(map(str, self.specifiers))
 
     def matches(self, release: Release) -> bool:
@@ -153,7 +160,9 @@ class Ranges:
 
 
 def typed_range(text: str) -> Specifier:
-    """Read a range as people type one for ``--torch``, where a sign is optional and a build counts as its release.
+    """Parse a range that a user typed for ``--torch``.
+
+    A version without an operator means ``==``. A leading "torch" and suffixes such as ``+cpu`` are ignored.
 
     >>> [str(typed_range(text)) for text in ("2.4", "torch>=2.4,<2.7", "==2.4.1+cpu")]
     ['==2.4', '>=2.4,<2.7', '==2.4.1']

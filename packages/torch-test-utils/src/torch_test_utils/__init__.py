@@ -12,7 +12,7 @@ from .processes import *  # noqa: F403
 try:
     from ._setup_info_generated import long_version as __long_version__
     from ._setup_info_generated import version as __version__
-except ModuleNotFoundError:  # a source tree that was never built
+except ModuleNotFoundError:  # The build generates that module, so a source tree that was never built lacks it.
     __version__ = __long_version__ = "unknown"
 
 __all__ = ["__long_version__", "__version__"]

@@ -32,15 +32,15 @@ _LABEL_SCOPE = _profiler.RecordScope.USER_SCOPE.value
 
 
 def profiler_is_running() -> bool:
-    """Whether a profiler runs on any thread. Another thread's counts too, since all threads share one trace."""
+    """Tell whether a profiler is running on any thread. Other threads matter because all threads share one trace."""
     return torch._C._autograd._profiler_enabled() or _autograd_profiler._is_profiler_enabled or _one_is_warming_up()
 
 
 def _one_is_warming_up() -> bool:
-    """Whether a profiler with a schedule is in its warm-up steps.
+    """Tell whether a `torch.profiler.profile` with a schedule is in its warm-up steps.
 
-    torch sets no flag during those steps, so the heap has to be searched for the profiler. It must be found, because
-    it segfaults later if another profiler has run in the meantime.
+    torch sets no flag during warm-up, so we search the heap for the profiler object. We must detect this case: if we
+    ran our own profiler during the warm-up, the user's profiler would segfault later.
     """
     if torch.profiler.profiler.PROFILER_STEP_NAME not in _autograd_profiler.KinetoStepTracker._step_dict:
         return False  # no torch.profiler.profile is open
@@ -54,14 +54,15 @@ def _one_is_warming_up() -> bool:
 
 
 def start_memory_profiler() -> None:
-    """Record ops and allocations on this thread."""
-    # torch.profiler.profile would spend seconds on importing the compiler, and may warn (pytorch/pytorch#180348).
+    """Start torch's profiler, to record the ops and allocations of this thread."""
+    # Use the autograd profiler directly. torch.profiler.profile would spend seconds importing the compiler, and may
+    # issue a warning (pytorch/pytorch#180348).
     _autograd_profiler.profile(use_kineto=True, profile_memory=True).__enter__()
 
 
 def stop_memory_profiler() -> Any:
-    """Return the trace for `read_events`, or None if something else has stopped the profiler."""
-    # The profiler's own __exit__ is not used: up to 2.4 it builds a summary table, which is slow.
+    """Stop the profiler and return its trace for `read_events`. Return None if other code has already stopped it."""
+    # Avoid the profiler's __exit__, because up to torch 2.4 it builds a summary table, which is slow.
     try:
         return torch._C._autograd._disable_profiler() if torch._C._autograd._profiler_enabled() else None
     finally:
@@ -69,23 +70,23 @@ def stop_memory_profiler() -> Any:
 
 
 def stop_recording_ops() -> None:
-    """Keep the profiler that a forked process has inherited from recording ops.
+    """In a forked child process, stop the profiler inherited from the parent from recording ops.
 
-    Stopping that profiler is not safe: it would call into the tracing library, whose threads the fork does not have.
-    So the profiler still notes each allocation and free, at about 50 bytes each.
+    We cannot stop that profiler altogether: doing so calls into the tracing library, whose threads do not exist after a
+    fork. So it still records each allocation and free, at a cost of about 50 bytes each.
     """
     torch._C._autograd._enable_record_function(False)
 
 
 def accelerators() -> list[str]:
-    """The types of accelerator that this machine has, an out-of-tree backend included."""
+    """Return the types of accelerator that are available, such as "cuda", including any out-of-tree backend."""
     kinds = ["cuda", "xpu", torch._C._get_privateuse1_backend_name()]
     available = [kind for kind in kinds if hasattr(torch, kind) and getattr(torch, kind).is_available()]
     return [*available, "mps"] if torch.backends.mps.is_available() else available
 
 
 def accelerators_in_use() -> list[str]:
-    """The types of accelerator that this process has started to use. Asking does not start one."""
+    """Return the types of accelerator that this process has initialised. This function does not initialise any."""
     kinds = [kind for kind in ("cuda", "xpu") if getattr(torch, kind).is_initialized()]
     out_of_tree = torch._C._get_privateuse1_backend_name()
     if module := getattr(torch, out_of_tree, None):
@@ -96,14 +97,14 @@ def accelerators_in_use() -> list[str]:
 
 
 def allocator_statistics(kind: str, index: int) -> Mapping[str, int]:
-    """What `torch.cuda.memory_stats` gives, for any accelerator. Empty if its allocator keeps no statistics."""
+    """Return the equivalent of `torch.cuda.memory_stats` for any accelerator, or {} if it keeps no statistics."""
     module = getattr(torch, kind)
     try:
         if hasattr(module, "memory_stats"):
             return dict(module.memory_stats(index))
         accelerator: Any = getattr(torch, "accelerator", None)
         return dict(accelerator.memory_stats(index)) if hasattr(accelerator, "memory_stats") else {}
-    except RuntimeError:  # how torch says that this allocator has none
+    except RuntimeError:  # torch raises this if the device's allocator keeps no statistics.
         return {}
 
 
@@ -113,18 +114,18 @@ def clear_cublas_workspaces() -> None:
 
 
 def marker(name: str) -> Any:
-    """Return a reusable context manager that appears in the profile as an op called `name`.
+    """Return a reusable context manager that appears in the profile as an op called ``name``.
 
-    `record_function` would do the same, but a dispatch mode would see it as an op too.
+    We avoid `record_function` because it goes through the dispatcher, so a user's dispatch mode would see an extra op.
     """
     return _profiler._RecordFunctionFast(name)
 
 
 def hidden_from_compiler(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """Like `torch.compiler.disable`, without the seconds that it spends on importing the compiler.
+    """Wrap ``function`` so that torch.compile does not try to compile it.
 
-    While a compiled function runs, torch.compile tries to compile every Python function that is called. That includes
-    our trace function.
+    While compiled code runs, torch.compile intercepts every Python call, including calls of our trace function.
+    `torch.compiler.disable` would prevent that too, but it spends seconds importing the compiler.
     """
     frames: Any = torch._C._dynamo.eval_frame
 
@@ -135,7 +136,7 @@ def hidden_from_compiler(function: Callable[_P, _R]) -> Callable[_P, _R]:
         finally:
             frames.set_eval_frame(previous)
 
-    if hasattr(frames, "set_code_exec_strategy"):  # from 2.7
+    if hasattr(frames, "set_code_exec_strategy"):  # torch 2.7 and later
         skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
         frames.set_code_exec_strategy(hidden.__code__, frames._FrameExecStrategy(skip, default))
     else:
@@ -144,7 +145,7 @@ def hidden_from_compiler(function: Callable[_P, _R]) -> Callable[_P, _R]:
 
 
 def backend_of(prof: object) -> Any:
-    """The object that holds a profile's flags and trace, or None if it has not started."""
+    """Return the autograd profiler inside ``prof``, which holds its flags and trace, or None if it has not started."""
     if isinstance(prof, _autograd_profiler.profile):
         return prof
     if isinstance(prof, torch.profiler.profiler._KinetoProfile):
@@ -153,14 +154,17 @@ def backend_of(prof: object) -> Any:
 
 
 def trace_of(backend: Any) -> Any:
-    """The trace in what `backend_of` gave, for `read_events`. None if the profiler has not finished."""
+    """Return the trace of a profiler from `backend_of`, to pass to `read_events`.
+
+    Return None if it has not finished.
+    """
     return getattr(backend, "kineto_results", None)
 
 
 def read_events(trace: Any, *, with_inputs: bool = False) -> list[Event]:
-    """Read a trace into records, in time order. A parent comes before its children."""
+    """Convert a profiler ``trace`` to a list of `Event` in time order. A parent comes before its children."""
     events: list[Event] = []
-    # The experimental tree is the only view that has allocations, ops and Python calls together.
+    # Of the profiler's APIs, only experimental_event_tree() gives allocations, ops and Python calls together.
     pending: list[tuple[Iterator[Any], Event | None]] = [(iter(trace.experimental_event_tree()), None)]
     while pending:
         siblings, parent = pending[-1]
@@ -180,11 +184,12 @@ def read_events(trace: Any, *, with_inputs: bool = False) -> list[Event]:
 
 
 def _memory_events_outside_the_tree(trace: Any, in_tree: Sequence[Event]) -> list[MemoryEvent]:
-    """Recover an accelerator's allocations and frees that happened outside every op and range.
+    """Return the accelerator allocations and frees that are missing from the profiler's event tree.
 
-    The tree leaves those out (tree-drops-device-memory-events in upstream-issues.toml). A range around the whole block
-    avoids that on the calling thread, but not on backward's, where a callback may free a tensor. The trace's flat list
-    has these events without their addresses, so the addresses are read from an exported copy of the trace.
+    The tree drops those that happen outside any op or `record_function` range (see tree-drops-device-memory-events in
+    upstream-issues.toml). Wrapping the measured block in a range fixes that for the calling thread. It does not help on
+    the thread that runs backward, where a callback may free a tensor. ``trace.events()`` has the missing events but not
+    their addresses, so we read the addresses from an exported copy of the trace.
     """
     cpu = torch._C._autograd.DeviceType.CPU
     listed = [event for event in trace.events() if event.device_type() != cpu and event.name() == _MEMORY]
@@ -209,11 +214,12 @@ def _memory_events_outside_the_tree(trace: Any, in_tree: Sequence[Event]) -> lis
 
 
 def _start_ns(event: Any) -> int:
-    return int(event.start_ns() if hasattr(event, "start_ns") else event.start_us() * 1000)  # start_ns from 2.4
+    # start_ns() was added in torch 2.4.
+    return int(event.start_ns() if hasattr(event, "start_ns") else event.start_us() * 1000)
 
 
 def _accelerator_addresses(trace: Any) -> list[int]:
-    """The address of each allocation and free on an accelerator, in time order."""
+    """Return the memory address of each allocation and free on an accelerator in ``trace``, in time order."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "trace.json")
         try:

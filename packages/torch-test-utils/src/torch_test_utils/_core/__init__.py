@@ -1,1 +1,1 @@
-"""What the pytest plugin and the commands share. Nothing here imports torch or pytest."""
+"""Code that the pytest plugin and the torch-compat command share. Nothing here imports torch or pytest."""

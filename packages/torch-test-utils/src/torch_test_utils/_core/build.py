@@ -18,7 +18,10 @@ PLATFORM = PLATFORMS.get(sys.platform, sys.platform)
 
 @dataclass(frozen=True)
 class Build:
-    """The values of ``torch.version``. The package metadata is not used, since it lacks the ``+cu121`` part."""
+    """Identifies a build of torch by the values in ``torch.version``.
+
+    We prefer those to the package metadata, whose version lacks the local part, such as ``+cu121``.
+    """
 
     version: str
     cuda: str | None = None
@@ -41,7 +44,7 @@ def installed_build() -> Build | None:
         spec = importlib.util.find_spec("torch")
     except (ImportError, ValueError):
         return None
-    # A plain folder named torch has no origin.
+    # A folder that happens to be named torch is found as a namespace package, whose origin is None. Ignore it.
     return _read_build(spec.origin) if spec is not None and spec.origin else None
 
 
@@ -60,7 +63,9 @@ def installed_release() -> Release:
 
 
 def applies_here(gate: Gate, device: str) -> bool:
-    """Tell whether a gate applies in this process, to a test that runs on ``device``."""
+    """Tell whether ``gate`` applies to the installed torch, this Python and platform, and a test that uses
+    ``device``.
+    """
     if gate.torch is None or installed_build() is None:
         return False
     return gate.torch.matches(installed_release()) and gate.fits(sys.version_info[:3], PLATFORM, device)
@@ -75,7 +80,7 @@ def _read_build(origin: str) -> Build | None:
         values = _string_constants(path)
         if "__version__" in values:
             return Build(values["__version__"], *(values.get(name) for name in _DETAILS))
-    from importlib import metadata  # slow to import, and rarely reached
+    from importlib import metadata  # This module is slow to import and rarely needed.
 
     try:
         return Build(metadata.version("torch"))

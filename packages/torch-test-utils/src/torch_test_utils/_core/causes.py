@@ -1,4 +1,4 @@
-"""Reduces an error message to its cause: what is left without the addresses, shapes, numbers and temporary paths."""
+"""Groups similar errors by removing what varies from a message: addresses, shapes, numbers and temporary paths."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ _VARYING = re.compile(
         [
             r"(?<=['\"(])(?:[A-Za-z]:\\|/)[^'\"()]*[/\\][^'\"()]*(?=['\")])",  # a quoted path, which may have spaces
             r"(?<![\w/.:])(?:[A-Za-z]:\\|/)[^\s'\",:()]*[/\\][^\s'\",:()]*",  # an absolute path
-            r"\*{4}",  # a password that was taken out
-            r"\b0x[0-9a-fA-F]+\b",  # an address
+            r"\*{4}",  # the placeholder for a hidden password
+            r"\b0x[0-9a-fA-F]+\b",  # a memory address
             r"\b[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b",  # a UUID
             r"\b(?=[a-f]*\d)[0-9a-f]{12,}\b",  # a hash
             r"\btmp(?=[a-z_]*\d|[a-z_]{8}\b)\w+",  # a name from `tempfile`
@@ -27,12 +27,14 @@ _VARYING = re.compile(
         ]
     )
 )
-# What pytest prints for the operands of a bare `assert` depends on their values and on its verbosity.
+# Matches the operands in pytest's message for a failed `assert`. They are removed, because their text depends on the
+# values and on pytest's verbosity.
 _OPERAND = re.compile(r"""b?'[^']*'|b?"[^"]*"|<[^\s=].*>|[\w.]*[(\[{].*[)\]}]|\S*\.\.\.\S*""")
 _NEIGHBOURING_GAPS = re.compile(r"\0(?:[\s,]*\0)+")
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _CLASS_PREFIX = re.compile(r"((?:[\w<>]+\.)*[^\W\d]\w*)(?:: ?|\n|$)")
-# From Python 3.12 on, a traceback adds such a hint to these errors. It is no part of the exception's own text.
+# From Python 3.12 on, tracebacks append a hint such as "Did you mean: 'x'?" to the error classes below. The hint is not
+# part of str(exception), so it has to be removed before messages are compared.
 _HINT = re.compile(r"\. Did you (mean|forget)\b.*\?$", re.MULTILINE)
 _CLASSES_WITH_HINTS = ("AttributeError", "NameError", "ImportError", "ModuleNotFoundError", "UnboundLocalError")
 _CLASS_ENDINGS = ("Error", "Exception", "Warning")
@@ -43,21 +45,21 @@ class Cause:
     """An error without its varying details. Failures with equal causes are treated as one problem."""
 
     error_class: str
-    """The exception class as a gate's ``raises`` names it. It is empty if the test did not end in an exception."""
+    """The exception class, spelled as in the ``raises`` argument of a marker. It is empty if nothing was raised."""
     literals: tuple[str, ...]
     """The parts of the message's first line that do not vary, in order."""
 
     @property
     def pattern(self) -> str:
-        """A regular expression that finds the cause in an error's text. It is empty if there is nothing to find."""
-        # Each `.*` multiplies the time that a failing search takes, so their number is limited.
+        """A regular expression that matches the fixed parts of the message, or an empty string if there are none."""
+        # Use only the first few literals, because each `.*` between them multiplies the time of a failed search.
         pieces = (piece.strip() for text in self.literals for piece in _UNPRINTABLE.split(text))
         literals = [piece for piece in pieces if re.search(r"[\w=<>]", piece)][:_LITERALS_IN_PATTERN]
         return ".*".join(re.sub(r"[\\.^$*+?{}\[\]|()]", r"\\\g<0>", text) for text in literals)
 
 
 def cause_of(message: str, error_class: str | None = None) -> Cause:
-    """Find the cause of a message in pytest's form, ``Class: text``. Give ``error_class`` if it is known.
+    """Return the `Cause` of a failure ``message`` in pytest's form, ``Class: text``. Pass ``error_class`` if known.
 
     >>> cause_of("RuntimeError: shape [2, 3] is invalid for input of size 5")
     Cause(error_class='RuntimeError', literals=('shape ', ' is invalid for input of size '))
@@ -91,7 +93,7 @@ def split_message(message: str, error_class: str | None = None) -> tuple[str, st
 
 
 def is_exception_text(message: str) -> bool:
-    """Tell whether a message quotes an exception, as opposed to being pytest's own account of a failure."""
+    """Tell whether ``message`` is the text of an exception, rather than a note from pytest such as "worker crashed"."""
     return message.startswith("assert ") or bool(_CLASS_PREFIX.match(message))
 
 

@@ -1,4 +1,4 @@
-"""The reasons for which a run is incomplete."""
+"""The reasons why a test run can be incomplete, such as a failed installation or a timeout."""
 
 from __future__ import annotations
 
@@ -7,30 +7,35 @@ import enum
 
 class Kind(enum.Enum):
     NOT_INSTALLED = "not installed"
-    """The environment could not be made."""
+    """The virtual environment for the tests could not be created."""
     NOT_STARTED = "not started"
-    """The plugin never got as far as writing the results file."""
+    """pytest ended before our plugin could write a results file."""
     UNFINISHED = "unfinished"
-    """The plugin wrote the file at the start of the run, and not again at its end."""
+    """Our plugin wrote the initial results file when pytest started, but never wrote the final one."""
     MISSING_MODULE = "missing module"
-    """pytest could not start, because a conftest file or a plugin imports the problem's subject."""
+    """pytest could not start, because a conftest file or plugin imports a missing module.
+
+    `Problem.subject` names it.
+    """
     UNKNOWN_OPTIONS = "unknown options"
-    """pytest could not start, because it does not know the options in the problem's subject."""
+    """pytest could not start, because it was given options that it does not know. `Problem.subject` lists them."""
     PYTEST_ERROR = "pytest error"
     COLLECTION = "collection"
     INTERRUPTED = "interrupted"
     TIMEOUT = "timeout"
     CRASH = "crash"
-    """The process ended by itself. The subject says how."""
+    """The pytest process died, from a segfault for example. `Problem.subject` says how it ended."""
     KILLED = "killed"
-    """SIGKILL came from outside, most often for lack of memory."""
+    """Something else killed the pytest process with SIGKILL, usually because the machine ran out of memory."""
     EXIT_STATUS = "exit status"
     NOT_RUN = "not run"
     NOTHING_TESTED = "nothing tested"
     WRONG_IMPORT = "wrong import"
-    """The tests imported another torch, or another copy of the project, than the one that was to be tested."""
+    """The tests imported a different torch, or a different copy of the project, from the one that we meant to test."""
     OTHER = "other"
-    """A kind that this release does not know, read from a file that an earlier or a later release wrote."""
+    """The problem was read from a results file of another version of this package, and its kind is missing or
+    unknown.
+    """
 
     @classmethod
     def _missing_(cls, value: object) -> Kind:
@@ -38,9 +43,9 @@ class Kind(enum.Enum):
 
 
 class Problem(str):
-    """A sentence that tells the user why a run is incomplete.
+    """A sentence that tells the user why a test run is incomplete.
 
-    Code that has to decide something reads `kind` and `subject`, never the sentence.
+    Code must branch on the attributes `kind` and `subject`, and never on the text, which may be reworded.
     """
 
     kind: Kind

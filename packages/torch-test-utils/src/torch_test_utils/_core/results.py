@@ -1,7 +1,7 @@
-"""The results file: the outcome of each test in one pytest run on one torch build.
+"""Reads and writes the results file, which holds the outcome of each test in one pytest run on one torch build.
 
-The fields in `_OPTIONAL_FIELDS` are left out where they are None. A reader that does not know them ignores them
-and still reads the rest correctly, so they need no format number of their own.
+A field in `_OPTIONAL_FIELDS` is not written when it is None. Older versions of this package ignore these fields and
+read the rest of the file correctly, so adding such a field does not require a new `FORMAT`.
 """
 
 from __future__ import annotations
@@ -34,7 +34,10 @@ OUTCOMES = ("not run", "skipped", "passed", "xfailed", "xpassed", "error", "fail
 FAILURES = ("failed", "error")
 BAD_OUTCOMES = (*FAILURES, "xpassed", "not run")
 MISUSE = "pytest.UsageError"
-"""Stands for the exception class when pytest refuses a test as it is written. No gate can expect that."""
+"""Recorded as the exception class when pytest rejects a test as wrongly written.
+
+Such an error is never treated as an expected failure.
+"""
 
 
 _OWN_START = re.compile(
@@ -47,12 +50,12 @@ _OWN_START = re.compile(
 
 
 class NotResults(ValueError):
-    """The file is JSON, but some other program's."""
+    """The file is valid JSON, but it is not one of our results files."""
 
 
 @dataclass(frozen=True)
 class GateRecord:
-    """A gate that applied to a test, as text for reports."""
+    """The stored description of a `Gate` (a version-dependent skip or xfail) that applied to a test, for reports."""
 
     action: str
     issue: str | None
@@ -60,7 +63,11 @@ class GateRecord:
     scope: str
     reason: str
     via: str | None = None
-    """How a gate from the registry got onto the test: ``marker`` or ``selector``. None for any other gate."""
+    """How a registry entry was attached to the test: by a ``marker`` on the test, or by the ``selector`` patterns in
+    the entry.
+
+    It is None if the gate does not come from the registry.
+    """
 
     @classmethod
     def of(cls, gate: Gate, via: str | None) -> GateRecord:
@@ -78,7 +85,7 @@ class WarningRecord:
 
 @dataclass(frozen=True)
 class LibraryUse:
-    """A line of the project's own library that uses a name or a keyword that the run's torch lacks."""
+    """A line of the project's non-test code that uses a name or keyword argument that the installed torch lacks."""
 
     place: str
     name: str
@@ -86,12 +93,12 @@ class LibraryUse:
 
 @dataclass(frozen=True)
 class Selected:
-    """Which of the project's tests a run was asked for."""
+    """Records which of the project's tests pytest was asked to run."""
 
     paths: list[str]
-    """The ids of the folders, modules or tests that pytest started from. ``*`` is its root directory."""
+    """The ids of the folders, modules or tests that pytest collected from. ``*`` means pytest's root directory."""
     filters: list[str]
-    """The options, such as ``-k``, that selected among the tests in `paths`. They are only shown to people."""
+    """The options, such as ``-k``, that filtered the tests in `paths`. They are only used in messages."""
     left_out: list[str]
     """The ids of the folders, modules and functions of which some or all tests were ignored or deselected."""
 
@@ -104,16 +111,22 @@ class Result:
     """The device that the test asked for and ran on."""
     gates: list[GateRecord] = field(default_factory=list)
     error_class: str | None = None
-    """The exception class as a gate would name it, if the message does not start with that name."""
+    """The name of the exception class, as ``raises=`` would spell it.
+
+    It is stored only if `message` does not start with that name.
+    """
     phase: str | None = None
-    """``collect`` for a module or class that could not be collected, ``teardown``, ``crash``, or ``interrupted`` for
-    a test that was running when pytest was stopped or died. Otherwise None."""
+    """When the failure happened, in the cases where that matters, and otherwise None.
+
+    The values are ``collect`` (a module or class could not be collected), ``teardown``, ``crash``, and ``interrupted``
+    (the test was running when pytest was stopped or died).
+    """
     parameters: dict[str, str] | None = None
     missing_module: str | None = None
     """The module that could not be imported, if that was the error."""
     library_use: LibraryUse | None = None
     repeats: list[Result] | None = None
-    """The other outcomes that the test had when it was run again. None if it ran once."""
+    """The differing results that the test gave when it was repeated. It is None if the test ran only once."""
 
     @property
     def cause(self) -> Cause:
@@ -129,7 +142,7 @@ class Result:
 
     @property
     def is_flaky(self) -> bool:
-        """Whether the test both passed and failed in this run."""
+        """True if the test was repeated, and passed in some attempts but failed in others."""
         return self.has_passed and any(attempt.outcome in (*FAILURES, "xfailed") for attempt in self.attempts)
 
 
@@ -143,18 +156,21 @@ class Run:
     gpu: str | None
     started: str
     problems: list[Problem]
-    """Why the run is incomplete: it was interrupted, say, or a module did not import."""
+    """The reasons why the test run is incomplete, such as an interruption or a module that failed to import."""
     tests: dict[str, Result]
     warnings: list[WarningRecord] | None = None
-    """The run's warnings. None if the run did not collect warnings, and an empty list if there were none."""
+    """The warnings that the tests issued. It is None if warnings were not recorded."""
     registry: str | None = None
-    """The registry's path as seen from the folder in which pytest was started, unless it is the default one."""
+    """The path of the registry file, relative to the folder in which pytest started.
+
+    It is None for the default path.
+    """
     selected: Selected | None = None
     sources: dict[str, str | None] | None = None
-    """A snapshot of the files that were tested; see `sources.py`."""
+    """A fingerprint of each project file at the time of the tests, by path. See `sources.snapshot`."""
 
     def problem(self, *kinds: Kind) -> Problem | None:
-        """Return the first problem that is of one of these kinds."""
+        """Return the first of `problems` whose kind is in ``kinds``, or None."""
         return next((problem for problem in self.problems if problem.kind in kinds), None)
 
     @property
@@ -171,12 +187,15 @@ def now() -> str:
 
 
 def unfinished_run(torch: str, python: str, problem: Problem, *, device: str = "cpu", platform: str = PLATFORM) -> Run:
-    """Describe a run that never reached pytest, such as one whose torch did not install. ``problem`` says why."""
+    """Return a `Run` without tests, for when pytest never started (torch did not install, say).
+
+    ``problem`` says why.
+    """
     return Run(Build(torch), python, platform, machine(), device, None, now(), [problem], {})
 
 
 def is_own_file(path: Path, suffixes: tuple[str, ...] = (".json", ".md", ".html")) -> bool:
-    """Tell by its first bytes whether a file holds results or a page that this package wrote."""
+    """Tell from its first bytes whether ``path`` is a results file or a report that this package wrote."""
     with contextlib.suppress(OSError):
         if path.name.endswith(suffixes) and path.is_file():
             with path.open("rb") as file:
@@ -185,7 +204,7 @@ def is_own_file(path: Path, suffixes: tuple[str, ...] = (".json", ".md", ".html"
 
 
 def is_replaceable(path: Path) -> bool:
-    """Tell whether writing to a path loses nothing of the user's: it is free, empty, or a file that we wrote."""
+    """Tell whether ``path`` is safe to overwrite: it does not exist, is empty, or is a file that this package wrote."""
     return not path.exists() or (path.is_file() and (not path.stat().st_size or is_own_file(path, ("",))))
 
 
@@ -212,10 +231,10 @@ def _members(record: Any) -> dict[str, Any]:
 
 
 def read_run(path: Path, shared: dict[str, Result] | None = None) -> Run:
-    """Read a results file. Raise ValueError, or its subclass NotResults, if `write_run` did not write it.
+    """Read a results file. Raise ValueError, or its subclass NotResults, if the file is not one that `write_run` wrote.
 
-    Most results are equal to many others, and those become one object, which the caller must not change. Pass the
-    same ``shared`` dictionary to several calls to share the objects between files too.
+    To save memory, equal results of passed or skipped tests share one `Result` object, so the caller must not modify
+    them. Pass the same ``shared`` dictionary to several calls to share those objects between files too.
     """
     try:
         document = read_json(path, MAX_BYTES)
@@ -246,7 +265,10 @@ def read_run(path: Path, shared: dict[str, Result] | None = None) -> Run:
 
 
 def _typed(value: object, kind: Any, where: str) -> Any:
-    """Build a value of type ``kind`` from JSON data. Keys that a later release may add are ignored."""
+    """Convert the JSON ``value`` to the type ``kind``, or raise a ValueError that names ``where``.
+
+    Unknown keys are ignored, because a later version of this package may add some.
+    """
     if type(value) is kind:
         return value
     if kind in _FIELDS and isinstance(value, dict):

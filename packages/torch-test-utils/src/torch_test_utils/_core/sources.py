@@ -1,7 +1,8 @@
-"""Lists a project's files and stamps them, to tell later whether any of them has changed.
+"""Lists and fingerprints a project's files, so that we can tell later whether any of them has changed.
 
-A *stamp* is a short string that changes with a file's content. A *snapshot* holds the stamps of the files that can
-affect a test. It is saved in the results, and is the same for two checkouts of one commit on any two machines.
+A *stamp* is the fingerprint of one file: a short string that changes when the content does. A *snapshot* holds the
+stamps of the files that can affect a test. It is saved in the results file, and is the same for any two checkouts of
+one commit, even on different machines.
 """
 
 from __future__ import annotations
@@ -27,17 +28,20 @@ NATIVE_SUFFIXES = (
 CODE_SUFFIXES = (".py", ".pyi", ".toml", ".cfg", ".ini", *NATIVE_SUFFIXES)
 MAX_HASHED_BYTES = MIB
 _MAX_FILES = 10_000
-# Deeper in the project, a .log or .out file is more often a test's expected output than a log.
+# Matches the files to ignore: bytecode, torch-compat's own logs, and .log or .out files in the project's top folder. In
+# a subfolder, a .log or .out file is more likely to be a test's expected output, so it is not ignored.
 _LOG_OR_BYTECODE = re.compile(r"[^/]*\.(log|out)|.*/torch-[^/]*-py3[^/]*\.log|.*\.pyc")
 _PROSE_SUFFIXES = (".md", ".rst", ".html")
 
 Snapshot = dict[str, str | None]
-"""Each file's stamp, by its path from the project's folder. None marks a file that the run itself wrote."""
+"""Maps each file's path, relative to the project, to its `stamp`. The value is None if the tests wrote the file."""
 Skip = Callable[[Path], bool]
 
 
 def project_files(root: Path, skipped: Collection[Path] = ()) -> list[str]:
-    """List the files below ``root``, less environments, caches, the folders in ``skipped`` and what git ignores."""
+    """List the files below ``root``, except virtual environments, caches, the ``skipped`` folders and git-ignored
+    files.
+    """
 
     @functools.cache
     def is_left_out(folder: Path) -> bool:
@@ -50,11 +54,15 @@ def project_files(root: Path, skipped: Collection[Path] = ()) -> list[str]:
 
 
 def stamps(root: Path, skipped: Collection[Path] = ()) -> dict[str, str]:
-    """Stamp the `project_files`, for use on this machine. Results, pages and this process's own output are left out."""
+    """Return the `stamp` of each of the `project_files`.
+
+    Our own results files and reports are left out, and so is a file to which stdout or stderr is redirected. The stamps
+    of large files include modification times, so they can be compared only on this machine.
+    """
     found, streams = {}, _output_streams()
     names = project_files(root, skipped)
     for name in names:
-        with contextlib.suppress(OSError):  # deleted or unreadable
+        with contextlib.suppress(OSError):  # The file may have been deleted, or be unreadable.
             status = (root / name).stat()
             if not any(os.path.samestat(status, stream) for stream in streams) and not is_own_file(root / name):
                 found[name] = stamp(root / name, len(names) <= _MAX_FILES or name.endswith(CODE_SUFFIXES))
@@ -62,10 +70,13 @@ def stamps(root: Path, skipped: Collection[Path] = ()) -> dict[str, str]:
 
 
 def stamp(path: Path, may_read: bool = True) -> str:
-    """Return a digest of a small file, and ``SIZE:TIME`` for any other."""
+    """Return a fingerprint of the file: a hash of its content if it is small and ``may_read``, or else
+    ``SIZE:MTIME``.
+    """
     status = path.stat()
     if may_read and stat.S_ISREG(status.st_mode) and status.st_size <= MAX_HASHED_BYTES:
-        return digest(path.read_bytes().replace(b"\r\n", b"\n"))  # git changes line ends on Windows
+        # Normalise line endings, because git converts them on Windows.
+        return digest(path.read_bytes().replace(b"\r\n", b"\n"))
     return f"{status.st_size}:{status.st_mtime_ns}"
 
 
@@ -85,7 +96,7 @@ def snapshot(root: Path, before: Mapping[str, str], after: Mapping[str, str], re
             continue
         if before.get(name) == after.get(name):
             found[name] = before[name].partition(":")[0]
-        elif name in before and name.endswith(CODE_SUFFIXES):  # edited while the tests ran
+        elif name in before and name.endswith(CODE_SUFFIXES):  # This source file was edited while the tests ran.
             found[name] = before[name]
         else:
             found[name] = None
@@ -114,7 +125,7 @@ def _listed_by_git(root: Path, is_left_out: Skip) -> list[str]:
         return []
     names: list[str] = []
     for name in filter(None, os.fsdecode(listing).split("\0")):
-        # git lists a submodule, or a link to a folder, as one name.
+        # git lists a submodule, or a symbolic link to a folder, as a single entry. List the files inside it ourselves.
         names += _walk(root / name, root, is_left_out) if os.path.isdir(os.path.join(root, name)) else [name]
     return names
 

@@ -1,4 +1,4 @@
-"""Types of command-line values that several commands share."""
+"""Converters for argparse's ``type=`` that several subcommands share."""
 
 from __future__ import annotations
 

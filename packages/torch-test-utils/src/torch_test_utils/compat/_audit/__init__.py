@@ -1,1 +1,1 @@
-"""``torch-compat gates``: list the gates, and find those that can go."""
+"""``torch-compat gates``: lists a project's version-dependent skips and xfails, and finds those no longer needed."""

@@ -1,4 +1,4 @@
-"""Lists a project's gates, and finds those that can be removed."""
+"""Lists a project's gates (version-dependent skips and xfails), and finds those that can be removed."""
 
 from __future__ import annotations
 
@@ -19,12 +19,14 @@ Citations = Mapping[str, list[str]]
 
 
 def declared_support(root: Path) -> Ranges | None:
-    """Read the torch range from a project's dependencies, if they limit it."""
+    """Return the torch versions that the dependencies of the project in ``root`` allow, or None if there is no
+    limit.
+    """
     support = required_torch(read_project(root))
     if support is None or not all(each.clauses for each in support.ranges.specifiers):
         return None
     every = support.ranges.specifiers
-    # A range that lies within another would only lengthen the messages.
+    # Drop any range that another range contains, since it would only make the messages longer.
     return Ranges(tuple(each for each in every if not any(o.includes(each) and not each.includes(o) for o in every)))
 
 
@@ -98,7 +100,10 @@ def _described(gate: Gate, entry: Entry | None) -> str:
 
 
 def _without_parameters(tests: list[str]) -> list[str]:
-    """Shorten a list of test ids: name a function's parametrized cases if they are few, or else count them."""
+    """Shorten a list of test ids.
+
+    A function with more than four parametrized cases becomes one line with their count.
+    """
     stems = Counter(test.partition("[")[0] for test in tests)
     lines = []
     for test in tests:

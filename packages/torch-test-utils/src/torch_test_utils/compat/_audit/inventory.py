@@ -1,4 +1,4 @@
-"""Finds a project's gates: those on its tests, and the issues that its source cites."""
+"""Collects the gates (version-dependent skips and xfails) on a project's tests, and the issues cited in its source."""
 
 from __future__ import annotations
 
@@ -33,20 +33,23 @@ class Inventory:
     registry: Registry
     tests: dict[Gate, list[str]]
     root: Path
-    """pytest's root directory, to which the names of files below are relative."""
+    """pytest's root directory. The file names in the following fields are relative to it."""
     collected: set[str]
     """The files of which pytest collected every test."""
     skipped_modules: list[str]
     test_files: list[str]
-    """The project's patterns for the names of test modules."""
+    """pytest's ``python_files`` setting: the patterns that the names of test modules match."""
     has_options: bool
-    """Whether a conftest file defines options, on which the collected tests and their markers may depend."""
+    """True if a conftest file adds command-line options. Other values of those might give other tests or markers."""
     generated: set[str]
-    """The test functions with a parameter that comes from a hook or a fixture, and so perhaps from an option."""
+    """The ids of test functions that a hook or fixture parametrizes. Their cases may depend on command-line options."""
 
 
 def collect_inventory(pytest_arguments: Sequence[str]) -> Inventory:
-    """Let pytest collect the tests, since markers can be computed, inherited or added by a conftest file."""
+    """Run ``pytest --collect-only`` in a subprocess, and return the gates that it finds on the tests.
+
+    Reading the test files would not be enough, since markers can be computed, inherited or added by a conftest file.
+    """
     with scratch_folder() as folder:
         file = folder / "inventory.pickle"
         command = [sys.executable, "-m", "pytest", "-p", "torch_test_utils.compat._audit.plugin"]
@@ -59,7 +62,10 @@ def collect_inventory(pytest_arguments: Sequence[str]) -> Inventory:
 
 
 def find_citations(sources: Sequence[Path], registry: Registry) -> dict[str, list[str]]:
-    """Map each issue that source files cite to its places. Only torch's repository and the registry's count."""
+    """Map each GitHub issue that the files in ``sources`` mention to the ``file:line`` of each mention.
+
+    Only issues of pytorch/pytorch, and of repositories that appear in ``registry``, are included.
+    """
     repositories = {"pytorch/pytorch", *(issue.partition("#")[0] for issue in registry.entries)}
     places: dict[str, list[str]] = {}
     for path in dict.fromkeys(path for source in sources for path in source_files(source)):
@@ -89,7 +95,9 @@ def source_files(source: Path) -> Iterator[Path]:
 
 
 def _is_foreign(folder: Path) -> bool:
-    """Tell whether a folder holds an environment or build output, whose citations are not the project's."""
+    """Tell whether ``folder`` is a virtual environment, hidden folder or build output, rather than the project's
+    code.
+    """
     if (folder / "__init__.py").exists():
         return False
     named = folder.name.startswith(".") or folder.name in ("build", "dist", "node_modules", "site-packages")

@@ -1,4 +1,4 @@
-"""The pytest plugin that hands the gates of the collected tests to ``torch-compat gates``."""
+"""The pytest plugin that ``torch-compat gates`` loads. It saves the gates of the collected tests to a pickle file."""
 
 from __future__ import annotations
 
@@ -36,7 +36,8 @@ class _Collector:
     def pytest_collection_modifyitems(
         self, config: pytest.Config, items: list[pytest.Item]
     ) -> Generator[None, None, None]:
-        collected = list(items)  # a test that the configuration deselects still uses its gates
+        # Copy the list before other plugins deselect tests, because the gates on a deselected test are still in use.
+        collected = list(items)
         yield
         if not (collected or self.skipped or self.failed):
             raise pytest.UsageError("there are no tests here; run this in the project's folder, or name the tests")
