@@ -1,4 +1,4 @@
-"""Makes sure that a command cleans up, however it is told to stop, and gives it scratch folders."""
+"""Signal handling and temporary folders, so that the command cleans up even after Ctrl-C or SIGTERM."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP
 
 
 class Stopped(KeyboardInterrupt):
-    """Raised when the command receives a signal to stop. ``number`` is the signal's number."""
+    """Raised when the command receives a signal such as SIGINT or SIGTERM. ``number`` is the signal's number."""
 
     def __init__(self, number: int) -> None:
         self.number = number
@@ -26,7 +26,7 @@ class Stopped(KeyboardInterrupt):
 
 @contextlib.contextmanager
 def _handled_by(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
-    # Under nohup, a hang-up stays ignored.
+    # If SIGHUP is already ignored, as under nohup, leave it ignored.
     numbers = [n for n in _STOP_SIGNALS if n.name != "SIGHUP" or signal.getsignal(n) != signal.SIG_IGN]
     previous = {number: signal.signal(number, handler) for number in numbers}
     try:
@@ -37,7 +37,7 @@ def _handled_by(handler: Callable[[int, FrameType | None], None]) -> Iterator[No
 
 
 def stoppable() -> contextlib.AbstractContextManager[None]:
-    """Return a context in which each signal to stop raises `Stopped`, so that cleanup code runs."""
+    """Return a context manager in which SIGINT, SIGTERM and SIGHUP raise `Stopped`, so that ``finally`` blocks run."""
 
     def stop(number: int, frame: FrameType | None) -> None:
         raise Stopped(number)
@@ -47,7 +47,11 @@ def stoppable() -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Put off a request to stop until the block is done. Removing gigabytes takes long enough for a second Ctrl-C."""
+    """Delay stop signals such as Ctrl-C until the ``with`` block ends, and then raise `Stopped`.
+
+    This protects cleanup code: deleting an environment of several gigabytes takes long enough for the user to press
+    Ctrl-C a second time.
+    """
     received: list[int] = []
     with _handled_by(lambda number, frame: received.append(number)):
         yield
@@ -71,8 +75,9 @@ def scratch_folder() -> Iterator[Path]:
 
 def remove_folder(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
-    # Whatever is left is read-only. A file may be a hard link into a cache, whose permissions must not change,
-    # so files are made writable only on Windows, which cannot delete them otherwise.
+    # Anything that rmtree left behind is read-only, so make the folders writable and try again. Files are made writable
+    # only on Windows, which cannot delete them otherwise. We avoid it elsewhere because a file may be a hard link into
+    # uv's cache, and chmod would change the cached file too.
     for parent, folders, files in os.walk(folder):
         for path in (Path(parent, name) for name in folders + (files if os.name == "nt" else [])):
             if not path.is_symlink():

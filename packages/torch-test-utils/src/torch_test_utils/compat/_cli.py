@@ -1,7 +1,7 @@
-"""The command line of torch-compat.
+"""The command-line entry point of torch-compat.
 
-Each command is a folder whose ``command.py`` has ``EPILOG``, ``add_arguments(parser)`` and ``run(options)``. Only the
-chosen command is imported, so that one command does not pay for the imports of another.
+Each subcommand is a folder whose ``command.py`` defines ``EPILOG``, ``add_arguments(parser)`` and ``run(options)``.
+Only the chosen subcommand is imported, which keeps start-up fast.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from ._cleanup import Stopped, stoppable
 from ._command import say
 from ._errors import CommandError
 
-# The folder of each command, and its line in the help.
+# Maps each subcommand to the folder that implements it and its one-line help text.
 _COMMANDS = {
     "run": ("_run", "run the tests on each torch release, in an environment of its own"),
     "suggest": ("_suggest", "turn the failures in results files into registry entries, and narrow stale gates"),
@@ -39,7 +39,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = _parser(words[0] if words else None).parse_args(words[:cut])
     options.pytest_arguments = words[cut + 1 :]
     for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):  # a redirected stream on Windows lacks most characters
+        # On Windows, redirected output uses a legacy code page that cannot encode most characters.
+        if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
         with stoppable():
@@ -52,7 +53,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Stopped as stop:
         print("\ntorch-compat: interrupted", file=sys.stderr)
         return 128 + stop.number
-    except BrokenPipeError:  # as under `| head`; Python would try to flush again at exit
+    # The reader closed the pipe, as `| head` does. Point stdout at devnull, or Python's flush at exit would fail too.
+    except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
 

@@ -1,4 +1,4 @@
-"""Runs another program, such as uv or pytest, so that neither it nor anything that it starts is left running."""
+"""Runs a subprocess, such as uv or pytest, and makes sure that it and all its descendants are gone afterwards."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Finished:
     status: int | None
     """The program's exit status, or None if it timed out."""
     output: str
-    """Standard output and standard error together; only their last MiB."""
+    """The last MiB of the program's combined stdout and stderr."""
 
     @property
     def crash(self) -> Crash | None:
@@ -37,7 +37,7 @@ class Finished:
 
 
 def say(text: str) -> None:
-    """Print progress. It goes to standard error, so that standard output holds only a command's result."""
+    """Print a progress message to stderr, with passwords hidden. stdout is reserved for the command's result."""
     print(without_secrets(text), file=sys.stderr, flush=True)
 
 
@@ -51,18 +51,18 @@ def run(
     log: Path | None = None,
     watch: Callable[[], None] | None = None,
 ) -> Finished:
-    """Run a program to its end, then end whatever it left running.
+    """Run a program, wait for it to exit, and then kill any processes that it left behind.
 
     Args:
-        command: the program and its arguments.
-        env: its environment variables.
-        timeout: the seconds after which it is killed.
-        doing: a word such as "installing", for a reminder that is printed while the program takes long.
-        cwd: the folder to run it in.
-        log: a file to append the output to, as it arrives.
-        watch: called several times a second while the program runs, and once after its end.
+        command: The program and its arguments.
+        env: The program's environment variables.
+        timeout: The number of seconds after which the program is killed.
+        doing: A word such as "installing". If it is given, "still installing" is printed every 30 seconds.
+        cwd: The program's working directory.
+        log: A file to which the output is appended as it arrives.
+        watch: A callback that is called several times a second while the program runs, and once after it exits.
     """
-    # The output goes to a file and not to a pipe, because a grandchild could hold a pipe open for ever.
+    # Send the output to a file. With a pipe, a grandchild process could keep it open, and reading would never finish.
     with log.open("a+b") if log else tempfile.TemporaryFile() as file:
         start = file.tell()
         tree = ProcessTree(Path(command[0]).name)
@@ -90,7 +90,7 @@ def run(
 
 
 def _hide_secrets(file: IO[bytes], start: int) -> None:
-    """Take passwords out of what the program has appended to a log, line by line, since a log may be huge."""
+    """Hide the passwords in the log ``file``, from offset ``start`` on. It may be huge, so it is read line by line."""
     with tempfile.TemporaryFile() as cleaned:
         file.seek(start)
         cleaned.writelines(without_secrets(line.decode("latin-1")).encode("latin-1") for line in file)

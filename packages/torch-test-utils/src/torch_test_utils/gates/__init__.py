@@ -1,4 +1,4 @@
-"""Version gates that cannot go stale. The markers and fixtures come with the pytest plugin."""
+"""Skips and expected failures that depend on the torch version. The pytest plugin provides the markers and fixtures."""
 
 from ._specifier import torch_matches
 

@@ -1,8 +1,8 @@
-"""What to tell the user when a test passes under a strict gate.
+"""Writes the advice shown when a test passes although a strict xfail rule (a *gate*) expects it to fail.
 
-If all tests of the gate pass, its versions are wrong. If others still fail, the versions are right and the gate covers
-too many tests. Which holds is known only at the end of the run, so a report first gets the advice on versions, and
-`revise` replaces it then.
+If all the gate's tests pass, its version range is wrong. If others still fail, the range is right but the gate covers
+too many tests. We know which is the case only when the session ends. So each report starts with the advice about
+versions, and `revise` rewrites it at the end.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ _SUGGEST = "`torch-compat suggest RESULTS --write` makes this change from the re
 
 
 def advice_for(gate: Gate, test: str) -> dict[str, str]:
-    """Return each piece of advice that may apply to an unexpected pass, as plain data that xdist can send."""
+    """Return the alternative messages for an unexpected pass of ``test``, as plain strings that xdist can serialise."""
     build = installed_build()
     assert build is not None
     lead = [f"[XPASS(strict)] {gate.name}: passes on torch {build.version}, but is expected to fail on {gate.scope}."]
@@ -53,7 +53,11 @@ def _on_versions(gate: Gate, test: str) -> str:
 
 
 def _narrowed(gate: Gate, sign: str) -> Ranges | None:
-    """Cut each range that holds the installed minor down to its part below (``<``) or above (``>``) that minor."""
+    """Return the torch ranges of ``gate`` without the installed minor version, or None if nothing is left.
+
+    A range that contains that version is cut to its part below it if ``sign`` is ``<``, or above it if ``sign`` is
+    ``>``.
+    """
     assert gate.torch is not None
     release = installed_release()
     cut = [old.narrowed(sign, release[:2]) if old.matches(release) else old for old in gate.torch.specifiers]
@@ -61,7 +65,7 @@ def _narrowed(gate: Gate, sign: str) -> Ranges | None:
 
 
 def revise(reports: list[pytest.TestReport], tests: Mapping[str, Result]) -> None:
-    """Rewrite the advice in these reports of unexpected passes, given how all tests of the run ended."""
+    """Rewrite the advice in ``reports`` of unexpected passes, now that the results of all ``tests`` are known."""
     failing: dict[GateRecord, dict[str, list[str]]] = {}
     for test, result in tests.items():
         for gate in result.gates if result.outcome == "xfailed" else ():

@@ -1,6 +1,7 @@
-"""The pytest plugin that applies registry gates to modules, classes and folders that cannot be collected.
+"""The pytest plugin that applies the registry's skips and xfails to modules, classes and folders that fail to collect.
 
-A module that does not import has no tests and no markers, so only a selector in the registry can gate it.
+If a module cannot be imported, pytest never sees its markers. Only the ``tests`` patterns of a registry entry can apply
+to it.
 """
 
 from __future__ import annotations
@@ -31,7 +32,8 @@ def pytest_make_collect_report(
     error = _unwrapped(call.excinfo.value)
     kind = error_of(collector, error)
     message = shortened("".join(traceback.format_exception_only(error)).strip())
-    if isinstance(error, SyntaxError):  # Python's own wording would start with the offending line
+    # Python's message for a SyntaxError starts with the source line, but we need the class name first.
+    if isinstance(error, SyntaxError):
         message = shortened(f"{type(error).__name__}: {error}")
     vars(report).update(torch_error=kind, torch_message=message)
 
@@ -50,7 +52,7 @@ def pytest_make_collect_report(
 
 
 class ModuleSkipper:
-    """Keeps a module that is skipped as a whole from being imported, in case the import crashes or hangs."""
+    """Prevents the import of a test module that the registry skips entirely, since importing it might crash or hang."""
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_make_collect_report(self, collector: pytest.Collector) -> pytest.CollectReport | None:
@@ -78,13 +80,19 @@ def _gates_of(collector: pytest.Collector) -> list[Gate]:
 
 
 def _unwrapped(error: BaseException) -> BaseException:
-    """Return the project's own error, which pytest wraps if it comes from importing a module or a conftest file."""
+    """Return the original exception inside ``error``. pytest wraps errors from importing a test module or conftest
+    file.
+    """
     is_wrapper = isinstance(error, pytest.Collector.CollectError) or type(error).__name__ == "ConftestImportFailure"
     return _unwrapped(error.__cause__) if is_wrapper and error.__cause__ else error
 
 
 def _skip(report: pytest.CollectReport, collector: pytest.Collector, gate: Gate) -> None:
-    """Report the collector as skipped, since pytest has no xfail for collection. Our results file says xfailed."""
+    """Mark ``report`` as skipped because of ``gate``.
+
+    pytest has no xfail outcome for collection, so an expected import error is shown as a skip too. Our results file
+    records it as xfailed.
+    """
     lead = "fails to import, as expected: " if gate.action == "xfail" else ""
     report.outcome = "skipped"
     report.longrepr = (str(collector.path), 1, f"Skipped: {collector.nodeid} {lead}{_verdict.describe(gate)}")

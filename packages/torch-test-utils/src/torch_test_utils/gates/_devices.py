@@ -1,6 +1,7 @@
-"""The pytest plugin that chooses the device and skips tests whose hardware is missing.
+"""The pytest plugin that chooses the device for the tests, and skips tests whose hardware is missing.
 
-PYTEST_DONT_REWRITE: other modules import this one before pytest loads it, which would draw a warning.
+PYTEST_DONT_REWRITE: other modules import this one before pytest loads it as a plugin. Without that keyword, pytest
+would warn that it cannot rewrite the asserts here.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ from ._parameters import parameters_of
 
 if TYPE_CHECKING:
     import torch
-    from _pytest.terminal import TerminalReporter  # public only from pytest 8.4
+    from _pytest.terminal import TerminalReporter  # pytest exports this class publicly only from 8.4.
 
 GPU_NAME = pytest.StashKey[str]()
 RUN_DEVICE = pytest.StashKey[str]()
@@ -31,7 +32,10 @@ _OWN_OPTION = "torch_device_option"
 
 
 class _DeviceTypes(tuple[str, ...]):
-    """The choices of --torch-device. Any plain name is accepted too, since a backend may be imported only later."""
+    """The ``choices`` of --torch-device.
+
+    Any lower-case name is accepted, since an out-of-tree backend may load later.
+    """
 
     def __contains__(self, name: object) -> bool:
         return re.fullmatch(r"[a-z][a-z0-9_]*", str(name)) is not None
@@ -58,9 +62,13 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_load_initial_conftests(
     early_config: pytest.Config, parser: pytest.Parser, args: list[str]
 ) -> Generator[None, None, None]:
-    """Rename ``--device`` to ``--torch-device``. Defining ``--device`` would break projects that have their own."""
+    """Treat ``--device`` on the command line as ``--torch-device``, unless the project defines ``--device`` itself.
+
+    We cannot simply register ``--device``, because that would clash with such a project's option.
+    """
     positions = [index for index, word in enumerate(args) if word.partition("=")[0] == "--device"]
-    # pytest takes the value of an unknown option for a path, and would look there for conftest files.
+    # pytest does not know --device yet, so it has taken the `cuda` in `--device cuda` for a path. Remove that path, or
+    # pytest would look for conftest files there.
     paths = early_config.known_args_namespace.file_or_dir
     for index in positions:
         for value in args[index + 1 : index + 2]:
@@ -77,7 +85,7 @@ def pytest_load_initial_conftests(
 @pytest.hookimpl(tryfirst=True)
 def pytest_sessionstart(session: pytest.Session) -> None:
     config = session.config
-    run_device(config)  # reports a mistake in the ini option before any test
+    run_device(config)  # Call this now, so that an invalid ini option is reported before any test runs.
     if (device := config.getoption("torch_device")) != "cpu":
         try:
             config.stash[GPU_NAME] = working_gpu(device)
@@ -94,7 +102,7 @@ def pytest_report_header(config: pytest.Config) -> str:
 
 
 def pytest_terminal_summary(terminalreporter: TerminalReporter, config: pytest.Config) -> None:
-    # This warning is only printed. A Python warning would stop a project that turns warnings into errors.
+    # Print this warning instead of calling warnings.warn, which would fail a project that turns warnings into errors.
     own = _device_names(config.getoption("--device", None))
     if own not in ("", run_device(config)) and not config.getini(_OWN_OPTION) and not _hook_answer(config, None):
         terminalreporter.line(
@@ -105,7 +113,10 @@ def pytest_terminal_summary(terminalreporter: TerminalReporter, config: pytest.C
 
 
 def run_device(config: pytest.Config) -> str:
-    """Return the type of the run's device. A project's own option may name several, which are joined by commas."""
+    """Return the device type for this pytest session, such as "cuda".
+
+    If the project's own device option names several devices, they are joined with commas.
+    """
     if RUN_DEVICE not in config.stash:
         chosen, own = config.getoption("torch_device"), _own_option(config)
         config.stash[RUN_DEVICE] = _hook_answer(config, None) or (own if own and chosen == "cpu" else chosen)
@@ -119,7 +130,10 @@ def device_of(item: pytest.Item) -> str:
 
 
 def device_used(item: pytest.Item) -> str | None:
-    """Return the device of a test that asks for one. Other tests do not run on a GPU just because the run has one."""
+    """Return the device of the test ``item`` if it asks for one, and otherwise None.
+
+    A test that never asks for a device is not counted as a GPU test, even with ``--torch-device=cuda``.
+    """
     fixtures = getattr(item, "fixturenames", ())
     asks = needs_of(item).gpus or "torch_device" in fixtures or _hook_answer(item.config, item)
     asks = asks or _device_parameter(item) or (item.config.getini(_OWN_OPTION) and "device" in fixtures)

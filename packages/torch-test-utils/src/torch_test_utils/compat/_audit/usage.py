@@ -1,7 +1,8 @@
-"""Decides whether a registry gate is in use, allowing for the tests that this run of pytest did not collect.
+"""Decides whether a gate (a skip or xfail rule) in the registry is still used by some test.
 
-Paths, ``--ignore``, a module that skips itself and a project's own options (such as ``--dtype``) all leave tests out.
-A gate counts as unused only if it cannot be on any of those either.
+pytest may not have collected every test: path arguments, ``--ignore``, a module that skips itself, and a project's own
+options (such as ``--dtype``) all leave tests out. A gate is reported as unused only if it cannot apply to any of those
+tests either.
 """
 
 from __future__ import annotations
@@ -20,21 +21,24 @@ class Usage:
         self.inventory = inventory
 
     def is_marked(self, gate: Gate) -> bool:
-        """Tell whether some test has, or may have, a marker for the gate."""
+        """Tell whether a marker for ``gate`` is on a collected test, or may be on a test that was not collected."""
         tests = self.inventory.tests
-        # A torch_xfail or torch_skip marker that names the issue uses an entry that only describes it.
+        # A registry entry without torch versions only describes an issue. It counts as used if any torch_xfail or
+        # torch_skip marker names that issue.
         if gate.torch is None and gate.case is None and any(other.issue == gate.issue for other in tests):
             return True
         return gate.portable() in tests or self._is_quoted(gate)
 
     def is_out_of_sight(self, gate: Gate) -> bool:
-        """Tell whether the gate is on no collected test, but may be on a test that pytest left out."""
+        """Tell whether ``gate`` applies to none of the collected tests, but may apply to a test that pytest left
+        out.
+        """
         if gate.torch is None or gate.portable() in self.inventory.tests:
             return False
         return any(map(self._may_match, gate.selector.patterns)) if gate.selector else self._is_quoted(gate)
 
     def stale_patterns(self, gate: Gate) -> Iterator[str]:
-        """Describe each pattern of the gate's selector that matches no test."""
+        """Yield a message for each pattern in the ``tests`` key of ``gate`` that matches no test."""
         if gate.selector is None:
             return
         tests = self.inventory.tests.get(gate.portable(), [])
@@ -47,20 +51,25 @@ class Usage:
                 yield f"{pattern} matches no test{condition}"
 
     def _may_match(self, pattern: str) -> bool:
-        """Tell whether the pattern may match a test that was left out."""
+        """Tell whether ``pattern``, a test id with wildcards, may match a test that pytest did not collect."""
         inventory = self.inventory
         path = pattern.partition("::")[0]
         literal = literal_id(path)
         if literal and literal not in inventory.collected and (inventory.root / literal).is_file():
             return True
         if not literal and path == pattern and not path.endswith(".py"):
-            path = path.partition("*")[0] + "*"  # the wildcard may reach past the end of a module's name
+            # A pattern such as `tests/*_slow` can match the end of a test's name as well as a path. So compare only the
+            # part before the first wildcard with the names of modules.
+            path = path.partition("*")[0] + "*"
         if any(map(Selector((path,)).selects, self._uncollected)):
             return True
         return inventory.has_options and any(map(Selector((function_of(pattern),)).selects, inventory.generated))
 
     def _is_quoted(self, gate: Gate) -> bool:
-        """Tell whether the gate's issue and case appear in quotes in a file whose markers may not have been seen."""
+        """Tell whether the issue and case names of ``gate`` appear as string literals in one of `_unseen_sources`.
+
+        pytest may not have seen all the markers in those files, so we fall back on a text search.
+        """
         names = [re.compile(f"""["']{re.escape(name)}["']""") for name in (gate.issue, gate.case) if name]
         return any(all(name.search(source) for name in names) for source in self._unseen_sources)
 

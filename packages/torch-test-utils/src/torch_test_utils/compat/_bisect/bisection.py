@@ -26,7 +26,7 @@ class Bisection:
     test: str
     installation: Installation
     python: str | None
-    """The version from ``--python``."""
+    """The Python version that ``--python`` asked for, if any."""
     interpreter: str | None
     pytest_arguments: Sequence[str]
     timeout: float
@@ -35,7 +35,10 @@ class Bisection:
     installs: int = 0
 
     def run(self, first: Release, last: Release) -> int:
-        """Report on standard error, print the gate alone on standard output, and return the exit status."""
+        """Bisect between the releases ``first`` and ``last``, and return the command's exit code.
+
+        Progress goes to stderr. Only the resulting ``torch_xfail`` marker goes to stdout, so that it can be piped.
+        """
         path = self.test.partition("::")[0]
         if not Path(path).exists() and "--pyargs" not in self.pytest_arguments:
             raise CommandError(f"there is no {path}; give a pytest id such as tests/test_model.py::test_step")
@@ -119,7 +122,7 @@ class Bisection:
         if any(outcome.needs_isolation for outcome in failures.values()):
             print("@pytest.mark.isolated")
         issue = json.dumps(self.issue or old.issue or "pytorch/pytorch#NUMBER", ensure_ascii=False)
-        # A class that is not built in goes by its name, so the line needs no import.
+        # Write an exception class that is not a builtin as a string, so that the marker needs no import.
         names = ", ".join(json.dumps(error) if "." in error else error for error in errors)
         print(
             f'@pytest.mark.torch_xfail("{spec}", issue={issue}, raises={names if len(errors) == 1 else f"({names})"})'

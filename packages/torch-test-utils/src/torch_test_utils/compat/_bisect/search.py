@@ -1,7 +1,7 @@
-"""Chooses which release to try next.
+"""Chooses the torch release that ``bisect`` should try next.
 
-No list of releases is needed, and so none can go stale: asking for a minor gets its last patch, which tells how many
-patches there are. The search goes over minors first, then over the patches that are left.
+We keep no list of releases, since it would go out of date. Installing ``torch==2.4.*`` gives the last patch of 2.4,
+which tells us how many patches 2.4 has. The search bisects the minor versions first, and then the remaining patches.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ _LAST_MINOR = {1: 13}
 
 
 def minors(first: Release, last: Release) -> list[Release]:
-    """List the minors from that of ``first`` to that of ``last``, both included."""
+    """List the minor versions from ``first`` to ``last`` inclusive, such as [(2, 4), (2, 5), (2, 6)]."""
     found: list[Release] = []
     for major in range(first[0], last[0] + 1):
         if major != last[0] and major not in _LAST_MINOR:
@@ -32,11 +32,11 @@ class Search:
     old: Release
     new: Release
     old_ends_minor: bool
-    """Whether ``old`` is known to be the last patch of its minor."""
+    """True if ``old`` is known to be the last patch of its minor version."""
     unusable: set[Release] = field(default_factory=set)
 
     def between(self) -> list[Release]:
-        """List the releases that may lie between ``old`` and ``new``: whole minors, then patches."""
+        """List the releases that may lie between ``old`` and ``new``: first minor versions, then single patches."""
         if self.old[:2] == self.new[:2]:
             return [(*self.new[:2], patch) for patch in range(self.old[2] + 1, self.new[2])]
         patches = [(*self.new[:2], patch) for patch in range(self.new[2])]

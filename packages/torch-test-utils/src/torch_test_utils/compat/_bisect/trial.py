@@ -1,4 +1,4 @@
-"""Reads the test's outcome from the results of one release, and tells an outcome from a run that proves nothing."""
+"""Decides from pytest's results on one torch release whether the bisected test passed, failed or gave no answer."""
 
 from __future__ import annotations
 
@@ -18,13 +18,13 @@ _WITH = f"To install what the test needs, give --with NAME or set requirements b
 @dataclass(frozen=True)
 class Outcome:
     errors: tuple[str, ...] = ()
-    """The exception classes as a gate would name them. There are none if the test passed."""
+    """The names of the exception classes that the test raised, as ``raises=`` would spell them. Empty if it passed."""
     message: str = ""
     needs_isolation: bool = False
     issue: str | None = None
-    """The issue that the test's present gate names, if it has a gate."""
+    """The issue named by the test's existing version marker, if it has one."""
     table: str | None = None
-    """The TOML heading of the test's present gate, if that gate is in the registry."""
+    """The TOML table heading of the test's existing entry in the registry file, if it has one."""
 
     @property
     def failed(self) -> bool:
@@ -36,11 +36,11 @@ class Outcome:
 
 
 def outcome_of(run: Run, notes: Notes) -> Outcome:
-    """Judge the selected tests together.
+    """Return a single `Outcome` for all the tests in ``run``, such as the parametrized cases of one function.
 
     Raises:
-        NoResult: the run says nothing about the test.
-        CommandError: several tests were selected and they disagree, or the wrong torch or project was imported.
+        NoResult: The test neither passed nor failed, for example because it was skipped.
+        CommandError: Some of the tests passed and others failed, or the wrong torch or project was imported.
     """
     if problem := run.problem(Kind.WRONG_IMPORT):
         raise CommandError(problem)
@@ -56,7 +56,9 @@ def outcome_of(run: Run, notes: Notes) -> Outcome:
         listing = "\n".join(f"{test} {outcome}" for test, outcome in outcomes.items())
         raise CommandError(f"the tests selected do not agree, so name one of them:{quoted(listing)}")
     if not failed and run.problem(Kind.CRASH):
-        failed = [_death(run)]  # memory that the test corrupted often shows only at exit
+        # The tests passed but pytest crashed. Count that as a failure, since memory corruption often shows only at
+        # exit.
+        failed = [_death(run)]
 
     issue, table = next((notes.gates[name] for name in outcomes if name in notes.gates), (None, None))
     return Outcome(
@@ -79,8 +81,8 @@ def _of_test(test: Result, run: Run) -> Outcome | None:
         return None
     if test.phase == "teardown":
         raise NoResult("the test's teardown failed", test.message)
-    # A missing module of torch counts as a failure of the test. Any other missing module is a fault of the environment,
-    # and says nothing about this release.
+    # If a torch submodule is missing, the test really fails on this release. If any other module is missing, the
+    # environment is incomplete, and we learn nothing about the release.
     if test.missing_module and test.missing_module.partition(".")[0] != "torch":
         raise NoResult("an import failed in the test", f"{test.message}\n{_WITH}")
     kind = test.cause.error_class

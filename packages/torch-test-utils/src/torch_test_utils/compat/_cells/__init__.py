@@ -1,1 +1,1 @@
-"""``torch-compat matrix``: print the cells, each one torch release on one Python, as JSON."""
+"""``torch-compat matrix``: prints the combinations of torch and Python to test, as JSON."""

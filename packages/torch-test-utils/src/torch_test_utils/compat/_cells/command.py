@@ -1,4 +1,4 @@
-"""The options and the steps of ``torch-compat matrix``."""
+"""The command-line options and the entry point of ``torch-compat matrix``."""
 
 from __future__ import annotations
 
@@ -50,7 +50,8 @@ def run(options: argparse.Namespace) -> int:
             say("A password in the table is shown as ****. Write ${NAME} there, and keep it in that variable.")
     else:
         for cell, shard in jobs:
-            # A workflow runs the nightly build in a job of its own, whatever the table says, and names it by --torch.
+            # The generated workflow has a separate job for the nightly build, and checks it with `--torch nightly`. So
+            # unless --torch is given, ignore a "nightly" that comes from [tool.torch-compat].
             if cell.torch != NIGHTLY or options.torch:
                 _mark_if_missing(cell, options.device, shard, options.mark_missing)
     return 0

@@ -1,1 +1,1 @@
-"""Makes virtual environments: `venv` an empty one, and `environment` one with a torch release in it."""
+"""Creates virtual environments. The module `venv` makes an empty one, and `environment` installs torch into it."""

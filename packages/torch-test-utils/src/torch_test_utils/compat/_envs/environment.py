@@ -1,4 +1,4 @@
-"""A virtual environment with one torch release, pytest and our plugin in it."""
+"""Creates a virtual environment that contains one torch release, pytest and our pytest plugin."""
 
 from __future__ import annotations
 
@@ -20,14 +20,14 @@ from .venv import Installer, Venv
 
 _IMPORT_TORCH = "import torch; print('\\ntorch-compat:', torch.__version__, torch.__file__)"
 _IMPORT_TIMEOUT = 600
-# Older versions of these packages accept any torch. Without the limits, an installer would fall back on one of those if
-# the matching version had no wheel.
+# Older versions of torchaudio and torchvision accept any torch. If the version that matches our torch had no wheel, uv
+# would silently install one of those old ones. These constraints prevent that.
 _COMPANION_LIMITS = ("torchaudio>=0.13", "torchvision>=0.14")
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """How to make an environment, and what to install beside torch."""
+    """Describes how to create a test environment, and what to install in it besides torch."""
 
     installer: Installer
     python: str
@@ -37,34 +37,42 @@ class Recipe:
     lines: tuple[str, ...] = ()
     """Requirement lines, which the installer gets in a requirements file."""
     has_project: bool = False
-    """Whether the arguments name the project itself."""
+    """True if ``arguments`` installs the user's project itself, and not only its dependencies."""
     is_compiled: bool = False
-    """Whether installing the project compiles something, which must not happen in the source tree."""
+    """True if installing the project compiles code.
+
+    The project is then built in a copy, to keep the source tree clean.
+    """
     build_requirements: tuple[str, ...] | None = None
-    """Set if something must be built against the environment's own torch. These are then installed first."""
+    """The project's build requirements, if it must be built against the torch under test, and otherwise None.
+
+    They are installed first, and the project is then built with ``--no-build-isolation``.
+    """
     overrides_own_package: bool = False
-    """Whether something asks for torch-test-utils from another source, which would conflict with the running copy."""
+    """True if the project itself requires torch-test-utils. uv is then told to override that requirement, since it
+    could conflict with the copy that we install.
+    """
     variables: Mapping[str, str] = field(default_factory=dict)
     """Environment variables from ``[tool.torch-compat]``."""
     uv_settings: Table = field(default_factory=dict)
     setuptools_settings: str = ""
-    """The text of a setup.cfg that adds to the project's own settings."""
+    """Extra setuptools configuration for the project's build, in the format of setup.cfg."""
 
 
 def create_environment(recipe: Recipe, torch: str, folder: Path, root: Path, log: Path) -> Venv:
-    """Make an environment in ``folder`` for the project in ``root``. ``torch`` names a release, as a cell does.
+    """Create an environment in ``folder`` for the project in ``root``. ``torch`` is a release, such as "2.4".
 
-    Torch is pinned and everything is resolved in one step. So no package can replace torch, and packages that depend
-    on it, such as torchvision, are installed in the version that suits it.
+    torch is pinned, and all requirements are resolved together. So no other package can replace torch, and packages
+    such as torchvision are installed in the version that matches it.
 
     Raises:
-        NoResult: the install failed, torch does not import, or another torch hides the installed one.
-        CommandError: there is no such Python.
+        NoResult: The installation failed, torch cannot be imported, or another torch shadows the installed one.
+        CommandError: The requested Python is not available.
     """
     inputs = folder / "inputs"
     variables = dict(recipe.variables)
     if torch == NIGHTLY:
-        variables["UV_TORCH_BACKEND"] = ""  # with this set, uv would take torch from the stable index
+        variables["UV_TORCH_BACKEND"] = ""  # If this variable were set, uv would take torch from the stable index.
     try:
         if recipe.setuptools_settings:
             variables["DIST_EXTRA_CONFIG"] = str(_saved(inputs / "setup.cfg", [recipe.setuptools_settings]))
@@ -72,7 +80,7 @@ def create_environment(recipe: Recipe, torch: str, folder: Path, root: Path, log
         venv.create()
         _install(venv, recipe, torch, inputs)
     finally:
-        remove_folder(inputs)  # a requirement may hold a password
+        remove_folder(inputs)  # These files may contain a URL with a password.
     _check_import(venv, recipe, torch)
     return venv
 
@@ -80,7 +88,7 @@ def create_environment(recipe: Recipe, torch: str, folder: Path, root: Path, log
 def _install(venv: Venv, recipe: Recipe, torch: str, inputs: Path) -> None:
     constraints = _saved(inputs / "constraints.txt", [*constraints_for(torch), *_COMPANION_LIMITS])
     requirements = _saved(inputs / "requirements.txt", list(recipe.lines))
-    # torch.compile imports setuptools, which old releases do not declare.
+    # Install setuptools too: torch.compile imports it, but old torch releases do not declare that dependency.
     base = [*_torch_arguments(torch, recipe.installer), "setuptools", "-c", constraints.as_uri()]
     wheel = build_own_wheel(inputs)
     arguments: list[str | Path] = [*base, wheel, *recipe.arguments, "-r", requirements.as_uri()]
@@ -90,7 +98,8 @@ def _install(venv: Venv, recipe: Recipe, torch: str, inputs: Path) -> None:
             _saved(inputs / "overrides.txt", [f"torch-test-utils @ {wheel.as_uri()}"]).as_uri(),
         ]
     if without_indexes(venv.settings) != venv.settings:
-        # uv looks no further than the first index that has any torch, and the project's may lack this release.
+        # The project has its own package indexes. uv uses only the first index that has any version of torch, and that
+        # index may lack the release that we need. If so, install torch without the project's indexes.
         try:
             venv.install(*base)
         except NoResult:
@@ -111,7 +120,8 @@ def _torch_arguments(torch: str, installer: Installer) -> list[str]:
     if torch != NIGHTLY:
         return [pin_of(torch)]
     index = [] if installer.has_named_index else [f"--extra-index-url={NIGHTLY_INDEX}"]
-    # The nightly index also has old copies of common packages. Like pip, uv must look at both indexes for the newest.
+    # The nightly index also has old versions of common packages. By default uv would take them from there, so tell it
+    # to pick the best version from all indexes, as pip does.
     return [pin_of(torch), "--pre", *index, "--index-strategy=unsafe-best-match"]
 
 

@@ -1,7 +1,8 @@
-"""Finds installed packages that are too new for the installed torch, and that an installer could not know to be.
+"""Finds installed packages that are too new for the installed torch, although the installer saw no conflict.
 
-transformers is the usual example. It names torch only in its ``torch`` extra, so an installer pairs its newest version
-with any torch, and it then refuses to use an old one. Asking for that extra makes the installer respect the limit.
+transformers is the usual example. It requires torch only in its ``torch`` extra. So uv installs the newest transformers
+next to any torch, and at run time transformers refuses to use an old torch. Installing ``transformers[torch]`` makes uv
+choose a compatible version.
 """
 
 from __future__ import annotations
@@ -15,12 +16,16 @@ _EXTRAS = ("torch", "pytorch")
 
 
 def unmet_extras(site_packages: Path) -> list[str]:
-    """List requirements such as ``transformers[torch]``, for the packages whose extra rules out the installed torch."""
+    """List the packages in ``site_packages`` whose ``torch`` extra excludes the installed torch.
+
+    Each is returned as a requirement, such as ``transformers[torch]``.
+    """
     torch = next(iter(metadata.distributions(name="torch", path=[str(site_packages)])), None)
     unmet = {
         f"{package.name}[{extra}]"
         for package in metadata.distributions(path=[str(site_packages)])
-        if package.read_text("direct_url.json") is None  # a package from a folder or an address has no other version
+        # Skip packages installed from a path or URL, which have no other version.
+        if package.read_text("direct_url.json") is None
         for extra, wanted in _torch_extras(package)
         if torch and not wanted.specifier.contains(torch.version, prereleases=True)
     }

@@ -43,11 +43,12 @@ def installer_of(options: argparse.Namespace) -> Installer:
     if options.installer == "pip":
         settings = pip_settings()
         index = list(dict.fromkeys(index + index_arguments(settings, bool(options.index_url))))
-        variables["UV_INDEX_STRATEGY"] = "unsafe-best-match"  # pip takes the best version from all its indexes
+        variables["UV_INDEX_STRATEGY"] = "unsafe-best-match"  # Like pip, pick the best version from all the indexes.
         variables |= {"SSL_CERT_FILE": settings["cert"]} if settings.get("cert") else {}
         if not cache and os.environ.get("PIP_CACHE_DIR"):
             cache = os.path.join(os.environ["PIP_CACHE_DIR"], "uv")
-    if index:  # with this variable, uv takes torch from PyTorch's stable index whatever other index is named
+    # The user chose an index. Unset UV_TORCH_BACKEND, which would make uv take torch from PyTorch's index regardless.
+    if index:
         variables["UV_TORCH_BACKEND"] = ""
     return Installer(uv, tuple(index), cache, variables, has_named_index)
 

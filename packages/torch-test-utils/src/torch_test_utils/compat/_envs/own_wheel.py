@@ -1,7 +1,7 @@
-"""Packs the running torch-test-utils into a wheel.
+"""Builds a wheel from the copy of torch-test-utils that is running now.
 
-Every environment needs the pytest plugin. Installing it by name could fetch another version, or a stranger's package
-of the same name. So the wheel is made from the modules that were imported and from the installed metadata.
+Every test environment needs our pytest plugin. Installing it by name could fetch a different version, or an unrelated
+package with the same name. So we build a wheel from our own source files and installed metadata.
 """
 
 from __future__ import annotations
@@ -16,19 +16,20 @@ from ... import _common
 from ..._common.requirement_lines import leading_name
 from .._errors import CommandError
 
-# The plugin does not import these, and they could conflict with a project's own requirements.
+# Only the torch-compat command needs these dependencies. They are left out of the wheel's metadata, because they could
+# conflict with the requirements of the project under test.
 _FOR_COMMANDS = ("dependency-groups", "pyyaml", "tomlkit", "uv")
 
 
 def own_files() -> dict[str, bytes]:
-    """Read the package's files, by their paths in a wheel."""
+    """Return the content of each file of torch_test_utils, keyed by its path inside a wheel."""
     package = Path(__file__).resolve().parents[2]
     files = {
         path.relative_to(package).as_posix(): path
         for path in package.rglob("*")
         if path.is_file() and "__pycache__" not in path.relative_to(package).parts
     }
-    # Under an editable install, the common modules are imported from outside the package.
+    # In an editable install, the `_common` modules live outside the package's folder, so add them separately.
     common = {f"_common/{path.name}": path for path in Path(_common.__path__[0]).glob("[!_]*.py")}
     return {f"torch_test_utils/{name}": path.read_bytes() for name, path in sorted((files | common).items())}
 

@@ -1,4 +1,4 @@
-"""Translates pip's settings about where packages come from into options of uv, for ``--installer pip``."""
+"""Converts pip's index settings, such as index-url, to uv options. This implements ``--installer pip``."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _OPTIONS = {
 
 
 def pip_settings() -> dict[str, str]:
-    """Read pip's configuration files through pip, if it is installed, and then its environment variables."""
+    """Return pip's settings from ``pip config list``, if pip is installed, overridden by the ``PIP_*`` variables."""
     pip = [sys.executable, "-m", "pip"] if importlib.util.find_spec("pip") else [shutil.which("pip")]
     listing = ""
     if pip[0]:
@@ -34,7 +34,10 @@ def pip_settings() -> dict[str, str]:
 
 
 def index_arguments(settings: dict[str, str], has_index_url: bool) -> list[str]:
-    """``has_index_url`` says that the command line names the main index, which then replaces pip's."""
+    """Convert pip's ``settings`` to uv options.
+
+    ``has_index_url`` is true if the user gave ``--index-url``, in which case pip's own index-url is left out.
+    """
     keys = [key for key in _OPTIONS if not (key == "index-url" and has_index_url)]
     arguments = [f"{_OPTIONS[key]}={value}" for key in keys for value in settings.get(key, "").split()]
     return arguments + ["--no-index"] * (settings.get("no-index", "").lower() in ("1", "true", "yes", "on"))

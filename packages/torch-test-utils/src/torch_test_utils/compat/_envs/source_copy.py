@@ -1,7 +1,7 @@
-"""Keeps a copy of the project for one cell (a torch release on a Python), so that compiled files go there.
+"""Maintains a copy of a project with compiled code, so that each pair of torch and Python has its own build.
 
-The project is installed from the copy as an editable install, and the tests run in it. Running them in the source tree
-would not do: Python would import the package from there, without this cell's compiled parts.
+The copy is installed in editable mode, and the tests run inside it. If they ran in the original source tree, Python
+would import the package from there, without the extension modules that were built for this torch.
 """
 
 from __future__ import annotations
@@ -28,9 +28,9 @@ class SourceCopy:
     root: Path
     """The project's folder."""
     folder: Path
-    """The cell's folder."""
+    """The folder for this pair of torch and Python, which holds both the virtual environment and the copy."""
     stamps: Mapping[str, str]
-    """The project's files by relative path, each with a stamp that changes when its content does."""
+    """Maps the relative path of each project file to a fingerprint that changes when its content does."""
 
     @property
     def top(self) -> Path:
@@ -38,12 +38,12 @@ class SourceCopy:
 
     @property
     def path(self) -> Path:
-        """The copy of `root`. It lies deep enough in `top` that the project's ``../`` paths stay inside `top`."""
+        """The copy of the project's folder. It is nested deep enough that paths such as ``../helper`` stay in `top`."""
         return self.top / self.root.relative_to(self._base)
 
     @cached_property
     def _base(self) -> Path:
-        """The original folder of which `top` is the copy."""
+        """The original folder that `top` mirrors. It contains the git repository and all of `_neighbours`."""
         return Path(os.path.commonpath([self._repository, *(path.parent for path in self._neighbours)]))
 
     @cached_property
@@ -61,7 +61,7 @@ class SourceCopy:
         """Copy the files that have changed since the last call, and remove those that are gone."""
         record = self.folder / "copied.json"
         copied = read_json(record, 64 * MIB) if record.exists() and self.top.exists() else {}
-        # An extension that the user built in place is not copied, since it was built against the user's own torch.
+        # Do not copy extension modules that the user built in place, because they were built against a different torch.
         wanted = {name: stamp for name, stamp in self.stamps.items() if not _is_extension(name)}
         self.path.mkdir(parents=True, exist_ok=True)
         for name in copied.keys() | wanted.keys():
@@ -71,7 +71,8 @@ class SourceCopy:
                 if name in wanted and not (_is_large_data(source) and _link(source, target)):
                     shutil.copy2(source, target)
         write_atomically(record, json.dumps(wanted))
-        # A build may read the version from git, or sources that lie beside the project in the repository.
+        # Symlink .git and everything else in the repository around the project. The build may read its version from
+        # git, or use sources outside the project's folder.
         for folder in (self.root, *self.root.parents):
             if folder.is_relative_to(self._repository):
                 self._link_entries(folder, [".git"] if folder == self.root else os.listdir(folder))
@@ -79,9 +80,9 @@ class SourceCopy:
             self._link_entries(path.parent, [path.name])
 
     def link_ignored_files(self) -> None:
-        """Link the files that git ignores, such as test data, into the copy.
+        """Symlink the files that git ignores, such as test data, into the copy.
 
-        Call this after the build, so that the build cannot write into the source tree through the links.
+        Call this only after the build. Otherwise the build could write through the links into the user's source tree.
         """
         for folder in {self.root / parent for name in self.stamps for parent in Path(name).parents}:
             names = [name for name in os.listdir(folder) if not name.endswith(_BUILD_OUTPUTS)]
@@ -95,9 +96,9 @@ class SourceCopy:
                 _link(source, mirror / name)
 
     def _clear_way(self, target: Path) -> None:
-        """Remove the old file at ``target``, and any link among its parent folders.
+        """Remove the old file at ``target``, and replace any symlink among its parent folders with a real folder.
 
-        Such a link leads into the source tree, so writing through it would change the user's files.
+        Those symlinks point into the original source tree, so writing through one would change the user's files.
         """
         for parent in reversed(target.parents):
             if parent.is_relative_to(self.path) and parent.is_symlink():
@@ -115,7 +116,7 @@ def _is_large_data(path: Path) -> bool:
 
 
 def _link(source: Path, target: Path) -> bool:
-    with contextlib.suppress(OSError):  # Windows allows links only in developer mode
+    with contextlib.suppress(OSError):  # Windows allows symlinks only in developer mode.
         target.symlink_to(source, target_is_directory=source.is_dir())
         return True
     return False

@@ -1,7 +1,7 @@
-"""Gives uv the project's own settings, except those that could block a torch release or fail its install.
+"""Passes the project's uv settings on to uv, except those that could prevent installing the torch under test.
 
-uv would read ``[tool.uv]`` or uv.toml by itself. It is pointed at a filtered copy instead. The user's and the system's
-uv.toml, which name mirrors and the like, still apply.
+uv would normally read ``[tool.uv]`` or uv.toml from the project. We point it at a filtered copy instead. The user-level
+and system-level uv.toml files, which often name a mirror, still apply.
 """
 
 from __future__ import annotations
@@ -25,7 +25,8 @@ _REQUIREMENT_KEYS = (
     "build-constraint-dependencies",
     "exclude-dependencies",
 )
-# Settings about how to reach and build packages. Those that choose versions, such as exclude-newer, are not here.
+# The uv settings that we keep: those about where to find packages and how to build them. Settings that restrict
+# versions across the board, such as exclude-newer, are dropped.
 _KEPT_KEYS = (
     *(*_INDEX_KEYS, *_REQUIREMENT_KEYS, "find-links", "index-strategy", "keyring-provider", "allow-insecure-host"),
     *("native-tls", "system-certs", "offline", "http-proxy", "https-proxy", "no-proxy", "link-mode", "prerelease"),
@@ -33,13 +34,19 @@ _KEPT_KEYS = (
     *("extra-build-dependencies", "extra-build-variables", "no-binary-package", "no-build-package"),
 )
 TORCH_INDEX = re.compile(r"download\.pytorch\.org|/whl/(nightly/|test/)?(cpu|cu[0-9]|rocm|xpu)|pytorch-wheels")
-"""Finds PyTorch's own indexes and their mirrors. Each has a few releases of torch, and old copies of other packages."""
+"""Matches the URLs of PyTorch's own package indexes and their mirrors.
+
+We drop these indexes, because each has only some torch releases, and outdated versions of other packages.
+"""
 
 Table = dict[str, Any]
 
 
 def filtered_settings(root: Path, holds_back: Callable[[str], bool]) -> Table:
-    """Read the settings that uv would use in ``root``. ``holds_back`` tells which requirement lines to drop."""
+    """Return the uv settings that apply in ``root``, without those that could block a torch release.
+
+    A constraint or override is dropped if ``holds_back`` returns true for its requirement line.
+    """
     folder, table = _nearest(root)
     try:
         sources = read_pyproject(root).get("tool", {}).get("uv", {}).get("sources", {})
@@ -54,15 +61,18 @@ def without_indexes(settings: Table) -> Table:
 
 
 def settings_text(settings: Table) -> str:
-    """Return the text of a pyproject.toml that has these settings.
+    """Return the text of a pyproject.toml with ``settings`` as its ``[tool.uv]`` table.
 
-    It declares a workspace of its own, so that uv looks for no settings in the folders above.
+    The file declares an empty workspace, which stops uv from looking for more settings in parent folders.
     """
     return tomlkit.dumps({"tool": {"uv": settings | {"workspace": {"members": []}}}})
 
 
 def _nearest(root: Path) -> tuple[Path, Table]:
-    """Find the settings as uv does: those of the workspace's top folder, or else the nearest."""
+    """Return the folder whose uv settings apply in ``root``, and those settings.
+
+    Like uv, prefer the root of an enclosing workspace, and otherwise take the nearest folder that has settings.
+    """
     found = []
     for folder in (root, *root.parents):
         try:

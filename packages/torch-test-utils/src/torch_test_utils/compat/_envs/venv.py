@@ -29,16 +29,16 @@ class Installer:
     uv: str
     """The path of the uv executable."""
     index_arguments: tuple[str, ...] = ()
-    """Options that say where packages come from."""
+    """Command-line options for uv that choose the package indexes, such as ``--index-url``."""
     cache: str | None = None
-    """The folder that the user has chosen for downloads."""
+    """The cache folder that the user chose for uv's downloads, if any."""
     variables: Mapping[str, str] = field(default_factory=dict)
-    """Further settings, as environment variables of uv.
+    """Environment variables to set for uv.
 
-    They come from command-line options, so they override those in ``[tool.torch-compat]``.
+    They are derived from command-line options, so they override the ``env`` of ``[tool.torch-compat]``.
     """
     has_named_index: bool = False
-    """Whether the user gave any of `index_arguments` on the command line. The nightly build then comes from there."""
+    """True if the user gave an index option on the command line. A nightly build is then taken from that index."""
 
     @property
     def chosen_cache(self) -> str | None:
@@ -47,7 +47,7 @@ class Installer:
 
 @dataclass(frozen=True)
 class Venv:
-    """A virtual environment. It lies in ``folder``, together with the installer's cache and temporary files."""
+    """A virtual environment. ``folder`` holds the environment itself, uv's cache and uv's temporary files."""
 
     installer: Installer
     base_python: str
@@ -56,11 +56,11 @@ class Venv:
     log: Path | None = None
     """A file to append the installer's output to."""
     variables: Mapping[str, str] = field(default_factory=dict)
-    """Environment variables for uv, and so for the builds that it starts. An empty one is unset."""
+    """Environment variables for uv and the builds that it runs. An empty value unsets the variable."""
     settings: Table = field(default_factory=dict)
-    """uv's settings, in place of the project's own."""
+    """The settings that uv uses instead of the project's own ``[tool.uv]``."""
     cwd: Path | None = None
-    """The folder from which relative paths in requirements start."""
+    """uv's working directory, against which relative paths in requirements are resolved."""
 
     @property
     def path(self) -> Path:
@@ -72,7 +72,7 @@ class Venv:
 
     @property
     def own_cache(self) -> Path:
-        """Where uv keeps downloads if the user has chosen no cache."""
+        """The folder in which uv caches downloads, unless the user chose another."""
         return self.folder / "cache"
 
     @property
@@ -80,17 +80,17 @@ class Venv:
         return next(self.path.glob("lib/*/site-packages"), self.path / "Lib" / "site-packages")
 
     def activated(self, variables: Mapping[str, str]) -> dict[str, str]:
-        """Return the environment variables as they would be after activating the environment."""
+        """Return a copy of the environment ``variables``, changed as by this virtual environment's activate script."""
         path = os.pathsep.join([str(self.python.parent), variables.get("PATH", os.defpath)])
         variables = {**variables, "VIRTUAL_ENV": str(self.path), "PATH": path}
-        # Allow bytecode, or each start would compile torch for seconds. The bytecode goes to a folder of its own, so it
-        # cannot litter the user's folders.
+        # Ignore PYTHONDONTWRITEBYTECODE, because every start of Python would spend seconds recompiling torch. The user
+        # still gets no .pyc files in the project, since we redirect them into the virtual environment.
         if variables.pop("PYTHONDONTWRITEBYTECODE", ""):
             variables["PYTHONPYCACHEPREFIX"] = str(self.path / "bytecode")
         return variables
 
     def create(self) -> None:
-        """Make the environment, in place of any that is there. Raise CommandError if that is impossible."""
+        """Create the virtual environment, replacing any existing one. Raise CommandError if uv fails."""
         remove_folder(self.path)
         is_version = re.fullmatch(r"3\.[0-9]+", self.base_python)
         python = _in_pyenv(self.base_python) if is_version else self.base_python
@@ -99,16 +99,16 @@ class Venv:
             raise CommandError(f"cannot create an environment for Python {self.base_python}:{quoted(_errors(created))}")
 
     def install(self, *arguments: str | Path) -> None:
-        """Install what the arguments name, resolving all of it together. Raise NoResult if that fails."""
+        """Run ``uv pip install`` with ``arguments``. Raise NoResult if it fails."""
         installed = self._run(["pip", "install", "--python", self.python, *self.installer.index_arguments, *arguments])
         if installed.status != 0:
             raise NoResult("the install failed", _errors(installed))
 
     def _run(self, arguments: list[str | Path]) -> Finished:
-        # A killed uv leaves its temporary files behind, so they go into a folder that is removed here.
+        # uv leaves its temporary files behind if it is killed. So give it a temporary folder that we delete ourselves.
         temporary = self.folder / "tmp"
         write_atomically(temporary / "settings" / "pyproject.toml", settings_text(self.settings))
-        # uv links files from its cache into the environment, so a cache beside the environment takes no more space.
+        # uv hard-links files from its cache into the environment, so a cache on the same disk takes no extra space.
         cache = os.path.abspath(self.installer.chosen_cache or self.own_cache)
         command: list[str | Path] = [
             self.installer.uv,
@@ -119,8 +119,8 @@ class Venv:
             temporary / "settings",
         ]
         variables = os.environ | dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(temporary))
-        # PYTHONPATH is cleared, since it could give a build another torch. UV_NO_WRAP keeps each address on one line of
-        # uv's output, so that a password in it can be found and hidden.
+        # Clear PYTHONPATH, or a build might import a different torch from it. UV_NO_WRAP stops uv from wrapping a URL
+        # over several lines, where we could no longer find and hide a password in it.
         variables |= {"PYTHONPATH": "", "UV_NO_WRAP": "1", **self.variables, **self.installer.variables}
         try:
             set_only = {name: value for name, value in variables.items() if value}
@@ -132,7 +132,10 @@ class Venv:
 
 
 def _in_pyenv(version: str) -> str | None:
-    """Find pyenv's newest Python of a minor version. Its launchers on PATH start only the selected versions."""
+    """Return the path of pyenv's newest interpreter for a ``version`` such as "3.12", or None if it has none.
+
+    uv cannot rely on pyenv's shims on PATH, because they only run the versions that are currently selected.
+    """
     versions = Path(os.environ.get("PYENV_ROOT") or os.path.expanduser("~/.pyenv"), "versions")
     found = [path for path in versions.glob(f"{version}.*") if re.fullmatch(r"3\.[0-9]+\.[0-9]+", path.name)]
     return str(max(found, key=lambda path: release_of(path.name)) / "bin" / "python") if found else None

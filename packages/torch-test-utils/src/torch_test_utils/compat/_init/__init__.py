@@ -1,1 +1,1 @@
-"""``torch-compat init github``: a workflow that runs the matrix."""
+"""``torch-compat init github``: generates a GitHub Actions workflow that tests each pair of torch and Python."""

@@ -1,4 +1,4 @@
-"""The options and the steps of ``torch-compat init github``."""
+"""The command-line options and the entry point of ``torch-compat init github``."""
 
 from __future__ import annotations
 
@@ -77,7 +77,8 @@ def run(options: argparse.Namespace) -> int:
         print("Run `torch-compat init github --update`" + (" with the same --output." if options.output else "."))
         return 1
     else:
-        for block in reversed(blocks):  # so that the positions of the others stay right
+        # Edit from the end of the file, so that the offsets of earlier blocks stay valid.
+        for block in reversed(blocks):
             text = block.updated(text, cells)
         _write(path, text.replace("\n", "\r\n") if b"\r\n" in read_bytes(path) else text)
         print(f"Updated the rows of {path}.")
@@ -85,9 +86,10 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _cells(project: Project, python: str) -> list[Cell]:
-    """List the cells that get a row in the workflow's matrix.
+    """List the pairs of torch and Python that get a row in the workflow's job matrix.
 
-    The nightly build is left out even if ``[tool.torch-compat]`` names it, because it has a job of its own.
+    The nightly build is left out even if ``[tool.torch-compat]`` lists it, because the workflow has a separate job for
+    it.
     """
     cells = choose_cells(project, read_settings(project), running=python, platform=LINUX)
     return with_wheels([cell for cell in cells if cell.torch != NIGHTLY])
@@ -147,7 +149,7 @@ def _create(project: Project, repository: Path, path: Path, options: argparse.Na
 
 
 def _nightly(cells: Sequence[Cell]) -> Cell:
-    """Return the nightly job's cell. It has the newest cell's Python, unless the latest torch has dropped that."""
+    """Choose the Python for the nightly job: that of the last of ``cells``, unless the newest torch has dropped it."""
     pythons = pythons_with_wheels(dotted(NEWEST_TORCH)) or [cells[-1].python]
     return Cell(NIGHTLY, cells[-1].python if cells[-1].python in pythons else pythons[0])
 

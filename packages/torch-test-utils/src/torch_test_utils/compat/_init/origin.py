@@ -1,4 +1,4 @@
-"""Works out where a CI job can install torch-test-utils from, given where the running copy came from."""
+"""Works out where a CI job can install torch-test-utils from, based on how the running copy was installed."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def git_output(folder: Path, *arguments: str) -> str:
 
 
 def origin(repository: Path) -> tuple[str, str | None]:
-    """Return what ``pip install`` needs to install torch-test-utils, when run at the top of ``repository``.
+    """Return the argument for ``pip install`` that installs torch-test-utils from the top folder of ``repository``.
 
     The second value is a warning if a CI runner may be unable to use that source, and otherwise None.
     """
@@ -42,7 +42,7 @@ def origin(repository: Path) -> tuple[str, str | None]:
 
 
 def from_record(record: dict[str, Any], repository: Path) -> tuple[str, str | None]:
-    """Like `origin`, from the content of ``direct_url.json``."""
+    """Compute the result of `origin` from ``record``, the parsed ``direct_url.json`` that pip wrote at installation."""
     url, folder, vcs = urlsplit(record["url"]), record.get("subdirectory"), record.get("vcs_info")
     if url.scheme != "file":
         return _remote(record["url"], vcs and vcs["vcs"], vcs and vcs["commit_id"], folder), None
@@ -50,7 +50,7 @@ def from_record(record: dict[str, Any], repository: Path) -> tuple[str, str | No
     if not vcs and path.is_relative_to(repository):
         return f"./{path.relative_to(repository).as_posix()}", f"that works only if {path} is committed"
     remote = git_output(path, "remote", "get-url", "origin") if path.is_dir() else ""
-    if "://" not in remote and "@" in remote:  # the short form of an SSH address
+    if "://" not in remote and "@" in remote:  # Convert git's short SSH form, user@host:path, to a URL.
         remote = "ssh://" + remote.replace(":", "/", 1)
     if urlsplit(remote).hostname:
         commit = vcs["commit_id"] if vcs else git_output(path, "rev-parse", "HEAD")
@@ -61,7 +61,8 @@ def from_record(record: dict[str, Any], repository: Path) -> tuple[str, str | No
 
 def _remote(address: str, vcs: str | None, commit: str | None, folder: str | None) -> str:
     url = urlsplit(address)
-    # A password or a token must not get into a committed file. SSH needs its user name, and ${NAME} is no secret.
+    # Remove the user part of the URL, because it may hold a password or token and the workflow gets committed. Keep it
+    # if it is an SSH user name or a ${VARIABLE} reference, which are not secret.
     user, _, host = url.netloc.rpartition("@")
     keeps_user = (url.scheme == "ssh" and ":" not in user) or (user.startswith("${") and user.endswith("}"))
     address = url._replace(netloc=url.netloc if keeps_user else host).geturl()

@@ -1,4 +1,4 @@
-"""The rows of a workflow's matrices: writing them, and finding them again in a file that the user may have edited."""
+"""Writes the rows of the job matrices in a GitHub workflow, and finds them again after the user has edited the file."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from .._project.cells import Cell
 
 @dataclass(frozen=True)
 class Row:
-    """One CI job."""
+    """One row of a workflow's job matrix, which GitHub runs as one job."""
 
     cell: Cell
     device: str
@@ -47,17 +47,20 @@ class Block:
         return [row for item in self.node.value if (row := _parsed(item))]
 
     def expected(self, cells: Sequence[Cell]) -> list[Row]:
-        """List the rows that this block should have, with its own device and number of shards."""
+        """List the rows that this block should have for ``cells``, keeping its current device and number of shards."""
         first = self.rows[0]
         return rows_of(cells, first.device, first.shard[1])
 
     def updated(self, workflow: str, cells: Sequence[Cell]) -> str:
-        """Return the workflow with the expected rows in this block. Rows that stay keep the user's spelling."""
+        """Return the ``workflow`` text with this block's rows updated for ``cells``.
+
+        Rows that are still needed keep their text, including any edits by the user.
+        """
         spellings: dict[Row | None, list[str]] = {}
         for item in self.node.value:
             spellings.setdefault(_parsed(item), []).append(workflow[item.start_mark.index : _end(item, workflow)])
         items = [text for row in self.expected(cells) for text in spellings.get(row, [row.text()])]
-        items += spellings.get(None, [])  # items of the user's own
+        items += spellings.get(None, [])  # Keep the items that the user added and that are not in our format.
         start = self.node.start_mark
         separator = f"\n{' ' * start.column}- "
         text = f"[{', '.join(items)}]" if self.node.flow_style else f"- {separator.join(items)}"
@@ -65,7 +68,7 @@ class Block:
 
 
 def find_blocks(workflow: str) -> list[Block]:
-    """Find the blocks whose rows come from ``[tool.torch-compat]``, in order. The nightly job's is not one.
+    """Return the matrix ``include`` lists in the ``workflow`` text that we generated, except that of the nightly job.
 
     Raises:
         ValueError: the text is not YAML, or is nested too deeply.
@@ -75,7 +78,7 @@ def find_blocks(workflow: str) -> list[Block]:
         document = yaml.compose(workflow, yaml.SafeLoader)
     except yaml.YAMLError as error:
         raise ValueError(f"it is not valid YAML: {' '.join(str(error).split())}") from error
-    blocks = {}  # by position, since several jobs may share one list through a YAML alias
+    blocks = {}  # Keyed by offset, since several jobs may share one list through a YAML alias.
     for job in _members(_members(document).get("jobs")).values():
         node = _members(_members(_members(job).get("strategy")).get("matrix")).get("include")
         if isinstance(node, yaml.SequenceNode) and any(row.cell.torch != NIGHTLY for row in Block(node).rows):
@@ -105,10 +108,14 @@ def _parsed(node: yaml.Node) -> Row | None:
 
 
 def _end(node: yaml.Node, workflow: str) -> int:
-    """Find where a node's own text ends. For PyYAML, an indented list or mapping runs on to the next word."""
+    """Return the offset in ``workflow`` at which the text of ``node`` ends.
+
+    PyYAML's end mark for an indented list or mapping is too late: it includes any comments and blank lines that follow.
+    """
     while isinstance(node, yaml.CollectionNode) and not node.flow_style:
         last = node.value[-1][1] if isinstance(node, yaml.MappingNode) else node.value[-1]
-        if last.start_mark.index <= node.start_mark.index:  # an alias, whose position is that of its anchor
+        # `last` is a YAML alias. PyYAML gives it the position of its anchor, which is earlier in the file.
+        if last.start_mark.index <= node.start_mark.index:
             return len(workflow[: node.end_mark.index].rstrip())
         node = last
     end: int = node.end_mark.index

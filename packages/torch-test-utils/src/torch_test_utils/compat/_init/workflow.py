@@ -18,7 +18,7 @@ _SETUP_PYTHON = "actions/setup-python@5fda3b95a4ea91299a34e894583c3862153e4b97 #
 _UPLOAD = "actions/upload-artifact@bbbca2ddaa5d8feaa63e36b76fdaad77386f024f # v7.0.0"
 _DOWNLOAD = "actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1"
 APPROVAL = "Require approval for all external contributors"
-"""The repository setting that holds back the workflows of a pull request from a fork."""
+"""The GitHub repository setting that stops a pull request from a fork from running workflows until it is approved."""
 # The results folder is not called "results", since a project may have committed a folder of that name.
 _RESULTS = "torch-compat-results"
 _SUMMARY_PYTHON = re.compile(r"""python-version:\s*["']?(3\.[0-9]+)""")
@@ -28,9 +28,12 @@ _SUMMARY_PYTHON = re.compile(r"""python-version:\s*["']?(3\.[0-9]+)""")
 class Workflow:
     cells: Sequence[Cell]
     python: str
-    """The Python of the summary job. The test jobs use it too if ``[tool.torch-compat]`` names none."""
+    """The Python version of the summary job.
+
+    The test jobs use it too, unless ``[tool.torch-compat]`` sets ``python``.
+    """
     source: str
-    """What the jobs give to ``pip install`` for torch-test-utils."""
+    """The argument that the jobs pass to ``pip install`` to get torch-test-utils."""
     branch: str
     shards: int = 1
     cuda_labels: Sequence[str] = ()
@@ -38,9 +41,9 @@ class Workflow:
     folder: str = ""
     """The project's path from the top of the repository."""
     output: str | None = None
-    """The workflow's path from the project, if it is not the usual one."""
+    """The path of the workflow file, relative to the project, or None if it is at the default path."""
     needs_history: bool = False
-    """Whether the project's version is computed from git."""
+    """True if the project computes its version from git, so the jobs must check out the whole history."""
 
     def text(self) -> str:
         jobs = {"tests": self._tests()}
@@ -53,7 +56,8 @@ class Workflow:
 
     def _heading(self) -> str:
         defaults = f"\ndefaults:\n  run:\n    working-directory: {_string(self.folder)}\n" if self.folder else ""
-        branch = re.sub(r"[*?+\[\]!\\]", r"\\\g<0>", self.branch)  # GitHub reads it as a pattern
+        # GitHub treats a branch name as a glob, so escape it.
+        branch = re.sub(r"[*?+\[\]!\\]", r"\\\g<0>", self.branch)
         return f"""\
 # Written by `torch-compat init github`, and yours to edit. After a change to the versions in [tool.torch-compat],
 # `torch-compat init github --update` rewrites the matrix rows and nothing else.
@@ -130,7 +134,8 @@ jobs:
 """
 
     def _cuda(self) -> str:
-        # The labels are written as an expression, because actionlint rejects a label that it does not know.
+        # Write the runner labels as a fromJSON() expression, because the linter actionlint rejects literal labels that
+        # it does not know.
         runner = _quoted(f"${{{{ fromJSON('{json.dumps(list(self.cuda_labels))}') }}}}")
         return f"""\
     # This saves runner time, but is no protection: a pull request from a fork can edit it. To keep strangers' code off
@@ -197,7 +202,7 @@ jobs:
 
     @property
     def _results(self) -> str:
-        """The results folder, which is at the top of the repository, as seen from the project."""
+        """The path of the results folder relative to the project. The folder is at the top of the repository."""
         return "../" * len(self.folder.split("/")) * bool(self.folder) + _RESULTS
 
     @property
@@ -206,13 +211,13 @@ jobs:
 
 
 def summary_python(workflow: str) -> str | None:
-    """Find `Workflow.python` in a workflow's text."""
+    """Return the Python version of the summary job in the ``workflow`` text, or None if there is none."""
     found = _SUMMARY_PYTHON.findall(workflow)
     return found[-1] if found else None
 
 
 def _string(text: str) -> str:
-    """Write a user's text as a YAML string that GitHub takes literally."""
+    """Quote the user's ``text`` as a YAML string. Raise CommandError if GitHub would not take it literally."""
     # GitHub evaluates ${{ }} even inside quotes.
     if "${{" in text or not text.isprintable():
         raise CommandError(f"{text!r} cannot go into a workflow as plain text; remove any ${{{{ and control characters")

@@ -1,1 +1,1 @@
-"""Reads the user's project: what it declares, its ``[tool.torch-compat]`` table, and the matrix that follows."""
+"""Reads a project's ``[tool.torch-compat]`` settings, and works out which torch and Python versions to test."""

@@ -1,4 +1,4 @@
-"""The matrix. A cell is one torch release on one Python."""
+"""Chooses the combinations of a torch release and a Python version to test. Each combination is a `Cell`."""
 
 from __future__ import annotations
 
@@ -28,10 +28,12 @@ RUNNING_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 @dataclass(frozen=True)
 class Cell:
     torch: str
-    """A minor such as 2.4, which means its last patch; one patch such as 2.4.0; or "nightly"."""
+    """The torch release: "2.4" for the last patch of that minor version, "2.4.0" for exactly that patch, or
+    "nightly".
+    """
     python: str
     platform: str = field(default_factory=platform_name, compare=False)
-    """Where the cell is to run, which decides whether there is a wheel for it."""
+    """The platform on which the tests will run. It decides whether torch has a wheel for this Python."""
 
     def __str__(self) -> str:
         return f"torch {self.torch}, Python {self.python}"
@@ -41,7 +43,9 @@ class Cell:
         return f"torch-{self.torch}-py{self.python}"
 
     def job_name(self, device: str | None = None, shard: Sequence[int] = (1, 1)) -> str:
-        """Name one pytest run of this cell, and so its results file and its log.
+        """Return the name of a test job for this torch and Python.
+
+        The job's results file and log are named after it.
 
         >>> Cell("2.4", "3.11").job_name(), Cell("2.4", "3.11").job_name("cuda", (2, 3))
         ('torch-2.4-py3.11', 'torch-2.4-py3.11-cuda-2of3')
@@ -69,10 +73,11 @@ def choose_cells(
     running: str = RUNNING_PYTHON,
     platform: str | None = None,
 ) -> list[Cell]:
-    """List the cells, oldest torch first.
+    """List the combinations of torch and Python to test, oldest torch first.
 
-    ``torch`` and ``python`` come from the command line, and replace the table's. Where neither names a Python, the
-    one nearest to ``running`` is taken. ``platform`` is by default this machine's.
+    ``torch`` and ``python`` come from the command line, and override the ``[tool.torch-compat]`` ``settings``. If
+    neither gives a Python version, the usable one nearest to ``running`` is taken. ``platform`` defaults to this
+    machine's.
     """
     where = platform or platform_name()
 
@@ -92,14 +97,17 @@ def choose_cells(
 
 
 def origin_of_cells(project: Project, settings: Settings, torch: Sequence[str] = ()) -> str:
-    """Say in a sentence where `choose_cells` takes the torch releases from."""
+    """Return a sentence that tells the user where `choose_cells` gets the torch releases from."""
     if torch or settings.torch:
         return f"The torch releases come from {'--torch' if torch else f'[{TABLE}] in {PYPROJECT}'}."
     return f"The torch releases are the oldest and the newest that the project allows ({_declared(project)})."
 
 
 def with_wheels(cells: Sequence[Cell]) -> list[Cell]:
-    """Leave out the cells that are known to have no wheel, and say so. In CI, each would be a job that must fail."""
+    """Return ``cells`` without the pairs of torch and Python that have no wheel, and print a note for each of those.
+
+    In CI, such a pair would be a job that always fails.
+    """
     for cell in cells:
         if cell.missing_wheel:
             say(f"Left out: {cell.missing_wheel}.")
@@ -109,7 +117,7 @@ def with_wheels(cells: Sequence[Cell]) -> list[Cell]:
 
 
 def _oldest_and_newest(cells: list[Cell], support: Support, pythons: Sequence[str]) -> set[Cell]:
-    """Pick the oldest and the newest cell that can be installed, for each of ``pythons`` or else overall."""
+    """Pick the installable ``cells`` with the oldest and the newest torch, for each of ``pythons`` if any are given."""
     usable = [cell for cell in cells if not cell.missing_wheel and _allows(support, cell)] or cells
     rows = [row for version in pythons if (row := [cell for cell in usable if cell.python == version])]
     return {end for row in rows or [usable] for end in (row[0], row[-1])}
@@ -128,11 +136,14 @@ def _declared(project: Project) -> Support:
 
 
 def _default_python(torch: str, project: Project, running: str, support: Support | None, platform: str) -> str:
-    """Take the running Python, or else the nearest that has a wheel of this release and that the project allows."""
+    """Choose the Python version on which to test the release ``torch``.
+
+    Of the versions that have a wheel and that the project allows, take the one nearest to ``running``.
+    """
     newest = pythons_with_wheels(dotted(NEWEST_TORCH), platform) or ()
     possible = pythons_with_wheels(torch, platform) or [running, *newest]
     if latest_release(torch)[:2] == OLDEST_TORCH and any(map(project.mentions, ("torchvision", "torchaudio"))):
-        possible = possible[:1]  # their wheels for this release end at Python 3.10
+        possible = possible[:1]  # For torch 1.13, these two packages have no wheels after Python 3.10.
     allowed = [version for version in possible if project.allows_python(version)] or possible
     allowed = [version for version in allowed if support and _allows(support, Cell(torch, version))] or allowed
     return min(allowed, key=lambda version: abs(parse_release(version)[1] - parse_release(running)[1]))

@@ -1,4 +1,4 @@
-"""Reads ``[tool.torch-compat]`` into a typed record. Each error names the file, the key and the remedy."""
+"""Reads ``[tool.torch-compat]`` from pyproject.toml into `Settings`. Errors name the key and say how to fix it."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ _T = TypeVar("_T")
 
 @dataclass(frozen=True)
 class PerTorch:
-    """Settings for the releases in one range."""
+    """One ``[tool.torch-compat.per-torch."RANGE"]`` table: extra settings for the torch releases in that range."""
 
     torch: Specifier
     python: tuple[str, ...]
@@ -50,7 +50,7 @@ class PerTorch:
 
 @dataclass(frozen=True)
 class Settings:
-    """The table's values. An empty tuple or None means that the key was not given."""
+    """The values in ``[tool.torch-compat]``. An empty tuple or None means that the key was not given."""
 
     torch: tuple[str, ...] = ()
     python: tuple[str, ...] = ()
@@ -66,22 +66,25 @@ class Settings:
         return [entry for entry in self.per_torch if entry.torch.matches(latest_release(torch))]
 
     def pythons_for(self, torch: str) -> tuple[str, ...]:
-        """Return the Pythons for a release.
+        """Return the Python versions on which to test the release ``torch``.
 
-        They come from the last ``per-torch`` range that includes the release and names any, or else from the table's
-        own ``python`` key.
+        The last matching ``per-torch`` table that sets ``python`` wins. If there is none, the top-level ``python`` key
+        applies.
         """
         return next((entry.python for entry in reversed(self.for_torch(torch)) if entry.python), self.python)
 
     def requirements_for(self, torch: str) -> list[str]:
-        """List the requirements of the ``per-torch`` ranges that include this release."""
+        """List the additional requirements from the ``per-torch`` tables that match the release ``torch``."""
         return [line for entry in self.for_torch(torch) for line in entry.requirements]
 
     def pytest_args_for(self, torch: str) -> list[str]:
         return [*self.pytest_args, *(word for entry in self.for_torch(torch) for word in entry.pytest_args)]
 
     def env_for(self, torch: str) -> dict[str, str]:
-        """Return the table's environment variables. Where several ranges set one, the last of them wins."""
+        """Return the ``env`` variables for the release ``torch``.
+
+        A later ``per-torch`` table overrides an earlier one.
+        """
         tables = [self.env, *(entry.env for entry in self.for_torch(torch))]
         return {name: value for table in tables for name, value in table.items()}
 
@@ -121,7 +124,11 @@ def _find_table(project: Project) -> Any:
 
 
 def _refuse_subfolder(folder: Path) -> None:
-    """Raise an error if ``[tool.torch-compat]`` is in a folder above, where it would be silently ignored."""
+    """Raise an error if a parent of ``folder`` has ``[tool.torch-compat]`` in its pyproject.toml.
+
+    The user has probably started the command in a subfolder of the project, where those settings would be silently
+    ignored.
+    """
     for child, parent in zip([folder, *folder.parents], folder.parents, strict=False):
         if (child / ".git").exists() or (child / "setup.py").exists():
             return
@@ -131,7 +138,7 @@ def _refuse_subfolder(folder: Path) -> None:
 
 
 class _Table:
-    """One TOML table with known keys, whose methods read a value or refuse it."""
+    """Validates one table of pyproject.toml. Each method returns a checked value or raises CommandError."""
 
     def __init__(self, name: str, values: object, keys: tuple[str, ...]) -> None:
         if not isinstance(values, dict):
@@ -147,7 +154,7 @@ class _Table:
         raise CommandError(f"{PYPROJECT}: [{self.name}] {key}: {problem}")
 
     def each(self, key: str, convert: Callable[[str], _T], *, needs_one: bool = False) -> tuple[_T, ...]:
-        """Convert each string of a list. A single string stands for a list of one."""
+        """Apply ``convert`` to each string in the list at ``key``. A single string is treated as a list of one."""
         value = self.values.get(key, [])
         items = value if isinstance(value, list) else [value]
         if needs_one and key in self.values and not items:
@@ -181,7 +188,7 @@ class _Table:
         return {name: str(value) for name, value in variables.items()}
 
     def pytest_args(self) -> tuple[str, ...]:
-        # One string is split as a shell would split it, like pytest's own addopts.
+        # If the value is a single string, split it as a shell would. pytest does the same with addopts.
         split = _split if isinstance(self.values.get("pytest-args"), str) else _one_argument
         return tuple(word for words in self.each("pytest-args", split) for word in words)
 
@@ -194,7 +201,7 @@ def _split(text: str) -> list[str]:
 
 
 def _one_argument(text: str) -> list[str]:
-    if re.match(r"--[\w-]+\s", text):  # pytest would look for a file of that name
+    if re.match(r"--[\w-]+\s", text):  # pytest would take a single argument such as "--maxfail 2" for a file name.
         raise ValueError(f"{text!r} would be one argument; write {', '.join(map(json.dumps, _split(text)))}")
     return [text]
 
@@ -225,7 +232,10 @@ def _per_torch(parent: _Table, root: Path) -> tuple[PerTorch, ...]:
 def _known(
     name: str, known: Mapping[str, object] | list[str] | None, kind: str, others: Iterable[str], other_key: str
 ) -> str:
-    """Return the project's own spelling of an extra or a group."""
+    """Look up the extra or group ``name`` in ``known``, and return it as the project spells it.
+
+    If it is not there, raise ValueError. ``kind``, ``others`` and ``other_key`` are used for the message.
+    """
     if not re.fullmatch(r"[A-Za-z0-9][\w.-]*", name.strip(), re.ASCII):
         raise ValueError(f'{name!r} is not a name; give each {kind} a string of its own, as in ["test", "plot"]')
     if known is None:
@@ -241,7 +251,7 @@ def _known(
 
 
 def requirement_line(text: str, root: Path) -> str:
-    """Check one entry of a list of requirements, and return it as a line of a requirements file."""
+    """Validate ``text``, an item of ``requirements`` or ``--with``, and return it as a line for a requirements file."""
     line = text.strip()
     if "\n" in line or "\r" in line:
         raise ValueError(f"{excerpt(text, 60)} has several lines; give each requirement a string of its own")

@@ -1,4 +1,4 @@
-"""The options and the steps of ``torch-compat report``."""
+"""The command-line options and the entry point of ``torch-compat report``."""
 
 from __future__ import annotations
 

@@ -15,16 +15,21 @@ from .runs import NO_TORCH, setup_of, version_of
 
 @dataclass
 class FailureGroup:
-    """The tests that failed for one cause, or that passed unexpectedly under one gate."""
+    """Tests that failed with the same error, or that passed although the same marker or registry entry expected a
+    failure.
+    """
 
     example: Result
     """The first of the group's results. Its message is shown for the whole group."""
     tests: dict[str, Result] = field(default_factory=dict)
     runs: list[Run] = field(default_factory=list)
     parameters: dict[str, str] = field(default_factory=dict)
-    """The parameter values that all these tests share, and that some other case of the same functions lacks."""
+    """The parameter values that distinguish the failing tests, such as ``dtype=float16``.
+
+    All tests in the group have these values, and some other case of the same test functions does not.
+    """
     never_pass: bool = False
-    """Whether the runs hold several torch versions, and none of these tests passed on any."""
+    """True if several torch versions were tested, and none of these tests passed on any of them."""
 
 
 @dataclass
@@ -32,11 +37,11 @@ class NewWarning:
     category: str
     message: str
     places: Counter[str] = field(default_factory=Counter)
-    """How often each line of the project led to the warning."""
+    """How many times the warning was issued from each ``file:line`` of the project."""
 
 
 def failure_groups(runs: Sequence[Run]) -> list[FailureGroup]:
-    """Return the groups, the largest first."""
+    """Group the failures and unexpected passes in ``runs`` by cause. The largest group comes first."""
     groups: dict[object, FailureGroup] = {}
     for run in runs:
         for test, result in run.tests.items():
@@ -52,14 +57,16 @@ def failure_groups(runs: Sequence[Run]) -> list[FailureGroup]:
 
 
 def _compare_with_passes(groups: list[FailureGroup], runs: Sequence[Run]) -> None:
-    """Fill in what sets each group apart from the other tests."""
+    """Set ``parameters`` and ``never_pass`` on each of ``groups``, by comparing its tests with the others in
+    ``runs``.
+    """
     results = {test: result for run in runs for test, result in run.tests.items()}
     passed = {test for run in runs for test, result in run.tests.items() if result.has_passed}
     cases: dict[str, list[dict[str, str]]] = {}
     for test, result in results.items():
         cases.setdefault(function_of(test), []).append(result.parameters or {})
-    # A module has a result of its own only in a run where it failed to import. If a run has tests from the module, the
-    # module did import there.
+    # A module gets its own result only when it fails to import, so it never appears in `passed`. Instead, we know that
+    # it was imported successfully somewhere if any run has tests from it.
     imported = {holder for function in cases for holder in lineage(function)[:-1]}
     is_comparable = len({version_of(run) for run in runs if run.tests}) > 1
     for group in groups:
@@ -74,7 +81,10 @@ def _compare_with_passes(groups: list[FailureGroup], runs: Sequence[Run]) -> Non
 
 
 def new_warnings(runs: Sequence[Run]) -> dict[str, list[NewWarning]]:
-    """Map each torch version to the warnings that no earlier version gave at the same line. ``runs`` are in order."""
+    """Map each torch version to the warnings that no earlier version issued at the same line of the project.
+
+    ``runs`` must be sorted by torch version.
+    """
     found = {}
     known: set[object] = set()
     earlier_setups: set[str] = set()

@@ -72,7 +72,7 @@ def _codes(texts: Iterable[str]) -> list[str]:
 
 
 def _list(items: list[str]) -> str:
-    """Show the first few items, and fold the rest away."""
+    """Return an HTML list of ``items``. Those after the first few are collapsed in a ``<details>`` element."""
     first, rest = (
         "".join(f"<li>{item}</li>" for item in part) for part in (items[:_ITEMS_LISTED], items[_ITEMS_LISTED:])
     )

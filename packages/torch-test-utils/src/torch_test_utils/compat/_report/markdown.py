@@ -13,7 +13,8 @@ from .runs import name_of, version_of
 
 _ROW_LIMIT = 150
 _GROUP_LIMIT = 25
-# A comparison such as <=2.4 opens no tag, and an underscore inside a word is no emphasis.
+# Matches the characters that must be escaped in Markdown. To keep the text readable, two harmless cases are left alone:
+# the < in a comparison such as <=2.4, and an underscore inside a word.
 _MARKUP = re.compile(r"[\\`*\[\]|~$@&]|<(?![=0-9])|(?<![^\W_])_|_(?![^\W_])")
 
 
@@ -51,7 +52,7 @@ def _warnings(matrix: Matrix) -> Iterator[str]:
     if not rows:
         return
     yield from ["## New warnings", "", _line(["New in", "Caused by", "Warning"]), _line(["---"] * 3)]
-    for version, warning in rows[-_GROUP_LIMIT:]:  # those of the newest versions matter most
+    for version, warning in rows[-_GROUP_LIMIT:]:  # Keep the last rows: the newest versions matter most.
         places = listed(map(_code, wording.places(warning)), 3)
         yield _line([_text(version), places, _text(wording.warning_text(warning))])
     yield from _rest(len(rows) - _GROUP_LIMIT, "more warning")
@@ -109,12 +110,12 @@ def _line(cells: Iterable[str]) -> str:
 
 
 def _text(text: str) -> str:
-    """Keep text from becoming markup, or from ending its table cell."""
+    """Escape ``text`` so that Markdown shows it literally, and so that it stays within one table cell."""
     return _MARKUP.sub(lambda found: f"&#{ord(found[0])};", printable(" ".join(text.split())))
 
 
 def _code(text: str) -> str:
-    # Renderers disagree on how these behave in a code span inside a table.
+    # Markdown renderers disagree on what these characters mean between backticks in a table, so use HTML for them.
     if not text.strip() or not text.isprintable() or re.search(r"[`|<>\\]", text):
         return f"<code>{_text(text)}</code>"
     return f"`{text}`"

@@ -1,4 +1,4 @@
-"""Merges runs into a matrix of tests by torch version. The wording comes later, in Markdown or HTML."""
+"""Merges test results into a table of tests by torch version. Other modules render it as Markdown or HTML."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _FACETS: Sequence[Callable[[Run], str]] = (
 )
 
 Cell = list[tuple[Run, Result]]
-"""A test's results on one torch version."""
+"""One cell of the report's table: a test's result in each of the pytest runs on one torch version."""
 
 
 def outcomes_in(cell: Cell) -> tuple[str, ...]:
@@ -46,7 +46,7 @@ class Row:
     cells: dict[str, Cell]
     """The test's results by torch version, in order. Versions that lack the test are left out."""
     alike: list[str] = field(default_factory=list)
-    """Other parameters of the same test, with the same results."""
+    """The ids of other parametrized cases of this test that had the same results, and so share this row."""
 
     @property
     def results(self) -> Cell:
@@ -63,13 +63,14 @@ class Row:
     @cached_property
     def notable(self) -> bool:
         outcomes = outcomes_in(self.results)
-        # Tests that an interrupted run never reached are not shown here. The report mentions them once, with that run.
+        # Ignore "not run", or an interrupted pytest run would fill the table with every test that it never reached. The
+        # report mentions the interruption once instead.
         seen = [outcome for outcome in outcomes if outcome != "not run"]
         return bool(self.gates) or len(seen) > 1 or any(outcome not in ("passed", "skipped") for outcome in seen)
 
     @cached_property
     def changes(self) -> dict[str, tuple[str, str]]:
-        """Map each version that differs from the one before to the outcomes before and after."""
+        """Map each torch version on which the test's outcome changed to the pair (previous outcome, new outcome)."""
         if len(outcomes_in(self.results)) == 1:
             return {}
         cells = {
@@ -85,7 +86,7 @@ class Row:
 
     @cached_property
     def differences(self) -> tuple[str, ...]:
-        """Say what sets the runs apart where one version has several outcomes, as in "skipped on windows"."""
+        """Notes such as "skipped on windows", for the torch versions on which this test had more than one outcome."""
         mixed = {version: cell for version, cell in self.cells.items() if len(outcomes_in(cell)) > 1}
         notes = []
         for outcome in reversed(OUTCOMES):
@@ -103,8 +104,8 @@ class Row:
 
 
 def _change(before: Cell, after: Cell) -> tuple[str, str] | None:
-    # Compare only runs with the same Python, platform and device. Otherwise the one version that was also run on
-    # Windows would look like a change.
+    # Compare only runs with the same Python, platform and device. Otherwise a test that always fails on Windows would
+    # seem to break in whichever torch version happened to be tested there.
     earlier = {setup_of(run): result.outcome for run, result in before}
     pairs = [(earlier[setup_of(run)], result.outcome) for run, result in after if setup_of(run) in earlier]
     if not pairs and not set(outcomes_in(before)) & set(outcomes_in(after)):
@@ -113,7 +114,7 @@ def _change(before: Cell, after: Cell) -> tuple[str, str] | None:
 
 
 def _distinction(results: Cell, outcome: str) -> str | None:
-    """Name what the runs with this outcome have that no other run has."""
+    """Return what sets the runs with ``outcome`` apart from the other ``results``, such as "windows", or None."""
     for facet in _FACETS:
         values = dict.fromkeys(facet(run) for run, result in results if result.outcome == outcome)
         if not any(facet(run) in values for run, result in results if result.outcome != outcome):
@@ -129,7 +130,7 @@ class Matrix:
     """
 
     runs: list[Run]
-    """The runs, in the order of their torch versions."""
+    """The pytest runs, sorted by torch version."""
 
     @property
     def clean(self) -> bool:
@@ -150,7 +151,7 @@ class Matrix:
 
     @cached_property
     def empty_versions(self) -> set[str]:
-        """The versions that have only empty runs."""
+        """The torch versions for which no run produced any test result."""
         return set(map(version_of, self.empty_runs)) - {version_of(run) for run in self.runs if run.tests}
 
     @cached_property
@@ -180,7 +181,10 @@ class Matrix:
         return sorted(rows.values(), key=self._position)
 
     def outcomes(self, row: Row, version: str) -> tuple[str, ...]:
-        """Return what one cell shows, the worst outcome first. It is empty if that version lacks the test."""
+        """Return the outcomes of the test in ``row`` on a torch ``version``, worst first.
+
+        Empty if it has none there.
+        """
         return ("not run",) if version in self.empty_versions else outcomes_in(row.cells.get(version, []))
 
     def _position(self, row: Row) -> tuple[bool, int, str]:
@@ -193,9 +197,9 @@ def build_matrix(runs: Iterable[Run]) -> Matrix:
 
 
 def _of_uncollected_module(run: Run, test: str) -> Result | None:
-    """Return the result of the test's module, if the module was skipped or did not import in this run.
+    """Return a stand-in result for ``test`` if its whole module was skipped or failed to import in ``run``.
 
-    The run then has no result for the test itself.
+    In that case pytest reports only the module, and not its tests. Otherwise return None.
     """
     module = run.tests.get(test.partition("::")[0])
     return module and Result("skipped" if module.outcome == "skipped" else "not run", module.message)

@@ -1,4 +1,4 @@
-"""What other commands use of the report: the summary for a terminal, and the files."""
+"""The functions through which other subcommands print a summary of results or write a report file."""
 
 from __future__ import annotations
 
@@ -23,7 +23,8 @@ def write_page(runs: Iterable[Run], path: Path) -> None:
 
 def check_page(path: Path) -> None:
     """Raise an error if writing the report to ``path`` would overwrite a file that is not a report."""
-    if path.suffix == ".json":  # `--html results/*.json` would overwrite the first of them
+    # The shell expands `--html results/*.json`, which would make the first results file the output.
+    if path.suffix == ".json":
         raise CommandError(f"{path} looks like a results file; name the page *.md or *.html")
     is_stream = path.exists() and not (path.is_file() or path.is_dir())
     if not (is_stream or is_replaceable(path)):
@@ -33,7 +34,7 @@ def check_page(path: Path) -> None:
 def write_report(path: Path, text: str) -> None:
     check_page(path)
     try:
-        if path.exists() and not path.is_file():  # such as /dev/stdout, which cannot be replaced
+        if path.exists() and not path.is_file():  # A special file such as /dev/stdout cannot be replaced by a rename.
             path.write_text(text, encoding="utf-8", errors="backslashreplace")
         else:
             write_atomically(path, text)

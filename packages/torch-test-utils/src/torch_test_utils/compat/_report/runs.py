@@ -1,4 +1,4 @@
-"""Loads results files, joins the shards of one run, and names the runs."""
+"""Loads results files, merges the shards of a test run, and formats the names of runs for reports."""
 
 from __future__ import annotations
 
@@ -23,7 +23,10 @@ def load_runs(paths: Iterable[Path]) -> list[Run]:
 
 
 def load_files(paths: Iterable[Path]) -> dict[Path, Run]:
-    """Read files and folders. Other programs' files in a folder are passed over, but damaged results never are."""
+    """Read the results files at ``paths``, searching any folders for ``*.json``.
+
+    In a folder, JSON files that other programs wrote are skipped. A damaged results file always raises CommandError.
+    """
     runs: dict[Path, Run] = {}
     shared: dict[str, Result] = {}
     for path in paths:
@@ -48,7 +51,9 @@ def load_files(paths: Iterable[Path]) -> dict[Path, Run]:
 
 
 def version_of(run: Run) -> str:
-    """Return the torch version that heads a run's column. All builds of one release share a column."""
+    """Return the torch version of ``run`` without a suffix such as ``+cpu``, so that all builds share a report
+    column.
+    """
     return run.torch.version.partition("+")[0] if run.torch else NO_TORCH
 
 
@@ -65,14 +70,14 @@ def name_of(run: Run) -> str:
 
 
 def devices_of(run: Run) -> dict[str, int]:
-    """Count the tests that asked for a device and ran on it."""
+    """Count, for each device, the tests in ``run`` that asked for a device and ran on that one."""
     return Counter(result.device for result in run.tests.values() if result.device)
 
 
 def merged(runs: Iterable[Run]) -> list[Run]:
-    """Join the runs with the same torch build, Python, platform and hardware, such as shards, and sort them.
+    """Merge the ``runs`` that have the same torch build, Python, platform and hardware, such as shards, and sort them.
 
-    If a test is in several of the joined runs, its worst outcome is kept.
+    If several of the merged runs have the same test, its worst outcome is kept.
     """
     joined: dict[object, Run] = {}
     for run in runs:

@@ -101,7 +101,7 @@ def cause(group: FailureGroup) -> str:
 
 
 def reach(group: FailureGroup, matrix: Matrix) -> str:
-    """Say how many tests are in the group, where they fail and what they have in common."""
+    """Describe a ``group`` of failures: how many tests it has, on which versions they fail, and what they share."""
     modules = {test.partition("::")[0] for test in group.tests}
     if all(result.phase == "collect" for result in group.tests.values()):
         text = f"{counted(len(modules), 'module')} could not be collected"
@@ -120,7 +120,7 @@ def reach(group: FailureGroup, matrix: Matrix) -> str:
 
 
 def _version_spans(versions: Collection[str], matrix: Matrix) -> str:
-    """List versions, and shorten three or more neighbouring columns to the first and the last."""
+    """Format ``versions`` as a list. Three or more that are adjacent in the report become a range, "2.4 to 2.7"."""
     spans = [list(span) for is_in, span in itertools.groupby(matrix.versions, versions.__contains__) if is_in]
     return ", ".join(f"{span[0]} to {span[-1]}" if len(span) > 2 else ", ".join(span) for span in spans)
 
@@ -153,7 +153,9 @@ def first_failure(row: Row) -> str:
 
 
 def skip_reason(row: Row) -> str:
-    """Give the reason for a skip that no gate explains."""
+    """Return the reason why the test in ``row`` was skipped, unless one of our version markers or the registry did
+    it.
+    """
     reasons = (result.message for _, result in row.results if result.outcome == "skipped" and not result.gates)
     return _one_line(next(reasons, ""))
 
@@ -163,5 +165,8 @@ def change_text(change: tuple[str, str]) -> str:
 
 
 def link_of(gate: GateRecord) -> str | None:
-    """Return the gate's link if it is a plain web address. Results files are untrusted, so no other is used."""
+    """Return the URL of the issue in ``gate`` if it is a plain http(s) URL, and otherwise None.
+
+    Results files are untrusted input, so a ``javascript:`` URL, for example, must not become a link.
+    """
     return gate.url if re.fullmatch(r"https?://[\w.~:/?#@!$&*+,;=%-]+", gate.url or "", re.ASCII) else None

@@ -1,1 +1,1 @@
-"""``torch-compat run``: run the project's tests on each cell, which is one torch release on one Python."""
+"""``torch-compat run``: runs the project's tests on each combination of a torch release and a Python version."""

@@ -1,4 +1,4 @@
-"""The options and the steps of ``torch-compat run``."""
+"""The command-line options and the entry point of ``torch-compat run``."""
 
 from __future__ import annotations
 
@@ -160,7 +160,10 @@ def _run(options: argparse.Namespace) -> int:
 
 
 def _other_runs(jobs: Sequence[Job], state: State, folder: Path) -> list[Run]:
-    """Read the results of other cells that ran on the same files, and point out those that did not."""
+    """Load the results that earlier commands left in ``folder`` for torch and Python versions that are not in ``jobs``.
+
+    Results are loaded only if the project's files have not changed since. A note lists those that were left out.
+    """
     runs, outdated = [], []
     for path in sorted(set(folder.glob("torch-*.json")) - {job.results for job in jobs}):
         try:
@@ -192,7 +195,7 @@ def _advise(runs: Sequence[Run], folder: Path) -> None:
     problems = [problem for result in runs for problem in result.problems]
     remedy = f"give --with NAME, or set extras, groups or requirements below [{TABLE}]"
     modules = {test.missing_module for test in failed} | {p.subject for p in problems if p.kind is Kind.MISSING_MODULE}
-    # A missing submodule gets no advice to install it: its package may be there, in a version that lacks it.
+    # Suggest installing only top-level modules. If `a.b` is missing, `a` may be installed in a version without `b`.
     if missing := sorted(name for name in modules if name and "." not in name):
         say(f"The tests import {listed(missing, 5)}, which the environment lacks. To install more, {remedy}.")
     if unknown := "".join(f" {problem.subject}" for problem in problems if problem.kind is Kind.UNKNOWN_OPTIONS):

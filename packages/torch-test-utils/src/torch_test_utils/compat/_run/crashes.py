@@ -1,6 +1,7 @@
-"""Keeps one test that crashes the interpreter from losing the results of all the other tests.
+"""Recovers from a test that crashes the interpreter, so that the remaining tests still get results.
 
-pytest is started again with that test isolated. The test then has an outcome like any other, and `suggest` can skip it.
+pytest is restarted, and this time runs the crashing test in a subprocess. The crash is then reported as an ordinary
+failure, and ``torch-compat suggest`` can add a skip for it.
 """
 
 from __future__ import annotations
@@ -19,14 +20,19 @@ CRASHED = "torch_test_utils.Crashed"
 
 
 def can_restart(finished: Finished, running: Sequence[str], selection: Selection) -> bool:
-    """Tell whether one test is to blame for the end of pytest, and there are restarts left."""
-    # SIGKILL comes from outside, most often for lack of memory.
+    """Tell whether to restart pytest: it crashed while exactly one test was ``running``, and restarts are not used
+    up.
+    """
+    # SIGKILL is not the test's own crash. It comes from outside, usually because memory ran out.
     crashed = finished.crash is not None and finished.crash.name != "SIGKILL"
     return crashed and len(running) == 1 and len(selection.isolated) < _MAX_RESTARTS
 
 
 def with_crashes(result: Run, selection: Selection) -> Run:
-    """Record the crashes of the isolated tests as failures, even under a gate: without isolation they end the run."""
+    """Mark each test that crashed in its subprocess as failed, even if an xfail marker expected the crash.
+
+    We isolated these tests only for this run. In a plain pytest run, the crash would end the whole session.
+    """
     crashes = {
         name: replace(test, outcome="failed", phase="crash")
         for name, test in result.tests.items()

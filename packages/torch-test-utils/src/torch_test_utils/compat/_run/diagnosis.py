@@ -1,4 +1,4 @@
-"""Says why a pytest run ended badly, from its exit status, its output and its log of progress."""
+"""Explains why pytest ended abnormally, using its exit code, its output and the events that our plugin logged."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ _ERROR_LINE = re.compile(r"^(?:E +|ERROR: (?!usage:)|.*(?:pytest|__main__\.py): 
 
 
 def concluded(result: Run, finished: Finished, progress: Progress, timeout: float | None) -> Run:
-    """Complete the results that pytest left. If it ended early, the tests that had finished keep their outcomes."""
+    """Return ``result`` with a `Problem` that explains how pytest ended, if it did not end normally.
+
+    If pytest died before writing its results, the outcomes of the finished tests are recovered from ``progress``.
+    """
     has_finished = not result.problem(Kind.NOT_STARTED, Kind.UNFINISHED)
     if not has_finished:
         interrupted = Result(message="was running when pytest ended", phase="interrupted")
@@ -38,7 +41,7 @@ def concluded(result: Run, finished: Finished, progress: Progress, timeout: floa
         problems = [Problem(f"pytest exited with {status}{during}", Kind.CRASH, f"exit {status}")]
     elif not result.tests and finished.status not in (0, _NO_TESTS_COLLECTED):
         problems = [_refusal("pytest could not start", finished.output)]
-    elif finished.status == _USAGE_ERROR:  # such as a mistake in a gate, which shows once the tests are collected
+    elif finished.status == _USAGE_ERROR:  # For example, pytest found an invalid marker after collecting the tests.
         problems = [_refusal("pytest refused to run the tests", finished.output)]
     elif finished.status != 0 and result.clean:
         problems = [Problem(f"pytest ended with exit status {finished.status}", Kind.EXIT_STATUS)]
@@ -50,9 +53,9 @@ def concluded(result: Run, finished: Finished, progress: Progress, timeout: floa
 
 
 def _refusal(lead: str, output: str) -> Problem:
-    """Turn the error that pytest printed as it gave up into a `Problem`.
+    """Build a `Problem` from the error in pytest's ``output``, with ``lead`` as the start of the message.
 
-    For an error before our plugin starts, that output is the only record.
+    We have to parse the output, because an error that happens before our plugin starts is recorded nowhere else.
     """
     lines = _ERROR_LINE.findall(output)
     reason = one_line(lines[-1] if lines else output.strip().rpartition("\n")[2])

@@ -1,6 +1,7 @@
-"""Keeps the results folder from breaking the build of a project that leaves it to setuptools to find its package.
+"""Stops our results folder from breaking the build of a project that relies on setuptools' automatic discovery.
 
-Such a build takes each folder at the top of the project for a package, and refuses to go on when it finds two.
+Automatic discovery treats each top-level folder as a package, and fails if it finds more than one. A new ``results/``
+folder would be the second.
 """
 
 from __future__ import annotations
@@ -33,5 +34,5 @@ def package_to_name(project: Project, outputs: Sequence[Path]) -> str | None:
 
 
 def setuptools_settings(package: str) -> str:
-    """Write the file that setuptools reads as extra settings if the variable DIST_EXTRA_CONFIG names it."""
+    """Return setuptools configuration that limits discovery to ``package``. It is passed through DIST_EXTRA_CONFIG."""
     return f"[options]\npackages = find_namespace:\n[options.packages.find]\ninclude = {package}*\n"

@@ -1,4 +1,4 @@
-"""Gives each cell (a torch release on a Python) its environment: a temporary one, or one kept for the next run."""
+"""Provides the virtual environment for one torch and Python: a temporary one, or with ``--keep`` a reusable one."""
 
 from __future__ import annotations
 
@@ -27,20 +27,23 @@ _MARKER = "complete"
 class Environment:
     venv: Venv
     root: Path
-    """The folder to run the tests in: the project's, or this cell's copy of it."""
+    """The folder in which to run the tests: the project's own, or a copy of it if the project has compiled code."""
     has_project: bool
     """Whether the project itself is installed."""
     is_reused: bool = False
 
     def discard(self) -> None:
-        """Make sure that a kept environment is not used again."""
+        """Mark the environment as incomplete, so that a later ``run --keep`` rebuilds it."""
         (self.venv.path / _MARKER).unlink(missing_ok=True)
 
 
 def temporary_environment(
     installation: Installation, recipes: list[Recipe], torch: str, folder: Path, log: Path
 ) -> Environment:
-    """Make the environment with the first recipe that works. If none does, raise the error of the last."""
+    """Create an environment in ``folder`` with the first of ``recipes`` that works.
+
+    If all fail, raise the last error.
+    """
     say("  installing")
     *earlier, last = recipes
     for recipe in earlier:
@@ -71,10 +74,14 @@ def _copy_for(installation: Installation, recipe: Recipe, folder: Path) -> Sourc
 def kept_environment(
     installation: Installation, recipes: list[Recipe], torch: str, folder: Path, key: str, log: Path
 ) -> Environment:
-    """Reuse the environment in ``folder`` if it was made for this ``key``, or else replace it."""
+    """Return the environment in ``folder``, first rebuilding it unless it was made for the same ``key``.
+
+    ``key`` is a hash of everything that decides what gets installed.
+    """
     installer = recipes[0].installer
-    # The kept environments share one cache, and so the files that they have in common. pytest skips a dot folder.
-    # The nightly build would add to that cache every day, so its cache lies in its own folder and is replaced with it.
+    # Environments made with --keep share one uv cache, so the files that they have in common are stored once. Its name
+    # starts with a dot so that pytest does not collect from it. A nightly build would grow that cache every day, so it
+    # gets a cache in its own folder, which is deleted when the environment is rebuilt.
     if not installer.chosen_cache and torch != NIGHTLY:
         installer = replace(installer, cache=str(folder.parent / ".cache"))
     recipes = [replace(recipe, installer=installer) for recipe in recipes]
@@ -87,7 +94,7 @@ def kept_environment(
         built = {str(path): installation.built_from(path, is_editable) for path, is_editable in local.items()}
         return {"key": key, "has_project": has_project, "local_dependencies": built}
 
-    with FileLock(folder / "lock"):  # the shards of one cell may start together
+    with FileLock(folder / "lock"):  # Several shards may try to create this environment at the same time.
         saved = None
         with contextlib.suppress(OSError, ValueError):
             saved = read_json(marker) if venv.python.exists() else None

@@ -26,8 +26,8 @@ from .._envs.venv import Installer, Venv
 from .._project.settings import Settings
 from .discovery import package_to_name, setuptools_settings
 
-# The usual names of the extras, groups and files that list what tests need. The first tuple of names that the project
-# uses is taken.
+# The usual names of the extras, dependency groups and requirements files that list test dependencies. The tuples are
+# tried in order, and the first one with a name that the project uses wins.
 _TEST_NAMES = (("test", "tests", "testing"), ("dev", "develop", "development"), ("default",))
 _TEST_FILES = (
     *("requirements-{}.txt", "requirements_{}.txt", "requirements.{}.txt", "requirements/{}.txt"),
@@ -35,17 +35,17 @@ _TEST_FILES = (
 )
 _BROUGHT_BY_TORCH = re.compile(r"(pytorch-)?triton|nvidia-[\w-]+-cu[0-9]+")
 _OWN_NAME = re.compile(r"torch[-_.]test[-_.]utils", re.IGNORECASE)
-# An upper bound below pytest 8, which the plugin needs.
+# Matches a version limit that excludes pytest 8. Our plugin needs pytest 8 or later.
 _OLD_PYTEST = re.compile(r"(==|~=|<=?)[0-7](?![0-9])|<8(\.0)*(?![0-9.])")
 _BUILD_FILES = re.compile(r"(.*/)?setup\.(py|cfg)|.+/pyproject\.toml|uv\.toml|.*(requirements|constraints).*\.(txt|in)")
 _COMPILER_VARIABLES = ("CC", "CXX", "CFLAGS", "CXXFLAGS", "CPPFLAGS", "LDFLAGS", "CUDA_HOME", "TORCH_CUDA_ARCH_LIST")
-# Tables of pyproject.toml that change often and that no build reads.
+# These [tool.*] tables of pyproject.toml do not affect a build, so editing them must not force a reinstall.
 _NOT_BUILD = ("torch-compat", "torch-api", "pytest", "coverage", "mypy", "ruff")
 
 
 @dataclass(frozen=True)
 class Needs:
-    """What the tests need beside the project's own dependencies."""
+    """The extras, dependency groups and requirement lines that the tests need, on top of the project's dependencies."""
 
     extras: tuple[str, ...] = ()
     groups: tuple[str, ...] = ()
@@ -60,7 +60,7 @@ class Installation:
     added: Sequence[str] = ()
     """Requirement lines from the command line."""
     outputs: Sequence[Path] = ()
-    """Folders that torch-compat writes to, which are no part of the project."""
+    """The folders that torch-compat writes to. They are ignored when we look for changes in the project's files."""
 
     @cached_property
     def needs(self) -> Needs:
@@ -74,26 +74,34 @@ class Installation:
         return self.project.is_package and self.settings.install is not False
 
     def description(self) -> str:
-        """Say what is installed beside torch and pytest."""
+        """Return a phrase for the user that lists what is installed in addition to torch and pytest."""
         parts = ["the project"] if self.installs_project else ["its dependencies"] * bool(self.project.required.lines)
         parts += [f"extra {name}" for name in self.needs.extras] + [f"group {name}" for name in self.needs.groups]
         parts += [line.removeprefix("-r ") for line in (*self._main_file(), *self.needs.requirements, *self.added)]
         return ", ".join(parts) or "nothing else"
 
     def recipes(self, torch: str, python: str) -> list[Recipe]:
-        """List the ways to make the environment. The second, if there is one, is for when the first fails."""
+        """Return the recipes to try in order when creating the environment for ``torch`` and ``python``.
+
+        A project without a build system gets a second recipe, which installs only its dependencies.
+        """
         choices = [self.installs_project]
         if self.installs_project and not self.project.surely_builds and not self.settings.install:
             choices.append(False)
         return [self._recipe(torch, python, with_project) for with_project in choices]
 
     def loosened_pins(self, torch: str) -> list[str]:
-        """List the requirement lines whose versions are ignored, as they would block our choice of torch or pytest."""
+        """List the requirement lines whose version pins we drop, because they conflict with the torch or pytest that we
+        need.
+        """
         lines = self._lines(torch, self.installs_project)
         return [line.split(" --")[0].strip() for line in lines if _loosened(line) not in (line, None)]
 
     def key(self, recipe: Recipe) -> str:
-        """Return a digest of everything that decides what an environment holds."""
+        """Return a hash of everything that decides what ``recipe`` installs.
+
+        If it is unchanged, the environment can be reused.
+        """
         root = self.project.root
         tools = {
             name: table for name, table in self.project.pyproject.get("tool", {}).items() if name not in _NOT_BUILD
@@ -108,11 +116,13 @@ class Installation:
         return digest(ascii(parts).encode())
 
     def stamps(self) -> dict[str, str]:
-        """Stamp the project's files as they are now."""
+        """Return the current fingerprint of each of the project's files, by relative path."""
         return stamps(self.project.root, self.outputs)
 
     def local_dependencies(self, venv: Venv) -> dict[Path, bool]:
-        """Find the local folders and archives that were installed, and tell for each whether it is editable."""
+        """Map the path of each package that ``venv`` installed from a local folder or archive to whether it is
+        editable.
+        """
         found = {}
         for package in metadata.distributions(path=[str(venv.site_packages)]):
             record = json.loads(package.read_text("direct_url.json") or "{}")
@@ -121,13 +131,14 @@ class Installation:
                 found[Path(url2pathname(url.path)).resolve()] = record.get("dir_info", {}).get("editable", False)
         if found.get(self.project.root):
             del found[self.project.root]
-        # Paths inside the cell's copy of the project are left out, since they only mirror the project's own files.
+        # Leave out paths inside our temporary copy of the project, since they only mirror the project's own files.
         return {path: found[path] for path in sorted(found) if not path.is_relative_to(venv.folder.resolve())}
 
     def built_from(self, path: Path, is_editable: bool = False) -> str:
-        """Return a digest of a local dependency's files.
+        """Return a hash of the file or folder at ``path``, such as a local dependency, to detect changes to it.
 
-        If it is editable, its Python files are left out, since edits to them need no new install.
+        If ``is_editable``, only build files and native sources are hashed, because editing Python files needs no
+        reinstall.
         """
         if not path.is_dir():
             return stamp(path) if path.exists() else ""
@@ -147,7 +158,8 @@ class Installation:
         """
         project = self.project
         lines = project.required.lines
-        if project.required.file in ("setup.py", "setup.cfg"):  # these often list less than the requirements file
+        # A setup.py or setup.cfg often lists only some of the dependencies. Trust it only if it mentions torch.
+        if project.required.file in ("setup.py", "setup.cfg"):
             declares = self.installs_project and any(map(_is_torch, (*lines, *project.setup_strings)))
         else:
             declares = bool(lines)
@@ -155,16 +167,17 @@ class Installation:
         return [f"-r {project.main_file}"] if project.main_file and not (declares or names_files) else []
 
     def _named(self, with_project: bool) -> Needs:
-        """Pick the extras and groups that uv is asked for by name.
+        """Return the extras and dependency groups that we pass to uv by name, as in ``.[test]`` or ``--group``.
 
-        The others are passed as single requirement lines, without the pins that suit only one torch.
+        The others contain pins that fit only one torch version. We pass their requirement lines one by one instead, so
+        that we can remove those pins.
         """
         project = self.project
 
         def is_usable(lines: list[str]) -> bool:
             lines = flattened(lines, project.root)
-            # uv applies [tool.uv.sources] only if it is given the extra or group by name. Given the single lines, it
-            # would look for those packages on the index.
+            # A list that has a package from [tool.uv.sources] must be passed by name, even if it has pins. uv ignores
+            # those sources for separate requirement lines, and would look for the package on the index.
             names = {found.name for found in map(requirement_of, lines) if found} - set(TORCH_PACKAGES)
             return bool(names & project.uv_sources) or all(_loosened(line) == line for line in lines)
 
@@ -195,13 +208,14 @@ class Installation:
             elif path == root and with_project:
                 extras += its_extras
             else:
-                # uv rebuilds a folder that the command line names, but may reuse an old build for a line in a file.
+                # Pass a local folder on the command line, where uv always rebuilds it. In a requirements file, uv might
+                # reuse an outdated build.
                 arguments.append(("--editable=" if option_of(line)[0] else "") + _target(path, root, its_extras))
         if with_project:
             arguments.append(f"--editable={_target(root, root, extras)}")
         arguments += [f"--group=pyproject.toml:{name}" for name in named.groups]
-        # Ignore [tool.uv.sources] for torch's packages. Such a source is the index of one CUDA version, which has only
-        # a few torch releases.
+        # Ignore [tool.uv.sources] for torch, torchvision and torchaudio. It usually points to the index for one CUDA
+        # version, which has only a few torch releases.
         arguments += [f"--no-sources-package={name}" for name in TORCH_PACKAGES if name in project.uv_sources]
         arguments += [f"--refresh-package={name}" for name in self._named_local_packages(lines)]
         build = tuple(line for line in project.build_requirements if not _is_torch(line))
@@ -226,9 +240,9 @@ class Installation:
         return package_to_name(self.project, self.outputs) if self.installs_project else None
 
     def _named_local_packages(self, lines: list[str]) -> list[str]:
-        """List the packages that are required by name and come from a local folder.
+        """List the packages that are required by name but come from a local folder, as in ``helper @ file:///...``.
 
-        Unless told otherwise, uv would reuse its last build of them after their code has changed.
+        We pass them to ``--refresh-package``. Otherwise uv would reuse its cached build after their code has changed.
         """
         project = self.project
         sources = project.pyproject.get("tool", {}).get("uv", {}).get("sources", {})
@@ -248,7 +262,9 @@ def _has_extensions(project: Project) -> bool:
 
 
 def _usual_needs(project: Project) -> Needs:
-    """Find the extras, groups and requirements files that have the usual names."""
+    """Guess the test dependencies of ``project``: the extras, groups and requirements files named "test", "dev" and so
+    on.
+    """
     for names in _TEST_NAMES:
         files = [pattern.format(name) for name in names for pattern in _TEST_FILES]
         found = Needs(
@@ -262,7 +278,11 @@ def _usual_needs(project: Project) -> Needs:
 
 
 def _loosened(line: str) -> str | None:
-    """Free a line from a pin that suits only one torch. Return None for a line that the environment supplies itself."""
+    """Remove from the requirement ``line`` any pin that conflicts with the torch or pytest that we install.
+
+    For example, ``torchvision==0.19`` becomes ``torchvision``. Return None to drop the whole line, as for a pin of
+    triton (which torch brings itself), PyTorch's index, or torch-test-utils.
+    """
     requirement = requirement_of(line)
     if requirement is None:
         if line.startswith(("-i", "--index-url", "--extra-index-url")) and TORCH_INDEX.search(line):
@@ -302,7 +322,10 @@ def _is_installer_setting(variable: str) -> bool:
 
 
 def _target(path: Path, root: Path, extras: Iterable[str]) -> str:
-    """Spell a path for uv. It is relative where it can be, so that it also holds in a cell's copy of the project."""
+    """Format ``path`` and ``extras`` as an argument for uv, such as ``./helper[test]``.
+
+    A path inside ``root`` is made relative, so that it also works when uv runs in a copy of the project.
+    """
     names = ",".join(dict.fromkeys(extras))
     spelled = f"./{shown(path, root)}" if root in path.parents else shown(path, root)
     return f"{spelled}[{names}]" if names else spelled

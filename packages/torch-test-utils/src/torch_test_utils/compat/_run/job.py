@@ -39,7 +39,7 @@ class Job:
     folder: Path
     """Where the results file and the log go."""
     interpreter: str | None = None
-    """The path of the cell's Python, if the user gave one."""
+    """The path of the Python interpreter, if the user gave a path for ``--python``."""
     pytest_arguments: tuple[str, ...] = ()
     """Arguments for pytest from the command line. They follow those in ``[tool.torch-compat]``."""
     selection: Selection = field(default_factory=Selection)
@@ -48,12 +48,18 @@ class Job:
     repeats: int = 0
     """How many more times to run the test functions that fail."""
     keep: Path | None = None
-    """The folder of kept environments, or None for a temporary one."""
+    """The folder given by ``--keep``, in which environments are saved for reuse.
+
+    If None, the environment is temporary.
+    """
     verbose: bool = False
     notes: Notes = field(default_factory=Notes, init=False)
     """What our pytest plugin reported during `run` besides the results, such as the modules that were imported."""
     outside_inputs: list[Path] = field(default_factory=list, init=False)
-    """The local dependencies and the imported files that `run` used and that are not among the project's files."""
+    """The local dependencies and imported files outside the project that `run` used.
+
+    If one changes, the results are out of date.
+    """
 
     @property
     def name(self) -> str:
@@ -69,7 +75,10 @@ class Job:
 
     @cached_property
     def key(self) -> str:
-        """A digest of the settings that the outcome depends on. The content of files is not included."""
+        """A hash of the options and environment variables that affect the results.
+
+        It does not cover the source files.
+        """
         project = self.installation.project
         prefixes = (*_TEST_VARIABLES, re.sub(r"\W", "_", project.name or project.root.name).upper() + "_")
         variables = sorted(item for item in os.environ.items() if item[0].startswith(prefixes))
@@ -83,19 +92,20 @@ class Job:
 
     @cached_property
     def _environment_key(self) -> str:
-        day = f" {date.today()}" if self.cell.torch == NIGHTLY else ""  # tomorrow's nightly is another build
+        day = f" {date.today()}" if self.cell.torch == NIGHTLY else ""  # The nightly build changes every day.
         return self.installation.key(self._recipes[0]) + day
 
     def run(self, scratch: Path, shared: dict[str, Result] | None = None, suspects: Collection[str] = ()) -> Run:
-        """Install and test, with ``scratch`` for temporary files.
+        """Install torch, run the tests, and write the results file. Temporary files go in ``scratch``.
 
-        ``shared`` is as for `read_run`. The functions in ``suspects`` are repeated even if they pass here.
+        ``shared`` is passed to `read_run`. ``suspects`` are test functions that failed in other jobs. With
+        ``--repeat-failures``, they are repeated even if they pass in this job.
 
         Raises:
-            NoResult: the environment could not be made. The results file says why.
+            NoResult: The environment could not be created. The results file says why.
         """
-        # Each step first writes a results file that says that the step did not finish. So if the job is killed, an
-        # earlier file cannot be mistaken for its result.
+        # Before each step, write a results file that says that the job stopped during this step. If the job is killed,
+        # that file remains, instead of an older one that might report success.
         self._record(Problem("stopped while installing: the job was interrupted or killed", Kind.NOT_INSTALLED))
         self.log.write_bytes(b"")
         before = self.installation.stamps()
@@ -107,7 +117,8 @@ class Job:
         self._record(Problem("stopped during the tests: the job was interrupted or killed", Kind.INTERRUPTED))
         local = list(self.installation.local_dependencies(tester.environment.venv))
         before |= self._stamps_of(local)
-        # Each job has its own cache, or `--lf` would run the tests that failed in another cell.
+        # Give each job its own pytest cache. Otherwise `--lf` would rerun the tests that failed on another torch
+        # version.
         result = tester.run(self.selection, self.folder / ".pytest-caches" / self.name, shared)
         if self.repeats and (functions := not_yet_repeated(result, {*suspects, *failing_functions(result)})):
             result = repeated(tester, result, functions, self.repeats)
@@ -124,13 +135,18 @@ class Job:
         return result
 
     def repeat(self, result: Run, functions: Collection[str], scratch: Path) -> Run:
-        """Add repeats of these test functions to the results of `run`. Raise NoResult if the install fails."""
+        """Run the test ``functions`` again, and add their outcomes to ``result``.
+
+        Raise NoResult if installing fails.
+        """
         result = repeated(self._tester(scratch), result, functions, self.repeats)
         write_run(result, self.results)
         return result
 
     def _stamps_of(self, dependencies: list[Path]) -> dict[str, str]:
-        """Stamp the files of the local dependencies that lie in folders beside the project."""
+        """Fingerprint the files of those ``dependencies`` that are folders outside the project, such as
+        ``../helper``.
+        """
         root = self.installation.project.root
         beside = [path for path in dependencies if path.is_dir() and path.drive == root.drive]
         return {

@@ -18,7 +18,9 @@ from .installation import Installation
 
 
 def installation_of(options: argparse.Namespace, root: Path, outputs: Sequence[Path] = ()) -> Installation:
-    """Read the project and its table, and add the options of `add_environment_options`."""
+    """Return the `Installation` for the project in ``root``, from its pyproject.toml and the command-line
+    ``options``.
+    """
     project = read_project(root)
     settings = read_settings(project)
     try:
@@ -30,7 +32,10 @@ def installation_of(options: argparse.Namespace, root: Path, outputs: Sequence[P
 
 
 def interpreter_of(text: str) -> tuple[str, str | None]:
-    """Return the version that ``--python`` names, and the interpreter if it names one."""
+    """Parse a ``--python`` value into a Python version and an interpreter path.
+
+    The path is None if ``text`` is a version.
+    """
     version, path = text, None
     if not re.fullmatch(r"[0-9.]+", text):
         try:

@@ -18,18 +18,18 @@ from .progress import EVENTS_FILE, JOB_VARIABLE, Notes, Selection
 
 _WORKER_KEY = "torch_compat_job"
 _SELECTION = pytest.StashKey[Selection]()
-# The variable is removed from the environment, because the pytest that runs an isolated test loads this plugin too, and
-# must not select tests again.
+# Remove the variable from the environment. The pytest subprocess that runs an isolated test also loads this plugin, and
+# must not apply the selection of tests a second time.
 _JOB_FOLDER = os.environ.pop(JOB_VARIABLE, None)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    # torch-compat always sets cache_dir. Declare the option, or pytest would refuse it in a project that turns the
-    # cache plugin off.
+    # torch-compat always sets the ini option cache_dir. Declare it here, because it would be unknown to pytest in a
+    # project that disables the cacheprovider plugin.
     parser.addini("cache_dir", "the folder of pytest's cache", default=".pytest_cache")
 
 
-@pytest.hookimpl(trylast=True)  # after the recorder is registered
+@pytest.hookimpl(trylast=True)  # Run last, so that the `Recorder` plugin is already registered.
 def pytest_configure(config: pytest.Config) -> None:
     worker = getattr(config, "workerinput", None)
     folder = _JOB_FOLDER if worker is None else worker.get(_WORKER_KEY)
@@ -51,7 +51,10 @@ def pytest_configure_node(node: Any) -> None:
 
 
 def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool | None:
-    """Save the time of importing modules that hold none of the listed tests."""
+    """If only certain tests are wanted, skip the modules that contain none of them.
+
+    This saves importing those modules.
+    """
     files = config.stash.get(_SELECTION, Selection()).files
     if files is not None and collection_path.suffix == ".py" and collection_path.is_relative_to(config.rootpath):
         return collection_path.relative_to(config.rootpath).as_posix() not in files or None
@@ -60,7 +63,7 @@ def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> Generator[None, None, None]:
-    yield  # select afterwards, so that the shards divide what -k and -m have left
+    yield  # Let -k and -m deselect tests first, so that the shards divide only the remaining tests.
     selection = config.stash.get(_SELECTION, Selection())
     for item in items:
         if selection.isolates(item.nodeid):
@@ -72,15 +75,17 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 
 
 def pytest_sessionfinish(session: pytest.Session) -> None:
-    # A later shard is empty if there are more shards than tests, which is no error. An empty first shard is an error,
-    # so a suite with no tests at all is still reported.
+    # With more shards than tests, the later shards are empty, and that is not an error. An empty first shard still
+    # fails, so that we notice a suite with no tests at all.
     shard = session.config.stash.get(_SELECTION, Selection()).shard
     if shard[0] > 1 and session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
         session.exitstatus = pytest.ExitCode.OK
 
 
 class _NoteTaker:
-    """Writes the `Notes` of one process."""
+    """A pytest plugin that saves this process's `Notes`: the modules that it imported, and the issues that markers
+    name.
+    """
 
     def __init__(self, folder: Path, with_gates: bool) -> None:
         self._folder, self._with_gates, self._notes = folder, with_gates, Notes()
@@ -94,7 +99,7 @@ class _NoteTaker:
                 self._notes.gates.setdefault(item.nodeid, (issue, table if mark.name == "upstream" else None))
 
     def pytest_collection_finish(self) -> None:
-        self._save()  # in case a test ends the process
+        self._save()  # Save now too, in case a test kills the process.
 
     def pytest_sessionfinish(self) -> None:
         self._save()
@@ -102,7 +107,8 @@ class _NoteTaker:
     def _save(self) -> None:
         installed = tuple(os.path.join(prefix, "") for prefix in (sys.prefix, os.path.dirname(os.__file__)))
         for name, module in list(sys.modules.items()):
-            # The attribute is read directly, since a lazy module would import its content for any lookup.
+            # Bypass the module's own attribute lookup, because a lazily loaded module would import itself on any
+            # access.
             members = object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
             file = members.get("__file__")
             if isinstance(file, str) and os.path.isabs(file) and not file.startswith(installed):
@@ -111,7 +117,10 @@ class _NoteTaker:
 
 
 class _Logger:
-    """Writes the events that `Progress` reads. Under xdist, it runs in the controller."""
+    """A pytest plugin that logs each test's start and end for `Progress` to read.
+
+    With xdist, it runs in the controller.
+    """
 
     def __init__(self, folder: Path, recorder: Recorder) -> None:
         self._recorder = recorder
@@ -124,8 +133,8 @@ class _Logger:
         if isinstance(collector, pytest.File):
             self._log("collect", collector.nodeid)
 
-    # With trylast, the plugin that records results has seen the tests by now. If pytest dies later, the results file
-    # then lists them as not run.
+    # trylast makes this run after `Recorder` has seen the collected tests. If pytest dies later, the results file
+    # written here lists those tests as "not run".
     @pytest.hookimpl(trylast=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self._recorder.write_unfinished()

@@ -1,4 +1,4 @@
-"""Runs chosen tests on one release, as ``run`` would. ``bisect`` and ``suggest --narrow`` are built on this."""
+"""Runs chosen tests on one torch release, the way ``run`` does. ``bisect`` and ``suggest --narrow`` use this module."""
 
 from __future__ import annotations
 
@@ -26,7 +26,10 @@ def run_without_gates(
     device: str | None = None,
     timeout: float | None = None,
 ) -> tuple[Run, Notes]:
-    """Run tests in a temporary environment, and save no results. Raise NoResult if the release does not install."""
+    """Run the tests in ``selection`` in a temporary environment, ignoring version markers and the registry.
+
+    No results file is kept. Raise NoResult if the torch release cannot be installed.
+    """
     with scratch_folder() as scratch:
         job = Job(
             cell, installation, scratch, interpreter, ("--torch-ignore-gates", *arguments), selection, device, timeout
@@ -41,14 +44,14 @@ def probe(
     python: str | None = None,
     device: str | None = None,
 ) -> Run:
-    """Call `run_without_gates` for ``suggest``.
+    """Run ``tests`` on one torch ``release`` for ``suggest --narrow``, ignoring version markers and the registry.
 
     Args:
-        options: those of `add_environment_options`, with ``paths`` and ``pytest_arguments``.
-        release: a minor, for its last patch, or one patch.
-        tests: ids of tests, classes or modules. One that this release does not collect is absent from the result.
-        python: a version such as 3.11. If the release has no wheel for it, the project's usual choice is taken.
-        device: as for ``run --device``.
+        options: The parsed command line of ``torch-compat suggest``.
+        release: A minor version such as (2, 4), which means its last patch, or an exact patch.
+        tests: Ids of tests, classes or modules. Any that pytest does not collect are absent from the result.
+        python: A version such as "3.11". If the release has no wheel for it, the project's default is used.
+        device: The device for the tests, as for ``run --device``.
     """
     installation = installation_of(options, Path.cwd(), [path.resolve() for path in options.paths if path.is_dir()])
     project, settings, torch = installation.project, installation.settings, [dotted(release)]

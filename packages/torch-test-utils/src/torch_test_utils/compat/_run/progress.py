@@ -1,7 +1,7 @@
-"""What passes between the command and its pytest plugin, through files in a job folder.
+"""The files through which ``torch-compat run`` and its pytest plugin communicate, in a temporary folder.
 
-The command writes a `Selection`. The plugin appends one line of JSON for each event, and `Progress` follows them.
-At its end, each pytest process leaves its `Notes`.
+The command writes a `Selection` of tests. The plugin appends one line of JSON for each event, such as the start of a
+test, and `Progress` reads those lines as they arrive. Each pytest process also saves its `Notes` before it exits.
 """
 
 from __future__ import annotations
@@ -31,11 +31,11 @@ class Selection:
     """Which of the collected tests to run, and how."""
 
     shard: Sequence[int] = (1, 1)
-    """The shard's number, from 1, and how many there are."""
+    """The pair (shard number, number of shards). Shards are numbered from 1."""
     tests: Sequence[str] | None = None
-    """Ids of tests, classes or modules. None means all."""
+    """The ids of the tests, classes or modules to run. None means that all tests run."""
     isolated: Sequence[str] = ()
-    """Ids of tests or test functions that have crashed pytest, and now get an interpreter of their own."""
+    """The ids of tests or test functions that crashed pytest earlier. Each of these tests now runs in a subprocess."""
     start: str | None = None
     """A pytest id to collect, in place of the paths in the project's settings."""
 
@@ -62,10 +62,11 @@ class Selection:
         return replace(self, isolated=[*self.isolated, _function(test) if is_second else test])
 
     def choose(self, ids: Sequence[str]) -> set[str]:
-        """Pick from the ids of the collected tests.
+        """Return those of the collected test ``ids`` that this job should run.
 
-        Test functions are dealt out to the shards in the order of their names, each with all its parameters. So the
-        shards agree even if each collects in a random order, or if a parameter's id holds a memory address.
+        Test functions are sorted by name and assigned to the shards in turn, each with all its parametrized cases. So
+        every shard computes the same split, even if tests are collected in random order or a parameter's id contains a
+        memory address.
 
         >>> sorted(Selection(shard=(2, 2)).choose(["a.py::c", "a.py::b[1]", "a.py::a", "a.py::b[2]"]))
         ['a.py::b[1]', 'a.py::b[2]']
@@ -93,24 +94,30 @@ class Notes:
     """What the command needs to know about a pytest run, beyond its results."""
 
     modules: dict[str, str] = field(default_factory=dict)
-    """The file of each module that was imported from outside the environment."""
+    """Maps the name of each module that was imported from outside the virtual environment to its file."""
     gates: dict[str, tuple[str, str | None]] = field(default_factory=dict)
-    """By test, the issue that its marker names, and the heading of that issue's table if it is in the registry."""
+    """Maps a test id to the issue that its marker names, and to that issue's TOML heading if it is in the registry."""
 
     def save(self, folder: Path) -> None:
         (folder / f"notes-{os.getpid()}.json").write_text(json.dumps(asdict(self)), encoding="utf-8")
 
     def gather(self, folder: Path) -> None:
-        """Add the notes of each process, of which xdist starts several."""
+        """Merge the notes that each pytest process saved in ``folder`` into this object.
+
+        With xdist there are several.
+        """
         for path in folder.glob("notes-*.json"):
-            with contextlib.suppress(ValueError):  # the process was killed while it wrote
+            with contextlib.suppress(ValueError):  # The process was killed while writing the file.
                 saved = json.loads(path.read_bytes())
                 self.modules |= saved["modules"]
                 self.gates |= saved["gates"]
 
 
 class Progress:
-    """Follows one pytest run and prints its progress. If ``echoed`` names a file, it prints that file's new text."""
+    """Reads the events that a running pytest logs in ``folder``, and prints a progress line.
+
+    If ``echoed`` is the path of pytest's log, the new lines of that log are printed instead.
+    """
 
     def __init__(self, folder: Path, echoed: Path | None = None) -> None:
         self.running: list[str] = []
@@ -170,7 +177,7 @@ class Progress:
 
 
 class _Tail:
-    """Reads the whole lines that are appended to a file from now on."""
+    """Follows a growing file, like ``tail -f``. Each `read` returns the complete lines added since the last call."""
 
     def __init__(self, path: Path) -> None:
         path.touch()
@@ -184,7 +191,7 @@ class _Tail:
             with self._path.open("rb") as file:
                 file.seek(self._offset)
                 data = file.read()
-        except FileNotFoundError:  # a test has removed it
+        except FileNotFoundError:  # A test has deleted the file.
             return ""
         self._offset += len(data)
         lines, end, self.rest = (self.rest + self._decoder.decode(data)).rpartition("\n")

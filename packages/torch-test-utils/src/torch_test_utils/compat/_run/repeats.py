@@ -15,7 +15,10 @@ from .tester import Tester
 
 
 def failing_functions(result: Run) -> set[str]:
-    """List the test functions worth repeating. A crash is left out, since it is skipped however rarely it comes."""
+    """Return the test functions that failed or passed unexpectedly in ``result``, and so are worth repeating.
+
+    Crashes are left out, because ``suggest`` skips a crashing test whether it crashes always or only sometimes.
+    """
     return {
         function_of(name)
         for name, test in result.tests.items()
@@ -28,7 +31,7 @@ def flaky_functions(result: Run) -> set[str]:
 
 
 def not_yet_repeated(result: Run, functions: Collection[str]) -> set[str]:
-    """Pick the functions that this run has and that it ran only once. Pick none if the run did not finish."""
+    """Return those of ``functions`` that ran exactly once in ``result``. Return none if pytest did not finish."""
     if any(problem.kind is not Kind.COLLECTION for problem in result.problems):
         return set()
     return {function_of(name) for name, test in result.tests.items() if _can_repeat(test)}.intersection(functions)
@@ -39,7 +42,10 @@ def _can_repeat(test: Result) -> bool:
 
 
 def repeated(tester: Tester, result: Run, functions: Collection[str], times: int) -> Run:
-    """Run every case of these functions again, each time in a new process. Each test's worst outcome stands."""
+    """Run all cases of the test ``functions`` another ``times`` times, each time in a new pytest process.
+
+    Return ``result`` with each test's worst outcome, and its other outcomes in `Result.repeats`.
+    """
     seen = {name: [test] for name, test in result.tests.items() if function_of(name) in functions and _can_repeat(test)}
     say(f"  running {counted(len(seen), 'test')} again, {counted(times, 'time')}")
     for _ in range(times):

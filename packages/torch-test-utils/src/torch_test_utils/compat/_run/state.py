@@ -1,4 +1,7 @@
-"""Remembers, in the results folder, which jobs have finished and on what files, so that a later run can resume."""
+"""Records which jobs have finished and which project files they tested, so that a later command can skip them.
+
+The record is a hidden file in the results folder.
+"""
 
 from __future__ import annotations
 
@@ -26,24 +29,30 @@ _MAX_BYTES = 64 * MIB
 class _Finished(TypedDict):
     key: str
     files: dict[str, str]
-    """A digest of the job's results file, and of each of its inputs that is not among the project's files."""
+    """Maps the job's results file, and each file or folder outside the project that the job used, to its hash."""
 
 
 class State:
-    """What earlier runs left in one results folder, as far as it holds for the project's present files."""
+    """The record of the jobs that earlier commands finished in one results folder.
+
+    The record is discarded on loading if any of the project's files has changed since it was saved.
+    """
 
     def __init__(self, folder: Path, installation: Installation) -> None:
         self.finished: dict[str, _Finished] = {}
-        """The jobs that ran on the project's present files, by name."""
+        """The finished jobs, by name. They all tested the project's files as they are now."""
         self.interrupted: list[str] = []
-        """The finished jobs of a run that did not reach its end."""
+        """The names of the jobs that finished before their ``torch-compat run`` was interrupted.
+
+        The next run skips them.
+        """
         self.changed: str | None = None
-        """The file whose change keeps an interrupted run from being resumed, if there is one."""
+        """The name of a changed file that prevents resuming the interrupted run, if there is one."""
         self.scratch = ""
         """The running job's temporary folder. If this process is killed, the next run removes it."""
         self._path, self._installation = folder / _FILE, installation
         self._sources = self._stamps()
-        # The state only saves time, so a file that is damaged or of another format is simply not used.
+        # This file is only a cache, so ignore it if it is damaged or has another format.
         with contextlib.suppress(OSError, ValueError, TypeError, KeyError, AttributeError):
             self._load()
 
@@ -65,19 +74,24 @@ class State:
             self.changed = changed
 
     def _stamps(self) -> dict[str, str]:
-        """Stamp the project's files, and any of the user's own that lie in the results folder."""
+        """Fingerprint the project's files, and any files that the user keeps in the results folder."""
         folder = self._path.parent
         others = stamps(folder, self._installation.outputs).items()
         return self._installation.stamps() | {str(folder / name): text for name, text in others if name[0] != "."}
 
     def record(self, job: Job, *, is_final: bool = True) -> None:
-        """Note that a job has ended. Without ``is_final``, as after a failed install, the next run repeats it."""
+        """Record that ``job`` has ended.
+
+        Pass ``is_final=False``, as after a failed install, to make the next run redo it.
+        """
         files = {str(path): self._installation.built_from(path) for path in (job.results, *job.outside_inputs)}
         earlier = self.finished.get(job.name, _Finished(key="", files={}))["files"]
         self.finished[job.name] = _Finished(key=job.key if is_final else "", files=earlier | files)
 
     def is_done(self, job: Job) -> bool:
-        """Tell whether the job ran with the same options on the same files, and its results file is untouched."""
+        """Tell whether ``job`` has already run with the same options on the same files, and its results file is
+        unchanged.
+        """
         saved = self.finished.get(job.name)
         if saved is None or saved["key"] != job.key:
             return False
@@ -88,9 +102,10 @@ class State:
         self.interrupted = [name for name in self.interrupted if name != job]
 
     def accept_outputs(self) -> None:
-        """Treat the files other than code that changed during the run as its output, such as coverage data.
+        """Update the saved fingerprints of all files that are not source code.
 
-        Their change then does not make the run's results outdated.
+        If such a file changed during the run, we assume that the tests wrote it, as with coverage data. That change
+        must not make the results count as out of date.
         """
         code = {name: text for name, text in self._sources.items() if name.endswith(CODE_SUFFIXES)}
         self._sources = code | {name: text for name, text in self._stamps().items() if not name.endswith(CODE_SUFFIXES)}
@@ -106,8 +121,9 @@ def _first_change(old: dict[str, str], new: dict[str, str]) -> str | None:
 
 @contextlib.contextmanager
 def locked_state(folder: Path, installation: Installation) -> Iterator[State]:
-    """Take a results folder for this run alone, and save its state however the run ends."""
-    if not folder.exists():  # a folder that was there before may hold files that belong in git
+    """Lock the results ``folder`` and yield its `State`. The state is saved on exit, even after an error or Ctrl-C."""
+    # Add a .gitignore only to a new folder, since an existing one may hold files that belong in git.
+    if not folder.exists():
         write_atomically(folder / ".gitignore", "*\n")
     lock = FileLock(folder / f"{_FILE}.lock")
     try:

@@ -1,4 +1,7 @@
-"""Runs the jobs one after another, going on past failures and skipping what an earlier run has done."""
+"""Runs the test jobs one after another.
+
+It continues after a failure, and can reuse the results of an earlier command.
+"""
 
 from __future__ import annotations
 
@@ -18,10 +21,10 @@ from .state import State
 
 
 def sweep(jobs: Sequence[Job], state: State, *, fresh: bool = False, skip_passed: bool = False) -> list[Run]:
-    """Run the jobs and return the results of each.
+    """Run ``jobs``, and return the results of each.
 
-    The finished jobs of an interrupted run are reused, unless ``fresh`` is set. ``skip_passed`` also reuses the clean
-    results of a run that finished.
+    If the previous command was interrupted, the jobs that it finished are not run again, unless ``fresh`` is set. With
+    ``skip_passed``, any job whose last results were clean is also skipped, if nothing has changed since.
     """
     if state.changed and not fresh:
         say(f"The last run was interrupted, but {state.changed} has changed since, so this one starts afresh.")
@@ -42,7 +45,7 @@ def sweep(jobs: Sequence[Job], state: State, *, fresh: bool = False, skip_passed
             suspects = {function for run in runs if job.repeats for function in failing_functions(run)}
             result = _run(job, state, shared, suspects)
         runs.append(result)
-    # A function that is flaky in a later cell may have passed by luck in an earlier one.
+    # A test that proved flaky in a later job may have passed only by luck in an earlier one, so repeat it there too.
     flaky = {function for run in runs if jobs[0].repeats for function in flaky_functions(run)}
     for index, job in enumerate(jobs):
         if flaky and (functions := not_yet_repeated(runs[index], flaky)):

@@ -49,7 +49,10 @@ class Tester:
     """What our pytest plugin has reported besides results, such as imported modules, in all runs so far."""
 
     def run(self, selection: Selection, cache: Path, shared: dict[str, Result] | None = None) -> Run:
-        """Run the selected tests. ``cache`` is pytest's cache folder, and ``shared`` is passed to `read_run`."""
+        """Run the tests in ``selection``, and restart pytest if a test crashes it.
+
+        ``cache`` is pytest's cache folder, and ``shared`` is passed to `read_run`.
+        """
         results = self.scratch / "results.json"
         while True:
             results.unlink(missing_ok=True)
@@ -87,7 +90,9 @@ class Tester:
             progress.finish()
 
     def _given_path(self) -> list[str]:
-        """List the entries of PYTHONPATH, from the table or else from the user's environment."""
+        """List the entries of PYTHONPATH, taken from ``env`` in ``[tool.torch-compat]`` or else from our own
+        environment.
+        """
         return list(filter(None, {**os.environ, **self.variables}.get("PYTHONPATH", "").split(os.pathsep)))
 
     def _variables(self, path: list[str]) -> dict[str, str]:
@@ -120,7 +125,9 @@ class Tester:
         )
 
     def _wrong_copy(self) -> Problem | None:
-        """Return a problem if PYTHONPATH has another copy of one of the project's modules, which hides the real one."""
+        """Return a `Problem` if a module on PYTHONPATH shadows the project's own module of that name, and otherwise
+        None.
+        """
         root, modules = self.environment.root.resolve(), self.notes.modules
         entries = [(root / entry).resolve() for entry in self._given_path()]
         suspects = {
@@ -128,7 +135,7 @@ class Tester:
             for name, file in modules.items()
             if name.rpartition(".")[0] not in modules and any(map(Path(file).resolve().is_relative_to, entries))
         }
-        # A module that pytest's own process did not import may still be imported by a test's subprocess.
+        # Also check the modules on PYTHONPATH that pytest did not import, since a test may import them in a subprocess.
         for finder, name, _ in pkgutil.iter_modules(map(str, entries)):
             is_in_start_folder = (root / name).exists() or (root / f"{name}.py").exists()
             if name not in modules and not is_in_start_folder and (spec := finder.find_spec(name, None)):

@@ -1,14 +1,15 @@
-"""``torch-compat suggest``: turn the results of many runs into changes to the registry.
+"""``torch-compat suggest``: turns test results into edits of the registry, the TOML file of known failures.
 
-The steps, in order:
+Each entry of the registry is a *gate*: a rule that skips or xfails certain tests on certain torch releases. A *setup*
+is one combination of torch release, Python version, platform and device. The modules work in this order:
 
-- `staleness` refuses runs that tested different source.
-- `evidence` reduces the runs to what each test did in each setup. `extent` knows what they left out, and `lookup`
-  finds the tests that a pattern selects.
-- `revisions` corrects the gates that the registry has, and `additions` covers the failures that are left. They use
-  `scopes` to say where a gate applies and `cover` to say which tests it selects. `plan` runs the two.
-  `failures` judges a recorded failure as the plugin would.
-- `boundaries` asks torch-api-check about the names that the project's library uses and a release lacks.
-- `narrowing` tries untested releases, if asked to, and plans again with those runs as further evidence.
-- `wording` describes the plan, and `editing` writes it to the file. `spelling` gives both their TOML.
+- `staleness` refuses results that come from different versions of the project's source.
+- `evidence` records each test's outcome in each setup. `extent` tracks which tests the runs left out, and `lookup`
+  finds the tests that a pattern matches.
+- `plan` calls `revisions` to correct the existing gates, and then `additions` to add gates for the remaining failures.
+  Both use `scopes` to choose a gate's versions, `cover` to choose its test patterns, and `failures` to decide whether a
+  gate would expect a recorded failure.
+- `boundaries` asks torch-api-check which releases lack a torch name that the project's code uses.
+- With ``--narrow``, `narrowing` runs the tests on untested releases, and makes a new plan with those results.
+- `wording` describes the plan to the user, and `editing` writes it to the file. Both format TOML with `spelling`.
 """

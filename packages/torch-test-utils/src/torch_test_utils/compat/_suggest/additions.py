@@ -1,6 +1,7 @@
-"""Adds gates for the failures that no gate expects: one registry entry for each error and range of versions.
+"""Creates registry entries for the failures that nothing expects yet, one for each error and range of versions.
 
-A *setup* is a torch release, a Python minor, a platform and a device. A set of setups is a bit mask; see `evidence`.
+A *setup* is one combination of torch release, Python version, platform and device. A set of setups is stored as a bit
+mask; see `evidence`.
 """
 
 from __future__ import annotations
@@ -29,7 +30,10 @@ _NAME_LIMIT = 50
 
 @dataclass
 class _Group:
-    """Tests that can share a gate, which must apply in the setups ``failing`` and not in ``excluded``."""
+    """Tests that can share one registry entry.
+
+    ``failing`` and ``excluded`` are bit masks of the `Setup` values in which the entry must and must not apply.
+    """
 
     failing: int
     excluded: int
@@ -37,9 +41,11 @@ class _Group:
 
 
 def add_gates(failures: Failures, revisions: list[Revision], taken: Collection[str], evidence: Evidence) -> list[str]:
-    """Extend the gates in ``revisions`` or append new ones, whose names are not ``taken``.
+    """Cover ``failures`` by extending the gates in ``revisions``, or by appending new gates with names not in
+    ``taken``.
 
-    Return the tests that no gate can describe, because they differ by a platform or device that gates do not know.
+    Return the tests that cannot be covered, because their outcome depends on a platform or device that a registry entry
+    cannot name.
     """
     names, left_over = dict.fromkeys([*taken, "format"], 1), []
     by_expectation = defaultdict(list)
@@ -58,7 +64,10 @@ def add_gates(failures: Failures, revisions: list[Revision], taken: Collection[s
 
 
 def _by_gate(failures: Failures, evidence: Evidence) -> dict[Gate, list[_Group]]:
-    """Sort the tests by the error to expect, and then by the setups in which they have it."""
+    """Group the failing tests by their error, and then by the setups (torch, Python, platform, device) where it occurs.
+
+    Each key is a `Gate` that describes the error, but has no versions or tests yet.
+    """
     titles: dict[object, str] = {}
     templates: dict[tuple[Cause, bool], Gate] = {}
     found: defaultdict[Gate, defaultdict[tuple[int, int], list[str]]] = defaultdict(lambda: defaultdict(list))
@@ -73,10 +82,11 @@ def _by_gate(failures: Failures, evidence: Evidence) -> dict[Gate, list[_Group]]
             masks[cause := cause_to_gate(result)] |= bit
             examples[cause] = result
         for cause, failing in masks.items():
-            is_flaky = bool(everywhere[cause] & history.worked)  # it passed and failed in one and the same setup
+            is_flaky = bool(everywhere[cause] & history.worked)  # The test both passed and failed in the same setup.
             if (cause, is_flaky) not in templates:
                 gate = _template(cause, is_flaky)
-                # Errors that differ only in text that `match` leaves out share a gate, and so a title.
+                # Two errors that differ only in text that the `match` pattern omits end up in the same registry entry,
+                # so they must get the same title.
                 title = titles.setdefault(_expectation(gate), _title(cause, examples[cause]))
                 templates[cause, is_flaky] = replace(gate, reason=title)
             excluded = history.worked
@@ -93,7 +103,8 @@ def _template(cause: Cause, is_flaky: bool) -> Gate:
     kind = getattr(builtins, name, None) or (name if re.fullmatch(r"\w+(\.\w+)+", name) else Exception)
     pattern = "^$" if cause.literals == NO_TEXT else cause.pattern
     if cause.literals and cause.literals[0].startswith("assert "):
-        # Unanchored, it would also match the comparison that pytest prints below any other assertion's message.
+        # Anchor the pattern. pytest also prints an `assert ...` line below the custom message of an assertion, and an
+        # unanchored pattern would match those unrelated failures too.
         pattern = f"^{pattern}"
     match = re.compile(pattern) if pattern else None
     return Gate("", "xfail", registered=True, raises=(kind,), match=match, strict=not is_flaky)
@@ -107,20 +118,23 @@ def _title(cause: Cause, example: Result) -> str:
     if cause is CRASH:
         return "The test ends its process"
     line = printable(first_line(split_message(example.message, example.error_class)[1])) if cause.literals else ""
-    # Drop this machine's folders from paths.
+    # Shorten absolute paths, which are specific to the machine that ran the tests.
     line = re.sub(r"(?<![\w.:/])(?:/|[A-Za-z]:\\)(?:[^\s/\\]+[/\\]){2,}", ".../", line)
     return clipped(line, _TITLE_LIMIT) or cause.error_class
 
 
 def _merged(template: Gate, groups: list[_Group], evidence: Evidence) -> list[_Group]:
-    """Join the groups that one gate can serve. They may differ where some tests were skipped or did not exist."""
+    """Merge those ``groups`` of tests that can share one registry entry.
+
+    Groups with the same error can have different masks merely because some tests were skipped or absent on a release.
+    """
     pieces = [piece for group in groups for piece in _split(template, group, evidence)]
     merged: list[_Group] = []
     for piece in sorted(pieces, key=lambda piece: -len(piece.tests)):
         for group in merged:
             if template.action == "skip" and group.failing != piece.failing:
-                # A skip must not spread to setups where a test was not seen to crash, since no run could show that to
-                # be wrong.
+                # Merging would skip some tests on releases where they were never seen to crash. A skipped test never
+                # runs, so that mistake would never be noticed.
                 continue
             failing, excluded = group.failing | piece.failing, group.excluded | piece.excluded
             if not failing & excluded and scoped(template, evidence, failing, excluded):
@@ -133,7 +147,10 @@ def _merged(template: Gate, groups: list[_Group], evidence: Evidence) -> list[_G
 
 
 def _split(template: Gate, group: _Group, evidence: Evidence) -> Iterator[_Group]:
-    """Yield the group whole if one gate can describe it, or else a piece for each Python, platform and device."""
+    """Yield ``group`` itself if one registry entry can describe where it fails.
+
+    Otherwise split it, and yield one group for each combination of Python, platform and device.
+    """
     if scoped(template, evidence, group.failing, group.excluded):
         yield group
         return
@@ -144,7 +161,10 @@ def _split(template: Gate, group: _Group, evidence: Evidence) -> Iterator[_Group
 
 
 def _extend(revision: Revision, group: _Group, evidence: Evidence) -> bool:
-    """Add the group's tests to an existing gate for the same error, if it applies in the right setups."""
+    """Try to add the tests in ``group`` to the existing gate in ``revision``, and return whether that worked.
+
+    The gate must already apply everywhere that these tests fail, and nowhere that they pass.
+    """
     gate = revision.new
     assert gate is not None and gate.selector is not None
     applying, condition = evidence.applying(gate), gate.selector.parameters
@@ -162,14 +182,15 @@ def _extend(revision: Revision, group: _Group, evidence: Evidence) -> bool:
 
 
 def _named(gate: Gate, names: dict[str, int]) -> Gate:
-    """Return the gate with a name made from the first words of its error.
+    """Return ``gate`` with a unique name for its registry entry, made from the first words of its error.
 
-    ``names`` maps each name that is taken to the last number that was appended to make it unique.
+    ``names`` maps each name in use to the last number that was appended to it for uniqueness. It is updated in place.
     """
     assert gate.selector is not None
     clause = re.split(r"[.;,] ", gate.match.pattern if gate.match else gate.reason)[0]
     words = _words(clause)
-    if len(words) < 2 or gate.reason == gate.raised_names[0]:  # the error says too little, as a bare `assert` does
+    # The message is too short for a name, as with a bare `assert`. Name the entry after the test instead.
+    if len(words) < 2 or gate.reason == gate.raised_names[0]:
         last_name = re.split("::|/", function_of(gate.selector.patterns[0]))[-1]
         words = [*_words(last_name.removesuffix(".py")), "fails"]
     stem = textwrap.shorten(" ".join(dict.fromkeys(words)), _NAME_LIMIT, placeholder="").replace(" ", "-") or "failure"

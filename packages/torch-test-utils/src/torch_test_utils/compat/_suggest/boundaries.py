@@ -1,4 +1,4 @@
-"""Asks torch-api-check, if it is installed, exactly which releases lack a name that the library uses."""
+"""Asks torch-api-check, if it is installed, which torch releases lack a name that the project's code uses."""
 
 from __future__ import annotations
 
@@ -30,12 +30,13 @@ class Boundary:
 
 
 def find_boundaries(uses: Collection[LibraryUse]) -> dict[LibraryUse, Boundary]:
-    """Ask torch-api-check which releases lack each name.
+    """Return the torch releases that lack the name in each of ``uses``, according to torch-api-check.
 
-    If it is missing or fails, return an empty result. That is no error, since its answer only adds detail.
+    If that tool is not installed or fails, return an empty dictionary. ``suggest`` works without it, only less
+    precisely.
     """
     paths = {Path(use.place.rpartition(":")[0]).resolve() for use in uses}
-    # Results may come from another machine, so any file that they name outside the project is ignored.
+    # The paths come from results files, which are untrusted. Ignore any path outside the project.
     findings = _findings(sorted(path for path in paths if path.is_relative_to(Path.cwd().resolve()) and path.is_file()))
     boundaries = {}
     for use in uses:

@@ -1,4 +1,4 @@
-"""The options and the steps of ``torch-compat suggest``."""
+"""The command-line options and the entry point of ``torch-compat suggest``."""
 
 from __future__ import annotations
 
@@ -89,7 +89,8 @@ def _registry_of(runs: list[Run]) -> Path:
     roots = (folder for folder in (Path.cwd(), *Path.cwd().parents) if any((folder / file).exists() for file in files))
     if (root := next(roots, Path.cwd())) != Path.cwd():
         raise CommandError(f"pytest reads the registry in {root}; run suggest there, or give --registry")
-    # Results may come from another machine, so a registry that they name outside the project is refused.
+    # The path comes from results files, which are untrusted, and --write would modify it. So refuse a path outside the
+    # project.
     if not path.resolve().is_relative_to(Path.cwd().resolve()) and path != Path(DEFAULT_NAME):
         raise CommandError(f"the runs used the registry {path}, outside this folder; name it with --registry")
     return path

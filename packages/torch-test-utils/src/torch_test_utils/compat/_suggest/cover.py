@@ -18,9 +18,9 @@ _CONDITIONS_TRIED = 8
 
 
 class Cover:
-    """Builds a selector that chooses ``tests`` for a gate.
+    """Builds a `Selector` that matches exactly ``tests``, for the registry entry ``gate``.
 
-    Every other test is *forbidden*: the selector must not choose it, even if it was skipped or left out of the runs.
+    Every other test is *forbidden*: the selector must not match it, even if that test was skipped or never ran.
     """
 
     def __init__(self, evidence: Evidence, tests: Collection[str], gate: Gate) -> None:
@@ -28,17 +28,18 @@ class Cover:
         self._tests = set(tests)
         self._applying = evidence.applying(gate)
         self._lineages = {test: [ROOT, *lineage(test)] for test in sorted(tests)}
-        # A pattern for a module or a folder also covers the tests that are added there later. That is acceptable only
-        # if the error identifies the problem. A failed assertion does not, and a skip hides every error.
+        # A pattern that names a whole module or folder will also match tests that are added there later. That is safe
+        # only if the expected error is specific to the bug. An AssertionError is not specific, and a skip hides every
+        # error, so for those we name nothing larger than a test function.
         self._stays_in_functions = gate.action == "skip" or not gate.match or "AssertionError" in gate.raised_names
 
     def selector(self) -> Selector:
-        """Try each condition on parameters that all the tests meet, and take the one that needs the fewest patterns."""
+        """Return the selector with the fewest patterns, after trying several conditions on the tests' parameters."""
         best = Selector(self.patterns(Parameters()))
         if _cost(best) > (1, 0):
             for condition in list(self._conditions())[:_CONDITIONS_TRIED]:
                 best = min(best, Selector(self.patterns(condition), condition), key=_cost)
-        # Drop each condition that saves no pattern, as it would only narrow the gate.
+        # Drop any parameter condition that does not reduce the number of patterns, since it only adds clutter.
         for named in best.parameters.named:
             fewer = Parameters(named=tuple(other for other in best.parameters.named if other != named))
             best = min(Selector(self.patterns(fewer), fewer), best, key=_cost)
@@ -48,12 +49,14 @@ class Cover:
         return tuple(self._below(list(self._lineages), 0, condition))
 
     def _below(self, tests: list[str], depth: int, condition: Parameters) -> Iterator[str]:
-        """Yield patterns for tests that share their first ``depth + 1`` holders.
+        """Yield patterns that match ``tests``, which are all in the same folder, module, class or function.
 
-        The innermost holder that they all share is tried first.
+        ``depth`` is the index of that container in their `_lineages`. It is used as a single pattern if that is safe.
+        Otherwise this method recurses into its children.
         """
         holder = self._lineages[tests[0]][depth]
-        if any(len(self._lineages[test]) == depth + 1 for test in tests):  # the holder is itself one of the tests
+        # The container itself failed, as when a module does not import.
+        if any(len(self._lineages[test]) == depth + 1 for test in tests):
             yield pattern_for(holder)
             return
         children = defaultdict(list)
@@ -75,15 +78,20 @@ class Cover:
             history = self._evidence.tests[test]
             if test in self._tests or not condition.hold(test, history.parameters):
                 continue
-            # A module that imported does not count here, because its tests have results of their own. Nor do the tests
-            # of a module that failed to import, because the module has the result.
+            # Modules and their tests never both have a result. If a module imported, only its tests have results, and
+            # if it failed to import, only the module has one. A pattern may safely match the one that has no result
+            # wherever the gate applies.
             is_judged_elsewhere = not (condition or self._applying & ~(history.imported | history.blocked))
             if not is_judged_elsewhere and (holder == ROOT or holder in lineage(test)):
                 return True
         return False
 
     def _conditions(self) -> Iterator[Parameters]:
-        """Yield conditions that all the tests meet. Those by name come first, since they say more to a reader."""
+        """Yield conditions on parameters that all the tests satisfy.
+
+        Conditions by name, such as ``dtype = "float16"``, come before those on parts of the id, since they are easier
+        to read.
+        """
         values = [self._evidence.tests[test].parameters or {} for test in self._lineages]
         seen = {name: sorted({own[name] for own in values}) for name in values[0] if all(name in own for own in values)}
         few = {name: tuple(texts) for name, texts in seen.items() if len(texts) <= _VALUES_IN_CONDITION}
@@ -109,7 +117,10 @@ def _cost(selector: Selector) -> tuple[int, int]:
 
 
 def _greedy_cover(choices: list[set[str]], limit: int) -> list[str] | None:
-    """Pick words, the commonest first, until each set contains a picked word. Return None past ``limit`` words."""
+    """Pick words until every set in ``choices`` contains a picked word, taking the most common word each time.
+
+    Return None if that is impossible with ``limit`` words.
+    """
     picked: list[str] = []
     while choices:
         if len(picked) == limit or not all(choices):
@@ -121,9 +132,10 @@ def _greedy_cover(choices: list[set[str]], limit: int) -> list[str] | None:
 
 
 def _by_id_parts(function: str, tests: list[str], shape_counts: Counter[str]) -> Iterator[str]:
-    """Yield patterns for some parametrized cases of one function.
+    """Yield patterns that match exactly ``tests``, which are some of the parametrized cases of ``function``.
 
-    A wildcard is used where it saves patterns and matches no other case.
+    A wildcard is used if it replaces several patterns and matches no other case. ``shape_counts`` says how many of the
+    function's cases each wildcard pattern matches.
 
     >>> counts = Counter(shape for case in ("a-x", "a-y", "b-x", "b-y") for shape in shapes(f"m::f[{case}]"))
     >>> list(_by_id_parts("m::f", ["m::f[a-x]", "m::f[b-x]", "m::f[b-y]"], counts))

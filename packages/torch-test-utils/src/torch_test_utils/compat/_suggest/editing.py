@@ -1,4 +1,4 @@
-"""Applies a plan to the registry file. All that the plan does not change stays as it was typed."""
+"""Writes planned changes to the registry file, and preserves the comments and formatting of everything else."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def write_changes(path: Path, changes: list[Revision]) -> None:
         saved = read_bytes(path) if path.exists() else b""
         text = edited(read_text(path) if saved.strip() else _NEW_FILE, changes)
         parse_registry(text, str(path))
-        # The file keeps its encoding and its line ends, so that a diff shows only the entries.
+        # Keep the file's encoding and line endings, so that a diff shows only the entries that changed.
         encoding = json.detect_encoding(saved)
         data = (text.replace("\n", "\r\n") if "\r\n" in saved.decode(encoding) else text).encode(encoding)
         if len(data) > MAX_BYTES:
@@ -54,7 +54,8 @@ def _edit(document: tomlkit.TOMLDocument, old: Gate, change: Revision) -> None:
     for key in outer:
         parent = parent[key]
     table = parent[name]
-    # tomlkit counts the comments above the next table as the end of this one. They must stay below all its keys.
+    # tomlkit treats the comments above the next table as the last items of this table. Detach them and put them back
+    # afterwards, or new keys would be inserted below those comments.
     tail: list[Any] = []
     while isinstance(table, Table) and table.value.body and table.value.body[-1][0] is None:
         tail.insert(0, table.value.body.pop())
@@ -62,7 +63,9 @@ def _edit(document: tomlkit.TOMLDocument, old: Gate, change: Revision) -> None:
     if change.new is not None:
         _update(table, old, change.new)
     elif old.selector is None or change.marked or "cases" in table:
-        for key in (*GATE_KEYS, *SELECTOR_KEYS):  # markers or cases still need the entry, so only its gate is removed
+        # Markers or sub-cases still refer to this entry. Keep it, and remove only the keys that make it skip or xfail
+        # tests.
+        for key in (*GATE_KEYS, *SELECTOR_KEYS):
             if key in table:
                 del table[key]
     else:
@@ -75,7 +78,7 @@ def _edit(document: tomlkit.TOMLDocument, old: Gate, change: Revision) -> None:
 def _update(table: Any, old: Gate, new: Gate) -> None:
     before, after = settings_of(old), settings_of(new)
     for key in before.keys() - after.keys():
-        table.pop(key, None)  # a key with its default value need not be in the file
+        table.pop(key, None)  # The file may omit a key that has its default value.
     for key, value in after.items():
         if value == before.get(key):
             continue
@@ -86,7 +89,7 @@ def _update(table: Any, old: Gate, new: Gate) -> None:
 
 
 def _update_list(array: Array, old: tuple[str, ...], new: tuple[str, ...]) -> None:
-    """Change a list in place, which keeps the comments beside the members that stay."""
+    """Change the TOML ``array`` from ``old`` to ``new`` in place, so that the remaining items keep their comments."""
     for pattern in new:
         if pattern not in old:
             array.append(tomlkit.value(string(pattern)))
@@ -96,7 +99,7 @@ def _update_list(array: Array, old: tuple[str, ...], new: tuple[str, ...]) -> No
 
 
 def _remove(parent: Any, name: str, tail: str) -> None:
-    """Remove a table, and leave the text ``tail`` in its place."""
+    """Remove the table ``name`` from ``parent``. Leave ``tail``, the comments that followed the table, in its place."""
     container = getattr(parent, "value", None) if isinstance(parent, Table) else parent
     body = getattr(container, "body", [])
     places = [index for index, (key, _) in enumerate(body) if key is not None and key.key == name]

@@ -1,7 +1,8 @@
-"""What the runs say about each test.
+"""Collects the outcome of each test in each setup, from the results of many pytest runs.
 
-A *setup* is all that a gate can tell apart: a torch release, a Python minor, a platform and a device. Setups are
-numbered, and a set of them is an integer with one bit each, called a *mask*. That keeps a large suite small in memory.
+A *setup* is one combination of torch release, Python version, platform and device. These are all the conditions that a
+registry entry can state. To save memory on large suites, each setup is assigned one bit, and a set of setups is stored
+as an integer called a *mask*.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from .failures import identity_of
 from .lookup import Lookup
 
 Failures = dict[str, list[tuple[int, Result]]]
-"""By test, each failure with the mask of its setup."""
+"""Maps a test id to its failures. Each failure is the bit of the `Setup` in which it happened, and the result."""
 
 
 class Setup(NamedTuple):
@@ -32,9 +33,9 @@ class Setup(NamedTuple):
 
 @dataclass(slots=True)
 class History:
-    """The setups in which one test had each kind of outcome, as masks.
+    """The outcomes of one test. Each integer field is a set of `Setup` values, with one bit for each.
 
-    A module that failed to import in some run has a history too.
+    A module that failed to import in some run also gets a `History`.
     """
 
     present: int = 0
@@ -44,7 +45,7 @@ class History:
     imported: int = 0
     """For a module, class or folder: the setups in which pytest collected its tests."""
     failures: list[tuple[int, Result]] = field(default_factory=list)
-    """Each failure with its setup, including those that a gate expected."""
+    """Each failure, expected or not, paired with the bit of the `Setup` in which it happened."""
     parameters: dict[str, str] | None = None
     is_collector: bool = False
 
@@ -63,14 +64,17 @@ class Evidence:
         self.setups: dict[Setup, int] = {}
         self.tests: dict[str, History] = {}
         self.gated: defaultdict[GateRecord, set[str]] = defaultdict(set)
-        """The tests to which each gate applied in some run."""
+        """Maps each skip or xfail rule in the results to the tests to which it applied in any run."""
         self.unexpected_passes: defaultdict[GateRecord | None, set[str]] = defaultdict(set)
-        """The tests that passed unexpectedly, by gate. The key is None for pytest's own strict xfail marker."""
+        """Maps each xfail rule to the tests that passed despite it.
+
+        The key None means pytest's own strict xfail marker.
+        """
         self.unusable: list[Run] = []
         for run in self._runs:
             self._add(run)
         self.records: defaultdict[object, list[GateRecord]] = defaultdict(list)
-        """The keys of `gated`, by `identity_of`."""
+        """The keys of `gated`, grouped by their `identity_of`."""
         for record in self.gated:
             self.records[identity_of(record)].append(record)
         self.lookup = Lookup({test: history.parameters for test, history in self.tests.items()})
@@ -111,9 +115,11 @@ class Evidence:
                     self.unexpected_passes[culprit].add(test)
 
     def _link_collector(self, name: str, collector: History) -> None:
-        """Fill in the history of a module, class or folder from those of its tests, and the reverse.
+        """Set ``imported`` on ``collector``, the history of the module, class or folder ``name``, and ``blocked`` on
+        its tests.
 
-        A module has a result only in the setups where it did not import. Wherever its tests exist, it did import.
+        A module has a result of its own only where it failed to import or was skipped, so its tests were blocked there.
+        Wherever its tests have results, the module was imported.
         """
         for test in self.lookup.under[name]:
             if test != name:
@@ -130,7 +136,7 @@ class Evidence:
         return sorted({setup.torch for setup in self.setups_in(mask)})
 
     def fitting(self, gate: Gate) -> int:
-        """Return the setups that meet the gate's conditions, whatever their torch."""
+        """Return the bit mask of the setups whose Python, platform and device match ``gate``, on any torch version."""
         return self.mask(lambda setup: gate.fits((*setup.python, 0), setup.platform, setup.device))
 
     def matching(self, ranges: Ranges) -> int:

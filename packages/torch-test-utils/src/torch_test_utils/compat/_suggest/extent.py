@@ -1,6 +1,6 @@
-"""Tells in which folders, modules and functions the runs saw every test.
+"""Works out for which folders, modules and functions the results include every test.
 
-Only those may be named by a pattern, since a pattern for any other could select a test that never ran.
+A pattern in the registry may name only those. Any other pattern might match a test that never ran.
 """
 
 from __future__ import annotations
@@ -25,11 +25,13 @@ class _Seen:
 
 class Extent:
     def __init__(self, selections: Collection[Selected], never_imported: Collection[str]) -> None:
-        """``never_imported`` are the modules whose tests are unknown, as they failed or were skipped in every run."""
-        # Results from earlier releases of torch-test-utils do not record the selection. Assume that they cover the
-        # whole suite.
+        """``never_imported`` lists the modules that failed to import or were skipped in every run, so their tests are
+        unknown.
+        """
+        # Results files from older versions of torch-test-utils do not say which tests were selected. Assume that they
+        # cover the whole suite.
         runs = [_Seen(each.paths, each.left_out) for each in selections] or [_Seen([ROOT], [])]
-        # A test that one run left out is still known if another run had it, as with shards.
+        # A test is unknown only if every run left it out. With shards, each run leaves out tests that another run has.
         left_out = set().union(*(run.left_out for run in runs))
         unknown = {name for name in left_out if not any(run.has_all_of(name) for run in runs)}
         self._runs = [_Seen(run.paths, [*(run.left_out & unknown), *never_imported]) for run in runs]

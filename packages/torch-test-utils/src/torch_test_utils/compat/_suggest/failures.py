@@ -1,4 +1,4 @@
-"""Decides from a failure's recorded text whether a gate expects it, as the pytest plugin would have."""
+"""Decides whether a registry entry would expect a recorded failure, using only the text in the results file."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from ..._core.causes import Cause, is_exception_text, split_message
 from ..._core.results import MISUSE, GateRecord, Result
 
 CRASH = Cause("", ("the test ends its process",))
-"""The cause of every failure that killed an xdist worker. Only a skip helps against it."""
+"""The `Cause` of any failure that killed the pytest process or an xdist worker. Such a test has to be skipped."""
 NO_TEXT = ("",)
-"""The `Cause.literals` of an exception with no text at all. They differ from those of one whose whole text varies."""
+"""The `Cause.literals` of an exception with an empty message. A message with no fixed parts has ``()`` instead."""
 
 
 def cause_to_gate(result: Result) -> Cause:
@@ -21,12 +21,13 @@ def cause_to_gate(result: Result) -> Cause:
     cause = result.cause
     if cause.error_class and result.message.strip().removesuffix(":") == cause.error_class:
         return Cause(cause.error_class, NO_TEXT)
-    # pytest's account of a doctest's failure is not the exception's own text, so `match` would not find it.
+    # If the message is pytest's own report, as for a failed doctest, keep only the class. A `match` pattern is searched
+    # for in the exception's text, where it would not find that report.
     return cause if is_exception_text(result.message) else Cause(cause.error_class, ())
 
 
 def obstacle(test: str, result: Result) -> str | None:
-    """Say why no gate can expect this failure, if that is so."""
+    """Return the reason why no registry entry can handle the failure ``result`` of ``test``, or None if one can."""
     cause = cause_to_gate(result)
     if cause is CRASH:
         return None
@@ -46,14 +47,15 @@ def identity_of(gate: Gate | GateRecord) -> tuple[str | None, str]:
 
 
 def expects(gate: Gate, result: Result) -> bool:
-    """Tell whether the gate, where it applies, makes this failure an expected one."""
+    """Tell whether ``gate`` would skip the test or accept the failure ``result``, assuming that its versions match."""
     if gate.action == "skip":
         return True
     if result.outcome == "xfailed" and identity_of(gate) in map(identity_of, result.gates):
         return True
     name, text = split_message(result.message, result.error_class)
     builtin = getattr(builtins, name, None)
-    # The bases of a class that is not built in are unknown here.
+    # Results files have only the name of the exception class. Unless it is a builtin, we cannot look up its base
+    # classes.
     bases = [base.__name__ for base in builtin.__mro__] if isinstance(builtin, type) else [name, "Exception"]
     if result.phase == "teardown" or not name or set(bases).isdisjoint(gate.raised_names):
         return False

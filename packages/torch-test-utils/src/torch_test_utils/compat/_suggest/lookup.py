@@ -15,7 +15,7 @@ _WORD = re.compile(r"\w+")
 
 
 class Lookup:
-    """An index of the tests. Each method returns all that match and perhaps others, so the caller checks each."""
+    """An index of test ids. Its searches may return extra tests, so the caller must check each one that it gets."""
 
     def __init__(self, parameters: Mapping[str, Mapping[str, str] | None]) -> None:
         self._parameters = parameters
@@ -32,16 +32,18 @@ class Lookup:
             return self.meeting(name, condition)
         best = self.meeting(holder_of(pattern), condition)
         for word in _WORD.finditer(pattern):
-            # A word beside a wildcard may be only the end, the start or the middle of a word in an id.
+            # Next to a wildcard, a word in the pattern may be just part of a word in the id: `conv*` also matches
+            # `conv2d`.
             is_start, is_end = pattern[word.start() - 1 : word.start()] != "*", pattern[word.end() :][:1] != "*"
             groups = map(self._by_word.__getitem__, self._words_like(word[0], is_start, is_end))
             best = _if_fewer(groups, best)
         return best
 
     def meeting(self, holder: str, condition: Parameters) -> Sequence[str]:
-        """List candidates for the tests in ``holder``, a folder, module, class or function, that meet the condition.
+        """Return a superset of the tests that are in ``holder`` (a folder, module, class or function) and meet
+        ``condition``.
 
-        The result is the shorter of two lists: all tests in the holder, or all tests that meet the condition.
+        The result is the shorter of two lists: all tests in ``holder``, or all tests that meet the condition.
         """
         best: Sequence[str] = self.under.get(holder, [])
         for name, values in condition.named:
@@ -52,7 +54,9 @@ class Lookup:
         return best
 
     def shape_counts(self, function: str) -> Counter[str]:
-        """Count the cases of a function that have each of the `shapes`."""
+        """Count how many parametrized cases of ``function`` match each wildcard pattern that `shapes` gives for
+        them.
+        """
         if function not in self._shapes:
             self._shapes[function] = Counter(shape for test in self.under[function] for shape in shapes(test))
         return self._shapes[function]
@@ -90,7 +94,7 @@ class Lookup:
 
     @cached_property
     def _by_value(self) -> dict[tuple[str, str], list[str]]:
-        """The tests by a parameter's name and value. The empty name stands for a part of the id."""
+        """Maps (parameter name, value) to the tests that have it. A dash-separated part of an id has the name ""."""
         found = defaultdict(list)
         for test, values in self._parameters.items():
             for key in [*(values or {}).items(), *(("", part) for part in set(parameter_id(test).split("-")))]:
@@ -99,7 +103,7 @@ class Lookup:
 
 
 def holder_of(pattern: str) -> str:
-    """Return the innermost folder, module, class or function that holds all that a pattern can match.
+    """Return the id of the innermost folder, module, class or function that contains every match of ``pattern``.
 
     >>> holder_of("tests/a.py::f[*-x]"), holder_of("tests/test_*.py"), holder_of("*::f"), holder_of("tests/a.py")
     ('tests/a.py::f', 'tests', '*', 'tests/a.py')
@@ -112,9 +116,10 @@ def id_parts(test: str) -> set[str]:
 
 
 def shapes(test: str) -> set[str]:
-    """List wildcard patterns for the brackets of this id.
+    """Return wildcard patterns that match the parameters in the id ``test``, such as ``a-*`` and ``*-b`` for
+    ``f[a-b]``.
 
-    Each keeps one or two neighbouring parts, as separated by dashes, and has ``*`` for the rest.
+    Each pattern keeps one or two adjacent dash-separated parts, and has ``*`` for the rest.
     """
     parts = pattern_for(parameter_id(test)).split("-")
     spans = [(start, stop) for start in range(len(parts)) for stop in (start + 1, start + 2) if stop <= len(parts)]
@@ -131,7 +136,7 @@ def _starting_with(start: str, words: list[str]) -> Iterator[str]:
 
 
 def _if_fewer(groups: Iterable[list[str]], best: Sequence[str]) -> Sequence[str]:
-    """Return the tests of all the groups as one list, or ``best`` if that has fewer."""
+    """Return the union of the tests in ``groups``, or ``best`` if that list is no longer than the groups together."""
     chosen, count = [], 0
     for group in groups:
         if (count := count + len(group)) >= len(best):

@@ -1,6 +1,6 @@
-"""Finds by bisection the release at which each gate starts or ends, where the runs left untested minors.
+"""Implements ``suggest --narrow``, which bisects untested torch releases to find where each failure starts or ends.
 
-Each release is installed once, and the tests of all such gates run in it.
+Each release is installed only once, and the tests of all unresolved registry entries run on it together.
 """
 
 from __future__ import annotations
@@ -21,25 +21,31 @@ from .plan import Plan, make_plan
 from .scopes import between
 
 Probe = Callable[[Release, Collection[str], str | None, str | None], Run]
-"""Runs tests without their gates, given a minor, the tests, a Python and a device."""
+"""A function that runs tests while ignoring their skips and xfails.
+
+It takes a torch minor version, the test ids, a Python version and a device.
+"""
 
 
 class _Place(NamedTuple):
-    """The Python and the device on which a gate's tests fail. None stands for the project's usual choice."""
+    """The Python version and device on which to reproduce a failure. None means the project's default."""
 
     python: str | None
     device: str | None
 
 
 def narrow(plan: Plan, registry: Registry, probe: Probe) -> Plan:
-    """Try untested minors until none is left, and return the plan that their results lead to."""
+    """Run tests on untested torch versions with ``probe`` until every range in ``plan`` is exact.
+
+    Return the new plan.
+    """
     tests: defaultdict[_Place, set[str]] = defaultdict(set)
     tried: set[tuple[_Place, Release]] = set()
     while True:
         stretches = []
         for gate, own in _open_gates(plan):
             place = _place_of(gate, plan)
-            # Keep running a test after its gate's boundary is found, so that all tests have results on the same
+            # Keep running a test even after its own range is exact, so that all tests have results for the same
             # releases.
             tests[place] |= own
             stretches += [(place, [m for m in minors if (place, m) not in tried]) for minors in _untested(gate, plan)]
@@ -60,23 +66,24 @@ def narrow(plan: Plan, registry: Registry, probe: Probe) -> Plan:
 
 
 def can_narrow(plan: Plan) -> int:
-    """Count the gates whose boundaries `narrow` would try to settle."""
+    """Count the registry entries in ``plan`` whose version range `narrow` could make more exact."""
     return sum(any(_untested(gate, plan)) for gate, _ in _open_gates(plan))
 
 
 def _open_gates(plan: Plan) -> Iterator[tuple[Gate, set[str]]]:
-    """Yield the gates with an untested boundary that one run on this machine can settle, each with its tests."""
+    """Yield each gate that has ``untested`` releases which we can test on this machine, together with its tests."""
     for revision in plan.revisions:
         gate = revision.new
         if gate is None or gate.untested is None or not revision.tests or PLATFORM not in (gate.platform or [PLATFORM]):
             continue
-        # One pass proves nothing about a flaky test, and a skip that is already in the registry is never revised.
+        # Leave out non-strict gates, because one pass of a flaky test proves nothing. Also leave out skips that are
+        # already in the registry, because `suggest` never changes those.
         if gate.strict and (gate.action == "xfail" or revision.old is None):
             yield gate, revision.tests.union(plan.evidence.selected(gate.selector) if gate.selector else ())
 
 
 def _untested(gate: Gate, plan: Plan) -> list[list[Release]]:
-    """List the untested minors beside each of the gate's boundaries."""
+    """Return a list of minor versions for each range in ``gate.untested``, within the span of the tested releases."""
     releases = plan.evidence.releases()
     span = between(releases[0], releases[-1])
     specifiers = gate.untested.specifiers if gate.untested else ()

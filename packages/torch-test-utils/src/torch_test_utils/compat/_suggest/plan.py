@@ -1,4 +1,4 @@
-"""Works out how the registry must change so that the runs would have been clean."""
+"""Works out the changes to the registry that would have made every failure in the results an expected one."""
 
 from __future__ import annotations
 
@@ -20,16 +20,18 @@ from .revisions import Revision, complete, trimmed
 class Plan:
     evidence: Evidence
     revisions: list[Revision]
-    """One for each gate of the registry that names versions, changed or not, and one for each new entry."""
+    """A `Revision` for each registry entry that has torch versions, whether it changes or not, and for each new
+    entry.
+    """
     gates_library: bool = False
-    """Whether the failures in `library` get gates like any other."""
+    """True with ``--gate-library``: the failures in `library` then get registry entries like any other failure."""
     library: dict[LibraryUse, Failures] = field(default_factory=dict)
-    """The failures that come from the library's own use of a name that some release lacks."""
+    """The failures that happen because the project's non-test code uses a name that some torch release lacks."""
     boundaries: dict[LibraryUse, Boundary] = field(default_factory=dict)
     never_pass: dict[str, Result] = field(default_factory=dict)
     """The tests that fail and were not seen to pass in any run, with one failure each."""
     ungatable: dict[str, dict[str, Result]] = field(default_factory=dict)
-    """The other failing tests that stay without a gate, by the reason."""
+    """The remaining failures for which no registry entry can be written, grouped by the reason."""
 
     @property
     def changes(self) -> list[Revision]:
@@ -63,9 +65,10 @@ def make_plan(registry: Registry, evidence: Evidence, gates_library: bool = Fals
 
 
 def adopt_boundaries(plan: Plan, boundaries: Mapping[LibraryUse, Boundary]) -> None:
-    """Store the ranges from torch-api-check that agree with the runs.
+    """Apply ``boundaries``, torch-api-check's ranges of the releases that lack a name, to ``plan``.
 
-    Each new gate for a name that the library uses and some release lacks then gets that exact range.
+    A range is used only if it agrees with the test results. A new registry entry for failures caused by that missing
+    name then gets this exact range, instead of one inferred from the tested releases.
     """
     evidence = plan.evidence
     by_test: defaultdict[str, list[Boundary]] = defaultdict(list)
@@ -86,14 +89,15 @@ def adopt_boundaries(plan: Plan, boundaries: Mapping[LibraryUse, Boundary]) -> N
 
 
 def _unexpected_failures(revisions: list[Revision], evidence: Evidence) -> Failures:
-    """Find the failures that neither a revised gate nor a marker in the source expects."""
+    """Return the failures that are expected neither by a gate in ``revisions`` nor by a marker in the tests' source."""
     gates: defaultdict[str, list[tuple[Gate, int]]] = defaultdict(list)
     for revision in revisions:
         if revision.new is not None:
             pair = (revision.new, evidence.applying(revision.new))
             for test in revision.tests:
                 gates[test].append(pair)
-    # A failure that a marker in the source expected stays expected. The registry may have changed since the run.
+    # A recorded xfail is trusted only if a marker alone caused it. If it came from the registry, check it again below,
+    # because the registry may have changed since the tests ran.
     changed = {identity_of(revision.old) for revision in revisions if revision.old and revision.new != revision.old}
     outdated = {record for record in evidence.gated if record.via or identity_of(record) in changed}
     failures: Failures = {}

@@ -1,4 +1,4 @@
-"""Corrects one gate of the registry, so that it holds where its tests fail and nowhere that they pass."""
+"""Corrects an existing registry entry (a *gate*), so that it applies where its tests fail and not where they pass."""
 
 from __future__ import annotations
 
@@ -18,19 +18,27 @@ from .lookup import holder_of
 
 @dataclass
 class Revision:
-    """A gate as it is and as it should be. ``old`` is None for a new entry, and ``new`` for a gate to remove."""
+    """A change to one registry entry.
+
+    ``old`` is None if the entry is new, and ``new`` is None if it is to be removed.
+    """
 
     old: Gate | None
     new: Gate | None
     tests: set[str]
     """The tests that ``new`` covers."""
     marked: set[str] = field(default_factory=set)
-    """The tests that have the gate through an ``upstream`` marker, which an edit of the registry cannot take out."""
+    """The tests that refer to this entry with an ``upstream`` marker.
+
+    Editing the registry cannot detach them from it.
+    """
     reasons: list[str] = field(default_factory=list)
 
 
 def trimmed(gate: Gate, evidence: Evidence) -> Revision:
-    """Start the revision of a gate by taking out the releases and the tests that pass despite it."""
+    """Return a `Revision` of ``gate`` without the torch releases and the tests that passed although it expected
+    failure.
+    """
     selected = set(evidence.selected(gate.selector)) if gate.selector else set()
     records = [record for record in evidence.records[identity_of(gate)] if record.via != "selector"]
     marked = {test for record in records for test in evidence.gated[record]}
@@ -42,7 +50,10 @@ def trimmed(gate: Gate, evidence: Evidence) -> Revision:
 
 
 def complete(revision: Revision, unexpected: Failures, evidence: Evidence) -> None:
-    """Widen a trimmed gate to take in those ``unexpected`` failures that have its cause, and update ``untested``."""
+    """Extend the gate in ``revision`` to the releases where ``unexpected`` has failures with the same error.
+
+    Call this after `trimmed`. It also updates the gate's ``untested`` releases.
+    """
     gate = revision.new
     if gate is not None and gate.action == "xfail" and revision.tests:
         wider = _widen(gate, revision, unexpected, evidence) if _is_checked(gate) else gate
@@ -50,12 +61,14 @@ def complete(revision: Revision, unexpected: Failures, evidence: Evidence) -> No
 
 
 def _is_checked(gate: Gate) -> bool:
-    """Tell whether a pass would show the gate to be wrong. That is not so for a skip, or a gate that is not strict."""
+    """Tell whether ``gate`` is a strict xfail. Only then does a passing test prove that the gate is wrong."""
     return gate.action == "xfail" and gate.strict
 
 
 def _outcomes(gate: Gate, tests: set[str], evidence: Evidence) -> tuple[list[Release], list[Release]]:
-    """Return the releases on which some of the tests pass, and those on which some fail as the gate expects."""
+    """Return two lists: the releases on which any of ``tests`` passed, and those on which any failed as ``gate``
+    expects.
+    """
     passed = failed = 0
     for history in map(evidence.tests.__getitem__, tests):
         passed |= history.passed
@@ -67,7 +80,7 @@ def _outcomes(gate: Gate, tests: set[str], evidence: Evidence) -> tuple[list[Rel
 
 
 def _narrow(gate: Gate, revision: Revision, evidence: Evidence) -> Gate | None:
-    """Take out the releases on which none of the tests fails any more."""
+    """Return ``gate`` without the releases on which its tests no longer fail, or None if no release is left."""
     assert gate.torch is not None
     passing, failing = _outcomes(gate, revision.tests, evidence)
     fixed = [release for release in passing if gate.torch.matches(release) and release not in failing]
@@ -75,13 +88,15 @@ def _narrow(gate: Gate, revision: Revision, evidence: Evidence) -> Gate | None:
         return gate
     torch = scopes.narrowed(gate.torch, fixed, failing)
     if torch is None and gate.selector and not all(_matches(gate.selector, evidence).values()):
-        return gate  # the results say nothing about some of its tests, so only those that pass are taken out
+        # Some of the gate's patterns match no test in these results, and those tests may still fail. Keep the gate, and
+        # let `_drop_passing_tests` remove only the tests that passed.
+        return gate
     revision.reasons.append(f"its tests pass on {', '.join(map(dotted, fixed))}")
     return replace(gate, torch=torch) if torch else None
 
 
 def _drop_passing_tests(gate: Gate, revision: Revision, evidence: Evidence) -> Gate | None:
-    """Take out the tests that pass on a release on which others still fail."""
+    """Return ``gate`` without the tests that pass on a release to which it applies, or None if no test is left."""
     applying = evidence.applying(gate)
     passing = {test for test in revision.tests - revision.marked if evidence.tests[test].passed & applying}
     if not passing or gate.selector is None:
@@ -105,15 +120,15 @@ def _matches(selector: Selector, evidence: Evidence) -> dict[str, list[str]]:
 
 
 def _widen(gate: Gate, revision: Revision, unexpected: Failures, evidence: Evidence) -> Gate:
-    """Add the releases on which every one of the gate's tests was seen to fail for the gate's cause."""
+    """Return ``gate`` extended to the releases on which all of its tests failed with the error that it expects."""
     assert gate.torch is not None
     if gate.selector and not all(evidence.extent.has_all_of(holder_of(each)) for each in gate.selector.patterns):
         return gate
     histories = [evidence.tests[test] for test in revision.tests]
     failures = [failure for history in histories for failure in history.failures]
     applying, fitting = evidence.applying(gate), evidence.fitting(gate)
-    # A gate without `match` expects many errors. Only errors that were seen where the gate already applies are reasons
-    # to widen it.
+    # A gate without `match` accepts any error of its class, including unrelated ones. So extend it only for the same
+    # errors that were seen on the releases where it already applies.
     causes = {cause_to_gate(result) for bit, result in failures if bit & applying and not gate.match}
     also = worked = 0
     for test in revision.tests:
@@ -137,7 +152,11 @@ def _widen(gate: Gate, revision: Revision, unexpected: Failures, evidence: Evide
 
 
 def _mark_untested(gate: Gate, revision: Revision, evidence: Evidence) -> Gate:
-    """Mark the untested minors beside a boundary that has moved, and unmark those that the results have settled."""
+    """Return ``gate`` with its ``untested`` releases brought up to date.
+
+    If an end of the gate's range has moved, the untested minor versions next to it are added. Versions that now have
+    results are removed.
+    """
     old = revision.old
     assert old is not None and old.torch is not None and gate.torch is not None
     if old.torch == gate.torch and old.untested is None:
@@ -151,7 +170,7 @@ def _mark_untested(gate: Gate, revision: Revision, evidence: Evidence) -> Gate:
             moved = any(old.torch.matches(end) != gate.torch.matches(end) for end in (low, high))
             still_open = [minor for minor in scopes.between(low, high) if is_untested(old, minor)]
             untested += still_open or (scopes.between(low, high) if moved else [])
-    # The results say nothing about minors older or newer than all the tested ones, so those stay marked untested.
+    # Versions older or newer than all the tested ones stay in `untested`, since these results say nothing about them.
     beyond = [] if old.untested is None else _beyond(old.untested, tested)
     found = scopes.as_ranges(untested)
     ranges = Ranges((*(found.specifiers if found else ()), *beyond))
@@ -173,7 +192,9 @@ def _span(tested: list[Release]) -> list[Release]:
 
 
 def tested_releases(gate: Gate, tests: set[str], evidence: Evidence) -> list[Release]:
-    """List the releases on which some of the tests either worked or failed."""
+    """List the releases on which any of ``tests`` passed or failed, with a Python, platform and device that match
+    ``gate``.
+    """
     known = 0
     for history in map(evidence.tests.__getitem__, tests):
         known |= history.worked | history.failed

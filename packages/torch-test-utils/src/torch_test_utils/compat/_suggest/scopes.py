@@ -1,6 +1,6 @@
-"""Says where a gate should apply: on which torch releases and, if needed, which Pythons, platforms and devices.
+"""Chooses the conditions of a registry entry: its torch releases and, if needed, Pythons, platforms and devices.
 
-A *setup* is one combination of those four. A set of setups is a bit mask; see `evidence`.
+A *setup* is one combination of those four. A set of setups is stored as a bit mask; see `evidence`.
 """
 
 from __future__ import annotations
@@ -19,9 +19,9 @@ _CONDITIONS = ("device", "platform", "python")
 
 
 def scoped(gate: Gate, evidence: Evidence, failing: int, excluded: int) -> Gate | None:
-    """Make the gate apply in the setups ``failing`` and not in ``excluded``, with as few conditions as possible.
+    """Return ``gate`` with the fewest conditions that make it apply in all of ``failing`` and none of ``excluded``.
 
-    Return None if one gate cannot do that.
+    Both are bit masks of `Setup` values. Return None if no single gate can separate them.
     """
     setups = evidence.setups_in(failing)
     pythons = {setup.python for setup in setups}
@@ -44,9 +44,10 @@ def scoped(gate: Gate, evidence: Evidence, failing: int, excluded: int) -> Gate 
 
 
 def ranges_for(inside: Collection[Release], outside: Collection[Release]) -> Ranges:
-    """Write ranges that hold the releases ``inside`` and none of those ``outside``.
+    """Return version ranges that include all the releases in ``inside`` and none of those in ``outside``.
 
-    A range ends at the last release known to be inside. It is left open where no release beyond it is outside.
+    Each range stops at the last release that is known to be inside. If no release beyond that one is in ``outside``,
+    the range has no bound on that side.
 
     >>> str(ranges_for([(2, 4, 1), (2, 9, 0), (2, 10, 0)], [(2, 7, 1), (2, 10, 1)]))
     '<=2.4 or >=2.9,<=2.10.0'
@@ -73,7 +74,9 @@ def _specifier(clauses: list[tuple[str, Release]]) -> Specifier:
 
 
 def narrowed(ranges: Ranges, passing: Collection[Release], failing: Collection[Release]) -> Ranges | None:
-    """Cut the passing releases out. Of a range that is cut, keep only the pieces that hold a failing release.
+    """Remove the ``passing`` releases from ``ranges``.
+
+    If that splits a range, keep only the parts that contain one of the ``failing`` releases.
 
     >>> str(narrowed(Ranges.parse("*"), passing=[(2, 10, 0)], failing=[(2, 4, 1)]))
     '<2.10'
@@ -94,7 +97,9 @@ def _cut(whole: Specifier, release: Release, failing: Collection[Release]) -> It
 
 
 def widened(ranges: Ranges, release: Release, passing: Collection[Release], failing: Collection[Release]) -> Ranges:
-    """Add a release, by stretching the nearest range if no passing release lies in between.
+    """Add ``release`` to ``ranges``.
+
+    Extend the nearest range to it, unless that would take in a ``passing`` release.
 
     >>> str(widened(Ranges.parse("==2.4"), (2, 6, 0), passing=[(2, 10, 0)], failing=[(2, 4, 1)]))
     '>=2.4,<=2.6'
@@ -115,7 +120,7 @@ def widened(ranges: Ranges, release: Release, passing: Collection[Release], fail
 
 
 def gaps(ranges: Ranges, tested: Iterable[Release]) -> list[Release]:
-    """List the untested minors around each boundary of the ranges.
+    """List the minor versions that lie between two ``tested`` releases, of which only one is in ``ranges``.
 
     >>> gaps(Ranges.parse("<=2.4"), [(2, 4, 1), (2, 7, 0), (2, 10, 0)])
     [(2, 5), (2, 6)]
@@ -127,12 +132,12 @@ def gaps(ranges: Ranges, tested: Iterable[Release]) -> list[Release]:
 def between(old: Release, new: Release) -> list[Release]:
     try:
         return minors(old, new)[1:-1]
-    except CommandError:  # the last minor of the older major is not known
+    except CommandError:  # We do not know the last minor version of the older major version.
         return []
 
 
 def as_ranges(some_minors: Iterable[Release]) -> Ranges | None:
-    """Write ranges that hold exactly these minors.
+    """Return version ranges that contain exactly the minor versions in ``some_minors``.
 
     >>> str(as_ranges([(2, 5), (2, 6), (2, 9)]))
     '>=2.5,<=2.6 or ==2.9'
@@ -146,5 +151,7 @@ def as_ranges(some_minors: Iterable[Release]) -> Ranges | None:
 
 
 def _name(release: Release, others: Iterable[Release]) -> Release:
-    """Name a release by its minor, unless another patch of that minor has to be told apart from it."""
+    """Shorten ``release`` to (major, minor), unless ``others`` has a patch of the same minor version to tell it
+    from.
+    """
     return release if any(other[:2] == release[:2] for other in others) else release[:2]

@@ -13,7 +13,7 @@ _LINE_LIMIT = 100
 
 
 def settings_of(gate: Gate) -> dict[str, str]:
-    """Map each key that makes up the gate to its value in TOML."""
+    """Return the keys of the registry entry for ``gate``, each with its value formatted as TOML."""
     settings = {}
     if gate.torch:
         settings["torch"] = _strings([str(specifier) for specifier in gate.torch.specifiers])
@@ -50,12 +50,12 @@ def heading(gate: Gate) -> str:
 
 
 def path_of(gate: Gate) -> list[str]:
-    """List the keys that lead to the gate's table."""
+    """Return the path of keys to the TOML table of ``gate``, such as ``[issue]`` or ``[issue, "cases", name]``."""
     return [gate.issue or ""] + ([] if gate.case is None else ["cases", gate.case])
 
 
 def string(text: str) -> str:
-    r"""Quote text for TOML. Single quotes are used where they spare a regular expression its doubled backslashes.
+    r"""Quote ``text`` as a TOML string. If possible, use single quotes to avoid escaping backslashes, as in a regex.
 
     >>> print(string("plain"), string(r"a\.b"), string("it's\t"))
     "plain" 'a\.b' "it's\t"

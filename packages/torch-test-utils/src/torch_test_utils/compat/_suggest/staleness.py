@@ -1,4 +1,4 @@
-"""Refuses to compare runs that tested different source, since the project's own change would be blamed on torch."""
+"""Refuses to compare results from different versions of the project, where its own bugs would be blamed on torch."""
 
 from __future__ import annotations
 
@@ -16,7 +16,10 @@ ANYWAY = "If those files cannot affect any test, add --ignore-source-changes."
 
 
 def changed_files(old: Run, new: Run) -> list[str]:
-    """List the files that differ between two runs. Older results files record no digests, and so never differ."""
+    """List the project files that changed between the runs ``old`` and ``new``.
+
+    Older results files have no file hashes. The list is empty if either run comes from such a file.
+    """
     if old.sources is None or new.sources is None:
         return []
     pairs = ((name, old.sources.get(name, ""), new.sources.get(name, "")) for name in {*old.sources, *new.sources})
@@ -24,7 +27,10 @@ def changed_files(old: Run, new: Run) -> list[str]:
 
 
 def refuse_stale(files: Mapping[Path, Run]) -> None:
-    """Raise CommandError, with the commands to run, if any run tested other source than the latest one did."""
+    """Raise CommandError if any run in ``files`` tested different source code from the most recent run.
+
+    The message gives the commands that would bring those results up to date.
+    """
     runs = {path: run for path, run in files.items() if run.tests and run.sources is not None}
     if not runs:
         return

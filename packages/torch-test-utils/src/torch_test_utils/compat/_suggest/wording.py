@@ -1,4 +1,4 @@
-"""Describes a plan, as valid TOML. New entries are shown exactly as they would be written, and the rest as comments."""
+"""Formats the output of ``suggest``, which is valid TOML: new registry entries in full, and all else as comments."""
 
 from __future__ import annotations
 
@@ -23,8 +23,8 @@ _TESTS_LISTED = 10
 _CAUSES_LISTED = 50
 _REMEDY = 'Fix them, or leave them out with "--deselect=ID" or "--ignore=MODULE" in pytest-args.'
 _IF_BY_CHANCE = "Numbers may miss a tolerance by chance. `torch-compat run --repeat-failures 10` shows whether they do."
-# How torch.testing, NumPy, unittest and gradcheck say that numbers differ. A match only adds a hint to the output, and
-# changes no gate.
+# Matches the messages with which torch.testing, NumPy, unittest and gradcheck report a numerical mismatch. It is only
+# used to print a hint that the test may be flaky.
 _TOLERANCE = re.compile(r"are not close|allclose|Not equal to tolerance|not almost equal|Jacobian mismatch")
 
 
@@ -82,7 +82,7 @@ def _releases(releases: Iterable[Release]) -> str:
 
 
 def _masks(tests: Iterable[str], evidence: Evidence) -> tuple[int, int]:
-    """Return two bit masks of setups (see `evidence`): where some of the tests worked, and where some failed."""
+    """Return two bit masks of `Setup` values: those in which any of ``tests`` passed, and those in which any failed."""
     worked = failed = 0
     for history in map(evidence.tests.__getitem__, tests):
         worked |= history.worked
@@ -127,7 +127,9 @@ def _revision(change: Revision) -> Iterator[str]:
 
 
 def _stale_markers(plan: Plan) -> Iterator[list[str]]:
-    """Describe the unexpected passes that only an edit of the tests can put right."""
+    """Yield advice for the unexpected passes that come from markers, which ``suggest`` cannot fix by editing the
+    registry.
+    """
     evidence = plan.evidence
     revisions = {identity_of(revision.old): revision for revision in plan.revisions if revision.old}
     for record, passing in evidence.unexpected_passes.items():
