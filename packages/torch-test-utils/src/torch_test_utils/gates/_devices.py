@@ -158,7 +158,10 @@ def _own_option(config: pytest.Config) -> str:
 
 
 def _device_parameter(item: pytest.Item) -> str:
-    """Find the device among the test's parameters, in a project that has a device option of its own."""
+    """Return the device named by a parameter of the test ``item``, such as ``device="cuda"``, or an empty string.
+
+    Parameters are considered only if the project has set ``torch_device_option``.
+    """
     if not item.config.getini(_OWN_OPTION):
         return ""
     names = (_device_names(value) for name, value in parameters_of(item).items() if "device" in name)
@@ -166,7 +169,7 @@ def _device_parameter(item: pytest.Item) -> str:
 
 
 def _device_names(value: object) -> str:
-    """Reduce a device or a list of them to their types.
+    """Convert ``value``, a device or a list of devices, to comma-separated device types.
 
     >>> _device_names("CUDA:0"), _device_names(["cpu", "cuda:1"]), _device_names(None)
     ('cuda', 'cpu,cuda', '')
@@ -195,7 +198,7 @@ def torch_device(request: pytest.FixtureRequest) -> torch.device:
     import torch
 
     device = device_of(request.node).partition(",")[0]
-    # A GPU is returned with its index, so that `tensor.device == torch_device` holds.
+    # Include the GPU's index. Tensors report cuda:0, so `tensor.device == torch_device` would be false for plain cuda.
     if device in ("cpu", "meta"):
         return torch.device(device)
     current_device = getattr(getattr(torch, device, None), "current_device", None)

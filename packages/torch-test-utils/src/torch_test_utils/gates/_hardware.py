@@ -16,7 +16,10 @@ def gpu_count() -> int:
 
 
 def working_gpu(device: str) -> str:
-    """Run a kernel on a GPU of this type and return its name, or raise an error that says why that is impossible."""
+    """Run a kernel on a GPU of the type ``device``, and return the GPU's name.
+
+    If that fails, raise an error that says why.
+    """
     build = installed_build()
     if build is None:
         raise RuntimeError("torch is not installed")
@@ -34,7 +37,7 @@ def working_gpu(device: str) -> str:
                 f"torch knows no device {device!r}. Choose from {', '.join(DEVICES)}, or import the package of an "
                 "out-of-tree backend in conftest.py or with -p"
             ) from None
-    # A card that this build has no kernels for is still reported as available.
+    # Really run a kernel, because torch reports a GPU as available even if this build has no kernels for it.
     torch.ones(1, device=device).sum().item()
     get_name = getattr(getattr(torch, device, None), "get_device_name", None)
     return str(get_name()) if get_name else device

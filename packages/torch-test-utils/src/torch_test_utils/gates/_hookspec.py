@@ -7,7 +7,8 @@ import pytest
 
 @pytest.hookspec(firstresult=True)
 def pytest_torch_device(config: pytest.Config, item: pytest.Item | None) -> object:
-    """Say which device a test runs on, as a name such as ``"cuda"`` or as a `torch.device`.
+    """Return the device that the test ``item`` runs on, as a name such as ``"cuda"`` or as a `torch.device`.
 
-    ``item`` is None when the question is about the whole run. Return None to leave the answer to the options.
+    ``item`` is None when the plugin asks for the device of the whole session. Return None to let the command-line
+    options decide.
     """

@@ -1,6 +1,7 @@
-"""Recognises a failure in which the project's library, as opposed to a test, uses something that this torch lacks.
+"""Detects failures in which the project's own code, and not a test, uses an API that the installed torch lacks.
 
-The library's users meet the same error, so `torch-compat suggest` does not gate such a failure unless it is asked to.
+The project's users would get the same error. So `torch-compat suggest` does not mark such a failure as expected, unless
+it is given ``--gate-library``.
 """
 
 from __future__ import annotations
@@ -18,13 +19,13 @@ from .._core.results import LibraryUse
 
 _TEST_FOLDERS = {"test", "tests"}
 _TOP_FOLDERS_FOR_DEVELOPERS = {"testing", "unittests", "benchmarks", "docs", "examples", "scripts"}
-# Code that only stands between the user's line and torch: the import system, and the modules whose decorators wrap
-# torch's functions, as `deprecated` does.
+# When looking for the line to blame, we skip traceback frames in these modules. They only sit between the user's line
+# and torch: the import system, and modules whose decorators (such as `deprecated`) wrap torch's functions.
 _GO_BETWEENS = (
     *("importlib", "_frozen_importlib", "_frozen_importlib_external"),
     *("contextlib", "functools", "typing_extensions", "warnings", "_py_warnings"),
 )
-# Python and torch name the missing thing only in the error's text.
+# The name of the missing import, attribute or keyword often appears only in the error message, so we parse that.
 _IMPORTED_NAME = re.compile(r"cannot import name '(\w+)'")
 _ATTRIBUTE = re.compile(r"(module '[\w.]+'|type object '\w+'|object) has no attribute '(\w+)'")
 _KEYWORD = re.compile(
@@ -35,9 +36,9 @@ _KEYWORD = re.compile(
 
 
 def library_use(error: BaseException, config: pytest.Config) -> LibraryUse | None:
-    """Return the library's line and the torch name that it lacked, if that is what caused the error.
+    """If ``error`` arose because the project's non-test code used a name that torch lacks, return that line and name.
 
-    The errors that this one was raised from are examined too.
+    Otherwise return None. The exceptions in the ``__cause__`` chain are examined too.
     """
     seen: list[BaseException] = []
     cause: BaseException | None = error
@@ -71,7 +72,11 @@ def _is_torch(module: object) -> bool:
 
 
 def _place_of_use(error: BaseException, name: str, config: pytest.Config) -> str | None:
-    """Return the innermost line outside torch and the `_GO_BETWEENS`, if it is the library's."""
+    """Return the ``file:line`` that used the missing ``name``, or None if that line is not in the project's non-test
+    code.
+
+    The line is the innermost one in the traceback of ``error`` that is outside torch and `_GO_BETWEENS`.
+    """
     for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
         module, filename = str(frame.f_globals.get("__name__")), frame.f_code.co_filename
         if _is_torch(module) or module.partition(".")[0] in _GO_BETWEENS:
@@ -79,19 +84,22 @@ def _place_of_use(error: BaseException, name: str, config: pytest.Config) -> str
         path = _in_project(Path(filename), config.rootpath)
         if path is None or _is_test_code(path, config.getini("python_files")):
             return None
-        # If the name appears nowhere in the file, a caller supplied it, as when a test passes keywords through a
-        # wrapper. The library is then not to blame.
+        # If the name appears nowhere in this file, a caller must have supplied it, as when a test passes **kwargs
+        # through a wrapper. The project's code is then not to blame.
         spelled = re.search(rf"\b{re.escape(name.rpartition('.')[2])}\b", "".join(linecache.getlines(filename)))
         return f"{path}:{line}" if spelled else None
     return None
 
 
 def _in_project(path: Path, root: Path) -> PurePosixPath | None:
-    """Find a file in the project. An installed copy, as tox makes one, counts as the file that it was copied from."""
+    """Return ``path`` relative to the project at ``root``, or None if the file is not part of the project.
+
+    If the project is installed in site-packages, as under tox, an installed file is mapped back to its source.
+    """
     if "site-packages" in path.parts:
         inside = Path(*path.parts[path.parts.index("site-packages") + 1 :])
         path = next((folder / inside for folder in (root / "src", root) if (folder / inside).is_file()), Path())
-    # With its settings in tests/pytest.ini, pytest's root directory lies beside the library.
+    # If pytest's settings are in tests/pytest.ini, its root directory is tests/, and the project is one level up.
     base = root.parent if root.name in _TEST_FOLDERS else root
     return PurePosixPath(path.relative_to(base).as_posix()) if path.is_relative_to(base) else None
 
@@ -99,6 +107,6 @@ def _in_project(path: Path, root: Path) -> PurePosixPath | None:
 def _is_test_code(path: PurePosixPath, patterns: list[str]) -> bool:
     if path.parts[0] in _TOP_FOLDERS_FOR_DEVELOPERS or not _TEST_FOLDERS.isdisjoint(path.parts):
         return True
-    # The pattern *.py is ignored: a project that collects every file has not said which of them are tests.
+    # Ignore the pattern *.py in python_files, since it would make every file of the project count as a test.
     telling = [pattern for pattern in patterns if pattern != "*.py"]
     return any(fnmatch.fnmatch(path.name, pattern) for pattern in ("conftest.py", "test_*.py", *telling))

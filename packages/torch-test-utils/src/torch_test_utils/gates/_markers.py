@@ -1,4 +1,4 @@
-"""Reads the markers of a test into gates and device needs."""
+"""Parses a test's markers into `Gate` objects (version-dependent skips and xfails) and hardware requirements."""
 
 from __future__ import annotations
 
@@ -41,11 +41,11 @@ _PLACE = pytest.StashKey[str]()
 
 @dataclass(frozen=True)
 class Needs:
-    """What a test asks of the hardware."""
+    """The hardware that a test requires, according to its markers."""
 
     gpus: int = 0
     not_on_rocm: str | None = None
-    """The reason to skip on ROCm."""
+    """The reason from the test's ``skip_on_rocm`` marker, or None if it has no such marker."""
 
 
 def registry_of(config: pytest.Config) -> Registry:
@@ -58,14 +58,18 @@ def registry_of(config: pytest.Config) -> Registry:
 
 
 def gates_of(item: pytest.Item) -> list[Gate]:
-    """Return every gate that a marker or a registry selector puts on the test, whether or not it applies here."""
+    """Return every gate on the test ``item``, from its markers or from the registry's test patterns.
+
+    Gates for other torch versions, platforms or devices are included.
+    """
     gates = []
     for node, mark in item.iter_markers_with_node():
         if mark.name in ("torch_xfail", "torch_skip", "upstream"):
             with _reading(node, mark) as place:
                 gates.append(_gate(mark, place, item.config))
     registry = registry_of(item.config)
-    if registry.selecting_gates and _SELECTED not in item.stash:  # cached, since each phase of a test asks again
+    # Cache the result, since this function is called again in each phase of the test.
+    if registry.selecting_gates and _SELECTED not in item.stash:
         item.stash[_SELECTED] = registry.gates_selecting(item.nodeid, parameters_of(item))
     return gates + [gate for gate in item.stash.get(_SELECTED, []) if gate not in gates]
 
@@ -128,7 +132,7 @@ def _arguments(mark: pytest.Mark, first: str) -> dict[str, Any]:
 
 @contextmanager
 def _reading(node: Any, mark: pytest.Mark) -> Iterator[str]:
-    """Yield the file and line of the test, class or module that carries a marker, and add them to any error."""
+    """Yield the ``file:line`` of ``node``, which carries ``mark``, and prefix it to any GateError from the block."""
     place = _place_of(node)
     try:
         yield place
@@ -137,7 +141,7 @@ def _reading(node: Any, mark: pytest.Mark) -> Iterator[str]:
 
 
 def _place_of(node: Any) -> str:
-    if _PLACE not in node.stash:  # cached, since finding the line of a class parses its whole file
+    if _PLACE not in node.stash:  # Cache the result, since finding the line of a class means parsing its whole file.
         line = node.reportinfo()[1] if isinstance(node, pytest.Item | pytest.Class) else None
         path = shown(node.path, node.config.invocation_params.dir)
         node.stash[_PLACE] = path if line is None or line < 0 else f"{path}:{line + 1}"

@@ -1,4 +1,4 @@
-"""The parameters of a test as text, for registry selectors and the results file."""
+"""Converts a test's parameters to text, for the results file and for matching the registry's ``parameters`` key."""
 
 from __future__ import annotations
 
@@ -14,8 +14,12 @@ _PARAMETERS = pytest.StashKey[dict[str, str]]()
 
 
 def parameters_of(item: pytest.Item) -> dict[str, str]:
-    """Map each parameter's name to its value. Values with no short, stable spelling (tensors) are left out."""
-    if _PARAMETERS not in item.stash:  # cached, because a test may change a list that it was given
+    """Map each parameter of the test ``item`` to its value as text.
+
+    Values such as tensors, with no short and stable text, are left out.
+    """
+    # Cache the text, so that it stays the same even if the test modifies one of its parameters.
+    if _PARAMETERS not in item.stash:
         values = getattr(getattr(item, "callspec", None), "params", {})
         texts = {name: _spelling(value) for name, value in values.items()}
         item.stash[_PARAMETERS] = {name: text for name, text in texts.items() if text and len(text) <= _LENGTH_LIMIT}
@@ -27,7 +31,7 @@ def _spelling(value: object) -> str | None:
     if issubclass(kind, enum.Enum) or issubclass(kind, type) or inspect.isfunction(value):
         return str(getattr(value, "name" if issubclass(kind, enum.Enum) else "__name__"))
     if kind is int and abs(value) >= 10**_LENGTH_LIMIT:  # type: ignore[arg-type]
-        return None  # Python refuses to spell a very long integer
+        return None  # str() raises ValueError for an integer with thousands of digits.
     if value is None or kind in (str, int, float, bool):
         return parameter_text(value) if str(value).isprintable() else None
     if kind.__module__ == "torch" and kind.__name__ in ("dtype", "device", "layout", "memory_format"):

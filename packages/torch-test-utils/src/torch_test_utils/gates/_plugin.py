@@ -1,7 +1,8 @@
-"""The pytest plugin that checks gates after collection and applies them to each test.
+"""The pytest plugin that validates gates (version-dependent skips and xfails) and applies them to each test.
 
-It rewrites reports itself instead of adding pytest's xfail marker. pytest heeds only the first of several such markers,
-cannot match a message before version 8.4, and has no place for advice after an unexpected pass.
+It rewrites test reports itself instead of adding pytest's xfail marker, for three reasons. pytest honours only the
+first of several xfail markers, cannot match an error message before pytest 8.4, and cannot show our advice after an
+unexpected pass.
 """
 
 from __future__ import annotations
@@ -34,7 +35,7 @@ class _State:
     dormant: list[Gate] = field(default_factory=list)
     """The test's gates that do not apply to this torch, Python, platform or device."""
     in_call: bool = False
-    """Whether the test's body is running. A report that is made during that time belongs to a subtest."""
+    """True while the test function is running. Any report that pytest creates during that time is for a subtest."""
     subtest_failed: bool = False
     subtest_gate: Gate | None = None
 
@@ -78,13 +79,15 @@ def pytest_sessionstart(session: pytest.Session) -> None:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> Generator[None, None, None]:
-    # Check the tests that get deselected too, and the markers that other plugins add.
+    # Copy the list before the other hooks run. That way we validate the markers of deselected tests too, as well as any
+    # markers that other plugins add.
     collected = list(items)
     yield
     if faults := _faults(dict.fromkeys([*collected, *items])):
         if not hasattr(config, "workeroutput"):
             raise pytest.UsageError(faults)
-        # xdist would show a worker's UsageError as an internal error.
+        # xdist would show a UsageError from a worker as an internal error, so send the message to the controller, which
+        # raises it in pytest_testnodedown.
         config.workeroutput[_WORKER_ERROR] = faults
         items.clear()
 
@@ -111,7 +114,8 @@ def _choose_gates(item: pytest.Item, state: _State) -> None:
     state.dormant = [gate for gate in declared if not applies_here(gate, device)]
     applicable = [gate for gate in declared if gate not in state.dormant]
     for gate in applicable:
-        gate.exception_types()  # fails on a wrong class name now, instead of while a report is being made
+        # Import the `raises` classes now, so that a wrong name fails here and not while pytest builds a report.
+        gate.exception_types()
     skips = [gate for gate in applicable if gate.action == "skip"]
     state.gates = skips if skips or item.config.getoption("runxfail", False) else applicable
 
@@ -132,7 +136,8 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
-    # The gates are chosen afresh, since a fixture or the test itself may call `request.applymarker`.
+    # Read the markers again before and after the call, since a fixture or the test may add one with
+    # `request.applymarker`.
     state = item.stash.setdefault(_STATE, _State())
     _skip_if_gated(item, state)
     state.in_call = True
@@ -154,7 +159,7 @@ def pytest_runtest_makereport(
         return report
     state = item.stash.get(_STATE, _State())
     applied, unexpected_pass = _judge(report, call, state)
-    # These attributes hold only plain data, so that xdist can carry them over to the controller.
+    # Store only plain data on the report, because xdist has to serialise it for the controller.
     vars(report).update(
         torch_gates=[asdict(record_of(gate, item)) for gate in applied],
         torch_device=_devices.device_used(item) if call.when == "call" else None,
@@ -166,7 +171,10 @@ def pytest_runtest_makereport(
 
 
 def _judge(report: pytest.TestReport, call: pytest.CallInfo[None], state: _State) -> tuple[list[Gate], bool]:
-    """Rewrite the report. Return the gates that decided its outcome, and whether that is an unexpected pass."""
+    """Change the outcome in ``report`` according to the test's xfail gates in ``state``.
+
+    Return the gates that decided the outcome, and whether the test passed unexpectedly.
+    """
     xfails = [gate for gate in state.gates if gate.action == "xfail"]
     if not xfails:
         if report.failed and state.dormant:

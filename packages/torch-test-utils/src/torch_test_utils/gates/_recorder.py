@@ -1,4 +1,4 @@
-"""Builds the summary of gates and the results file from pytest's reports. Under xdist, the controller does so."""
+"""Writes the results file and the "torch gates" terminal summary. With xdist, this runs in the controller."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ from ._selection import SelectionWatcher
 from ._warnings import WarningCollector
 
 if TYPE_CHECKING:
-    from _pytest.terminal import TerminalReporter  # public only from pytest 8.4
+    from _pytest.terminal import TerminalReporter  # pytest exports this class publicly only from 8.4.
 
 RECORDER = "torch-test-utils-recorder"
 """The name under which the `Recorder` is registered with pytest."""
@@ -49,21 +49,25 @@ class Recorder:
         self.warnings = warnings
         self.selection = selection
         self.records_sources = True
-        """Whether to record digests of the project's files.
+        """If true, the results file includes hashes of the project's files.
 
-        `torch-compat run` turns this off and records its own, which cover local dependencies too.
+        `torch-compat run` turns this off and records the hashes itself, so that it can include local dependencies.
         """
         self.may_be_empty = False
-        """Whether a run without any test is clean, as it is for a shard when there are more shards than tests."""
+        """If true, collecting no tests is not a problem.
+
+        It is set for a shard, since there may be more shards than tests.
+        """
         self._stamps: dict[str, str] | None = None
-        # The project reaches further than pytest's root directory if its settings are in tests/pytest.ini.
+        # If pytest's settings are in tests/pytest.ini, its root directory is tests/. The project is then the folder
+        # above.
         start = config.invocation_params.dir
         self._project = start if start == config.rootpath.parent and (start / ".git").exists() else config.rootpath
         self.started = now()
         self.tests: dict[str, Result] = {}
         self.running: dict[str, Result] = {}
         self.never_started: set[str] = set()
-        """The tests that pytest counts as xfailed without running them, as under ``xfail(run=False)``."""
+        """The tests that pytest reports as xfailed without running them, as it does for ``xfail(run=False)``."""
         self.uncollected: list[str] = []
         self.unexpected_passes: list[pytest.TestReport] = []
         chosen = config.getoption("torch_results")
@@ -72,7 +76,8 @@ class Recorder:
             raise pytest.UsageError(
                 f"--torch-results: {chosen} exists and is no results file; give a name like RUN.json"
             )
-        # Write the results file as unfinished right away. Then a crash cannot leave an earlier run's success in place.
+        # Overwrite the results file right away with one that says "did not finish". Otherwise, if pytest crashed, an
+        # older file that reports success would remain.
         if not config.getoption("help", False):
             self.write_unfinished()
 
@@ -105,13 +110,13 @@ class Recorder:
             self.tests.setdefault(name, Result())
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if report.when == "setup":  # a test that is run again starts afresh
+        if report.when == "setup":  # If the test is rerun, discard its earlier result.
             self.running[report.nodeid] = Result(parameters=getattr(report, "torch_parameters", None) or None)
         result = self.running.setdefault(report.nodeid, Result())
         outcome = outcome_of(report)
         if outcome is not None and OUTCOMES.index(outcome) > OUTCOMES.index(result.outcome):
             result.outcome = outcome
-            # xdist reports the death of a worker with a phase of its own.
+            # When a worker dies, xdist sends a report whose phase is none of the usual three.
             result.phase = {"setup": None, "call": None, "teardown": "teardown"}.get(str(report.when), "crash")
             _describe(result, report)
         is_expected_by_gate = result.gates and not getattr(report, "wasxfail", "").startswith("[NOTRUN]")
@@ -125,10 +130,11 @@ class Recorder:
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, None, None]:
-        yield  # other plugins may still change the exit status
+        yield  # Let the other plugins run first, since they may change the exit status.
         revise(self.unexpected_passes, self.tests)
         if session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED and any(r.gates for r in self.tests.values()):
-            session.exitstatus = pytest.ExitCode.OK  # the tests are all in modules that are gated as a whole
+            # No tests were collected because the registry skips or xfails their whole modules. That is not an error.
+            session.exitstatus = pytest.ExitCode.OK
         sources = None
         if self._stamps is not None:
             sources = snapshot(self._project, self._stamps, stamps(self._project), self._registry)
@@ -148,7 +154,8 @@ class Recorder:
             problems.append(Problem(f"pytest stopped on an error (exit status {int(status)})", Kind.PYTEST_ERROR))
         elif status != pytest.ExitCode.OK and not any(outcomes[outcome] for outcome in BAD_OUTCOMES):
             problems.append(Problem(f"pytest ended with exit status {int(status)}", Kind.EXIT_STATUS))
-        # Pytest's exit status is no guide, since a conftest file or a plugin may turn "no tests" into status 0.
+        # Check for an empty run ourselves, since a conftest file or plugin may turn pytest's "no tests" exit status
+        # into 0.
         if not (self.tests or problems or self.may_be_empty):
             problems.append(Problem("no tests were collected", Kind.NOTHING_TESTED))
         if outcomes["not run"]:
@@ -156,7 +163,10 @@ class Recorder:
         return problems
 
     def _why_all_were_skipped(self) -> str | None:
-        """If no test ran, return the commonest reason for skipping. Return None if gates asked for all the skips."""
+        """If every test was skipped, return the most common reason.
+
+        Return None if any test ran, or if all the skips came from our version markers or the registry.
+        """
         results = self.tests.values()
         tried = (each for name, each in self.tests.items() if name not in self.never_started)
         if any(each.outcome != "skipped" and (each.outcome, each.phase) != ("xfailed", "collect") for each in tried):
@@ -213,7 +223,7 @@ class Recorder:
 
 
 def _describe(result: Result, report: pytest.TestReport | pytest.CollectReport) -> None:
-    """Copy the message, the gates and the exception class from the report that decides a test's outcome."""
+    """Copy the message, the applied gates and the exception class from pytest's ``report`` into ``result``."""
     result.message = message_of(report)
     result.gates = [GateRecord(**gate) for gate in getattr(report, "torch_gates", [])] or result.gates
     error = getattr(report, "torch_error", None) if result.outcome != "skipped" else None

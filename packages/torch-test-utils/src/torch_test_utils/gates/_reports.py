@@ -1,4 +1,4 @@
-"""Reduces pytest's reports and exceptions to plain data."""
+"""Extracts plain data, such as outcomes and messages, from pytest's reports and from exceptions."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def message_of(report: pytest.TestReport | pytest.CollectReport) -> str:
     elif isinstance(report.longrepr, tuple | list):
         text = report.longrepr[2].removeprefix("Skipped: ")
     else:
-        # The text of a collection error is a traceback, with the error itself marked by E.
+        # A collection error has only the text of a traceback, in which pytest prefixes the error's lines with "E".
         lines = report.longreprtext.splitlines()
         text = "\n".join([line[1:].strip() for line in lines if line.startswith("E  ")] or lines)
     return shortened(text)
@@ -61,10 +61,10 @@ def error_of(item: pytest.Item | pytest.Collector, error: BaseException) -> dict
 
 
 def is_misuse(error: BaseException) -> bool:
-    """Tell whether pytest refused the test as it is written, say for a fixture's scope.
+    """Tell whether ``error`` is pytest rejecting a wrongly written test, such as one with a fixture scope mismatch.
 
-    pytest raises the same class for that as for a `pytest.raises` block that saw no error. A refusal can be told
-    apart because it comes from pytest's own code, with ``pytrace=False``.
+    pytest raises the same exception class for that as for a `pytest.raises` block in which nothing was raised. We
+    recognise a rejection because pytest's own code raises it with ``pytrace=False``.
     """
     if not isinstance(error, pytest.fail.Exception) or error.pytrace:
         return False
@@ -78,12 +78,14 @@ def _importable_name(kind: type[BaseException], item: pytest.Item | pytest.Colle
         return "AssertionError"
     if issubclass(kind, pytest.FixtureLookupError):
         return "pytest.FixtureLookupError"
-    # A gate cannot import a class from the test's own module. Asking a collector for its module would import it again.
+    # The name must be importable for `raises=`, so skip classes that are defined in the test's own module. Look up that
+    # module only for an Item, because reading `.module` on a collector would retry a failed import.
     test_module = getattr(getattr(item, "module", None), "__name__", None) if isinstance(item, pytest.Item) else None
     for base in kind.__mro__:
-        # Prefer `torch.X` to `torch._private.X`: the top-level name is the likelier to exist in other releases.
+        # Prefer `torch.X` to `torch._private.X`, because the top-level name is more likely to exist in other releases.
         for module in (base.__module__.partition(".")[0], base.__module__):
-            # A module's __getattr__ may import, warn or raise, and here that would end the whole run.
+            # Use getattr_static, because a module's __getattr__ may import, warn or raise, and an exception here would
+            # abort the whole pytest session.
             if module != test_module and inspect.getattr_static(sys.modules.get(module), base.__name__, None) is base:
                 return f"{module}.{base.__name__}".removeprefix("builtins.")
     raise AssertionError("BaseException is built in")

@@ -17,9 +17,10 @@ _WORKER_OUTPUT = "torch_left_out"
 
 
 class SelectionWatcher:
-    """Records which tests a run leaves out.
+    """A pytest plugin that records which tests were ignored or deselected.
 
-    Each process has one. Under xdist the workers collect the tests, and send what they left out to the controller.
+    Every pytest process has one instance. With xdist, the workers collect the tests and send their findings to the
+    controller.
     """
 
     def __init__(self, config: pytest.Config) -> None:
@@ -34,10 +35,12 @@ class SelectionWatcher:
         values = {"-k": config.getoption("keyword", ""), "-m": config.getoption("markexpr", "")}
         filters = [f"{option} {value}" for option, value in values.items() if value]
         paths = [self._id_of(argument) for argument in config.args]
-        # Under --lf, pytest drops tests before any hook has seen them, so no module is known to have run whole.
+        # With --lf, pytest drops tests before any hook sees them. We cannot tell which, so mark the whole suite as
+        # incomplete.
         if config.getoption("lf", False):
             return Selected(paths, [*filters, "--lf"], [ROOT])
-        # An xdist worker reports what it left out only as it finishes. If the run is stopped first, that stays unknown.
+        # An xdist worker reports its deselected tests only when it finishes. If no worker got that far, we do not know
+        # them, and mark the whole suite as incomplete.
         is_unknown = config.pluginmanager.has_plugin("dsession") and not self._has_worker_reported
         return Selected(paths, list(map(without_secrets, filters)), [ROOT] if is_unknown else sorted(self._left_out))
 
@@ -53,8 +56,8 @@ class SelectionWatcher:
         self._collected.add(item)
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        # Compare with the tests that were collected, since many conftest files remove tests without reporting them as
-        # deselected.
+        # Compare the final list with the collected tests instead of using pytest_deselected, because many conftest
+        # files remove tests without calling that hook.
         self._left_out.update(function_of(item.nodeid) for item in self._collected.difference(session.items))
         if hasattr(self._config, "workeroutput"):
             self._config.workeroutput[_WORKER_OUTPUT] = sorted(self._left_out)

@@ -1,4 +1,4 @@
-"""`torch_matches`. Pickles name the function by this module, so it must stay importable from here."""
+"""Defines `torch_matches`. Existing pickles refer to the function by this module's name, so do not move it."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from .._core.build import installed_release
 
 
 def torch_matches(spec: str | Sequence[str], version: str | None = None) -> bool:
-    """Tell whether a torch version, by default the installed one, lies in the range ``spec``.
+    """Tell whether a torch ``version``, by default the installed one, lies in the range ``spec``.
 
-    Only release numbers count, so a nightly, source, vendor or ``+cpu`` build is the release it is named after.
-    A two-part version in ``spec`` means the whole minor. Clauses joined by commas must all hold, and ``*``
-    matches anything. ``spec`` may be a list of ranges, of which one must match. This does not import torch.
+    Only the release numbers are compared, so a nightly, source, vendor or ``+cpu`` build counts as the release in its
+    name. A version such as 2.7 in ``spec`` covers all patches of 2.7. Clauses joined by commas must all hold, and ``*``
+    matches anything. If ``spec`` is a list of ranges, any one of them may match. This function does not import torch.
 
     >>> torch_matches("<=2.7", "2.7.1+cpu"), torch_matches(">2.7", "2.7.1+cpu")
     (True, False)

@@ -1,4 +1,4 @@
-"""Turns the outcome of a test under an xfail gate into its verdict."""
+"""Decides whether a failure is the one that an xfail gate expects, and rewrites pytest's report accordingly."""
 
 from __future__ import annotations
 
@@ -12,19 +12,21 @@ from ._reports import is_misuse
 def expects(gate: Gate, error: BaseException) -> bool:
     kinds = gate.exception_types()
     if AssertionError in kinds:
-        kinds += (pytest.fail.Exception,)  # how `pytest.raises` and `pytest.warns` fail
+        # `pytest.raises` and `pytest.warns` fail with this class, so treat it as an AssertionError.
+        kinds += (pytest.fail.Exception,)
     if is_misuse(error) or not isinstance(error, kinds):
         return False
     if gate.match is None:
         return True
-    texts = [error, *getattr(error, "__notes__", ())]  # pytest shows the notes as part of the message
+    # Search the exception's notes too, since pytest shows them as part of the message.
+    texts = [error, *getattr(error, "__notes__", ())]
     return any(gate.match.search(str(text)) for text in texts)
 
 
 def judge_failure(
     report: pytest.TestReport | pytest.CollectReport, gates: list[Gate], error: BaseException
 ) -> Gate | None:
-    """Return the gate that expects this error. If none does, say so below the traceback."""
+    """Return the first of ``gates`` that expects ``error``. If none does, add a note to ``report`` and return None."""
     for gate in gates:
         if expects(gate, error):
             return gate
@@ -35,7 +37,11 @@ def judge_failure(
 
 
 def note_dormant(report: pytest.TestReport, gates: list[Gate]) -> None:
-    """Add to a failure's report the issues of the test's gates that do not apply here: one bug may be back."""
+    """Add a note to the ``report`` of a failure that lists ``gates``, the test's known bugs for other versions or
+    devices.
+
+    One of those bugs may have come back.
+    """
     lines = []
     for gate in gates:
         state = f"is gated only on {gate.scope}" if gate.torch else "is tracked by this test"
@@ -57,7 +63,8 @@ def mark_expected(report: pytest.TestReport, gate: Gate) -> None:
 
 def mark_unexpected_pass(report: pytest.TestReport, gates: list[Gate]) -> None:
     report.outcome = "failed"
-    # A non-strict xfail marker sets this attribute, which would keep the exit status at 0.
+    # If the test also has pytest's non-strict xfail marker, it has set `wasxfail`. Remove that, or pytest would still
+    # exit with status 0.
     vars(report).pop("wasxfail", None)
     advice = [advice_for(gate, report.nodeid) for gate in gates]
     report.longrepr = "\n\n".join(f"{piece['lead']}\n{piece['versions']}" for piece in advice)
@@ -65,7 +72,7 @@ def mark_unexpected_pass(report: pytest.TestReport, gates: list[Gate]) -> None:
 
 
 def mark_tolerated_pass(report: pytest.TestReport, gate: Gate) -> None:
-    """Report a pass under a gate that is not strict as pytest does under ``xfail(strict=False)``."""
+    """Report a pass under a non-strict ``gate`` as XPASS, as pytest does for ``xfail(strict=False)``."""
     report.wasxfail = describe(gate)
 
 

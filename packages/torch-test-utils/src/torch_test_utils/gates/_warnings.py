@@ -1,7 +1,7 @@
-"""Collects a run's warnings for the results file, each with the project's line that led to it.
+"""Collects warnings for the results file, each with the line of the project that caused it.
 
-The file and line of a warning often lie inside torch. The project's line is on the stack only while the warning is
-being issued, so the collector stands in for `warnings.showwarning` during collection and during each test.
+A warning's own file and line often point inside torch. The project's line can be found only on the call stack at the
+moment of the warning. So we replace `warnings.showwarning` during collection and during each test.
 """
 
 from __future__ import annotations
@@ -33,14 +33,15 @@ class WarningCollector:
         self._config = config
         self._records: dict[object, WarningRecord] = {}
         self._traced: dict[int, object] = {}
-        """The warnings of the current test that are already counted, by their `id`."""
+        """The warnings of the current test that `_tracing` has already counted, keyed by their `id`."""
         self._project_files: dict[str, str | None] = {}
 
     @property
     def records(self) -> list[WarningRecord]:
         return sorted(self._records.values(), key=astuple)
 
-    # With trylast, these two run inside the block in which pytest catches warnings.
+    # trylast makes these two wrappers run inside pytest's own catch_warnings block, which would otherwise replace our
+    # `showwarning`.
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_collection(self) -> Generator[None, object, object]:
         with self._tracing():
@@ -52,7 +53,9 @@ class WarningCollector:
             return (yield)
 
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, nodeid: str) -> None:
-        """Count a warning whose stack was not seen, such as one from an isolated test."""
+        """Count a warning that did not pass through `_tracing`, such as one relayed from an isolated test's
+        subprocess.
+        """
         if id(warning_message.message) in self._traced or self._config.pluginmanager.has_plugin("dsession"):
             return
         place = self._place([(warning_message.filename, warning_message.lineno)]) or nodeid.partition("::")[0]
@@ -86,7 +89,7 @@ class WarningCollector:
                 warnings.showwarning = show
 
     def _place(self, lines: list[tuple[str, int]]) -> str:
-        """Return the first of these lines that belongs to the project, or an empty string if none does."""
+        """Return ``file:line`` for the first of ``lines`` that is in the project, or an empty string if none is."""
         for filename, line in lines:
             if filename not in self._project_files:
                 self._project_files[filename] = self._name_in_project(Path(filename))
@@ -96,7 +99,7 @@ class WarningCollector:
 
     def _name_in_project(self, path: Path) -> str | None:
         root = self._config.rootpath
-        # An environment may lie inside the project's folder.
+        # A virtual environment may be inside the project's folder, but its files are not the project's.
         environments = [Path(prefix) for prefix in (sys.prefix, sys.base_prefix) if not root.is_relative_to(prefix)]
         if not path.is_relative_to(root) or any(map(path.is_relative_to, [_PACKAGE, *environments])):
             return None
@@ -104,7 +107,7 @@ class WarningCollector:
         return None if "site-packages" in inside.parts else inside.as_posix()
 
     def _add(self, record: WarningRecord) -> None:
-        # xdist cannot send text that has a lone surrogate.
+        # Escape lone surrogates, which xdist cannot send between processes.
         message = shortened(record.message).encode("utf-8", "backslashreplace").decode()
         key = (record.category, literals_of(first_line(message)), record.place)
         if known := self._records.get(key):

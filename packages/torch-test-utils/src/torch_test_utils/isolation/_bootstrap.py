@@ -1,6 +1,7 @@
-"""The main script of the child, the fresh interpreter that runs an isolated test. The script starts pytest.
+"""The main script of the subprocess that runs an isolated test. It starts pytest.
 
-It is run by path and imports nothing of ours, because pytest warns if a plugin's package was imported before pytest.
+The script is run by its path and imports nothing from torch_test_utils, because pytest warns if a plugin's package was
+imported before pytest started.
 """
 
 import json
@@ -16,7 +17,7 @@ def main() -> None:
 
     import pytest
 
-    # Exit with status 0 whatever pytest finds, so that the parent can take any other status for a crash.
+    # Exit with status 0 even if the test fails, so that the parent process can treat any other status as a crash.
     try:
         pytest.main(launch["args"], launch["plugins"])
     except Exception:

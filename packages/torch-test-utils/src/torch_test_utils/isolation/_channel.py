@@ -1,7 +1,7 @@
-"""What the parent and the child of an isolated test tell each other.
+"""Communication between the main pytest process (the *parent*) and the subprocess of an isolated test (the *child*).
 
-Everything goes through files in one temporary folder. Unlike a pipe, a file never blocks its writer, is not held open
-by a grandchild, and works alike on every platform.
+Everything goes through files in one temporary folder. Pipes would be worse: a full pipe blocks its writer, a grandchild
+process can keep a pipe open, and pipes behave differently on Windows.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ FOLDER_VARIABLE = "TORCH_TEST_UTILS_ISOLATION"
 STREAMS = ("stdout", "stderr")
 _HEADER_SIZE = 8
 _NUMBER = re.compile(r"[0-9a-fA-F]{4,}|\d+")
-# Stashed on each module and class: the names of all its tests, including those that are deselected later.
+# The stash of each module and class holds the names of all its tests, including those that are deselected later.
 COLLECTED_NAMES = pytest.StashKey[list[str]]()
 
 EventKind = Literal["phase", "report", "subtest", "xfail marks", "warning", "clock", "stop", "error"]
@@ -28,12 +28,16 @@ EventKind = Literal["phase", "report", "subtest", "xfail marks", "warning", "clo
 
 @dataclass(frozen=True)
 class Address:
-    """Identifies a test within its file. A node id cannot, since plugins such as xdist rewrite node ids."""
+    """Identifies a test within its file, so that the subprocess can find it.
+
+    We cannot use the node id, because plugins such as xdist rewrite node ids.
+    """
 
     kind: str
     names: tuple[str, ...]
-    # The fields below find a test whose parameter id differs in the child, such as `test_it[<Model at 0x7f3a>]`:
-    # the function's name, the position of each parameter in its list, and the names of all the function's tests.
+    # A parameter id can differ between processes, as in `test_it[<Model at 0x7f3a>]`. The next three fields let us find
+    # such a test anyway. They hold the function's name, the index of each parameter in its list of values, and the
+    # names of all the function's parametrized cases.
     function: str
     indices: dict[str, int]
     variants: tuple[str, ...]
@@ -64,9 +68,11 @@ class Address:
         return next(iter(by_name + by_position), None)
 
     def _was_renamed_to(self, other: Address) -> bool:
-        """Whether `other` is at the same position, under a new name that differs from ours only in its numbers.
+        """Tell whether ``other`` is this same test under a parameter id that differs only in numbers, such as an
+        address.
 
-        The position alone is not enough, because the child may have collected a different list of parameters.
+        The parameters must have the same indices. That alone is not enough, because the subprocess may have collected a
+        different list of parameters.
         """
         return (
             self.indices == other.indices
@@ -78,21 +84,22 @@ class Address:
 
 @dataclass(frozen=True)
 class Job:
-    """What the parent asks of the child."""
+    """The instructions that the main pytest process gives to the subprocess of an isolated test."""
 
     path: str
     address: Address
     timeout: float | None
     basetemp: str
-    # Whether the child's output goes to the channel's files, and not to the terminal.
+    # True if the subprocess writes its output to the `Channel` files, and false if it writes to the terminal.
     captured: bool
-    # pytest options that the child sets to these values, whatever its command line says.
+    # Values that the subprocess forces on these pytest options, regardless of its command line.
     options: dict[str, object]
     # The parent's `config.workerinput`, if the parent is a worker of pytest-xdist.
     workerinput: dict[str, Any] | None
-    # The number of this attempt, from 1, if pytest-rerunfailures runs the test.
+    # The number of this attempt, starting from 1, if pytest-rerunfailures is running the test.
     attempt: int | None
-    # The number by which the child's descendants can be found; see processes/_family.py.
+    # A random number that the subprocess and its descendants inherit, so that we can find and kill them. See
+    # processes/_family.py.
     mark: int
     parent_pid: int
 
@@ -107,7 +114,7 @@ class Event:
 
 
 class Channel:
-    """The files through which one child and its parent talk, and how far the parent has read the events."""
+    """The files through which an isolated test's subprocess and its parent communicate."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -138,7 +145,7 @@ class Channel:
         return tuple(path.stat().st_size for path in self.streams)
 
     def receive(self) -> list[Event]:
-        """Returns the events that have been written in full since the last call."""
+        """Return the events that the subprocess has finished writing since the last call."""
         events = []
         with self.events.open("rb") as file:
             file.seek(self._position)
@@ -152,7 +159,10 @@ class Channel:
 
 
 class Sender:
-    """Sends events from the child. It opens its files before the test, which may patch the functions that do so."""
+    """Sends events from the subprocess to its parent.
+
+    The files are opened before the test starts, because the test may monkeypatch functions such as ``open``.
+    """
 
     def __init__(self, channel: Channel) -> None:
         self._events = os.open(channel.events, os.O_WRONLY | os.O_APPEND | getattr(os, "O_BINARY", 0))

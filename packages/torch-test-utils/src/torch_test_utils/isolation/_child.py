@@ -1,4 +1,4 @@
-"""The pytest plugin in the child: runs the one test and tells the parent what happens."""
+"""The pytest plugin inside an isolated test's subprocess. It runs that one test and reports to the parent process."""
 
 from __future__ import annotations
 
@@ -23,17 +23,18 @@ from ._pytest_internals import terminal_output_to
 
 
 def pytest_addoption(pluginmanager: pytest.PytestPluginManager) -> None:
-    """Sets the child up. pytest calls this hook as it loads the plugin, before any other code can crash."""
+    """Set up the subprocess. We use this hook because pytest calls it first, before any user code can crash."""
     pluginmanager.register(_Setup(Channel(Path(os.environ.pop(FOLDER_VARIABLE)))))
 
 
 class _Setup:
-    """Turns the parent's command line into a run of one test."""
+    """Adjusts the pytest command line inherited from the parent process, so that only the isolated test runs."""
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._job: Job = pickle.loads(channel.job.read_bytes())
-        # A file object would be closed as the interpreter exits. A descriptor can still record a crash at that time.
+        # Use a raw file descriptor. A file object would be closed during interpreter shutdown, and faulthandler could
+        # then not record a crash that happens at exit.
         self._crash_fd = os.open(channel.crash_stack, os.O_WRONLY)
         join_family(self._job.mark, self._job.parent_pid)
         self._record_crashes()
@@ -47,26 +48,29 @@ class _Setup:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None, None, None]:
-        # pytest-cov reads its options from this early copy.
+        # Override the options in this early copy of the parsed arguments too, because pytest-cov reads them from there.
         vars(early_config.known_args_namespace).update(self._job.options)
         return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, Any]:
         job = self._job
-        # The parent's paths were needed until now, to choose the same ini file and the same first conftest files.
+        # Collect only the test's file. Until now we kept the parent's path arguments, so that pytest would pick the
+        # same ini file and initial conftest files as the parent.
         config.args = [job.path]
-        # The child needs its own base folder and log file, because pytest empties both when it starts.
+        # Use a separate basetemp and log file, because pytest empties both at start-up and would wipe the parent's.
         vars(config.option).update(job.options, basetemp=job.basetemp, log_file=str(self._channel.log))
         if job.workerinput is not None:
             vars(config).update(workerinput=job.workerinput, workeroutput={})
         config.pluginmanager.register(_Reporter(config, job, self._channel))
-        config.add_cleanup(self._record_crashes)  # pytest's own plugin switches faulthandler off at the end
+        # pytest's faulthandler plugin disables faulthandler when the session ends, so enable it again then.
+        config.add_cleanup(self._record_crashes)
         return (yield)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self, session: pytest.Session) -> None:
-        self._record_crashes()  # pytest's own plugin has redirected faulthandler to standard error
+        # pytest's faulthandler plugin has just redirected faulthandler to stderr, so point it back at our file.
+        self._record_crashes()
         _neighbours.unregister_in_child(session.config)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -76,7 +80,8 @@ class _Setup:
         item = self._job.address.find(items + collected)
         items[:] = [item] if item else []
         if item is not None and self._job.attempt is not None:
-            vars(item)["execution_count"] = self._job.attempt  # where tests read pytest-rerunfailures' count
+            # Tests read the attempt number of pytest-rerunfailures from this attribute.
+            vars(item)["execution_count"] = self._job.attempt
 
 
 class _Reporter:
@@ -106,7 +111,8 @@ class _Reporter:
         self._clock.set("isolated", self._job.timeout)
         self._begin("setup")
         result = yield
-        self._clock.set("isolated", self._job.timeout)  # the interpreter's exit gets the same time again
+        # Restart the timeout, so that a hang at interpreter exit is caught too.
+        self._clock.set("isolated", self._job.timeout)
         self._begin("exit")
         return result
 
@@ -117,8 +123,8 @@ class _Reporter:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
-        # If the test crashes, the parent decides whether that was expected. So it needs the xfail marks that fixtures
-        # and hooks have added here.
+        # If the test crashes, the parent process decides whether an xfail mark expected that. So send it the xfail
+        # marks that fixtures and hooks have added in this process.
         marks = [mark for mark in item.own_markers[self._marks_at_start :] if mark.name == "xfail"]
         self._send("xfail marks", [(mark.args, mark.kwargs) for mark in marks if can_pickle(mark)])
         self._begin("call")
@@ -146,7 +152,8 @@ class _Reporter:
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
     def pytest_timeout_cancel_timer(self) -> bool:
-        if self._started:  # pytest-timeout also calls this hook for a file that fails to import
+        # pytest-timeout also calls this hook for a file that fails to import, before any test has started.
+        if self._started:
             self._clock.set("pytest-timeout", None)
         return True
 
@@ -154,12 +161,12 @@ class _Reporter:
     def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
         report = yield
         self._raised = call.excinfo is not None
-        # Only pytest-rerunfailures looks at the exception in the parent.
+        # Send the exception to the parent only under pytest-rerunfailures, since no other plugin needs it there.
         self._error = PackedError.of(call.excinfo.value) if call.excinfo and self._job.attempt is not None else None
         return report
 
-    # This hook runs last, because pytest's terminal plugin is what marks a test as failed when one of its subtests has
-    # failed.
+    # trylast makes this hook run after pytest's terminal plugin, which is what changes a test's report to "failed" when
+    # one of its subtests failed.
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         data = self._config.hook.pytest_report_to_serializable(config=self._config, report=report)
@@ -168,7 +175,8 @@ class _Reporter:
         self._send("subtest" if self._in_call else "report", (data, self._raised, self._error))
 
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
-        if when == "runtest":  # the parent has had the warnings of configuration and collection itself
+        # The parent process has already seen the warnings from configuration and collection in its own run.
+        if when == "runtest":
             category = warning_message.category
             place = (warning_message.filename, warning_message.lineno)
             self._send("warning", (str(warning_message.message), category.__module__, category.__name__, *place))

@@ -1,6 +1,6 @@
-"""The time limits of an isolated test: the marker's and pytest-timeout's.
+"""Tracks the time limits of an isolated test: one from the `isolated` marker, and one from pytest-timeout.
 
-The child works out which limit runs out first and tells the parent, which ends the child at that time.
+The test's subprocess works out which limit expires first and tells its parent, which kills it at that time.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ class Clock:
         self._now = time.monotonic
 
     def set(self, source: Source, seconds: float | None) -> None:
-        """Restarts the limit that `source` has set. With None for `seconds`, removes that limit."""
+        """Start the limit of ``source`` anew with ``seconds``, or remove that limit if ``seconds`` is None."""
         self._running.pop(source, None)
         if seconds is not None and not self._in_debugger:
             self._running[source] = self._now() + seconds, Limit(seconds, source)
@@ -45,10 +45,10 @@ class Clock:
         self.arm()
 
     def arm(self) -> None:
-        """Tells the parent how much time is left, and has faulthandler write the stacks when it is up.
+        """Tell the parent process how much time is left, and schedule a faulthandler stack dump for when it runs out.
 
-        faulthandler can do that even while C code holds the GIL. pytest cancels the request at each failure, so it has
-        to be repeated then.
+        faulthandler can dump the stacks even while C code holds the GIL. pytest cancels the scheduled dump whenever a
+        test phase fails, so call this again after a failure.
         """
         if not self._running:
             faulthandler.cancel_dump_traceback_later()

@@ -1,4 +1,4 @@
-"""Works out whether a child crashed, hung or failed to run its test, and words the failure."""
+"""Works out whether an isolated test's subprocess crashed, hung or never ran the test, and builds the error for it."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _PREAMBLE = re.compile(r"Fatal Python error: |Timeout \(|Extension modules: ")
 
 
 def diagnose(run: ChildRun, channel: Channel) -> Exception | None:
-    """Returns the error to report, or None if the child ended normally and its own reports suffice."""
+    """Return the exception to report for the subprocess ``run``, or None if it ended normally."""
     place = _PLACES[run.phase]
     if run.exceeded is not None and run.phase == "start":
         return _not_run(f"It did not reach the test within {run.exceeded.seconds:g} s.", channel)
@@ -37,7 +37,8 @@ def diagnose(run: ChildRun, channel: Channel) -> Exception | None:
     dump = read_text(channel.crash_stack)
     stack = _stack(dump)
     if crash := name_crash(run.returncode, dump):
-        if run.phase == "start":  # the test has not run, so raises=Crashed must not accept this crash
+        # The crash came before the test started, so it must not count as the crash that `raises=Crashed` expects.
+        if run.phase == "start":
             return _not_run(f"It was killed by {crash} {place}.\n\n{stack}\n\n", channel)
         hint = "\nThe system sends that when memory runs out." if crash.name == "SIGKILL" else ""
         return Crashed(f"the interpreter was killed by {crash} {place}.{hint}\n\n{stack}")
@@ -58,6 +59,6 @@ def _not_run(reason: str, channel: Channel) -> IsolationError:
 
 
 def _stack(dump: str) -> str:
-    """Returns faulthandler's dump without the frames of pytest and of its plugins."""
+    """Return the faulthandler ``dump`` without the stack frames of pytest and its plugins."""
     lines = [line for line in dump.splitlines() if not _HARNESS_FRAME.match(line) and not _PREAMBLE.match(line)]
     return "\n".join(lines).strip() or "No Python stack was recorded."

@@ -1,6 +1,7 @@
-"""What an isolated test fails with when its interpreter dies or hangs.
+"""The exceptions with which an isolated test fails when its interpreter dies or hangs.
 
-Neither derives from the other, or from RuntimeError, so a gate expects only the one that it names.
+`Crashed` and `Hung` do not inherit from each other or from RuntimeError. So an xfail marker accepts one of them only if
+its ``raises`` names that class.
 """
 
 
@@ -17,4 +18,4 @@ class Hung(Exception):
 
 
 class IsolationError(Exception):
-    """The test could not be run in isolation. No xfail or gate turns this into an expected failure."""
+    """The test could not be run in a subprocess. No marker can turn this error into an expected failure."""

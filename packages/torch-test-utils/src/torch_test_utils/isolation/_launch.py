@@ -1,4 +1,4 @@
-"""Starts the child of an isolated test, follows it to its end, and ends it if it hangs."""
+"""Starts the subprocess for an isolated test, waits for it to exit, and kills it if it times out."""
 
 from __future__ import annotations
 
@@ -26,14 +26,14 @@ _STACK_WAIT = 2.0
 
 @dataclass
 class ChildRun:
-    """What the child reported until it exited or ran out of time."""
+    """The events that an isolated test's subprocess sent, and how the subprocess ended."""
 
     events: list[Event] = field(default_factory=list)
     phase: str = "start"
     returncode: int = 0
-    # The limit that the child ran past, if it did.
+    # The time limit that the subprocess exceeded, or None.
     exceeded: Limit | None = None
-    # The sizes of stdout and stderr when the child exited or timed out. What it prints later is not reported.
+    # The sizes of the stdout and stderr files when the subprocess exited or timed out. Later output is not reported.
     offsets: tuple[int, ...] = ()
     duration: float = 0.0
 
@@ -43,7 +43,8 @@ def run_child(item: pytest.Item, limits: Limits, environment: dict[str, str], ch
     job = _job(item, limits, tree.mark, channel)
     channel.create(job)
     if not job.captured and (capture := item.config.pluginmanager.get_plugin("capturemanager")):
-        capture.suspend_global_capture(in_=True)  # between tests, pytest still holds standard input
+        # Give the real stdin to the subprocess. pytest keeps it captured even between tests.
+        capture.suspend_global_capture(in_=True)
     with ExitStack() as files:
         stdout, stderr = (files.enter_context(path.open("ab")) if job.captured else None for path in channel.streams)
         child = tree.start(
@@ -61,7 +62,8 @@ def run_child(item: pytest.Item, limits: Limits, environment: dict[str, str], ch
     try:
         return _follow(child, limits, channel)
     except KeyboardInterrupt:
-        # Ctrl-C has reached the child too. Give it time, since a SIGINT from us would interrupt its teardown.
+        # The terminal has sent the Ctrl-C to the subprocess too. Wait for it to exit, because another SIGINT from us
+        # would interrupt its teardown.
         with suppress(subprocess.TimeoutExpired):
             child.wait(limits.waits.sigint)
         raise
@@ -72,7 +74,8 @@ def run_child(item: pytest.Item, limits: Limits, environment: dict[str, str], ch
 def _job(item: pytest.Item, limits: Limits, mark: int, channel: Channel) -> Job:
     config = item.config
     path = str(item.path)
-    if "[" in path:  # pytest would read it as the start of a parameter id; a relative path may avoid it
+    # pytest would take the bracket for the start of a parameter id. A relative path may not contain the bracket.
+    if "[" in path:
         path = os.path.relpath(path, config.invocation_params.dir)
     debugging = config.getoption("usepdb", False) or config.getoption("trace", False)
     workerinput = getattr(config, "workerinput", None)
@@ -81,7 +84,7 @@ def _job(item: pytest.Item, limits: Limits, mark: int, channel: Channel) -> Job:
         address=Address.of(item),
         timeout=limits.timeout,
         basetemp=str(new_temporary_folder(config, "isolated") or channel.folder / "tmp"),
-        # Under xdist, output is captured even with -s, because a worker's own streams do not reach the terminal.
+        # With xdist, capture the output even under -s, because a worker's stdout and stderr do not reach the terminal.
         captured=workerinput is not None or not (debugging or config.getoption("capture", "no") == "no"),
         options=_neighbours.options_for_child(config),
         workerinput=workerinput,
@@ -93,7 +96,8 @@ def _job(item: pytest.Item, limits: Limits, mark: int, channel: Channel) -> Job:
 
 def _command(config: pytest.Config, channel: Channel) -> list[str]:
     args = [os.fspath(argument) for argument in config.invocation_params.args]
-    # The child's output goes straight to our files. What pytest itself had captured would be lost in a crash.
+    # Turn off pytest's capturing in the subprocess, since whatever it had captured would be lost in a crash. The output
+    # goes straight to our files instead.
     ours = ["-p", CHILD_PLUGIN, *(["--capture=no"] if config.pluginmanager.has_plugin("capture") else [])]
     end = args.index("--") if "--" in args else len(args)
     launch = {
@@ -120,7 +124,8 @@ def _follow(child: subprocess.Popen[bytes], limits: Limits, channel: Channel) ->
     limit = None if limits.startup_timeout is None else Limit(limits.startup_timeout)
     deadline = started + (limits.startup_timeout or 0)
     while True:
-        returncode = child.poll()  # poll before reading, so that no event of a child that has just died is missed
+        # Poll before reading the events. In the other order, we could miss events sent just before the exit.
+        returncode = child.poll()
         for event in channel.receive():
             run.events.append(event)
             if event.kind == "phase":
@@ -142,7 +147,7 @@ def _follow(child: subprocess.Popen[bytes], limits: Limits, channel: Channel) ->
 
 
 def _wait_for_stack(channel: Channel) -> None:
-    """Waits until faulthandler in the child has finished writing the stacks."""
+    """Wait until faulthandler in the subprocess has finished writing its stack dump."""
     deadline = time.monotonic() + _STACK_WAIT
     size = 0
     while time.monotonic() < deadline:

@@ -19,7 +19,7 @@ USAGE = "isolated(timeout=None, *, waits=None)"
 
 @dataclass(frozen=True)
 class Limits:
-    """How long a child may take to run its test, to start, and to end. Timeouts are seconds, or None for no limit."""
+    """The time limits for an isolated test's subprocess. Timeouts are in seconds, and None means no limit."""
 
     timeout: float | None
     startup_timeout: float | None
@@ -30,7 +30,10 @@ def _signature(timeout: float | None = None, *, waits: ShutdownWaits | None = No
 
 
 def limits_of(item: pytest.Item) -> Limits:
-    """Returns the test's limits. If it has several markers, each argument comes from the closest that gives it."""
+    """Return the time limits of the test ``item``.
+
+    If several `isolated` markers apply, each argument is taken from the closest marker that gives it.
+    """
     given: dict[str, Any] = {}
     for mark in item.iter_markers("isolated"):
         try:
@@ -44,7 +47,7 @@ def limits_of(item: pytest.Item) -> Limits:
     waits = given.get("waits", ShutdownWaits())
     if not isinstance(waits, ShutdownWaits):
         raise IsolationError(f"The waits of @pytest.mark.isolated must be a ShutdownWaits, not {waits!r}.")
-    # Importing torch can take longer than a test is allowed to, so a short timeout does not apply to the start.
+    # Importing torch can take longer than a short test timeout, so start-up has a separate, longer limit.
     startup_timeout = max(timeout, default, DEFAULT_TIMEOUT) if timeout and default else None
     return Limits(timeout, startup_timeout, waits)
 

@@ -1,11 +1,13 @@
-"""What isolation has to know about other pytest plugins. The child loads the same plugins as the parent.
+"""Makes isolated tests work with other pytest plugins.
 
-- pytest-forked is left out for an isolated test, which has a process of its own already.
-- pytest-rerunfailures runs in the parent only, so that a crash can be rerun and each attempt gets a fresh interpreter.
-- pytest-timeout's limit is enforced by our own clock (see `_clock.py`). Its own timer would end the parent.
+The test's subprocess (the *child*) loads the same plugins as the main pytest process (the *parent*).
+
+- pytest-forked is disabled for an isolated test, which already has its own process.
+- pytest-rerunfailures runs only in the parent, so that a crash can be rerun and each attempt gets a fresh interpreter.
+- pytest-timeout's limit is enforced by `_clock.py`, because the plugin's own timer would kill the parent.
 - pytest-randomly gets the parent's seed.
 - pytest-cov measures in the child and reports in the parent.
-- pytest-xdist, and the plugins that write reports, act in the parent only.
+- pytest-xdist and the plugins that write reports are active only in the parent.
 """
 
 from __future__ import annotations
@@ -17,7 +19,8 @@ from typing import Any
 
 import pytest
 
-# Options that concern the run as a whole: distributing tests, choosing them, and writing reports.
+# These options are turned off in an isolated test's subprocess. They distribute tests, select tests or write reports,
+# which only the main process should do.
 _OPTIONS_OFF: dict[str, object] = {
     **dict.fromkeys(["numprocesses", "xmlpath", "htmlpath", "report_log", "pastebin", "torch_results", "debug"]),
     **dict.fromkeys(["distload", "looponfail", "pyargs", "json_report", "cacheclear"], False),
@@ -25,24 +28,26 @@ _OPTIONS_OFF: dict[str, object] = {
     "dist": "no",
     "tx": [],
     "cov_fail_under": 0,
-    "cov_report": {"": None},  # the value of an empty --cov-report=; an empty dict would mean the default report
+    # This is how pytest-cov stores `--cov-report=`. An empty dict would mean the default report.
+    "cov_report": {"": None},
 }
-# Options whose value a plugin chooses anew in each run. The child must use the parent's value.
+# A plugin picks a new value for these options in each run, so the subprocess must be given the parent's value.
 _OPTIONS_INHERITED = ("randomly_seed",)
 RERUN_PLUGIN = "pytest_rerunfailures"
 
 
 def options_for_child(config: pytest.Config) -> dict[str, object]:
-    """Returns the option values that the child must use in place of those that it parses."""
+    """Return the pytest options to override in an isolated test's subprocess, with their values."""
     options = vars(config.option)
     off = {name: value for name, value in _OPTIONS_OFF.items() if name in options}
     return off | {name: options[name] for name in _OPTIONS_INHERITED if name in options}
 
 
 def environment_for_child(config: pytest.Config, unique: int) -> dict[str, str]:
-    """Gives the child a coverage file of its own, since pytest-cov erases its file when it starts.
+    """Return environment variables that give the subprocess its own coverage file.
 
-    The name begins like that of the parent's file, which makes the parent merge the two at the end of the run.
+    pytest-cov erases its data file at start-up, so the parent's file cannot be shared. The new name starts with the
+    name of the parent's file, which makes pytest-cov merge the two when the session ends.
     """
     controller = getattr(config.pluginmanager.get_plugin("_cov"), "cov_controller", None)
     if controller is None:
@@ -52,16 +57,17 @@ def environment_for_child(config: pytest.Config, unique: int) -> dict[str, str]:
 
 
 def unregister_in_child(config: pytest.Config) -> None:
-    """Removes the plugins that must not act in the child. Their options and markers stay known."""
+    """Unregister the plugins that must not be active in the subprocess. Their options and markers remain valid."""
     manager = config.pluginmanager
-    cache_writers = map(manager.get_plugin, ("lfplugin", "nfplugin"))  # they would overwrite the parent's cache
+    # These two plugins (--lf and --nf) would overwrite the parent's pytest cache.
+    cache_writers = map(manager.get_plugin, ("lfplugin", "nfplugin"))
     for plugin in (*cache_writers, plugin_of(config, "pytest_forked"), plugin_of(config, RERUN_PLUGIN)):
         if plugin is not None:
             manager.unregister(plugin)
 
 
 def plugin_of(config: pytest.Config, module_name: str) -> Any:
-    """Returns the module if this run uses it as a plugin, under whatever name, and otherwise None."""
+    """Return the module ``module_name`` if it is registered as a pytest plugin, under any name, and otherwise None."""
     module = sys.modules.get(module_name)
     return module if module is not None and config.pluginmanager.is_registered(module) else None
 
@@ -69,10 +75,11 @@ def plugin_of(config: pytest.Config, module_name: str) -> Any:
 def run_with_reruns(
     item: pytest.Item, nextitem: pytest.Item | None, attempt: Callable[[], list[pytest.TestReport]]
 ) -> bool:
-    """Lets pytest-rerunfailures drive the attempts and log their reports. Returns False if it does not take the test.
+    """Let pytest-rerunfailures run the test ``item``, calling ``attempt`` for each try.
 
-    That plugin has no hook for how an attempt is run. It calls pytest's `runtestprotocol`, so that name is replaced in
-    its module for this one test. All its options and marker arguments then keep their meaning.
+    Return False if that plugin is not active or does not handle this test. The plugin has no hook for how an attempt is
+    run: it calls pytest's `runtestprotocol` directly. So we monkeypatch that name in its module for this one test, and
+    all the plugin's options and marker arguments keep working.
     """
     plugin = plugin_of(item.config, RERUN_PLUGIN)
     if plugin is None:

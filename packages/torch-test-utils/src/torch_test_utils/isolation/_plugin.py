@@ -1,8 +1,9 @@
-"""The pytest plugin behind `@pytest.mark.isolated`.
+"""The pytest plugin that implements `@pytest.mark.isolated`.
 
-For each isolated test this process, the *parent*, starts a *child*: a whole pytest run with the same arguments that
-runs only that test. The child makes the test's reports, so fixtures, markers and `raises=` see the real objects. The
-parent passes those reports on, and makes one itself only if the child crashes or hangs.
+For each isolated test, this process (the *parent*) starts a *child*: a new pytest process with the same arguments,
+which runs only that test. The child creates the test's reports, so fixtures, markers and `raises=` work with real
+objects and not pickled copies. The parent forwards those reports, and creates one itself only if the child crashes or
+hangs.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from ._marker import DEFAULT_TIMEOUT, TIMEOUT_OPTION, USAGE, default_timeout
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    # Recent pytest refuses a TOML number for an option of type "string", and before 8.4 it has no type "float".
+    # Recent pytest rejects a TOML number for an ini option of type "string", but the type "float" exists only from 8.4.
     number: Any = "float" if pytest.version_tuple >= (8, 4) else "string"
     parser.addini(
         TIMEOUT_OPTION,
@@ -39,7 +40,8 @@ def pytest_sessionstart(session: pytest.Session) -> None:
     except IsolationError as error:
         raise pytest.UsageError(str(error)) from None
     if not session.config.pluginmanager.has_plugin(CHILD_PLUGIN):
-        # Among hooks marked tryfirst, the last to be registered runs first. So this comes before pytest-forked's.
+        # Register late, because among tryfirst hooks the last one registered runs first. Our pytest_runtest_protocol
+        # must run before that of pytest-forked.
         session.config.pluginmanager.register(_Parent(), "torch-test-utils-isolation")
 
 
@@ -54,24 +56,25 @@ def pytest_make_collect_report(
 
 class _Parent:
     def __init__(self) -> None:
-        # Children start from this copy, so that what earlier tests do to the environment does not reach them.
+        # Each subprocess gets this copy of the environment, so that changes made by earlier tests do not affect it.
         self._environment = dict(os.environ)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
         if not _is_isolated(item):
             return None
-        from ._relay import run_isolated  # imports psutil, which a run without isolated tests does not need
+        # Imported late because it loads psutil, which is needed only if there are isolated tests.
+        from ._relay import run_isolated
 
         run_isolated(item, nextitem, self._environment)
         return True
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
     def pytest_timeout_set_timer(self, item: pytest.Item) -> bool | None:
-        """Keeps pytest-timeout from timing the parent. The child takes that limit over."""
+        """Stop pytest-timeout from timing an isolated test in this process. The test's subprocess tracks that limit."""
         return True if _is_isolated(item) else None
 
 
 def _is_isolated(item: pytest.Item) -> bool:
-    # --setup-plan runs neither fixtures nor tests, so it needs no child.
+    # --setup-plan runs neither fixtures nor tests, so no subprocess is needed.
     return item.get_closest_marker("isolated") is not None and not item.config.getoption("setupplan", False)

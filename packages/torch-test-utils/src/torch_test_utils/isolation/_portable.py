@@ -1,4 +1,4 @@
-"""Gets values and exceptions from the child to the parent, also those that cannot be pickled."""
+"""Prepares values and exceptions to be sent from an isolated test's subprocess, even if they cannot be pickled."""
 
 from __future__ import annotations
 
@@ -21,9 +21,10 @@ def portable(value: object) -> object:
 
 @dataclass(frozen=True)
 class PackedError:
-    """An exception together with its cause or context, which pickling alone would drop.
+    """A picklable form of an exception that keeps its ``__cause__`` or ``__context__``, which plain pickling drops.
 
-    The exception is kept as bytes, so the parent imports the exception's module only when it calls `unpack`.
+    The exception is stored as bytes, so the receiving process imports the exception's module only when it calls
+    `unpack`.
     """
 
     pickled: bytes | None
@@ -47,7 +48,10 @@ class PackedError:
         )
 
     def unpack(self) -> BaseException:
-        """Returns a copy of the exception or, failing that, an `Exception` with the same class name and message."""
+        """Return the unpickled exception.
+
+        If it cannot be unpickled, return a stand-in with the same class name and message.
+        """
         error: BaseException = type(self.name, (Exception,), {})(self.message)
         if self.pickled is not None:
             with suppress(Exception):

@@ -1,4 +1,4 @@
-"""The private names of pytest and Python that isolation needs. All are the same in pytest 8 and 9."""
+"""All uses of private pytest and Python APIs by the isolation plugin. They work the same in pytest 8 and 9."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ def terminal_output_to(config: pytest.Config, file: TextIO) -> None:
 
 
 def new_temporary_folder(config: pytest.Config, name: str) -> Path | None:
-    """Returns a folder that is kept as long as any `tmp_path`, unless pytest's plugin for those is switched off."""
+    """Create a folder that pytest keeps as long as a `tmp_path`. Return None if pytest's tmpdir plugin is disabled."""
     factory: pytest.TempPathFactory | None = getattr(config, "_tmp_path_factory", None)
     return factory.mktemp(name) if factory else None
 
 
 def interpreter_flags() -> list[str]:
-    """Returns such flags as -O, -W and -X, the way multiprocessing hands them down."""
+    """Return this interpreter's flags, such as -O, -W and -X, to pass to a subprocess as multiprocessing does."""
     return list(subprocess._args_from_interpreter_flags())  # type: ignore[attr-defined]

@@ -1,4 +1,4 @@
-"""Takes the place of pytest's setup, call and teardown for an isolated test, and logs the reports."""
+"""Replaces pytest's setup, call and teardown for an isolated test, and logs the reports from its subprocess."""
 
 from __future__ import annotations
 
@@ -22,22 +22,22 @@ from ._portable import PackedError
 
 _When = Literal["setup", "call", "teardown"]
 
-# In the child, every plugin gets the test's setup hook. In the parent, only the two groups below get it. The judges are
-# pytest's skip and xfail plugin and our gates: they can skip a test before a child is started for it, and they decide
-# whether a crash or a hang was expected. The other group captures output.
+# In the subprocess, every plugin gets the test's pytest_runtest_setup hook. In the parent, only these two groups do.
+# The _JUDGES are pytest's skip/xfail plugin and our version markers. They can skip a test before a subprocess is
+# started, and they decide whether a crash or hang was expected. The _CAPTURE plugins capture output and logs.
 _JUDGES = ("skipping", "torch_test_utils.gates._plugin")
 _CAPTURE = ("capturemanager", "logging-plugin")
 
 
 @dataclass
 class _Entry:
-    """The report of one phase or subtest, with the facts about it that a pytest report does not carry."""
+    """The pytest report of one test phase or subtest, plus some facts that the report itself does not hold."""
 
     report: pytest.TestReport
-    # Whether the phase raised an exception in the child.
+    # True if this phase raised an exception in the subprocess.
     raised: bool = False
     subtest: bool = False
-    # The exception behind the report, as far as the parent knows it.
+    # The exception that caused the failure, if it is available in this process.
     error: BaseException | None = None
 
 
@@ -45,7 +45,8 @@ def run_isolated(item: pytest.Item, nextitem: pytest.Item | None, environment: d
     def attempt_for_reruns() -> list[pytest.TestReport]:
         reports = []
         for entry in _attempt(item, nextitem, environment):
-            if entry.subtest:  # pytest, too, logs subtests at once and returns only the three phases
+            # Like pytest's runtestprotocol, log subtests at once, and return only the setup, call and teardown reports.
+            if entry.subtest:
                 item.ihook.pytest_runtest_logreport(report=entry.report)
             else:
                 _show_to_rerun_plugin(item, entry)
@@ -60,10 +61,11 @@ def run_isolated(item: pytest.Item, nextitem: pytest.Item | None, environment: d
 
 
 def _attempt(item: pytest.Item, nextitem: pytest.Item | None, environment: dict[str, str]) -> Iterator[_Entry]:
-    """Runs the test once, and yields its reports.
+    """Run the test ``item`` once in a subprocess, and yield its reports.
 
-    Those of setup and call are yielded before the parent tears down its own fixtures. Logging a failure may stop the
-    session, as with -x, and then all fixtures must be torn down, not only those that the next test does not need.
+    The setup and call reports are yielded before this process tears down its own fixtures. The order matters because
+    logging a failure may stop the session, as with -x. In that case all fixtures must be torn down, including those
+    that ``nextitem`` would have used.
     """
     setup = _call("setup", lambda: _hook(item, "pytest_runtest_setup", *_JUDGES, *_CAPTURE)(item=item))
     entries = [_own_entry(item, setup)] if setup.excinfo else _run(item, environment)
@@ -72,7 +74,7 @@ def _attempt(item: pytest.Item, nextitem: pytest.Item | None, environment: dict[
         teardowns.insert(0, entries.pop())
     yield from entries
 
-    # Earlier tests may have set up module or session fixtures in this process whose teardown is now due.
+    # Earlier, non-isolated tests may have set up module or session fixtures in this process, which now need teardown.
     if item.session.shouldfail or item.session.shouldstop:
         nextitem = None
     hook = _hook(item, "pytest_runtest_teardown", "runner", *_CAPTURE)
@@ -89,7 +91,10 @@ def _own_entry(item: pytest.Item, call: pytest.CallInfo[None]) -> _Entry:
 
 
 def _show_to_rerun_plugin(item: pytest.Item, entry: _Entry) -> None:
-    """Passes a finished report through pytest-rerunfailures' report hook, where it applies filters like only_rerun."""
+    """Pass the report in ``entry`` through the makereport hook of pytest-rerunfailures.
+
+    The plugin applies filters such as ``only_rerun`` in that hook.
+    """
 
     class Finished:
         def pytest_runtest_makereport(self) -> pytest.TestReport:
@@ -109,7 +114,7 @@ def _show_to_rerun_plugin(item: pytest.Item, entry: _Entry) -> None:
 
 
 def _hook(item: pytest.Item, name: str, *plugins: str) -> Callable[..., Any]:
-    """Returns a caller of the hook that reaches only these plugins."""
+    """Return a function that calls the pytest hook ``name`` on only the given ``plugins``."""
     manager = item.config.pluginmanager
     others = [plugin for plugin_name, plugin in manager.list_name_plugin() if plugin and plugin_name not in plugins]
     return manager.subset_hook_caller(name, remove_plugins=others)
@@ -120,7 +125,8 @@ def _make_report(item: pytest.Item, call: pytest.CallInfo[None]) -> pytest.TestR
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "A plugin raised an exception during an old-style hookwrapper")
             report = item.ihook.pytest_runtest_makereport(item=item, call=call)
-    except Exception:  # some plugin needs its setup hook or a fixture to have run, and those ran only in the child
+    # Some plugin relies on its setup hook or a fixture, which ran only in the subprocess. Retry without such plugins.
+    except Exception:
         report = _hook(item, "pytest_runtest_makereport", "runner", *_JUDGES)(item=item, call=call)
     assert isinstance(report, pytest.TestReport)
     return report
@@ -149,15 +155,16 @@ def _run(item: pytest.Item, environment: dict[str, str]) -> list[_Entry]:
 
 
 def _failure(item: pytest.Item, when: _When, error: BaseException) -> pytest.TestReport:
-    """Makes the report of a phase that has failed with an error of ours."""
+    """Create the report for the phase ``when``, which failed with ``error``: a crash, a hang or an `IsolationError`."""
     call = _call_that_raised(when, error)
     assert call.excinfo is not None
-    if isinstance(error, IsolationError):  # no marker gets to turn this into an expected failure
+    # Bypass the hooks, so that no xfail marker can turn this error into an expected failure.
+    if isinstance(error, IsolationError):
         report = pytest.TestReport.from_item_and_call(item, call)
     else:
         report = _make_report(item, call)
     if hasattr(report.longrepr, "reprcrash"):
-        # Leave out the traceback, which shows only this module. The child's stack is in the message.
+        # Leave out the traceback, which would show only this module. The subprocess's stack is already in the message.
         longrepr: Any = call.excinfo.getrepr(style="value")
         longrepr.sections = getattr(report.longrepr, "sections", [])
         path, line, _ = item.reportinfo()
@@ -168,7 +175,7 @@ def _failure(item: pytest.Item, when: _When, error: BaseException) -> pytest.Tes
 
 
 class _Relay:
-    """Turns a finished child's events and output into pytest reports."""
+    """Converts the events and output of a finished subprocess into pytest reports."""
 
     def __init__(self, item: pytest.Item, run: ChildRun, channel: Channel) -> None:
         self._item = item
@@ -176,7 +183,7 @@ class _Relay:
         self._channel = channel
         self._entries: list[_Entry] = []
         self._sections: list[tuple[str, str]] = []
-        # Skip what the child printed while it collected the test, because the parent has printed the same.
+        # Skip the output from the subprocess's collection phase, because this process has already printed the same.
         self._offsets = next((event.offsets for event in run.events if event.kind == "phase"), (0,) * len(STREAMS))
 
     def entries(self) -> list[_Entry]:
@@ -211,7 +218,7 @@ class _Relay:
         self._offsets = offsets
 
     def _warn(self, text: str, module: str, name: str, filename: str, lineno: int) -> None:
-        # Do not import the warning's class: its module may be torch, which the parent may not have loaded.
+        # Do not import the module of the warning's class. It may be torch, which this process may not have loaded.
         category = getattr(sys.modules.get(module), name, None)
         if not (isinstance(category, type) and issubclass(category, Warning)):
             category = type(name, (Warning,), {"__module__": module})
@@ -221,10 +228,11 @@ class _Relay:
         )
 
     def _add_failure(self, error: Exception) -> None:
-        """Puts a crash or hang where it belongs among the reports.
+        """Add ``error``, a crash or hang, to the reports as a failure of the right test phase.
 
-        A crash during teardown or exit replaces the report of a test that passed, because memory that a test corrupts
-        often causes a crash only later. If the test raised, that report stays and the crash is a teardown error.
+        If the test passed and the process crashed during teardown or exit, the test itself is marked as failed, because
+        memory corruption often causes a crash only later. If the test had raised an exception, its report is kept and
+        the crash becomes a teardown error.
         """
         phases = {entry.report.when: entry for entry in self._entries if not entry.subtest}
         when: _When
@@ -248,7 +256,7 @@ class _Relay:
             self._entries.append(_Entry(report, error=error))
 
     def _add_late_marks(self) -> None:
-        """Applies the xfail marks that fixtures added in the child, and has pytest evaluate them."""
+        """Add to the test the xfail marks that fixtures added in the subprocess, and have pytest evaluate them."""
         marks = [mark for event in self._run.events if event.kind == "xfail marks" for mark in event.data]
         for args, kwargs in marks:
             self._item.add_marker(pytest.mark.xfail(*args, **kwargs))

@@ -1,4 +1,4 @@
-"""Assertions on the memory that torch allocates. They are exact to the byte, name the lines, and need no GPU."""
+"""Assertions on the memory that torch allocates. They count exact bytes, show the source lines, and need no GPU."""
 
 from ._baselines import MemoryBaseline
 from ._budget import memory_budget

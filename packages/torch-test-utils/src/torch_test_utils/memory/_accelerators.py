@@ -1,8 +1,9 @@
-"""Checks that the profiler has seen all that was allocated on an accelerator.
+"""Checks that the profiler saw every allocation on an accelerator such as a GPU.
 
-The profiler knows only what a device's allocator reports to it, and only from the measuring thread and the backward
-passes that it starts. Whatever it misses would pass for a low figure. So a recording is compared with the allocator's
-own statistics. Where those do not exist, a trial allocation shows whether the allocator reports at all.
+The profiler sees only what the device's allocator reports to it, and only from the measuring thread and the backward
+passes which that thread starts. A missed allocation would make the measurement too low, and a memory check could pass
+wrongly. So we compare the profile with the allocator's own statistics. If the allocator has no statistics, we make a
+trial allocation to see whether it reports to the profiler at all.
 
 This module imports torch, so other modules import it inside the functions that need it.
 """
@@ -21,7 +22,7 @@ from ._sizes import format_exact
 
 
 def allocated_so_far() -> dict[str, int]:
-    """For each accelerator in use, the bytes that it has ever allocated, or 0 if its allocator does not count them."""
+    """Return the cumulative bytes allocated on each accelerator in use, or 0 if its allocator does not count them."""
     return {
         f"{kind}:{index}": compat.allocator_statistics(kind, index).get("allocated_bytes.all.allocated", 0)
         for kind in compat.accelerators_in_use()
@@ -30,9 +31,9 @@ def allocated_so_far() -> dict[str, int]:
 
 
 def unseen_devices(events: Iterable[Event], allocated_before: Mapping[str, int] | None = None) -> dict[str, str]:
-    """Return the devices whose memory a finished profile does not show in full, each with the reason.
+    """Map each device on which the profile ``events`` missed some allocations to a message that says why.
 
-    `allocated_before` is what `allocated_so_far` returned when the profile began, if that is known.
+    ``allocated_before`` is the result of `allocated_so_far` from when the profile began, if that is known.
     """
     seen: Counter[str] = Counter()
     for event in events:
@@ -57,13 +58,16 @@ def unseen_devices(events: Iterable[Event], allocated_before: Mapping[str, int] 
 
 def _reports_to_profiler(kind: str) -> bool:
     if kind == "cuda" and torch.cuda.get_allocator_backend() == "native":
-        return True  # answered without a trial allocation, which might create a CUDA context of hundreds of megabytes
+        # The native allocator is known to report. Skip the trial allocation, which might create a CUDA context of
+        # hundreds of megabytes.
+        return True
     if compat.profiler_is_running():
         raise MeasurementError("another profiler is running, and torch allows only one. End it first.")
     compat.start_memory_profiler()
     try:
         with compat.marker("torch_test_utils trial allocation"):
-            torch.UntypedStorage(1, device=kind)  # this runs no op, so a user's dispatch mode cannot intercept it
+            # Allocating a storage runs no op, so a user's dispatch mode cannot intercept it.
+            torch.UntypedStorage(1, device=kind)
     finally:
         trace = compat.stop_memory_profiler()
     return any(isinstance(event, MemoryEvent) and event.device != "cpu" for event in compat.read_events(trace))

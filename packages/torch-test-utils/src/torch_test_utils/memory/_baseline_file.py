@@ -1,4 +1,4 @@
-"""The baselines file: JSON that several processes may read and update at once."""
+"""Reads and writes the JSON file of memory baselines, with a lock so that several processes can use it at once."""
 
 from __future__ import annotations
 
@@ -25,19 +25,19 @@ FIGURES = ("peak", "retained")
 MAX_BYTES = 64 * files.MIB
 
 Baseline: TypeAlias = dict[str, dict[str, int]]
-"""The bytes of each figure, by device: ``{"cpu": {"peak": 8, "retained": 4}}``."""
+"""The peak and retained bytes on each device, such as ``{"cpu": {"peak": 8, "retained": 4}}``."""
 Baselines: TypeAlias = dict[str, dict[str, Baseline]]
-"""The content of a file: by the name of the measured block, then by torch minor."""
+"""The content of a baselines file: ``baselines[name of the test or block][torch minor version]``."""
 
 
 class BaselineFile:
-    """A baselines file, which need not exist yet. Every problem with it is raised as `MeasurementError`."""
+    """A file of memory baselines, which need not exist yet. Any problem with it raises `MeasurementError`."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
 
     def read(self) -> Baselines:
-        """Return what the file held when this was first called. Do not change the result."""
+        """Return the baselines. The file is read only once and the result is cached, so do not modify it."""
         if isinstance(self._first_read, str):
             raise MeasurementError(self._first_read)
         return self._first_read
@@ -45,14 +45,15 @@ class BaselineFile:
     @functools.cached_property
     def _first_read(self) -> Baselines | str:
         try:
-            with self._explained("read"), self._lock():  # Windows cannot replace a file that someone is reading
+            # Lock even for reading, because on Windows a writer cannot replace a file that is open.
+            with self._explained("read"), self._lock():
                 return _load(self.path)
         except MeasurementError as error:
             return str(error)
 
     @contextmanager
     def editing(self) -> Iterator[Baselines]:
-        """Yield the file's present content to be changed, and then save it. Other processes wait meanwhile."""
+        """Lock the file, yield its current baselines for the caller to modify, and save them if they changed."""
         with self._explained("write"), self._lock():
             baselines = _load(self.path)
             before = _dump(baselines)
@@ -61,7 +62,7 @@ class BaselineFile:
                 files.write_atomically(self.path, after)
 
     def check_writable(self) -> None:
-        """Raise the error that `editing` would raise for a read-only folder."""
+        """Raise `MeasurementError` if the file's folder is read-only, so that `editing` would fail."""
         with self._explained("write"):
             folder = next(parent for parent in self.path.resolve().parents if parent.exists())
             tempfile.TemporaryFile(dir=folder).close()
@@ -79,19 +80,21 @@ class BaselineFile:
     def _lock(self) -> BaseFileLock:
         from filelock import FileLock  # slow to import
 
-        # The lock file is not put beside the baselines file. There it would litter the repository, and reading would
-        # need a writable checkout.
+        # Keep the lock file in the temporary folder. Next to the baselines file it would clutter the repository, and
+        # could not be created in a read-only checkout.
         digest = hashlib.sha256(os.fsencode(self.path.resolve())).hexdigest()[:16]
         return FileLock(Path(tempfile.gettempdir(), f"torch-memory-{digest}.lock"), mode=0o666)
 
 
 def store(baselines: Baselines, name: str, minor: str, baseline: Baseline) -> None:
-    """Replace the figures of the given devices, and keep those of other devices."""
+    """Store ``baseline`` under ``name`` and the torch version ``minor``. Entries for other devices are kept."""
     baselines.setdefault(name, {}).setdefault(minor, {}).update(baseline)
 
 
 def _dump(baselines: Baselines) -> str:
-    """Write the entries in order, with one line for each torch minor, so that diffs are small and branches merge."""
+    """Format ``baselines`` as sorted JSON with one line per torch version, so that diffs are small and merge
+    cleanly.
+    """
     blocks = []
     for name, by_minor in sorted(baselines.items()):
         minors = sorted(by_minor, key=parse_release)

@@ -1,7 +1,8 @@
-"""The baselines of one pytest run: the file is read once, and written once at the end.
+"""Manages the memory baselines of a pytest session: the file is read once, and written once at the end.
 
-A test may run in another process, under xdist, pytest-forked or the `isolated` marker. So each test puts what it has
-measured on its pytest reports, which all of those bring back, and only the main process writes the file.
+A test may run in another process, with xdist, pytest-forked or the `isolated` marker. All three send the test's pytest
+reports back to the main process. So each test attaches its measurements to its reports, and only the main process
+writes the file.
 """
 
 from __future__ import annotations
@@ -32,14 +33,14 @@ PRUNE_FLAG = "--torch-memory-prune"
 FILE_SETTING = "torch_memory_baselines"
 TOLERANCE_SETTING = "torch_memory_tolerance"
 
-# Attributes that are added to reports, and a key of what an xdist worker sends at its end.
+# _USES and _TEST are attributes that we add to test reports. _MEMBERS is a key in an xdist worker's `workeroutput`.
 _USES = "torch_memory_uses"
 _TEST = "torch_memory_test"
 _MEMBERS = "torch_memory_members"
 
 
 class BaselineRun:
-    """A pytest plugin, registered in every process of the run."""
+    """The pytest plugin for memory baselines. It is registered in the main process and in every worker."""
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
@@ -50,7 +51,8 @@ class BaselineRun:
             raise pytest.UsageError(f"{TOLERANCE_SETTING}: {error}") from None
         try:
             self._fallback: bool = config.getini(FALLBACK_SETTING)
-        except (TypeError, ValueError, pytest.UsageError) as error:  # which one depends on the release of pytest
+        # The exception class depends on the pytest version.
+        except (TypeError, ValueError, pytest.UsageError) as error:
             raise pytest.UsageError(f"{FALLBACK_SETTING} must be true or false: {error}") from None
         self._update: bool = config.getoption(UPDATE_FLAG)
         self._prune: bool = config.getoption(PRUNE_FLAG)
@@ -77,7 +79,7 @@ class BaselineRun:
             raise pytest.UsageError(f"{PRUNE_FLAG} cannot be used with --last-failed, which hides tests from it.")
         if (self._update or self._prune) and self._is_main_process():
             try:
-                self._file.check_writable()  # now, and not after all the tests have run
+                self._file.check_writable()  # Fail now, instead of after all the tests have run.
             except MeasurementError as error:
                 raise pytest.UsageError(str(error)) from None
 
@@ -112,7 +114,7 @@ class BaselineRun:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
-        """Take over what an xdist worker has collected, since the main process collects nothing under xdist."""
+        """Merge in the tests that an xdist worker collected, since the main process does not collect under xdist."""
         for parent, members in getattr(node, "workeroutput", {}).get(_MEMBERS, {}).items():
             self._evidence.members.setdefault(parent, set()).update(members)
 
@@ -130,7 +132,7 @@ class BaselineRun:
                 session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
 
     def _save(self) -> list[str]:
-        """Save the new figures, remove stale entries if asked to, and return the lines that report both."""
+        """Write the new measurements to the file, prune it if that was requested, and return lines for the summary."""
         lines = []
         minor, where = torch_minor(), shown(self._file.path, self._config.rootpath)
         with self._file.editing() as baselines:

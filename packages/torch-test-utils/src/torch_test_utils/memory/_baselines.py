@@ -29,26 +29,29 @@ FALLBACK_SETTING = "torch_memory_fallback"
 
 
 class Use(TypedDict):
-    """One measured block. It is made of plain values, because it travels between processes on a pytest report."""
+    """The measurement of one ``with`` block.
+
+    It holds only plain values, so that a pytest report can carry it between processes.
+    """
 
     name: str
     figures: Baseline
     borrowed_from: list[str]
-    """The other torch minors whose baselines the block was compared with."""
+    """The other torch versions whose baselines were used, because the installed version has none."""
 
 
 @dataclass(frozen=True)
 class RunState:
-    """What a `MemoryBaseline` shares with the pytest run that made it."""
+    """The state that a `MemoryBaseline` shares with the pytest session that created it."""
 
     file: BaselineFile
     uses: list[Use]
-    """Measured blocks are added here. In an update, the run saves their figures when it ends."""
+    """Each measurement is appended here. With ``--torch-memory-update``, they are saved when the session ends."""
     pid: int = field(default_factory=os.getpid)
 
 
 class Tolerance:
-    """How far a figure may differ from its baseline: a share, as in "2%", or a size."""
+    """How far a measurement may differ from its baseline: a percentage such as "2%", or a size such as "1MiB"."""
 
     def __init__(self, value: object) -> None:
         self._text = str(value)
@@ -67,9 +70,9 @@ class Tolerance:
 
 
 class MemoryBaseline:
-    """The type of the `torch_memory_baseline` fixture. Call it for a context manager."""
+    """The type of the `torch_memory_baseline` fixture. Calling it returns a context manager that measures a block."""
 
-    # An object loaded from a pickle may lack these attributes, and then gets these values.
+    # These class-level defaults apply to an unpickled instance, which may lack the two attributes.
     _fallback = False
     _run: RunState | None = None
 
@@ -100,15 +103,15 @@ class MemoryBaseline:
         device: str | torch.device | None = None,
         user_code: UserCode = None,
     ) -> Iterator[MemoryMeasurement]:
-        """Measure a block, and compare its peak and retained bytes with the stored ones.
+        """Measure the ``with`` block, and compare its peak and retained bytes with the stored baseline.
 
         Args:
-            name: Tells the blocks of one test apart.
-            tolerance: A share such as "2%", or a size. By default, the `torch_memory_tolerance` setting.
+            name: A name for the block. It is needed if one test measures several blocks.
+            tolerance: A percentage such as "2%", or a size. The default is the `torch_memory_tolerance` setting.
             device, user_code: As for `measure_memory`.
 
         Raises:
-            MemoryCheckError: A figure is above its baseline by more than the tolerance.
+            MemoryCheckError: The peak or the retained memory exceeds its baseline by more than the tolerance.
             MeasurementError: There is no baseline, the file is invalid, or the profiler saw nothing.
         """
         __tracebackhide__ = True
@@ -128,7 +131,8 @@ class MemoryBaseline:
     def _record(self, key: str, figures: Baseline) -> None:
         __tracebackhide__ = True
         if run := self._own_run():
-            run.file.read()  # fails the test if the file is invalid, so that the run does not seem to succeed
+            # Read the file now, so that an invalid file fails this test instead of only the final save.
+            run.file.read()
             run.uses.append(Use(name=key, figures=figures, borrowed_from=[]))
         else:
             with BaselineFile(self._path).editing() as baselines:
@@ -171,7 +175,9 @@ class MemoryBaseline:
         )
 
     def _own_run(self) -> RunState | None:
-        """Return the pytest run's state, or None in a process that a test has started, which cannot add to it."""
+        """Return the pytest session's state, or None in a process that a test started, whose changes to it would be
+        lost.
+        """
         return self._run if self._run is not None and self._run.pid == os.getpid() else None
 
     def __getstate__(self) -> dict[str, object]:
@@ -179,7 +185,10 @@ class MemoryBaseline:
 
 
 def _serving_minor(by_minor: dict[str, Baseline], installed: str, device: str, fallback: bool) -> str | None:
-    """Choose the torch minor whose figures apply. With `fallback`, an earlier one is preferred to a later one.
+    """Return the torch version in ``by_minor`` whose baseline for ``device`` should be used, or None.
+
+    That is the ``installed`` version if it has a baseline. Otherwise, with ``fallback``, it is the nearest earlier
+    version, or else the nearest later one.
 
     >>> stored = {minor: {"cpu": {}} for minor in ("2.4", "2.8", "2.11")}
     >>> [_serving_minor(stored, minor, "cpu", fallback=True) for minor in ("2.3", "2.8", "2.10", "2.16")]
@@ -203,11 +212,11 @@ def _figures(usages: dict[str, DeviceUsage]) -> Baseline:
 
 
 def _by_kind(measurement: MemoryMeasurement) -> dict[str, DeviceUsage]:
-    """Return each device's usage under the name that the file gives that device.
+    """Return the usage of each device in ``measurement``, keyed by the device's name in the baselines file.
 
-    A block that uses one GPU is stored as "cuda", since the GPU's index can differ from run to run. Such a block also
-    uses a little CPU memory. That is stored as "cpu with cuda", so that it does not replace the figures from a run of
-    the same test on the CPU alone.
+    If the block used a single GPU, its key is "cuda" without an index, since the index can differ between runs. A block
+    that uses a GPU also uses a little CPU memory. That gets the key "cpu with cuda", so that it does not overwrite the
+    baseline from running the same test on the CPU alone.
     """
     usages = checked_devices(measurement)
     kinds = [name.partition(":")[0] for name in usages]

@@ -1,4 +1,4 @@
-"""`memory_budget`: limits on a block's peak and on what it retains."""
+"""`memory_budget`: checks the peak and retained memory of a block of code against fixed limits."""
 
 from __future__ import annotations
 
@@ -24,7 +24,9 @@ def memory_budget(
     device: str | torch.device | None = None,
     user_code: UserCode = None,
 ) -> Iterator[MemoryMeasurement]:
-    """Measure a block as `measure_memory` does, and fail if any device goes over a limit. Reaching it passes.
+    """Measure the ``with`` block as `measure_memory` does, and fail if any device exceeds a limit.
+
+    Using exactly the limit passes.
 
     Args:
         peak, retained: Bytes, or text such as "64MiB". Give at least one.
@@ -46,7 +48,7 @@ def memory_budget(
 
 
 def parse_limits(peak: object, retained: object) -> dict[str, int]:
-    """The limits that were given, in bytes, by the name of the figure."""
+    """Convert the ``peak`` and ``retained`` limits to bytes, keyed by those two names. A limit of None is left out."""
     given = {"peak": peak, "retained": retained}
     return {figure: parse_size(size, figure) for figure, size in given.items() if size is not None}
 

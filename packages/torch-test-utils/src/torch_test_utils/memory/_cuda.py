@@ -1,15 +1,15 @@
-"""Keeps a block's figures on a GPU from depending on the tests that ran before it.
+"""Makes GPU memory measurements independent of the tests that ran earlier.
 
-Two kinds of state would make them depend on that:
+Two kinds of leftover state would otherwise change the result:
 
-- cuBLAS workspaces. The first matrix product on each thread and stream allocates one of 8 MiB or more, and torch keeps
-  it. Whichever test came first would be charged for it. So they are released before and after each block. What the
-  second release frees is a workspace that the block has allocated, and is left out of the figures.
-- Cached blocks. The allocator hands out a cached block whole if splitting it would leave 1 MiB or less, and the
-  profiler reports the size of the whole block. So the cache is emptied before each block.
+- cuBLAS workspaces. The first matrix product on each thread and stream allocates a workspace of 8 MiB or more, which
+  torch keeps. Whichever test came first would be charged for it. So we free the workspaces before and after each
+  measurement. Any workspace that is freed afterwards was allocated by the measured code, and is left out of the result.
+- The caching allocator's free blocks. The allocator hands out a whole cached block if splitting it would leave 1 MiB or
+  less, and the profiler then reports the size of the whole block. So we empty the cache before each measurement.
 
-On CUDA, neither is touched while a CUDA graph exists, because a graph may have captured a workspace's address. Other
-accelerators have only their cache emptied.
+On CUDA, we do neither while a CUDA graph exists, because the graph may have captured a workspace's address. On other
+accelerators we only empty the cache.
 
 This module imports torch, so other modules import it inside the functions that need it.
 """
@@ -37,14 +37,17 @@ def reset_allocator() -> None:
 
 
 def release_workspaces() -> None:
-    """Free cuBLAS's workspaces so that the profile shows it. Call this after the block, while the profiler runs."""
+    """Free cuBLAS's workspaces inside a named profiler range, which `without_workspaces` looks for.
+
+    Call this after the measured code, while the profiler is still running.
+    """
     if _may_release():
         with compat.marker(_RELEASE):
             compat.clear_cublas_workspaces()
 
 
 def without_workspaces(events: list[Event]) -> list[Event]:
-    """Remove what `release_workspaces` has added to a profile, and the allocations that it freed."""
+    """Return ``events`` without the frees that `release_workspaces` caused, and without the matching allocations."""
     release = next((event for event in reversed(events) if type(event) is OpEvent and event.name == _RELEASE), None)
     if release is None:
         return events
@@ -57,7 +60,7 @@ def without_workspaces(events: list[Event]) -> list[Event]:
 
 
 def _may_release() -> bool:
-    # A block that runs on the CPU must not start CUDA, which takes memory and breaks later forks.
+    # Measuring CPU code must not initialise CUDA, which takes memory and breaks later forks.
     if not torch.cuda.is_initialized():  # type: ignore[no-untyped-call, unused-ignore]
         return False
     graph = torch.cuda.CUDAGraph

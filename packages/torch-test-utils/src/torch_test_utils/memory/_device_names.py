@@ -12,7 +12,9 @@ if TYPE_CHECKING:
 
 
 def device_name(device: str | torch.device) -> str:
-    """Spell a device as the profile's events do: "cpu", "cuda:0", or "cuda" for every GPU."""
+    """Return the name that profiler events use for ``device``, such as "cpu" or "cuda:0". Plain "cuda" means every
+    GPU.
+    """
     import torch
 
     try:
@@ -23,12 +25,18 @@ def device_name(device: str | torch.device) -> str:
 
 
 def selects(wanted: str | None, name: str) -> bool:
-    """Whether the argument `wanted` covers the device `name`. None covers every device."""
+    """Tell whether ``wanted``, the user's ``device`` argument, includes the device ``name``.
+
+    None includes all devices.
+    """
     return wanted in (None, name, name.partition(":")[0])
 
 
 def refuse_unseen(unseen: Mapping[str, str], wanted: str | None) -> None:
-    """Raise if `wanted` covers a device that the profiler did not see in full. `unseen` has the reason for each."""
+    """Raise `MeasurementError` if ``wanted`` includes a device on which the profiler missed allocations.
+
+    ``unseen`` maps each such device to the error message.
+    """
     for name, reason in unseen.items():
         if selects(wanted, name):
             raise MeasurementError(reason)

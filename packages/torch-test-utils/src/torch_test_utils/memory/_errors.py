@@ -1,4 +1,4 @@
-"""The two ways in which a memory check ends badly, and the wording that their messages share."""
+"""The exceptions that the memory checks raise, and helpers for their messages."""
 
 from __future__ import annotations
 
@@ -9,13 +9,14 @@ from .._common.versions import release_of
 
 
 class MemoryCheckError(AssertionError):
-    """The code was measured and did not meet the check."""
+    """The code was measured successfully, but failed the memory check."""
 
 
 class MeasurementError(Exception):
-    """Nothing could be measured, so the check has no verdict.
+    """The memory could not be measured, so the check neither passed nor failed.
 
-    It is neither an `AssertionError` nor a `RuntimeError`, so that an xfail for a bug in torch does not hide it.
+    This is deliberately not an `AssertionError` or a `RuntimeError`. An xfail marker for a torch bug accepts those by
+    default, and would hide the error.
     """
 
 
@@ -39,7 +40,7 @@ def require_torch() -> None:
 
 
 def unknown_name(what: str, name: object, known: Collection[str]) -> str:
-    """Return the message for a misspelt name, with the nearest right one."""
+    """Return an error message for the unknown ``name``, which suggests the closest of the ``known`` names."""
     close = closest(str(name), known)
     hint = f" Did you mean {close!r}?" if close else ""
     return f"unknown {what} {name!r}.{hint} Choose from: {', '.join(known)}."

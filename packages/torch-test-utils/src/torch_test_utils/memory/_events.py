@@ -1,4 +1,4 @@
-"""What a profiler saw, as plain records, and the pairing of allocations with frees."""
+"""Plain dataclasses for profiler events, and a function that pairs each allocation with its free."""
 
 from __future__ import annotations
 
@@ -29,9 +29,9 @@ class Event:
 @dataclass(slots=True, eq=False, repr=False)
 class OpEvent(Event):
     name: str
-    backward_node: str | None  # the node's name, if this event is the autograd engine running a backward node
-    is_label: bool  # a `record_function` range
-    sequence_number: int  # shared by a forward op and its backward node; negative if there is none
+    backward_node: str | None  # If this event is the autograd engine running a backward node, this is the node's name.
+    is_label: bool  # True for a `record_function` range.
+    sequence_number: int  # A forward op and its backward node have the same number. It is negative if the op has none.
     thread: int
     inputs: list[Any] | None
 
@@ -51,13 +51,13 @@ class PythonEvent(Event):
 
 
 def pair_frees(events: Iterable[Event]) -> dict[MemoryEvent, MemoryEvent]:
-    """Map each event that ends an allocation's life to that allocation.
+    """Map each event in ``events`` that frees memory to the event that allocated that memory.
 
-    Frees of memory from before the profile are left out. The profiler reports those only if an earlier profile has
-    seen the address, so they would make the result depend on earlier tests.
+    Frees of memory that was allocated before the profile began are left out. The profiler reports those only if an
+    earlier profile saw the address, so they would make the result depend on earlier tests.
 
-    The ending event is usually a free. It can also be a new allocation at the same address: then another thread, which
-    the profiler does not see, must have freed the old one.
+    A key can also be a new allocation at an address that is still in use. In that case another thread, which the
+    profiler does not see, must have freed the old allocation.
     """
     alive: dict[tuple[str, int], MemoryEvent] = {}
     ended = {}
@@ -73,7 +73,7 @@ def pair_frees(events: Iterable[Event]) -> dict[MemoryEvent, MemoryEvent]:
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Keep the cycle collector from starting by itself."""
+    """Disable automatic garbage collection for the duration of the ``with`` block."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

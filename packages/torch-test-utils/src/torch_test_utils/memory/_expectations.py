@@ -21,8 +21,8 @@ class Expectation(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    matched: list[int]  # for each entry that matched, the index of its event
-    unexpected: int | None  # the index of the large allocation or free at which matching stopped
+    matched: list[int]  # For each item of check_events that matched, the index of the profiler event that it matched.
+    unexpected: int | None  # The index of the first large allocation or free that check_events did not expect, if any.
 
 
 def parse_expectations(check_events: Iterable[Any]) -> list[Expectation]:
@@ -48,10 +48,10 @@ def _parse(entry: Any, where: str) -> Expectation:
 
 
 def match(events: Sequence[ProfileEvent], expected: Sequence[Expectation], threshold: int) -> Outcome:
-    """Match the expected entries to the events in order.
+    """Match the ``expected`` items of ``check_events`` against the profiler's ``events``, in order.
 
-    Each entry takes the first event that fits it. Matching stops at an allocation or free of at least `threshold` bytes
-    that does not fit the next entry.
+    Each item takes the first remaining event that fits it, and other events are skipped. However, an allocation or free
+    of at least ``threshold`` bytes may not be skipped: if it does not fit the next item, matching stops there.
     """
     matched: list[int] = []
     for index, event in enumerate(events):
@@ -64,7 +64,7 @@ def match(events: Sequence[ProfileEvent], expected: Sequence[Expectation], thres
 
 
 def differing_fields(entry: Expectation, event: ProfileEvent, threshold: int) -> list[str]:
-    """The entry's fields that an event of the same kind does not satisfy."""
+    """Return the names of the fields in which ``event`` differs from the expected ``entry`` of the same kind."""
     differing = []
     for name, wanted in entry.fields.items():
         actual = event.fields[name]
@@ -81,7 +81,7 @@ def _is_pattern(value: object) -> bool:
 
 def _fits(actual: Any, wanted: Any) -> bool:
     if _is_pattern(wanted):
-        # Brackets may be a shell-style set of characters, or the brackets of a shape such as "float32[*, 3]".
+        # Try both meanings of brackets: a glob's set of characters, and literal brackets as in "float32[*, 3]".
         return fnmatchcase(str(actual), wanted) or fnmatchcase(str(actual), wanted.replace("[", "[[]"))
     if isinstance(actual, list) and isinstance(wanted, list | tuple):
         return len(actual) == len(wanted) and all(map(_fits, actual, wanted))

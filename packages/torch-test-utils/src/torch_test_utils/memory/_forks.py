@@ -1,7 +1,8 @@
-"""Undoes a measurement's settings in a process that is forked during it, such as a DataLoader worker.
+"""Stops a memory measurement in any process that is forked during it, such as a DataLoader worker.
 
-A fork inherits the trace function, the profiler and the paused cycle collector. It never reaches the end of the
-`with` block, so it would run slowly and pile up records and garbage for as long as it lives.
+A forked process inherits our trace function, the running profiler and the disabled garbage collector. It never reaches
+the end of the `with` block that would undo those. Without this module it would run slowly, and accumulate profiler
+records and garbage for as long as it lives.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Allocations as text: grouped by op and line, largest first."""
+"""Formats allocations as text, grouped by op and source line, with the largest first."""
 
 from __future__ import annotations
 
@@ -43,19 +43,19 @@ def group(allocations: Iterable[Allocation]) -> dict[Origin, list[Allocation]]:
 
 
 def totals(allocations: Iterable[Allocation]) -> Counter[Origin]:
-    """The bytes of each origin."""
+    """Return the total size of ``allocations`` for each `Origin` (op and source line)."""
     return Counter({origin: sum(a.size for a in members) for origin, members in group(allocations).items()})
 
 
 def format_figure(usage: DeviceUsage, figure: str) -> str:
-    """Return the text for a device's "peak" or "retained" bytes, with the largest allocations behind them."""
+    """List the largest allocations that make up ``figure``, which is "peak" or "retained", in a device's ``usage``."""
     if figure == "peak":
         return f"Largest allocations alive at the peak:\n{format_allocations(usage.alive_at_peak)}"
     return f"Largest allocations still alive at the end:\n{format_allocations(usage.alive_at_end)}"
 
 
 def format_allocations(allocations: Iterable[Allocation], top: int = 10) -> str:
-    """A table of the `top` largest origins."""
+    """Format a table of ``allocations`` grouped by op and source line, showing the ``top`` largest groups."""
     groups = group(allocations)
     sizes = Counter({origin: sum(a.size for a in members) for origin, members in groups.items()})
     notes = {origin: f" ({len(members)} allocations)" for origin, members in groups.items() if len(members) > 1}
@@ -63,7 +63,7 @@ def format_allocations(allocations: Iterable[Allocation], top: int = 10) -> str:
 
 
 def format_totals(sizes: Counter[Origin], notes: dict[Origin, str], top: int = 10) -> str:
-    """A table of bytes by origin, with each origin's source line."""
+    """Format the ``top`` largest ``sizes`` as a table, each with its op, its source line and any of ``notes``."""
     ranked = sizes.most_common()
     lines = []
     for origin, size in ranked[:top]:
@@ -76,7 +76,10 @@ def format_totals(sizes: Counter[Origin], notes: dict[Origin, str], top: int = 1
 
 
 def _lines_to_show(stack: tuple[Location, ...]) -> tuple[Location, ...]:
-    """The innermost line and, if that is in an installed library, the project's line that led to it."""
+    """Return the innermost line of ``stack``.
+
+    If it is in an installed library, also return the project's calling line.
+    """
     if stack and is_installed(stack[-1].file):
         for location in reversed(stack):
             if not is_installed(location.file):

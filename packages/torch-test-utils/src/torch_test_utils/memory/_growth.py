@@ -1,4 +1,4 @@
-"""`assert_no_growth`: finds what a repeated step accumulates."""
+"""`assert_no_growth`: detects memory leaks in a function that is called repeatedly."""
 
 from __future__ import annotations
 
@@ -29,13 +29,14 @@ def assert_no_growth(
 ) -> MemoryMeasurement:
     """Call `step` repeatedly, and fail if the memory that stays alive between calls keeps growing.
 
-    State that each step replaces is no growth, and neither is a cache that is full halfway through `steps`.
+    Tensors that each call replaces do not count as growth. Neither does a cache that stops growing within the first
+    half of the `steps` calls.
 
     Args:
-        step: Takes no arguments. What it returns is dropped.
-        warmup: Calls during which memory may grow, as it does for gradients and optimizer state.
-        steps: Calls to check, at least 2.
-        tolerance: The growth to accept over all of `steps`.
+        step: A function without arguments. Its return value is discarded.
+        warmup: The number of initial calls during which memory may grow, as it does for gradients and optimizer state.
+        steps: The number of calls to check, at least 2.
+        tolerance: The total growth to accept over all the checked calls.
         device, user_code: As for `measure_memory`.
 
     Returns:
@@ -72,8 +73,8 @@ def assert_no_growth(
         by_origin = totals(end) - totals(start)
         growth = _bytes(end) - _bytes(start)
         if growth <= allowed or _bytes(end) <= _bytes(middle):
-            # The total does not keep growing. But state that shrinks, such as a smaller last batch, can hide a leak in
-            # the total. The number of live allocations still shows it.
+            # The total size does not keep growing, but a leak could be hidden by something else that shrinks, such as a
+            # smaller last batch. So also check whether the number of live allocations keeps rising.
             by_origin = _piling_up(by_origin, start, middle, end)
             growth = by_origin.total()
         if growth > allowed:
@@ -88,9 +89,10 @@ def _bytes(allocations: Sequence[Allocation]) -> int:
 
 
 def _piling_up(gains: Counter[Origin], *alive: Sequence[Allocation]) -> Counter[Origin]:
-    """Keep the gains of those origins whose number of live allocations rose in both halves of the steps.
+    """Filter ``gains`` (bytes gained per op and line) to the lines whose count of live allocations keeps rising.
 
-    `alive` is what was alive at the start, the middle and the end. If the overall number did not rise, nothing is kept.
+    ``alive`` holds three lists: the allocations alive at the start, middle and end of the steps. A count must rise in
+    both halves. If the overall count does not, the result is empty.
     """
 
     def rises(start: Sequence[Allocation], middle: Sequence[Allocation], end: Sequence[Allocation]) -> bool:

@@ -1,10 +1,11 @@
-"""Puts a marker into the profile whenever the user's code reaches another line.
+"""Records which line of the user's code is running, so that each allocation can be attributed to a line.
 
-A marker is a dummy op whose name stands for a line of source. Each allocation is blamed on the marker before it.
+Whenever the user's code reaches a new line, a trace function (`sys.settrace`) inserts a *marker* into the profile. A
+marker is a dummy op whose name identifies that line. Each allocation is attributed to the last marker before it.
 
-The lines come from a trace function (`sys.settrace`). The profiler's own `with_stack` would not do: it records only
-calls, so it has no line for `a + b` or `x @ w`. A dispatch mode would see those, but it changes what torch allocates.
-A trace function that is already installed, such as a coverage tool's, keeps receiving its events.
+The profiler's own `with_stack` option is not enough, because it records only calls, and so has no line for `a + b` or
+`x @ w`. A dispatch mode would see those operators, but it changes what torch allocates. If another trace function is
+already installed, such as a coverage tool's, it keeps receiving its events.
 
 This module imports torch, so other modules import it inside the functions that need it.
 """
@@ -23,7 +24,8 @@ from .._torch_compat import hidden_from_compiler, marker
 from ._events import Location
 from ._user_code import is_test_runner
 
-# Each marker costs the profiler about a kilobyte, so a long loop of plain Python must not go on making them.
+# Each line that runs adds a profiler event of about a kilobyte. To keep a long Python loop from using up memory, we
+# stop recording a line after this many visits.
 MAX_VISITS_PER_LINE = 20_000
 
 _PREFIX = "torch_test_utils line "
@@ -38,14 +40,14 @@ class _Site:
 
 
 class LineTracer:
-    """Follows the user's lines on this thread between `start` and `stop`."""
+    """Between `start` and `stop`, adds a profiler event for each line of the user's code that runs on this thread."""
 
     def __init__(self, is_user: Callable[[str], bool]) -> None:
-        self.stacks: dict[str, tuple[Location, ...]] = {}  # by marker name
-        # Set if a debugger has replaced our trace function. Then the last marker is out of date.
+        self.stacks: dict[str, tuple[Location, ...]] = {}  # The call stack that each marker's name stands for.
+        # True if a debugger replaced our trace function. Lines that ran after that were not recorded.
         self.displaced = False
         self.active = False
-        self.importing = 0  # how many imports are in progress
+        self.importing = 0  # The number of imports in progress.
         self._is_user = is_user
         self._sites: dict[tuple[_Site, str, int, str], _Site] = {}
         self._visits: Counter[tuple[str, int]] = Counter()
@@ -80,10 +82,10 @@ class LineTracer:
 
     def reach_line(self, caller: _Site, frame: FrameType) -> None:
         code = frame.f_code
-        file, line = code.co_filename, frame.f_lineno or code.co_firstlineno  # generated code may have no line
+        file, line = code.co_filename, frame.f_lineno or code.co_firstlineno  # Generated code may have no line number.
         key = (caller, file, line, code.co_name)
         site = self._sites.get(key)
-        if site is self.current:  # a loop on one line, which needs no marker
+        if site is self.current:  # We are still on the same line, as in a one-line loop, so there is nothing to record.
             return
         if self._visit_is_one_too_many(file, line):
             self._move_to(self._unknown)
@@ -116,7 +118,8 @@ class LineTracer:
         inner = None
         if self._previous is not None:
             inner = self._previous(frame, event, arg)
-            if sys.gettrace() is self._previous:  # coverage.py's tracer installs itself whenever it is called
+            # coverage.py's tracer reinstalls itself whenever it is called, so put ours back.
+            if sys.gettrace() is self._previous:
                 sys.settrace(self._on_call)
         if self.importing:
             return inner
@@ -127,9 +130,9 @@ class LineTracer:
 
 
 def _drop_copied_locals(frame: FrameType) -> None:
-    """Clear the copy of a frame's variables that Python 3.10 makes at every traced line.
+    """Clear ``frame.f_locals``, the copy of the local variables that Python 3.10 updates at every traced line.
 
-    The last copy would otherwise keep the function's tensors alive.
+    Otherwise the last copy would keep the function's tensors alive after we stop tracing.
     """
     code = frame.f_code
     if sys.version_info < (3, 11) and code.co_flags & inspect.CO_OPTIMIZED:
@@ -161,9 +164,9 @@ class _UserFrame:
 
 
 class _ImportFrame:
-    """The trace function of an import. While it runs no line is followed, so the importing line gets the blame.
+    """The trace function for an import. It suspends line tracing, so allocations are attributed to the importing line.
 
-    torch imports parts of itself on first use, and following those would mean millions of lines.
+    torch imports parts of itself on first use, and tracing those imports would mean recording millions of lines.
     """
 
     def __init__(self, tracer: LineTracer, inner: Any) -> None:

@@ -24,13 +24,14 @@ _BLOCK = "torch_test_utils block"
 
 
 class MemoryMeasurement:
-    """What `measure_memory` found. It can be read once the block has ended.
+    """The result of `measure_memory`. It can be read only after the ``with`` block has ended.
 
-    Devices are never added up. `peak` and `retained` are those of the device with the most, so a limit that holds
-    for them holds for every device. `on` and `devices` give each device's own figures.
+    Memory on different devices is never summed. `peak` and `retained` are each the maximum over the devices, so a limit
+    that they meet is met on every device. Use `on` or `devices` for the numbers of a single device.
     """
 
-    _unseen: Mapping[str, str] = {}  # the devices that the profiler did not see in full, each with the reason
+    # Maps each device on which the profiler missed allocations to a message that says why.
+    _unseen: Mapping[str, str] = {}
 
     def __init__(self, device: str | None = None) -> None:
         self._device = device
@@ -38,11 +39,11 @@ class MemoryMeasurement:
 
     @property
     def devices(self) -> Mapping[str, DeviceUsage]:
-        """The usage of each device that was allocated on, by names such as "cpu" and "cuda:0"."""
+        """The usage of each device on which the block allocated memory, keyed by names such as "cpu" and "cuda:0"."""
         return {name: usage for name, usage in analysis_of(self).devices.items() if selects(self._device, name)}
 
     def on(self, device: str | torch.device) -> DeviceUsage:
-        """The usage of one device. "cuda" means the GPU with the highest peak."""
+        """Return the usage of one ``device``. Plain "cuda" means the GPU with the highest peak."""
         wanted = device_name(device)
         refuse_unseen(self._unseen, wanted)
         usages = [usage for name, usage in analysis_of(self).devices.items() if selects(wanted, name)]
@@ -50,7 +51,7 @@ class MemoryMeasurement:
 
     @property
     def peak(self) -> int:
-        """The most bytes, of those allocated in the block, that were alive at once."""
+        """The largest number of bytes that were alive at once, counting only memory allocated inside the block."""
         return self._most("peak").peak
 
     @property
@@ -69,7 +70,7 @@ class MemoryMeasurement:
         return self._most("retained").alive_at_end
 
     def report(self, top: int = 10) -> str:
-        """For each device, the `top` largest origins of the peak and of what was retained."""
+        """Return text that lists, for each device, the ``top`` source lines behind the peak and the retained memory."""
         parts = [
             f"peak on {name}: {format_exact(usage.peak)}\n{format_allocations(usage.alive_at_peak, top)}\n"
             f"retained on {name}: {format_exact(usage.retained)}\n{format_allocations(usage.alive_at_end, top)}"
@@ -78,7 +79,10 @@ class MemoryMeasurement:
         return "\n".join(parts) or "nothing was allocated"
 
     def save_timeline(self, path: str | os.PathLike[str]) -> None:
-        """Draw the live bytes over the block, coloured by origin. `.svg` needs nothing; `.png` needs matplotlib."""
+        """Save a chart of the live bytes over time to ``path``, coloured by the op and line that allocated them.
+
+        An `.svg` file needs no extra package, and a `.png` file needs matplotlib.
+        """
         from ._timeline import save_timeline
 
         if not self.devices:
@@ -96,7 +100,8 @@ class MemoryMeasurement:
 
     def _most(self, figure: str) -> DeviceUsage:
         if self._device not in (None, "cpu"):
-            checked_devices(self)  # raises if the GPU was not used, where a figure of 0 would meet any limit
+            # Raise if the requested GPU was never used. Returning 0 instead would satisfy any limit.
+            checked_devices(self)
         return max(self.devices.values(), key=lambda usage: getattr(usage, figure), default=DeviceUsage("cpu"))
 
 
@@ -104,20 +109,22 @@ class MemoryMeasurement:
 def measure_memory(
     *, device: str | torch.device | None = None, user_code: UserCode = None
 ) -> Iterator[MemoryMeasurement]:
-    """Measure the tensor memory that a block allocates on this thread, temporaries inside ops included.
+    """Measure the tensor memory that a ``with`` block allocates on this thread, including temporaries inside ops.
 
-    Memory from before the block never counts, even if the block frees it. The cycle collector is paused, so that
-    the peak repeats; cycles made in the block are collected at its end, so they do not count as retained.
+    Memory that was allocated before the block never counts, even if the block frees it. Automatic garbage collection is
+    disabled in the block, so that the peak is reproducible. Reference cycles created in the block are collected at its
+    end, so they do not count as retained.
 
     Args:
-        device: Count only this device, or with "cuda" only GPUs. If it is not the CPU and nothing is allocated on
-            it, reading `peak` or `retained` raises `MeasurementError`; `on(device)` gives zeros.
-        user_code: The files that allocations are blamed on: paths of files and folders, or a function of a file's
-            path. By default, all but torch, the standard library and pytest.
+        device: Count only this device. "cuda" means all GPUs. If it is not the CPU and nothing is allocated on it,
+            reading `peak` or `retained` raises `MeasurementError`, while `on(device)` gives zeros.
+        user_code: The source files to which allocations are attributed. Give paths of files and folders, or a predicate
+            on a file's path. The default is everything except torch, the standard library and pytest.
 
     Raises:
-        MeasurementError: A profiler or another measurement is running, or the block started one. Or the profiler
-            missed memory on an accelerator: its allocator does not report, or another thread allocated there.
+        MeasurementError: A profiler or another measurement is already running, or the block started one. It is also
+            raised if the profiler missed memory on an accelerator, because the allocator does not report to it or
+            another thread allocated there.
 
     >>> import torch
     >>> with measure_memory() as m:
@@ -141,7 +148,8 @@ def measure_memory(
     thread, collector_was_on = threading.get_ident(), gc.isenabled()
 
     def stop_measuring() -> None:
-        if threading.get_ident() == thread:  # a fork made by another thread has no tracer and no profiler
+        # If another thread forked, the child has neither our trace function nor the profiler.
+        if threading.get_ident() == thread:
             tracer.stop()
             compat.stop_recording_ops()
         if collector_was_on:
@@ -149,20 +157,21 @@ def measure_memory(
 
     _cuda.reset_allocator()
     with collector_paused(), in_each_fork(stop_measuring):
-        gc.collect(0)  # from here on, the youngest generation holds exactly the block's objects
+        gc.collect(0)  # Empty the youngest generation, so that afterwards it holds only objects created in the block.
         collections = _collections()
         allocated_before = _accelerators.allocated_so_far()
         compat.start_memory_profiler()
         try:
-            # Wrap the block in a profiler range, because an accelerator's memory events are quick to read only if they
-            # lie inside one.
+            # Wrap the block in a profiler range. GPU memory events outside any range can be read only by exporting the
+            # trace, which is slow.
             with compat.marker(_BLOCK):
                 tracer.start()
                 try:
                     yield measurement
                 finally:
                     tracer.stop()
-                # If the block has run the collector itself, its objects may have moved to an older generation.
+                # Collect the block's reference cycles. They are all in generation 0, unless the block ran a collection
+                # itself, which may have moved them to an older generation.
                 gc.collect(0 if _collections() == collections else 2)
                 _cuda.release_workspaces()
         finally:
@@ -195,9 +204,10 @@ def analysis_of(measurement: MemoryMeasurement) -> Analysis:
 
 
 def checked_devices(measurement: MemoryMeasurement) -> Mapping[str, DeviceUsage]:
-    """Return the usages that a check has to judge, or raise if there is none.
+    """Return the usage of each device that a memory check should examine, or raise `MeasurementError` if there is none.
 
-    A block whose ops allocated nothing has a usage of zero on the CPU. A block that ran no op at all is an error.
+    A block that ran ops but allocated nothing counts as using zero bytes on the CPU. A block that ran no op at all is
+    an error.
     """
     analysis = analysis_of(measurement)
     if measurement.devices:

@@ -29,7 +29,9 @@ class _Check:
 
 
 class _CutShort(Exception):
-    """The test did not run to its end, so its figures are neither judged nor recorded."""
+    """Raised internally when a test failed or skipped partway, so that its measurement is neither checked nor
+    recorded.
+    """
 
 
 _RUN = pytest.StashKey[BaselineRun]()
@@ -73,7 +75,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.fixture
 def torch_memory_baseline(request: pytest.FixtureRequest) -> MemoryBaseline:
-    """`with torch_memory_baseline():` compares a block's memory with the figures stored for this test."""
+    """`with torch_memory_baseline():` compares a block's memory use with the baseline stored for this test."""
     return request.config.stash[_RUN].baseline_of(request.node)
 
 
@@ -86,21 +88,22 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
             raise pytest.fail.Exception(f"torch_memory: {error}", pytrace=False) from None
 
 
-# trylast makes this the innermost wrapper around the test. So the work of other plugins is not measured, and to them a
-# failed check looks like a failure of the test itself.
+# trylast makes this the innermost wrapper around the test. The work of other plugins is then not measured, and they see
+# a failed memory check as an ordinary failure of the test.
 @pytest.hookimpl(wrapper=True, trylast=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     __tracebackhide__ = True
     check = item.stash.get(_CHECK, None)
     if check is None:
         return (yield)
-    del item.stash[_CHECK]  # otherwise the item would keep the measurement alive until the session ends
+    del item.stash[_CHECK]  # Otherwise the item would keep the measurement alive until the session ends.
     for _ in range(check.warmup):
         item.runtest()
     try:
         with check.block as measurement:
             yield
-            if getattr(item, "_excinfo", None):  # where pytest keeps a unittest.TestCase's failure or skip
+            # A unittest.TestCase does not raise here when it fails or skips. pytest stores the exception in _excinfo.
+            if getattr(item, "_excinfo", None):
                 raise _CutShort
             item.stash[_TEST_RETURNED] = True
     except _CutShort:
@@ -116,7 +119,8 @@ def pytest_runtest_makereport(
     report = yield
     is_verdict = call.when == "call" and item.stash.get(_TEST_RETURNED, False)
     if is_verdict and call.excinfo and call.excinfo.errisinstance((MemoryCheckError, MeasurementError)):
-        report.longrepr = call.excinfo.getrepr(style="value", chain=False)  # a traceback would show only plugins
+        # Show only the message, since the traceback would contain nothing but plugin frames.
+        report.longrepr = call.excinfo.getrepr(style="value", chain=False)
     return report
 
 

@@ -38,11 +38,11 @@ class ProfileEvent:
 
 class Profile(NamedTuple):
     events: list[ProfileEvent]
-    remaining: list[ProfileEvent]  # allocations that were never freed
+    remaining: list[ProfileEvent]  # The allocations that were never freed.
 
 
 def read_profile(prof: object, is_user: Callable[[str], bool], device: str | torch.device | None) -> Profile:
-    """Read a finished `torch.profiler.profile`, or say why it cannot be checked."""
+    """Read the events of ``prof``, a finished `torch.profiler.profile`. Raise `MeasurementError` if it is unusable."""
     from .. import _torch_compat as compat
     from ._accelerators import unseen_devices
 
@@ -77,8 +77,8 @@ def _translate(
 ) -> Iterator[ProfileEvent]:
     ended = pair_frees(events)
     total: defaultdict[str, int] = defaultdict(int)
-    # For each event, the context of its children: their depth in the printed tree, the user's functions that they are
-    # in (as in "train/step/"), and the outermost op since the last Python call.
+    # Maps each event to three values that its children inherit: their depth in the printed tree, the path of user
+    # functions that they run in (such as "train/step/"), and the outermost op since the last Python call.
     contexts: dict[Event | None, tuple[int, str, str | None]] = {None: (0, "", None)}
     for event in events:
         depth, functions, op = contexts[event.parent]
@@ -106,7 +106,7 @@ def _translate(
 
 
 def _python_call(event: PythonEvent, depth: int, is_user: Callable[[str], bool]) -> ProfileEvent | None:
-    """The event to show, if the user's code is on either end of the call."""
+    """Convert the Python call ``event`` for display. Return None if neither the caller nor the callee is user code."""
     if not is_user(event.caller.file) and (event.callee is None or not is_user(event.callee.file)):
         return None
     fields = {"caller_loc": str(event.caller), "caller_name": event.caller.function}
@@ -127,5 +127,6 @@ def _functions_in(event: PythonEvent, outer: str, is_user: Callable[[str], bool]
 def _allocation_name(event: MemoryEvent, functions: str, op: str | None) -> str:
     last = op
     if last is None and isinstance(event.parent, PythonEvent) and event.parent.callee is None:
-        last = event.parent.caller.function  # a C function that is no op, as in get_rng_state
+        # A C function that is not an op allocated this, as in get_rng_state. Name the Python function that called it.
+        last = event.parent.caller.function
     return (functions + last if last else functions.removesuffix("/")) or "unknown"

@@ -1,4 +1,4 @@
-"""Removes stale baselines. An entry is stale only if this run has shown that nothing uses it."""
+"""Removes stale memory baselines. A baseline is removed only if this pytest session proves that no test uses it."""
 
 from __future__ import annotations
 
@@ -12,26 +12,26 @@ from ._baseline_file import Baselines
 
 @dataclass
 class Evidence:
-    """What a pytest run has learned about the project's tests."""
+    """The facts from one pytest session that decide which memory baselines are still in use."""
 
     members: dict[str, set[str]] = field(default_factory=dict)
-    """For each file and class that was collected without an error or a skip: the ids of all that it holds."""
+    """Maps each file and class that was collected without an error or skip to the ids of its direct children."""
     passed: set[str] = field(default_factory=set)
     """The ids of the tests whose test function passed."""
     incomplete: set[str] = field(default_factory=set)
-    """The ids of the tests of which a phase or a subtest failed or was skipped."""
+    """The ids of the tests in which any phase or subtest failed or was skipped."""
     measured: set[str] = field(default_factory=set)
-    """The names of the entries that were compared or recorded."""
+    """The names of the baselines that a test compared with or recorded."""
     devices: set[str] = field(default_factory=lambda: {"cpu"})
-    """The devices that this run could use, by the names that the file gives them."""
+    """The devices that this session was able to use, named as in the baselines file."""
 
 
 def prune(baselines: Baselines, evidence: Evidence, root: Path, minor: str) -> list[str]:
-    """Remove what is stale from `baselines`, and return a line for each removal.
+    """Remove the stale entries from ``baselines`` in place, and return a description of each removal.
 
-    An entry whose file, class or test function is gone is removed whole. A parameter or a named block, however, may
-    exist only on some torch minors or devices. So if one is missing, it loses only its figures for this torch minor and
-    for the devices of this run.
+    If a test's file, class or function no longer exists, its whole entry is removed. A parametrized case or a named
+    block, however, may exist only on some torch versions or devices. If one of those is missing, we remove only its
+    numbers for the torch version ``minor`` and for the devices that this session used.
     """
     pruner = _Pruner(evidence, root)
     removed = []
@@ -67,7 +67,10 @@ class _Pruner:
         return any(_next_name(parent, name) not in self._functions[parent] for parent in self._collected_parents(name))
 
     def is_unused_here(self, name: str) -> bool:
-        """Tell whether the entry's parameter was not collected, or its test passed without measuring that block."""
+        """Tell whether the baseline ``name`` went unused in this session, although its test function still exists.
+
+        Either its parametrized case was not collected, or the test passed without measuring that block.
+        """
         prefixes = set(_prefixes(name))
         return not prefixes.isdisjoint(self._ran_fully) or any(
             prefixes.isdisjoint(self._evidence.members[parent]) for parent in self._collected_parents(name)
@@ -78,7 +81,7 @@ class _Pruner:
 
 
 def _prefixes(name: str) -> Iterator[str]:
-    """Yield the ids that an entry may belong to.
+    """Yield each ``::``-separated prefix of the baseline ``name``. One of them is the id of its test.
 
     >>> list(_prefixes("a.py::test_b::forward"))
     ['a.py', 'a.py::test_b', 'a.py::test_b::forward']

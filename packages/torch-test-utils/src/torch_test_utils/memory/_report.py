@@ -1,4 +1,4 @@
-"""`report_profile`: prints a profile and words the failures of its checks."""
+"""`report_profile`: prints a profile, checks its allocations, and formats the failure messages."""
 
 from __future__ import annotations
 
@@ -32,16 +32,17 @@ def report_profile(
     """Print a finished profile as an indented tree in time order, and check its allocations.
 
     Args:
-        prof: Taken with CPU activity, `profile_memory=True`, `with_stack=True` and `record_shapes=True`.
-        check_events: Ordered `(event, fields)` pairs; strings may hold `*`. Every allocation or free of at least
-            `size_threshold` bytes must match the next entry, and other events may be passed over. The events are
-            `alloc` and `dealloc` (`id`, `name`, `size`, `total_alloc`), `torchop` (`name`, `inputs`), `pycall`
-            (`caller_loc`, `caller_name`, `callsite_name`) and `pyccall` (`caller_loc`, `caller_name`).
+        prof: A profile taken with CPU activity, `profile_memory=True`, `with_stack=True` and `record_shapes=True`.
+        check_events: The expected events in order, as `(event, fields)` pairs. Strings may contain the wildcard `*`.
+            Every allocation or free of at least `size_threshold` bytes must match the next pair, while other events may
+            be skipped. The events and their fields are `alloc` and `dealloc` (`id`, `name`, `size`, `total_alloc`),
+            `torchop` (`name`, `inputs`), `pycall` (`caller_loc`, `caller_name`, `callsite_name`) and `pyccall`
+            (`caller_loc`, `caller_name`).
         allow_remaining_allocs: Accept allocations that are still alive at the end.
-        size_threshold: Smaller allocations need no entry, and `total_alloc` may be off by less than this.
-        device: Show and check only the allocations and frees on this device, or with "cuda" on any GPU.
-        user_code: The files whose calls are shown and named, as for `measure_memory`.
-        _size_threshold: RETURNN's spelling of `size_threshold`.
+        size_threshold: Smaller allocations need not be listed, and `total_alloc` may be off by less than this.
+        device: Show and check only the allocations and frees on this device. "cuda" means all GPUs.
+        user_code: The source files whose calls are shown, as for `measure_memory`.
+        _size_threshold: An alias of `size_threshold`, for code written for RETURNN's version of this function.
 
     Raises:
         MemoryCheckError: An event or an entry found no match, or an allocation remained.
@@ -51,7 +52,8 @@ def report_profile(
     __tracebackhide__ = True
     require_torch()
     threshold = parse_size(size_threshold if _size_threshold is None else _size_threshold, "size_threshold")
-    with collector_paused():  # for speed: the collector would scan the growing list of records again and again
+    # This is for speed: the garbage collector would rescan the growing list of events many times.
+    with collector_paused():
         expected = None if check_events is None else parse_expectations(check_events)
         events, remaining = read_profile(prof, user_code_filter(user_code), device)
         outcome = None if expected is None else match(events, expected, threshold)
@@ -74,7 +76,10 @@ def report_profile(
 def _tree(
     events: Sequence[ProfileEvent], outcome: Outcome | None, start: int = 0, stop: int | None = None
 ) -> list[str]:
-    """Return the lines of the printed tree. Its marks are ASCII, since a console may be unable to print others."""
+    """Format ``events[start:stop]`` as indented lines, and mark those that ``outcome`` matched or did not expect.
+
+    The marks are plain ASCII, since some consoles cannot print other characters.
+    """
     marks: dict[int | None, str] = {}
     if outcome is not None:
         marks = {index: f"  <- matches check_events[{entry}]" for entry, index in enumerate(outcome.matched)}

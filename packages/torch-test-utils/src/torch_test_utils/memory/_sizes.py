@@ -1,4 +1,4 @@
-"""Byte counts as people write and read them."""
+"""Parses and formats sizes such as "64MiB"."""
 
 from __future__ import annotations
 
@@ -14,8 +14,11 @@ _SIZE = re.compile(r"\s*(\d[\d_]*(?:\.\d*)?|\.\d+)\s*([a-z]*)\s*", re.IGNORECASE
 
 
 def parse_size(size: object, name: str) -> int:
-    """Return the bytes in a number or in text such as "1.5 GiB", rounded down. Errors call the argument `name`."""
-    # A number between 0 and 1 is refused, since it was surely meant as a share of something.
+    """Convert ``size``, a number or text such as "1.5 GiB", to whole bytes.
+
+    ``name`` is the argument's name for errors.
+    """
+    # Reject a number between 0 and 1, since the user must have meant a fraction of something and not bytes.
     if isinstance(size, Real) and not isinstance(size, bool) and (size == 0 or 1 <= float(size) < math.inf):
         return int(math.floor(size))  # noqa: RUF046  numpy's numbers floor to numpy's own types
     match = _SIZE.fullmatch(size) if isinstance(size, str) else None
@@ -31,7 +34,7 @@ def parse_size(size: object, name: str) -> int:
 
 
 def format_size(size: int) -> str:
-    """A size to read at a glance: "1.50 MiB"."""
+    """Format a number of bytes for reading, such as "1.50 MiB"."""
     for unit, factor in reversed(_BINARY.items()):
         if abs(size) >= factor:
             return f"{size / factor:.2f} {unit}"
@@ -39,5 +42,5 @@ def format_size(size: int) -> str:
 
 
 def format_exact(size: int) -> str:
-    """A size with its exact number of bytes, for comparing two that round alike: "1.50 MiB (1,572,864 B)"."""
+    """Format a size with its exact bytes, such as "1.50 MiB (1,572,864 B)", so that close sizes can be told apart."""
     return format_size(size) if abs(size) < _BINARY["KiB"] else f"{format_size(size)} ({size:,} B)"

@@ -1,4 +1,4 @@
-"""The state that a training step reads and writes: reset before each run, and compared after.
+"""Saves, restores and compares the state that a training step changes: parameters, buffers, gradients and RNGs.
 
 This module imports torch, so other modules import it inside the functions that need it.
 """
@@ -51,15 +51,16 @@ class StepState:
         """Clear the gradients, run the block, and then undo all that it did to this state."""
         gradients = [tensor.grad for tensor, _ in self._saved]
         states = [get() for get, _ in self._sources.values()]
-        # Setting a CUDA generator, even to the state that it has, makes cuDNN seed the dropout of its RNNs anew. Every
-        # later run follows such a reset, so the first must too, or it would draw other masks.
+        # Set the RNG states even though they are unchanged. Setting a CUDA generator's state makes cuDNN reseed the
+        # dropout of its RNNs. Every later run starts after such a reseed, so the first run must too, or its dropout
+        # masks would differ.
         self._set_random_states(states)
         for tensor, _ in self._saved:
             tensor.grad = None
         try:
             yield
         finally:
-            for module, name, buffer in self._buffers:  # a step may have assigned a new tensor
+            for module, name, buffer in self._buffers:  # The step may have replaced a buffer with a new tensor.
                 setattr(module, name, buffer)
             for (tensor, value), gradient in zip(self._saved, gradients, strict=True):
                 if (tensor.shape, tensor.dtype) != (value.shape, value.dtype):
@@ -74,9 +75,9 @@ class StepState:
             put(state)
 
     def values(self, variant: int, output: object) -> dict[str, object]:
-        """Copies of a run's outputs, gradients, parameters and buffers."""
+        """Return copies of ``output`` and of the gradients, parameters and buffers of ``variant``, keyed by name."""
         values = dict(_leaves("output", output))
-        # A run may register more buffers. They have no value from before it, so they are left out.
+        # The step may have registered new buffers. We have no initial value for those, so they are not compared.
         tensors = _named_tensors(self._owners[variant])
         for name, own_name in zip(self._names[0], self._names[variant], strict=True):
             tensor = tensors.get(own_name)
@@ -85,13 +86,13 @@ class StepState:
         return values
 
     def random_state(self) -> dict[str, object]:
-        """Each generator's state, in a form that `==` compares."""
+        """Return the state of each random generator, in a form that can be compared with `==`."""
         states = {name: get() for name, (get, _) in self._sources.items()}
         return {name: s.tolist() if isinstance(s, Tensor) else pickle.dumps(s) for name, s in states.items()}
 
 
 def differences(a: Mapping[str, object], b: Mapping[str, object], *, rtol: float, atol: float) -> list[str]:
-    """Return a message for each way in which two runs' values differ."""
+    """Return a message for each value that differs between ``a`` and ``b``, two results of `StepState.values`."""
     problems = [f"{name} comes only from {'a' if name in a else 'b'}" for name in sorted(a.keys() ^ b.keys())]
     for name in a:
         if name in b and (difference := _difference(a[name], b[name], rtol, atol)):
@@ -141,7 +142,7 @@ def _leaves(name: str, value: object) -> Iterator[tuple[str, object]]:
 
 
 def _owners(params: Params, argument: str) -> dict[str, nn.Module | Tensor]:
-    """The modules and tensors, by the names that messages give them."""
+    """Validate ``params``, and return its modules and tensors keyed by names for messages, such as ``params[0]``."""
     if isinstance(params, nn.Module | Tensor):
         owners = {"params": params}
     else:

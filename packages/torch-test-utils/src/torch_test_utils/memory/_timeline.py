@@ -1,4 +1,4 @@
-"""Draws a device's live bytes over time as stacked bands, one for each op and line that allocated much."""
+"""Draws a device's live bytes over time as a stacked chart, with a band for each of the largest allocating lines."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class _Chart:
 
 
 def save_timeline(usages: Sequence[DeviceUsage], path: str | os.PathLike[str]) -> None:
-    """Write one chart for each device, in the format that the suffix names."""
+    """Write a chart for each of ``usages`` to ``path``, in the image format given by the file's suffix."""
     charts = [_chart(usage) for usage in usages]
     path = Path(path)
     if not path.suffix:
@@ -55,7 +55,7 @@ def save_timeline(usages: Sequence[DeviceUsage], path: str | os.PathLike[str]) -
 def _chart(usage: DeviceUsage) -> _Chart:
     count, peak = len(usage.levels), usage.peak
     edges = [*range(0, count, -(-count // _COLUMNS)), count]
-    # A column that spans several events shows the highest, so that no spike is lost.
+    # If one pixel column covers several events, show the one with the most live bytes, so that no spike is lost.
     moments = [max(range(a, b), key=usage.levels.__getitem__) for a, b in pairwise(edges)]
 
     def sizes(allocations: Sequence[Allocation]) -> list[int]:
@@ -110,7 +110,7 @@ def _svg_elements(chart: _Chart) -> list[str]:
     for tick in chart.ticks:
         elements.append(f'<path d="M{_LEFT} {y(tick)}H{right}" stroke="#dddddd"/>')
         elements.append(text(format_size(tick), _LEFT - 8, y(tick) + 4, 'text-anchor="end"'))
-    # Each band is filled down to the axis, highest first, so that no seams show between them.
+    # Fill each band all the way down to the axis, and draw the highest first. That avoids hairline gaps between bands.
     tops = accumulate((band.sizes for band in chart.bands), lambda a, b: [p + q for p, q in zip(a, b, strict=True)])
     for row, (band, top) in enumerate(reversed(list(zip(chart.bands, tops, strict=True)))):
         steps = "".join(f"V{y(size)}H{x(edge)}" for size, edge in zip(top, chart.edges[1:], strict=True))

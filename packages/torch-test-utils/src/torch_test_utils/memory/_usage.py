@@ -15,35 +15,37 @@ from ._events import Event, Location, MemoryEvent, OpEvent, pair_frees
 
 @dataclass(slots=True, eq=False)
 class Allocation:
-    """One block of memory. `start` and `end` index its device's `DeviceUsage.levels`."""
+    """One allocation of memory. `start` and `end` are indices into `DeviceUsage.levels` of its device."""
 
     size: int
     device: str
     op: str | None
-    """The outermost op that the line called, or the backward node. None if no op was running."""
+    """The name of the outermost op or backward node that made the allocation, or None if no op was running."""
     stack: tuple[Location, ...] = field(repr=False)
-    """The user's lines, outermost first. Empty if they are not known."""
+    """The lines of the user's code on the call stack, outermost first. It is empty if they are not known."""
     forward_stack: tuple[Location, ...] = field(repr=False)
-    """For memory that a backward node allocated: the `stack` of its forward op, if that ran in the block."""
+    """If a backward node allocated this memory, the call stack of the matching forward op, provided that it was
+    measured.
+    """
     start: int = field(repr=False)
     end: int | None = field(default=None, repr=False)
     """The index in `DeviceUsage.levels` at which the memory was freed. None if it outlived the measured block."""
 
     @property
     def location(self) -> Location | None:
-        """The user's innermost line."""
+        """The innermost line of the user's code that led to this allocation, or None if it is not known."""
         return self.stack[-1] if self.stack else None
 
 
 @dataclass(frozen=True, repr=False)
 class DeviceUsage:
-    """What a block allocated on one device."""
+    """The memory that a measured block of code allocated on one device."""
 
     device: str
     allocations: Sequence[Allocation] = ()
     """Every allocation, in time order."""
     levels: Sequence[int] = (0,)
-    """The bytes alive at the start, which are 0, and after each allocation or free."""
+    """The number of live bytes over time: 0 at the start, and then the total after each allocation or free."""
 
     @property
     def peak(self) -> int:
@@ -57,12 +59,12 @@ class DeviceUsage:
 
     @property
     def alive_at_peak(self) -> list[Allocation]:
-        """What made up `peak` when it was first reached, largest first."""
+        """The allocations that were alive when `peak` was first reached, largest first."""
         return alive_at(self, self.levels.index(self.peak))
 
     @property
     def alive_at_end(self) -> list[Allocation]:
-        """What makes up `retained`, largest first."""
+        """The allocations that were still alive when the block ended, largest first."""
         return alive_at(self, len(self.levels) - 1)
 
     def __repr__(self) -> str:
@@ -70,17 +72,17 @@ class DeviceUsage:
 
 
 def alive_at(usage: DeviceUsage, index: int) -> list[Allocation]:
-    """What makes up `usage.levels[index]`, largest first."""
+    """Return the allocations that were alive at the moment of ``usage.levels[index]``, largest first."""
     alive = [a for a in usage.allocations if a.start <= index and (a.end is None or index < a.end)]
     return sorted(alive, key=lambda allocation: -allocation.size)
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A moment in the block, which the measuring code has noted by running a dummy op named `CHECKPOINT`."""
+    """A point in time during a measurement. `assert_no_growth` marks one by running a dummy op named `CHECKPOINT`."""
 
-    op_count: int  # how many ops had run by then
-    positions: dict[str, int]  # the index into each device's levels
+    op_count: int  # The number of ops that had run by then.
+    positions: dict[str, int]  # For each device, the index of this moment in `DeviceUsage.levels`.
 
 
 @dataclass(frozen=True)
@@ -94,10 +96,11 @@ CHECKPOINT = "torch_test_utils checkpoint"
 
 
 def analyse(events: Sequence[Event], stacks: Mapping[str, tuple[Location, ...]], *, trust_last: bool) -> Analysis:
-    """Go through the events in time order, and work out each device's usage.
+    """Work out each device's allocations and live bytes from the profiler's ``events``, which are in time order.
 
-    `stacks` gives the source lines for the name of each line marker. `trust_last` is false if a debugger has stopped
-    the markers early. What follows the last marker is then blamed on no line.
+    ``stacks`` maps the name of each line marker (a dummy op from `_lines.py`) to its source lines. ``trust_last`` is
+    false if a debugger stopped our line tracing early. Allocations after the last marker are then attributed to no
+    line.
     """
     ended = pair_frees(events)
     origins = _Origins(stacks, untrusted=None if trust_last else _last_marker(events, stacks))
@@ -131,16 +134,18 @@ def _last_marker(events: Sequence[Event], stacks: Mapping[str, object]) -> Event
 
 
 class _Origins:
-    """Knows, as the ops go by in time order, which line and op are to blame for an allocation."""
+    """Attributes allocations to a source line and an op. Pass it every op, in time order, through `see`."""
 
     def __init__(self, stacks: Mapping[str, tuple[Location, ...]], untrusted: Event | None) -> None:
         self.op_count = 0
         self._stacks = stacks
         self._untrusted = untrusted
         self._stack: tuple[Location, ...] = ()
-        # For each op that began on the current line: the outermost op around it, which is the one the line called.
+        # Maps each op that began on the current line to the outermost op around it, which is the op that the line
+        # called.
         self._outermost: dict[Event | None, OpEvent] = {}
-        self._forward: dict[int, tuple[int, tuple[Location, ...]]] = {}  # thread and stack, by sequence number
+        # Maps a forward op's autograd sequence number to its thread and call stack.
+        self._forward: dict[int, tuple[int, tuple[Location, ...]]] = {}
 
     def see(self, op: OpEvent) -> None:
         if op.name in self._stacks:
@@ -150,9 +155,9 @@ class _Origins:
             self.op_count += 1
             self._outermost[op] = self._outermost.get(op.parent, op)
             if op.sequence_number >= 0 and op.backward_node is None:
-                # A backward node has the sequence number of the forward op that made it. If several ops share a number,
-                # the last of them made the node. Each thread has its own counter, so if two threads used the number,
-                # the forward op is unknown.
+                # Remember this forward op's stack, because its backward node will have the same sequence number. If
+                # several ops share a number, the last one created the node. Each thread has its own counter, so if two
+                # threads used the same number, we cannot tell which op it was and store an empty stack.
                 thread, _ = self._forward.get(op.sequence_number, (op.thread, ()))
                 self._forward[op.sequence_number] = (thread, self._stack if thread == op.thread else ())
 

@@ -1,4 +1,4 @@
-"""Which source files are the user's."""
+"""Decides which source files count as the user's code, to which allocations are attributed."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ _GENERATED = ("<frozen ", "<built-in", "<eval_with_key>")
 
 
 def user_code_filter(user_code: UserCode) -> Callable[[str], bool]:
-    """Turn a `user_code` argument into a cached test of file names, as Python or the profiler spell them."""
+    """Convert the ``user_code`` argument to a cached function that tells whether a file name is the user's code.
+
+    The function accepts both full paths and the shortened names that the profiler reports.
+    """
     if user_code is None:
         accepts: Callable[[str], bool] = _is_user_file
     elif callable(user_code):
@@ -35,18 +38,21 @@ def user_code_filter(user_code: UserCode) -> Callable[[str], bool]:
 
 @functools.cache
 def is_test_runner(file: str) -> bool:
-    """Whether the file belongs to pytest or unittest. Whatever called them is not the user's code."""
+    """Tell whether ``file`` belongs to pytest or unittest.
+
+    Stack frames outside such a frame are not the user's code.
+    """
     runners = _folders_of("_pytest", "pytest", "pluggy", "unittest")
     return _is_under(_full_path(file), runners) and Path(file).name != "mock.py"
 
 
 def is_installed(file: str) -> bool:
-    """Whether the file belongs to an installed library."""
+    """Tell whether ``file`` belongs to a library in site-packages."""
     return not _SITE_FOLDERS.isdisjoint(Path(file).parts)
 
 
 def _full_path(file: str) -> str:
-    """Undo the profiler's removal of a `sys.path` entry from the start of a file name."""
+    """Return the full path of ``file``. The profiler strips the `sys.path` entry from the start of file names."""
     if os.path.isabs(file) or file.startswith("<"):
         return file
     prefixes = [*sys.path, *(str(folder.parent) for folder in _folders_of("torch"))]
@@ -58,7 +64,8 @@ def _full_path(file: str) -> str:
 def _is_user_file(file: str) -> bool:
     if file.startswith("<"):
         return not file.startswith(_GENERATED)
-    if any(part.startswith("torchinductor_") for part in Path(file).parts):  # kernels that torch.compile wrote
+    # These are kernels that torch.compile generated.
+    if any(part.startswith("torchinductor_") for part in Path(file).parts):
         return False
     if not is_installed(file) and _is_under(file, _standard_library()):
         return False
@@ -69,7 +76,8 @@ def _is_user_file(file: str) -> bool:
 def _is_under(file: str, roots: tuple[Path, ...]) -> bool:
     if not os.path.isabs(file):
         return False
-    # In a package that is installed as a tree of links, resolving the file itself leads out of the package.
+    # Try the path with and without resolving the file itself. If a package is installed as symlinks, each of its files
+    # resolves to a place outside the package's folder.
     spellings = (Path(file).resolve(), Path(file).parent.resolve() / Path(file).name)
     return any(path.is_relative_to(root) for path in spellings for root in roots)
 

@@ -1,4 +1,4 @@
-"""`assert_same_with_less_memory`: two variants of a step agree, and the second needs less memory."""
+"""`assert_same_with_less_memory`: checks that two versions of a step agree, and that the second needs less memory."""
 
 from __future__ import annotations
 
@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 
 class _Run(NamedTuple):
     measurement: MemoryMeasurement
-    values: dict[str, object]  # everything that has to agree, by the name that a failure gives it
+    # The outputs, gradients, parameters and buffers to compare, keyed by their names in messages.
+    values: dict[str, object]
     random_state: dict[str, object]
 
 
@@ -37,19 +38,21 @@ def assert_same_with_less_memory(
     device: str | torch.device | None = None,
     user_code: UserCode = None,
 ) -> tuple[MemoryMeasurement, MemoryMeasurement]:
-    """Check that `b` gives the outputs, gradients and RNG state of `a`, and peaks below `fraction` of its peak.
+    """Check that `b` gives the same outputs, gradients and RNG state as `a`, with a lower peak of memory.
 
-    Every run starts from the same parameters, buffers and RNG state, and with no gradients. All are put back after.
+    Every run starts from the same parameters, buffers and RNG state, and with no gradients. The original state is
+    restored afterwards.
 
     Args:
-        a, b: Each runs forward and backward, and returns its outputs: tensors and plain values, nested at will.
-        params: The modules and leaf tensors whose gradients and values to compare, or `()` for no backward.
-        fraction: The peak of `b` must be below this share of the peak of `a`.
+        a, b: Functions that run forward and backward. Each returns its outputs: tensors and plain values, which may be
+        nested in containers.
+        params: The modules and leaf tensors whose gradients and values to compare. Pass `()` if there is no backward.
+        fraction: The peak of `b` must be below this fraction of the peak of `a`.
         params_b: The counterparts of `params`, in the same order, if `b` has its own.
         generators: Generators to reset and compare, besides the global ones of torch, numpy and `random`.
-        rtol, atol: Tolerances for values. By default they must be equal. NaN equals NaN.
-        warmup: Unmeasured runs of each variant, so that a cache filled once is charged to neither.
-        device: Where to compare peaks. By default, the device on which `a` peaks highest.
+        rtol, atol: Tolerances for values. By default the values must be equal. NaN equals NaN.
+        warmup: The number of unmeasured runs of each function, so that one-time caches count against neither.
+        device: The device on which to compare peaks. The default is the one on which `a` has its highest peak.
         user_code: As for `measure_memory`.
 
     Returns:
@@ -63,8 +66,8 @@ def assert_same_with_less_memory(
     require_torch()
     from ._step_state import StepState, differences
 
-    # A fraction such as 1.1 is a way to limit an overhead. One such as 70 was meant as a percentage, and would pass
-    # whatever b needs.
+    # Allow a fraction such as 1.1, which limits an overhead to 10%. Reject one such as 70: it must have been meant as a
+    # percentage, and would make the check pass for almost any b.
     if isinstance(fraction, bool) or not isinstance(fraction, int | float) or not 0 < fraction <= 2:
         raise ValueError(f"fraction={fraction!r} must be a share of the peak of a, such as 0.7 for 70%, and at most 2.")
     if warmup < 0:

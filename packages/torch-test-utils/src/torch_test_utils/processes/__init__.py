@@ -1,4 +1,4 @@
-"""Child processes that may have children of their own, and that always end."""
+"""Child processes that can have children of their own, and that never outlive their parent."""
 
 from ._spawn import NonDaemonicSpawnContext, NonDaemonicSpawnProcess
 from ._waits import ShutdownWaits

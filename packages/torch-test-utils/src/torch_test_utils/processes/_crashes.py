@@ -19,8 +19,8 @@ class Crash:
         return f"{self.name} ({self.meaning})" if self.meaning else self.name
 
 
-# Windows reports a crash as an exit status from 0xC0000000 up. Each gets the name of the nearest POSIX signal, so that
-# one gate can match the crash on every system.
+# Windows reports a crash as an exit status of 0xC0000000 or above. We name each after the closest POSIX signal, so that
+# one `match=` pattern works for a crash on every system.
 _FIRST_WINDOWS_ERROR = 0xC0000000
 _WINDOWS_STATUSES = {
     0xC0000005: Crash("SIGSEGV", "access violation"),
@@ -31,8 +31,8 @@ _WINDOWS_STATUSES = {
     0xC0000374: Crash("SIGABRT", "heap corruption"),
     0xC0000409: Crash("SIGABRT", "fail-fast exception"),
 }
-# The Windows C runtime exits with status 3 after abort() and after any other signal that nothing handles. But 3 is also
-# an ordinary status: pytest uses it for an internal error. Only the line that Python prints as it dies tells which.
+# On Windows, abort() and other unhandled signals exit with status 3. But 3 is also an ordinary exit status, which
+# pytest uses for an internal error. We tell the two apart by Python's "Fatal Python error" line in the output.
 _WINDOWS_SIGNAL_STATUS = 3
 _FATAL_ERROR = re.compile(r"Fatal Python error: ([^\r\n]*)")
 _FATAL_SIGNALS = {
@@ -44,7 +44,7 @@ _FATAL_SIGNALS = {
 
 
 def name_crash(status: int, output: str = "", *, platform: str = sys.platform) -> Crash | None:
-    """Returns the crash that an exit status stands for, or None if the process exited by itself.
+    """Return the `Crash` that the exit ``status`` indicates, or None if the process exited normally.
 
     Args:
         status: `Popen.returncode`.

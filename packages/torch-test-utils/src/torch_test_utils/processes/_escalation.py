@@ -1,4 +1,4 @@
-"""Ends children and their descendants (a *family* each): SIGINT three times, then SIGTERM, then SIGKILL."""
+"""Terminates child processes and their descendants, by sending SIGINT three times, then SIGTERM, then SIGKILL."""
 
 from __future__ import annotations
 
@@ -19,21 +19,22 @@ logger = logging.getLogger("torch_test_utils.processes")
 WATCHDOG_ARGUMENT = "--torch-test-utils-watchdog"
 _TRACKER_PROGRAM = "from multiprocessing.resource_tracker import main"
 _POLL_INTERVAL = 0.02
-# A process needs a moment to disappear after SIGKILL, even if the user has set that wait to zero.
+# Wait at least this long after SIGKILL, even if the user set that wait to zero: a process takes a moment to disappear.
 _SHORTEST_KILL_WAIT = 0.5
 
 
 def end_families(families: Iterable[Family], *, interrupt_orphans: bool = False, kill_at_once: bool = False) -> None:
-    """Signals all the families together, and returns once they are gone or their last wait is over.
+    """Terminate ``families`` in parallel. Return when they are gone, or when the wait after SIGKILL has expired.
 
-    SIGINT goes to the child alone, so that the child can shut down its own children in order. SIGTERM and SIGKILL go to
-    all members. Ctrl-C during the waits skips to SIGKILL.
+    A family is a child process with its descendants. SIGINT goes only to the child, so that it can shut down its own
+    children cleanly. SIGTERM and SIGKILL go to the whole family. If the user presses Ctrl-C while we wait, SIGKILL is
+    sent at once.
 
     Args:
-        families: the families to end.
-        interrupt_orphans: also send SIGINT to members whose parent is gone. Only the watchdog sets this, because a
-            second SIGINT from another sender would interrupt the cleanup that the first one began.
-        kill_at_once: begin with SIGKILL.
+        families: The families to terminate.
+        interrupt_orphans: Also send SIGINT to descendants whose parent has died. Only the watchdog process sets this.
+            If two processes both sent SIGINT, the second would interrupt the cleanup that the first had started.
+        kill_at_once: Skip SIGINT and SIGTERM.
     """
     endings = [_Ending(family, interrupt_orphans, kill_at_once) for family in families]
     while endings:
@@ -50,14 +51,17 @@ def end_families(families: Iterable[Family], *, interrupt_orphans: bool = False,
 
 
 def kill_families(families: list[Family]) -> None:
-    """Sends SIGKILL to every member, and does not wait."""
+    """Send SIGKILL to every process in ``families``, without waiting for them to exit."""
     refresh(families)
     for family in families:
         _send("SIGKILL", family, family.members)
 
 
 def wait_for_descendants(family: Family, timeout: float) -> None:
-    """Waits, without sending anything, while the watchdog ends what a dead child left behind."""
+    """Wait up to ``timeout`` seconds for the descendants of a dead child to exit.
+
+    This function sends no signals, because the watchdog process is already terminating them.
+    """
     deadline = time.monotonic() + timeout
     refresh([family])
     while family.members and time.monotonic() < deadline:
@@ -67,29 +71,33 @@ def wait_for_descendants(family: Family, timeout: float) -> None:
 
 
 class _Ending:
-    """The signals that one family has yet to get, and when the next one is due."""
+    """Tracks the termination of one `Family`: which signals remain to be sent, and when the next is due."""
 
     def __init__(self, family: Family, interrupt_orphans: bool, kill_at_once: bool) -> None:
         self.family = family
         self._interrupt_orphans = interrupt_orphans
-        self._log = not kill_at_once  # a SIGKILL that the caller asked for needs no warning
+        self._log = not kill_at_once  # Do not log a warning for a SIGKILL that the caller asked for.
         self._next_step_at = time.monotonic()
         waits = family.waits
         self._steps = [("SIGKILL", max(waits.sigkill, _SHORTEST_KILL_WAIT))]
-        if sys.platform != "win32" and not kill_at_once:  # Windows cannot ask a single process to stop
+        # Windows has no way to ask a single process to stop, so there we only kill.
+        if sys.platform != "win32" and not kill_at_once:
             self._steps[:0] = [("SIGINT", waits.sigint)] * SIGINT_COUNT + [("SIGTERM", waits.sigterm)]
 
     def is_due(self) -> bool:
-        """Whether a signal is due or all members seem to be gone. Only then are the processes listed, which is slow."""
+        """Tell whether it is time for the next signal, or all known processes of the family have exited.
+
+        The caller rescans the system's processes only then, because that scan is slow.
+        """
         return not self._steps or time.monotonic() >= self._next_step_at or not any(map(is_alive, self.family.members))
 
     def advance(self) -> bool:
-        """Sends the next signal if its time has come. Returns whether there is more to wait for."""
+        """Send the next signal if it is due. Return False once the family is gone or we have given up on it."""
         family = self.family
         if not family.members:
             return False
         if time.monotonic() < self._next_step_at:
-            if not self._steps:  # a member may have forked just before SIGKILL reached it
+            if not self._steps:  # Repeat SIGKILL, since a process may have forked just before the last one reached it.
                 _send("SIGKILL", family, family.members, log=False)
             return True
         if not self._steps:
@@ -110,7 +118,7 @@ def _send(name: str, family: Family, processes: set[psutil.Process], *, log: boo
     if targets and log:
         level = logging.INFO if name == "SIGINT" else logging.WARNING
         logger.log(level, "Sending %s to %s (pid %s)", name, family.name, _pids(targets))
-    # Signal the child first. If its own children died before it, it might start new ones, as a Pool does.
+    # Signal the child before its descendants. If they died first, the child might start replacements, as a Pool does.
     for process in sorted(targets, key=lambda process: process != family.child):
         with suppress(*PSUTIL_ERRORS):
             if name == "SIGKILL":
@@ -120,7 +128,10 @@ def _send(name: str, family: Family, processes: set[psutil.Process], *, log: boo
 
 
 def _cleans_up(process: psutil.Process) -> bool:
-    """Whether this is a descendant's watchdog or resource tracker, which tidies up after the others and then leaves."""
+    """Tell whether ``process`` is one of our watchdogs or multiprocessing's resource tracker.
+
+    We never signal those: they clean up after the other processes, and then exit by themselves.
+    """
     try:
         arguments = process.cmdline()
     except PSUTIL_ERRORS:

@@ -1,7 +1,8 @@
 """Keeps a `ProcessPoolExecutor` with a hung task from blocking the interpreter's exit.
 
-Python waits for an executor's tasks before it runs `atexit` handlers, so the usual ending of children comes too late.
-Python offers no public way to act earlier. This module uses private names of `threading` and `concurrent.futures`.
+Python waits for an executor's tasks before it runs `atexit` handlers, so our usual exit handler would never get to
+terminate the workers. There is no public way to run code earlier, so this module uses private names of `threading` and
+`concurrent.futures`.
 """
 
 from __future__ import annotations
@@ -22,26 +23,27 @@ _POLL_INTERVAL = 0.1
 
 
 def watch_executors() -> None:
-    """Arranges for stuck executors to be ended at exit. Called whenever a child starts."""
-    # Exit callbacks run last in, first out. Importing the module registers Python's own wait, so ours must come later.
+    """Register an exit callback that terminates stuck executors. This is called whenever a child process starts."""
+    # Exit callbacks run in reverse order of registration. concurrent.futures.process registers its blocking callback
+    # when it is imported. Ours must run before that one, so register ours only after that import.
     if _EXECUTOR_MODULE in sys.modules:
         _register()
 
 
 @functools.cache
 def _register() -> None:
-    with suppress(RuntimeError):  # raised if the interpreter is already shutting down
+    with suppress(RuntimeError):  # RuntimeError means that the interpreter is already shutting down.
         threading._register_atexit(_end_stuck_executors)  # type: ignore[attr-defined]
 
 
 def _end_stuck_executors() -> None:
     module: Any = sys.modules[_EXECUTOR_MODULE]
-    # Each executor has a manager thread, which ends when the tasks are done and the workers have left. Tell the
-    # managers that the interpreter is exiting, as Python's own callback is about to.
+    # Each executor has a manager thread, which ends once the tasks are done and the workers have exited. Tell these
+    # threads that the interpreter is exiting, just as Python's own exit callback would do next.
     module._global_shutdown = True
     managers = dict(module._threads_wakeups)
     for wakeup in managers.values():
-        with suppress(OSError):  # the executor has shut down
+        with suppress(OSError):  # OSError means that the executor has already shut down.
             wakeup.wakeup()
     for manager in managers:
         families = _families_of(manager)
@@ -64,7 +66,7 @@ def _families_of(manager: Any) -> list[Family]:
 
 
 def _finishes(manager: Any, patience: float) -> bool:
-    """Waits for the manager thread, and gives up once `patience` seconds pass in which no task finishes."""
+    """Wait for an executor's ``manager`` thread to end. Return False if no task finishes for ``patience`` seconds."""
     tasks_left, deadline = None, 0.0
     while manager.is_alive():
         if len(manager.pending_work_items) != tasks_left:

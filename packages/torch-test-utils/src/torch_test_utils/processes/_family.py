@@ -1,14 +1,15 @@
-"""Finds a child's *family*: the child and everything that descends from it, even after the child has died.
+"""Finds a child process's *family*: the child and all its descendants, even after the child has died.
 
-Following parent pids is not enough, because a process whose parent has died is adopted by init. So each child gets a
-*mark*, a random number that its descendants inherit and that we can read from outside. The mark is stored twice:
+Following parent pids is not enough, because init adopts a process whose parent has died. So each child gets a *mark*, a
+random number that its descendants inherit and that we can read from outside. The mark is stored in two places:
 
-- in an environment variable, which lists the marks of all enclosing families, the innermost last;
-- on Linux, in the resource limit RLIMIT_LOCKS. Linux no longer enforces that limit but still hands it down, even to a
-  program that is started with an empty environment, and to a fork that never calls exec.
+- An environment variable. Families can be nested, so it lists all the marks that apply, with the innermost last.
+- On Linux, the resource limit RLIMIT_LOCKS. Linux no longer enforces this limit, but processes still inherit it. That
+  covers two cases which the variable misses: a program started with an empty environment, and a fork that never calls
+  exec.
 
-A process group or a session would be simpler, but it cuts the child off from the terminal (Ctrl-C, Ctrl-Z, prompts),
-and any descendant can leave it.
+A process group or session would be simpler. But it would detach the child from the terminal (Ctrl-C, Ctrl-Z, prompts),
+and any descendant could leave it.
 """
 
 from __future__ import annotations
@@ -27,7 +28,8 @@ import psutil
 from ._waits import ShutdownWaits
 
 MARK_VARIABLE = "TORCH_TEST_UTILS_FAMILY"
-# Marks lie far above any real resource limit, so that a limit which a user has set is never taken for one.
+# We store a family's identifying number (its mark) in RLIMIT_LOCKS. Marks are far larger than any real limit, so a
+# limit that the user has set is never mistaken for one.
 _LOWEST_MARK = 2**61
 # On macOS, reading another process's command line or environment can fail with a plain OSError (giampaolo/psutil#2708)
 # or with SystemError (giampaolo/psutil#2854), instead of psutil's own errors.
@@ -36,28 +38,30 @@ PSUTIL_ERRORS = (psutil.Error, OSError, SystemError)
 
 @dataclass(eq=False)
 class Family:
-    """A child and those of its descendants that `refresh` has found.
+    """A child process and those of its descendants that `refresh` has found.
 
-    Processes are held as `psutil.Process` objects, which refuse to signal a pid that has since been reused.
+    They are stored as `psutil.Process` objects and not as pids, because psutil refuses to signal a pid that has been
+    reused.
     """
 
     name: str
     waits: ShutdownWaits
     mark: int = field(default_factory=lambda: _LOWEST_MARK + secrets.randbits(60))
     child: psutil.Process | None = None
-    # The child's pid, if the child leads a session of its own and that session may still have members.
+    # The child's pid, if the child leads its own POSIX session and that session may still have processes.
     session: int | None = None
-    # Whether the process that started the child has called terminate() or kill() on it.
+    # True if the parent has called terminate() or kill() on the child.
     terminated: bool = False
     members: set[psutil.Process] = field(default_factory=set)
-    # The members whose parent is gone. If a member has started a family of its own, that family's orphans are left
-    # out, because the member's own watchdog ends them.
+    # The descendants whose parent has died. This excludes the orphans of a nested family, that is, of a child that a
+    # descendant started through this package. That descendant's own watchdog terminates those.
     orphans: set[psutil.Process] = field(default_factory=set)
 
     def set_child(self, pid: int, *, parent_pid: int) -> None:
         with suppress(*PSUTIL_ERRORS):
             process = psutil.Process(pid)
-            if process.ppid() == parent_pid:  # otherwise the child has ended and its pid has been reused
+            # If the parent differs, the child has already exited and its pid has been reused.
+            if process.ppid() == parent_pid:
                 self.child = process
                 self.members.add(process)
 
@@ -73,18 +77,23 @@ def is_alive(process: psutil.Process) -> bool:
 
 
 def marks_can_be_hidden() -> bool:
-    """Whether a descendant may show no mark. macOS 11 and later hide some environments (giampaolo/psutil#2084)."""
+    """Tell whether we may be unable to read a descendant's mark from its environment variables.
+
+    macOS 11 and later hide the environment of some processes (giampaolo/psutil#2084).
+    """
     return psutil.MACOS
 
 
 def marked_environment(environment: Mapping[str, str], mark: int) -> dict[str, str]:
-    """Returns a copy of the environment that lists the marks of the calling process, and then `mark`."""
+    """Return a copy of ``environment`` in which `MARK_VARIABLE` lists this process's own marks, followed by
+    ``mark``.
+    """
     marks = dict.fromkeys([*os.environ.get(MARK_VARIABLE, "").split(), str(mark)])
     return {**environment, MARK_VARIABLE: " ".join(marks)}
 
 
 def mark_limit(pid: int, mark: int) -> None:
-    """Stores the mark in the resource limit of a process, where the system allows it."""
+    """On Linux, store ``mark`` in the RLIMIT_LOCKS limit of the process ``pid``, so that its descendants inherit it."""
     if sys.platform == "linux":
         with suppress(*PSUTIL_ERRORS, ValueError):
             process = psutil.Process(pid)
@@ -93,8 +102,12 @@ def mark_limit(pid: int, mark: int) -> None:
 
 
 def join_family(mark: int, parent_pid: int) -> None:
-    """Marks the calling process and lets SIGINT reach it. A child does this before it runs the user's code."""
-    # A shell starts a background job with SIGINT ignored, and children inherit ignored and blocked signals.
+    """Tag this process with ``mark``, so that it can be found later, and make sure that SIGINT can reach it.
+
+    A child process calls this before it runs any of the user's code.
+    """
+    # SIGINT may be ignored or blocked here, since both settings are inherited. For example, a shell starts background
+    # jobs with SIGINT ignored.
     if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)
     if sys.platform != "win32":
@@ -102,7 +115,8 @@ def join_family(mark: int, parent_pid: int) -> None:
 
     os.environ.update(marked_environment({}, mark))
     mark_limit(os.getpid(), mark)
-    # If the parent died before the mark was set, the parent's watchdog could not find this process to end it.
+    # Exit if the parent is already dead. Its watchdog may have searched for this process before the mark was set, and
+    # missed it.
     with suppress(psutil.NoSuchProcess):
         if is_alive(psutil.Process(parent_pid)):
             return
@@ -110,7 +124,7 @@ def join_family(mark: int, parent_pid: int) -> None:
 
 
 def _marks_of(process: psutil.Process) -> list[int]:
-    """Returns the marks that a process shows, with that of its innermost family last."""
+    """Return the family marks that we can read from ``process``, with that of its innermost family last."""
     marks: list[int] = []
     with suppress(*PSUTIL_ERRORS, ValueError):
         marks += map(int, process.environ().get(MARK_VARIABLE, "").split())
@@ -123,7 +137,7 @@ def _marks_of(process: psutil.Process) -> list[int]:
 
 
 def refresh(families: Iterable[Family]) -> None:
-    """Brings the members of the families up to date, in one pass over the system's processes."""
+    """Update ``members`` and ``orphans`` of each of ``families``, with a single scan of the system's processes."""
     table = _ProcessTable()
     for family in families:
         marked = {process for process, marks in table.marks.items() if family.mark in marks}
@@ -138,7 +152,7 @@ def refresh(families: Iterable[Family]) -> None:
 
 
 class _ProcessTable:
-    """The system's living processes at one moment."""
+    """A snapshot of the system's running processes."""
 
     def __init__(self) -> None:
         self.parent_pids: dict[psutil.Process, int] = {}
@@ -160,7 +174,10 @@ class _ProcessTable:
             self._sessions[os.getsid(process.pid)].add(process)
 
     def session_members(self, family: Family) -> set[psutil.Process]:
-        """Returns the processes in the child's own session, and makes the family forget a session that is over."""
+        """Return the processes in the POSIX session that the child of ``family`` leads.
+
+        If that session has ended, ``family.session`` is reset to None.
+        """
         members = set() if family.session is None else self._sessions[family.session]
         # Once a session is empty, the system may give its number to an unrelated process's new session.
         if not members or any(process.pid == family.session and process != family.child for process in members):
@@ -173,7 +190,8 @@ class _ProcessTable:
         while pending:
             parent = pending.pop()
             for process in self._children[parent.pid]:
-                # On Windows an orphan keeps its dead parent's pid, which may by now belong to a younger process.
+                # On Windows an orphan keeps its dead parent's pid, which a newer process may have reused. A real child
+                # is always younger than its parent.
                 if process not in found and (sys.platform != "win32" or _is_younger(process, parent)):
                     found.add(process)
                     pending.append(process)
@@ -181,13 +199,13 @@ class _ProcessTable:
 
 
 def _is_shared_memory_manager(process: psutil.Process) -> bool:
-    """Whether this is torch's shared-memory manager, which must not be ended with a family.
+    """Tell whether ``process`` is torch_shm_manager, which we must never terminate.
 
-    Processes outside the family may still use its tensors, and it exits by itself after the last of them.
+    Unrelated processes may still be using its shared tensors, and it exits by itself after the last of them.
     """
     try:
         return process.name().startswith("torch_shm_manag")
-    except PSUTIL_ERRORS:  # psutil completes a long name from the command line
+    except PSUTIL_ERRORS:  # For a long name, psutil reads the command line, which can fail.
         return False
 
 

@@ -1,6 +1,6 @@
-"""The multiprocessing process and context.
+"""Defines `NonDaemonicSpawnProcess` and its multiprocessing context.
 
-psutil is imported when the first child starts, to keep importing the package quick.
+psutil is imported only when the first child starts, so that importing this package stays fast.
 """
 
 from __future__ import annotations
@@ -23,18 +23,19 @@ if TYPE_CHECKING:
 
 
 class NonDaemonicSpawnProcess(SpawnProcess):
-    """A spawned process that ends with its parent, like a daemonic one, but may have children.
+    """A spawned process that exits with its parent, like a daemonic process, but that may have children of its own.
 
-    When the parent exits, the process gets SIGINT three times, then SIGTERM, then SIGKILL, until it is gone. If either
-    of them dies in any other way, a watchdog process does the same to what is left.
+    When the parent exits, the process gets SIGINT three times, then SIGTERM, then SIGKILL, until it is gone. If the
+    parent or the process dies abruptly, a watchdog process sends the same signals to whatever is left.
 
-    The arguments are those of `multiprocessing.Process`, whose `daemon` is ignored, and:
+    It takes the arguments of `multiprocessing.Process` (`daemon` is ignored), and two more:
 
     Args:
-        pre_init_func: called in the child before the target and its arguments are unpickled. It must be picklable.
-        waits: how long to wait after each signal.
+        pre_init_func: A picklable function that is called in the child before the target and its arguments are
+            unpickled.
+        waits: How long to wait after each signal.
 
-    Both are also attributes, which may be set until `start()`.
+    Both are also attributes, which may be set until `start()` is called.
     """
 
     pre_init_func: Callable[[], object] | None = None
@@ -64,7 +65,10 @@ class NonDaemonicSpawnProcess(SpawnProcess):
 
     @property
     def daemon(self) -> bool:
-        """Always false. Setting it, as `Pool` and `DataLoader` do, only marks the process as their worker."""
+        """Always False.
+
+        `Pool` and `DataLoader` set it to True, which only tells us that this process is their worker.
+        """
         return False
 
     @daemon.setter
@@ -87,12 +91,14 @@ class NonDaemonicSpawnProcess(SpawnProcess):
         return popen
 
     def join(self, timeout: float | None = None) -> None:
-        """Waits for the process and, if it was terminated or failed, for its descendants.
+        """Wait for the process to exit. If it failed or was terminated, wait for its descendants too.
 
-        A join without a timeout could wait for ever, so in two cases it also ends the process: while the interpreter
-        exits, and when the process is a pool's worker that has been terminated. Otherwise it sends no signal.
+        Normally this sends no signal. But a join without ``timeout`` could block forever, so it also terminates the
+        process in two cases: while the interpreter is exiting, and when the process is a pool worker on which
+        `terminate` was called.
         """
-        if sys.is_finalizing():  # called from a late __del__: the children are gone, and imports no longer work
+        # A __del__ method has called us late in shutdown. The children are gone by now, and imports no longer work.
+        if sys.is_finalizing():
             return
         from ._escalation import wait_for_descendants
         from ._supervisor import WATCHDOG_DELAY, supervisor
@@ -100,15 +106,18 @@ class NonDaemonicSpawnProcess(SpawnProcess):
         family = self._family
         if family is not None and timeout is None and _is_exiting():
             if self._parent_pid != os.getpid():
-                return  # a fork inherits multiprocessing's list of children, and joins them all at its exit
-            super().join(family.waits.sigint)  # the caller may just have asked the child to finish
+                # We are in a forked process, which inherited multiprocessing's list of children and joins them at exit.
+                # They are not ours to wait for.
+                return
+            # Wait briefly before sending signals, since the caller may just have told the child to finish.
+            super().join(family.waits.sigint)
             if family.child_is_alive():
-                # If a closing Pool has terminated this worker, end only terminated children. Another Pool may still be
-                # open, and killing one of its workers could leave that Pool's queue locked for ever.
+                # If a closing Pool has terminated this worker, stop only the children that were terminated. Another
+                # Pool may still be open, and killing one of its workers could leave that Pool's queue locked forever.
                 supervisor.end_children(only_terminated=family.terminated)
             timeout = family.waits.sigkill
         elif family is not None and timeout is None and family.terminated and self._is_worker:
-            # Leaving `with Pool()` would otherwise wait for ever on a worker that ignores SIGTERM.
+            # Kill a worker that ignores SIGTERM. Otherwise the end of a `with Pool()` block would wait for it forever.
             super().join(family.waits.sigterm)
             if self.exitcode is None:
                 self.kill()
@@ -119,13 +128,13 @@ class NonDaemonicSpawnProcess(SpawnProcess):
             wait_for_descendants(family, limit if timeout is None else min(limit, started + timeout - time.monotonic()))
 
     def terminate(self) -> None:
-        """Sends SIGTERM to the process. The descendants that it leaves behind are ended once it is gone."""
+        """Send SIGTERM to the process. Once it has exited, any descendants that it left behind are terminated too."""
         family = self._family_to_signal()
         if self.exitcode is None and family.child_is_alive():
             super().terminate()
 
     def kill(self) -> None:
-        """Sends SIGKILL to the process and to all its descendants."""
+        """Send SIGKILL to the process and to all its descendants."""
         family = self._family_to_signal()
         if not sys.is_finalizing():
             from ._escalation import kill_families
@@ -141,7 +150,8 @@ class NonDaemonicSpawnProcess(SpawnProcess):
         return self._family
 
     def __getstate__(self) -> dict[str, Any]:
-        # _Launch pickles pre_init_func separately. A pipe or queue that the function holds can be pickled only once.
+        # Leave out pre_init_func, which _Launch pickles separately. If the function holds a pipe or queue, that object
+        # can be pickled only once.
         return {name: value for name, value in vars(self).items() if name != "pre_init_func"}
 
     def _bootstrap(self, *args: Any, **kwargs: Any) -> Any:
@@ -150,7 +160,7 @@ class NonDaemonicSpawnProcess(SpawnProcess):
         def run_until_interrupted() -> None:
             try:
                 run()
-            except KeyboardInterrupt:  # SIGINT is how a child is normally ended, so print no traceback
+            except KeyboardInterrupt:  # SIGINT is the normal way to stop this process, so print no traceback.
                 logging.getLogger("torch_test_utils.processes").info("%s was interrupted", self.name, exc_info=True)
                 sys.exit(1)
 
@@ -179,20 +189,21 @@ class NonDaemonicSpawnContext(SpawnContext):
         self.waits = waits
 
     def Process(self, *args: Any, **kwargs: Any) -> NonDaemonicSpawnProcess:  # type: ignore[override]
-        """Creates a process with this context's options, unless the arguments give others."""
+        """Create a process with this context's options. Keyword arguments override them."""
         options: dict[str, Any] = {"pre_init_func": self.process_pre_init_func, "waits": self.waits}
         return NonDaemonicSpawnProcess(*args, **{**options, **kwargs})
 
 
 class _Launch:
-    """What multiprocessing pickles in place of the process. Unpickling it prepares the child, then gives the process.
+    """The object that multiprocessing pickles instead of the process. Unpickling it sets up the child first.
 
-    The pre-init function and the process are nested as bytes, so the child reads the whole pipe before it unpickles
-    either. If one failed or took long with the pipe half read, the parent would be stuck writing in `start()`.
+    The pre-init function and the process are pickled into bytes inside this pickle, so the child reads the whole pipe
+    before it unpickles either. Otherwise, if unpickling failed or was slow with the pipe half read, the parent would
+    block in `start()` while writing the rest.
     """
 
     def __init__(self, process: NonDaemonicSpawnProcess, mark: int) -> None:
-        self._name = process.name  # read by multiprocessing
+        self._name = process.name  # multiprocessing reads this attribute.
         self._process = process
         self._mark = mark
 
@@ -214,7 +225,7 @@ def _prepare_child(mark: int, parent_pid: int, pickled_pre_init_func: bytes, pic
 def _is_exiting() -> bool:
     from multiprocessing.util import is_exiting
 
-    # The main thread counts as finished while it runs the atexit handlers.
+    # While atexit handlers run, the main thread's is_alive() already returns False.
     main = threading.main_thread()
     return is_exiting() or (threading.current_thread() is main and not main.is_alive())
 

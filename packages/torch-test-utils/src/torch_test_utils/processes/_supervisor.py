@@ -1,4 +1,4 @@
-"""Keeps the list of this process's children, tells the watchdog about each, and ends them when this process exits."""
+"""Keeps track of this process's children, reports each to the watchdog process, and terminates them at exit."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _WATCHDOG_PROGRAM = (
     "import sys; sys.path[:] = sys.argv[3:]; "
     "from torch_test_utils.processes._watchdog import main; main(int(sys.argv[2]))"
 )
-# The seconds that the watchdog may need to start and to notice a death, on a busy machine.
+# The extra seconds that we allow for the watchdog process to start and notice a death, on a busy machine.
 WATCHDOG_DELAY = 10.0
 
 
@@ -41,10 +41,10 @@ class Supervisor:
 
     @contextmanager
     def starting(self, family: Family) -> Iterator[None]:
-        """Wraps the code that starts a child and calls `family.set_child`.
+        """Return a context manager to wrap around the code that starts a child and calls `family.set_child`.
 
-        The watchdog learns the mark before the child exists, so it can find the child even if this process dies inside
-        the block.
+        The watchdog is told the family's mark (the number that identifies its processes) before the child exists. So it
+        can find the child even if this process dies inside the ``with`` block.
         """
         with self._lock:
             self._families = [known for known in self._families if known.child_is_alive()]
@@ -64,7 +64,7 @@ class Supervisor:
             self._families = [known for known in self._families if known is not family]
 
     def end_children(self, *, only_terminated: bool = False) -> None:
-        """Ends the children that are still alive. Call it only while the interpreter exits."""
+        """Terminate the children that are still alive. Call this only while the interpreter is exiting."""
         _expect_deaths()
         families = [family for family in self._families if family.terminated or not only_terminated]
         end_families(family for family in families if family.child_is_alive())
@@ -75,7 +75,8 @@ class Supervisor:
         search_path = [os.path.abspath(entry) for entry in sys.path]
         self._watchdog = subprocess.Popen(
             [executable, "-c", _WATCHDOG_PROGRAM, WATCHDOG_ARGUMENT, str(os.getpid()), *search_path],
-            cwd=os.path.abspath(os.sep),  # so that it never keeps a folder from being deleted or unmounted
+            # Run in the root folder, so that the watchdog never keeps a folder from being deleted or unmounted.
+            cwd=os.path.abspath(os.sep),
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             bufsize=0,
@@ -83,11 +84,13 @@ class Supervisor:
             start_new_session=True,
             creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
         )
-        # multiprocessing runs this finalizer after it has closed open pools, and before it joins the children. A plain
-        # atexit handler has neither guarantee. It could run while a Pool still replaces the workers that we end, and up
-        # to Python 3.12 a spawned process joins its children before atexit runs at all (python/cpython#114220).
+        # Use a multiprocessing finalizer, which runs after open pools are closed and before children are joined. A
+        # plain atexit handler guarantees neither. It could run while a Pool is still replacing the workers that we
+        # terminate. And up to Python 3.12, a spawned process joins its children before any atexit handler runs
+        # (python/cpython#114220).
         multiprocessing.util.Finalize(None, self._shut_down, exitpriority=0)
-        for family in self._families:  # not empty if an earlier watchdog was killed
+        # If an earlier watchdog was killed, tell the new one about the existing children.
+        for family in self._families:
             self._announce(family, starting=False)
 
     def _announce(self, family: Family, *, starting: bool) -> None:
@@ -104,7 +107,8 @@ class Supervisor:
             self._watchdog.stdin.close()
 
     def _shut_down(self) -> None:
-        # On Ctrl-C, end_families kills the children and raises again. The rest of the exit should still run.
+        # On Ctrl-C, end_families kills the children and re-raises. Suppress that, so that the rest of the shutdown
+        # runs.
         with suppress(KeyboardInterrupt, subprocess.TimeoutExpired):
             self.end_children()
             self._close_pipe()
@@ -114,14 +118,18 @@ class Supervisor:
     def _reset_in_fork(self) -> None:
         self._close_pipe()
         if self._watchdog is not None:
-            self._watchdog.returncode = 0  # not this process's child, so nothing to wait for or to warn about
+            # The watchdog is not a child of this forked process. Mark it as exited, so that Popen does not wait or
+            # warn.
+            self._watchdog.returncode = 0
         self._lock = threading.RLock()
         self._families = []
         self._watchdog = None
 
 
 def _expect_deaths() -> None:
-    """Silences a DataLoader's SIGCHLD handler, which would raise RuntimeError in our code as we end its workers."""
+    """Silence DataLoader's SIGCHLD handler, which would raise RuntimeError in our code when we terminate its
+    workers.
+    """
     if sys.platform == "win32" or threading.current_thread() is not threading.main_thread():
         return
     handler = signal.getsignal(signal.SIGCHLD)

@@ -1,4 +1,4 @@
-"""Starts any program so that it can be ended together with everything that it starts."""
+"""Starts a subprocess in such a way that it can later be terminated together with all its descendants."""
 
 from __future__ import annotations
 
@@ -16,13 +16,13 @@ from ._waits import ShutdownWaits, total_wait
 
 
 class ProcessTree:
-    """A program and its descendants, including orphans and those that have moved to a new session.
+    """A subprocess and its descendants, including orphans and processes that have moved to a new session.
 
-    Call `start`, and later `end` or `kill`. If this process dies first, its watchdog ends the tree.
+    Call `start`, and later `end` or `kill`. If this process dies first, our watchdog process terminates the tree.
 
     Args:
-        name: what log messages call the tree.
-        waits: how long to wait after each signal.
+        name: The name of the tree in log messages.
+        waits: How long to wait after each signal.
     """
 
     def __init__(self, name: str, waits: ShutdownWaits | None = None) -> None:
@@ -31,13 +31,13 @@ class ProcessTree:
 
     @property
     def mark(self) -> int:
-        """The number that the tree's processes inherit. No other tree has the same."""
+        """The unique random number that all processes in this tree inherit, and by which we find them."""
         return self._family.mark
 
     def start(
         self, command: Sequence[str | os.PathLike[str]], *, env: Mapping[str, str] | None = None, **options: Any
     ) -> subprocess.Popen[bytes]:
-        """Starts the program. The arguments are those of `subprocess.Popen`."""
+        """Start the program. The arguments are those of `subprocess.Popen`."""
         assert self._process is None, "a tree has one root"
         family = self._family
         environment = marked_environment(os.environ if env is None else env, family.mark)
@@ -50,19 +50,21 @@ class ProcessTree:
         return process
 
     def end(self) -> None:
-        """Sends SIGINT, SIGTERM and SIGKILL in turn, and returns when the tree is gone."""
+        """Send SIGINT, SIGTERM and SIGKILL in turn, and return when all processes in the tree are gone."""
         if self._process is not None and self._process.poll() is not None:
-            # The watchdog is already signalling the descendants, and a second SIGINT would interrupt their cleanup.
+            # The program has exited, so the watchdog process is already signalling its descendants. Just wait, because
+            # a second SIGINT from us would interrupt their cleanup.
             wait_for_descendants(self._family, total_wait(self._family.waits) + WATCHDOG_DELAY)
         self._finish(kill_at_once=False)
 
     def kill(self) -> None:
-        """Sends SIGKILL to the whole tree, and returns when it is gone."""
+        """Send SIGKILL to the whole tree, and return when it is gone."""
         self._finish(kill_at_once=True)
 
     def _finish(self, *, kill_at_once: bool) -> None:
         end_families([self._family], kill_at_once=kill_at_once)
         if self._process is not None:
-            with suppress(subprocess.TimeoutExpired):  # end_families has already logged that a process outlived SIGKILL
+            # If the process survived SIGKILL, end_families has already logged that.
+            with suppress(subprocess.TimeoutExpired):
                 self._process.wait(1)
         supervisor.forget(self._family)

@@ -33,15 +33,19 @@ _CENSUS_INTERVAL = 0.5
 def main(creator_pid: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    # Stay silent. Without a handler, logging would print warnings to the standard error that we share with the creator.
+    # Keep the watchdog silent. Without a handler, logging would print warnings to the stderr of the program that we
+    # watch.
     logger.addHandler(logging.NullHandler())
     for ending in _watch(creator_pid):
         ending.join()
-    os._exit(0)  # the reader may still be blocked on standard input
+    os._exit(0)  # Skip the normal shutdown, since the reader thread may still be blocked on stdin.
 
 
 def _watch(creator_pid: int) -> list[threading.Thread]:
-    """Runs until the creator is gone, and returns the threads that are still ending families."""
+    """Watch the children of the process ``creator_pid`` until it dies.
+
+    Return the threads that are still killing them.
+    """
     lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_read, args=(lines,), daemon=True).start()
     creator = None
@@ -55,7 +59,8 @@ def _watch(creator_pid: int) -> list[threading.Thread]:
         try:
             line = lines.get(timeout=_POLL_INTERVAL)
         except queue.Empty:
-            # The pipe does not always close when the creator dies: a fork made by C code may still hold it open.
+            # Check directly whether the watched process is alive. Its pipe may stay open after it dies, if a fork made
+            # by C code has inherited the pipe.
             if creator is None or not is_alive(creator):
                 break
         else:
@@ -72,8 +77,8 @@ def _watch(creator_pid: int) -> list[threading.Thread]:
                     family.set_child(message["pid"], parent_pid=creator_pid)
                 running.append(family)
         if running and marks_can_be_hidden() and time.monotonic() >= next_census:
-            # A descendant without a visible mark can be found only while its parent lives. So look for descendants
-            # regularly; `refresh` remembers those that it has found.
+            # On macOS we may be unable to read a descendant's mark, and can then find it only while its parent is
+            # alive. So scan regularly; `refresh` remembers the descendants that it has found.
             refresh(running)
             next_census = time.monotonic() + _CENSUS_INTERVAL
         if childless := [family for family in running if not family.child_is_alive()]:

@@ -39,7 +39,8 @@ class Cover:
         if _cost(best) > (1, 0):
             for condition in list(self._conditions())[:_CONDITIONS_TRIED]:
                 best = min(best, Selector(self.patterns(condition), condition), key=_cost)
-        # Drop any parameter condition that does not reduce the number of patterns, since it only adds clutter.
+        # Drop any parameter condition that does not reduce the number of patterns, since it would only restrict the
+        # entry for no gain.
         for named in best.parameters.named:
             fewer = Parameters(named=tuple(other for other in best.parameters.named if other != named))
             best = min(Selector(self.patterns(fewer), fewer), best, key=_cost)
