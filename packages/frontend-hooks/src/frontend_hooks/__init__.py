@@ -1,4 +1,4 @@
-"""Pre and post hooks on any method of any one object."""
+"""Run hooks before and after any method of a single object, without affecting other instances of its class."""
 
 from ._api import (
     ForwardHooksMixin,
@@ -18,7 +18,7 @@ from ._handle import RemovableHandle
 try:
     from ._setup_info_generated import long_version as __long_version__
     from ._setup_info_generated import version as __version__
-except ModuleNotFoundError:  # a source tree that was never built
+except ModuleNotFoundError:  # the build generates that module, so a plain checkout lacks it
     __version__ = __long_version__ = "unknown"
 
 __all__ = [

@@ -17,10 +17,16 @@ _Callable = TypeVar("_Callable", bound=Callable[..., Any])
 _Arguments: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
 
 PostHook: TypeAlias = Callable[[_T, tuple[Any, ...], dict[str, Any], Any], object]
-"""``hook(obj, args, kwargs, result)``, which returns a new result or None. ``PostHook[Cls]`` is one for a ``Cls``."""
+"""The type of a post hook: ``hook(obj, args, kwargs, result)``, which returns a new result or None.
+
+In ``PostHook[Cls]``, ``Cls`` is the type of ``obj``.
+"""
 
 PreHook: TypeAlias = Callable[[_T, tuple[Any, ...], dict[str, Any]], _Arguments | Awaitable[_Arguments | None] | None]
-"""``hook(obj, args, kwargs)``, which returns new ``(args, kwargs)`` or None. ``PreHook[Cls]`` is one for a ``Cls``."""
+"""The type of a pre hook: ``hook(obj, args, kwargs)``, which returns new ``(args, kwargs)`` or None.
+
+In ``PreHook[Cls]``, ``Cls`` is the type of ``obj``.
+"""
 
 
 @dataclass(frozen=True)
@@ -39,8 +45,8 @@ def setup_post_hook_on_method(
 ) -> RemovableHandle:
     """Run ``hook(obj, args, kwargs, result)`` after each call of the method `attr` of this one object.
 
-    What the hook returns replaces the result, unless it is None. On an ``async`` method the hook gets the awaited
-    result, and may be ``async`` itself.
+    If the hook returns anything but None, that value replaces the method's result. On an ``async`` method the hook gets
+    the awaited result, and may be ``async`` itself.
 
     >>> class Greeter:
     ...     def greet(self, name):
@@ -54,12 +60,14 @@ def setup_post_hook_on_method(
         obj: The object. Other instances of its class are not affected.
         attr: The name of the method.
         hook: The function to run.
-        prepend: Run before the method's other post hooks, not after them.
-        always_call: Run also when the method or an earlier hook raises. `result` is None if the method gave none.
+        prepend: Run this hook before the method's other post hooks, not after them.
+        always_call: Run this hook even if the method or an earlier hook raises. `result` is None if the method did not
+            return.
 
     Raises:
-        AttributeError: There is no such method.
-        TypeError: It cannot be hooked, as with a property or an instance of a built-in type, or `hook` is unsuitable.
+        AttributeError: If `obj` has no such method.
+        TypeError: If the attribute cannot be hooked, as with a property or an instance of a built-in type. Also if
+            `hook` is not callable, or is ``async`` while the method is not.
     """
     return add_hook(obj, attr, Entry("post", hook, bool(always_call)), prepend)
 
@@ -67,8 +75,8 @@ def setup_post_hook_on_method(
 def setup_pre_hook_on_method(obj: _T, attr: str, hook: PreHook[_T], *, prepend: bool = False) -> RemovableHandle:
     """Run ``hook(obj, args, kwargs)`` before each call of the method `attr` of this one object.
 
-    The hook may return new ``(args, kwargs)``, which the method and all later hooks get. `prepend` and the errors are
-    as in `setup_post_hook_on_method`.
+    The hook may return new ``(args, kwargs)``, which the method and all later hooks then get. With `prepend`, the hook
+    runs before the method's other pre hooks. The errors are those of `setup_post_hook_on_method`.
     """
     return add_hook(obj, attr, Entry("pre", hook), prepend)
 
@@ -86,7 +94,10 @@ def register_forward_pre_hook(obj: _Callable, hook: PreHook[_Callable], *, prepe
 
 
 class ForwardHooksMixin:
-    """Gives a class with a ``__call__`` the two ``register_forward_*`` functions as methods. It has no state."""
+    """A mixin that adds the methods `register_forward_hook` and `register_forward_pre_hook` to a callable class.
+
+    It has no state, so the class does not need to call its ``__init__``.
+    """
 
     __slots__ = ()
 
@@ -102,7 +113,7 @@ class ForwardHooksMixin:
 
 
 def list_hooks(obj: object, attr: str | None = None) -> list[HookInfo]:
-    """List the object's hooks, or those of its method `attr`: method by method, in the order in which they run."""
+    """List the hooks of `obj`, or only those of its method `attr`. Each method's hooks are in running order."""
     return [
         HookInfo(name, entry.kind, entry.hook, entry.always_call, handle_for(obj, name, entry))
         for name, chain in chains_of(obj).items()
@@ -112,7 +123,7 @@ def list_hooks(obj: object, attr: str | None = None) -> list[HookInfo]:
 
 
 def remove_hooks(obj: object, attr: str | None = None) -> int:
-    """Remove the object's hooks, or those of its method `attr`, and return how many there were."""
+    """Remove all hooks of `obj`, or only those of its method `attr`. Return how many were removed."""
     with lock:
         count = len(list_hooks(obj, attr))
         kept = {name: chain for name, chain in chains_of(obj).items() if attr not in (None, name)}
@@ -121,7 +132,7 @@ def remove_hooks(obj: object, attr: str | None = None) -> int:
 
 
 def add_hook(obj: object, attr: str, entry: Entry, prepend: bool = False) -> RemovableHandle:
-    """Check that the hook and the method are suitable, add the hook, and return its handle."""
+    """Validate the method `attr` and the hook in `entry`, add the hook to `obj`, and return its handle."""
     if not isinstance(attr, str):
         raise TypeError(f"attr must be the name of a method, such as 'forward', not a {type(attr).__name__} object.")
     if not callable(entry.hook):

@@ -1,4 +1,4 @@
-"""Recording what submodules are given and what they return."""
+"""`capture`, which records the arguments and results of calls to submodules."""
 
 import contextlib
 import difflib
@@ -24,16 +24,16 @@ class Inputs(NamedTuple):
 
 
 class Capture(Mapping[str, list[Any]]):
-    """What `capture` has recorded. `record[name]` is short for `record.outputs[name]`."""
+    """The calls that `capture` has recorded, by submodule name. `record[name]` is short for `record.outputs[name]`."""
 
     def __init__(self, names: list[str], inputs: bool) -> None:
         self.outputs: dict[str, list[Any]] = {name: [] for name in names}
-        """For each matched name, the result of each call, in the order in which the calls returned."""
+        """For each submodule's name, the result of each of its calls, in the order in which the calls returned."""
         self._inputs: dict[str, list[Inputs]] | None = {name: [] for name in names} if inputs else None
 
     @property
     def inputs(self) -> dict[str, list[Inputs]]:
-        """For each matched name, the arguments of each call, in the order in which the calls began."""
+        """For each submodule's name, the arguments of each of its calls, in the order in which the calls began."""
         if self._inputs is None:
             raise AttributeError("Inputs were not recorded. Pass inputs=True to capture().")
         return self._inputs
@@ -54,17 +54,18 @@ class Capture(Mapping[str, list[Any]]):
 def capture(
     root: _HasNamedModules, *patterns: str, inputs: bool = False, transform: Callable[[Any], Any] | None = None
 ) -> contextlib.AbstractContextManager[Capture]:
-    """Record, for the length of a ``with`` block, each call of the submodules whose names match a pattern.
+    """Return a context manager that records each call of the submodules whose names match one of `patterns`.
 
     Args:
-        root: Anything with a ``named_modules()`` that yields ``(name, module)``.
+        root: Any object with a ``named_modules()`` that yields ``(name, module)``.
         *patterns: Case-sensitive `fnmatch` patterns for whole names. ``*`` matches dots too; ``""`` is the root.
         inputs: Record the arguments as well as the results.
-        transform: Applied at once to each result and argument, and what it returns is recorded: a detached copy, say.
-            Without it the values themselves are kept, so a later in-place change shows in the record.
+        transform: A function that is called on each result and argument, for example to make a detached copy. Its
+            return value is recorded instead. Without it the values themselves are kept, so a later in-place change
+            shows in the record.
 
     Raises:
-        ValueError: There is no pattern, or one of them matches nothing.
+        ValueError: If no pattern is given, or a pattern matches nothing.
     """
     if transform is not None and not callable(transform):
         raise TypeError(f"transform must be callable, but it is of type {type(transform).__name__}.")
@@ -92,14 +93,17 @@ def _recording(
 
 
 def _fused_parents(root: _HasNamedModules, modules: dict[str, object]) -> list[object]:
-    """Return the layers that contain one of these modules and might skip it by running as one fused kernel."""
+    """Return the ``TransformerEncoderLayer``s that contain one of `modules`.
+
+    In inference, such a layer may run as one fused kernel and never call its submodules, so their hooks would not run.
+    """
     chosen = set(map(id, modules.values()))
     layers = [module for _, module in root.named_modules() if _torch.fuses_submodules(type(module))]
     return [layer for layer in layers if not chosen.isdisjoint(map(id, layer.modules()))]
 
 
 def _keep_unfused(module: object, args: Args, kwargs: Kwargs, result: Any) -> None:
-    """Do nothing. A layer that has any hook calls its submodules instead of running as one fused kernel."""
+    """Do nothing. Merely having a hook makes a ``TransformerEncoderLayer`` call its submodules, not a fused kernel."""
 
 
 def _unchanged(value: Any) -> Any:
@@ -125,7 +129,7 @@ def _select(root: _HasNamedModules, patterns: tuple[str, ...]) -> dict[str, obje
         raise TypeError(f"capture() needs an object with named_modules(), and {type(root).__name__} has none.")
     if not patterns:
         raise ValueError("capture() needs at least one name pattern, such as 'layers.*.mlp', or '*' for everything.")
-    # A module that is used in two places should be found under either name.
+    # By default `named_modules` lists a shared submodule only once. A pattern should match it under either name.
     options = {"remove_duplicate": False} if _takes(root.named_modules, "remove_duplicate") else {}
     modules = {name: module for name, module in root.named_modules(**options) if callable(module)}
     matched: set[str] = set()
@@ -144,5 +148,5 @@ def _select(root: _HasNamedModules, patterns: tuple[str, ...]) -> dict[str, obje
 def _takes(function: Callable[..., Any], parameter: str) -> bool:
     try:
         return parameter in inspect.signature(function).parameters
-    except ValueError:  # written in C
+    except ValueError:  # a function written in C may have no signature
         return False

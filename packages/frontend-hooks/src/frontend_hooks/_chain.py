@@ -1,4 +1,4 @@
-"""The hooks on one method, and how a call runs through them."""
+"""The list of hooks on one method, and the functions that call the method with those hooks around it."""
 
 import inspect
 import warnings
@@ -13,7 +13,11 @@ Kwargs = dict[str, Any]
 
 @dataclass(frozen=True, eq=False)
 class Entry:
-    """One registration of a hook. Entries compare by identity, since a counter would restart after unpickling."""
+    """One registration of a hook, with its options.
+
+    Entries compare by identity, so a handle can tell two registrations of the same function apart. A numeric id would
+    not work: the counter restarts in a new process, and could collide with the ids of unpickled hooks.
+    """
 
     kind: Literal["pre", "post"]
     hook: Callable[..., Any]
@@ -23,12 +27,16 @@ class Entry:
 
 
 class Chain:
-    """A method's hooks at one moment. It never changes, so a call can run it while hooks come and go."""
+    """An immutable snapshot of one method's hooks.
+
+    A call runs a snapshot, so hooks can be added or removed meanwhile.
+    """
 
     def __init__(self, entries: Iterable[Entry] = (), outermost: bool = False) -> None:
         self.entries = tuple(entries)
-        # True if the hooks run around whatever the instance has in its __dict__ under the method's name. False if they
-        # run around the class's function, and so inside a patch on the instance.
+        # This matters if the instance's __dict__ has a patch under the method's name, as after `obj.forward = patch`.
+        # If True, the hooks run around that patch. If False, they run around the class's function, which the patch
+        # calls.
         self.outermost = outermost
         self.pre = tuple(entry.hook for entry in self.entries if entry.kind == "pre")
         self.post = tuple(entry.hook for entry in self.entries if entry.kind == "post")
@@ -40,7 +48,7 @@ NO_HOOKS = Chain()
 
 
 class HookList:
-    """A method's hooks in a form that is quick to change. Use it only under the lock."""
+    """The mutable list of one method's hooks, with constant-time add and remove. Hold `_lock.lock` while using it."""
 
     def __init__(self, chain: Chain | None = None) -> None:
         chain = chain or NO_HOOKS
@@ -74,12 +82,15 @@ class HookList:
 
 
 def is_async(function: object) -> bool:
-    """Tell whether calling a function or a callable object is declared to give a coroutine."""
+    """Return whether `function`, or its ``__call__`` if it is a callable object, is defined with ``async def``."""
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
 def run(chain: Chain, obj: object, method: Callable[..., Any], bind: Args, args: Args, kwargs: Kwargs) -> Any:
-    """Call ``method(*bind, *args, **kwargs)`` between the hooks. `bind` is ``(obj,)`` for an unbound method."""
+    """Run the pre hooks of `chain`, then ``method(*bind, *args, **kwargs)``, then the post hooks.
+
+    `bind` is ``(obj,)`` if `method` is an unbound function, and otherwise empty.
+    """
     result, started = None, 0
     try:
         for hook in chain.pre:
@@ -107,7 +118,7 @@ def run(chain: Chain, obj: object, method: Callable[..., Any], bind: Args, args:
 async def run_async(
     chain: Chain, obj: object, method: Callable[..., Any], bind: Args, args: Args, kwargs: Kwargs
 ) -> Any:
-    """Await ``method(*bind, *args, **kwargs)`` between the hooks, by the rules of `run`."""
+    """The async version of `run`. It awaits the method, and any hook that returns a coroutine."""
     result, started = None, 0
     try:
         for hook in chain.pre:
@@ -115,7 +126,7 @@ async def run_async(
             if changed is not None:
                 args, kwargs = _checked(hook, changed)
         result = method(*bind, *args, **kwargs)
-        if inspect.isawaitable(result):  # a patch may have put a plain function in the method's place
+        if inspect.isawaitable(result):  # someone may have patched the async method with a plain function
             pending, result = result, None
             result = await pending
         for hook in chain.post:
@@ -153,12 +164,16 @@ def _checked(hook: object, changed: Any) -> tuple[Args, Kwargs]:
 
 
 def _still_due(chain: Chain, started: int) -> list[Callable[..., Any]]:
-    """Return the always_call hooks that have not run, if the call failed after `started` post hooks had begun."""
+    """Return the `always_call` hooks that still have to run after an exception.
+
+    `started` is the number of post hooks that had been started when the exception was raised.
+    """
     return [chain.post[i] for i in range(started, len(chain.post)) if chain.always[i]]
 
 
 def _warn_of(failures: list[tuple[str, str]]) -> None:
-    # The callers warn only after every hook has run, because a warnings filter may turn the warning into an error.
+    # `run` collects the failures and calls this only after every hook has run. Warning sooner could skip a hook,
+    # because a warnings filter may turn the warning into an exception.
     for hook, error in failures:
         warnings.warn(
             f"The always_call hook {hook} raised {error} after the call had already failed. "
@@ -169,5 +184,5 @@ def _warn_of(failures: list[tuple[str, str]]) -> None:
 
 
 def name_of(hook: object) -> str:
-    """Name a hook for a message."""
+    """Return a name for `hook` to use in error messages."""
     return str(getattr(hook, "__qualname__", type(hook).__qualname__))

@@ -1,10 +1,10 @@
-"""How hooks follow an object into its copies and pickles.
+"""Making copies and pickles of a hooked object keep its hooks.
 
-The object is copied by its real class's own rules. The copy then gets a `Table` of its own, with the same hooks. The
-*real class* is the one that the object has without hooks. While it is hooked, its type is a subclass of that, the
-*stand-in*.
+While an object has hooks, its type is a generated subclass (the *stand-in*) of its original class (the *real class*).
+The generated subclass gets the copy and pickle methods that are defined here. They copy the object as the original
+class would, and then add the same hooks to the copy.
 
-Pickles name `rebuild`, `State` and `Entry`, so those must keep their names and modules.
+Pickles refer to `rebuild`, `State` and `Entry`, so those must keep their names and modules.
 """
 
 import copy
@@ -23,15 +23,15 @@ from ._table import chains_of, clock, set_chains, table_of
 _FORMAT = 1
 
 Hooks = dict[str, tuple[tuple[Entry, ...], bool]]
-"""The stored form of an object's chains: for each method, `Chain.entries` and `Chain.outermost`."""
+"""An object's hooks as they are pickled: for each method name, `Chain.entries` and `Chain.outermost`."""
 
 
 @dataclass
 class State:
-    """What a pickle stores of a hooked object: its own state and its hooks.
+    """The pickled state of a hooked object: the object's own state, and its hooks.
 
-    A hook may refer to the object. So hooks belong to the state, which pickle loads once the object exists, and not to
-    the arguments of `rebuild`.
+    The hooks are stored here instead of in the arguments of `rebuild`, because a hook may refer back to the object.
+    pickle can resolve such a cycle only in the state, which it loads after it has created the object.
     """
 
     state: Any
@@ -40,15 +40,21 @@ class State:
 
 
 def copy_methods(base: type) -> dict[str, object]:
-    """Return the methods by which a stand-in for `base` hands its hooks to copies and pickles."""
+    """Return the copy and pickle methods for the generated subclass of `base` that a hooked object has as its type.
+
+    These methods give the object's hooks to its copies.
+    """
 
     def __new__(cls: type, /, *args: Any, **kwargs: Any) -> Any:
-        # Code that copies by hand begins with ``self.__new__(type(self))``, as DataParallel does for its replicas.
+        # Some code copies an object by hand, starting with ``self.__new__(type(self))``. DataParallel does that for its
+        # replicas. Such a clone should have the hooks too.
         clone = base.__new__(real_class(cls), *args, **kwargs)
         if isinstance(cls, StandIn) and type(clone) is base:
             if (table := cls.__frontend_hooks__.table) is not None:
                 set_chains(clone, table.chains(), copy_methods)
-            else:  # a shared stand-in: the hooks will come with the attributes that the clone is about to be given
+            else:
+                # `cls` is shared by several torch modules and holds no hooks. The clone gets the hooks when the caller
+                # copies the original's __dict__ into it.
                 set_class(clone, cls)
         return clone
 
@@ -79,7 +85,8 @@ def _hooks_of(obj: object) -> Hooks:
 
 
 def _set_hooks(obj: object, hooks: Hooks, private: bool = False) -> None:
-    base = real_class(type(obj))  # its methods may have changed since the hooks were saved
+    # Check each method against the class as it is now, because the class may have changed since the hooks were pickled.
+    base = real_class(type(obj))
     chains = {
         name: Chain(entries, outermost or not is_plain_method(base, name))
         for name, (entries, outermost) in hooks.items()
@@ -88,7 +95,7 @@ def _set_hooks(obj: object, hooks: Hooks, private: bool = False) -> None:
 
 
 def _is_same_kind(clone: object, base: type) -> bool:
-    # Not just isinstance: some objects, such as torch.fx's GraphModule, make a fresh class for each copy.
+    # isinstance is not enough: some objects, such as torch.fx's GraphModule, create a new class for each copy.
     return isinstance(clone, base) or type(clone).__qualname__ == base.__qualname__
 
 
@@ -101,22 +108,23 @@ def _adopt(original: object, clone: Any, hooks: Hooks) -> Any:
 def _reduce(obj: object, base: type, protocol: SupportsIndex) -> Any:
     registered = copyreg.dispatch_table.get(base)
     reduced = registered(obj) if registered else inherited(obj, base, "__reduce_ex__")(protocol)
-    if isinstance(reduced, str):  # a global, pickled by name
+    if isinstance(reduced, str):  # a string tells pickle to store the object by its global name
         return reduced
     state, items, pairs, setter = (*reduced[2:], None, None, None, None)[:4]
     create, args = real_class(reduced[0]), tuple(map(real_class, reduced[1]))
     hooks = _hooks_of(obj)
     turns_into_something_else = isinstance(create, type) and not issubclass(create, base)
     if not hooks or turns_into_something_else:
-        # pickle checks that copyreg.__newobj__ makes an instance of obj.__class__, which for a torch module is the
-        # stand-in. Inside a partial, pickle does not recognise that function.
+        # If `create` is copyreg.__newobj__, pickle checks that its class argument is obj.__class__. That check would
+        # fail for a hooked torch module, whose __class__ is our generated subclass. Wrapping `create` in a partial
+        # makes pickle skip the check.
         return create if obj.__class__ is base else functools.partial(create), args, *reduced[2:]
     modes = {name: outermost for name, (_, outermost) in hooks.items()}
     return rebuild, (_FORMAT, create, args, modes), State(state, setter, hooks), items, pairs
 
 
 def rebuild(version: int, create: Callable[..., Any], args: tuple[Any, ...], modes: dict[str, bool]) -> Any:
-    """Make the object of a copy or a pickle, ready to take a `State`."""
+    """Create the object when a hooked object is copied or unpickled, and prepare it to receive its `State`."""
     if version > _FORMAT:
         raise pickle.UnpicklingError(
             f"This object's hooks were saved in format {version}, and this frontend-hooks reads up to format "
@@ -125,15 +133,17 @@ def rebuild(version: int, create: Callable[..., Any], args: tuple[Any, ...], mod
     started = next(clock)
     obj = create(*args)
     table = table_of(obj)
-    # `create` may return an existing object, such as an enum member. If that object has hooks, they are kept instead of
-    # the saved ones, because existing handles refer to them.
+    # `create` may return an existing object, such as an enum member. If that object already has hooks, keep them and
+    # ignore the pickled hooks, because existing handles refer to the current ones.
     is_new = table is None or table.born > started or not table.sites
-    # Until the state is set, the stand-in must be private: it is given a __setstate__, and the state would replace a
-    # table that is kept inside a module.
+    # Until its state is set, the object needs a generated subclass that no other object shares (`private=True`), for
+    # two reasons. A temporary __setstate__ is put on that class below. And with a shared class, a torch module keeps
+    # its hooks in its __dict__, which the state would overwrite.
     if not is_new:
         set_chains(obj, chains_of(obj), copy_methods, private=True)
     else:
-        # The wrappers come first, since the state may hold bound methods, which are pickled as getattr(obj, name).
+        # Wrap the hooked methods now, still without hooks. The state may contain bound methods of the object, which
+        # pickle restores with getattr(obj, name), and those must be the wrapped methods.
         try:
             _set_hooks(obj, {name: ((), outermost) for name, outermost in modes.items()}, private=True)
         except TypeError as error:
@@ -156,7 +166,7 @@ def rebuild(version: int, create: Callable[..., Any], args: tuple[Any, ...], mod
 
 
 def _set_state(obj: Any, state: Any) -> None:
-    """Restore the object's own state, as pickle would."""
+    """Restore the object's own attributes from `state`, as pickle would."""
     if hasattr(type(obj), "__setstate__"):
         obj.__setstate__(state)
         return

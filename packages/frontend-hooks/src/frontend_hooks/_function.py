@@ -1,12 +1,12 @@
-"""The function that takes the place of an ordinary method. This is the path whose speed matters.
+"""The wrapper function that replaces an ordinary hooked method. Most hooked calls go through it, so it must be fast.
 
-`_hooked` and `_hooked_async` are templates. Each wrapper is a copy of one with globals of its own, which describe its
-`Site`: the hooked method and its hooks. A closure would be the usual way, but torch.compile would look for it in the
-wrong function: it finds a method's closure through ``obj.__class__``, which is the object's real class and not our
-subclass (upstream:dynamo-closure-through-class).
+`_hooked` and `_hooked_async` are templates. Each wrapper is a copy of a template with its own globals dict, which holds
+the original method and its hooks. A closure would be the usual way to do that, but it breaks torch.compile. The
+compiler looks up a method's closure through ``obj.__class__``, which gives the original class instead of our generated
+subclass, so it would read the wrong function's closure (upstream:dynamo-closure-through-class).
 
-In each copy, the placeholders ``.SLOT`` and ``.STORE`` are renamed to the real attributes. That is quicker than
-``getattr``.
+In each copy, the placeholder attribute names ``.SLOT`` and ``.STORE`` are replaced with the real names. That is faster
+than calling ``getattr``.
 """
 
 import functools
@@ -18,7 +18,8 @@ from . import _torch
 from ._chain import is_async, run, run_async
 from ._site import Site
 
-# These globals are never read here: only the copies of the templates run, and each copy has its own.
+# These are placeholders for linters and type checkers. `make_function` gives each copy of `_hooked` a globals dict of
+# its own with the real values.
 _site = cast(Site, None)
 _cls: Any = None
 _base: Any = None
@@ -29,12 +30,13 @@ _key = _torch.STORE_KEY
 
 
 def make_function(site: Site) -> Callable[..., Any]:
-    """Return a function that looks like the site's method and runs its hooks around it."""
+    """Return a wrapper for the hooked method `site`. It has the method's name and signature, and runs the hooks."""
     method = getattr(site.base, site.slot)
     template = _hooked_async if is_async(method) else _hooked
     placeholders = {"SLOT": site.slot, "STORE": _torch.STORE}
     names = tuple(placeholders.get(name, name) for name in template.__code__.co_names)
-    # torch.compile caches and counts recompilations by code object, so unrelated methods must not share one.
+    # Give each wrapper its own code object. torch.compile caches graphs and limits recompilations per code object, so
+    # unrelated methods must not share one.
     code = template.__code__.replace(co_name=f"hooked_{site.slot}", co_names=names)
     own_globals = {"__builtins__": __builtins__, "run": run, "run_async": run_async, **_torch.expected_globals()}
     own_globals.update(_site=site, _cls=site.cls, _base=site.base, _original=site.original)
@@ -43,18 +45,19 @@ def make_function(site: Site) -> Callable[..., Any]:
 
 
 def is_our_function(function: object) -> bool:
-    """Tell whether `make_function` made this function."""
+    """Return whether `function` is a wrapper that `make_function` created."""
     return type(function) is types.FunctionType and function.__code__.co_filename == _hooked.__code__.co_filename
 
 
 def _hooked(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-    site: Site | None = _site  # the site that holds the hooks of `self`, if that is quick to find
-    if type(self) is not _cls:  # the function is called on a copy, or the object has changed its class
+    # The fast path: try to find the `Site` that holds this method's hooks for `self`. None means "use the slow path".
+    site: Site | None = _site
+    if type(self) is not _cls:  # `self` is a copy of the hooked object, or its class has changed
         site = None
     elif _is_shared:
         try:
             site = self.STORE[_key].sites[_name]
-        except (KeyError, AttributeError):  # a copy that has not got its hooks yet
+        except (KeyError, AttributeError):  # `self` is a copy whose hooks have not been set yet
             site = None
     if site is None or not site.is_simple or (_base.SLOT is not _original and _site.is_patched()):
         chain, method, leading = _site.resolve(self)
@@ -63,7 +66,8 @@ def _hooked(self: Any, /, *args: Any, **kwargs: Any) -> Any:
     if post_hooks is None:
         return run(site.chain(), self, _original, (self,), args, kwargs)
 
-    # The rest is `run` for the usual case. Short calls are spelled out, because *args would double the overhead.
+    # The rest is an inlined `run` for the common case of only post hooks. Calls with up to two arguments are written
+    # out, because unpacking *args would double the overhead.
     if kwargs:
         result = _original(self, *args, **kwargs) if args else _original(self, **kwargs)
     elif (count := len(args)) == 1:

@@ -1,4 +1,4 @@
-"""The handle by which a hook is removed."""
+"""`RemovableHandle`, which the functions that add a hook return."""
 
 import weakref
 from collections.abc import Callable
@@ -14,15 +14,16 @@ _Handle = TypeVar("_Handle", bound="RemovableHandle")
 class RemovableHandle:
     """Removes one hook, by `remove()` or at the end of a ``with`` block. Dropping a handle leaves its hook in place.
 
-    It keeps neither the hook nor the object alive, unless the object cannot be weakly referenced. A handle that is
-    deep-copied or pickled together with its object removes the hook from the copy.
+    A handle does not keep the hook alive. Nor does it keep the hooked object alive, unless that object does not support
+    weak references. If a handle is deep-copied or pickled together with its object, the new handle removes the hook
+    from the new object.
     """
 
     def __init__(self) -> None:
         self._target: tuple[Callable[[], object], str, weakref.ref[Entry]] | None = None
 
     def remove(self) -> None:
-        """Remove the hook, if it is still there. A call that has already begun still runs it."""
+        """Remove the hook, if it is still registered. A call of the method that is in progress still runs the hook."""
         found, self._target = self._resolve(), None
         if found is not None:
             lock.when_free(lambda: remove_entry(*found))
@@ -46,7 +47,10 @@ class RemovableHandle:
 
 
 def handle_for(obj: object, name: str, entry: Entry) -> RemovableHandle:
-    """Make the handle of a registration. Pickles refer to this function by name, so it must not move."""
+    """Return a handle that removes the hook `entry` from the method `name` of `obj`.
+
+    Pickles refer to this function by name, so it must not be moved or renamed.
+    """
     handle = RemovableHandle()
     try:
         handle._target = weakref.ref(obj), name, weakref.ref(entry)

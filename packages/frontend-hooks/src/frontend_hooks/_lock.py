@@ -1,4 +1,4 @@
-"""The lock that is held to change hooks, and never to run them."""
+"""The global lock that is held while hooks are added or removed. It is never held while hooks run."""
 
 import os
 import threading
@@ -6,17 +6,19 @@ from collections.abc import Callable
 
 
 class _Lock:
-    """A re-entrant lock that can put work off until its outermost holder is done.
+    """A re-entrant lock that can defer a function until the outermost ``with lock`` block ends.
 
-    A finalizer can call `handle.remove()` at any moment, even while its own thread is in the middle of another change.
-    That other change may have read the old hooks already, and would then write the removed hook back.
+    The garbage collector can run a finalizer that calls `handle.remove()` at any moment, even while the same thread is
+    in the middle of another change to the hooks. That other change may already have read the old list of hooks, and
+    would then write the removed hook back. Deferring the removal prevents this.
     """
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._depth = 0
         self._postponed: list[Callable[[], None]] = []
-        # Hold the lock across a fork. If another thread held it then, nothing in the child could ever release it.
+        # Acquire the lock before a fork, and release it in both processes afterwards. If another thread held it during
+        # the fork, the child could never release it.
         if hasattr(os, "register_at_fork"):
             release = self._lock.release
             os.register_at_fork(before=self._lock.acquire, after_in_parent=release, after_in_child=release)
@@ -34,7 +36,7 @@ class _Lock:
             self._lock.release()
 
     def when_free(self, change: Callable[[], None]) -> None:
-        """Make a change under the lock: now, or if this thread is in the middle of another, right after that."""
+        """Call `change` with the lock held. If this thread holds it already, wait until just before its release."""
         with self:
             self._postponed.append(change)
 

@@ -1,4 +1,4 @@
-"""Attribute lookup that runs none of the object's own code, and the test of what can be hooked."""
+"""Helpers that look up attributes without going through the object's ``__getattribute__``, and `hookable_method`."""
 
 import difflib
 import functools
@@ -15,7 +15,7 @@ _COPY_PROTOCOL = {"__reduce_ex__", "__setstate__", "__copy__", "__deepcopy__"}
 
 
 def class_attribute(cls: type, name: str) -> Any:
-    """Return the attribute as it was written in the class or a base, or `MISSING`."""
+    """Return the raw attribute `name` from the ``__dict__`` of `cls` or of a base class, or else `MISSING`."""
     for base in cls.__mro__:
         if name in base.__dict__:
             return base.__dict__[name]
@@ -23,7 +23,7 @@ def class_attribute(cls: type, name: str) -> Any:
 
 
 def own_attributes(obj: object) -> dict[str, Any]:
-    """Return the object's ``__dict__``, or a throwaway one if it has none."""
+    """Return the ``__dict__`` of `obj`, or a new empty dict if it has none."""
     try:
         return object.__getattribute__(obj, "__dict__")  # type: ignore[no-any-return]
     except AttributeError:
@@ -31,13 +31,13 @@ def own_attributes(obj: object) -> dict[str, Any]:
 
 
 def bind(attribute: Any, obj: object, cls: type) -> Any:
-    """Return what ``obj.name`` gives when it finds `attribute` in `cls`."""
+    """Bind the class attribute `attribute` to `obj` by the descriptor protocol, as ``obj.name`` would."""
     get = getattr(type(attribute), "__get__", None)
     return attribute if get is None else get(attribute, obj, cls)
 
 
 def inherited(obj: object, cls: type, name: str) -> Any:
-    """Return what ``obj.name`` would give if `obj` were an instance of `cls` with no such attribute of its own."""
+    """Look up the attribute `name` for `obj` on the class `cls`, ignoring the object's own ``__dict__`` and type."""
     attribute = class_attribute(cls, name)
     if attribute is not MISSING:
         return bind(attribute, obj, cls)
@@ -48,17 +48,17 @@ def inherited(obj: object, cls: type, name: str) -> Any:
 
 
 def is_special(name: str) -> bool:
-    """Tell whether this is a dunder name, which Python's operators look up on the class alone."""
+    """Return whether `name` is a dunder name. Python's operators look those up only on the class, not the instance."""
     return name.startswith("__") and name.endswith("__")
 
 
 def is_plain_method(cls: type, name: str) -> bool:
-    """Tell whether ``cls.name(obj, ...)`` is the same call as ``obj.name(...)``."""
+    """Return whether `name` is an ordinary method, so that ``cls.name(obj, ...)`` is the same as ``obj.name(...)``."""
     return isinstance(class_attribute(cls, name), _PLAIN_METHODS)
 
 
 def is_overridden(obj: object, name: str) -> bool:
-    """Tell whether the instance has an attribute of its own in place of the class's method."""
+    """Return whether the ``__dict__`` of `obj` has an attribute `name`, which hides any method of that name."""
     return not is_special(name) and name in own_attributes(obj)
 
 

@@ -1,11 +1,11 @@
-"""A *site* is one hooked method of one object: where its wrapper sits, and which hooks a call has to run.
+"""`Site`, the record for one hooked method of one object. It decides which hooks a call of that method runs.
 
-The *wrapper* takes the method's place and runs the hooks. It usually sits on the *stand-in*, the subclass of the
-object's real class that is the object's type while it is hooked. A *chain* is a snapshot of a method's hooks.
+While an object has hooks, its type is a generated subclass of its original class. A *wrapper* on that subclass replaces
+the method and runs the hooks.
 
-Other libraries keep the ``obj.method`` that they found and call it from their own patch, perhaps long after the hooks
-have gone, or on a copy. So a wrapper can be called when it is out of date. It then still calls the method, and runs the
-hooks that its object has now, unless a newer wrapper further out is running them already.
+A wrapper can be called when it is out of date. Other libraries save ``obj.method`` and call it from their own patch,
+perhaps long after the hooks were removed, or on a copy of the object. An outdated wrapper still calls the method. It
+also runs the hooks that the object has now, unless a newer wrapper further up the call stack is already running them.
 """
 
 import weakref
@@ -18,69 +18,77 @@ from ._lock import lock
 from ._lookup import MISSING, bind, inherited, is_plain_method
 
 Style = Literal["function", "descriptor", "in_dict"]
-"""The kinds of wrapper. `_wrappers.py` says when each is used."""
+"""The kinds of wrapper that can replace a hooked method. The docstring of `_wrappers.py` says when each is used."""
 
-# Making a chain takes time in proportion to its length. Doing that at every change would make adding many hooks
-# quadratic, so a list longer than this gets its chain at the next call instead.
+# Taking a snapshot (`Chain`) of a method's hooks takes linear time, so doing it at every change would make adding many
+# hooks quadratic. If a method has more hooks than this, the snapshot is taken lazily, at its next call.
 _LONG = 32
 
 
 class Site:
-    """One hooked method. Tables change a site, under the lock; wrappers only read it.
+    """The record for one hooked method: the original method, the wrapper that replaces it, and its hooks.
 
-    On a private stand-in, which belongs to one object, one site has both the wrapper and the hooks. For a torch module
-    with a shared stand-in these are two sites: the stand-in's has the wrapper and `is_shared`, and the module's own has
-    the hooks and no `cls`.
+    Only a `Table` changes a `Site`, and it holds the lock while it does. Wrappers only read the `Site`.
+
+    Usually a hooked object has a generated subclass to itself, and one `Site` has both the wrapper and the hooks. But
+    several torch modules can share a generated subclass. Then there are two `Site`s for a method: the class's has the
+    wrapper and ``is_shared=True``, and each module's own has the hooks and ``cls=None``.
     """
 
     def __init__(
         self, cls: type | None, base: type, name: str, slot: str, style: Style, hooks: HookList, is_shared: bool = False
     ) -> None:
-        self.cls = cls  # the stand-in class
+        self.cls = cls  # the generated subclass that holds the wrapper
         self.is_shared = is_shared
-        self.base = base  # the real class
+        self.base = base  # the object's original class
         self.name = name
-        self.slot = slot  # the attribute that is wrapped: `name`, except for a torch module's __call__
+        # The attribute that the wrapper replaces. It is `name`, except that hooks on a torch module's __call__ usually
+        # wrap _call_impl.
+        self.slot = slot
         self.style = style
         self.hooks = hooks
-        self.wrapper: object = None  # what the table has put on the stand-in class, if anything
+        self.wrapper: object = None  # the function or descriptor that was set on `cls`, if any
         self.is_retired = False
-        # The real class's function when the site was made. If the class has no plain function there, this is MISSING.
-        # The method then always counts as patched, and each call looks it up anew.
+        # Remember the original class's function, to detect later whether someone has patched the class. If the method
+        # is not a plain function, `original` is MISSING. The method then always counts as patched, so each call looks
+        # it up again.
         original = self.original = getattr(base, slot) if is_plain_method(base, slot) else MISSING
         self.is_patched = _torch.constant_while_tracing(lambda: getattr(base, slot) is not original)
-        # Set if a patch on the real class has saved our wrapper as the method that it calls. From then on the wrapper
-        # calls `pinned`, the method from before the patch. Looking the method up would find the patch and never end.
+        # If someone patches the original class and the patch calls our wrapper as "the original method", the wrapper
+        # must not look the method up again: it would find the patch and recurse forever. In that case `pinned` is set
+        # to the method from before the patch, and the wrapper calls that.
         self.pinned: Any = None
-        # Whether a call only has to run this site's hooks around `original`. If not, the wrapper asks `resolve`.
+        # True if the wrapper can take its fast path and just run this method's hooks around `original`. If False, the
+        # wrapper calls `resolve` to find the hooks and the method.
         self.is_simple = style == "function"
-        # The post hooks, if there is no pre hook and none is always_call. The wrapper runs these by itself.
+        # The post hooks, if there are no pre hooks and no always_call hooks. The wrapper then runs them inline, which
+        # is faster than `_chain.run`. Otherwise this is None.
         self.only_post: tuple[Callable[..., Any], ...] | None = None
         self._chain: Chain | None = None
         self._is_long = False
-        # torch.compile cannot trace taking a lock, so it has to call this function instead of tracing it. The proxy
-        # avoids a reference cycle.
+        # Taking a snapshot of the hooks needs the lock, which torch.compile cannot trace. So mark the function that
+        # does it as one that the compiler must call instead of tracing. The weak proxy avoids a reference cycle.
         site = weakref.proxy(self)
         self._prepare_chain = _torch.constant_while_tracing(lambda: bool(site._chain or site._make_chain()))
         self.hooks_changed()
 
     def hooks_changed(self) -> None:
-        """Make the next call run what `hooks` holds now."""
+        """Refresh the cached snapshot of `self.hooks`, so that the next call of the method runs the current hooks."""
         self._is_long = len(self.hooks) > _LONG
         self._chain = chain = None if self._is_long else self.hooks.snapshot()
         self.only_post = chain.post if chain is not None and chain.post_only else None
 
     def retire(self) -> None:
-        """Let go of the hooks, because the wrapper has been removed or replaced."""
+        """Mark this record as outdated and drop its hooks. Call this when its wrapper has been removed or replaced."""
         self.is_retired, self.is_simple = True, False
         self.hooks = HookList()
         self.hooks_changed()
 
     def chain(self) -> Chain:
-        """Return the hooks for a call that is starting."""
+        """Return a snapshot of the method's current hooks, for a call that is about to start."""
         if self._is_long:
             self._prepare_chain()
-        chain = self._chain  # None only if another thread has changed the hooks since the line above
+        chain = self._chain  # None only if another thread changed the hooks after `_prepare_chain`
         return self._make_chain() if chain is None else chain
 
     def _make_chain(self) -> Chain:
@@ -89,7 +97,10 @@ class Site:
             return chain
 
     def resolve(self, obj: object) -> tuple[Chain, Any, Args]:
-        """Return the hooks, the method and its leading arguments, for a call of this site's function."""
+        """Work out what a call of the wrapper on `obj` has to run, when the wrapper cannot take its fast path.
+
+        Return the hooks, the method, and the arguments to put before the caller's: ``(obj,)`` if the method is unbound.
+        """
         if self.pinned is not None:
             return NO_HOOKS, bind(self.pinned, obj, self.base), ()
         chain = self._hooks_due(obj)
@@ -98,7 +109,7 @@ class Site:
         return chain, inherited(obj, self.base, self.slot), ()
 
     def _hooks_due(self, obj: object) -> Chain:
-        """Return the object's hooks, or none if it is another wrapper's job to run them."""
+        """Return the hooks that this wrapper must run for `obj`. There are none if another wrapper is running them."""
         is_current = type(obj) is self.cls and not self.is_retired and not self.is_shared
         now = self if is_current else current_site(obj, self.name)
         if now is None or now.slot != self.slot or now.style == "descriptor":
@@ -106,12 +117,14 @@ class Site:
         if now.style == "in_dict" and self.name in obj.__dict__:
             return NO_HOOKS
         if now.base is not self.base and getattr(now.base, self.slot) is not getattr(self.base, self.slot):
-            return NO_HOOKS  # the object has a new class, whose own version of the method is calling this wrapper
+            # The object's class has changed, and the new class overrides the method. The hooks already run around that
+            # override, which is now calling this old wrapper.
+            return NO_HOOKS
         return now.chain()
 
 
 def current_site(obj: object, name: str) -> Site | None:
-    """Return the site that runs the hooks of ``obj.name`` now."""
+    """Return the `Site` that currently holds the hooks of the method `name` of `obj`, or None if it is not hooked."""
     wrappers = getattr(type(obj), "__frontend_hooks__", None)
     if wrappers is None:
         return None

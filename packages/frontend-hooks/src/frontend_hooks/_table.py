@@ -1,8 +1,8 @@
-"""The hooks of one object, which its `Table` holds. Every change to an object's hooks or class goes through here.
+"""`Table`, which holds all hooks of one object. Every change to an object's hooks or class goes through this module.
 
-A *site* is one hooked method, and a *chain* is a snapshot of its hooks. A *stand-in* is the subclass of an object's
-real class that is its type while it is hooked. An *override* is a callable in the instance's ``__dict__`` that hides a
-method. docs/internals/frontend-hooks.md has a glossary.
+A `Site` is the record for one hooked method, and a `Chain` is an immutable snapshot of that method's hooks. While an
+object has hooks, its type is a generated subclass of its original class, called a *stand-in*. An *override* is a
+callable in the instance's ``__dict__`` that hides a method. docs/internals/frontend-hooks.md has a glossary.
 """
 
 import contextlib
@@ -25,26 +25,33 @@ from ._wrapper_set import WrapperSet
 from ._wrappers import is_wrapped_in_dict, unwrap_in_dict, wrap_in_dict
 
 CopyMethods = Callable[[type], dict[str, object]]
-"""The type of `_copying.copy_methods`, which returns the methods by which a stand-in carries hooks to copies.
+"""The type of `_copying.copy_methods`, which returns the methods that give an object's hooks to its copies.
 
-Those methods call this module, so the function is passed in, not imported.
+That function is passed in as an argument, because importing `_copying` here would be a circular import.
 """
 
 clock = itertools.count()
-"""Numbers the tables in the order in which they are made, so that unpickling can tell a new table from an old one."""
+"""Numbers each `Table` as it is created. Unpickling uses the number to tell whether an object had hooks before."""
 
-# For ``a + b``, Python tries ``b.__radd__`` first if b's class is a subclass of a's that overrides the method. A
-# descriptor does not count as an override, because on the class it gives the real class's own function.
+# Hooks on reflected operators such as __radd__ need care. For ``a + b``, Python tries ``b.__radd__`` first if b's class
+# is a subclass of a's and overrides that method. A wrapper function on our generated subclass would count as such an
+# override, and change the result. So these methods get a descriptor, which returns the original function when it is
+# read from the class.
 _OPERATORS = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and xor or"
 _REFLECTED_OPERATORS = frozenset(f"__r{name}__" for name in _OPERATORS.split())
 
 
-_COMPARED_HOOKS = 8  # a limit, so that adding a hook takes no longer when there are many
+# To decide whether two modules can share a generated subclass, only this many hooks per method are compared. The limit
+# keeps adding a hook a constant-time operation.
+_COMPARED_HOOKS = 8
 _shared_stand_ins: weakref.WeakValueDictionary[object, type] = weakref.WeakValueDictionary()
 
 
 class Table:
-    """The sites of one object, which is the table's *owner*. The two subclasses differ in where the table is kept."""
+    """All hooked methods of one object, which is called the table's *owner*. `sites` has a record for each method.
+
+    The subclasses `PrivateTable` and `ModuleTable` differ in where the table is stored.
+    """
 
     def __init__(self, obj: object, base: type, copy_methods: CopyMethods) -> None:
         self.base = base
@@ -55,7 +62,10 @@ class Table:
         self._is_module = _torch.is_module(base)
 
     def attach(self, obj: object) -> None:
-        """Give the owner the stand-in that runs this table's hooks. Call this after every change to the sites."""
+        """Set the type of `obj` to the generated subclass that runs this table's hooks.
+
+        Call this after every change.
+        """
         raise NotImplementedError
 
     def _new_site(self, name: str, slot: str, style: Style, hooks: HookList) -> Site:
@@ -65,23 +75,23 @@ class Table:
         raise NotImplementedError
 
     def chains(self) -> dict[str, Chain]:
-        """Return the hooks by method name."""
+        """Return a snapshot of the hooks of each hooked method, by the method's name."""
         with lock:
             return {name: site.hooks.snapshot() for name, site in list(self.sites.items())}
 
     def owns(self, obj: object) -> bool:
-        """Tell whether this is the owner. A copy that was made by hand can reach the table too."""
+        """Return whether this table was made for `obj`. A clone made without `copy` may share the original's table."""
         return id(obj) == self._owner_id
 
     def apply(self, obj: object, chains: Mapping[str, Chain]) -> None:
-        """Replace all the hooks, and keep those wrappers that are still right."""
+        """Replace all hooks of `obj` with `chains`. Existing method wrappers are reused where possible."""
         for name in self.sites.keys() - chains.keys():
             self.drop(name)
         for name, chain in chains.items():
             self.put(obj, name, HookList(chain), chains.keys())
 
     def put(self, obj: object, name: str, hooks: HookList, hooked_names: Collection[str]) -> None:
-        """Make calls of one method run these hooks. `hooked_names` are all the object's hooked methods."""
+        """Make calls of the method `name` run `hooks`. `hooked_names` are the names of all hooked methods of `obj`."""
         slot, style = self._place(obj, name, hooks.outermost, hooked_names)
         site = self.sites.get(name)
         moves = site is None or (site.slot, site.style) != (slot, style)
@@ -92,17 +102,17 @@ class Table:
             site.hooks_changed()
 
     def drop(self, name: str) -> None:
-        """Remove a method's site."""
+        """Remove all hooks of the method `name`."""
         self._retire(self.sites.pop(name))
 
     def close(self) -> None:
-        """Let go of every hook, because the owner has died or has another class now."""
+        """Drop all hooks. Call this when the hooked object has been freed, or no longer uses this table."""
         self._owner_id = 0
         for name in list(self.sites):
             self.drop(name)
 
     def _place(self, obj: object, name: str, outermost: bool, hooked_names: Collection[str]) -> tuple[str, Style]:
-        """Choose the attribute to wrap and the kind of wrapper."""
+        """Decide how to hook the method `name`. Return the attribute to replace, and the kind of wrapper to use."""
         if name in _REFLECTED_OPERATORS:
             return name, "descriptor"
         if not outermost:
@@ -113,7 +123,7 @@ class Table:
         return name, "in_dict" if is_overridden(obj, name) or is_plain_method(self.base, name) else "descriptor"
 
     def _install(self, obj: object, name: str, slot: str, style: Style, hooks: HookList) -> None:
-        # Put the new wrapper in place before retiring the old one, since other threads may be calling the method.
+        # Install the new wrapper before disabling the old one, because other threads may be calling the method.
         old = self.sites.get(name)
         site = self._new_site(name, slot, style, hooks)
         if style == "in_dict":
@@ -125,14 +135,16 @@ class Table:
 
 
 class PrivateTable(Table):
-    """A table that is kept on a stand-in that only its owner uses. Any object can have this kind."""
+    """A table of hooks that is stored on a generated subclass which only one object uses. It works for any object."""
 
     def __init__(self, obj: object, base: type, copy_methods: CopyMethods) -> None:
         super().__init__(obj, base, copy_methods)
         self._wrappers = _new_stand_in(base, copy_methods, self)
         self.sites = self._wrappers.sites
-        # Only the cycle collector frees a class. So that hooks do not wait for it, drop them when the owner dies.
-        exiting = sys.is_finalizing  # taken now, because at exit this module's globals may be gone
+        # The hooks are stored on a class, and only the cycle collector can free a class. So that the hooks are freed
+        # promptly, a weakref callback drops them as soon as the hooked object is freed.
+        # Bind this function now, because the global `sys` may be gone when the callback runs at interpreter exit.
+        exiting = sys.is_finalizing
         self._owner: weakref.ref[object] | None = None
         with contextlib.suppress(TypeError):
             self._owner = weakref.ref(obj, lambda _: None if exiting() else _torch.call_without_dynamo(self.close))
@@ -153,10 +165,10 @@ class PrivateTable(Table):
 
 
 class ModuleTable(Table):
-    """A table that is kept inside a torch module, so that modules with similar hooks can share one stand-in.
+    """A table of hooks that is stored inside a torch module, so that similar modules can share a generated subclass.
 
-    torch.compile reuses a graph only for modules of the very same type. With a stand-in each, the identical blocks of a
-    model would be compiled one by one, until the compiler gave up.
+    torch.compile reuses a graph only for modules of exactly the same type. If each hooked module had its own subclass,
+    the identical layers of a model would each be compiled separately, until the limit on recompilations was reached.
     """
 
     def attach(self, obj: object) -> None:
@@ -167,7 +179,7 @@ class ModuleTable(Table):
             set_class(obj, cls)
 
     def _stand_in(self) -> type:
-        # The stand-in keeps its base alive, so that id is not reused while the entry exists.
+        # Using id(self.base) in the key is safe: the cached subclass keeps its base alive, so the id cannot be reused.
         key = id(self.base), frozenset(map(_likeness, self.sites.values()))
         cls = _shared_stand_ins.get(key)
         if cls is None:
@@ -187,12 +199,12 @@ class ModuleTable(Table):
     def __reduce__(self) -> tuple[Any, ...]:
         """Make the table unpickle as None.
 
-        The module's state contains this table, but `_copying` stores the hooks apart from that.
+        The table is in the module's ``__dict__``, so pickle visits it. But `_copying` pickles the hooks separately.
         """
         return operator.getitem, ((None,), 0)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ModuleTable | None":
-        """Return a table without an owner, for code that copies a module by copying its ``__dict__``."""
+        """Return a copy that belongs to no module yet, for code that deep-copies a module's ``__dict__``."""
         clone = ModuleTable(None, self.base, self.copy_methods)
         for site in list(self.sites.values()):
             chain = site.chain()
@@ -202,14 +214,17 @@ class ModuleTable(Table):
 
 
 def _likeness(site: Site) -> Hashable:
-    """Return what must be equal in the sites of two modules for them to share a stand-in."""
-    method = class_attribute(site.base, site.slot)  # whose signature the wrapper copies
+    """Return a key for the hooked method `site`. Two modules share a generated subclass if all their keys are equal."""
+    method = class_attribute(site.base, site.slot)  # part of the key because the wrapper copies its signature
     hooks = tuple(_torch.graph_key(entry.hook) for entry in itertools.islice(site.hooks, _COMPARED_HOOKS))
     return site.name, site.slot, site.style, id(method), hooks
 
 
 def _may_replace(obj: object, stored: Table) -> bool:
-    """Tell whether the table that a module holds is its own or has no owner, and so may be replaced."""
+    """Return whether `stored`, the table found in the module `obj`, may be replaced without affecting another module.
+
+    That is so if the table belongs to `obj` or to no module. A shallow copy may hold the table of its original.
+    """
     return stored.owns(obj) or stored.owns(None)
 
 
@@ -224,11 +239,13 @@ def _new_stand_in(base: type, copy_methods: CopyMethods, table: Table | None) ->
 
 
 class _Watcher:
-    """The second base of a torch module's stand-in. It notices when a patch is assigned over a hooked method.
+    """A mixin for the generated subclass of a hooked torch module.
 
-    As the last class before ``object``, it is reached through ``Module.__setattr__``. The stand-in must not override
-    that method itself: some releases of torch.compile then read a buffer's old value after ``self.buffer = new``
-    (upstream:dynamo-setattr-override).
+    It notices assignments such as ``m.forward = patch``.
+
+    It is the last class before ``object`` in the MRO, so ``Module.__setattr__`` reaches it through ``super()``. The
+    generated subclass must not define ``__setattr__`` itself: some releases of torch.compile then read a buffer's old
+    value after ``self.buffer = new`` (upstream:dynamo-setattr-override).
     """
 
     __slots__ = ()
@@ -247,16 +264,19 @@ class _Watcher:
             _follow_assignment(self, table_of(self))
 
 
-@_torch.constant_while_tracing  # torch.compile on 2.3 cannot trace this, and a compiled forward may assign attributes
+# A compiled forward may assign attributes, which calls this function, and torch.compile on 2.3 cannot trace it.
+@_torch.constant_while_tracing
 def _has_site(cls: Any, name: str) -> bool:
     return isinstance(cls, StandIn) and name in cls.__frontend_hooks__.sites
 
 
 def _replace_store(obj: object, name: str, value: object) -> None:
-    """Assign an attribute that may contain the module's table.
+    """Assign ``__dict__`` or `_torch.STORE` on a module.
 
-    A module that has hooks keeps them. A module without hooks takes over those in `value`, which is how DataParallel's
-    replicas get theirs: it makes an empty module and assigns it a copy of the original's ``__dict__``.
+    The module's table of hooks is stored inside those two dicts.
+
+    A module that has hooks keeps them. A module without hooks takes over the hooks in `value`. That is how
+    DataParallel's replicas get theirs: it makes an empty module and assigns it a copy of the original's ``__dict__``.
     """
     with lock:
         before = table_of(obj)
@@ -265,7 +285,10 @@ def _replace_store(obj: object, name: str, value: object) -> None:
 
 
 def _follow_assignment(obj: object, table: Table | None) -> None:
-    """Give the object the hooks of `table`, moving them outside any new override that would never call them."""
+    """Reinstall the hooks of `table` on `obj` after one of its attributes was assigned or deleted.
+
+    If a hooked method was replaced by a patch that would never call the hooks, they are moved to run around the patch.
+    """
     with lock:
         if table is not None:
             chains = {
@@ -276,7 +299,7 @@ def _follow_assignment(obj: object, table: Table | None) -> None:
 
 
 def table_of(obj: object) -> Table | None:
-    """Return the table whose hooks the object runs, if there is one."""
+    """Return the `Table` that holds the hooks of `obj`, or None if `obj` is not hooked."""
     cls: Any = type(obj)
     if not isinstance(cls, StandIn):
         return None
@@ -284,7 +307,7 @@ def table_of(obj: object) -> Table | None:
 
 
 def chains_of(obj: object) -> dict[str, Chain]:
-    """Return the object's hooks by method name."""
+    """Return a snapshot of the hooks of each hooked method of `obj`, by the method's name."""
     with lock:
         table = table_of(obj)
         return {} if table is None else table.chains()
@@ -293,16 +316,17 @@ def chains_of(obj: object) -> dict[str, Chain]:
 def set_chains(
     obj: object, chains: Mapping[str, Chain], copy_methods: CopyMethods, base: type | None = None, private: bool = False
 ) -> None:
-    """Give the object exactly these hooks. With no hooks it has no stand-in.
+    """Replace all hooks of `obj` with `chains`. If `chains` is empty, the object gets its original class back.
 
     Args:
-        base: A new real class for the object.
-        private: Give it a stand-in of its own, even if it is a module that could share one.
+        base: A class to replace the object's original class, as after ``obj.__class__ = base``.
+        private: Generate a subclass for this object alone, even if it is a torch module that could share one.
     """
     with lock:
         old = table_of(obj)
         owned = old if old is not None and old.owns(obj) else None
-        # This keeps the old hooks alive until the work is done. Freeing one may run a finalizer that changes hooks.
+        # `before` keeps the old hooks alive until this function returns. Freeing a hook sooner could run a finalizer
+        # that adds or removes hooks in the middle of this change.
         before = chains_of(obj)
         base = base or real_class(type(obj))
         kind = ModuleTable if not private and _torch.can_store_table(obj, base, chains) else PrivateTable
@@ -323,7 +347,7 @@ def set_chains(
 
 
 def add_entry(obj: object, name: str, entry: Entry, prepend: bool, copy_methods: CopyMethods) -> None:
-    """Add one hook, in a time that does not grow with the number of hooks that the object has."""
+    """Add the hook `entry` to the method `name` of `obj`. The time does not grow with the number of existing hooks."""
     with lock:
         table = table_of(obj)
         outermost = _needs_outermost(obj, real_class(type(obj)), name)
@@ -341,7 +365,7 @@ def add_entry(obj: object, name: str, entry: Entry, prepend: bool, copy_methods:
 
 
 def remove_entry(obj: object, name: str, entry: Entry) -> None:
-    """Remove one hook if the object has it, in a time that does not grow with the number of its hooks."""
+    """Remove the hook `entry` from `obj` if it is there. The time does not grow with the number of other hooks."""
     with lock:
         table = table_of(obj)
         if table is None or name not in table.sites or entry not in (hooks := table.sites[name].hooks):
@@ -363,25 +387,33 @@ def remove_entry(obj: object, name: str, entry: Entry) -> None:
 
 
 def _affects_other_methods(name: str) -> bool:
-    """Tell whether this method's first or last hook can change how the object's other methods are wrapped.
+    """Return whether hooking or unhooking the method `name` can change how the object's other methods are wrapped.
 
-    A hook on ``_call_impl`` moves the wrapper of ``__call__``. One on ``__getattribute__`` needs a private stand-in.
+    Hooks on a module's ``__call__`` normally wrap ``_call_impl``, and have to move if ``_call_impl`` itself is hooked.
+    A module with a hook on ``__getattribute__`` cannot share its generated subclass with other modules.
     """
     return name in (_torch.CALL_IMPL, "__getattribute__")
 
 
 def _needs_outermost(obj: object, base: type, name: str) -> bool:
-    """Tell whether a plain function on the class would miss calls of this method, or pass it wrong arguments."""
+    """Return whether the method `name` cannot be hooked simply by defining a wrapper function in a subclass.
+
+    Such a function would be hidden by an attribute in the instance's ``__dict__``. And it would pass the wrong
+    arguments to anything but an ordinary method, such as a staticmethod.
+    """
     return is_overridden(obj, name) or not is_plain_method(base, name)
 
 
 def _change_class(obj: object, cls: Any) -> None:
-    """Handle ``obj.__class__ = cls``, as parametrize, FSDP and lazy modules do: the hooks move along."""
+    """Handle ``obj.__class__ = cls`` on a hooked object, and keep its hooks.
+
+    torch's parametrize, FSDP and lazy modules make such assignments.
+    """
     if not isinstance(cls, type):
         raise TypeError(f"__class__ must be set to a class, not {type(cls).__name__!r} object")
     with lock:
         table = table_of(obj)
-        if table is None:  # for example because another thread has just removed the last hook
+        if table is None:  # for example, another thread has just removed the last hook
             set_class(obj, real_class(cls))
             return
         old, new = real_class(type(obj)), real_class(cls)

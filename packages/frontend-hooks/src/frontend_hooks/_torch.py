@@ -1,10 +1,12 @@
-"""What a hooked ``torch.nn.Module`` needs so that torch's tools notice its hooks. Nothing here imports torch.
+"""The workarounds that make torch's tools, such as torch.compile, see our hooks. This module does not import torch.
 
-While a module is hooked, its type is a *stand-in*: a subclass of its real class that holds our wrappers.
+While a module is hooked, its type is a generated subclass of its original class (a *stand-in*), which holds the
+wrappers that run the hooks.
 
-Dynamo, the tracer behind torch.compile and strict torch.export, imitates Python's attribute lookup and does not get all
-of it right. Where it departs from Python, it would skip a hook without an error. Every private torch name that this
-package uses is in this file. A workaround names its entry in upstream-issues.toml, the registry of torch's bugs.
+Dynamo, the tracer behind torch.compile and strict torch.export, reimplements Python's attribute lookup, and not always
+correctly. Where it differs from Python, it would silently skip a hook. Every private torch name that this package uses
+is in this file. A tag such as ``upstream:NAME`` refers to an entry in upstream-issues.toml, our list of known torch
+bugs.
 """
 
 import contextlib
@@ -22,18 +24,18 @@ from ._lookup import class_attribute, own_attributes
 _P = ParamSpec("_P")
 
 CALL_IMPL = "_call_impl"
-"""The method that ``Module.__call__`` hands over to. It runs torch's own hooks and ``forward``."""
+"""The name of the method that ``Module.__call__`` delegates to. It runs torch's own hooks and ``forward``."""
 
 STORE = "_forward_hooks_always_called"
-"""The dict in a module that holds its table of hooks, under `STORE_KEY`.
+"""The name of the ``nn.Module`` attribute, a dict, in which we store a module's hooks under `STORE_KEY`.
 
 Dynamo can reuse a graph for another module only if it reaches the hooks through the module's own attributes. A new
-attribute would show in ``vars(module)``, so the table goes into this dict of torch's. torch only ever asks that dict
-whether it contains the id of one of torch's hooks, and those ids are never negative.
+attribute would show in ``vars(module)``, so we borrow one of torch's dicts. That is safe: torch only checks whether
+this dict contains the id of one of its own hooks, and those ids are never negative.
 """
 STORE_KEY = -1
 
-# TransformerEncoderLayer runs its fused kernel only if this attribute is not 0.
+# TransformerEncoderLayer runs as a fused kernel, which skips its submodules, only if this attribute is not 0.
 _FUSABLE = "activation_relu_or_gelu"
 _QUANTIZATION_TABLES = (
     "DEFAULT_DYNAMIC_QUANT_MODULE_MAPPINGS",
@@ -51,34 +53,37 @@ def _is_torch(*prefixes: str) -> bool:
 
 
 def is_module(cls: type) -> bool:
-    """Tell whether this is a subclass of ``torch.nn.Module``.
+    """Return whether `cls` is a subclass of ``torch.nn.Module``.
 
-    Modules are treated differently in two ways, both for Dynamo. ``module.__class__`` is the stand-in, because Dynamo
-    looks methods up there. And hooks around an instance's own ``forward`` sit in the instance's ``__dict__``.
+    For Dynamo's sake, hooked modules differ from other hooked objects in two ways. ``module.__class__`` is our
+    generated subclass instead of the original class, because Dynamo looks up methods there. And if ``forward`` was
+    assigned on the instance, the wrapper that runs the hooks goes into the instance's ``__dict__`` instead of on the
+    class.
     """
     return _module_class() in cls.__mro__
 
 
 def is_looked_up_by_type(cls: type) -> bool:
-    """Tell whether this is one of torch.nn's layers, whose stand-in should equal the class itself.
+    """Return whether `cls` is one of torch.nn's layers, for which our generated subclass should compare equal to `cls`.
 
-    Many tools find such a layer by ``type(module) == nn.Linear`` or ``table[type(module)]``. The stand-ins of other
-    classes must not equal them, because their methods may call ``super()``. Dynamo resolves that call with
-    ``__mro__.index(cls)``, which would find the stand-in instead of the class. torch.nn's layers do not call
-    ``super()`` in a forward pass, but ``Module`` itself does.
+    Many tools find such a layer with ``type(module) == nn.Linear`` or ``table[type(module)]``, and that should still
+    work when it is hooked. For other classes, equality is unsafe, because their methods may call
+    ``super()``. Dynamo resolves that call with ``__mro__.index(cls)``, which would find the subclass instead of `cls`.
+    torch.nn's layers do not call ``super()`` in a forward pass, but ``Module`` itself does.
     """
     return is_module(cls) and cls is not _module_class() and str(cls.__module__).startswith("torch.nn.modules.")
 
 
 def class_attributes(base: type) -> dict[str, object]:
-    """Return the attributes that the stand-in for a module class needs besides its wrappers."""
+    """Return the extra attributes that our generated subclass of the module class `base` needs for torch's tools."""
     attributes: dict[str, object] = {"__prepare_scriptable__": _refuse_script}
-    attributes[STORE] = {}  # for a copy that has no attributes yet
+    attributes[STORE] = {}  # a default for a clone whose __dict__ is still empty
     if not hasattr(base, "torchdynamo_force_dynamic"):
         attributes["torchdynamo_force_dynamic"] = property(_force_dynamic)
     if not hasattr(base, "qconfig"):
         attributes["qconfig"] = property(_get_qconfig, _set_qconfig, _delete_qconfig)
-    # GraphModule.recompile() looks for this in vars(type(self)), and without it wraps __call__ around itself.
+    # GraphModule.recompile() looks for `_wrapped_call` in vars(type(self)). If the subclass lacked it, recompile()
+    # would wrap __call__ around itself.
     if "_wrapped_call" in vars(base):
         attributes["_wrapped_call"] = vars(base)["_wrapped_call"]
     if fuses_submodules(base):
@@ -87,21 +92,24 @@ def class_attributes(base: type) -> dict[str, object]:
 
 
 def fuses_submodules(cls: type) -> bool:
-    """Tell whether this layer can run inference as one fused kernel, which calls none of its submodules.
+    """Return whether `cls` is a layer that can run inference as one fused kernel, without calling its submodules.
 
-    The layer avoids that kernel while it has one of torch's hooks, and `class_attributes` makes it do so for ours.
+    Such a layer avoids the kernel while it has one of torch's hooks. `class_attributes` makes it do so for our hooks
+    too.
     """
     return getattr(sys.modules.get("torch.nn.modules.transformer"), "TransformerEncoderLayer", None) in cls.__mro__
 
 
-# Where a module keeps its table
+# ---- storing the table of hooks inside a torch module ----
 
 
 def can_store_table(obj: object, base: type, hooked_names: Collection[str]) -> bool:
-    """Tell whether this is a module that can keep its table in `STORE`.
+    """Return whether `obj` is a torch module whose hooks can be stored inside it, in the dict named by `STORE`.
 
-    It cannot before ``Module.__init__`` has run, or if reading `STORE` would itself run hooks. Up to 2.4 it must not:
-    Dynamo compiles each module separately there, and would count all of them against the limit of one shared wrapper.
+    That is impossible before ``Module.__init__`` has created the dict, or if ``__getattribute__`` is hooked, since
+    reading the dict would then run hooks. On torch 2.3 and 2.4 it is avoided. Storing hooks this way lets modules share
+    one wrapper function, but Dynamo compiles each module separately there, and would soon hit its limit on recompiling
+    that function.
     """
     if not is_module(base) or _is_torch("2.3.", "2.4."):
         return False
@@ -109,10 +117,10 @@ def can_store_table(obj: object, base: type, hooked_names: Collection[str]) -> b
 
 
 def graph_key(hook: object) -> Hashable:
-    """Return a hook's code and the integers that it holds. If either differs, Dynamo needs another graph.
+    """Return a key made of the hook's code and the integers that it closes over or has as defaults.
 
-    Modules whose hooks differ in these gain nothing from a shared stand-in, and would lose by it. Dynamo allows only a
-    few graphs for one function, and the function that it compiles for a hooked module is the stand-in's wrapper.
+    Dynamo needs separate graphs for hooks with different keys, so modules with such hooks should not share a generated
+    subclass. They would share its wrapper function too, and Dynamo allows only a few graphs for one function.
     """
     held: list[object] = []
     if isinstance(hook, functools.partial):
@@ -124,23 +132,27 @@ def graph_key(hook: object) -> Hashable:
         return id(type(hook))
     defaults = [*(hook.__defaults__ or ()), *(hook.__kwdefaults__ or {}).values()]
     for cell in hook.__closure__ or ():
-        with contextlib.suppress(ValueError):  # the variable has no value yet
+        with contextlib.suppress(ValueError):  # an empty cell: the closure variable is not assigned yet
             held.append(cell.cell_contents)
     integers = tuple(value for value in held + defaults if type(value) is int)
     if _is_torch("2.6.", "2.7.", "2.8.", "2.9.", "2.10.", "2.11.", "2.12."):
-        # Here Dynamo may not check constant defaults, and would run one hook's graph for another. A different stand-in
-        # makes it compile again (upstream:dynamo-unguarded-defaults). Unlike a tensor, a constant has no __dict__.
+        # On these releases, Dynamo may not guard on a function's constant default arguments, and would reuse one hook's
+        # graph for a hook with other defaults (upstream:dynamo-unguarded-defaults). So add the constant defaults to the
+        # key, which forces a recompilation. Constants are told from tensors by having no __dict__.
         return hook.__code__, integers, tuple(repr(value) for value in defaults if not hasattr(value, "__dict__"))
     return hook.__code__, integers
 
 
 def stored_table(module: Any) -> Any:
-    """Return the table in a module, or None. Dynamo traces this."""
+    """Return the table of hooks that is stored in `module`, or None. This code must stay traceable by Dynamo."""
     return module._forward_hooks_always_called.get(STORE_KEY)
 
 
 def store_table(module: object, table: object, separate: bool) -> None:
-    """Put a table into a module. `separate` first copies `STORE`, which a shallow copy shares with its original."""
+    """Store `table`, a table of hooks, in the dict `STORE` of `module`.
+
+    With `separate`, that dict is copied first. A shallow copy of a module needs this, as it shares the original's dict.
+    """
     own = own_attributes(module)
     if separate:
         own[STORE] = copy.copy(own[STORE])
@@ -148,19 +160,20 @@ def store_table(module: object, table: object, separate: bool) -> None:
 
 
 def discard_table(module: object) -> None:
-    """Take the table out of a module."""
+    """Remove the table of hooks from `module`, if it has one."""
     own_attributes(module).get(STORE, {}).pop(STORE_KEY, None)
 
 
-# Hooks on __call__
+# ---- hooks on a torch module's __call__ ----
 
 
 def can_hook_call_impl(obj: object, base: type) -> bool:
-    """Tell whether ``obj(...)`` does nothing but call ``obj._call_impl(...)``, so that hooks can wrap that instead.
+    """Return whether ``obj(...)`` only calls ``obj._call_impl(...)``, so that hooks can wrap that method instead.
 
-    It is the better place for two reasons. Dynamo skips ``__call__`` and goes straight there, for a GraphModule and up
-    to 2.5 for every module (pytorch/pytorch#138619). And torch.fx replaces ``Module.__call__`` to record a call of a
-    leaf module, so a hook around ``__call__`` would be traced into the graph and then run again by the leaf.
+    Wrapping ``_call_impl`` is better for two reasons. First, Dynamo skips
+    ``__call__`` and goes straight to ``_call_impl``: always for a GraphModule, and for every module up to torch 2.5
+    (pytorch/pytorch#138619). Second, torch.fx replaces ``Module.__call__`` to record calls of leaf modules. A hook
+    around ``__call__`` would be traced into the graph, and would then run a second time when the graph calls the leaf.
     """
     own = own_attributes(obj)
     if CALL_IMPL in own or own.get("_compiled_call_impl") is not None:  # Module.compile() sets _compiled_call_impl
@@ -174,15 +187,16 @@ def _overrides_call(cls: type) -> bool:
 
 
 def compiler_skips_call(base: type) -> bool:
-    """Tell whether Dynamo ignores this class's own ``__call__``, as it does up to 2.5 (pytorch/pytorch#138619)."""
+    """Return whether `base` overrides ``__call__`` and Dynamo ignores that, as up to 2.5 (pytorch/pytorch#138619)."""
     return is_module(base) and _is_torch("2.3.", "2.4.", "2.5.") and _overrides_call(base)
 
 
 def lookup_that_leads_to_call(metaclass: type) -> Callable[[type, str], object]:
-    """Return a ``__getattribute__`` for the metaclass, for use where `compiler_skips_call` holds.
+    """Return a metaclass ``__getattribute__`` that makes Dynamo run the hooks on a ``__call__`` that it would skip.
 
-    Dynamo asks the *class* for ``_call_impl``, and this gives it our wrapper of ``__call__`` instead. Real calls are
-    not affected, because they ask the *instance*, and a metaclass takes no part in that lookup.
+    Instead of ``__call__``, Dynamo reads ``_call_impl`` from the module's *class*. The returned method answers that
+    lookup with our wrapper of ``__call__``. Eager calls are not affected, because they read ``_call_impl`` from the
+    *instance*, and a metaclass takes no part in that lookup.
     """
     lookup: Any = metaclass.__getattribute__
 
@@ -192,14 +206,15 @@ def lookup_that_leads_to_call(metaclass: type) -> Callable[[type, str], object]:
     return __getattribute__
 
 
-# torch.compile and torch.export
+# ---- torch.compile and torch.export ----
 
 
 def note_change(obj: object) -> None:
-    """Make compiled code check a module again after its hooks have changed.
+    """Make compiled code re-evaluate its guards on the module `obj`, after its hooks have changed.
 
-    From 2.9 to 2.11, compiled code skips its checks of a module unless the module's ``__dict__`` has been written to,
-    and so would miss a new stand-in class (pytorch/pytorch#117758). This writes an entry and then restores it.
+    From torch 2.9 to 2.11, compiled code skips the guards on a module unless the module's ``__dict__`` has been written
+    to. It would therefore miss that hooking changed the module's class (pytorch/pytorch#117758). So this function
+    writes an entry of the ``__dict__`` and then restores it.
     """
     own = own_attributes(obj)
     if STORE in own and is_module(type(obj)):
@@ -209,25 +224,27 @@ def note_change(obj: object) -> None:
 
 
 def is_tracing_proxy(bases: tuple[type, ...]) -> bool:
-    """Tell whether these are the bases of the class that torch.export makes to run in a module's place."""
+    """Return whether `bases` belong to the proxy class that torch.export creates to run in place of a module."""
     return any(base.__name__ == "AttrProxy" and base.__module__.startswith("torch.") for base in bases)
 
 
 def constant_while_tracing(function: Callable[_P, bool]) -> Callable[_P, bool]:
-    """Make Dynamo call the function instead of tracing it, as ``torch.compiler.assume_constant_result`` does.
+    """Make Dynamo call `function` instead of tracing it, as ``torch.compiler.assume_constant_result`` does.
 
-    One use is a comparison: up to 2.4, Dynamo finds ``cls.method is method`` false for an inherited method
-    (upstream:dynamo-inherited-method-identity).
+    This serves for code that Dynamo cannot trace, or traces wrongly. For example, up to torch 2.4 it evaluates
+    ``cls.method is method`` as false for an inherited method (upstream:dynamo-inherited-method-identity).
     """
     vars(function)["_dynamo_marked_constant"] = True
     return function
 
 
 def call_without_dynamo(function: Callable[[], None]) -> None:
-    """Keep Dynamo out of the function and all that it calls. For finalizers, which can fire within compiled code.
+    """Call `function` with Dynamo switched off.
 
-    Dynamo would try to compile them too. Under ``fullgraph=True`` or strict export, its error would end the finalizer
-    halfway and leave Dynamo switched off for the rest of the call.
+    Use this for finalizers, which can fire in the middle of compiled code.
+
+    Dynamo would otherwise try to compile the finalizer too. Under ``fullgraph=True`` or strict export, the resulting
+    error would abort the finalizer halfway and leave Dynamo switched off for the rest of the call.
     """
     if "torch._dynamo" not in sys.modules:
         return function()
@@ -240,38 +257,47 @@ def call_without_dynamo(function: Callable[[], None]) -> None:
 
 
 def expected_globals() -> dict[str, object]:
-    """Return the globals that Dynamo's rewritten code takes for granted (upstream:dynamo-needs-torch-global)."""
+    """Return the globals that our wrapper functions need for Dynamo's sake.
+
+    The bytecode that Dynamo generates for a function assumes that it has a global ``torch``
+    (upstream:dynamo-needs-torch-global).
+    """
     return {"torch": sys.modules.get("torch")}
 
 
 def traceable_ref(module: object) -> Callable[[], object]:
-    """Return a weak reference to the module, or a strong one up to 2.4 (upstream:dynamo-weakref-call)."""
+    """Return a function that returns `module`: a weak reference, or a closure where Dynamo cannot trace calling one.
+
+    Dynamo cannot up to torch 2.4 (upstream:dynamo-weakref-call).
+    """
     return (lambda: module) if _is_torch("2.3.", "2.4.") else weakref.ref(module)
 
 
 def _force_dynamic(module: object) -> bool:
-    """Tell Dynamo to trace a hooked module's code. Dynamo reads this as ``module.torchdynamo_force_dynamic``.
+    """Tell Dynamo to trace a hooked module's code.
+
+    Dynamo reads this property as ``module.torchdynamo_force_dynamic``.
 
     Without it, torch.compile up to 2.4 and strict torch.export treat a module as a constant. They then
-
     1. call a Sequential's children directly, and so skip the Sequential's hooks;
     2. ignore a class's own ``__call__`` (pytorch/pytorch#138619);
     3. run the hooks of a torch.nn layer on fake tensors;
     4. miss later changes to the hooks (pytorch/pytorch#117758).
 
-    torch.compile always gets True. Export gets True only for a module that fault 1 or 2 would affect. Faults 3 and 4 do
-    an export no harm, whereas True makes it fail on a root module that has parameters of its own. For any other module
-    the attribute must seem not to exist, so this raises AttributeError.
+    Under torch.compile, the result is always True. Under export, True makes tracing fail for a root module that has
+    parameters of its own, and problems 3 and 4 do no harm. So under export the result is True only for a module that
+    problem 1 or 2 would affect. For other modules the attribute must appear to be absent, so this raises
+    AttributeError.
     """
     tracer = getattr(getattr(sys.modules.get("torch._dynamo.symbolic_convert"), "tls", None), "current_tx", None)
     if tracer is None or not getattr(tracer, "export", False) or isinstance(module, sys.modules["torch"].nn.Sequential):
         return True
     if "__call__" in vars(type(module)) and not any(value is module for value in tracer.f_locals.values()):
-        return True  # it has its own __call__, and is not the root
+        return True  # the module has its own __call__, and is not the root module being exported
     raise AttributeError
 
 
-# Tools that would lose the hooks
+# ---- guards against torch tools that would silently drop the hooks ----
 
 
 def _refuse_script(module: Any) -> object:
@@ -284,10 +310,11 @@ def _refuse_script(module: Any) -> object:
 
 
 def refuse_fusion(cls: type, caller: FrameType | None) -> None:
-    """Raise if the function that is looking up this stand-in is the one behind ``quantization.fuse_modules``.
+    """Raise if ``torch.ao.quantization.fuse_modules`` is about to fuse a hooked layer of the class `cls`.
 
-    That tool merges layers such as a convolution and a batch norm into one. The hooks of each would be lost, or would
-    get another layer's output. Its lookup of the layers' types is the only moment at which we can notice it.
+    That tool merges layers, such as a convolution and a batch norm, into one. Their hooks would be lost, or would see
+    another layer's output. The only moment at which we can notice the tool is when it hashes a layer's type for a dict
+    lookup. So the metaclass's ``__hash__`` calls this function, and `caller` is the frame that does the lookup.
     """
     if caller is not None and caller.f_globals.get("__name__") == "torch.ao.quantization.fuser_method_mappings":
         raise RuntimeError(
@@ -297,9 +324,10 @@ def refuse_fusion(cls: type, caller: FrameType | None) -> None:
 
 
 def _get_qconfig(module: Any) -> object:
-    """Keep quantization away from a hooked layer, and say so.
+    """The getter of a hooked layer's ``qconfig``. If quantization would replace the layer, warn and return None.
 
-    torch.ao.quantization replaces each layer whose ``qconfig`` is not None by a new object, which would have no hooks.
+    torch.ao.quantization replaces each layer whose ``qconfig`` is not None with a new object, which would have no
+    hooks.
     """
     own = own_attributes(module)
     if "qconfig" not in own:
@@ -325,6 +353,10 @@ def _delete_qconfig(module: object) -> None:
 
 
 def _quantization_may_replace(module: Any) -> bool:
-    """Tell whether the class is in one of torch's tables or, since users have tables too, is a layer with weights."""
+    """Return whether quantization might replace `module` with a new layer.
+
+    It might if the class is in one of torch's default mappings. Users can pass mappings of their own, so any module
+    with parameters counts too.
+    """
     tables = sys.modules.get("torch.ao.quantization.quantization_mappings")
     return bool(module._parameters) or any(type(module) in getattr(tables, name, ()) for name in _QUANTIZATION_TABLES)

@@ -1,7 +1,4 @@
-"""A stand-in class together with the wrappers on it.
-
-A *stand-in* is the subclass that an object has as its type while it is hooked. A *site* is one hooked method.
-"""
+"""`WrapperSet`, which creates the generated subclass of a hooked object and manages the method wrappers on it."""
 
 import contextlib
 from collections.abc import Iterator
@@ -16,11 +13,11 @@ from ._wrappers import make_wrapper
 
 
 class WrapperSet:
-    """The wrappers of one stand-in, which has this object as its ``__frontend_hooks__``.
+    """Manages one generated subclass (`cls`) and its method wrappers. It is stored as ``cls.__frontend_hooks__``.
 
-    A *private* stand-in is the class of one object: `table` is that object's table, and the sites here hold its hooks.
-    A *shared* stand-in is the class of many torch modules: `table` is None, and the sites here hold no hooks. Each
-    wrapper then finds the hooks in the module that it is called on.
+    If the subclass belongs to one object, `table` is that object's table of hooks, and the records in `sites` hold the
+    hooks. If several torch modules share the subclass, `table` is None and `sites` holds no hooks. Each wrapper then
+    looks up the hooks in the module that it is called on.
     """
 
     def __init__(self, base: type, attributes: dict[str, object], more_bases: tuple[type, ...], table: Any) -> None:
@@ -31,7 +28,10 @@ class WrapperSet:
         self.cls = make_stand_in(base, {"__frontend_hooks__": self, **self._guards, **attributes}, more_bases)
 
     def install(self, name: str, slot: str, style: Style, hooks: HookList) -> Site:
-        """Put a wrapper on the class. If the method had a site before, the caller must `retire` that one."""
+        """Put a wrapper for the method `name` on the subclass, and return the new `Site` that records it.
+
+        If the method was wrapped before, the caller must pass the old `Site` to `retire`.
+        """
         site = Site(self.cls, self.base, name, slot, style, hooks, is_shared=self.table is None)
         site.wrapper = make_wrapper(site)
         self.sites[name] = site
@@ -40,7 +40,7 @@ class WrapperSet:
         return site
 
     def retire(self, site: Site) -> None:
-        """Let go of a site's hooks, and take its wrapper off the class unless a newer one has replaced it."""
+        """Drop the hooks of `site`, and remove its wrapper from the subclass unless a newer wrapper has replaced it."""
         site.retire()
         if vars(self.cls).get(site.slot, MISSING) is not site.wrapper:
             return
@@ -50,16 +50,16 @@ class WrapperSet:
             remove_attribute(self.cls, site.slot)
 
     def attributes(self) -> dict[str, object]:
-        """Return the attributes with which another class would run the same hooks as this one."""
+        """Return the class attributes that another class needs in order to run the same hooks as `self.cls`."""
         wrappers = {site.slot: site.wrapper for site in self.sites.values() if site.wrapper is not None}
         return {"__frontend_hooks__": self, **wrappers}
 
     @contextlib.contextmanager
     def class_patched(self, slot: str) -> Iterator[None]:
-        """Keep the hooks working while someone patches the real class by assigning to ``type(obj)``.
+        """Keep the hooks working while ``type(obj).method = patch`` is forwarded to the original class.
 
-        Such a patch has read our wrapper as the original method, and may call it. So that wrapper is pinned to the
-        method from before the patch, and a new one runs the hooks around the patch.
+        The patch has probably saved our wrapper as "the original method", and will call it. So from now on the old
+        wrapper calls the method from before the patch, without hooks. A new wrapper runs the hooks around the patch.
         """
         with lock:
             before = class_attribute(self.base, slot)

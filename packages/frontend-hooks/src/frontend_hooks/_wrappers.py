@@ -1,16 +1,16 @@
-"""What takes the place of a hooked method. There are three styles of wrapper.
+"""The wrappers that replace a hooked method and run its hooks.
 
-The *stand-in* is the subclass that an object has as its type while it is hooked. A *site* is one hooked method. An
-*override* is a callable in the instance's ``__dict__`` under the method's name.
+While an object has hooks, its type is a generated subclass of its original class. There are three styles of wrapper:
 
-- "function": an ordinary method gets an ordinary function on the stand-in class. That is quick, and torch's tracers
-  understand it. See `_function.py`.
-- "descriptor": anything else gets a data descriptor on the stand-in class: class and static methods, callable objects,
-  and methods that the instance overrides in its ``__dict__``. The ``__dict__`` itself stays as other code expects it.
-- "in_dict": if a torch module overrides the method in its ``__dict__``, the override is wrapped right there, because
-  torch.compile looks there first.
+- "function": an ordinary method gets an ordinary function on the subclass. That is fast, and torch's tracers understand
+  it. See `_function.py`.
+- "descriptor": anything else gets a data descriptor on the subclass. That covers class and static methods, callable
+  objects, and methods that are overridden in the instance's ``__dict__``. The ``__dict__`` itself is left unchanged.
+- "in_dict": if a torch module overrides the method in its ``__dict__``, that entry is replaced with a wrapper, because
+  torch.compile looks in the ``__dict__`` first.
 
-We recognise our wrappers by ``type(x) is``. A proxy around one, such as wrapt's, would pass ``isinstance``.
+This module recognises its own wrappers with ``type(x) is``, because a proxy around a wrapper, such as wrapt's, would
+also pass ``isinstance``.
 """
 
 import functools
@@ -27,22 +27,29 @@ from ._site import Site, current_site
 
 
 def make_wrapper(site: Site) -> object:
-    """Return what the stand-in class needs for this site, or None for a callable that only the instance has."""
+    """Return the wrapper to put on the generated subclass for the hooked method `site`.
+
+    Return None if no wrapper is needed there, because the callable is wrapped in the instance's ``__dict__`` only.
+    """
     if site.style == "descriptor":
         return Descriptor(site.base, site.name)
-    # The "in_dict" style has a function too, for when the override is deleted.
+    # A method that is wrapped in the instance's __dict__ ("in_dict") also gets a function on the class, so that the
+    # hooks still run if that __dict__ entry is deleted.
     return make_function(site) if site.style == "function" or is_plain_method(site.base, site.slot) else None
 
 
 class Descriptor:
-    """Runs the hooks around whatever the attribute would otherwise be."""
+    """A data descriptor that looks the method up as usual, in the instance and then the class, and adds the hooks."""
 
-    __code__ = None  # torch.compile on 2.3 expects this on anything in a method's place (upstream:dynamo-descriptors)
+    # torch.compile on 2.3 reads `__code__` from any class attribute that is called as a method
+    # (upstream:dynamo-descriptors).
+    __code__ = None
 
     def __init__(self, base: type, name: str) -> None:
         self.base = base
         self.name = name
-        # Bind a static or class method now. Some releases of torch.compile cannot (upstream:dynamo-descriptors).
+        # Look up a static or class method now instead of in `__get__`, because some releases of torch.compile cannot
+        # trace that lookup (upstream:dynamo-descriptors).
         same_for_all = type(class_attribute(base, name)) in (staticmethod, classmethod)
         self.shared = getattr(base, name) if same_for_all else None
 
@@ -58,10 +65,13 @@ class Descriptor:
 
     def __set__(self, obj: object, value: object) -> None:
         attributes = own_attributes(obj)
-        if attributes is not own_attributes(obj):  # an object without __dict__ gets a new dict each time
+        # `own_attributes` returns a new dict on each call if the object has no __dict__, so this tests for that case.
+        if attributes is not own_attributes(obj):
             raise AttributeError(f"{self.base.__name__!r} object attribute {self.name!r} is read-only")
         if type(value) is HookedMethod and value.args[0] is obj and value.args[1] == self.name:
-            value = value.__wrapped__  # a patch is putting back what it read from __get__
+            # Someone is undoing a patch by assigning back the wrapper that `__get__` gave them. Store the bare method,
+            # so that it is not wrapped twice.
+            value = value.__wrapped__
         attributes[self.name] = value
 
     def __delete__(self, obj: object) -> None:
@@ -70,7 +80,10 @@ class Descriptor:
 
 
 class HookedMethod(functools.partial[Any]):
-    """A callable with hooks around it. Its last argument is the callable, whose attributes it shows as its own."""
+    """A callable with hooks around it.
+
+    The wrapped callable is ``self.args[-1]``, and attribute access is forwarded to it.
+    """
 
     @property
     def __wrapped__(self) -> Any:
@@ -81,7 +94,8 @@ class HookedMethod(functools.partial[Any]):
         return self.args[-1].__doc__  # type: ignore[no-any-return]
 
     def __getattr__(self, name: str) -> Any:
-        # Code that took one of these three from the callable would call or copy it without the hooks.
+        # Do not forward these three attributes. Code that used them would call or copy the wrapped callable without the
+        # hooks.
         if name in ("__func__", "__copy__", "__deepcopy__") or not self.args:
             raise AttributeError(name)
         return getattr(self.args[-1], name)
@@ -105,23 +119,27 @@ def _hooked_method(obj: object, name: str, override: object, method: Any) -> Hoo
 
 def _bound_chain(obj: object, name: str, override: object) -> Chain:
     site = current_site(obj, name)
-    # If the object has got another override since this method was read, then that newer patch is calling this method.
-    # The hooks already run around the patch, and must not run a second time here.
+    # `override` is the instance's __dict__ entry at the time when this method was looked up. If the entry has changed
+    # since, a newer patch is calling the method that it saved. The hooks already run around that patch, and must not
+    # run a second time here.
     return NO_HOOKS if site is None or own_attributes(obj).get(name) is not override else site.chain()
 
 
 def call_bound(obj: object, name: str, override: object, method: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Call a method that was read through a `Descriptor`, with its hooks. Pickles may refer to this by name."""
+    """Call `method`, which was looked up through a `Descriptor`, with the hooks of ``obj.name`` around it.
+
+    Pickles may refer to this function by name, so it must not be moved or renamed.
+    """
     return run(_bound_chain(obj, name, override), obj, method, (), args, kwargs)
 
 
 async def call_bound_async(obj: object, name: str, override: object, method: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Do as `call_bound`, for an ``async`` method."""
+    """The version of `call_bound` for an ``async`` method."""
     return await run_async(_bound_chain(obj, name, override), obj, method, (), args, kwargs)
 
 
 class InDict(HookedMethod):
-    """A wrapper that replaces an override in the instance's ``__dict__``. Copying it gives the unwrapped override."""
+    """A wrapper that replaces a callable in the instance's ``__dict__``. Copying it gives the bare callable."""
 
     __doc__ = vars(HookedMethod)["__doc__"]
 
@@ -134,13 +152,13 @@ def _call_in_dict(site: Site, owner: Callable[[], object], method: Any, /, *args
 
 
 def is_wrapped_in_dict(obj: object, site: Site) -> bool:
-    """Tell whether the override that the object has now is wrapped for this site."""
+    """Return whether the hooked method's entry in ``obj.__dict__`` is already wrapped with the hooks of `site`."""
     value = own_attributes(obj).get(site.name)
     return type(value) is InDict and value.args[0] is site
 
 
 def wrap_in_dict(obj: object, site: Site) -> None:
-    """Put the site's hooks around the object's override, if it has one."""
+    """If ``obj.__dict__`` has a callable under the hooked method's name, wrap it with the hooks of `site`."""
     attributes = own_attributes(obj)
     if callable(override := attributes.get(site.name)):
         bare = override.__wrapped__ if type(override) is InDict else override
@@ -148,7 +166,11 @@ def wrap_in_dict(obj: object, site: Site) -> None:
 
 
 def unwrap_in_dict(obj: object, name: str) -> None:
-    """Take our wrappers out of the instance's ``__dict__``, also one that a library put back as the original."""
+    """If ``obj.__dict__[name]`` is one of our wrappers, replace it with the callable that it wraps.
+
+    That includes a wrapper from the class, which a library may have saved and later assigned back as the original
+    method.
+    """
     attributes = own_attributes(obj)
     value = attributes.get(name)
     if type(value) is InDict:

@@ -1,4 +1,4 @@
-"""Build, check, publish, confirm and tag a Python project with one command that can always be run again."""
+"""Build, check, publish and tag a Python project with one command. If it is interrupted, run it again to resume."""
 
 from ._cli import main
 from ._errors import ReleaseError
@@ -8,7 +8,7 @@ from .scheme import Stamp
 try:
     from ._setup_info_generated import long_version as __long_version__
     from ._setup_info_generated import version as __version__
-except ModuleNotFoundError:  # a source tree that was never built
+except ModuleNotFoundError:  # the build generates that module, so a plain checkout lacks it
     __version__ = __long_version__ = "unknown"
 
 __all__ = ["Manifest", "Release", "ReleaseError", "Stamp", "__long_version__", "__version__", "main", "read_manifest"]

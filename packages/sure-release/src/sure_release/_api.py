@@ -21,7 +21,8 @@ from ._history import History
 from ._settings import TABLE, Settings
 from ._tree import Tree
 
-# Module attributes that these calls make, such as `logger` or `T`, have public names, but no program imports them.
+# Matches the value of a module attribute such as `logger = getLogger(...)` or `T = TypeVar(...)`. These attributes have
+# public names, but no user imports them, so removing one does not count as an API break.
 _INCIDENTAL = re.compile(r"(\w+\.)?(getLogger|get_logger|TypeVar|ParamSpec|TypeVarTuple)\(")
 
 
@@ -32,7 +33,10 @@ class Break:
 
 
 def announces_breaks(old: Version, new: Version, settings: Settings) -> bool:
-    """Whether the step between two versions tells users to expect breaks: 1.4 to 2.0, 0.4 to 0.5, or 0.0.4 to 0.0.5."""
+    """Return whether going from version `old` to `new` tells users to expect API breaks.
+
+    Examples that do: 1.4 to 2.0, 0.4 to 0.5, 0.0.4 to 0.0.5, and 2.0rc1 to 2.0.
+    """
     if old.is_prerelease and Version(old.base_version) == Version(new.base_version):
         return True
     significant = 1 if old.major or settings.by_commit_time else 2 if old.minor else 3
@@ -50,21 +54,22 @@ def describe(breaks: Collection[Break], release: str, settings: Settings) -> str
 
 
 def committed_sources(history: History, commit: str, wheel: Wheel, tree: Tree, folder: PurePosixPath) -> Sources:
-    """The Python files that an earlier commit would have put into the wheel, by their path in the wheel.
+    """Return the Python files that a wheel built from the earlier `commit` would contain, by their path in the wheel.
 
-    That commit is not built. Its layout is inferred from where the files of today's `wheel` came from.
+    `commit` is not built. Its layout is inferred from where the files of `wheel`, which was built from HEAD, lie in the
+    repository.
     """
     files = history.entries(commit).keys()
     then = [path for path in files if path.suffix in SOURCE_SUFFIXES]
     now, name = set(tree.files), wheel.metadata.name
-    # If the package's folder is new, the package may have been anywhere in the repository.
+    # If `folder` had no Python files in the earlier commit, the package has moved, so search the whole repository.
     within = folder if any(path.is_relative_to(folder) for path in then) else PurePosixPath()
     earlier = {}
     for root, source in _layout.sources(wheel, tree, folder).items():
         if any(path.is_relative_to(source) for path in then):
             earlier[root] = source
             continue
-        # A single module may have become a package, or the reverse.
+        # The module `demo.py` may have become the package `demo/` since that commit, or the reverse. Try both forms.
         for form in (root, root.with_suffix("" if root.suffix else ".py")):
             if place := _layout.locate(form, then, within):
                 earlier[form] = place
@@ -78,14 +83,17 @@ def committed_sources(history: History, commit: str, wheel: Wheel, tree: Tree, f
         for path in then
         if path.is_relative_to(place)
     }
-    # Ignore a file that is still committed but is not in today's wheel. Either it is left out on purpose, or the
-    # contents check reports it.
+    # Ignore a file that HEAD still has but that the new wheel lacks. Either the build leaves it out on purpose, or
+    # `check_contents` reports it as missing.
     shipped = [path for path, name in names.items() if name in wheel.files or path not in now]
     return {names[path]: content for path, content in history.read_many(commit, shipped).items()}
 
 
 def find_breaks(old: Sources, new: Wheel, accepted: Collection[str]) -> set[Break]:
-    """What could break a program written against `old`, except in the objects and modules named in `accepted`."""
+    """Return the API changes from the sources `old` to the wheel `new` that could break a user's program.
+
+    Changes to the objects and modules named in `accepted` are left out.
+    """
     compiled = {_layout.module_of(path) for path in new.files if path.suffix != ".py"} - {None}
     compiled -= set(map(_layout.module_of, new.sources))
     old = {
@@ -141,14 +149,15 @@ def _is_harmless(found: griffe.Breakage, before: Code, after: Code) -> bool:
     subject = found.obj
     match found.kind:
         case griffe.BreakageKind.RETURN_CHANGED_TYPE:
-            return True  # griffe reports this only for a dropped annotation
+            return True  # griffe reports this only when a return annotation was removed
         case griffe.BreakageKind.ATTRIBUTE_CHANGED_VALUE:
-            return True  # a new value, as of `__version__`, is no break; only some griffe releases report it
+            # Changing a value, such as that of `__version__`, is not an API break. Only some griffe releases report it.
+            return True
         case griffe.BreakageKind.CLASS_REMOVED_BASE:
-            return True  # `_compare` finds these itself, since griffe looks at direct bases alone
+            return True  # `_compare` checks base classes itself, because griffe ignores indirect bases
         case griffe.BreakageKind.OBJECT_CHANGED_KIND:
-            # griffe sees an alias such as `old = new` as an attribute, even if `new` is a function or class. So a
-            # change to or from an alias is not a break.
+            # griffe classifies an assignment such as `old_name = new_name` as an attribute, even if `new_name` is a
+            # function or class. Replacing a function with such an alias, or the reverse, breaks no caller.
             sides = (subject, before.find(subject.path))
             values = (
                 each.value for each in sides if isinstance(each, griffe.Attribute) and "module-attribute" in each.labels
@@ -157,21 +166,26 @@ def _is_harmless(found: griffe.Breakage, before: Code, after: Code) -> bool:
         case griffe.BreakageKind.OBJECT_REMOVED:
             defined = before.find(before.defining_path(subject.path) or subject.path) or subject
             is_incidental = isinstance(subject, griffe.Attribute) and bool(_INCIDENTAL.match(str(subject.value)))
-            # A method under `if TYPE_CHECKING` never existed at run time.
+            # A method that was defined under `if TYPE_CHECKING` never existed at run time, so removing it breaks
+            # nothing.
             only_for_types = not defined.runtime and isinstance(defined.parent, griffe.Class)
             return is_incidental or only_for_types or after.serves_lazily(subject.path)
     return False
 
 
 def _ancestors(cls: griffe.Class) -> set[str]:
-    """The names of the direct and indirect bases that a program may test for. Modules are left off: a base may move."""
+    """Return the names of the direct and indirect base classes of `cls` that users may rely on, as in `isinstance`.
+
+    The names have no module prefix, so that moving a base class to another module does not count as a change.
+    """
     try:
         classes = [cls, *cls.mro()]
-    except ValueError:  # griffe finds no order for the bases
+    except ValueError:  # griffe cannot compute the MRO
         classes = [cls]
     paths = (base if isinstance(base, str) else base.canonical_path for each in classes for base in each.bases)
     names = {path.rpartition(".")[2] for path in paths} - {"object", "Generic", "ABC"}
-    # A class whose base changes from Exception to ValueError is still an Exception.
+    # Add the bases of built-in classes, so that changing a base from Exception to ValueError does not look like
+    # removing Exception.
     builtin = (getattr(builtins, name, None) for name in names)
     names |= {base.__name__ for each in builtin if isinstance(each, type) for base in each.__mro__[:-1]}
     return {name for name in names if not name.startswith("_")}

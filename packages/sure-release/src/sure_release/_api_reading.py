@@ -11,19 +11,20 @@ import griffe
 from . import _layout
 
 Sources = Mapping[PurePosixPath, bytes]
-"""Python files by their path in a wheel."""
+"""The contents of Python files, by their path in a wheel."""
 
 _VARIADIC_NAMES = {griffe.ParameterKind.var_positional: "*args", griffe.ParameterKind.var_keyword: "**kwargs"}
 
 
 class Code:
-    """The code of one release."""
+    """The Python source of one release of a package, as parsed by griffe."""
 
     def __init__(self, sources: Sources, folder: Path) -> None:
         self._sources = sources
         for path in {path.with_suffix(".py") for path in sources}:
-            # Put the text of a `.pyi` stub before its module's code, in one file, so that the code's definitions win.
-            # griffe's own merging of stubs fails on names that are imported from another top-level package.
+            # Merge a `.pyi` stub and its module into one file, stub first, so that the module's definitions override
+            # the stub's. griffe can merge stubs itself, but fails on names that are imported from another top-level
+            # package.
             parts = (sources.get(each, b"").removeprefix(codecs.BOM_UTF8) for each in (path.with_suffix(".pyi"), path))
             (folder / path).parent.mkdir(parents=True, exist_ok=True)
             (folder / path).write_bytes(b"\n".join(parts))
@@ -34,23 +35,28 @@ class Code:
             try:
                 loader.load(top, try_relative_path=False)
             except (griffe.LoadingError, ImportError):
-                continue  # `unread` reports it
+                # The method `unread` lists the files that could not be parsed, and the caller warns about them.
+                continue
         loader.resolve_aliases(implicit=False, external=False)
         self._modules = loader.modules_collection
         for module in self._modules.members.values():
             self._adjust(module)
 
     def _adjust(self, module: griffe.Module) -> None:
-        """Bring griffe's reading of a module in line with what programs can rely on."""
+        """Correct which names griffe takes to be public in `module`, and which parameter names it compares."""
         for name, member in module.members.items():
             if isinstance(member, griffe.Module):
                 self._adjust(member)
             elif isinstance(member, griffe.Object):
                 _drop_unusable_names(member)
             elif not module.exports and not self.defining_path(member.path):
-                member.public = False  # another project's name, which `from ... import *` can bring along
+                # A name that is imported from another project, as by `from ... import *`, is not part of this project's
+                # API.
+                member.public = False
             elif not module.exports and module.is_init_module and member.runtime and not name.startswith("_"):
-                member.public = True  # a package without `__all__` offers what it imports from its own modules
+                # An `__init__.py` without `__all__` re-exports the names that it imports from the project's own
+                # modules.
+                member.public = True
 
     def find(self, name: str) -> griffe.Object | griffe.Alias | None:
         try:
@@ -60,14 +66,14 @@ class Code:
         return found
 
     def defining_path(self, name: str) -> str | None:
-        """Where the object that is imported as `name` is defined, if it is defined in this code."""
+        """Return the dotted path of the definition of `name`, or None if it is imported from another project."""
         try:
             return found.canonical_path if (found := self.find(name)) is not None else None
         except (griffe.AliasResolutionError, griffe.CyclicAliasError):
             return None
 
     def public_classes(self, module: str) -> Iterator[tuple[str, griffe.Class]]:
-        """Each public class of the module and its public submodules, with the dotted name by which users import it."""
+        """Yield each public class of `module` and its public submodules, with the dotted name that users import."""
         found = self.find(module)
         for member in found.members.values() if isinstance(found, griffe.Module) else ():
             if not member.is_public:
@@ -83,7 +89,10 @@ class Code:
         return {path for path in absent if not _parses(self._sources[path])}
 
     def serves_lazily(self, name: str) -> bool:
-        """Whether a module's `__getattr__` may supply the name, as it does for lazy imports and deprecated names."""
+        """Return whether a module-level `__getattr__` may provide the dotted `name`, as for lazy or deprecated imports.
+
+        This is a guess: the module must define `__getattr__` and mention the name in a string.
+        """
         parent, _, attribute = name.rpartition(".")
         module = self.find(parent) if parent else None
         if not isinstance(module, griffe.Module) or "__getattr__" not in module.members:
@@ -92,7 +101,10 @@ class Code:
 
 
 def _drop_unusable_names(subject: griffe.Object) -> None:
-    """Give a fixed name to each parameter that no caller passes by name, so that renaming it is no change."""
+    """Give a fixed name to each parameter that callers never pass by keyword, such as `self` or `*args`.
+
+    Renaming such a parameter is then not reported as an API change.
+    """
     for member in subject.members.values():
         if isinstance(member, griffe.Object):
             _drop_unusable_names(member)

@@ -23,7 +23,7 @@ _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 @dataclass(frozen=True)
 class Metadata:
     name: str
-    """In canonical form: lower case, with hyphens."""
+    """The package's name in canonical form: lower case, with hyphens."""
     version: Version
     requirements: tuple[Requirement, ...] = ()
     classifiers: tuple[str, ...] = ()
@@ -46,7 +46,7 @@ class Wheel:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.files: set[PurePosixPath] = set()
-        """What the wheel installs into site-packages, apart from its metadata."""
+        """The files that the wheel installs into site-packages, apart from its metadata."""
         self.sources: dict[PurePosixPath, bytes] = {}
         """The contents of the Python files among `files`."""
         self.lfs_pointers: list[PurePosixPath] = []
@@ -95,7 +95,10 @@ class Sdist:
 
     @classmethod
     def read(cls, path: Path, source: Path) -> "Sdist":
-        """Read the sdist that was built in `source`. A symbolic link becomes the file that it leads to there."""
+        """Read the sdist at `path`, which was built from the folder `source`.
+
+        A symbolic link in the archive is replaced with the file that it points to in `source`.
+        """
         sdist = cls("", {}, set())
         try:
             with tarfile.open(path) as archive:
@@ -116,14 +119,14 @@ class Sdist:
 
     @staticmethod
     def names(path: Path) -> list[str]:
-        """The paths in an sdist that `write` has packed."""
+        """Return the names of the members of the sdist at `path`."""
         with tarfile.open(path) as archive:
             return archive.getnames()
 
     def write(self, path: Path, time: int) -> None:
-        """Pack the sdist reproducibly, with a fixed order, time, owner and mode.
+        """Write the sdist reproducibly: with sorted entries, the timestamp `time`, and fixed owners and modes.
 
-        setuptools and others do not fix those.
+        setuptools and other back ends let those vary from build to build, so their archive has to be repacked.
         """
         folders = {folder for name in self.files for folder in name.parents}
         with (
@@ -150,6 +153,6 @@ class Sdist:
 
 
 def _follow(source: Path, link: PurePosixPath) -> dict[PurePosixPath, bytes]:
-    """The files behind a link, which may lead to a folder."""
+    """Return the content of the file that `link` points to or, for a link to a folder, of each file in that folder."""
     files = (file for file in (source / link, *(source / link).rglob("*")) if file.is_file())
     return {PurePosixPath(file.relative_to(source).as_posix()): file.read_bytes() for file in files}

@@ -1,4 +1,4 @@
-"""Calls a package's PEP 517 build back end, in an environment that holds only what the back end asks for."""
+"""Calls a package's PEP 517 build back end, by default in a virtual environment with only its build requirements."""
 
 import os
 import shutil
@@ -20,8 +20,8 @@ from ._environments import Environment, plain_variables
 from ._errors import ReleaseError
 from ._tree import UMASK
 
-# Prefixes of environment variables that builds do not get. They would set a version or options that are not in the
-# commit.
+# Environment variables with these prefixes are removed before a build. They override the version or the build options,
+# and the result should depend only on the commit.
 _OVERRIDES = (
     "SETUPTOOLS_SCM_",
     "VCS_VERSIONING_",
@@ -33,14 +33,17 @@ _OVERRIDES = (
 
 
 class BuildEnvironments:
-    """The build environments of one run. Packages with the same build requirements share one."""
+    """A cache of virtual environments for builds. Packages with the same build requirements share an environment."""
 
     def __init__(self, scratch: Path, python: str) -> None:
         self.scratch, self.python = scratch, python
         self._made: dict[object, tuple[Environment, dict[str, str]]] = {}
 
     def isolated(self, requirements: Collection[str], pins: Mapping[str, str]) -> tuple[Environment, dict[str, str]]:
-        """An environment with these requirements, and its versions. `pins` fix the versions of what gets installed."""
+        """Return a virtual environment with `requirements` installed, and the version of each distribution in it.
+
+        `pins` maps distribution names to exact versions, and is applied as a constraints file.
+        """
         key = (frozenset(requirements), frozenset(pins.items()))
         if key not in self._made:
             environment = Environment.create(self.scratch / f"build-environment-{len(self._made)}", self.python)
@@ -53,7 +56,7 @@ class BuildEnvironments:
         return self._made[key]
 
     def existing(self, requirements: Collection[str]) -> tuple[Environment, dict[str, str]]:
-        """The environment that `self.python` already has, and the versions of `requirements` installed in it."""
+        """Return the existing environment of `self.python`, and the versions of `requirements` installed in it."""
         if None not in self._made:
             environment = Environment(Path(shutil.which(self.python) or self.python), self.scratch)
             self._made[None] = (environment, environment.installed())
@@ -64,17 +67,17 @@ class BuildEnvironments:
 
 @dataclass
 class Backend:
-    """The back end of one package."""
+    """The PEP 517 build back end of one package."""
 
     environments: BuildEnvironments
     label: str
-    """What messages call the package."""
+    """The name for the package in error messages."""
     commit_time: int
     isolated: bool
     pins: Mapping[str, str]
-    """The versions of build tools that an earlier build of this commit used."""
+    """The versions of build tools to install, by name. They are those that an earlier build of this commit used."""
     tools: dict[str, str] = field(default_factory=dict)
-    """The versions of the build tools that were used so far."""
+    """The version of each build tool that this object's builds have used so far, by name."""
 
     def build(self, kind: Literal["sdist", "wheel"], source: Path, destination: Path) -> Path:
         with self._errors():
@@ -89,8 +92,8 @@ class Backend:
         declared = ProjectBuilder(source).build_system_requires
         if not self.isolated:
             return self._builder(source, declared)
-        # This first call may write bytecode, which saves every later call from compiling the back end again.
-        # Bytecode of the project's own modules must not be shipped, so it is removed.
+        # Let this first call of the back end write `.pyc` files, so that later calls need not compile the back end
+        # again. Then delete any `__pycache__` that it created in the project, so that none ends up in the package.
         before = set(source.rglob("__pycache__"))
         further = self._builder(source, declared, writes_bytecode=True).get_requires_for_build(kind)
         for folder in set(source.rglob("__pycache__")) - before:
@@ -108,8 +111,8 @@ class Backend:
         variables |= {"SOURCE_DATE_EPOCH": str(self.commit_time), "TZ": "UTC", "PYTHONHASHSEED": "0"}
         variables["PYTHONDONTWRITEBYTECODE"] = "" if writes_bytecode else "1"
         if any(os.path.exists(os.path.expanduser(name)) for name in ("~/.pydistutils.cfg", "~/pydistutils.cfg")):
-            # setuptools would obey that file, so hide the home folder. Do so only in this case, since compilers such as
-            # Rust's live there.
+            # setuptools would read build options from that file in the user's home folder, so point HOME elsewhere. Do
+            # that only if the file exists, because toolchains such as Rust's are installed under HOME.
             variables |= dict.fromkeys(("HOME", "USERPROFILE"), str(environment.outside))
 
         def runner(cmd: Sequence[str], cwd: str | None = None, extra_environ: Mapping[str, str] | None = None) -> None:
@@ -127,7 +130,7 @@ class Backend:
     def _errors(self) -> Iterator[None]:
         try:
             with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # the back end's deprecations, which `build` raises again here
+                warnings.simplefilter("ignore")  # the `build` library repeats the back end's deprecation warnings here
                 yield
         except BuildBackendException as error:
             cause = error.exception

@@ -29,9 +29,10 @@ class Built:
 def build(
     workspace: Workspace, package: Package, commit: Commit, bounds: Mapping[str, Version], pins: Mapping[str, str]
 ) -> Built:
-    """Build one package. `bounds` gives lower bounds for its siblings, and `pins` the versions of the build tools.
+    """Build the sdist and the wheel of `package` from `commit`.
 
-    A sibling is another package of the same workspace.
+    `bounds` has the lower bounds to add to its requirements on other packages of the workspace. `pins` has the versions
+    of the build tools to install.
     """
     requirements = workspace.requirements(package) if bounds else []
     tree = workspace.stamped_tree(package, commit)

@@ -1,4 +1,4 @@
-"""The builds of one run: those of the packages to release, and those that only the checks need."""
+"""Builds the packages to release, and any other wheels that the checks need, such as those of dependencies."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,10 +21,10 @@ from ._workspace import Package, Workspace
 
 class Builds:
     def __init__(self, workspace: Workspace, packages: Sequence[Package], dist: Dist, *, verify: bool) -> None:
-        """Build the packages.
+        """Build each of `packages` from HEAD.
 
-        With `verify`, a pure-Python package is built twice to see whether the bytes repeat, unless `dist` has an
-        earlier build to compare with.
+        With `verify`, a pure-Python package is built twice to see whether its build is reproducible. The second build
+        is skipped if `dist` has an earlier build of this commit to compare with.
         """
         self._workspace, self._packages, self._dist, self._verify = workspace, packages, dist, verify
         self._history, self._head = workspace.history, workspace.history.head
@@ -34,7 +34,7 @@ class Builds:
         return self._built[package.name]
 
     def of_release(self, package: Package, tag: Tag) -> Wheel | None:
-        """The wheel that an earlier release's commit gives, if that can still be built."""
+        """Build and return the wheel of the earlier release `tag`. Return None if that commit no longer builds."""
         try:
             with progress(f"Building {tag.name}, to compare with"):
                 return build(self._workspace, package, self._history.commit(tag.commit), {}, {}).wheel
@@ -64,15 +64,16 @@ class Builds:
         return built
 
     def _earlier_files(self, earlier: Release, built: Built) -> Built | None:
-        """The files in dist/ from an earlier build of this commit, if they can stand in for the new build.
+        """Return the files in dist/ from an earlier build of this commit, or None if they cannot replace `built`.
 
-        They can if they are intact, the sdist lists the same files, and the requirements on siblings are the same.
+        They can replace it if their hashes match the manifest, the sdist lists the same files, and the requirements on
+        other packages of the workspace are the same.
         """
         dist, wheel = self._dist.folder, built.wheel
         if not is_intact(dist / built.sdist.name, earlier.files.get(built.sdist.name, "")):
             return None
         if Sdist.names(dist / built.sdist.name) != Sdist.names(built.sdist):
-            return None  # as when a submodule has been checked out since
+            return None  # for example, a submodule has been checked out since the earlier build
         if earlier.siblings != self.sibling_requirements(wheel):
             return None
         if is_intact(dist / wheel.path.name, earlier.files.get(wheel.path.name, "")):
@@ -87,7 +88,11 @@ class Builds:
         return tag.version if tag else self._workspace.version(sibling)
 
     def _sibling_wheel(self, name: str) -> Wheel:
-        """The wheel of a sibling as users will get it: from this release, or else built from its last release tag."""
+        """Return the wheel that users will get for the workspace package `name`.
+
+        That is the wheel of this release if the package is part of it. Otherwise it is built from the package's last
+        release tag, or from HEAD if it has no tag.
+        """
         if name not in self._built:
             sibling = self._workspace.packages[name]
             tag = newest_tag(self._workspace, sibling)
@@ -99,7 +104,7 @@ class Builds:
         return self._built[name].wheel
 
     def needed_siblings(self, package: Package) -> list[Path]:
-        """The wheels of the siblings that installing the package brings in, directly or not."""
+        """Return the wheels of the other workspace packages that `package` depends on, directly or indirectly."""
         found = {package.name: self._built[package.name].wheel}
         pending: list[tuple[str, frozenset[str]]] = [(package.name, frozenset())]
         for name, extras in pending:
@@ -109,7 +114,8 @@ class Builds:
                 step = (_name(each), frozenset(each.extras))
                 if is_wanted and step[0] in self._workspace.packages and step not in pending:
                     wheel = self._sibling_wheel(step[0])
-                    # If the package asks for another version, that one comes from the index.
+                    # If our wheel does not satisfy the requirement, leave it out. The installer then gets a matching
+                    # version from the index.
                     if each.specifier.contains(wheel.metadata.version, prereleases=True):
                         found[step[0]] = wheel
                         pending.append(step)

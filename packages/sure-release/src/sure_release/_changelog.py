@@ -25,9 +25,9 @@ class _Item:
 
     @property
     def key(self) -> tuple[str, str]:
-        """The item's identity.
+        """The value by which an item is recognised in an older version of the changelog.
 
-        It ignores line breaks and the date, so rewrapping or moving an item does not make it new.
+        It ignores line breaks and the date heading, so rewrapping or moving an item does not make it count as new.
         """
         return self.package, " ".join(self.text.split()[1:])
 
@@ -49,23 +49,24 @@ class _Heading:
 
 
 def is_dated(text: str) -> bool:
-    """Whether the changelog has the layout `## DATE`, `### PACKAGE`, items."""
+    """Return whether the changelog's sections are headed by dates (`## 2024-07-15`) instead of versions."""
     return _DATED.search(text) is not None
 
 
 def dated_notes(
     file: str, package: str, now: str, at_last_release: str, is_package: Callable[[str], bool], *, alone: bool
 ) -> str:
-    """The package's items that are in the changelog text `now` and were not in the text `at_last_release`.
+    """Return the list items for `package` that are in the changelog text `now` but not in the text `at_last_release`.
 
-    If the package is `alone` in the changelog, its items need no `### PACKAGE` heading.
+    `alone` means that the changelog covers only this package. Its items then need no `### PACKAGE` heading.
     """
     owner = package if alone else None
     seen = (
         Counter(item.key for item in _items(file, at_last_release, owner)) if is_dated(at_last_release) else Counter()
     )
     news = []
-    # From the bottom, so that of two equal items the newer one counts as new.
+    # Go from the oldest item at the bottom to the top. If an item's text appears twice, the newer copy then counts as
+    # new.
     for item in reversed(_items(file, now, owner)):
         seen[item.key] -= 1
         if seen[item.key] >= 0:
@@ -78,7 +79,7 @@ def dated_notes(
 
 
 def _items(file: str, markdown: str, owner: str | None) -> list[_Item]:
-    """Read `## DATE`, `### PACKAGE` and list items. Prose above the first date is passed over."""
+    """Parse the list items under the `## DATE` and `### PACKAGE` headings. Text above the first date is ignored."""
     items: list[_Item] = []
     dated, package, in_item = False, None, False
     for number, line in enumerate(map(str.rstrip, markdown.splitlines()), 1):
@@ -111,19 +112,21 @@ def _check_date(text: str, place: str) -> None:
 
 
 def version_notes(file: str, text: str, version: Version, is_for_package: Callable[[str], bool]) -> str:
-    """The section headed by this version, or else the one headed "Unreleased", in Markdown, reStructuredText or text.
+    """Return the changelog section whose heading has `version`, or else the section headed "Unreleased".
 
-    `is_for_package` tells whether a heading is about the package, for a changelog that several share.
+    `text` may be Markdown, reStructuredText or plain text. Several packages may share one changelog, so
+    `is_for_package` is called with each heading to ask whether it is about the package being released.
     """
     lines = [line.rstrip() for line in text.splitlines()]
     headings = list(_headings(lines))
     if all(each.version is None for each in headings):
-        # Plain text has no markup for headings, so there a line that starts with a version is one.
+        # No marked-up heading has a version, so assume plain text: treat each line that starts with a version as a
+        # heading.
         headings += (_Heading(line, 9, at, at + 1) for at, line in enumerate(lines) if _PLAIN_HEADING.match(line))
         headings.sort(key=lambda each: each.start)
     ours = [each for each in headings if is_for_package(each.title)]
     unreleased = [each for each in ours if "unreleased" in each.title.lower() and each.version is None]
-    # A pre-release often has no section of its own, only that of the release that it leads to.
+    # A pre-release such as 2.0rc1 often has no section of its own, so fall back on the section for 2.0.
     versioned = [each for wanted in (version, Version(version.base_version)) for each in ours if each.version == wanted]
     for heading in versioned + unreleased:
         # Some changelogs put minor releases one level above patch releases. So a heading that starts with a version
@@ -136,10 +139,12 @@ def version_notes(file: str, text: str, version: Version, is_for_package: Callab
 
 
 def _headings(lines: list[str]) -> Iterator[_Heading]:
-    styles: list[tuple[str, bool]] = []  # reStructuredText ranks its underlines by their first use
+    # In reStructuredText, a heading's level depends on the order in which the underline styles first appear.
+    styles: list[tuple[str, bool]] = []
     in_code = False
     for number, (above, line, below) in enumerate(zip(["", *lines], lines, [*lines[1:], ""], strict=False)):
-        # In reStructuredText, a row of backticks directly under a title is its underline.
+        # A row of backticks usually opens a Markdown code block. But directly under a title, it is a reStructuredText
+        # underline.
         is_underline = bool(_UNDERLINE.fullmatch(line)) and len(line) >= len(above) > 3
         if line.lstrip().startswith("```") and (in_code or not is_underline):
             in_code = not in_code

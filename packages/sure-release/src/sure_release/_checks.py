@@ -1,4 +1,4 @@
-"""Checks on a build's names and metadata, on its installation, and by the project's own commands."""
+"""Checks on built files: their names and metadata, that the installed wheel imports, and the user's `extra-checks`."""
 
 import io
 import os
@@ -30,7 +30,7 @@ _IMPORT_TIMEOUT = 600
 
 
 def check_identity(file: Path, metadata: Metadata, name: str, version: Version) -> None:
-    """A file's name and its metadata must both give the release's name and version."""
+    """Raise `ReleaseError` unless both the name and the `metadata` of `file` match `name` and `version`."""
     try:
         in_name = (parse_wheel_filename if file.suffix == ".whl" else parse_sdist_filename)(file.name)[:2]
     except (InvalidWheelFilename, InvalidSdistFilename) as error:
@@ -54,7 +54,7 @@ def check_bounds(wheel: Wheel, siblings: Collection[str]) -> None:
 
 def check_metadata(file: Path) -> None:
     """Check what `twine check` does: that the metadata is valid, and that an index can render the description."""
-    # Imported here because they are slow to load, and `sure-release version` has no use for them.
+    # twine is imported here because it is slow to load, and `sure-release version` does not need it.
     from twine.exceptions import TwineException
     from twine.package import PackageFile
 
@@ -77,10 +77,11 @@ def check_metadata(file: Path) -> None:
 
 
 def check_imports(package: Package, wheel: Wheel, environment: Environment) -> None:
-    """Import each of the wheel's top-level packages where it is installed."""
+    """Import each top-level package of `wheel` in `environment`, where it is installed. Raise if an import fails."""
     modules = filter(None, (_layout.module_of(root) or root.parts for root in _layout.roots(wheel.files, package.name)))
     names = [".".join(parts) for parts in modules]
-    # A private module may expect that the public one was imported first.
+    # Import private top-level modules, such as `_demo`, only if there is no public one. A private module may work only
+    # after the public package has been imported.
     if statement := "; ".join(f"import {name}" for name in [each for each in names if each[0] != "_"] or names):
         run(
             [environment.python, "-I", "-c", statement],
@@ -97,12 +98,14 @@ def check_imports(package: Package, wheel: Wheel, environment: Environment) -> N
 def run_extra_checks(
     package: Package, environment: Environment, cwd: Path, values: Mapping[str, object], accepted: Sequence[str]
 ) -> None:
-    """Run the project's own commands, with the environment of the installed wheel active."""
+    """Run the commands of the setting `extra-checks`, with `environment` active. `values` fills their placeholders."""
     known = {**values, "tool_python": sys.executable}
     variables = environment.variables | {"SURE_RELEASE_ACCEPTED": "\n".join(accepted)}
     for command in package.settings.extra_checks:
         words = [PLACEHOLDER.sub(lambda match: str(known[match[1]]), word) for word in shlex.split(command)]
         if os.name == "nt" and words[0] == "python":
-            words[0] = str(environment.python)  # Windows looks beside the running program before it looks on PATH
+            # On Windows, a bare `python` would resolve to the interpreter that runs sure-release, because its folder is
+            # searched before PATH.
+            words[0] = str(environment.python)
         with progress(f"Running `{command}` for {package.name}"):
             run(words, failure=f"An extra check of {package.name} failed.", cwd=cwd, env=variables)

@@ -12,15 +12,15 @@ from ._project import Project
 
 
 def main(arguments: Sequence[str] | None = None, *, prog: str = "sure-release") -> int:
-    """Run the command in the current folder, and return its exit status.
+    """Run the `sure-release` command in the current folder, and return its exit code.
 
     Args:
-        arguments: The words after the command's name. By default, those of this process.
-        prog: How messages spell the command, for a project that wraps it in one of its own.
+        arguments: The command-line arguments. The default is `sys.argv[1:]`.
+        prog: The command's name in help and error messages. Set it if you wrap sure-release in a command of your own.
     """
     words = list(sys.argv[1:] if arguments is None else arguments)
     try:
-        # Each branch imports only its own code, since the libraries for a release take a second to load.
+        # Each subcommand imports its modules lazily, because the libraries that a release needs take a second to load.
         if words[:1] == ["version"]:
             _print_version(words[1:], f"{prog} version")
         elif words[:1] == ["init"]:

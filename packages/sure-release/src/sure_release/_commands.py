@@ -8,7 +8,8 @@ from pathlib import Path
 
 from ._errors import ReleaseError
 
-# Git hooks export these, and they would point git at another repository.
+# git sets these environment variables when it runs a hook. We remove them for subprocesses, because they would make git
+# work on the hook's repository instead of the one in the working directory.
 GIT_LOCATION_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY", "GIT_COMMON_DIR")
 _QUOTED_LINES = 60
 
@@ -23,7 +24,10 @@ def run(
     timeout: float | None = None,
     umask: int = -1,
 ) -> bytes:
-    """Return the command's standard output. If it fails, raise with `failure` and the last lines that it printed."""
+    """Run `command` and return its stdout.
+
+    If it fails, raise `ReleaseError` with `failure` and its last output lines.
+    """
     words = [str(word) for word in command]
     try:
         done = subprocess.run(

@@ -1,4 +1,4 @@
-"""Output that never shows a credential, and signs of life during long steps."""
+"""Printing messages with credentials hidden, and progress lines during long steps."""
 
 import re
 import sys
@@ -18,12 +18,12 @@ def keep_secret(secret: str | None) -> None:
 
 
 def redact(text: str) -> str:
-    """Hide the credentials of any URL."""
+    """Replace the `user:password` part of each URL in `text` with `***`."""
     return _USERINFO.sub("***@", text)
 
 
 def quote_foreign(text: str) -> str:
-    """Shorten what a server or library said, and hide any password that it repeats."""
+    """Make `text` from a server or library safe to print: hide any password in it, and cut it to one short line."""
     for secret in sorted(_secrets, key=len, reverse=True):
         text = text.replace(secret, "***")
     return " ".join(redact(text).split())[:400]
@@ -39,7 +39,10 @@ def warn(text: str) -> None:
 
 @contextmanager
 def progress(step: str, *, announce: bool = True) -> Iterator[None]:
-    """Announce a step, and keep reporting it while it lasts. Whole lines are printed, which suits a CI log too."""
+    """Print `step`, and then print the elapsed time at intervals until the `with` block ends.
+
+    Each update is a new line instead of a spinner, so that the output also suits a CI log.
+    """
     started, done = time.monotonic(), threading.Event()
 
     def report() -> None:

@@ -1,4 +1,4 @@
-"""Checks that a wheel holds what the commit has for it."""
+"""Checks that a wheel contains the committed files that belong in it."""
 
 import json
 from collections.abc import Callable, Collection, Iterator
@@ -14,7 +14,8 @@ from ._stamping import version_file
 from ._tree import Tree
 from ._workspace import Package
 
-# Files of these kinds often lie among modules without being needed at run time, so a wheel may lack them.
+# Files with these suffixes often lie inside a package without being needed at run time. A wheel that lacks one gets no
+# warning about a missing data file.
 _SOURCE_CODE = (".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".pxd", ".pxi", ".py", ".pyx", ".rs")
 _NO_DATA = ("", ".in", ".md", ".rst", *_SOURCE_CODE)
 
@@ -22,9 +23,11 @@ _NO_DATA = ("", ".in", ".md", ".rst", *_SOURCE_CODE)
 def check_contents(
     package: Package, wheel: Wheel, tree: Tree, was_left_out: Callable[[PurePosixPath, PurePosixPath], bool]
 ) -> None:
-    """Every committed module of the package must be in the wheel, as source or compiled. Tests need not be.
+    """Raise `ReleaseError` if `wheel` lacks a committed module of the package, as source or compiled.
 
-    `was_left_out` tells whether the last release lacked a file too, given its path in the tree and in the wheel.
+    Tests are exempt.
+
+    `was_left_out(path in the repository, path in the wheel)` tells whether the last release's wheel lacked a file too.
     """
     committed, shipped = set(tree.files), set(map(_layout.module_of, wheel.files))
     modules: list[PurePosixPath] = []
@@ -33,7 +36,8 @@ def check_contents(
         if name in wheel.files:
             continue
         if name.suffix == ".py" and _layout.module_of(name) not in {*shipped, None}:
-            # A folder without __init__.py may be a namespace package or only a place for scripts.
+            # A folder without __init__.py may be a namespace package, or may just hold scripts. If the last release did
+            # not ship the file either, assume that it is a script, and only warn.
             is_script = path.with_name(_layout.INIT) not in committed and was_left_out(path, name)
             (others if is_script else modules).append(path)
         elif name.name == "py.typed":
@@ -56,7 +60,7 @@ def check_contents(
 
 
 def check_same_code(added: Wheel, local: Wheel, tree: Tree, folder: PurePosixPath) -> None:
-    """Check that a wheel from `--wheels` has this commit's code, by comparing it with the wheel that was built here.
+    """Check that the wheel `added`, from `--wheels`, has the same Python code as `local`, which we built from HEAD.
 
     Modules that the local build changed or generated are not compared.
     """
@@ -65,7 +69,8 @@ def check_same_code(added: Wheel, local: Wheel, tree: Tree, folder: PurePosixPat
         for name, ours in local.sources.items():
             if name.is_relative_to(root) and ours == tree.read(source / name.relative_to(root)):
                 theirs = added.sources.get(name, ours)
-                # A Windows checkout has other line ends, and delvewheel adds code there that finds the bundled DLLs.
+                # Allow two differences in Windows wheels: CRLF line ends, and the code that delvewheel inserts to find
+                # the bundled DLLs.
                 if theirs.splitlines() != ours.splitlines() and b"delvewheel" not in theirs:
                     differing.append(str(name))
     if differing:
@@ -74,7 +79,7 @@ def check_same_code(added: Wheel, local: Wheel, tree: Tree, folder: PurePosixPat
 
 
 def _shortest(missing: Collection[PurePosixPath], tree: Tree) -> list[PurePosixPath]:
-    """The missing files, with a package's folder in place of its files if all of its modules are missing."""
+    """Shorten the list of `missing` files: if all modules of a package are missing, list its folder instead."""
     absent = set(missing)
     needed = {folder for path in tree.files if path.suffix == ".py" and path not in absent for folder in path.parents}
     packages = {path.parent for path in absent if path.name == _layout.INIT} - needed
@@ -82,7 +87,7 @@ def _shortest(missing: Collection[PurePosixPath], tree: Tree) -> list[PurePosixP
 
 
 def _expected(package: Package, wheel: Wheel, tree: Tree) -> Iterator[tuple[PurePosixPath, PurePosixPath]]:
-    """Each committed file of the package's import packages, with the path that it would have in the wheel."""
+    """Yield each committed file that belongs in the wheel, as its path in the repository and its path in the wheel."""
     sources = _layout.sources(wheel, tree, package.folder)
     has_roots = bool(_layout.roots(wheel.files, package.name))
     sources |= _layout.implied_sources(tree.files, package.folder, package.name, sources, has_roots=has_roots)
@@ -106,7 +111,10 @@ def _is_not_shipped(package: Package, path: PurePosixPath) -> bool:
 
 
 def submodule_refusals(package: Package, wheel: Wheel, tree: Tree) -> Iterator[str]:
-    """Yield a refusal if a submodule inside an import package is not checked out. Warn of one elsewhere, as in docs."""
+    """Yield a reason not to upload if a git submodule inside an import package is not checked out.
+
+    A missing submodule elsewhere, such as under docs/, only gets a warning.
+    """
     absent = [path for path in tree.absent_submodules if path.is_relative_to(package.folder)]
     absent = [path for path in absent if not _is_not_shipped(package, path)]
     sources = _layout.sources(wheel, tree, package.folder).values() if absent else ()

@@ -1,4 +1,8 @@
-"""The `dist/` folder. We delete a file there only if our manifest lists it with its hash, which makes it "ours"."""
+"""Writing built files to the `dist/` folder.
+
+The folder may also hold the user's own files. So a file is deleted only if sure-release wrote it, which means that
+`manifest.json` lists it with its current hash.
+"""
 
 import itertools
 import shutil
@@ -13,7 +17,10 @@ from ._manifest import MANIFEST, Manifest, Release, dumps, is_intact, load, sha2
 
 class Dist:
     def __init__(self, folder: Path, commit: str) -> None:
-        """Open the folder for a build of `commit`, and remove our files of any other commit."""
+        """Open `folder` for a build of `commit`.
+
+        If it holds a sure-release build of another commit, delete that build.
+        """
         self.folder = folder
         try:
             self._earlier: Manifest | None = load(folder)
@@ -25,11 +32,14 @@ class Dist:
             self._earlier = None
 
     def earlier(self, package: str) -> Release | None:
-        """What an earlier build of this commit recorded for the package, if there was one."""
+        """Return the manifest entry for `package` from an earlier build of the same commit, if there is one."""
         return next((each for each in self._earlier.packages if each.name == package), None) if self._earlier else None
 
     def fill(self, manifest: Manifest, files: Iterable[Path]) -> None:
-        """Copy the files in and write their manifest. Each appears whole or not at all, whenever the run is killed."""
+        """Copy `files` into the folder and write `manifest`.
+
+        Each file is written under a temporary name and then renamed, so a killed run leaves no truncated file.
+        """
         self.folder.mkdir(exist_ok=True)
         self._hide_from_git()
         draft = self.folder / ".sure-release.partial"
@@ -52,7 +62,7 @@ class Dist:
                     (self.folder / name).unlink()
 
     def _hide_from_git(self) -> None:
-        """Keep the folder out of `git status` and `git add`, unless git ignores it already or tracks files in it."""
+        """Put a `.gitignore` into the folder, unless git already ignores the folder or tracks files in it."""
         if (self.folder / ".gitignore").exists() or self.folder.is_symlink() or git(self.folder, "ls-files"):
             return
         try:

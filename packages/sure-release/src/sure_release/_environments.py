@@ -14,7 +14,11 @@ _CREDENTIALS = ("TWINE_", "UV_PUBLISH_", "ACTIONS_ID_TOKEN_")
 
 
 def plain_variables() -> dict[str, str]:
-    """This process's environment variables, without upload credentials or those that could point at the checkout."""
+    """Return the environment variables for a build or check.
+
+    They are those of this process, without upload credentials and without variables such as PYTHONPATH that could make
+    the subprocess use the user's checkout.
+    """
     dropped = (*_CREDENTIALS, *GIT_LOCATION_VARIABLES, "PYTHONPATH", "PYTHONHOME", "PYTEST_")
     return {name: value for name, value in os.environ.items() if not name.startswith(dropped)}
 
@@ -23,7 +27,11 @@ def plain_variables() -> dict[str, str]:
 class Environment:
     python: Path
     outside: Path
-    """A folder outside the checkout to run in, so that neither the project's modules nor its uv settings are seen."""
+    """The working directory for commands.
+
+    It is outside the checkout, so that Python cannot import the project's modules from there and uv does not read the
+    project's settings.
+    """
 
     @classmethod
     def create(cls, folder: Path, base_python: str) -> "Environment":
@@ -35,7 +43,7 @@ class Environment:
 
     @property
     def variables(self) -> dict[str, str]:
-        """The variables of a shell in which this environment is active."""
+        """The environment variables that a shell would have after activating this virtual environment."""
         path = os.pathsep.join([str(self.python.parent), os.environ.get("PATH", os.defpath)])
         return plain_variables() | {"VIRTUAL_ENV": str(self.python.parent.parent), "PATH": path}
 
@@ -43,7 +51,7 @@ class Environment:
         self._uv("pip", "install", "--python", self.python, *arguments, failure=failure)
 
     def installed(self) -> dict[str, str]:
-        """The version of each installed distribution."""
+        """Return the version of each installed distribution, by its canonical name."""
         listing = self._uv("pip", "list", "--format=json", "--python", self.python, failure="Listing packages failed.")
         return {canonicalize_name(each["name"]): each["version"] for each in json.loads(listing)}
 

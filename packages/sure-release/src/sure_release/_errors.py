@@ -1,12 +1,12 @@
-"""The one error that the command shows without a traceback."""
+"""`ReleaseError`, which the command prints as a message without a traceback."""
 
 from collections.abc import Iterable
 
 
 class ReleaseError(Exception):
-    """Something that the person releasing can put right. The message gives the cause and the remedy."""
+    """A problem that the user can fix, such as a failed check. The message gives the cause and the remedy."""
 
 
 def listing(heading: str, items: Iterable[str], remedy: str = "") -> str:
-    """Lay out a message that has one indented line for each item."""
+    """Format a message: `heading`, then one indented line for each of `items`, then `remedy`."""
     return "\n  ".join([heading, *items]) + (f"\n{remedy}" if remedy else "")

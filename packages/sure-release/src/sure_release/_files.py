@@ -1,4 +1,4 @@
-"""Parses the files that people write, under limits of size and depth."""
+"""Parses input files such as pyproject.toml, and rejects those that are too large or nested too deeply."""
 
 import sys
 from collections.abc import Callable
@@ -16,13 +16,13 @@ MAX_BYTES = 4 * 2**20
 
 
 def read_limited(path: Path) -> bytes:
-    """Read just enough of a file for `parse` to tell whether it is too large."""
+    """Read at most one byte more than `MAX_BYTES`, which is enough for `parse` to reject a file that is too large."""
     with path.open("rb") as file:
         return file.read(MAX_BYTES + 1)
 
 
 def parse(data: bytes, name: str, parser: Callable[[str], Any]) -> Any:
-    """Decode a file's content and give it to `parser`. `name` is how errors refer to the file."""
+    """Decode `data` as UTF-8 and return `parser(text)`. `name` is the file's name for error messages."""
     if len(data) > MAX_BYTES:
         raise ReleaseError(f"{name} cannot be read: it is larger than {MAX_BYTES >> 20} MiB, which is the limit.")
     try:
@@ -41,7 +41,7 @@ def parse_toml(data: bytes, name: str) -> dict[str, Any]:
 
 
 def table(document: Any, *keys: str) -> dict[str, Any]:
-    """Return a nested table of a TOML document, or an empty one if it is absent."""
+    """Return the table at the path `keys` in a parsed TOML `document`, or an empty dict if there is none."""
     for key in keys:
         document = document.get(key) if isinstance(document, dict) else None
     return document if isinstance(document, dict) else {}

@@ -1,4 +1,4 @@
-"""What a release reads from and writes to the user's git repository. Paths are relative to its top."""
+"""Reading commits and tags from the user's git repository, and creating tags. Paths are relative to its root."""
 
 import functools
 from collections.abc import Collection, Iterable, Sequence
@@ -20,7 +20,7 @@ class Commit:
 
 @dataclass(frozen=True)
 class Entry:
-    """A file or submodule of a commit."""
+    """One line of `git ls-tree`: the mode and object hash of a file or submodule in a commit."""
 
     mode: str
     object: str
@@ -50,7 +50,7 @@ class History:
         return self._entries[commit]
 
     def read_many(self, commit: str, paths: Iterable[PurePosixPath]) -> dict[PurePosixPath, bytes]:
-        """The contents of those of `paths` that are files of the commit."""
+        """Return the content that each of `paths` has in `commit`. Paths that are not files there are left out."""
         entries = self.entries(commit)
         wanted = [path for path in paths if path in entries and entries[path].mode != SUBMODULE_MODE]
         if not wanted:
@@ -58,7 +58,8 @@ class History:
         request = "".join(f"{entries[path].object}\n" for path in wanted)
         answer, contents = BytesIO(git_bytes(self.root, "cat-file", "--batch", stdin=request)), {}
         for path in wanted:
-            # Each answer is a line "HASH blob SIZE", the content and a line feed.
+            # For each object, `git cat-file --batch` prints the line "HASH blob SIZE", then the content, then a
+            # newline.
             size = answer.readline().split()[-1]
             if not size.isdigit():
                 raise ReleaseError(f"This clone lacks {path} of commit {commit[:7]}. Run `git fetch`, or clone again.")
@@ -66,13 +67,13 @@ class History:
         return contents
 
     def read(self, commit: str, path: PurePosixPath) -> bytes:
-        """A committed file's content, which is empty if that commit lacks the file."""
+        """Return the content of the file `path` in `commit`, or empty bytes if the commit has no such file."""
         return self.read_many(commit, [path]).get(path, b"")
 
     def uncommitted(self, outputs: Collection[Path]) -> list[str]:
-        """Changed, staged and untracked files, as lines of `git status --short`.
+        """Return the changed, staged and untracked files, as lines of `git status --short`.
 
-        Untracked files in `outputs`, which are files or folders of build products, do not count.
+        `outputs` are files or folders of build products, such as dist/. Untracked files in them are left out.
         """
         options = ("--porcelain", "-z", "--no-renames", "--untracked-files=all", "--ignore-submodules=none")
         lines = filter(None, git(self.root, "--no-optional-locks", "status", *options).split("\0"))
@@ -84,7 +85,7 @@ class History:
         ]
 
     def differs(self, commit: str, paths: Iterable[PurePosixPath], but: Iterable[PurePosixPath]) -> bool:
-        """Whether HEAD differs from `commit` in `paths`, leaving out the folders in `but`."""
+        """Return whether HEAD differs from `commit` in any of `paths`, ignoring the folders in `but`."""
         specs = [*(f":(literal){path}" for path in paths), *(f":(literal,exclude){path}" for path in but)]
         return bool(git(self.root, "diff-tree", "-r", "--name-only", commit, self.head.hash, "--", *specs))
 
@@ -101,23 +102,24 @@ class History:
 
     @functools.cached_property
     def tags(self) -> dict[str, str]:
-        """The commit of each tag."""
+        """Maps the name of each local tag to the hash of its commit."""
         listing = git(
             self.root, "for-each-ref", "refs/tags", "--format=%(refname:strip=2) %(*objectname) %(objectname)"
         )
         return {words[0]: words[1] for words in map(str.split, listing.splitlines())}
 
     def tag(self, name: str, notes: str) -> None:
-        """Put an annotated tag on HEAD unless it is there already."""
+        """Create the annotated tag `name` on HEAD, with `notes` as its message, unless HEAD has that tag already."""
         if self.tags.get(name) != self.head.hash:
             command = ("tag", "--annotate", "--cleanup=whitespace", "--file=-", name, self.head.hash)
             git(self.root, *command, stdin=f"{name}\n\n{notes}", env=self._tagger())
             self.tags[name] = self.head.hash
 
     def tags_on_origin(self) -> dict[str, str]:
-        """The commit of each tag that origin has."""
+        """Return the commit hash of each tag on the remote `origin`, by the tag's name."""
         listing = (line.split("\t") for line in git(self.root, "ls-remote", "--tags", "origin").splitlines())
-        # An annotated tag has two lines. The later one, NAME^{}, gives its commit.
+        # `git ls-remote` prints two lines for an annotated tag. The second, NAME^{}, has the commit's hash, and
+        # overwrites the first in this dict.
         return {ref.removeprefix("refs/tags/").removesuffix("^{}"): commit for commit, ref in listing}
 
     def push(self, tags: Sequence[str]) -> None:
@@ -127,7 +129,8 @@ class History:
         try:
             git(self.root, "var", "GIT_COMMITTER_IDENT")
         except ReleaseError:
-            # A fresh CI machine has no identity. Failing here would leave an upload untagged, so borrow HEAD's.
+            # git has no user name or email, as on a fresh CI machine. Failing here would leave a published release
+            # without its tag, so use the identity of HEAD's committer.
             committer = git(self.root, "log", "-1", "--no-show-signature", "--format=%cn%n%ce", self.head.hash)
             name, _, email = committer.partition("\n")
             return {"GIT_COMMITTER_NAME": name, "GIT_COMMITTER_EMAIL": email}

@@ -1,4 +1,4 @@
-"""A package index: reads what it has, and uploads to it through twine."""
+"""A client for a package index such as PyPI. It lists and downloads a project's files, and uploads with twine."""
 
 import argparse
 import base64
@@ -34,7 +34,7 @@ class Rejected(ReleaseError):
 
 
 class AlreadyThere(ReleaseError):
-    """The index says that it has a file of that name, though its pages may not show it yet."""
+    """The index refused an upload because it has a file of that name, although its pages may not list the file yet."""
 
 
 @dataclass(frozen=True)
@@ -42,12 +42,15 @@ class PublishedFile:
     url: str
     version: Version | None
     sha256: str | None
-    """The hash that the index lists. None if it lists no hash, or one of another kind."""
+    """The sha256 that the index lists for the file.
+
+    It is None if the index lists no hash, or only another kind of hash.
+    """
     yanked: bool
 
 
 def simple_url(upload_url: str) -> str:
-    """Where an index with this upload address usually lists its projects."""
+    """Guess the address that pip would use for an index (its "simple" API), given the index's `upload_url`."""
     if upload_url.startswith(twine_repository.WAREHOUSE):
         return f"{twine_repository.WAREHOUSE_WEB}simple/"
     return upload_url.rstrip("/").removesuffix("/legacy").removesuffix("/simple") + "/simple/"
@@ -69,15 +72,20 @@ class Index:
         return self.upload_url.startswith(twine_repository.TEST_WAREHOUSE)
 
     def log_in(self) -> None:
-        """Find the credentials now, so that their absence shows before anything is uploaded."""
+        """Look up the upload credentials now, so that missing credentials are reported before anything is uploaded."""
         self._uploader  # noqa: B018
 
     def files(self, project: str) -> dict[str, PublishedFile]:
-        """The project's files by name. Empty only if this index really does not have the project."""
+        """Return the published files of `project`, by file name.
+
+        If the result is empty, the index has no such files.
+
+        An address that seems to be wrong raises `ReleaseError` instead of giving an empty result.
+        """
         page = self._page(f"{self.index_url}{project}/")
         if page is None:
-            # A wrong address also gives no page. If we took that for a new project, every check against the index would
-            # pass.
+            # The project has no page. Either it is new, or the address is wrong. Mistaking a wrong address for a new
+            # project would make every check against the index pass, so verify that the index's root page exists.
             if not self._new_project and not self._lists_projects:
                 raise ReleaseError(
                     f"{self.index_url} lists no projects. Pass the address that pip uses as --index-url. "
@@ -101,7 +109,7 @@ class Index:
         return _chunks(response, _MAX_FILE_BYTES)
 
     def served_sha256(self, file: PublishedFile) -> str:
-        """The hash of the bytes that a download really gives."""
+        """Download `file`, and return the sha256 of the bytes received."""
         digest = hashlib.sha256()
         for chunk in self.download(file):
             digest.update(chunk)
@@ -122,7 +130,10 @@ class Index:
 
     @functools.cached_property
     def _lists_projects(self) -> bool:
-        """Whether the index has a list of projects. Its body is not read, since it can be tens of megabytes."""
+        """True if the index's root page, its list of projects, exists.
+
+        The body is not read: it can be tens of megabytes.
+        """
         page = self._page(self.index_url)
         if page is not None:
             page.close()
@@ -137,13 +148,16 @@ class Index:
                 f"No credentials for {self.upload_url}: {quote_foreign(str(error))} {_CREDENTIALS}"
             ) from None
         _take_credentials(self._settings.username, self._settings.password)
-        # twine sets no timeout, and an unattended release must end.
+        # twine sets no timeout, so a stalled server would make a release in CI hang forever.
         uploader.session.post = functools.partial(uploader.session.post, timeout=_TIMEOUT)  # type: ignore[method-assign]
         return uploader
 
     @functools.cached_property
     def _reader_credentials(self) -> tuple[str, str] | None:
-        """The credentials for reading a private index. They are always sent, since some answer 404 instead of 401."""
+        """The user name and password for reading a private index, or None for PyPI or if there are none.
+
+        They are sent with the first request, because some indexes answer an anonymous request with 404 instead of 401.
+        """
         if self._settings.auth.is_pypi():
             return None
         try:
@@ -176,7 +190,8 @@ class Index:
                 break
             url = urljoin(url, response.headers["location"])
             if urlsplit(url).netloc != urlsplit(response.url).netloc:
-                # pypiserver and others redirect an unknown project to a public index. This index does not have it.
+                # A redirect to another host means that this index does not have the project. pypiserver and others
+                # redirect requests for unknown projects to PyPI.
                 return None
         if response.status_code == 404:
             return None
@@ -215,7 +230,10 @@ def _parse_project_page(response: requests.Response, project: str) -> pypi_simpl
 
 
 def _check_address(address: str | None, source: str) -> None:
-    """Refuse a malformed address. The error does not quote it, since `redact` could miss a password in it."""
+    """Raise `ReleaseError` if `address` is a malformed URL. `source` says where the user set it.
+
+    The message does not quote the address, because `redact` could fail to find a password in a malformed URL.
+    """
     if address is None:
         return
     if "\n" in address.strip():
@@ -236,7 +254,8 @@ def _twine_settings(name: str | None, url: str | None, *, may_prompt: bool) -> S
     Settings.register_argparse_arguments(parser)
     options = parser.parse_args([] if sys.stdout.isatty() else ["--disable-progress-bar"])
     if name or url:
-        # twine would let TWINE_REPOSITORY_URL beat a --repository given on the command line.
+        # Set both options, because twine would otherwise prefer TWINE_REPOSITORY_URL to a --repository on the command
+        # line.
         options.repository, options.repository_url = name or options.repository, url
     options.non_interactive = options.non_interactive or not may_prompt
     try:
@@ -248,7 +267,7 @@ def _twine_settings(name: str | None, url: str | None, *, may_prompt: bool) -> S
         settings = Settings.from_argparse(options)
         settings.check_repository_url()
     except configparser.Error:
-        # Its message quotes the faulty line, which may hold a password.
+        # Do not pass on configparser's message. It quotes the faulty line, which may hold a password.
         raise ReleaseError(
             "~/.pypirc cannot be read. Each line must be `[section]` or `key = value`, and none may repeat."
         ) from None
@@ -262,7 +281,7 @@ def _twine_settings(name: str | None, url: str | None, *, may_prompt: bool) -> S
 
 
 def _take_credentials(username: str | None, password: str | None) -> None:
-    """Check that HTTP can carry these credentials, and keep them out of all output."""
+    """Check that the credentials can be encoded for HTTP basic auth, and register them to be hidden in messages."""
     try:
         sent = f"{username}:{password}".encode("latin-1")
     except UnicodeEncodeError:

@@ -1,7 +1,7 @@
-"""Works out which committed folders a wheel's import packages came from.
+"""Works out which folders of the repository a wheel's import packages came from.
 
-A root is what a user imports first: a top-level package or module, or the first regular package inside a namespace
-package. It is given by its path in the wheel, such as `demo`, `demo.py` or `acme/plots`.
+In this module, an *import root* (or *root*) is a top-level package or module, or the first regular package inside a
+namespace package. It is given by its path in the wheel, such as `demo`, `demo.py` or `acme/plots`.
 """
 
 import re
@@ -21,7 +21,7 @@ _AUXILIARY = ("bench", "benchmark", "benchmarks", "demos", "doc", "docs", "examp
 
 
 def module_of(path: PurePosixPath) -> tuple[str, ...] | None:
-    """The parts of the name under which a file is imported, or None if it is no module.
+    """Return the parts of the dotted name under which the file `path` is imported, or None if it is not a module.
 
     >>> module_of(PurePosixPath("demo/fast.cpython-311-x86_64-linux-gnu.so"))
     ('demo', 'fast')
@@ -34,13 +34,16 @@ def module_of(path: PurePosixPath) -> tuple[str, ...] | None:
 
 
 def is_test(path: PurePosixPath) -> bool:
-    """Whether a file in an import package belongs to its tests. A top package such as `test_tube` is no test."""
+    """Return whether `path`, a path in a wheel, is test code, such as `demo/tests/x.py` or `demo/test_x.py`.
+
+    A top-level package whose name merely starts with "test_", such as `test_tube`, does not count.
+    """
     top, *rest = (*path.parent.parts, path.name.partition(".")[0])
     return top in ("test", "tests", "conftest") or any(map(_TESTS.fullmatch, rest))
 
 
 def is_auxiliary(name: str) -> bool:
-    """Whether a top-level name is one that projects use for code that is not their product."""
+    """Return whether the top-level `name` usually holds supporting code, such as `docs`, `examples` or `setup.py`."""
     return name.removesuffix(".py") in (*_AUXILIARY, "test", "tests", "testing", "conftest", "setup", "noxfile")
 
 
@@ -49,14 +52,18 @@ def spelled_like(import_name: str, package: str) -> bool:
 
 
 def committed_packages(files: Iterable[PurePosixPath], folder: PurePosixPath) -> list[PurePosixPath]:
-    """The top-level import packages of a package's folder: those in `src/` if there are any, else those beside it."""
+    """Return the top-level import packages among `files`: those in `folder/src` if any, else those in `folder`."""
     packages = [path.parent for path in files if path.name == INIT and path.parent.name.isidentifier()]
     in_src = sorted(each for each in packages if each.parent == folder / "src")
     return in_src or sorted(each for each in packages if each.parent == folder and each != folder)
 
 
 def roots(files: Collection[PurePosixPath], package: str) -> list[PurePosixPath]:
-    """The roots among the files of a wheel, without the tests and examples that some wheels hold by accident."""
+    """Return the top-level packages and modules among a wheel's `files`, such as `demo` or `demo.py`.
+
+    For a namespace package, the regular packages inside it are returned, such as `acme/plots`. Folders such as `tests`
+    and `examples`, which some wheels contain by accident, are left out.
+    """
     found = set()
     for path in files:
         # A `.so` file may be a plain library that is loaded by path. It counts as a module only if its name has an ABI
@@ -68,7 +75,10 @@ def roots(files: Collection[PurePosixPath], package: str) -> list[PurePosixPath]
 
 
 def locate(root: PurePosixPath, files: Iterable[PurePosixPath], folder: PurePosixPath) -> PurePosixPath | None:
-    """Find a root among committed files by its name. The match nearest to the package's folder wins."""
+    """Find the top-level package or module `root` among the committed `files` under `folder`, by its name.
+
+    If several paths match, return the least deeply nested one. If none does, return None.
+    """
     wanted = root.parts if root.suffix else (*root.parts, INIT)
     matches = [path for path in files if path.parts[-len(wanted) :] == wanted and path.is_relative_to(folder)]
     nearest = min(matches, key=lambda path: (len(path.parts), "src" not in path.parts, path), default=None)
@@ -76,15 +86,18 @@ def locate(root: PurePosixPath, files: Iterable[PurePosixPath], folder: PurePosi
 
 
 def sources(wheel: Wheel, tree: Tree, folder: PurePosixPath) -> dict[PurePosixPath, PurePosixPath]:
-    """Map each root of the wheel to the committed file or folder that it came from. Generated roots are left out."""
+    """Map each top-level package or module of `wheel` to the committed folder or file that it came from.
+
+    Packages and modules that the build generated are left out.
+    """
     files = [path for path in tree.files if path.is_relative_to(folder)]
     found = {}
     for root in roots(wheel.files, wheel.metadata.name):
         if source := locate(root, files, folder):
             found[root] = source
         elif content := wheel.sources.get(root / INIT):
-            # The build may rename a folder, as setuptools' `package_dir` does. Then find it by its `__init__.py`'s
-            # text.
+            # No committed folder has this package's name. The build may have renamed one, as setuptools' `package_dir`
+            # does, so look for a committed `__init__.py` with the same content.
             same = [path.parent for path in files if path.name == INIT and tree.read(path) == content]
             if len(same) == 1:
                 found[root] = same[0]
@@ -99,13 +112,14 @@ def implied_sources(
     *,
     has_roots: bool,
 ) -> dict[PurePosixPath, PurePosixPath]:
-    """Find roots that the package should have, judging by its committed `files`, and that are not in `known`.
+    """Find top-level packages and modules among the committed `files` that belong in the wheel but are not in `known`.
 
-    This catches a root that is missing from the wheel altogether. Both `known` and the result map a root to its
-    committed file or folder. `has_roots` is false if the package is known to have no roots.
+    This catches an import package that is missing from the wheel altogether. Both `known` and the result map a path in
+    the wheel to the committed file or folder. `has_roots` is False if the wheel has no importable code at all.
     """
     nested = {path.parent for path in files if path.name in PROJECT_FILES and folder in path.parent.parents}
-    nested -= {path.parent for path in files if path.name == INIT}  # in a package, setup.py is just a module
+    # A folder with an `__init__.py` is not a nested project, even if it has a module named setup.py.
+    nested -= {path.parent for path in files if path.name == INIT}
     modules = [path for path in files if path.suffix == ".py" and nested.isdisjoint(path.parents)]
     for base in (folder / "src", folder):
         inside = {path.relative_to(base) for path in modules if path.is_relative_to(base)}
@@ -122,7 +136,8 @@ def implied_sources(
             elif base == folder:
                 belongs = is_top_package and not has_roots
             else:
-                # src/ may instead hold C sources with their scripts, or be an import package under another name.
+                # Do not assume that everything in src/ is meant to be importable. It may hold C sources with helper
+                # scripts, or be an import package itself that the build renames.
                 is_import_path = bool(tops_here) or not has_roots
                 is_loose_test = bool(root.suffix and _TESTS.fullmatch(root.stem))
                 belongs = (is_import_path and not is_loose_test) or (is_top_package and base / INIT not in modules)

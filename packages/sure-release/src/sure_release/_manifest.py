@@ -1,4 +1,7 @@
-"""`dist/manifest.json`: which commit was built, and into which bytes. It is written once every check has passed."""
+"""Reading and writing `dist/manifest.json`, which records the commit that was built and the hash of each file.
+
+The manifest is written only after every check has passed.
+"""
 
 import hashlib
 import json
@@ -19,12 +22,12 @@ _REMEDY = "Run the release on this commit without --prebuilt, to build it again.
 
 @dataclass(frozen=True)
 class Release:
-    """The record of one package in a build."""
+    """The manifest's entry for one package: its version, built files, release notes and tag."""
 
     name: str
     version: str
     long_version: str
-    """The version with the commit's hash under the commit-time scheme, and otherwise the version itself."""
+    """With `version = "commit-time"`, the version followed by the commit's hash. Otherwise the same as `version`."""
     files: dict[str, str]
     """The sha256 of each file, by its name."""
     notes: str
@@ -32,28 +35,28 @@ class Release:
     build_tools: dict[str, str] = field(default_factory=dict)
     """The version of each distribution in the build environment."""
     siblings: list[str] = field(default_factory=list)
-    """The package's requirements on other packages of its workspace."""
+    """The package's requirements on other packages of the same workspace."""
     refusals: list[str] = field(default_factory=list)
-    """Reasons, found during the build, why these files must not be uploaded."""
+    """The reasons why these files must not be uploaded, as found during the build. A dry run only warns about them."""
 
 
 @dataclass(frozen=True)
 class Manifest:
-    """The record of a build."""
+    """The content of `dist/manifest.json`: the commit that was built, and the packages that were built from it."""
 
     commit: str
     packages: list[Release]
     """The packages that were built, in the order of their upload."""
     tag_patterns: dict[str, list[str]]
-    """How the tags of each package are named, also for the packages that were not built."""
+    """The patterns of each package's release tags, such as `v{version}`. Packages that were not built are included."""
 
 
 def read_manifest(dist: Path, commit: str) -> Manifest:
-    """Read the manifest in the folder `dist`.
+    """Read `manifest.json` in the folder `dist`, and verify it against `commit` (a full hash) and the files.
 
     Raises:
-        ReleaseError: If it cannot be read, was built from another commit than the one with the full hash `commit`, or
-            lists a file that is missing or has changed.
+        ReleaseError: If the manifest cannot be read, is for another commit, or lists a file that is missing or has
+            changed.
     """
     manifest = load(dist)
     if manifest.commit != commit:
@@ -66,7 +69,7 @@ def read_manifest(dist: Path, commit: str) -> Manifest:
 
 
 def load(dist: Path) -> Manifest:
-    """Read a manifest without looking at the files that it lists."""
+    """Read `manifest.json` in the folder `dist`, without verifying the files that it lists."""
     path = dist / MANIFEST
     try:
         data = parse(read_limited(path), str(path), json.loads)
@@ -83,7 +86,7 @@ def load(dist: Path) -> Manifest:
 
 def _from_json(data: Any) -> Manifest:
     if data["format_version"] == 1:
-        # Format 1 recorded no tags, since they were always named NAME-vVERSION.
+        # Format 1 of the manifest had no tag fields, because tags were then always named NAME-vVERSION.
         data["tag_patterns"] = {each["name"]: [f"{each['name']}-v{{version}}"] for each in data["packages"]}
         data["packages"] = [{**each, "tag": f"{each['name']}-v{each['version']}"} for each in data["packages"]]
     releases = [Release(**entry) for entry in data["packages"]]

@@ -20,7 +20,10 @@ _FILE_NAME = re.compile(r"(change_?log|changes|history|news|releases?([-_]notes)
 
 
 def release_notes(workspace: Workspace, package: Package, version: Version, previous: Tag | None) -> str:
-    """The package's release notes. An unreadable changelog only gives a warning, unless the settings require one."""
+    """Return the release notes for `version` of `package`, taken from its changelog.
+
+    A changelog that cannot be parsed gives only a warning, unless the setting `require-changelog` is on.
+    """
     path = _find(workspace, package)
     if path is None:
         if package.settings.require_changelog or package.settings.changelog:
@@ -58,7 +61,7 @@ def _read(workspace: Workspace, package: Package, path: PurePosixPath, version: 
     alone = is_own or len(workspace.packages) == 1
 
     def is_package(name: str) -> bool:
-        # The items of a removed package stay in the changelog.
+        # Also accept the name of a package that has since been removed, because its old items stay in the changelog.
         return name in workspace.packages or name in history.former_folder_names
 
     def is_for_package(title: str) -> bool:

@@ -1,4 +1,4 @@
-"""The command line."""
+"""Parsing the command-line options of a release."""
 
 import argparse
 import os
@@ -39,18 +39,18 @@ class Options:
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, prog: str, description: str, epilog: str | None = None) -> None:
-        # No abbreviations: nothing but --upload itself may publish.
+        # Turn off argparse's abbreviations, so that a mistyped option such as `--u` cannot start an upload.
         super().__init__(prog=prog, description=description, epilog=epilog, allow_abbrev=False)
 
     def error(self, message: str) -> NoReturn:
-        # Raise instead of printing, so that the message is redacted: argparse quotes arguments, which may hold a
-        # password.
+        # Raise instead of printing, so that `main` hides credentials in the message. argparse quotes the arguments, and
+        # a URL among them may hold a password.
         raise ReleaseError(f"{message}\n{self.format_usage().rstrip()}")
 
     def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
         known, unknown = self.parse_known_intermixed_args(arguments)
         if unknown:
-            # Only the flag is repeated, since its value might be a password.
+            # Quote only the option's name in the error, because its value might be a password.
             flag = unknown[0].partition("=")[0] if unknown[0].startswith("--") else unknown[0][:2]
             self.error(f"unknown option {flag}. Credentials go in TWINE_* variables or ~/.pypirc.")
         return known
@@ -93,7 +93,7 @@ def add_python_option(parser: Parser) -> None:
 
 
 def _filled(text: str) -> str:
-    # An unset shell variable must not mean "the default index".
+    # Reject an empty value. Otherwise `--repository "$UNSET_VARIABLE"` would silently upload to the default index.
     if not text.strip():
         raise argparse.ArgumentTypeError("is empty")
     return text

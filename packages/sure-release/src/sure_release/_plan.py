@@ -19,7 +19,10 @@ class Decision:
 
 
 def decide(workspace: Workspace, named: Sequence[str]) -> list[Decision]:
-    """One decision for each package that was named, or for all if none was. Dependencies come first."""
+    """Decide whether to release each package in `named`, or each package of the workspace if `named` is empty.
+
+    The result is in upload order: a package comes after the packages that it depends on.
+    """
     known = workspace.packages
     if unknown := [name for name in named if canonicalize_name(name) not in known]:
         raise ReleaseError(f"HEAD has no package {', '.join(unknown)}. Choose from {', '.join(known)}, or commit it.")
@@ -29,7 +32,8 @@ def decide(workspace: Workspace, named: Sequence[str]) -> list[Decision]:
         for name, package in known.items()
         if name in wanted or not wanted
     }
-    # A tag such as v1.2 that several packages share marks all of them as released, so release them together.
+    # If several packages share tags such as v1.2, a new tag marks all of them as released. So if one of them is
+    # released, release the others too.
     shared = {each.package.tag_patterns[0]: name for name, each in decisions.items() if each.build}
     for name, each in decisions.items():
         if not (each.build or each.package.member.unpublished) and (other := shared.get(each.package.tag_patterns[0])):
@@ -38,7 +42,7 @@ def decide(workspace: Workspace, named: Sequence[str]) -> list[Decision]:
 
 
 def newest_tag(workspace: Workspace, package: Package) -> Tag | None:
-    """The package's highest release that is not above its version at HEAD."""
+    """Return the release tag of `package` with the highest version that is not above the package's version at HEAD."""
     version = workspace.stated_version(package)
     tags = find_tags(workspace.history, package.tag_patterns)
     return next((tag for tag in reversed(tags) if version is None or tag.version <= version), None)
@@ -60,8 +64,8 @@ def _decide(workspace: Workspace, package: Package, *, is_named: bool) -> Decisi
     if package.member.unpublished and not is_named:
         return Decision(package, False, f"{package.member.unpublished}. Name it to release it")
     if any(tag.commit == history.head.hash for tag in find_tags(history, package.tag_patterns)):
-        # The tag does not prove that this index has the release. It may be from a release to another index, or may have
-        # been set to give the build its version.
+        # HEAD is already tagged, but the index may still lack the release. The tag may come from a release to another
+        # index, or the user may have set it so that the build gets its version from it.
         return Decision(package, True, "HEAD has its tag, so only what the index lacks is uploaded")
     if last is None:
         hint = ". This clone is shallow: `git fetch --unshallow --tags` gets any" if history.is_shallow else ""
@@ -72,7 +76,7 @@ def _decide(workspace: Workspace, package: Package, *, is_named: bool) -> Decisi
 
 
 def _dependencies_first(workspace: Workspace, decisions: dict[str, Decision]) -> list[str]:
-    """Order the packages so that each follows those that it requires. The order within a cycle is arbitrary."""
+    """Return the package names so that each follows those that it requires. The order within a cycle is arbitrary."""
     ordered: list[str] = []
     seen: set[str] = set()
 

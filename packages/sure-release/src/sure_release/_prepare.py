@@ -92,13 +92,19 @@ class Preparation:
     def _was_left_out(
         self, previous: Tag | None, old_wheel: Callable[[], Wheel | None], path: PurePosixPath, name: PurePosixPath
     ) -> bool:
-        """Whether the last release's commit had the file `path`, and its wheel lacked it under `name`."""
+        """Return whether the last release also left this file out of its wheel, although the file was committed then.
+
+        `path` is the file's path in the repository, and `name` the path that it would have in the wheel.
+        """
         if previous is None or path not in self._history.entries(previous.commit):
             return False
         return (wheel := old_wheel()) is not None and name not in wheel.files
 
     def _refusals(self, package: Package, built: Built, tree: Tree, previous: Tag | None) -> Iterator[str]:
-        """Faults that forbid an upload, but that a dry run between two releases is expected to have."""
+        """Yield the problems that forbid an upload but are normal between releases, such as a `.dev` version.
+
+        A dry run only warns about them. An API break raises `ReleaseError` instead, if the version was already raised.
+        """
         settings, version = package.settings, built.wheel.metadata.version
         if "submodules" not in settings.skip_checks:
             yield from _contents.submodule_refusals(package, built.wheel, tree)
@@ -113,8 +119,8 @@ class Preparation:
             )
         if previous is None or "api" in settings.skip_checks:
             return
-        # A pre-release promises no API of its own. So a break of the previous pre-release counts only if it also breaks
-        # the last final release.
+        # A pre-release does not promise a stable API. So if the previous release is a pre-release, a change counts as a
+        # break only if it also breaks the last final release.
         final = previous
         if previous.version.is_prerelease:
             final = last_release(self._history, package.tag_patterns, Version(version.base_version)) or previous
@@ -129,7 +135,8 @@ class Preparation:
         ):
             say(f"{package.name} {version} announces that it breaks the API of {previous.name} ({len(breaks)} found)")
         elif version == previous.version or is_guess:
-            yield _api.describe(breaks, previous.name, settings)  # the next version has not been chosen yet
+            # The user has not chosen the next version yet, and may still choose a major one. So do not fail a dry run.
+            yield _api.describe(breaks, previous.name, settings)
         else:
             raise ReleaseError(_api.describe(breaks, previous.name, settings))
 
@@ -138,7 +145,7 @@ class Preparation:
         return _api.find_breaks(old, built.wheel, self._options.accept_api_change)
 
     def _workspace_refusals(self, package: Package, built: Built) -> Iterator[str]:
-        """Reasons why the package must not be uploaded without a sibling that this release leaves out."""
+        """Yield reasons why `package` must not be uploaded without a workspace package that this release omits."""
         metadata = built.wheel.metadata
         tag = tag_for(self._history, package.tag_patterns, str(metadata.version))
         required = {canonicalize_name(each.name) for each in metadata.requirements}
@@ -161,7 +168,8 @@ class Preparation:
         with progress(f"Installing {package.name} into a clean environment"):
             folder = self._workspace.scratch / f"install-{package.name}"
             environment = Environment.create(folder, self._workspace.environments.python)
-            # Install siblings from our own wheels, since a package of the same name on an index may be a stranger's.
+            # Install the other workspace packages from our own wheels. A package with the same name on an index may
+            # belong to someone else.
             wanted: list[str | Path] = [built.wheel.path, *siblings, *package.settings.check_requirements]
             failure = f"{package.name} does not install. Correct its requirements, or give another --python."
             environment.install("--", *wanted, failure=failure)
@@ -180,7 +188,7 @@ class Preparation:
 
 
 def _added_wheels(folder: Path, packages: Sequence[Package], dist: Path) -> dict[str, list[Wheel]]:
-    """The wheels of `--wheels`, by package."""
+    """Return the wheels in `folder`, the value of `--wheels`, grouped by package name."""
     found: dict[str, list[Wheel]] = {}
     names: dict[str, Path] = {}
     for file in sorted(folder.rglob("*.whl")):

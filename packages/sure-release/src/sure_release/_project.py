@@ -1,4 +1,4 @@
-"""Finds the project that the command was started in, and the folders of its packages. No code of the project runs."""
+"""Finds the project that the command was started in, and the folders of its packages, without running any build."""
 
 import configparser
 from collections.abc import Iterable
@@ -18,17 +18,20 @@ PYPROJECT = "pyproject.toml"
 
 @dataclass(frozen=True)
 class Member:
-    """A folder with a package in it, and what its committed files say without being run."""
+    """A folder that holds one package, with the facts that can be read from its files without running a build."""
 
     folder: PurePosixPath
     pyproject: dict[str, Any]
     name: str | None
     unpublished: str | None
-    """Why the package is left out of a release unless the user names it. None for an ordinary package."""
+    """The reason why the package is released only if the user names it, such as a `Private ::` classifier.
+
+    It is None for an ordinary package.
+    """
 
 
 class Project:
-    """A project as HEAD has it. Its `folder` is relative to the top of the repository."""
+    """The project as it is committed in HEAD. Its `folder` is relative to the root of the repository."""
 
     def __init__(self, start: Path) -> None:
         self.history = History(start)
@@ -52,7 +55,11 @@ class Project:
         self.dist = self.history.root / self.folder / "dist"
 
     def members(self) -> list[Member]:
-        """The folders that the settings list, or those of uv's workspace, or else the project's own."""
+        """Return the project's packages.
+
+        They are the folders in the setting `packages`, or else the members of uv's workspace, or else the project's own
+        folder.
+        """
         listed = self._listed_folders(self.folder)
         for pattern in self.settings.folders or ():
             if not self._matching(self.folder, [pattern]):
@@ -70,9 +77,10 @@ class Project:
         return members
 
     def check_paths(self, member: Member, settings: Settings) -> None:
-        """Refuse a path in the settings that HEAD does not have.
+        """Raise `ReleaseError` if `extra-paths` or `version-file` in `settings` names a path that HEAD does not have.
 
-        A misspelt `extra-paths` would let a change go unreleased, and a misspelt `version-file` would not be shipped.
+        Such a typo would otherwise go unnoticed: a change in the intended `extra-paths` would not trigger a release,
+        and the version file would be written outside the package.
         """
         wanted = [("extra-paths", path, self.folder / path) for path in settings.extra_paths]
         if settings.version_file:
@@ -136,5 +144,5 @@ def _name_in_setup_cfg(content: bytes) -> str | None:
     try:
         parser.read_string(content.decode(errors="replace"))
     except configparser.Error:
-        return None  # the build reports this file's faults
+        return None  # the build back end will report the syntax error
     return parser.get("metadata", "name", fallback=None)

@@ -1,4 +1,7 @@
-"""Uploads what an index lacks of a build. The index is the only record of progress, so any run can resume another."""
+"""Uploads the built files that an index does not have yet, and verifies what the index then serves.
+
+No progress is stored locally. Each run asks the index what it has, so any run can resume an interrupted one.
+"""
 
 import tempfile
 import time
@@ -24,7 +27,7 @@ _CORRECT = (
 
 
 def installable(published: Mapping[str, PublishedFile]) -> set[Version]:
-    """The versions that installers choose from, which leaves out the yanked ones."""
+    """Return the versions among the `published` files that pip can choose, that is, those that are not yanked."""
     return {file.version for file in published.values() if file.version and not file.yanked}
 
 
@@ -52,8 +55,11 @@ def untagged_api_breaks(
     settings: Settings,
     accepted: Collection[str],
 ) -> Iterator[str]:
-    """Yield API breaks against the wheel of the index's last release, if this clone has no tag for that release."""
-    if index.is_test_pypi or "api" in settings.skip_checks:  # a rehearsal on TestPyPI promises nothing
+    """Yield the API breaks since the index's last release, if this clone has no git tag for that release.
+
+    The usual API check compares with the last tag. Without that tag, the published wheel is downloaded instead.
+    """
+    if index.is_test_pypi or "api" in settings.skip_checks:  # nobody relies on the API of a TestPyPI upload
         return
     version = Version(release.version)
     tagged = max((tag.version for tag in tags if tag.version < version and not tag.version.is_prerelease), default=None)
@@ -79,7 +85,10 @@ def untagged_api_breaks(
 
 
 def warn_if_absent(index: Index, package: str, tag: Tag) -> None:
-    """Warn if this index lacks the release that a skipped package's tag marks. It may have gone to another index."""
+    """Warn if `index` lacks the release `tag` of `package`, which is being skipped because it has not changed.
+
+    That happens if the release was uploaded to a different index.
+    """
     if all(file.version != tag.version for file in index.files(package).values()):
         warn(f"{package} is skipped, but this index does not have {tag.name}. Name the package to publish it here.")
 
@@ -87,18 +96,21 @@ def warn_if_absent(index: Index, package: str, tag: Tag) -> None:
 def upload(index: Index, release: Release, dist: Path, missing: list[str]) -> None:
     for name in missing:
         try:
-            # twine announces the upload, and shows a bar if there is a terminal.
+            # `announce=False`, because twine prints its own "Uploading" line and, on a terminal, a progress bar.
             with progress(f"Uploading {name} ({(dist / name).stat().st_size / 2**20:.1f} MiB)", announce=False):
                 index.upload(dist / name)
         except AlreadyThere:
-            continue  # `confirm` finds out whether those are our bytes
+            continue  # `confirm` later checks that the file on the index has the same hash as ours
         except ReleaseError as error:
             if not _arrived(index, release, name):
                 raise ReleaseError(f"{error}\n{_CORRECT if isinstance(error, Rejected) else _RESUME}") from None
 
 
 def _arrived(index: Index, release: Release, name: str) -> bool:
-    """Whether the index lists the file after a failed upload. A server can store a file and still report an error."""
+    """Return whether the index lists the file `name` after a failed upload.
+
+    A server can store a file and still answer with an error.
+    """
     try:
         return name in index.files(release.name)
     except ReleaseError:
@@ -106,7 +118,10 @@ def _arrived(index: Index, release: Release, name: str) -> bool:
 
 
 def confirm(index: Index, release: Release, patience: float, settings: Settings) -> None:
-    """Raise unless, within `patience` seconds, the index serves exactly the bytes that were built."""
+    """Download the files of `release` from `index`, and raise `ReleaseError` unless they match the built files.
+
+    Keep trying for up to `patience` seconds while a file is not available yet.
+    """
     deadline = time.monotonic() + patience
     pause = 0.25
     while True:
@@ -114,7 +129,7 @@ def confirm(index: Index, release: Release, patience: float, settings: Settings)
             served = _served(index, release)
             break
         except ReleaseError as error:
-            # A large index takes a while to show a new file everywhere.
+            # Retry until the deadline, because a large index takes a while to show a new file on all of its servers.
             if time.monotonic() >= deadline:
                 raise ReleaseError(f"The release of {release.name} is not confirmed: {error}\n{_RESUME}") from None
             time.sleep(pause := min(2 * pause, 5, patience))
@@ -127,7 +142,7 @@ def confirm(index: Index, release: Release, patience: float, settings: Settings)
 
 
 def _served(index: Index, release: Release) -> dict[str, set[str]]:
-    """For each file, the hash that the index lists and the hash of a download."""
+    """Return, for each file of `release`, a set with the sha256 that the index lists and the sha256 of a download."""
     published = index.files(release.name)
     if absent := [name for name in release.files if name not in published]:
         raise ReleaseError(f"{index.index_url} does not list {', '.join(absent)}. Is that the right --index-url?")

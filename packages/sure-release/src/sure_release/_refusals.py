@@ -1,4 +1,4 @@
-"""Reasons not to upload a build. All of them are looked for before the first upload."""
+"""Checks that yield reasons not to upload a build. All of them run before the first file is uploaded."""
 
 import time
 from collections.abc import Collection, Iterator, Mapping
@@ -50,9 +50,12 @@ def in_repository(project: Project, manifest: Manifest, *, backport: bool) -> It
 
 
 def outranked(release: Release, published: Mapping[Version, str], settings: Settings) -> Iterator[str]:
-    """Refuse a version that is below the newest published. `published` maps each version to its name in messages."""
+    """Yield a reason not to upload if the version of `release` is below the newest published version.
+
+    `published` maps each published version to the text that names it in the message, such as its tag.
+    """
     version = Version(release.version)
-    # Installers prefer any final release to a pre-release.
+    # A final release is not compared with published pre-releases, because installers prefer it to them anyway.
     newest = max((each for each in published if version.is_prerelease or not each.is_prerelease), default=version)
     if newest <= version:
         return
@@ -63,17 +66,17 @@ def outranked(release: Release, published: Mapping[Version, str], settings: Sett
         remedy = f"{settings.new_version} If that release came from another branch, merge it first."
     else:
         remedy = f"No commit made now can pass it. Set leading-number = {newest.major + 1} under [{TABLE}]"
-        # The newest version may only seem to be in the future: a release stamped in local time can be up to 14 hours
-        # ahead of UTC.
+        # The newest published version encodes a time in the future. If it is less than a day ahead, it was probably
+        # made from a local time, which can be up to 14 hours ahead of UTC. Then waiting is a remedy too.
         tomorrow = Version(settings.stamp(Commit("", int(time.time()) + 86400)).version)
         remedy += ", or commit again once the time in UTC has passed that version's." if newest < tomorrow else "."
     yield f"{release.name} {version} is below the newest published, {published[newest]}. {remedy}"
 
 
 def unmet_siblings(release: Release, manifest: Manifest) -> Iterator[Requirement]:
-    """The package's requirements on siblings that this release does not satisfy, so that the index has to.
+    """Yield the requirements of `release` on other workspace packages that no package in `manifest` satisfies.
 
-    A sibling is another package of the same workspace.
+    The index must already have a matching version for each of them.
     """
     released = {each.name: each.version for each in manifest.packages}
     for requirement in map(Requirement, release.siblings):
@@ -96,7 +99,10 @@ def is_pypi(upload_url: str) -> bool:
 
 
 def by_pypi(release: Release, dist: Path) -> Iterator[str]:
-    """Yield the faults for which PyPI would reject a file. Found only at upload, they would leave half a release."""
+    """Yield the reasons for which PyPI would reject a file of `release`.
+
+    Checking in advance avoids a release in which some files are uploaded and the next one is rejected.
+    """
     wheels = [name for name in release.files if name.endswith(".whl")]
     for name in wheels:
         platforms = {tag.platform for tag in parse_wheel_filename(name)[3]}

@@ -1,4 +1,4 @@
-"""The steps of a release, in order. Every refusal comes before the first upload."""
+"""The steps of a release, in order. Every check that can stop the release runs before the first upload."""
 
 import shlex
 import tempfile
@@ -44,7 +44,7 @@ def release(project: Project, options: Options, prog: str) -> None:
         with progress(f"Downloading {each.name} {each.version} from the index"):
             _publish.confirm(index, each, options.confirm_timeout, project.settings.of(each.name))
         say(f"Confirmed the sha256 of each file of {each.name} that the index serves")
-        # If several packages share a tag, set it only after the last of them is confirmed.
+        # If several packages share a tag, create it only after the upload of the last of them has been verified.
         if all(later.tag != each.tag for later in manifest.packages[position + 1 :]):
             notes = dict.fromkeys(other.notes for other in manifest.packages if other.tag == each.tag)
             project.history.tag(each.tag, "\n\n".join(notes))
@@ -56,7 +56,7 @@ def release(project: Project, options: Options, prog: str) -> None:
 
 
 def _open_index(options: Options) -> Index | None:
-    """A dry run looks at an index only if one is named."""
+    """Return the package index to use. Return None for a dry run in which the user named no index."""
     if not (options.upload or options.repository or options.repository_url):
         return None
     return Index(
@@ -79,7 +79,7 @@ def _build(project: Project, options: Options) -> Manifest:
 
 def _local_refusals(project: Project, manifest: Manifest, index: Index | None, options: Options) -> Iterator[str]:
     yield from _refusals.in_repository(project, manifest, backport=options.backport)
-    # A dry run that names no index warns about PyPI, since that is where --upload goes by default.
+    # Apply PyPI's rules also in a dry run that names no index, because --upload goes to PyPI by default.
     if index is None or _refusals.is_pypi(index.upload_url):
         for each in manifest.packages:
             yield from _refusals.by_pypi(each, project.dist)
@@ -88,7 +88,10 @@ def _local_refusals(project: Project, manifest: Manifest, index: Index | None, o
 def _compare(
     project: Project, manifest: Manifest, index: Index | None, options: Options
 ) -> tuple[dict[str, list[str]], list[str]]:
-    """Return the files that each package has yet to upload, and the reasons why the index forbids that."""
+    """Compare the build with `index`.
+
+    Return each package's files that the index lacks, and any reasons not to upload.
+    """
     missing = {each.name: list(each.files) for each in manifest.packages}
     if index is None:
         return missing, []
@@ -117,7 +120,7 @@ def _compare(
 
 
 def _refuse(reasons: Iterable[str], options: Options) -> list[str]:
-    """With --upload, raise if there is any reason to refuse. In a dry run, warn of the reasons and return them."""
+    """Handle `reasons` not to upload. With --upload, raise if there are any. In a dry run, warn and return them."""
     found = list(dict.fromkeys(reasons))
     if found and options.upload:
         raise ReleaseError("\n\n".join([*found, "Nothing was uploaded."]))

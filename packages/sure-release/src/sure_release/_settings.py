@@ -1,4 +1,4 @@
-"""Reads `[tool.sure-release]`."""
+"""Reads and validates the table `[tool.sure-release]` of pyproject.toml."""
 
 import difflib
 import re
@@ -24,7 +24,7 @@ _COMMAND_PLACEHOLDERS = ("name", "version", "folder", "wheel", "sdist", "previou
 
 @dataclass(frozen=True)
 class Settings:
-    """The settings of one package. Each field is a key of the table, with hyphens for the underscores."""
+    """The settings of one package. Each field is a key of `[tool.sure-release]`, where it is spelled with hyphens."""
 
     version: str = "project"
     leading_number: int = 1
@@ -48,7 +48,7 @@ class Settings:
 
     @property
     def new_version(self) -> str:
-        """The remedy for a version that cannot be used again."""
+        """The advice that error messages give when the package's version is already taken."""
         if self.by_commit_time:
             return "Make a new commit (`git commit --allow-empty` will do) and release that."
         return "Give the package a new version, commit, and release that."
@@ -58,7 +58,7 @@ class Settings:
 class ProjectSettings:
     file: str
     folders: list[str] | None
-    """The patterns of the `packages` key, if there is one."""
+    """The glob patterns in the setting `packages`, or None if it is not set."""
     shared: Settings
     by_package: Mapping[str, Settings] = field(default_factory=dict)
 
@@ -100,7 +100,7 @@ def _list_of(is_item: Callable[[Any], bool]) -> Callable[[Any], bool]:
 
 
 _FLAG = (lambda value: isinstance(value, bool), "true or false")
-# Each key with a test of its value, and the words that complete "Write ...".
+# Maps each setting to a function that validates its value, and a description of a valid value for the error message.
 _KEYS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "version": (lambda value: value in ("project", "commit-time"), '"project" or "commit-time"'),
     "leading-number": (lambda value: type(value) is int and value >= 0, "a whole number without quotes, such as 2"),

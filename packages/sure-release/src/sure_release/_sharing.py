@@ -1,4 +1,8 @@
-"""Pushes release tags. This comes last, so a failure leaves every package published and only the push to repeat."""
+"""Pushes release tags to origin, for `--push-tags`.
+
+This is the last step of a release. If it fails, every package is already published, and only the push has to be
+repeated.
+"""
 
 import shlex
 from collections.abc import Iterator
@@ -26,7 +30,10 @@ def refusals(project: Project, manifest: Manifest) -> Iterator[str]:
 
 
 def push_tags(history: History, index: Index, manifest: Manifest, prog: str, as_version: str | None) -> None:
-    """Push each tag that origin lacks and whose release the index has, also one that an earlier run failed to push."""
+    """Push each local release tag that origin lacks, if `index` has that release.
+
+    That includes the tags that an earlier run failed to push.
+    """
     try:
         on_origin, tags = history.tags_on_origin(), set[str]()
         for package, patterns in manifest.tag_patterns.items():

@@ -1,6 +1,6 @@
-"""Writes a version and bounds on siblings into a scratch tree, so that they hold in the sdist and in its wheel.
+"""Edits a temporary checkout before it is built, so that the sdist and the wheel both get the edits.
 
-A sibling is another package of the same workspace.
+The edits set the package's version, and add lower bounds to its requirements on other packages of the workspace.
 """
 
 import ast
@@ -33,13 +33,16 @@ _EXTRA = re.compile(r'(?: and )?extra == "([^"]+)"$')
 
 
 def version_file(tree: Tree, folder: PurePosixPath, name: str | None, settings: Settings) -> PurePosixPath | None:
-    """The path for the generated file that holds the version. None for a project that has only single modules."""
+    """Return the path at which to generate the Python file that holds the version.
+
+    Return None if there is no import package to put it in, as in a project that consists of single modules.
+    """
     if settings.version_file:
         return folder / settings.version_file
     base = folder / "src" if any(path.is_relative_to(folder / "src") for path in tree.files) else folder
     files = {path.relative_to(base) for path in tree.files if path.is_relative_to(base)}
     packages = [each for each in committed_packages(tree.files, folder) if not is_auxiliary(each.name)]
-    # Without a top-level package, there may be one inside a namespace package.
+    # If there is no regular top-level package, look for a package inside a namespace package.
     packages = packages or [base / root for root in roots(files, name or "") if root / INIT in files]
     packages = [each for each in packages if name and spelled_like(each.name, name)] or packages
     if len(packages) > 1 and name:
@@ -68,9 +71,10 @@ def needs_lower_bound(requirement: Requirement) -> bool:
 def write_bounds(
     tree: Tree, folder: PurePosixPath, requirements: Sequence[Requirement], bounds: Mapping[str, Version]
 ) -> None:
-    """Add the lower bound from `bounds` to each requirement on a sibling that has none.
+    """Edit the package in `folder` to add a lower bound to each requirement that is named in `bounds` and has none.
 
-    `requirements` are all of the package's requirements, not only those on siblings.
+    `bounds` has versions of other packages of the workspace. `requirements` must be all of the package's requirements,
+    because a dynamic list of dependencies is replaced as a whole.
     """
     document = _read(tree, folder)
     by_extra = _by_extra([_bounded(str(each), bounds) for each in requirements])
@@ -93,14 +97,19 @@ def write_bounds(
 
 
 def carry_edits(tree: Tree, folder: PurePosixPath, sdist: Sdist) -> None:
-    """Copy our edits of the tree into the sdist. A back end that asks git for the files leaves them out."""
+    """Copy the files that were edited or generated in `tree` into `sdist`.
+
+    A back end that asks git for the project's files would otherwise omit the generated ones, or pack the committed
+    content.
+    """
     ignore = PurePosixPath(".gitignore")
     for path, (committed, content) in tree.edits.items():
         name = path.relative_to(folder)
         if sdist.files.get(name) in (None, committed):
             sdist.files[name] = content
         if committed is None and ignore in sdist.files:
-            # hatchling and maturin obey the sdist's .gitignore when they build the wheel.
+            # Un-ignore the generated file. hatchling and maturin leave a file out of the wheel if the sdist's
+            # .gitignore matches it.
             sdist.files[ignore] += f"\n!{name.name}\n".encode()
 
 
@@ -119,13 +128,13 @@ def _bounded(line: str, bounds: Mapping[str, Version]) -> str:
     version = bounds.get(canonicalize_name(requirement.name))
     if version is None or not needs_lower_bound(requirement):
         return line
-    requirement.url = None  # such as the path that a Poetry project gives
+    requirement.url = None  # drop a URL, such as the local path in a Poetry project's requirement
     requirement.specifier &= SpecifierSet(f">={version.public}")
     return str(requirement)
 
 
 def _by_extra(lines: Sequence[str]) -> dict[str, list[str]]:
-    """Group requirement lines from built metadata by their extra. Those that belong to no extra have the key ""."""
+    """Group requirement `lines` from built metadata by their extra. Lines without an extra go under the key ""."""
     grouped: dict[str, list[str]] = {}
     for line in lines:
         extra = _EXTRA.search(line)
@@ -140,7 +149,7 @@ def _override_setup(tree: Tree, folder: PurePosixPath, arguments: Mapping[str, o
         module = ast.parse(source, str(path))
     except (SyntaxError, ValueError) as error:
         raise ReleaseError(f"{path} cannot be parsed: {error}. Correct it.") from None
-    # The override goes after the docstring and any `from __future__`, which must come first.
+    # Insert the override after the module's docstring and any `from __future__` import, which must come first.
     body = module.body[ast.get_docstring(module) is not None :]
     first = next((each for each in body if getattr(each, "module", None) != "__future__"), None)
     lines = source.splitlines(keepends=True)

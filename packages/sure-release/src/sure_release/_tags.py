@@ -1,4 +1,4 @@
-"""Release tags. A tag pattern here is a tag name with `{version}` in it, such as `v{version}`."""
+"""Finding and naming release tags. A tag *pattern* is a tag name with `{version}` in it, such as `v{version}`."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -20,20 +20,20 @@ class Tag:
 
 
 def named_patterns(package: str) -> list[str]:
-    """The usual ways to put a package's name into a tag, with the default first."""
+    """Return the common tag patterns that include the name `package`. The first, `NAME-v{version}`, is the default."""
     spellings = dict.fromkeys([package, package.replace("-", "_"), package.replace("-", ".")])
     joints = ("-v", "-", "@", "@v", "==", "/v", "/", "_v")
     return [f"{spelling}{joint}{{version}}" for spelling in spellings for joint in joints]
 
 
 def find_tags(history: History, patterns: Iterable[str]) -> list[Tag]:
-    """The tags that fit one of the patterns, lowest version first."""
+    """Return the repository's tags that match one of `patterns`, lowest version first."""
     found: dict[str, Tag] = {}
     for pattern in patterns:
         prefix, _, suffix = pattern.partition("{version}")
         for name, commit in history.tags.items():
             text = name[len(prefix) : len(name) - len(suffix)]
-            # A bare number or date, such as 2024 or 2024-07, is not taken for a version.
+            # A tag that is only a number or a date, such as 2024 or 2024-07, does not count as a version.
             if name.startswith(prefix) and name.endswith(suffix) and re.match(r"\d" if prefix else r"\d+\.", text):
                 try:
                     found.setdefault(name, Tag(name, Version(text), commit, pattern))
@@ -43,20 +43,23 @@ def find_tags(history: History, patterns: Iterable[str]) -> list[Tag]:
 
 
 def in_project_style(history: History, patterns: Sequence[str]) -> list[str]:
-    """Move the pattern of the newest tag to the front, so that the next tag looks like the last."""
+    """Reorder `patterns` so that the one that matches the newest tag is first. New tags use the first pattern."""
     tags = find_tags(history, patterns)
     return sorted(patterns, key=lambda pattern: not (tags and pattern == tags[-1].pattern))
 
 
 def tag_for(history: History, patterns: Sequence[str], version: str) -> str:
-    """The tag name for releasing HEAD as `version`: HEAD's existing tag for that version, or else a new name."""
+    """Return the tag name for releasing HEAD as `version`: HEAD's existing tag for that version, or else a new name."""
     on_head = (tag for tag in find_tags(history, patterns) if tag.commit == history.head.hash)
     existing = next((tag.name for tag in on_head if tag.version == Version(version)), None)
     return existing or patterns[0].replace("{version}", version)
 
 
 def last_release(history: History, patterns: Sequence[str], version: Version) -> Tag | None:
-    """The earlier release to compare HEAD with. If `version` is final, earlier final releases are preferred."""
+    """Return the tag of the release before `version`, for comparing the API and the changelog. It may be None.
+
+    If `version` is a final release, pre-releases are skipped, unless there is no earlier final release.
+    """
     earlier = [
         tag
         for tag in find_tags(history, patterns)

@@ -1,6 +1,7 @@
-"""A commit checked out in a scratch folder, where builds can run and files can be stamped.
+"""A checkout of one commit in a temporary folder, where files can be edited and builds can run.
 
-It is a clone and not an archive, because back ends such as setuptools-scm ask git for the version and the file list.
+It is a git clone instead of a `git archive`, because back ends such as setuptools-scm ask git for the version and the
+list of files.
 """
 
 import os
@@ -10,8 +11,8 @@ from ._commands import git, git_bytes
 from ._errors import ReleaseError
 from ._history import LINK_MODE, SUBMODULE_MODE, Commit, History
 
-# Git settings for the clone. They make its files independent of the user's settings, and keep the user's hooks from
-# running.
+# Git settings for the temporary clone. They make the checked-out files independent of the user's git configuration, and
+# keep the user's git hooks from running.
 _CONFIG = (
     "core.autocrlf=false",
     "core.eol=lf",
@@ -25,19 +26,19 @@ _CONFIG = (
     "tag.gpgSign=false",
 )
 UMASK = 0o022
-"""Wheels record the modes of source files, so those must not depend on the user's umask."""
+"""The umask for checkouts and builds. A wheel records file modes, so the user's own umask would change its bytes."""
 
 
 class Tree:
     def __init__(self, history: History, commit: Commit, root: Path) -> None:
         self.root, self.commit = root, commit
         self.files: list[PurePosixPath] = []
-        """The committed files, with those of submodules."""
+        """The paths of the committed files, including the files of submodules."""
         self.links: list[PurePosixPath] = []
         self.absent_submodules: list[PurePosixPath] = []
-        """The submodules whose commit the user's clone does not have. Their folders are empty."""
+        """The submodules whose commit is missing from the user's clone. Their folders in this checkout are empty."""
         self.edits: dict[PurePosixPath, tuple[bytes | None, bytes]] = {}
-        """Each edited file's committed content, if it had any, and its new content."""
+        """For each file that `edit` wrote: its committed content (None for a new file), and its new content."""
         self._clones: list[Path] = []
         self._added_tags: list[str] = []
         self._check_out(history, commit.hash, PurePosixPath())
@@ -57,11 +58,14 @@ class Tree:
                 self.absent_submodules.append(folder / path)
 
     def read(self, path: PurePosixPath) -> bytes:
-        """A file's present content, which is empty if there is no such file."""
+        """Return the current content of the file `path` in this checkout, or empty bytes if there is no such file."""
         return (self.root / path).read_bytes() if (self.root / path).is_file() else b""
 
     def edit(self, path: PurePosixPath, content: bytes) -> None:
-        """Write a file without making the clone dirty, which would change a version that is computed from git."""
+        """Write `content` to `path`, and hide the change from `git status`.
+
+        Tools such as setuptools-scm would give a dirty checkout a different version.
+        """
         file = self.root / path
         if path not in self.edits:
             if file.is_file():
@@ -73,17 +77,21 @@ class Tree:
             self.edits[path] = (file.read_bytes() if file.is_file() else None, content)
         self.edits[path] = (self.edits[path][0], content)
         file.parent.mkdir(parents=True, exist_ok=True)
-        file.unlink(missing_ok=True)  # if it is a link, its target must stay as it is
+        # Delete the file first, so that writing does not follow a symbolic link and change its target.
+        file.unlink(missing_ok=True)
         file.write_bytes(content)
 
     def add_tag(self, name: str) -> None:
-        """Tag the commit in this clone alone. The tag is annotated, since `git describe` prefers those."""
+        """Create the tag `name` in this temporary clone only.
+
+        It is annotated, since `git describe` prefers such tags.
+        """
         identity = {"GIT_COMMITTER_NAME": "sure-release", "GIT_COMMITTER_EMAIL": "sure-release@example.invalid"}
         git(self.root, "tag", "--force", "--annotate", f"--message={name}", name, env=identity)
         self._added_tags.append(name)
 
     def reset(self) -> None:
-        """Undo all edits and whatever a build left behind, so that no package's bytes depend on another's build."""
+        """Undo all edits and delete all build products, so that one package's build cannot affect the next package."""
         for path, (committed, _) in self.edits.items():
             if committed is not None:
                 git((self.root / path).parent, "update-index", "--no-assume-unchanged", "--", path.name)

@@ -14,8 +14,8 @@ from ._project import Project
 from ._workspace import has_version_from_tag
 
 _DEFAULT_PATH = ".github/workflows/release.yml"
-# The job that builds runs the project's code, so it gets no right to publish or push.
-# Actions are named by commit, because whoever controls an action's repository can move a tag.
+# In this workflow, the job that builds runs the project's code, so it has no permission to publish or push. Actions are
+# pinned by commit hash, because whoever controls an action's repository can move its tags.
 _WORKFLOW = """\
 # Written by `sure-release init github`, and yours to edit. If a release stops half way, re-run the failed job.
 name: Release
@@ -107,7 +107,7 @@ _VERSION_USE = """ ${VERSION:+--as-version "$VERSION"}
 
 
 class _Template(Template):
-    delimiter = "%"  # a workflow is full of dollar signs
+    delimiter = "%"  # the default delimiter, "$", would clash with GitHub's `${{ }}` and with shell variables
 
 
 def init(arguments: Sequence[str], prog: str) -> None:
@@ -159,9 +159,10 @@ def _has_credentials(source: str) -> bool:
 
 
 def _own_source() -> str | None:
-    """The git commit that this copy was installed from, if a runner can fetch it.
+    """Return the git URL and commit that this copy of sure-release was installed from, for the workflow to install.
 
-    The bare name is never used, because on a public index it may belong to a stranger.
+    Return None unless that was an https URL, which a GitHub runner can fetch. The workflow never installs plain
+    `sure-release` from PyPI, because that name may belong to someone else there.
     """
     try:
         record = json.loads(metadata.distribution("sure-release").read_text("direct_url.json") or "{}")

@@ -1,4 +1,4 @@
-"""The packages of a project, with what can be known of each before it is built."""
+"""The packages of a project, with their names, versions, requirements and tag patterns."""
 
 import functools
 import re
@@ -30,7 +30,7 @@ class Package:
     member: Member
     settings: Settings
     tag_patterns: list[str]
-    """The patterns by which its tags are recognised. A new tag gets the first."""
+    """The patterns that the package's release tags may have, such as `v{version}`. A new tag uses the first pattern."""
 
     @property
     def folder(self) -> PurePosixPath:
@@ -46,7 +46,7 @@ def has_version_from_tag(member: Member) -> bool:
 
 
 class Workspace:
-    """The packages of HEAD. A project of one package is a workspace too."""
+    """All packages of the project at HEAD. A project with a single package is treated as a workspace of one."""
 
     def __init__(self, project: Project, scratch: Path, python: str, as_version: str | None = None) -> None:
         self.project, self.history, self.scratch = project, project.history, scratch
@@ -74,7 +74,10 @@ class Workspace:
             )
 
     def tree(self, commit: Commit) -> Tree:
-        """A clean checkout of the commit. One checkout serves all callers, so a later call undoes their changes."""
+        """Return a clean temporary checkout of `commit`.
+
+        The checkout is cached and reset on each call, so a later call undoes any edits that an earlier caller made.
+        """
         if commit.hash in self._trees:
             self._trees[commit.hash].reset()
         else:
@@ -82,7 +85,7 @@ class Workspace:
         return self._trees[commit.hash]
 
     def stamped_tree(self, package: Package, commit: Commit) -> Tree:
-        """A checkout in which the package builds with the version of its release."""
+        """Return a checkout of `commit` that is prepared so that building `package` gives the version to release."""
         tree = self.tree(commit)
         if package.settings.by_commit_time:
             self._stamp(tree, package.folder, package.name, package.settings)
@@ -94,7 +97,7 @@ class Workspace:
         return Backend(self.environments, label, commit.time, settings.build_isolation, pins or {})
 
     def stated_version(self, package: Package) -> Version | None:
-        """The package's version at HEAD, if that is known without running its build."""
+        """Return the version of `package` at HEAD, or None if only running its build back end can tell."""
         if package.settings.by_commit_time:
             return Version(package.settings.stamp(self.history.head).version)
         return Version(self.as_version) if self.as_version else _static_version(package.member.pyproject)
@@ -103,7 +106,7 @@ class Workspace:
         return self.stated_version(package) or self._built_metadata(package).version
 
     def requirements(self, package: Package) -> list[Requirement]:
-        """All that the package requires at HEAD, with its extras."""
+        """Return all requirements of `package` at HEAD, including those of its extras."""
         project = table(package.member.pyproject, "project")
         if not project or {"dependencies", "optional-dependencies"} & set(project.get("dynamic", ())):
             return list(self._built_metadata(package).requirements)
@@ -119,7 +122,7 @@ class Workspace:
 
     @functools.cache  # noqa: B019 (a workspace lives as long as the run)
     def on_siblings(self, package: Package) -> list[Requirement]:
-        """The package's requirements on the other packages of the workspace."""
+        """Return the requirements of `package` on the other packages of the workspace."""
         others = self.packages.keys() - {package.name}
         return [each for each in self.requirements(package) if canonicalize_name(each.name) in others] if others else []
 
@@ -131,7 +134,7 @@ class Workspace:
         return self._metadata[package.folder]
 
     def _ask_for_name(self, member: Member) -> str:
-        """Get the name of a package that only its setup.py describes, by asking the build back end."""
+        """Ask the build back end for the name of a package, when only its setup.py states the name."""
         head, settings = self.history.head, self.project.settings.shared
         tree = self.tree(head)
         if settings.by_commit_time:
@@ -155,7 +158,7 @@ class Workspace:
         return in_project_style(self.history, patterns)
 
     def _follows_unnamed_tags(self, member: Member, settings: Settings) -> bool:
-        """Whether a workspace's tags such as `v1.2`, which name no package, are releases of this member."""
+        """Return whether tags without a package name, such as `v1.2`, mark releases of the package `member`."""
         tags = find_tags(self.history, UNNAMED_PATTERNS)
         if settings.by_commit_time or not tags:
             return False

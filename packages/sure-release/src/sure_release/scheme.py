@@ -1,6 +1,6 @@
-"""The commit-time version scheme: a commit's committer time in UTC, and its hash.
+"""Versions derived from a commit's committer time in UTC, such as `1.20240715.135107`.
 
-This file needs only the standard library, so that a build script can run it by path.
+This file imports only the standard library, so that a build script can load it by path without installing sure-release.
 """
 
 from datetime import datetime, timezone
@@ -9,29 +9,29 @@ from typing import NamedTuple
 __all__ = ["GENERATED_FILE", "Stamp"]
 
 GENERATED_FILE = "_setup_info_generated.py"
-"""The usual name of the file that tells a package its version."""
+"""The default name of the module that the build generates inside a package to hold the package's version."""
 
 
 class Stamp(NamedTuple):
-    """The two versions of a commit."""
+    """The version that is derived from a commit's time, in a short and a long form."""
 
     version: str
-    """For file names and metadata. It has no ``+local`` part, which public indexes reject."""
+    """The form for file names and metadata. It has no ``+local`` part, because public indexes reject that."""
     long_version: str
-    """The version with the commit's hash."""
+    """The same version followed by the commit's short hash, as in ``1.20240801.507+git.0123456``."""
 
     @classmethod
     def of(cls, committed_at: int, commit: str, *, dirty: bool = False, leading_number: int = 1) -> "Stamp":
-        """Make the stamp of the commit with this Unix time and full hash.
+        """Compute the versions of a commit from its committer time (a Unix timestamp) and its full hash.
 
         >>> Stamp.of(1722470707, "0123456789abcdef")
         Stamp(version='1.20240801.507', long_version='1.20240801.507+git.0123456')
         """
         time = datetime.fromtimestamp(committed_at, timezone.utc)
-        # `int` drops the leading zeros of a time such as 000507, as PEP 440 would. The hash keeps its leading zeros.
+        # `int` turns a time such as 000507 into 507, because PEP 440 normalises versions that way.
         version = f"{leading_number}.{time:%Y%m%d}.{int(time.strftime('%H%M%S'))}"
         return cls(version, f"{version}+git.{commit[:7]}{'.dirty' if dirty else ''}")
 
     def source(self) -> str:
-        """Return the whole text of the generated file."""
+        """Return the source code of the generated module, which defines `version` and `long_version`."""
         return f"version = {self.version!r}\nlong_version = {self.long_version!r}\n"
