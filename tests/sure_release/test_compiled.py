@@ -23,6 +23,8 @@ def write_wheel(path, version="1.0", modules=(("__init__", INIT), ("_core", CORE
     path.parent.mkdir(exist_ok=True)
     with zipfile.ZipFile(path, "w") as wheel:
         wheel.writestr("demo-1.0.dist-info/METADATA", f"Metadata-Version: 2.1\nName: demo\nVersion: {version}\n")
+        wheel.writestr("demo-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: false\n")
+        wheel.writestr("demo-1.0.dist-info/RECORD", "")
         for name, text in modules:
             wheel.writestr(f"demo/{name}.py", text)
 
@@ -95,6 +97,45 @@ def test_an_added_wheel_must_belong_to_the_release(demo, tmp_path, name, options
         (tmp_path / "wheels" / name).write_bytes(b"cut short")
     assert message in demo.error("--wheels", tmp_path / "wheels")
     assert demo.dist == {}
+
+
+RECORD_CHECK = """\
+import importlib.util, os, sys
+log, label, *wheel = sys.argv[1:]
+installed = "added" if importlib.util.find_spec("demo.added") else "local"
+print(label, *map(os.path.basename, wheel), installed, file=open(log, "a"))
+sys.exit(any("win_amd64" in each for each in wheel))
+"""
+
+
+def test_extra_checks_run_for_each_wheel_that_is_published(demo, tmp_path):
+    log, wheels, native = tmp_path / "log", tmp_path / "wheels", "demo-1.0-1-py3-none-any.whl"
+    record = f"python record.py {log.as_posix()}"
+    settings = f"""\
+[tool.sure-release]
+extra-checks = [
+    "{record} installed",
+    "{record} file {{wheel}}",
+    {{ run = "{record} linux {{wheel}}", wheels = "*linux*" }},
+    {{ run = "{record} macos {{wheel}}", wheels = "*macos*" }},
+]
+"""
+    demo.commit(files={"pyproject.toml": pyproject(more=settings), "record.py": RECORD_CHECK})
+
+    def checked():
+        log.write_text("")
+        assert "did not run: no wheel of demo" in demo.release("--wheels", wheels, "--no-local-wheel").stdout
+        return log.read_text().splitlines()
+
+    write_wheel(wheels / MANYLINUX)
+    foreign = [f"file {MANYLINUX} local", f"linux {MANYLINUX} local"]
+    assert checked() == [*foreign, "installed local"]
+    write_wheel(wheels / native, modules=[("__init__", INIT), ("_core", CORE), ("added", "")])
+    assert checked() == ["installed added", f"file {native} added", *foreign]
+
+    (wheels / native).rename(wheels / (bad := "demo-1.0-cp39-cp39-win_amd64.whl"))
+    assert f"An extra check of demo failed for {bad}" in demo.error("--wheels", wheels)
+    assert bad not in demo.dist
 
 
 def test_wheels_that_the_user_put_into_dist_are_not_taken_over(demo):

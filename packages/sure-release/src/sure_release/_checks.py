@@ -1,10 +1,7 @@
-"""Checks on built files: their names and metadata, that the installed wheel imports, and the user's `extra-checks`."""
+"""Checks on the names and metadata of built files."""
 
 import io
-import os
-import shlex
-import sys
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection
 from pathlib import Path
 
 from packaging.utils import (
@@ -16,17 +13,10 @@ from packaging.utils import (
 )
 from packaging.version import Version
 
-from . import _layout
 from ._archives import Metadata, Wheel
-from ._commands import run
-from ._console import progress, warn
-from ._environments import Environment
+from ._console import warn
 from ._errors import ReleaseError
-from ._settings import PLACEHOLDER, TABLE
 from ._stamping import needs_lower_bound
-from ._workspace import Package
-
-_IMPORT_TIMEOUT = 600
 
 
 def check_identity(file: Path, metadata: Metadata, name: str, version: Version) -> None:
@@ -74,38 +64,3 @@ def check_metadata(file: Path) -> None:
                 f"An index would not show the description of {file.name}, which it reads as reStructuredText. "
                 f"Correct the README, or declare its content type.\n{faults.getvalue()}".rstrip()
             )
-
-
-def check_imports(package: Package, wheel: Wheel, environment: Environment) -> None:
-    """Import each top-level package of `wheel` in `environment`, where it is installed. Raise if an import fails."""
-    modules = filter(None, (_layout.module_of(root) or root.parts for root in _layout.roots(wheel.files, package.name)))
-    names = [".".join(parts) for parts in modules]
-    # Import private top-level modules, such as `_demo`, only if there is no public one. A private module may work only
-    # after the public package has been imported.
-    if statement := "; ".join(f"import {name}" for name in [each for each in names if each[0] != "_"] or names):
-        run(
-            [environment.python, "-I", "-c", statement],
-            failure=(
-                f"{package.name} does not import from a clean install. Declare what it needs. "
-                f"If users are meant to bring that themselves, list it as `check-requirements` under [{TABLE}]."
-            ),
-            cwd=environment.outside,
-            env=environment.variables,
-            timeout=_IMPORT_TIMEOUT,
-        )
-
-
-def run_extra_checks(
-    package: Package, environment: Environment, cwd: Path, values: Mapping[str, object], accepted: Sequence[str]
-) -> None:
-    """Run the commands of the setting `extra-checks`, with `environment` active. `values` fills their placeholders."""
-    known = {**values, "tool_python": sys.executable}
-    variables = environment.variables | {"SURE_RELEASE_ACCEPTED": "\n".join(accepted)}
-    for command in package.settings.extra_checks:
-        words = [PLACEHOLDER.sub(lambda match: str(known[match[1]]), word) for word in shlex.split(command)]
-        if os.name == "nt" and words[0] == "python":
-            # On Windows, a bare `python` would resolve to the interpreter that runs sure-release, because its folder is
-            # searched before PATH.
-            words[0] = str(environment.python)
-        with progress(f"Running `{command}` for {package.name}"):
-            run(words, failure=f"An extra check of {package.name} failed.", cwd=cwd, env=variables)

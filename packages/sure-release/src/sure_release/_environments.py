@@ -9,6 +9,7 @@ from packaging.utils import canonicalize_name
 from uv import find_uv_bin
 
 from ._commands import GIT_LOCATION_VARIABLES, run
+from ._errors import ReleaseError
 
 _CREDENTIALS = ("TWINE_", "UV_PUBLISH_", "ACTIONS_ID_TOKEN_")
 
@@ -49,6 +50,14 @@ class Environment:
 
     def install(self, *arguments: str | Path, failure: str) -> None:
         self._uv("pip", "install", "--python", self.python, *arguments, failure=failure)
+
+    def supports(self, wheel: Path) -> bool:
+        """Return whether `wheel` is for this environment's platform and Python version."""
+        try:
+            self.install("--dry-run", "--no-deps", "--no-index", "--", wheel, failure="")
+        except ReleaseError:
+            return False
+        return True
 
     def installed(self) -> dict[str, str]:
         """Return the version of each installed distribution, by its canonical name."""

@@ -13,8 +13,8 @@ from ._build import Built
 from ._builds import Builds
 from ._console import progress, say
 from ._dist import Dist
-from ._environments import Environment
 from ._errors import ReleaseError
+from ._installed import InstallChecks
 from ._manifest import Manifest, Release, sha256
 from ._notes import release_notes
 from ._options import Options
@@ -74,7 +74,17 @@ class Preparation:
                 _checks.check_metadata(file)
             refusals = [*self._refusals(package, built, tree, previous), *self._workspace_refusals(package, built)]
         if installs:
-            self._check_install(package, built, siblings, tree, previous)
+            project = self._workspace.project.folder
+            values = {
+                "name": package.name,
+                "version": built.wheel.metadata.version,
+                "folder": package.folder.relative_to(project),
+                "sdist": built.sdist,
+                "previous": previous.commit if previous else "",
+            }
+            accepted = self._options.accept_api_change
+            checks = InstallChecks(self._workspace, package, siblings, tree.root / project, values, accepted)
+            checks.run(built.wheel, wheels)
 
         release = Release(
             name=package.name,
@@ -161,30 +171,6 @@ class Preparation:
                     f"{other.member.unpublished}. A package of that name on the index may be a stranger's. "
                     "Name both to release them, or tag the commit of its last release."
                 )
-
-    def _check_install(
-        self, package: Package, built: Built, siblings: Sequence[Path], tree: Tree, previous: Tag | None
-    ) -> None:
-        with progress(f"Installing {package.name} into a clean environment"):
-            folder = self._workspace.scratch / f"install-{package.name}"
-            environment = Environment.create(folder, self._workspace.environments.python)
-            # Install the other workspace packages from our own wheels. A package with the same name on an index may
-            # belong to someone else.
-            wanted: list[str | Path] = [built.wheel.path, *siblings, *package.settings.check_requirements]
-            failure = f"{package.name} does not install. Correct its requirements, or give another --python."
-            environment.install("--", *wanted, failure=failure)
-            if "install" not in package.settings.skip_checks:
-                _checks.check_imports(package, built.wheel, environment)
-        project = self._workspace.project.folder
-        values = {
-            "name": package.name,
-            "version": built.wheel.metadata.version,
-            "folder": package.folder.relative_to(project),
-            "wheel": built.wheel.path,
-            "sdist": built.sdist,
-            "previous": previous.commit if previous else "",
-        }
-        _checks.run_extra_checks(package, environment, tree.root / project, values, self._options.accept_api_change)
 
 
 def _added_wheels(folder: Path, packages: Sequence[Package], dist: Path) -> dict[str, list[Wheel]]:

@@ -23,6 +23,20 @@ _COMMAND_PLACEHOLDERS = ("name", "version", "folder", "wheel", "sdist", "previou
 
 
 @dataclass(frozen=True)
+class ExtraCheck:
+    """One entry of the setting `extra-checks`."""
+
+    run: str
+    """The command, with placeholders such as `{wheel}`."""
+    wheels: str = "*"
+    """A glob pattern. The command runs only for the wheels whose file names match it."""
+
+    @property
+    def reads_wheel_file(self) -> bool:
+        return "{wheel}" in self.run
+
+
+@dataclass(frozen=True)
 class Settings:
     """The settings of one package. Each field is a key of `[tool.sure-release]`, where it is spelled with hyphens."""
 
@@ -35,7 +49,7 @@ class Settings:
     extra_paths: Collection[str] = ()
     build_isolation: bool = True
     skip_checks: Collection[str] = ()
-    extra_checks: Collection[str] = ()
+    extra_checks: Collection[ExtraCheck] = ()
     check_requirements: Collection[str] = ()
     not_shipped: Collection[str] = ()
 
@@ -85,6 +99,12 @@ def _is_command(value: Any) -> bool:
     return bool(words) and set(PLACEHOLDER.findall(value)) <= set(_COMMAND_PLACEHOLDERS)
 
 
+def _is_extra_check(value: Any) -> bool:
+    if not isinstance(value, dict):
+        return _is_command(value)
+    return value.keys() == {"run", "wheels"} and _is_command(value["run"]) and isinstance(value["wheels"], str)
+
+
 def _is_requirement(value: Any) -> bool:
     if not isinstance(value, str):
         return False
@@ -115,9 +135,10 @@ _KEYS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "build-isolation": _FLAG,
     "skip-checks": (_list_of(CHECKS.__contains__), f"a list with some of {', '.join(CHECKS)}"),
     "extra-checks": (
-        _list_of(_is_command),
+        _list_of(_is_extra_check),
         'a list of commands, such as ["python -m demo --help"]. They may use '
-        + ", ".join(f"{{{name}}}" for name in _COMMAND_PLACEHOLDERS),
+        + ", ".join(f"{{{name}}}" for name in _COMMAND_PLACEHOLDERS)
+        + '. To check only some wheels, write a command as { run = "COMMAND", wheels = "*linux*" }',
     ),
     "check-requirements": (
         _list_of(_is_requirement),
@@ -161,6 +182,9 @@ def _apply(
         if not is_valid(value):
             raise ReleaseError(f"{where} `{key}` is {value!r}. Write {expected}.")
     settings = replace(base, **{key.replace("-", "_"): value for key, value in given.items() if key in _KEYS})
+    if "extra-checks" in given:
+        checks = [ExtraCheck(**each) if isinstance(each, dict) else ExtraCheck(each) for each in given["extra-checks"]]
+        settings = replace(settings, extra_checks=checks)
     for key in ("leading-number", "version-file"):
         if key in given and not settings.by_commit_time:
             raise ReleaseError(f'{where} `{key}` has no effect by itself. Add version = "commit-time", or remove it.')
