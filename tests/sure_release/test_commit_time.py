@@ -121,8 +121,20 @@ def test_an_unchanged_package_is_skipped_unless_named(released):
     assert f"Skip sample-two: unchanged since sample-two-v{FIRST_VERSION}" in output
     assert built_names(released) == ["sample-one"]
     released.release("Sample_Two")
-    assert built_names(released) == ["sample-two"] and len(released.dist) == 3
+    assert built_names(released) == ["sample-two"] and len(released.dist) == 5
     assert released.manifest["packages"][0]["version"] == SECOND_VERSION
+
+
+def test_building_one_package_keeps_the_files_of_the_other_until_the_next_commit(built, index):
+    before = {name: content for name, content in built.dist.items() if name != "manifest.json"}
+    for name in ("sample-one", "sample-two"):
+        assert "warning" not in built.release(name).stdout
+        assert before.items() < built.dist.items() and len(built.dist) == len(before) + 1
+    built.upload(index, "--prebuilt")
+    assert sorted(index.files) == sorted(name for name in before if name.startswith("sample_two"))
+    built.commit(SECOND_DATE)
+    built.release("sample-two")
+    assert before.keys().isdisjoint(built.dist)
 
 
 def test_nothing_changed(released):

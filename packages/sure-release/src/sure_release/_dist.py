@@ -7,6 +7,7 @@ The folder may also hold the user's own files. So a file is deleted only if sure
 import itertools
 import shutil
 from collections.abc import Collection, Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from ._commands import git
@@ -33,18 +34,26 @@ class Dist:
 
     def earlier(self, package: str) -> Release | None:
         """Return the manifest entry for `package` from an earlier build of the same commit, if there is one."""
-        return next((each for each in self._earlier.packages if each.name == package), None) if self._earlier else None
+        return next((each for each in self._recorded() if each.name == package), None)
+
+    def _recorded(self) -> list[Release]:
+        return [*self._earlier.packages, *self._earlier.others] if self._earlier else []
 
     def fill(self, manifest: Manifest, files: Iterable[Path]) -> None:
         """Copy `files` into the folder and write `manifest`.
 
         Each file is written under a temporary name and then renamed, so a killed run leaves no truncated file.
+
+        The files of other packages from this commit are kept. If a build is not reproducible, they are the only files
+        that can complete an interrupted upload.
         """
         self.folder.mkdir(exist_ok=True)
         self._hide_from_git()
         draft = self.folder / ".sure-release.partial"
-        digests = {name: digest for release in manifest.packages for name, digest in release.files.items()}
-        self._remove_ours(but=digests.items())
+        built = {release.name for release in manifest.packages}
+        manifest = replace(manifest, others=[release for release in self._recorded() if release.name not in built])
+        kept = {file for release in (*manifest.packages, *manifest.others) for file in release.files.items()}
+        self._remove_ours(but=kept)
         for file in files:
             if not is_intact(target := self.folder / file.name, sha256(file)):
                 _move_aside(target)
@@ -56,7 +65,7 @@ class Dist:
         draft.replace(self.folder / MANIFEST)
 
     def _remove_ours(self, but: Collection[tuple[str, str]]) -> None:
-        for release in self._earlier.packages if self._earlier else ():
+        for release in self._recorded():
             for name, digest in release.files.items():
                 if (name, digest) not in but and is_intact(self.folder / name, digest):
                     (self.folder / name).unlink()

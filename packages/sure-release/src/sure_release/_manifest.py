@@ -49,6 +49,8 @@ class Manifest:
     """The packages that were built, in the order of their upload."""
     tag_patterns: dict[str, list[str]]
     """The patterns of each package's release tags, such as `v{version}`. Packages that were not built are included."""
+    others: list[Release] = field(default_factory=list)
+    """Packages that an earlier run built from the same commit. Their files stay in `dist/`, but are not published."""
 
 
 def read_manifest(dist: Path, commit: str) -> Manifest:
@@ -89,8 +91,8 @@ def _from_json(data: Any) -> Manifest:
         # Format 1 of the manifest had no tag fields, because tags were then always named NAME-vVERSION.
         data["tag_patterns"] = {each["name"]: [f"{each['name']}-v{{version}}"] for each in data["packages"]}
         data["packages"] = [{**each, "tag": f"{each['name']}-v{each['version']}"} for each in data["packages"]]
-    releases = [Release(**entry) for entry in data["packages"]]
-    for release in releases:
+    releases, others = ([Release(**entry) for entry in each] for each in (data["packages"], data.get("others", ())))
+    for release in (*releases, *others):
         Version(release.version)
         for line in release.siblings:
             Requirement(line)
@@ -98,7 +100,7 @@ def _from_json(data: Any) -> Manifest:
             raise ValueError("a file lies outside the folder")
         if not data["tag_patterns"][release.name]:
             raise ValueError("a package has no tag pattern")
-    return Manifest(data["commit"], releases, data["tag_patterns"])
+    return Manifest(data["commit"], releases, data["tag_patterns"], others)
 
 
 def dumps(manifest: Manifest) -> str:
