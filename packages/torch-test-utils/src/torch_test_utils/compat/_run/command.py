@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import re
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -41,6 +42,7 @@ _PLUGIN_OPTIONS = {
     "pytest-benchmark": "--benchmark",
     "pytest-doctestplus": "--doctest-plus",
 }
+_STANDARD_OUTPUT = Path("-")
 _MARKDOWN_NOTICE = "<!-- Written by `torch-compat run`. Do not edit. -->\n\n"
 
 
@@ -69,7 +71,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FOLDER",
         help="for results, logs and the page (default: results)",
     )
-    add("--markdown", type=Path, metavar="FILE", help="also write the page as Markdown")
+    add("--markdown", type=Path, metavar="FILE", help="also write the page as Markdown; - is standard output")
     add("--device", choices=DEVICES, help="the device for the tests, as for pytest --torch-device")
     add("--shard", type=_shard, default=(1, 1), metavar="I/N", help="run only the I-th of N parts of the tests")
     add("--timeout", type=seconds, metavar="SECONDS", help="stop a pytest run that takes longer (default: never)")
@@ -116,8 +118,9 @@ def _run(options: argparse.Namespace) -> int:
         raise CommandError("--results names the project's own folder; give one for the results alone, such as results")
     if folder.is_file():
         raise CommandError(f"--results: {options.results} is a file; name a folder")
-    for page in filter(None, (options.markdown, folder / PAGE)):
-        check_page(page)
+    check_page(folder / PAGE)
+    if options.markdown not in (None, _STANDARD_OUTPUT):
+        check_page(options.markdown)
     installation = installation_of(options, root, [folder, keep] if keep else [folder])
     interpreters = dict(map(interpreter_of, options.python))
     jobs = [
@@ -153,7 +156,8 @@ def _run(options: argparse.Namespace) -> int:
     with locked_state(folder, installation) as state:
         runs = sweep(jobs, state, fresh=options.fresh, skip_passed=options.skip_passed)
         say("")
-        print(summary(runs), end="", flush=True)
+        stream = sys.stderr if options.markdown == _STANDARD_OUTPUT else sys.stdout
+        print(summary(runs), end="", file=stream, flush=True)
         _write_pages([*runs, *_other_runs(jobs, state, folder)], folder / PAGE, options.markdown)
     _advise(runs, options.results)
     return 0 if all(result.clean for result in runs) else 1
@@ -182,7 +186,9 @@ def _other_runs(jobs: Sequence[Job], state: State, folder: Path) -> list[Run]:
 
 def _write_pages(runs: list[Run], page: Path, markdown: Path | None) -> None:
     write_page(runs, page)
-    if markdown and any(result.tests for result in runs):
+    if markdown == _STANDARD_OUTPUT:
+        print(render_markdown(build_matrix(runs)), end="", flush=True)
+    elif markdown and any(result.tests for result in runs):
         write_report(markdown, _MARKDOWN_NOTICE + render_markdown(build_matrix(runs)))
     elif markdown:
         say(f"No run got as far as the tests, so {markdown} is left as it was.")
