@@ -17,7 +17,7 @@ PYPROJECT = b"[project]\nname = 'a'\n"
         ("a/model.py", b"x = 1\r\n", False),
         ("pyproject.toml", PYPROJECT + b"[tool.torch-compat]\ntorch = '2.4'", False),
         ("upstream-issues.toml", b"format = 1", False),
-        ("README.md", b"", False),
+        ("README.md", b"", True),
         ("nohup.out", b"", False),
         ("other/torch-2.4-py3.11.log", b"", False),
         ("run.json", b'{\n "kind": "torch-test-utils results"', False),

@@ -15,13 +15,14 @@ from typing import TypedDict
 from filelock import FileLock, Timeout
 
 from ..._common.files import MIB, read_json, write_atomically
-from ..._core.sources import CODE_SUFFIXES, stamps
+from ..._core.sources import HAND_WRITTEN_SUFFIXES, MAX_IGNORED_FILES, ignored_stamps, stamps, tracked_files
 from .._cleanup import SCRATCH_PREFIX, remove_folder, uninterrupted
+from .._command import say
 from .._errors import CommandError
 from .installation import Installation
 from .job import Job
 
-FORMAT = 2
+FORMAT = 3
 _FILE = ".torch-compat-state"
 _MAX_BYTES = 64 * MIB
 
@@ -52,6 +53,7 @@ class State:
         """The running job's temporary folder. If this process is killed, the next run removes it."""
         self._path, self._installation = folder / _FILE, installation
         self._sources = self._stamps()
+        self._ignored = ignored_stamps(installation.project.root, installation.outputs)
         # This file is only a cache, so ignore it if it is damaged or has another format.
         with contextlib.suppress(OSError, ValueError, TypeError, KeyError, AttributeError):
             self._load()
@@ -67,7 +69,7 @@ class State:
             and not left.is_symlink()
         ):
             remove_folder(left)
-        changed = _first_change(saved["sources"], self._sources)
+        changed = _first_change(saved["sources"] | (saved["ignored"] or {}), self._sources | (self._ignored or {}))
         if changed is None:
             self.finished, self.interrupted = dict(saved["finished"]), list(saved["interrupted"])
         elif saved["interrupted"]:
@@ -89,11 +91,15 @@ class State:
         self.finished[job.name] = _Finished(key=job.key if is_final else "", files=earlier | files)
 
     def is_done(self, job: Job) -> bool:
-        """Tell whether ``job`` has already run with the same options on the same files, and its results file is
-        unchanged.
-        """
+        """Tell whether ``job`` has run with the same options on the same files, and its results file is unchanged."""
         saved = self.finished.get(job.name)
         if saved is None or saved["key"] != job.key:
+            return False
+        if self._ignored is None:
+            say(
+                f"{job.cell} runs again: the project has more than {MAX_IGNORED_FILES:,} files that git ignores, "
+                "too many to check for changes."
+            )
             return False
         return all(self._installation.built_from(Path(path)) == text for path, text in saved["files"].items())
 
@@ -102,17 +108,26 @@ class State:
         self.interrupted = [name for name in self.interrupted if name != job]
 
     def accept_outputs(self) -> None:
-        """Update the saved fingerprints of all files that are not source code.
+        """Update the saved fingerprints of the files that the tests may have written, such as coverage data.
 
-        If such a file changed during the run, we assume that the tests wrote it, as with coverage data. That change
-        must not make the results count as out of date.
+        A change to those during the run must not make the results count as out of date. Source code, documentation and
+        files that git tracks keep their fingerprints from before the run, so an edit during the run is noticed later.
         """
-        code = {name: text for name, text in self._sources.items() if name.endswith(CODE_SUFFIXES)}
-        self._sources = code | {name: text for name, text in self._stamps().items() if not name.endswith(CODE_SUFFIXES)}
+        root = self._installation.project.root
+        tracked = tracked_files(root)
+
+        def is_input(name: str) -> bool:
+            return name in tracked or name.endswith(HAND_WRITTEN_SUFFIXES)
+
+        inputs = {name: text for name, text in self._sources.items() if is_input(name)}
+        self._sources = inputs | {name: text for name, text in self._stamps().items() if not is_input(name)}
+        if self._ignored is not None:
+            self._ignored = ignored_stamps(root, self._installation.outputs)
 
     def save(self) -> None:
         members = {"finished": self.finished, "interrupted": self.interrupted, "scratch": self.scratch}
-        write_atomically(self._path, json.dumps({"format": FORMAT, **members, "sources": self._sources}))
+        files = {"sources": self._sources, "ignored": self._ignored}
+        write_atomically(self._path, json.dumps({"format": FORMAT, **members, **files}))
 
 
 def _first_change(old: dict[str, str], new: dict[str, str]) -> str | None:

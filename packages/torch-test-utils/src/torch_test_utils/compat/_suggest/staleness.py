@@ -23,7 +23,18 @@ def changed_files(old: Run, new: Run) -> list[str]:
     if old.sources is None or new.sources is None:
         return []
     pairs = ((name, old.sources.get(name, ""), new.sources.get(name, "")) for name in {*old.sources, *new.sources})
-    return sorted(name for name, before, after in pairs if before != after and None not in (before, after))
+    changed = sorted(name for name, before, after in pairs if before != after and None not in (before, after))
+    test_ids = "\n".join([*old.tests, *new.tests]) if changed else ""
+    return [name for name in changed if not _is_only_prose(name, test_ids)]
+
+
+def _is_only_prose(name: str, test_ids: str) -> bool:
+    """Tell whether the file ``name`` is documentation that no test appears to use.
+
+    A page is in use if a test's id names it, as the id of a doctest does, or if it lies in a folder of tests.
+    """
+    *folders, file = name.split("/")
+    return file.endswith((".md", ".rst", ".html")) and file not in test_ids and {"test", "tests"}.isdisjoint(folders)
 
 
 def refuse_stale(files: Mapping[Path, Run]) -> None:
