@@ -1,3 +1,4 @@
+import gc
 import importlib
 
 import pytest
@@ -22,6 +23,15 @@ def stand_in(torch_device):
     if torch_device.type != STAND_IN:
         pytest.skip(f"needs --torch-device={STAND_IN}")
     return importlib.import_module("tests.stand_in_device")
+
+
+@pytest.fixture(scope="module")
+def few_objects():
+    """Hide the objects that exist so far from the collector, for a module whose tests search or collect all objects."""
+    gc.collect()  # garbage that is frozen could not be freed, and may hold saved-tensor hooks
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)

@@ -1,12 +1,6 @@
-import gc
-
 import pytest
 
 
 @pytest.fixture(autouse=True, scope="module")
-def _few_objects_to_search():
-    """Each call of `fit` looks through all objects of the process. Freezing those of the imports makes that quick."""
-    gc.collect()
-    gc.freeze()
-    yield
-    gc.unfreeze()
+def _few_objects_to_search(few_objects):
+    """Each call of `fit` looks through all objects of the process, which is quick if most of them are hidden."""

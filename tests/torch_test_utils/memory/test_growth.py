@@ -7,6 +7,8 @@ import torch
 from tests.torch_test_utils.memory.helpers import N, T, next_line, tensor
 from torch_test_utils import MeasurementError, MemoryCheckError, assert_no_growth
 
+pytestmark = pytest.mark.usefixtures("few_objects")
+
 
 def test_a_leak_is_named_by_its_line_and_steady_state_is_not():
     weight, state, history = torch.ones(N, requires_grad=True), {}, []
