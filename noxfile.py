@@ -10,7 +10,8 @@ from pathlib import Path
 
 import nox
 
-# nox loads this file by its path, and does not make the folders beside it importable.
+# nox loads this file by its path, and has no setting that makes the folders beside it importable. Nor can they be
+# installed first: they decide which sessions there are, and `pip install nox` is all that a user runs.
 sys.path.insert(0, str(Path(__file__).resolve().parent))
 
 from common.releases import NIGHTLY_INDEX
@@ -20,7 +21,8 @@ from tools.matrix import read_matrix
 from tools.workspace import ROOT, Package, find_packages
 
 nox.needs_version = ">=2025.10.14"
-nox.options.sessions = ["lint", "docs", "packaging", "tests"]
+# `packaging` is last because it keeps every core busy to its end, whereas `tests` ends in one process.
+nox.options.sessions = ["lint", "docs", "tests", "packaging"]
 nox.options.error_on_missing_interpreters = True
 nox.options.download_python = "never"
 
@@ -124,8 +126,7 @@ def ops(session: nox.Session) -> None:
 def packaging(session: nox.Session) -> None:
     """Run the tests that do not depend on the torch version: builds, releases and the torch-compat command."""
     install_without_torch(session, *suite.requirements("packaging"))
-    folders = f"testpaths={' '.join(suite.TORCH_FREE_TESTS)}"
-    session.run("python", *suite.PYTEST, "-o", folders, *session.posargs, env=suite.VARIABLES)
+    session.run("python", *suite.packaging_arguments(session.posargs), env=suite.VARIABLES)
 
 
 @nox.session

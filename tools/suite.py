@@ -8,31 +8,33 @@ from common.releases import is_release
 from tools.workspace import ROOT, Package
 
 TORCH_FREE_TESTS = (
+    "tests/torch_test_utils/compat",
+    "tests/tools",
     "tests/sure_release",
     "tests/common",
-    "tests/tools",
     "tests/torch_api_check",
-    "tests/torch_test_utils/compat",
 )
-"""Tests that do not depend on the torch version, so they run once, in `nox -s packaging`."""
+"""Tests that do not depend on the torch version, so they run once, in `nox -s packaging`.
+
+They run in this order. The folders with the longest tests come first, so that no worker starts one as the others end.
+"""
 
 SKIP_TORCH_FREE = "--skip-torch-free"
 _PYTHON_DEPENDENT_TESTS = (
-    *(
-        f"frontend_hooks/test_{name}.py"
-        for name in ("against_a_model", "calls", "copies", "many_hooks", "methods", "objects", "other_patches")
-    ),
-    *(f"torch_test_utils/isolation/test_{name}.py" for name in ("misuse", "other_plugins")),
+    *(f"frontend_hooks/test_{name}.py" for name in ("against_a_model", "calls", "capture", "changes_during_calls")),
+    *(f"frontend_hooks/test_{name}.py" for name in ("copies", "many_hooks", "methods", "objects", "other_patches")),
+    "torch_test_utils/core",
+    *(f"torch_test_utils/gates/test_{name}.py" for name in ("conditions", "registry", "selectors")),
+    "torch_test_utils/isolation",
     *(f"torch_test_utils/processes/test_{name}.py" for name in ("api", "crash_names", "descendants", "exit", "tree")),
 )
-"""Tests that use no torch but must run on each Python. SKIP_TORCH_FREE skips them when a Python has run them already.
-"""
+"""Tests that run none of torch's code, but must run on each Python. SKIP_TORCH_FREE and the sweep leave them out."""
 
 # One thread per xdist worker. Bytecode must be written, or each subprocess test compiles torch again.
 VARIABLES = {"OMP_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": ""}
 _XDIST = ("--numprocesses=logical", "--maxprocesses=8", "--dist=loadfile")
-PYTEST = ("-m", "pytest", *_XDIST)
 _SUITE_OPTIONS = (*_XDIST, *(f"--ignore={folder}" for folder in TORCH_FREE_TESTS))
+_ONLY_TORCH_DEPENDENT = tuple(f"--ignore=tests/{name}" for name in _PYTHON_DEPENDENT_TESTS)
 
 
 def requirements(name: str) -> list[str]:
@@ -45,8 +47,12 @@ def wheel_of(package: Package, folder: Path) -> Path | None:
 
 
 def pytest_arguments(extra: Sequence[str]) -> list[str]:
-    skipped = [f"--ignore=tests/{name}" for name in _PYTHON_DEPENDENT_TESTS if SKIP_TORCH_FREE in extra]
+    skipped = _ONLY_TORCH_DEPENDENT if SKIP_TORCH_FREE in extra else ()
     return ["-m", "pytest", *_SUITE_OPTIONS, *skipped, *(word for word in extra if word != SKIP_TORCH_FREE)]
+
+
+def packaging_arguments(extra: Sequence[str]) -> list[str]:
+    return ["-m", "pytest", *_XDIST, "--no-loadscope-reorder", "-o", f"testpaths={' '.join(TORCH_FREE_TESTS)}", *extra]
 
 
 def compat_arguments(
@@ -63,7 +69,7 @@ def compat_arguments(
         options += [*(f"--torch={minor}" for minor in minors), "--markdown=docs/compatibility.md"]
     options += ["--skip-passed"] * ("--fresh" not in options)
     options += [f"--python={python}", *(f"--with={package.path}" for package in packages)]
-    return [*options, "--", *_SUITE_OPTIONS, *given[cut + 1 :]]
+    return [*options, "--", *_SUITE_OPTIONS, *_ONLY_TORCH_DEPENDENT, *given[cut + 1 :]]
 
 
 def check_torch(wanted: str) -> None:
