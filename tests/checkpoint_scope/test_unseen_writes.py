@@ -218,3 +218,17 @@ def test_kernel_changes_one_element_of_a_large_result(make):
         return finish(y, a)
 
     check(program)
+
+
+def test_assigning_to_data_of_a_result_before_the_next_op():
+    """No op lies between the assignment and the use, so the tensor object is still that of the latest result."""
+
+    def program(scope, probe):
+        (a,), signs = leaves(1), torch.randn(6, 6).sign()
+        with scope():
+            x = a * 2
+            x.data = signs
+            y = (x + 1).sin()
+        return finish(y, a)
+
+    check(program)

@@ -3,10 +3,10 @@
 import ctypes
 import math
 import sys
-import zlib
 
 import torch
 from torch import Tensor, UntypedStorage
+from xxhash import xxh3_64_intdigest
 
 from ._torch.dispatch import no_torch_function, unobserved
 
@@ -14,8 +14,8 @@ from ._torch.dispatch import no_torch_function, unobserved
 #: making it waits for nothing.
 Fingerprint = int | Tensor
 
-#: Up to this size, hashing with zlib is faster than calling torch.
-_SMALL_BYTES = 1 << 16
+#: A CPU storage up to this size is hashed by xxHash, in one thread. A larger one is summed by torch, in all threads.
+_SMALL_BYTES = 1 << 20
 _SAMPLED_WORDS = 1 << 8
 #: On a device, a fingerprint has the sums of at most this many parts of the storage. That many sums fit into one block
 #: of CUDA memory.
@@ -42,7 +42,7 @@ def fingerprint(storage: UntypedStorage, size: int, start: int = 0) -> Fingerpri
     start += storage.data_ptr() - _FIRST
     memory = _MEMORY[start : start + size]
     if size <= _SMALL_BYTES:
-        return zlib.crc32(memory)
+        return xxh3_64_intdigest(memory)
     whole_words = memory[: size & ~7]
     with unobserved():
         total = torch.frombuffer(whole_words, dtype=torch.int64).sum().item()
@@ -72,4 +72,4 @@ def contents(storage: UntypedStorage, size: int, start: int = 0) -> bytearray:
 
 def checksum(storage: UntypedStorage) -> int:
     """A stronger and slower hash, of a storage on any device. This waits for the device."""
-    return zlib.crc32(contents(storage, storage.nbytes()))
+    return xxh3_64_intdigest(contents(storage, storage.nbytes()))

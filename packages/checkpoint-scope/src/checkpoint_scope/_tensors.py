@@ -89,10 +89,11 @@ def view_like(tensor: Tensor, geometry: Geometry | None) -> Tensor:
     dtype, shape, strides, offset, conjugate, negative = geometry
     if tensor.dtype is not dtype or tensor.is_conj() is not conjugate or tensor.is_neg() is not negative:
         return view_of(tensor.untyped_storage(), geometry)
-    if tensor.stride() == strides and tensor.shape == shape and tensor.storage_offset() == offset:
-        return tensor
-    if not any_mode_is_on():
-        return tensor.as_strided(shape, strides, offset)
+    if tensor.storage_offset() == offset:
+        if tensor.stride() == strides and tensor.shape == shape:
+            return tensor
+        if not any_mode_is_on():
+            return tensor.as_strided(shape, strides)  # the common case, and twice as fast as the one below
     with unobserved():
         return tensor.as_strided(shape, strides, offset)
 

@@ -12,7 +12,7 @@ from .._torch import functions, modes, nodes, saved_hooks
 from .._torch.autograd import NO_BACKWARD, after_backward, backward_id
 from .._torch.dynamo import hidden_from_dynamo, never_compiled
 from .._torch.saved_hooks import HookPair
-from .._torch.tensors import alias_of, identity_of, version_of
+from .._torch.tensors import alias_of, identity_of, root_of, version_of
 from . import buffers, casts
 from .buffers import Buffer
 from .hook_stack import OwnHooks
@@ -64,7 +64,10 @@ class Hooks(OwnHooks):
                 buffer.store(storage, reason)
             elif tracker.open_region is not None and tracker.open_region.kept:
                 tracker.open_region.kept.pop(id(storage), None)
-        packed = _Stored(tensor) if outer is None else _Delegated(tracker.paused(outer[0], tensor), outer)
+        if outer is None:
+            packed: _Packed = _Stored(tensor, tracker.open_region)
+        else:
+            packed = _Delegated(tracker.paused(outer[0], tensor), outer)
         return _observed(packed, storage, tracker.observers) if tracker.observers else packed
 
     @hidden_from_dynamo
@@ -107,13 +110,17 @@ class _Stored:
 
     __slots__ = ("identity", "tensor", "version")
 
-    def __init__(self, tensor: Tensor) -> None:
+    def __init__(self, tensor: Tensor, open_region: Region | None) -> None:
+        self.version = version_of(tensor)
+        # torch's view ops, such as `weight.t()`, never save their result. So an unwritten view needs no slow test of
+        # its autograd node, unless a custom Function may have made the view.
+        views_are_torchs = open_region is not None and not open_region.buffers.may_have_function_views
+        is_plain_view = views_are_torchs and not self.version and root_of(tensor) is not tensor
         # Holding an op's own result would leak its graph (pytorch/pytorch#115255). Any other tensor is held itself, as
         # by autograd, because programs assign to .data between forward and backward.
-        if nodes.may_be_own_result(tensor, functions.has_saved):
+        if not is_plain_view and nodes.may_be_own_result(tensor, functions.has_saved):
             tensor = alias_of(tensor) if type(tensor) is Tensor else tensor.detach()
         self.tensor = tensor
-        self.version = version_of(tensor)
         self.identity = identity_of(tensor)
 
     def unpack(self, backward: int) -> Tensor:

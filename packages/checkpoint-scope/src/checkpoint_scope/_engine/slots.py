@@ -177,7 +177,9 @@ class Slot:
         if reading.is_on and backward != NO_BACKWARD:  # a custom Function may overwrite what it gets
             tensor = _tensors.view_like(value.lend(), self._geometry)
             return tensor if self._witness is None else _tensors.with_counter_of(self._witness, tensor)
-        return data if self._is_whole and not buffer.version else _tensors.view_like(data, self._geometry)
+        if self._is_whole and not buffer.version:
+            return data
+        return value.view(self._geometry) if value.lent is None else _tensors.view_like(data, self._geometry)
 
     def _check(self, value: Value, expected: Fingerprint, found: Fingerprint, backward: int) -> None:
         """Make sure that the replay gave the contents from forward. On a device the verdict may come later."""

@@ -71,19 +71,18 @@ class StepMaker:
 
         for place in places:
             tensor = arguments[place]
-            if tensor is region.latest_result and (buffer := region.latest_buffer) and not version_of(tensor):
-                if (value := buffer.value) is not None:
-                    sources.append((place, value, None))
-                    arguments[place] = None
-                    continue
-            elif type(tensor) in _NO_TENSORS:
-                continue
-            arguments[place] = None
             storage = storage_of(tensor)
             if storage is None:
+                if type(tensor) in _NO_TENSORS:
+                    continue
                 raise Unrecordable(_reasons.NOT_PLAIN)
+            arguments[place] = None
             buffer = find(id(storage))
             if buffer is not None:
+                if buffer is region.latest_buffer and tensor is region.latest_result and not version_of(tensor):
+                    assert buffer.value is not None
+                    sources.append((place, buffer.value, None))
+                    continue
                 if tensor.is_nested or tensor.is_inference():
                     raise Unrecordable(_reasons.NOT_PLAIN)
                 # Storing the results of earlier scopes bounds each replay to one scope.

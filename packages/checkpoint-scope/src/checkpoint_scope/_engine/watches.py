@@ -6,7 +6,9 @@ Recomputing the tensor would give the old contents. So while the program has a d
 saving. It lets an unchanged storage go, and keeps a changed one for backward.
 """
 
+import sys
 import weakref
+from collections.abc import Callable
 
 from torch import Tensor, UntypedStorage
 
@@ -54,7 +56,10 @@ class Watch(weakref.ref[Tensor]):
 
 
 @hidden_from_dynamo
-def _last_look(watch: Watch) -> None:
+def _last_look(watch: Watch, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+    # `is_finalizing` is a default argument because Python sets a module's globals to None as it shuts down.
+    if is_finalizing():
+        return
     storage, buffer = watch._storage, watch._buffer
     watch._storage = None
     # If the version differs, unpacking raises anyway.

@@ -21,7 +21,7 @@ from .._chains import Link
 from .._errors import Site
 from .._history import Turn
 from .._ops import Op
-from .._tensors import Geometry, copy_of, geometry_of, view_of
+from .._tensors import Geometry, copy_of, geometry_of, view_like, view_of
 from .inputs import Input
 from .rng import Draw
 from .settings import Settings
@@ -140,6 +140,7 @@ class Value:
         "step",
         "stretch",
         "turn",
+        "viewed",
     )
 
     def __init__(self, step: Step, nbytes: int) -> None:
@@ -147,6 +148,8 @@ class Value:
         self.nbytes = nbytes
         #: A tensor on the recomputed storage.
         self.data: Tensor | None = None
+        #: The geometry that `view` was last asked for, and its answer.
+        self.viewed: tuple[Geometry, Tensor] | None = None
         self.stretch = step.stretch
         self.op = step.op
         self.turn = step.turn
@@ -161,6 +164,14 @@ class Value:
         self.lent: Tensor | None = None
         #: With verify=True: the checksum of the value in forward, and the line of the program that made it.
         self.checksum: tuple[int, str] | None = None
+
+    def view(self, geometry: Geometry) -> Tensor:
+        """Return this view of the recomputed data. The latest view is reused, since most values are read in one way."""
+        viewed = self.viewed
+        if viewed is None or viewed[0] != geometry:
+            assert self.data is not None
+            viewed = self.viewed = geometry, view_like(self.data, geometry)
+        return viewed[1]
 
     def freeze(self) -> None:
         """Forbid, for good, that the recomputed memory is overwritten."""

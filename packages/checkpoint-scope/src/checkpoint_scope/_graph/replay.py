@@ -35,10 +35,11 @@ def _run(value: Value, settings_now: list[Settings]) -> None:
     overwritten, target = (None, None) if step.target is None else _old_value(sources, step.target)
     for place, source, geometry in sources:
         if type(source) is Value:
-            tensor = target if source is overwritten else source.data
-            assert tensor is not None
-            if geometry is not None:
-                tensor = _tensors.view_like(tensor, geometry)
+            if source is overwritten:
+                assert target is not None
+                tensor: Any = _tensors.view_like(target, geometry)
+            else:
+                tensor = source.data if geometry is None else source.view(geometry)
         elif type(source) is Input:
             tensor = source.read(step.site, op, step.turn, place)
         else:

@@ -128,7 +128,7 @@ class Op:
         if self.label.removeprefix("aten.") in names.BOUND:
             call = getattr(torch, self.name)
         elif self.label == "aten.view.default":
-            call = Tensor.view
+            call = _view
         if not self.is_aten or (self.writes and not self._returns) or names.CALLS_OPS.search(self.name):
             call = dispatch.with_keys_restored(call, for_writes=bool(self._declared) and not self._returns)
         return dispatch.whole_if_composite(self.func, call)
@@ -185,6 +185,10 @@ class Op:
         if name == "fill_":
             return describe(torch.ops.aten.fill_.Scalar), [None, 1 if position is None else args[position]], {}
         return describe(getattr(torch.ops.aten, name).default), [None], {}
+
+
+def _view(tensor: Tensor, size: Sequence[int]) -> Tensor:
+    return Tensor.view(tensor, size=size)  # with the keyword, torch need not first try the overload for a dtype
 
 
 def tensors_in(nest: Any) -> Iterator[Tensor]:
