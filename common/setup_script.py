@@ -429,8 +429,10 @@ class _Script:
         if signature.vararg:
             own[signature.vararg.arg] = tuple(arguments[len(positional) :])  # type: ignore[assignment]
         unusual = (ast.Yield, ast.YieldFrom, ast.Global, ast.Nonlocal)
-        if signature.kwarg or self.depth >= _MAX_CALL_DEPTH or any(isinstance(p, unusual) for p in ast.walk(node)):
+        if signature.kwarg or any(isinstance(part, unusual) for part in ast.walk(node)):
             raise Unsure
+        if self.depth >= _MAX_CALL_DEPTH:
+            raise _TooLong
         names = function.names.new_child(own)
         self.depth += 1
         try:
