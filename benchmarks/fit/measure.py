@@ -31,7 +31,12 @@ def peak_of(step: Step, device: str | torch.device = "cpu") -> int:
 
 def _peak_by_profiler(step: Step) -> int:
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        step()
+        # Only the allocations are needed. Recording each op as well would take several times as long as the step.
+        torch._C._autograd._enable_record_function(False)
+        try:
+            step()
+        finally:
+            torch._C._autograd._enable_record_function(True)
     events = [e for e in profile.kineto_results.events() if e.name() == "[memory]" and e.device_type().name == "CPU"]
     events.sort(key=lambda event: event.start_ns() if hasattr(event, "start_ns") else event.start_us())
     return max(itertools.accumulate((event.nbytes() for event in events), initial=0))
