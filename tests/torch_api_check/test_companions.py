@@ -35,11 +35,26 @@ def test_guards(expect):
         if hasattr(torchaudio, "info"):
             torchaudio.info  # deprecated
         if Version(torchaudio.__version__) < Version("2.9"):
-            torchaudio.info  # unchecked
+            torchaudio.info  # deprecated
+        if Version(torchaudio.__version__) < Version("2.10"):
+            torchaudio.info  # missing-name 2.9, deprecated
+        if Version(torchaudio.__version__) >= Version("0.9"): ...
         try:
             from torchaudio import AudioMetaData  # deprecated
         except ImportError:
             AudioMetaData = None
+    """)
+
+
+def test_the_version_of_torchvision(expect):
+    expect("""
+        import importlib.metadata, torchvision
+        from packaging.version import Version
+        if Version(importlib.metadata.version("torchvision")) >= Version("0.20"):
+            nn.Buffer
+            torch.accelerator  # missing-name 2.5
+        if float(torchvision.__version__[:3]) < 0.7: ...  # wrong-check
+        if torchvision.__version__ >= "0.20": ...
     """)
 
 

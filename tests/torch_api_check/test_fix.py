@@ -45,9 +45,18 @@ SAFE = {
     ),
     "from torch.cuda.amp import GradScaler\ns = GradScaler(8)": 's = torch.amp.GradScaler("cuda", 8)',
     "from torch._six import inf\nx = inf": "x = torch.inf",
+    "from a import B\nT = list['B']\nif OLD:\n    B()": "from a import B\nT = list['B']",
+    "from xml.etree import ElementTree\nx = 1 if NEW else ElementTree": "x = 1",
+    "from xml.etree import ElementTree\nimport xml\nx = xml.etree.ElementTree if NEW else ElementTree": (
+        "from xml.etree import ElementTree\nimport xml\nx = xml.etree.ElementTree"
+    ),
 }
 UNSAFE = {
     "if a() and OLD:\n    b()\nc()": "c()",
+    "M = ['2.0']\ndef f():\n    M[0] = '9'\nif torch.__version__ < M[0]:\n    b()": (
+        "M = ['2.0']\ndef f():\n    M[0] = '9'"
+    ),
+    "torch.ger(a, b)\npatch('torch.ger')": "torch.outer(a, b)\npatch('torch.ger')",
     'x = str(torch.__version__) >= "2.5"': 'x = torch.__version__ >= "2.5"',
     'x = torch.__version__.startswith("2.1")': "x = False",
 }
@@ -57,6 +66,8 @@ LEFT = [
     "def f():\n    if NEW:\n        'no docstring'",
     "if NEW:  # torch-api: ignore[dead-check]\n    a()",
     "@pytest.mark.skipif(NEW, reason='r')\ndef test(): ...",
+    "x = (torch.gone  # torch-api: ignore[missing-name]\n     if NEW else 1)",
+    "x = hasattr(torch.utils, 'tensorboard'), hasattr(torch.distributed.distributed_c10d, 'ProcessGroupNCCL')",
     "class Mine(torch.cuda.amp.GradScaler): ...",
     "torch.cuda.amp.autocast(**settings)",
 ]
@@ -163,3 +174,32 @@ def test_a_flag_that_is_an_attribute_or_is_patched_is_unsafe(fixed):
     )
     files = {"a.py": spelled(attribute), "b.py": spelled("FLAG = NEW\nif FLAG: a()"), "c.py": "import b\nb.FLAG = 0\n"}
     assert fixed(files) == files
+
+
+def test_a_dead_branch_stays_if_it_is_all_that_guards_some_old_code(fixed, cli):
+    old = "import torch\ndef _helper():\n    torch._six\n"
+    files = {
+        "demo/__init__.py": spelled("if OLD:\n    from . import old"),
+        "demo/old.py": "from torch._six import string_classes\n",
+        "demo/new.py": f"{old}if {OLD}:\n    _helper()\n",
+    }
+    assert fixed(files) == files
+    assert cli("check").status == 0
+
+
+def test_a_check_says_which_flags_cannot_be_fixed_yet(project):
+    project({"a.py": spelled("HERE = NEW\nALONE = NEW\nassert not HERE\nELSEWHERE = NEW"), "b.py": "ELSEWHERE"})
+    assert [finding.fix for finding in check(["a.py"]).findings] == [None, "safe", None, None]
+
+
+def test_a_flag_on_a_class_is_a_dead_check_unless_a_subclass_sets_it(expect):
+    expect("""
+        class Base:
+            new = torch.__version__ >= "2.0"  # dead-check
+            varies = torch.__version__ >= "2.0"  # dead-check
+            def run(self):
+                if self.new: ...  # dead-check
+                if self.varies: ...
+        class Child(Base):
+            varies = False
+    """)

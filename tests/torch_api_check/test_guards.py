@@ -367,3 +367,15 @@ def test_a_module_whose_import_has_a_guard_that_cannot_be_followed(expect):
             from . import lazy
     """
     expect(source, modern="nn.Buffer  # unchecked", lazy="nn.Buffer  # missing-name 2.4")
+
+
+@pytest.mark.parametrize("statement", ["NEW or sys.exit(1)", "self.assertTrue(NEW)", "torch._check(NEW)"])
+def test_other_ways_to_write_an_assertion(expect, statement):
+    expect(f"""
+        import sys
+        NEW = torch.__version__ >= "2.5"
+        def run(self):
+            {statement}
+            nn.Buffer
+            torch.accelerator  # missing-name 2.5
+    """)

@@ -126,3 +126,34 @@ def test_a_module_that_a_function_hides(expect):
         importlib.import_module("torch.nn.utils.spectral_norm").SpectralNorm
         SpectralNorm.apply, nn.utils.spectral_norm(layer), nn.utils.spectral_norm.__name__
     """)
+
+
+def test_a_base_class_in_its_usual_spellings(expect):
+    expect(
+        """
+        from .base import Schedule
+        try:
+            from torch.optim.lr_scheduler import LRScheduler
+        except ImportError:
+            from torch.optim.lr_scheduler import _LRScheduler as LRScheduler
+        class Old(Schedule):
+            def __init__(self, optimizer):
+                super(Old, self).__init__(optimizer, 1, verbose=True)  # missing-argument 2.7 to 2.16
+        class Tried(LRScheduler):
+            def __init__(self, optimizer):
+                super().__init__(optimizer, -1, False)  # missing-argument 2.7 to 2.16
+        """,
+        base="class Schedule(torch.optim.lr_scheduler.StepLR): ...",
+    )
+
+
+def test_names_in_strings(expect):
+    expect("""
+        import importlib, sys
+        from unittest import mock
+        mock.patch("torch.nn.Buffer")  # missing-name 2.4
+        mock.patch.object(nn, "Buffer")  # missing-name 2.4
+        mock.patch("torch.nn.Buffer", create=True), importlib.import_module("torch.")
+        sys.modules["torch._six"] = importlib
+        from torch._six import inf  # unchecked
+    """)

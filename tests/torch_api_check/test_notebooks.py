@@ -86,3 +86,13 @@ def test_ipython_leaves_the_same_python(tmp_path, cell):
         return [node.attr for node in ast.walk(ast.parse(source)) if getattr(node, "attr", "") == "char"]
 
     assert uses(read_notebook(tmp_path / "a.ipynb").texts[0].source) == uses(transformer.transform_cell(cell)) != []
+
+
+def test_a_cell_under_an_unknown_magic_is_counted(project):
+    project({"a.ipynb": notebook("import torch", "%%px\ntorch.char", "%%html\n<p>", "d['a'] = !ls")})
+    assert [item.place.cell for item in check().unchecked] == [2]
+
+
+def test_a_file_that_two_cells_write(project):
+    project({"a.ipynb": notebook("%%writefile a.py\nimport torch", "1", "%%writefile -a a.py\ntorch.char")})
+    assert [finding.place.cell for finding in check().findings] == [3]

@@ -189,22 +189,6 @@ def test_a_flag_from_another_packages_base_class(expect):
     """)
 
 
-def test_a_public_helper_behind_a_test_for_its_very_name(expect):
-    expect("""
-        def kernel():
-            nn.Buffer  # unchecked
-        def also_called_freely():
-            nn.Buffer  # missing-name 2.4
-        class Function:
-            def forward(self):
-                kernel(), also_called_freely()
-        def entry():
-            also_called_freely()
-            assert hasattr(nn, "Buffer")
-            Function.apply()
-    """)
-
-
 def test_a_branch_for_nightlies_and_tests_of_the_build(expect):
     expect("""
         if "dev" in torch.__version__:
@@ -259,20 +243,102 @@ def test_an_unreadable_folder_is_a_failure(project, tmp_path, monkeypatch):
     assert report.exit_status == 2
 
 
-def test_a_public_helper_in_a_subpackage_that_is_only_called_behind_a_guard(expect):
+def test_a_handler_that_gives_up_is_no_guard(expect):
     expect(
         """
-        from .passes.fuse import fuse
-        def at_the_top():
-            nn.Buffer  # missing-name 2.4
-        if torch.__version__ >= "2.5":
-            fuse(), at_the_top()
+        import sys
+        def reworded():
+            try:
+                return nn.Buffer(1)  # missing-name 2.4
+            except Exception as error:
+                raise RuntimeError("failed") from error
+        def main():
+            try:
+                torch.char()  # missing-name
+            except Exception:
+                sys.exit(1)
+        def states_a_minimum():
+            try:
+                return nn.Buffer(1)
+            except AttributeError:
+                raise RuntimeError("This needs torch 2.5") from None
+        def recovers():
+            try:
+                torch.char()  # unchecked
+            except Exception:
+                pass
         """,
-        passes__in__fuse="""
-        def fuse():
-            nn.Buffer  # unchecked
-            torch.jit.trace  # missing-name 2.16
-        def for_users():
-            nn.Buffer  # missing-name 2.4
+        optional="""
+        try:
+            import torch
+            from torch.nn import Buffer  # missing-name 2.4
+        except ImportError as error:
+            raise ImportError("Please install torch") from error
         """,
+    )
+
+
+STAND_INS = {
+    "a mock": "try:\n    import torch\nexcept ImportError:\n    torch = MagicMock()",
+    "a lazy loader": "if TYPE_CHECKING:\n    import torch\nelse:\n    torch = LazyLoader('torch')",
+    "importorskip": "torch = pytest.importorskip('torch')",
+    "__import__": "torch = __import__('torch')",
+    "a global": "torch = None\ndef load():\n    global torch\n    import torch",
+    "a script's variable": "import torch\nif __name__ == '__main__':\n    torch = 1",
+    "a tuple": "import torch as first\ntorch, other = first, 1",
+}
+
+
+@pytest.mark.parametrize("binding", STAND_INS.values(), ids=STAND_INS)
+def test_an_unusual_binding_of_torch(project, binding):
+    head = "import pytest\nfrom typing import TYPE_CHECKING\nfrom other import LazyLoader, MagicMock\n"
+    use = "def f():\n    if torch.__version__ >= '2.5':\n        torch.nn.Buffer\n    torch.jit.trace\n"
+    project({"a.py": f"{head}{binding}\n{use}"})
+    assert [finding.name for finding in check().findings] == ["torch.jit.trace"]
+
+
+def test_a_name_whose_import_is_guarded_and_whose_use_is_not(expect):
+    expect(
+        """
+        try:
+            from torch.nn import Buffer
+        except ImportError:
+            Buffer = None
+        def careless():
+            return Buffer(1)  # unchecked
+        def careful():
+            return Buffer is not None and Buffer(1)
+        """,
+        starred="from torch.nn import *\nBuffer(1)  # unchecked",
+        replaced="try:\n    from torch.nn import Buffer\nexcept ImportError:\n    class Buffer: ...\nBuffer(1)",
+    )
+
+
+def test_code_that_runs_before_a_guard_or_despite_it(expect):
+    expect(
+        """
+        import pytest
+        @pytest.mark.skipif(torch.__version__ < "2.5", reason="")
+        class TestBuffers:
+            kind = nn.Buffer  # missing-name 2.4
+            def test(self):
+                nn.Buffer
+        class Strict(nn.Module):
+            def __init__(self):
+                assert torch.__version__ >= "2.5"
+        class Lenient(Strict):
+            def __init__(self): ...
+            def _apply(self, fn, recurse=True):
+                nn.Buffer  # missing-name 2.4
+        def abstract():
+            raise NotImplementedError
+        def run(model):
+            abstract()
+            nn.Buffer  # missing-name 2.4
+            if torch.__version__ >= "2.5":
+                from . import script
+                model._apply(print)
+        """,
+        script="nn.Buffer\nif __name__ == '__main__':\n    nn.Buffer  # missing-name 2.4",
+        early="def make():\n    nn.Buffer  # missing-name 2.4\nmake()\nassert torch.__version__ >= '2.5'",
     )

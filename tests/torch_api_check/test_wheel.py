@@ -145,7 +145,9 @@ def test_what_cannot_be_checked_is_named(result, library):
     [
         (["torch>=2.4,<2.7"], None),
         (["Torch (==2.4.1+cu121)"], None),
-        (["torch<=2.6", "torchvision>=9"], None),
+        (["torch<=2.6", "torchvision>=0.9", "numpy>=1.2.*"], None),
+        (["torch", "torchvision==0.19.1"], None),
+        (["torch==2.4.*; 'a' == extra"], None),
         (["torch>=2.4", "torch<2.7"], None),
         (["torch>=2.4"], "torch>=2.4,<2.7"),
         (["torch>2.4,!=2.5.*"], "torch>=2.4.1,<2.7,!=2.5.*"),

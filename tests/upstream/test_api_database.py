@@ -140,3 +140,19 @@ def test_attributes_of_objects():
 )
 def test_headers(header):
     assert Path(torch.__file__).with_name("include").joinpath(header).is_file() == bool(API.header(header)[0] & HERE)
+
+
+def test_the_standard_that_the_headers_need():
+    header = Path(torch.__file__).with_name("include").joinpath("torch/csrc/api/include/torch/all.h").read_text("utf-8")
+    (recorded,) = (year for year, points in API.cpp_standards().items() if points & HERE)
+    assert f"__cplusplus < 20{recorded}" in header
+
+
+def test_a_keyword_that_a_replaced_signature_hides(monkeypatch):
+    """With True as its first argument, the function hands all its keywords to an older one, which needs a GPU."""
+    memory, calls = torch.cuda.memory, []
+    older = inspect.signature(memory._record_memory_history_legacy)
+    monkeypatch.setattr(memory, "_record_memory_history_legacy", lambda *a, **k: calls.append(older.bind(*a, **k)))
+    memory._record_memory_history(True, record_context=True)
+    assert len(calls) == 1
+    assert not API.keyword(("torch", "cuda", "memory", "_record_memory_history"), "record_context")[1] & HERE

@@ -1,16 +1,17 @@
 """Proves each row of torch-api's tables of what signatures do not tell."""
 
 import fractions
-import inspect
 import io
 import operator
 import pickle
+import re
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
 
-from torch_api_check._data.behaviour import HIDDEN_DEFAULTS, HIDDEN_KEYWORDS
+from torch_api_check._data.behaviour import DISPATCH_NEEDS_A_SCALAR_TYPE, HIDDEN_DEFAULTS
 from torch_test_utils import torch_matches
 
 
@@ -37,10 +38,8 @@ def test_the_default_in_effect(name):
     assert str(observed) == (row.after if torch_matches(f">={row.since}") else row.before)
 
 
-def test_the_keywords_that_a_signature_hides(monkeypatch):
-    """With True as its first argument, the function hands all its keywords to an older one, which needs a GPU."""
-    memory, calls = torch.cuda.memory, []
-    older = inspect.signature(memory._record_memory_history_legacy)
-    monkeypatch.setattr(memory, "_record_memory_history_legacy", lambda *a, **k: calls.append(older.bind(*a, **k)))
-    memory._record_memory_history(True, **dict.fromkeys(HIDDEN_KEYWORDS["torch.cuda.memory._record_memory_history"], 1))
-    assert len(calls) == 1
+def test_whether_the_dispatch_macros_take_a_tensors_type():
+    """The macros pass their first argument to `scalar_type`, which then needs an overload for that class."""
+    header = Path(torch.__file__).with_name("include").joinpath("ATen/Dispatch.h").read_text(encoding="utf-8")
+    has_overload = re.search(r"scalar_type\(\s*const at::DeprecatedTypeProperties&", header)
+    assert bool(has_overload) == torch_matches(f"<{DISPATCH_NEEDS_A_SCALAR_TYPE}")

@@ -16,7 +16,7 @@ from ._errors import CheckError
 from ._findings import Need, Place, Report, Unchecked
 from ._job import Job, Part, PathArgument
 from ._rules.checker import Checker
-from ._rules.outcome import Outcome
+from ._rules.outcome import Outcome, withdraw_blocked_fixes
 
 # With less source than this for each process, starting a process costs more time than it saves.
 _BYTES_PER_PROCESS = 2 * 2**20
@@ -84,6 +84,7 @@ class Run:
         return dict(zip(paths, _outcomes(work, self._job.only_files, edited, self._apis, self._jobs), strict=True))
 
     def report(self, outcomes: Mapping[Path, Outcome]) -> Report:
+        withdraw_blocked_fixes(outcomes)
         listing = self._job.listing
         report = Report(scope=self._scope, failures=dict(listing.unreadable))
         unchecked = [Unchecked(Place(link, 0, 0, 0, 0, ""), "", (), _LINK) for link in listing.links]

@@ -21,6 +21,9 @@ from ._source.settings import SettingsByFolder
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(argv)
+    if sys.stdout is None:
+        _complain("the standard output is closed. Redirect it to a file, or to /dev/null.")
+        return 2
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # a redirected stream on Windows lacks most characters
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")

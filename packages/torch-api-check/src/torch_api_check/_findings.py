@@ -5,15 +5,16 @@ from pathlib import Path
 from typing import Literal
 
 RULES = {
-    "missing-name": "A module, function, class, attribute, operator or header that a supported torch release lacks",
+    "missing-name": "A name in Python or C++, an operator or a header that a supported torch release lacks",
     "missing-argument": "An argument that a supported torch release lacks",
     "wrong-check": "A version check that gives the wrong answer",
+    "old-standard": "A compiler option for an older C++ than the headers of a supported torch release accept",
     "changed-default": "A call that relies on a default that differs between supported releases",
     "changed-override": "An override that lacks a parameter that torch added to the method",
     "deprecated": "A name that a supported torch release has deprecated",
     "dead-check": "A version check that every supported release answers alike",
 }
-ERROR_RULES = frozenset({"missing-name", "missing-argument", "wrong-check"})
+ERROR_RULES = frozenset({"missing-name", "missing-argument", "wrong-check", "old-standard"})
 
 
 @dataclass(frozen=True, order=True)

@@ -4,7 +4,6 @@ import dataclasses
 import difflib
 import io
 import os
-import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -16,12 +15,15 @@ from ._findings import Finding, Report
 from ._fixes.content import edited
 from ._fixes.edits import Edit, Fix
 from ._formats import shown
-from ._rules.outcome import Outcome
+from ._rules.outcome import Outcome, awaited
 from ._source.notebook import MAX_NOTEBOOK_BYTES
-from ._source.text import Unreadable, read_bytes
+from ._source.scopes import Module
+from ._source.text import Unreadable, decode_python, read_bytes
 
 # Each round settles one more level of nested checks. Python allows 100 levels of indentation.
 _MAX_ROUNDS = 200
+_Stamp = tuple[int, int] | None
+"""When a file was last changed, and its size."""
 
 
 @dataclass
@@ -36,6 +38,11 @@ class Changes:
     """The files that stay as they are although they have fixes, each with the cause."""
     keep_flags: set[Path] = field(default_factory=set)
     """The files with a flag that guards code in a way that no fix removes."""
+    keep_mentions: set[str] = field(default_factory=set)
+    """The functions, classes and modules that would have errors if no dead branch led to them any more."""
+
+    def holds_back(self, path: Path, fix: Fix) -> bool:
+        return bool((fix.settles and path in self.keep_flags) or fix.mentions & self.keep_mentions)
 
     def refuse(self, path: Path, cause: str) -> None:
         self.refused[path] = cause
@@ -60,15 +67,50 @@ class Changes:
         for path in sorted(self.after):
             old, new = (io.BytesIO(content[path]).readlines() for content in (self.before, self.after))
             name = os.fsencode(shown(path).lstrip("/"))
+            name += b"\t" * (b" " in name)  # Without the tab, `patch` would end the name at its first space.
             for line in difflib.diff_bytes(difflib.unified_diff, old, new, b"a/" + name, b"b/" + name):
                 yield line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n"
 
 
 def fix(run: Run, *, unsafe: bool, write: bool) -> tuple[Report, Changes]:
     """Fix the files of a run. Returns the findings that remain, and the changes, which are saved only with `write`."""
-    changes = Changes()
     stamps = {path: _stamp(path) for path in run.paths}
-    outcomes = run.outcomes(run.paths, changes.after)
+    before = run.outcomes(run.paths, {})
+    keep_mentions: set[str] = set()
+    while True:
+        changes, outcomes = _rounds(run, dict(before), Changes(keep_mentions=keep_mentions), stamps, unsafe)
+        # If a dead branch held the only call or import of some code for old releases, that code now has errors. Start
+        # again, and leave such branches for a person to delete together with the code.
+        stranded = {name for path in run.paths for name in _stranded(path, before[path], outcomes[path], changes)}
+        if stranded <= keep_mentions:
+            break
+        keep_mentions |= stranded
+    if write:
+        changes.write()
+        outcomes |= run.outcomes(list(changes.refused), changes.after)
+    for path, outcome in outcomes.items():
+        outcome.withdraw_fixes({finding for finding, each in outcome.fixes if changes.holds_back(path, each)})
+    return run.report(outcomes), changes
+
+
+def _stranded(path: Path, before: Outcome, after: Outcome, changes: Changes) -> Iterator[str]:
+    """The names of the module, classes and functions around each error that the fixes have brought into a file."""
+    new = _errors(after) - _errors(before)
+    if not new or path.suffix != ".py":
+        return
+    module = Module(path, decode_python(changes.after.get(path) or read_bytes(path)))
+    yield path.parent.name if path.stem == "__init__" else path.stem
+    for place in (finding.place for finding in after.findings if (finding.rule, finding.name) in new):
+        scope = module.scope_at((place.line, place.column - 1))
+        while scope.parent:
+            yield getattr(scope.node, "name", "")
+            scope = scope.parent
+
+
+def _rounds(
+    run: Run, outcomes: dict[Path, Outcome], changes: Changes, stamps: dict[Path, _Stamp], unsafe: bool
+) -> tuple[Changes, dict[Path, Outcome]]:
+    """Make fixes in memory and check again, until no fix is left."""
     is_complete = True
     for _ in range(_MAX_ROUNDS):
         ready = _ready(outcomes, changes, unsafe)
@@ -91,21 +133,14 @@ def fix(run: Run, *, unsafe: bool, write: bool) -> tuple[Report, Changes]:
         for path in [path for path in changes.after if _is_damaged(outcomes[path], run, path)]:
             changes.refuse(path, "the result could not be checked. Please report this")
             outcomes |= run.outcomes([path], changes.after)
-    if write:
-        changes.write()
-        outcomes |= run.outcomes(list(changes.refused), changes.after)
-    for path, outcome in outcomes.items():
-        held = {finding for finding, each in outcome.fixes if _must_wait(finding, each, path, outcomes)}
-        held |= {finding for finding, each in outcome.fixes if each.settles and path in changes.keep_flags}
-        outcome.findings = [dataclasses.replace(f, fix=None) if f in held else f for f in outcome.findings]
-    return run.report(outcomes), changes
+    return changes, outcomes
 
 
 def _errors(outcome: Outcome) -> Counter[tuple[str, str]]:
     return Counter((finding.rule, finding.name) for finding in outcome.findings if finding.is_error)
 
 
-def _stamp(path: Path) -> tuple[int, int] | None:
+def _stamp(path: Path) -> _Stamp:
     try:
         status = path.stat()
     except OSError:
@@ -135,10 +170,10 @@ def _ready(
         for path, outcome in outcomes.items()
         for finding, each in outcome.fixes
         if (unsafe or not each.risk) and path not in changes.refused
-        if not (each.settles and path in changes.keep_flags)
+        if not changes.holds_back(path, each)
     ]
     chosen = [item for item in allowed if not item[2].settles] or [
-        (path, finding, each) for path, finding, each in allowed if not _must_wait(finding, each, path, outcomes)
+        (path, finding, each) for path, finding, each in allowed if not any(awaited(finding, each, path, outcomes))
     ]
     ready: dict[Path, list[tuple[Finding | None, Fix]]] = {}
     for path, finding, each in chosen:
@@ -146,27 +181,7 @@ def _ready(
     return ready
 
 
-def _must_wait(finding: Finding | None, fix: Fix, path: Path, outcomes: dict[Path, Outcome]) -> bool:
-    """Whether a fix that makes a flag constant must wait, because the flag may still guard dead code.
-
-    The checker would find errors in that code once the flag no longer depends on torch's version.
-    """
-    if not fix.settles:
-        return False
-    if not fix.readers <= outcomes.keys():
-        return True
-    for other in (other for reader in fix.readers | {path} for other in outcomes[reader].findings):
-        place = other.place
-        is_inside = place.path == path and (place.cell, place.line) in fix.claims
-        words = re.findall(r"\w+", place.source[place.column - 1 : place.end_column - 1])
-        if other.rule == "dead-check" and other != finding and not is_inside and fix.settles.intersection(words):
-            return True
-    return False
-
-
-def _apply(
-    path: Path, fixes: list[tuple[Finding | None, Fix]], changes: Changes, stamp: tuple[int, int] | None
-) -> None:
+def _apply(path: Path, fixes: list[tuple[Finding | None, Fix]], changes: Changes, stamp: _Stamp) -> None:
     claimed: set[tuple[int, int]] = set()
     edits: set[Edit] = set()
     count = 0

@@ -54,7 +54,8 @@ class Job:
                 else "Virtual environments, links to folders and what git ignores are skipped"
             )
             raise CheckError(
-                f"no Python files or notebooks in {', '.join(map(str, given))}. {cause}; name another path."
+                f"no Python files or notebooks in {', '.join(map(str, paths)) or 'this folder'}. "
+                f"{cause}; name another path."
             )
 
     def _is_wanted(self, folder: Path) -> bool:

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from . import signature
 from .archive import SHIPPED, Archive
-from .behaviour import HIDDEN_DEFAULTS, HIDDEN_KEYWORDS, STAND_INS
-from .releases import Timeline, bits
+from .behaviour import HIDDEN_DEFAULTS, STAND_INS
+from .releases import Timeline, bits, numbers
 
 Name = tuple[str, ...]
 """A dotted name, split. The part `INSTANCE` after a class stands for an object of that class."""
@@ -38,6 +38,7 @@ _ATEN = ("torch", "ops", "aten")
 _LISTED_APART: dict[Name, str] = {_ATEN: "otorch.ops:aten", **{(name,): f"m{name}" for name in COMPANIONS}}
 """The names that a recording may leave out altogether, each with its entry."""
 _HEADERS = "<include>"
+_CPP = "<cpp>"
 # The __getattr__ of nn.Module answers only for parameters, buffers and submodules, never for a method.
 _MODULE_CLASS = "torch.nn.modules.module:Module"
 
@@ -224,10 +225,33 @@ class Api:
         has = sum(headers.get(f"<{path}>", {}).values())
         return has, sum(headers.get("<self>", {}).values()) & ~has
 
+    def cpp_word(self, word: str) -> tuple[int, int]:
+        """The points whose headers have an identifier anywhere, and those whose headers do not."""
+        words = self.members(_CPP)
+        has = sum(words.get(word, {}).values())
+        return has, sum(words.get("<self>", {}).values()) & ~has
+
+    def cpp_standards(self) -> dict[int, int]:
+        """Each oldest C++ that torch's headers accept, such as 17, with its points."""
+        return {int(entry[1:]): points for entry, points in self.members(_CPP).get("<standard>", {}).items()}
+
     def version_of(self, package: str, label: str) -> str:
         """The minor of torchvision or torchaudio that was recorded with a release of torch. Empty if none was."""
         found = self._entries(package, "<version>", self.timeline.masks[label])
         return next((".".join(entry[1:].split(".")[:2]) for entry, _ in found), "")
+
+    def companion_at(self, package: str, index: int) -> str:
+        """The version of torchvision or torchaudio at one point. Empty if its recording lacks that library."""
+        timeline, point = self.timeline, 1 << index
+        if point & timeline.past:
+            return "0.1.0"
+        points = next((mask for mask in timeline.masks.values() if mask & point), timeline.newest)
+        recorded = next((numbers(entry[1:]) for entry, _ in self._entries(package, "<version>", points)), ())
+        if len(recorded) < 3:
+            return ""
+        # A minor is recorded from its last patch, and each patch of torch comes with one of the library.
+        later_patches = (points >> index + 1).bit_count()
+        return f"{recorded[0]}.{recorded[1]}.{max(recorded[2] - later_patches, 0)}"
 
     def is_foreign(self, name: Name) -> bool:
         """Whether `name` starts with something that no release has, but that another package may well add."""
@@ -305,7 +329,7 @@ class Api:
         for parsed, points in self.signatures(name):
             known |= points
             native |= points if parsed.positional is None else 0
-            if keyword in parsed.keywords or keyword in HIDDEN_KEYWORDS.get(dotted(name), ()):
+            if keyword in parsed.keywords:
                 has |= points
             elif not parsed.takes_any_keyword:
                 rejects |= points

@@ -1,4 +1,4 @@
-"""What signatures do not tell: defaults whose meaning changed, and keywords that a signature hides.
+"""What a recording does not tell, such as a default whose meaning changed under the same signature.
 
 tests/upstream/test_api_defaults.py proves each row on the installed torch.
 """
@@ -18,12 +18,8 @@ HIDDEN_DEFAULTS = {
     "torch.serialization.load": HiddenDefault("weights_only", "False", "2.6", "True"),
 }
 
-HIDDEN_KEYWORDS = {
-    "torch.cuda.memory._record_memory_history": (
-        "record_context", "trace_alloc_max_entries", "trace_alloc_record_context",
-    ),
-}  # fmt: skip
-"""Keywords that a function accepts, although torch has replaced its ``__signature__`` with one that lacks them."""
+DISPATCH_NEEDS_A_SCALAR_TYPE = "2.6"
+"""The first release whose ``AT_DISPATCH`` macros no longer accept ``tensor.type()``."""
 
 STAND_INS = {"torch.hub:tqdm"}
 """Classes that torch defines only where another package, whose class takes other arguments, is not installed."""

@@ -66,9 +66,11 @@ class Timeline:
         points += [Point(release.version, release.label) for release in own]
         self.points = sorted(points, key=lambda point: numbers(point.version))
         self.everything = (1 << len(points)) - 1
+        self.by_version: dict[str, int] = {}
         self.masks: dict[str, int] = {}
         """The points of each release, oldest first."""
         for index, point in enumerate(self.points):
+            self.by_version[point.version] = self.by_version.get(point.version, 0) | 1 << index
             if point.label:
                 self.masks[point.label] = self.masks.get(point.label, 0) | 1 << index
         self.recorded = sum(self.masks.values())

@@ -98,6 +98,8 @@ def own_attribute(ev: Evaluation, owner: OwnModule | OwnClass, name: str) -> Any
 def _member(ev: Evaluation, owner: OwnClass, name: str) -> Any:
     for scope in ev.resolver.own_ancestry(owner.scope):
         setters = scope.setters.get(name, [])
+        if ev.strict and len(scope.module.writers_of(name)) > 1:  # A subclass may give the attribute another value.
+            return UNKNOWN
         values = [variables.bound(ev, method, f"{method.receiver}.{name}", None) for method in setters]
         values.append(variables.bound(ev, scope, name, None))
         if not (values := [value for value in values if value is not NOT_KNOWN]):

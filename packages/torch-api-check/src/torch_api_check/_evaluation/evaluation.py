@@ -42,6 +42,8 @@ READ_NIGHTLY = 1024
 """It asked whether torch is a build between releases."""
 READ_LOADED = 2048
 """It asked for a module that is an attribute of its package only once something has imported it."""
+READ_COMPANION = 4096
+"""It read the version of torchvision or torchaudio. Any evaluation sets this trait."""
 RAISING = MAY_RAISE | UNSURE_RAISE | UNSURE_EXIT
 
 _MAX_STEPS = 20_000
@@ -50,7 +52,7 @@ _COMMON_CLASSES: list[Name] = [("torch", "Tensor"), ("torch", "nn", "Module"), (
 _DESCRIPTIONS = {"__doc__", "__dict__", "__code__", "__all__", "__members__", "__dataclass_fields__", "__annotations__"}
 
 #: The modules whose contents depend on how torch was built.
-_OF_THE_BUILD = {("version",), ("distributed",), ("cuda", "nccl"), ("backends", "cudnn"), ("backends", "mkldnn")}
+_OF_THE_BUILD = {("version",), ("cuda", "nccl"), ("backends", "cudnn"), ("backends", "mkldnn")}
 
 
 class OutOfSteps(Exception):
@@ -159,6 +161,16 @@ class Evaluation:
         self.alike &= 1 << self.point
         return self.api.timeline.points[self.point].version
 
+    def version_of(self, package: str) -> Any:
+        """The version of the torchvision or torchaudio that goes with the assumed torch."""
+        self.version()
+        self.traits |= READ_COMPANION
+        return self.api.companion_at(package, self.point) or UNSURE
+
+    def is_version(self, text: str) -> bool:
+        """Whether `text` is the assumed version. Unlike a call of `version`, this keeps the other points together."""
+        return self._is_among(self.api.timeline.by_version.get(text, 0))
+
     def _is_among(self, points: int) -> bool:
         is_among = bool(points >> self.point & 1)
         self.alike &= points if is_among else ~points
@@ -198,7 +210,7 @@ class Evaluation:
         """
         timeline = self.api.timeline
         self.traits |= 0 if self.api.is_foreign(name) else READ_VERSION
-        if name[1:-1] in _OF_THE_BUILD or name[1] == "_C" or name[1:] == ("distributed",):
+        if name[1:-1] in _OF_THE_BUILD or name[1] in ("_C", "distributed") or name[-1] == "__warningregistry__":
             self.traits |= READ_BUILD
         if self.strict and any(each.is_module for each in self.api.lookup(name).namespaces(timeline.recorded)):
             self.traits |= 0 if ".".join(name) in strict.LOADED_WITH_TORCH else READ_LOADED
@@ -212,6 +224,8 @@ class Evaluation:
             return TorchVersion(self.version())
         if name == ("torch", "version", "__version__"):
             return self.version()
+        if name[0] != "torch" and name[1:] in (("__version__",), ("version", "__version__")):
+            return self.version_of(name[0])
         if name[-1] in _DESCRIPTIONS or (name[0] != "torch" and "__version__" in name):
             return UNSURE
         if name[0] != "torch" and exception == "ModuleNotFoundError":

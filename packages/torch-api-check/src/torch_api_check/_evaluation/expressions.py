@@ -9,11 +9,21 @@ from typing import Any
 
 from .._data.releases import numbers
 from .._names.meanings import Foreign, OwnClass, OwnModule, TorchName
+from .._names.other_packages import NOT_TORCH
 from .._source.scopes import (
     variable_name,
 )
 from . import definitions, library, operations, strict, variables
-from .evaluation import ACTS, CHANGEABLE, MAY_RAISE, READ_NIGHTLY, READ_VERSION, UNSURE_RAISE, Evaluation
+from .evaluation import (
+    ACTS,
+    CHANGEABLE,
+    MAY_RAISE,
+    READ_COMPANION,
+    READ_NIGHTLY,
+    READ_VERSION,
+    UNSURE_RAISE,
+    Evaluation,
+)
 from .values import (
     CONTAINERS,
     NOT_KNOWN,
@@ -210,8 +220,8 @@ def _contains(ev: Evaluation, container: Any, item: Any) -> Any:
     if not (is_plain(item) and is_plain(list(container) if isinstance(container, dict) else container)):
         return UNKNOWN
     if isinstance(container, str):
-        if isinstance(item, str) and re.search(r"[a-z+]", item):
-            is_version = ev.traits & READ_VERSION and container == ev.version()
+        if isinstance(item, str) and re.search(r"[a-z+]", item) and item != NOT_TORCH:
+            is_version = ev.traits & READ_COMPANION or (ev.traits & READ_VERSION and ev.is_version(container))
             ev.traits |= READ_NIGHTLY * ev.strict if is_version else 0
             return _BUILD if is_version and not _MARKS_A_NIGHTLY.fullmatch(item) else item in container
         if ev.as_meant(meant := operations.starts_with_as_meant(container, item)):

@@ -11,11 +11,12 @@ from typing import Any
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
+from .._data.api import COMPANIONS
 from .._data.releases import matches
 from .._names import other_packages
 from .._names.meanings import Foreign, OwnClass, OwnModule, TorchName
 from . import expressions, operations
-from .evaluation import READ_INSTALL, READ_VERSION, Evaluation
+from .evaluation import MAY_RAISE, READ_INSTALL, READ_VERSION, Evaluation
 from .values import (
     NOT_KNOWN,
     UNKNOWN,
@@ -86,6 +87,9 @@ def _about_torch(ev: Evaluation, name: str, arguments: list[Any], keywords: dict
     match name.replace("importlib_metadata", "importlib.metadata"), arguments:
         case "importlib.metadata.version", ["torch"]:
             return ev.version()
+        case "importlib.metadata.version", [package] if package in COMPANIONS:
+            ev.traits |= MAY_RAISE
+            return ev.version_of(package)
         case "importlib.metadata.distribution" | "pkg_resources.get_distribution", ["torch"]:
             return Foreign("<torch distribution>")
         case "importlib.import_module", [module] if _is_torch(module):
@@ -131,10 +135,9 @@ def _for_tests(ev: Evaluation, name: str, arguments: list[Any], keywords: dict[s
         raise Raised("SystemExit", on_purpose=True)
     first = arguments[0] if arguments else keywords.get("condition", True)
     match name:
-        case "pytest.mark.skipif" | "pytest.mark.xfail" | "unittest.skipIf":
-            return SkipMarker(UNSURE if isinstance(first, str) else first)
-        case "unittest.skipUnless":
-            return SkipMarker(negated(first))
+        case _ if name in other_packages.RUNS_IF:
+            runs_if_true = other_packages.RUNS_IF[name]
+            return SkipMarker(negated(first) if runs_if_true else UNSURE if isinstance(first, str) else first)
         case "pytest.mark.skip" | "unittest.skip":
             return SkipMarker(True)
         case "pytest.mark.torch_skip" | "pytest.mark.torch_xfail":

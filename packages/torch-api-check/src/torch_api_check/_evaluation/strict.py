@@ -11,7 +11,8 @@ from typing import Any
 
 from .._names.meanings import Foreign, TorchName
 from .._names.resolver import Resolver
-from .._source.scopes import DEFINITIONS, Function, Scope, index_of, last_name, start, statements_in
+from .._source.project import lines_with
+from .._source.scopes import DEFINITIONS, MUTATING_METHODS, Function, Scope, index_of, last_name, start, statements_in
 
 #: The modules that ``import torch`` loads wherever they exist. Any other is there only once something imports it.
 LOADED_WITH_TORCH = frozenset(
@@ -67,10 +68,14 @@ def may_be_replaced(scope: Scope, name: str, value: Any, resolver: Resolver) -> 
     if "." in name or isinstance(scope.node, ast.ClassDef):
         return True
     if isinstance(value, (list, dict)):
-        return any(isinstance(item, bool) for item in (value.values() if isinstance(value, dict) else value))
+        holds_flags = any(isinstance(item, bool) for item in (value.values() if isinstance(value, dict) else value))
+        return holds_flags or (not scope.parent and _is_changed_anywhere(name, resolver))
     if scope.parent or not (isinstance(value, bool) or any(isinstance(n, Function) for n in scope.definitions(name))):
         return False
     body, binders = scope.node.body, scope.binders[name]
+    is_starred_over = any(start(node) > start(binders[0]) for node in scope.binders.get("*", ()))
+    if is_starred_over or re.search(r"globals\(\)(\[.*\] *=[^=]|\.update)", scope.module.text.source):
+        return True
     between = body[body.index(binders[0]) : body.index(binders[-1])]
     if any(
         node not in binders and not isinstance(node, (*DEFINITIONS, ast.Import, ast.ImportFrom)) for node in between
@@ -79,10 +84,25 @@ def may_be_replaced(scope: Scope, name: str, value: Any, resolver: Resolver) -> 
     return is_assigned_anywhere(name, resolver)
 
 
+def _is_changed_anywhere(container: str, resolver: Resolver) -> bool:
+    """Whether the project changes the items of a list or dict of this name."""
+    methods = "|".join(sorted(MUTATING_METHODS))
+    change = re.compile(
+        rf"\b{container}(?:\[.*\] *[-+|]?=[^=]|\.(?:{methods})\()|\b(?:del |setitem\(|patch\.dict\()".encode()
+    )
+    contents = map(resolver.project.content, resolver.project.mentioning(container))
+    return any(change.search(line) for content in contents for line in lines_with(content, container))
+
+
 def is_assigned_anywhere(name: str, resolver: Resolver) -> bool:
     """Whether the project sets or patches an attribute of this name, on whichever object."""
-    word = re.escape(name.encode())
-    patches = re.compile(rb"""\.%b *=[^=]|(?:patch|patch\.object|setattr)\([^()]{0,200}[."']%b["']""" % (word, word))
+    assigns = re.compile(rb"\.%b *=[^=]" % re.escape(name.encode()))
+    return resolver.project.has_match(assigns, name) or is_patched_anywhere(name, resolver)
+
+
+def is_patched_anywhere(name: str, resolver: Resolver) -> bool:
+    """Whether the project replaces an attribute of this name through ``mock.patch`` or ``setattr``."""
+    patches = re.compile(rb"""(?:patch|patch\.object|setattr)\([^()]{0,200}[."']%b["']""" % re.escape(name.encode()))
     return resolver.project.has_match(patches, name)
 
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from .._names.meanings import Foreign, OwnClass
+from .._names.meanings import Foreign, OwnClass, TorchName
 from .._source.scopes import (
     DEFINITIONS,
     Function,
@@ -75,6 +75,9 @@ def _global(ev: Evaluation, scope: Scope, name: str, value: Any, reader: Scope |
     assigned to the variable.
     """
     writers = [function for function in scope.module.reassigned_globals.get(name, ()) if function is not reader]
+    is_open = writers or (isinstance(value, (Unknown, OwnClass)) and len(scope.definitions(name)) > 1)
+    if is_open and not ev.strict and ev.resolver.name(name, scope) == TorchName(("torch",)):
+        return TorchName(("torch",))  # The variable's other values only stand in for torch until it is imported.
     if not writers:
         return value
     written, traits = ev.traced(lambda: [bound(ev, function, name, None) for function in writers])

@@ -7,7 +7,7 @@ import ast
 import re
 from collections.abc import Iterator, Sequence
 
-from .._source.scopes import DEFINITIONS, Function, blocks, own_bindings, start, statements_in
+from .._source.scopes import DEFINITIONS, Function, blocks, last_name, own_bindings, start, statements_in
 from .edits import Draft, NoFix, Position
 
 _ELSE = re.compile(r"\s*(else|elif)\b")
@@ -54,6 +54,12 @@ def remove_statement(draft: Draft, node: ast.stmt) -> None:
     parent, block = _block_of(draft, node)
     index = block.index(node)
     _keep_docstring(parent, block, index, block[index + 1 :])
+    if isinstance(parent, ast.Module) and (cell := draft.module.text.origin(node.lineno).cell):
+        # A notebook shows the value of a cell's last expression, and a magic such as %%time needs a statement.
+        is_alone = [draft.module.text.origin(each.lineno).cell for each in block].count(cell) == 1
+        has_magic = any(at.cell == cell and at.written.startswith("%%") for at in draft.module.text.origins)
+        if isinstance(node, ast.Expr) or (is_alone and has_magic):
+            raise NoFix
     if not isinstance(parent, ast.Module) and all(isinstance(each, _REMOVABLE) for each in block):
         draft.claim(block[0].lineno, block[0].lineno)  # Otherwise several fixes together could empty the block.
     last = _clause_end(draft, [node], node.lineno) if isinstance(node, ast.If) else draft.end(node)[0]
@@ -78,6 +84,9 @@ def forget(draft: Draft, place: ast.stmt | ast.expr, gone: Sequence[ast.stmt | a
     parts = [part for node in gone for part in _in_same_scope(node)]
     if any(isinstance(part, (ast.Global, ast.Nonlocal)) for part in parts):
         raise NoFix
+    for part in (part for node in gone if node is not getattr(place, "test", None) for part in ast.walk(node)):
+        written = last_name(part) or getattr(part, "module", None) or getattr(part, "name", None) or ""
+        draft.mentions.update(written.split("."))
     if not isinstance(scope.node, Function):
         return
     bound = {name for part in parts for name in _bound_by(part)}
@@ -203,7 +212,7 @@ def _unwrap(draft: Draft, node: ast.If, body: list[ast.stmt], keyword: Position,
         forget(draft, node, [*(node.orelse if body is node.body else node.body), *tail])
         draft.delete_lines(_clause_end(draft, [node], node.lineno) + 1, draft.end(tail[-1])[0])
         for statement in statements_in(tail):
-            if isinstance(statement, ast.Return) and isinstance(statement.value, ast.Constant):
+            if isinstance(statement, ast.Return) and isinstance(getattr(statement.value, "value", None), bool):
                 note_flag(draft, statement)
 
 

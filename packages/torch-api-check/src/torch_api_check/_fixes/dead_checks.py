@@ -9,17 +9,10 @@ from collections.abc import Sequence
 
 from .._guards.proof import Proofs
 from .._names.meanings import Foreign
+from .._names.other_packages import RUNS_IF
 from .._source.scopes import Function, Scope, last_name
 from . import branches
 from .edits import Draft, Located, NoFix
-
-#: The markers that take a condition, each with the answer on which it does nothing.
-_MARKERS = {
-    "pytest.mark.skipif": False,
-    "pytest.mark.xfail": False,
-    "unittest.skipIf": False,
-    "unittest.skipUnless": True,
-}
 
 
 def remove(draft: Draft, node: ast.expr, holds: bool, scope: Scope, proofs: Proofs) -> None:
@@ -162,7 +155,7 @@ class _Simplifier:
         """The call of the skip marker that has `node` as its condition, or None."""
         by_keyword = isinstance(around[0], ast.keyword) and around[0].arg == "condition"
         call = around[by_keyword]
-        if isinstance(call, ast.Call) and (by_keyword or call.args[:1] == [node]) and self._callee(call) in _MARKERS:
+        if isinstance(call, ast.Call) and (by_keyword or call.args[:1] == [node]) and self._callee(call) in RUNS_IF:
             return call
         return None
 
@@ -172,7 +165,7 @@ class _Simplifier:
 
     def _drop_marker(self, marker: ast.Call, node: ast.expr, holds: bool, around: Sequence[ast.AST]) -> None:
         draft, parent, name = self.draft, around[0], self._callee(marker)
-        if holds != _MARKERS[name]:
+        if holds != RUNS_IF[name]:
             raise NoFix  # The test never runs. Whether to delete it is for a person to say.
         is_alone = name == "unittest.skipIf" or name == "unittest.skipUnless" or len(marker.args) <= 1
         line = draft.lines[marker.lineno - 1]

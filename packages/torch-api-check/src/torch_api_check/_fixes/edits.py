@@ -40,6 +40,8 @@ class Fix(NamedTuple):
     """The names in `settles` that are variables of a function."""
     readers: frozenset[Path] = frozenset()
     """The files that mention a name that is in `settles` but not in `local`."""
+    mentions: frozenset[str] = frozenset()
+    """The names in the dead code that the fix deletes."""
 
 
 class Draft:
@@ -48,6 +50,7 @@ class Draft:
         self.risk = ""
         self.settles: set[str] = set()
         self.local: set[str] = set()
+        self.mentions: set[str] = set()
         self._edits: list[tuple[Position, Position, str]] = []
         self._claims: set[int] = set()
 
@@ -130,6 +133,8 @@ class Draft:
 
     def rewrite(self, first: Position, last: Position, text: str = "") -> None:
         """Replace a part of a statement. The comments in that part move to lines of their own above the statement."""
+        if "torch-api:" in self.text(first, last):  # The comment may be for code on its line that stays.
+            raise NoFix
         self.replace(first, last, text)
         if comments := list(self.comments(first, last)):
             statement = self.module.statement_at((first[0], len(self.lines[first[0] - 1][: first[1]].encode())))
@@ -165,4 +170,5 @@ class Draft:
                 raise NoFix
             edits.append(Edit(head.cell, (head.line, first[1]), (tail.line + whole_lines, last[1]), new))
         claims = frozenset((origin.cell, origin.line) for origin in origins)
-        return Fix(tuple(edits), claims, self.risk, frozenset(self.settles), frozenset(self.local))
+        settles, local, mentions = map(frozenset, (self.settles, self.local, self.mentions))
+        return Fix(tuple(edits), claims, self.risk, settles, local, mentions=mentions)

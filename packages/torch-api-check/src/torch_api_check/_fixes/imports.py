@@ -9,15 +9,17 @@ import re
 import sys
 from collections.abc import Iterator
 
+from .._evaluation.strict import LOADED_WITH_TORCH
 from .._names.importers import importers, is_inside
-from .._names.meanings import Foreign, OwnModule
+from .._names.meanings import Foreign, Meaning, OwnModule, TorchName
 from .._names.resolver import Import, Resolver
 from .._source.scopes import Module, last_name, own_bindings, start, statements_in
 from . import branches
 from .edits import Draft, Fix, NoFix
 
 #: The packages that nobody imports for a side effect.
-_QUIET = sys.stdlib_module_names | {"packaging", "pkg_resources", "importlib_metadata", "pytest", "lightning_utilities"}
+_QUIET = sys.stdlib_module_names - {"readline", "rlcompleter", "site"}
+_QUIET |= {"packaging", "pkg_resources", "importlib_metadata", "pytest", "lightning_utilities"}
 
 
 def left_unused(module: Module, before: ast.Module, resolver: Resolver) -> Iterator[Fix]:
@@ -25,7 +27,8 @@ def left_unused(module: Module, before: ast.Module, resolver: Resolver) -> Itera
     tree = module.scope.node
     if module.path.name in ("__init__.py", "conftest.py"):  # Other files may use what these two import.
         return
-    freed = _names_read(before) - _names_read(tree)
+    in_type_comments = re.findall(r"\w+", " ".join(re.findall(r"#\s*type:(.*)", module.text.source)))
+    freed = _names_read(before) - _names_read(tree) - set(in_type_comments)
     for node in [each for each in ast.walk(tree) if isinstance(each, Import)] if freed else ():
         for alias, name in zip(node.names, own_bindings(node), strict=True):
             if name in freed and alias.asname != alias.name:
@@ -42,6 +45,8 @@ def _names_read(tree: ast.AST) -> set[str]:
             names.add(node.id)
         elif isinstance(node, ast.arg):  # A test's parameter reads an imported fixture.
             names.add(node.arg)
+        elif isinstance(node, ast.Subscript):  # as in `List["Name"]` and `globals()["Name"]`
+            quoting.append(node.slice)
         elif isinstance(node, ast.Constant) and isinstance(node.value, str) and ">>>" in node.value:
             quoting.append(node)
         quoting += filter(None, (getattr(node, "annotation", None), getattr(node, "returns", None)))
@@ -104,6 +109,8 @@ def _may_have_an_effect(module: Module, node: Import, alias: ast.alias, resolver
     written, level = (alias.name, 0) if isinstance(node, ast.Import) else (node.module or "", node.level)
     source = resolver.module(module.path, written, level)
     package = written.partition(".")[0]
+    if _loads_what_is_still_read(module, written, source, alias, resolver):
+        return True
     if isinstance(source, OwnModule):
         inner = None if isinstance(node, ast.Import) else resolver.submodule(source, alias.name)
         is_loaded_anyway = source.path.name == "__init__.py" and is_inside(module.path, source.path.parent)
@@ -116,6 +123,21 @@ def _may_have_an_effect(module: Module, node: Import, alias: ast.alias, resolver
         return package not in _QUIET and not stays
     # After `import torch.utils.checkpoint`, other modules find it as an attribute without importing it.
     return isinstance(node, ast.Import) and not alias.asname and "." in written
+
+
+def _loads_what_is_still_read(
+    module: Module, written: str, source: Meaning, alias: ast.alias, resolver: Resolver
+) -> bool:
+    """Whether the file reads a module that the import loads through its package, as in ``xml.etree.ElementTree``."""
+    loaded = [source, resolver.member(source, alias.name)]
+    for word in {written.rpartition(".")[2], alias.name} - {""}:
+        for node in module.nodes_near(word):
+            if isinstance(node, ast.Attribute) and node.attr == word:
+                meaning = resolver.expression(node, module.scope_at(start(node)))
+                is_always_there = isinstance(meaning, TorchName) and ".".join(meaning.name) in LOADED_WITH_TORCH
+                if meaning in loaded and not is_always_there:
+                    return True
+    return False
 
 
 def _acts_on_import(module: Module) -> bool:

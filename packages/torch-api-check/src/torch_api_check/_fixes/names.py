@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from .._data.api import Api, Name, dotted
+from .._evaluation.strict import is_patched_anywhere
 from .._names.meanings import Foreign, TorchName
 from .._names.resolver import Import, Resolver
 from .._source.scopes import Scope, is_shadowed, own_bindings, start
@@ -69,6 +70,10 @@ def replace(draft: Draft, node: Located, name: Name, api: Api, supported: int, r
         raise NoFix
     if row.device and _is_tested_for(name[-1], resolver):
         draft.risks(f"the project asks whether an object is a `{name[-1]}`, and the new class is only its base class")
+    if is_patched_anywhere(name[-1], resolver):
+        draft.risks(f"the project patches `{name[-1]}`, and the new name would get past the patch")
+    if row.is_called and set(resolver.project.mentioning("jit")) & set(resolver.project.mentioning("script")):
+        draft.risks("the project uses TorchScript, which cannot compile every function of `torch.backends`")
     for read in _reads_of(draft, node) if isinstance(node, ast.alias) else [node]:
         scope = draft.module.scope_at((read.lineno, read.col_offset))
         if not isinstance(read, (ast.Name, ast.Attribute)) or not isinstance(read.ctx, ast.Load):

@@ -7,6 +7,7 @@ worked out proves nothing. It leaves a *doubt*, and a use that the doubt could p
 - `conditions` evaluates a guard for every version, and `doubts` says what an unanswered one may excuse.
 - `exits` finds where statements leave their block, and `options` relates that to later conditions.
 - `reach` applies the guards between the top of a file and a place. `callers` adds those of callers and importers.
+- `own_calls` finds the public code that the project itself runs only behind guards.
 - `declared` and `gated` read two guards that are data: a class's stated requirement, and the registry of gates.
 
 All of it works on demand, so code whose uses of torch work on every release costs nothing.

@@ -8,13 +8,16 @@ A *point* is one version of torch, and a set of points is an integer with one bi
 """
 
 import ast
+import builtins
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from .._names.exceptions import catches, singles_out
 from .._names.importers import importers, is_inside
-from .._source.scopes import DEFINITIONS, Function, Module, Scope, last_name
+from .._names.meanings import Foreign, TorchName, Variable
+from .._source.scopes import DEFINITIONS, Function, Module, Scope, is_main_test, last_name
 from .conditions import Conditions
 from .doubts import Doubt, Lack, Question
 from .reach import Reach, Route
@@ -34,29 +37,31 @@ class Verdict(NamedTuple):
     reason: str = ""
 
 
-class _Entrance(NamedTuple):
-    """Code whose callers or importers may guard it: a private function or class, or a module."""
+Target = Scope | Variable | Path
+"""A function or class, a variable that holds some, or a module."""
 
-    target: Scope | Path
+
+class Entrance(NamedTuple):
+    """Code whose callers or importers may guard it, such as a private function."""
+
+    target: Target
     exception: str
     """What `target` raises if the use fails. Empty if nothing, as when a module only defines the failing function."""
 
 
-class _WayIn(NamedTuple):
+class WayIn(NamedTuple):
     route: Route
     can_guard: bool = True
     """False for a test or a script, whose guards say nothing about how the library's users get to its code."""
     failing: int = 0
     """The points at which the import fails and is caught, so that nothing in the module is ever called."""
+    holder: Target | None = None
+    """Set if the reference only stores its target, as a subclass or a table does. The search goes on from there."""
 
 
 class Callers:
-    def __init__(self, conditions: Conditions, reach: Reach, *, across_files: bool, public_too: bool = False) -> None:
-        """Without `across_files`, only callers in the same file count, which spares reading the project.
-
-        With `public_too`, a public function or class is also taken to have no callers but the project's own.
-        """
-        self._public_too = public_too
+    def __init__(self, conditions: Conditions, reach: Reach, *, across_files: bool) -> None:
+        """Without `across_files`, only callers in the same file count, which spares reading the project."""
         self._conditions, self._reach, self._resolver = conditions, reach, conditions.world.resolver
         self._project = self._resolver.project
         self._across_files = across_files
@@ -67,7 +72,7 @@ class Callers:
         wanted &= passage.points & ~self._not_collected(route.scope.module.path)
         if not wanted:
             return Verdict()
-        entrance = self._entrance(route.scope, question.exception, route.scope)
+        entrance = self._start_of(route, question.exception)
         cache, key = route.scope.module.cache, (self, entrance, wanted, question)
         if key not in cache:
             doubts: list[Doubt] = []
@@ -80,17 +85,17 @@ class Callers:
         reasons = (doubt.reason for doubt in (*reversed(passage.doubts), *inherited) if doubt.points & unchecked)
         return Verdict(reached, unchecked, next(reasons, ""))
 
-    def _search(self, first: _Entrance, wanted: int, question: Question, doubts: list[Doubt] | None) -> int:
+    def _search(self, first: Entrance, wanted: int, question: Question, doubts: list[Doubt] | None) -> int:
         """Return the `wanted` points that can get into `first` from code that a user can run.
 
         If `doubts` is a list, a doubt counts as a guard, and is added to the list.
         """
         reached = 0
-        seen: dict[_Entrance, int] = {}
-        guarded: dict[_Entrance, int] = {}
-        edges: list[tuple[_Entrance, _Entrance]] = []
+        seen: dict[Entrance, int] = {}
+        guarded: dict[Entrance, int] = {}
+        edges: list[tuple[Entrance, Entrance]] = []
 
-        def visit(entrance: _Entrance, points: int, callers: int, modules: int) -> None:
+        def visit(entrance: Entrance, points: int, callers: int, modules: int) -> None:
             nonlocal reached
             if not (points := points & ~reached & ~seen.get(entrance, 0)):
                 return
@@ -103,7 +108,7 @@ class Callers:
                 passing = points & self._passing(way, question._replace(exception=entrance.exception), doubts)
                 if way.can_guard:
                     has_way_in, guarded[entrance] = True, guarded.get(entrance, 0) | points & ~passing
-                outer = self._entrance(way.route.scope, entrance.exception, way.route.scope)
+                outer = Entrance(way.holder, "") if way.holder else self._start_of(way.route, entrance.exception)
                 edges.append((outer, entrance))
                 visit(outer, passing, callers + (not is_module), modules + is_module)
                 reached |= points if count > _MAX_WAYS_IN else 0
@@ -125,7 +130,7 @@ class Callers:
             reached |= points & ~guarded.get(entrance, 0)
         return reached
 
-    def _passing(self, way: _WayIn, question: Question, doubts: list[Doubt] | None) -> int:
+    def _passing(self, way: WayIn, question: Question, doubts: list[Doubt] | None) -> int:
         route = way.route
         if singles_out(route.caught, question.exception):
             return 0
@@ -140,54 +145,82 @@ class Callers:
                 points &= ~doubt.points
         return points
 
-    def _entrance(self, scope: Scope | None, exception: str, place: Scope) -> _Entrance:
+    def _start_of(self, route: Route, exception: str) -> Entrance:
+        """The entrance through which a route is taken. No import leads under ``if __name__ == "__main__"``."""
+        if any(holds and is_main_test(test) for test, holds, _ in route.branches):
+            return Entrance(route.scope.module.path.with_name("__main__.py"), "")
+        return self._entrance(route.scope, exception, route.scope)
+
+    def _entrance(self, scope: Scope | None, exception: str, place: Scope) -> Entrance:
         """The innermost private function or class at or around `scope`, or else the module of `place`."""
         runs_at_import = not _in_function(place)
         while scope and (runs_at_import or not self._is_internal(scope)):
             scope = scope.parent
         if scope:
-            return _Entrance(scope, exception if scope is place else "")
-        return _Entrance(place.module.path, exception if runs_at_import else "")
+            return Entrance(scope, exception if scope is place else "")
+        return Entrance(place.module.path, exception if runs_at_import else "")
 
     def _is_internal(self, scope: Scope) -> bool:
-        is_at_the_top = scope.parent is not None and scope.parent.parent is None
-        return scope.is_private or (self._public_too and is_at_the_top)
+        """Whether the project's own references to a function or class are the only ways into it."""
+        return scope.is_private and not self._is_called_by_torch(scope) and not self._may_be_registered(scope)
 
-    def _around(self, target: Scope | Path) -> _Entrance:
+    def _may_be_registered(self, scope: Scope) -> bool:
+        """Whether a decorator may keep a function for later calls. Those of torch and of Python only wrap it."""
+        for decorator in getattr(scope.node, "decorator_list", ()):
+            written = getattr(decorator, "func", decorator)
+            meaning = self._resolver.expression(written, scope.parent or scope)
+            package = meaning.name.partition(".")[0] if isinstance(meaning, Foreign) else ""
+            only_wraps = isinstance(meaning, TorchName) or package in sys.stdlib_module_names | vars(builtins).keys()
+            if not only_wraps or "register" in last_name(written):
+                return True
+        return False
+
+    def _is_called_by_torch(self, scope: Scope) -> bool:
+        """Whether a method overrides one of torch's, which torch itself then calls, as it does ``_apply``."""
+        if not (scope.parent and isinstance(scope.parent.node, ast.ClassDef)):
+            return False
+        bases = (each.name for each in self._resolver.ancestry(scope.parent) if isinstance(each, TorchName))
+        api = self._conditions.world.api
+        return any(api.lookup((*base, getattr(scope.node, "name", ""))).present for base in bases)
+
+    def _around(self, target: Target) -> Entrance:
         """Where the search goes on if nothing in the project refers to `target`: the definition or
         package around it.
         """
+        if isinstance(target, Variable):
+            return self._entrance(target.scope, "", target.scope)
         if isinstance(target, Scope):
             return self._entrance(target.parent, "", target)._replace(exception="")
         folder = target.parent.parent if target.stem == "__init__" else target.parent
-        return _Entrance(folder / "__init__.py", "")
+        return Entrance(folder / "__init__.py", "")
 
-    def _is_open(self, target: Scope | Path) -> bool:
+    def _is_open(self, target: Target) -> bool:
         """Whether a user can run or import a module, whatever guards the project's own imports of it have."""
-        if isinstance(target, Scope):
+        if not isinstance(target, Path):
             return False
         if not self._across_files or target.suffix != ".py" or target.stem == "__main__" or not target.is_file():
             return True
         return target.stem == "__init__" and self._project.top_package(target.parent) == target.parent
 
-    def _ways_in(self, target: Scope | Path) -> Iterator[_WayIn]:
+    def _ways_in(self, target: Target) -> Iterator[WayIn]:
+        assert not isinstance(target, Variable)
         return self._references(target) if isinstance(target, Scope) else self._imports(target)
 
     def _can_guard(self, user: Path, used: Path) -> bool:
         package = self._project.top_package(used.parent)
         return package is None or is_inside(user, package)
 
-    def _references(self, scope: Scope) -> Iterator[_WayIn]:
+    def _references(self, scope: Scope) -> Iterator[WayIn]:
         node, home = scope.node, scope.module
         assert isinstance(node, DEFINITIONS)
         for module in self._modules_that_may_refer_to(scope):
             for reference in module.nodes_near(node.name):
                 if module is home and node.lineno <= reference.lineno <= (node.end_lineno or 0):
                     continue
-                if _refers_to(reference, node.name, exports=module.path.stem == "__init__"):
+                if refers_to(reference, node.name, exports=module.path.stem == "__init__"):
                     route = self._reach.route(module, reference)
                     if not route.only_for_typing:
-                        yield _WayIn(route, self._can_guard(module.path, home.path))
+                        yield WayIn(route, self._can_guard(module.path, home.path))
 
     def _modules_that_may_refer_to(self, scope: Scope) -> Iterator[Module]:
         home, name = scope.module, getattr(scope.node, "name", "")
@@ -203,16 +236,16 @@ class Callers:
             paths = sorted(set(paths) & set(self._project.mentioning(owner)))
         yield from filter(None, map(self._project.load, paths))
 
-    def _imports(self, path: Path) -> Iterator[_WayIn]:
+    def _imports(self, path: Path) -> Iterator[WayIn]:
         for module, node in importers(self._resolver, path.parent if path.stem == "__init__" else path):
             route = self._reach.route(module, node)
             if not route.only_for_typing:
                 is_tried = catches(route.caught, "ModuleNotFoundError")
                 failing = self._conditions.import_fails(node, module.scope, path) if is_tried else 0
-                yield _WayIn(route, self._can_guard(module.path, path), failing)
+                yield WayIn(route, self._can_guard(module.path, path), failing)
             # An import for type checkers says nothing about who uses the module, unless it shows a lazy export.
             elif module.path.stem == "__init__":
-                yield _WayIn(Route(module.scope, self._conditions.timeline.everything))
+                yield WayIn(Route(module.scope, self._conditions.timeline.everything))
 
     def _not_collected(self, path: Path) -> int:
         """The points at which a conftest.py puts a test file on its ``collect_ignore``."""
@@ -235,7 +268,7 @@ def _in_function(scope: Scope | None) -> bool:
     return scope is not None and (isinstance(scope.node, Function) or _in_function(scope.parent))
 
 
-def _refers_to(node: ast.AST, name: str, *, exports: bool) -> bool:
+def refers_to(node: ast.AST, name: str, *, exports: bool) -> bool:
     """Whether a node uses the name. An import counts if it renames it, or `exports` it from a package."""
     if isinstance(node, ast.ImportFrom):
         return any(alias.name == name and (exports or alias.asname) for alias in node.names)

@@ -149,7 +149,8 @@ class Conditions:
                 value = _value(ev, call, scope)
             except Raised as raised:
                 # A method that always raises is abstract, or a default that subclasses replace.
-                is_exit = raised.name == "SystemExit" or isinstance(call.func, ast.Name)
+                is_plain_function = isinstance(call.func, ast.Name) and raised.name != "NotImplementedError"
+                is_exit = raised.name == "SystemExit" or is_plain_function
                 return raised.on_purpose and (is_exit or bool(ev.traits & READ_VERSION))
             is_foreign = isinstance(ev.resolver.expression(call.func, scope), Foreign)
             return UNSURE if ev.traits & UNSURE_EXIT or (is_foreign and is_unsure(value)) else False
@@ -169,7 +170,7 @@ class Conditions:
                 is_known = ev.traits & (READ_VERSION | USED_TORCH)
                 return bool(is_known and catches(caught, raised.name)) or UNKNOWN
             # An evaluation knows few of the reasons for which code raises, so it is trusted only on torch's names.
-            if not ev.traits & MAY_RAISE and (ev.traits & READ_VERSION or all(map(_only_looks_up, body))):
+            if not ev.traits & MAY_RAISE and (ev.traits & READ_VERSION or all(map(only_looks_up, body))):
                 return False if ev.traits & READ_VERSION or is_probe(caught) else UNKNOWN
             return Unknown(bool(ev.traits & UNSURE_EXIT or (is_probe(caught) and ev.traits & UNSURE_RAISE)))
 
@@ -214,7 +215,7 @@ def _value(ev: Evaluation, node: ast.expr, scope: Scope) -> Any:
     return expressions.evaluate(ev, node, Frame(scope, start(node)))
 
 
-def _only_looks_up(node: ast.stmt) -> bool:
+def only_looks_up(node: ast.stmt) -> bool:
     """Whether a statement can fail only because a name is missing."""
     return not any(isinstance(part, (ast.Call, ast.Subscript, ast.BinOp)) for part in ast.walk(node))
 

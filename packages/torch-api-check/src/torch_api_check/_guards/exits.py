@@ -54,8 +54,8 @@ class ExitFinder:
         totals: list[Exits] = scope.module.cache.setdefault(("before", body[0]), [NEVER])
         while len(totals) <= index:
             exits = self._of(body[len(totals) - 1], scope)
-            # A notebook's later cells can still be run after one that stops, so only a test of torch guards them.
-            stops = exits.proved == self._timeline.everything and body is scope.module.scope.node.body
+            # A notebook's later cells can still be run after one that stops, so only a minimum torch guards them.
+            stops = exits.proved & self._timeline.newest and body is scope.module.scope.node.body
             totals.append(totals[-1].then(NEVER if stops and scope.module.text.origins else exits))
         return totals[index]
 
@@ -82,6 +82,12 @@ class ExitFinder:
                 return self._always
             case ast.Assert():
                 return self._branch(node.test, False, self._always, Lack.TOO_OLD, scope)
+            case ast.Expr(
+                value=ast.Call(func=ast.Attribute(attr="assertTrue" | "_check" | "_assert"), args=[test, *_])
+            ):
+                return self._branch(test, False, self._always, Lack.TOO_OLD, scope)
+            case ast.Expr(value=ast.BoolOp(op=ast.Or(), values=[test, ast.Call() as call])):  # as in `NEW or exit()`
+                return self._branch(test, False, self.of_call(call, scope), Lack.TOO_OLD, scope)
             case ast.If():
                 return self._if(node, scope)
             case ast.With() | ast.AsyncWith():

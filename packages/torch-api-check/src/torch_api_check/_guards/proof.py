@@ -1,6 +1,7 @@
 """Deciding whether a dead check is certain enough that `--fix` may delete code because of it."""
 
 import ast
+import re
 
 from .._evaluation import expressions
 from .._evaluation.evaluation import (
@@ -18,11 +19,11 @@ from .._evaluation.values import UNKNOWN, Frame, Raised, truth
 from .._names.meanings import Foreign, TorchName
 from .._source.scopes import Scope, start
 
+_PATCHES_THE_VERSION = re.compile(rb"""\btorch(?:\.__version__(?: *=[^=]|["'], *["'])|, *["']__version__["'], *["'])""")
 _RISKS = {
     ACTS: "the check calls code that may do more than give an answer",
     CHANGEABLE: "other code may change or replace what the check reads",
     READ_NIGHTLY: "the check may give another answer on a nightly build",
-    READ_LOADED: "the answer depends on whether something has imported that module",
     READ_INSTALL: "the check gives another answer where torch is not installed",
 }
 
@@ -48,8 +49,10 @@ class Proofs:
         return [result for result in cache[key] if result.points & self._points]
 
     def confirms(self, node: ast.expr, scope: Scope, holds: bool) -> bool:
-        values = [result.value for result in self._results(node, scope)]
-        return all(not isinstance(value, Raised) and truth(value) is holds for value in values)
+        results = self._results(node, scope)
+        if any(result.traits & READ_LOADED for result in results):  # The answer depends on what has been imported.
+            return False
+        return all(not isinstance(each.value, Raised) and truth(each.value) is holds for each in results)
 
     def risk(self, node: ast.expr, scope: Scope) -> str:
         """Why replacing a confirmed check with its answer could still change behaviour. Empty if it cannot."""
@@ -60,6 +63,10 @@ class Proofs:
         uses_torch = any(isinstance(self.resolver.expression(owner, scope), TorchName) for owner in owners)
         if uses_torch or _has_imported_torch(node, scope):
             traits &= ~READ_INSTALL
+        # A flag keeps the answer that it got on import, but a check in a function sees a version that a test patches.
+        reads_it_now = isinstance(node, ast.Call) or self._world.dependence.of(node, scope, 0).version
+        if scope.parent and reads_it_now and self.resolver.project.has_match(_PATCHES_THE_VERSION, "__version__"):
+            traits |= CHANGEABLE
         return next((risk for trait, risk in _RISKS.items() if traits & trait), "")
 
     def is_boolean(self, node: ast.expr, scope: Scope) -> bool:

@@ -5,10 +5,14 @@ A *point* is one version of torch, and a set of points is an integer with one bi
 """
 
 import ast
+import re
+from collections.abc import Iterator
 from typing import NamedTuple, cast
 
-from .._names.exceptions import Caught, catches, caught_by, caught_in
+from .._data.api import PACKAGES
+from .._names.exceptions import Caught, catches, caught_by, caught_in, singles_out
 from .._names.meanings import Foreign
+from .._names.other_packages import EXITING, RUNS_IF
 from .._source.scopes import (
     DEFINITIONS,
     Definition,
@@ -22,7 +26,7 @@ from .._source.scopes import (
     start,
     statements_in,
 )
-from .conditions import Answers, Conditions
+from .conditions import Answers, Conditions, only_looks_up
 from .declared import stated_minimum
 from .doubts import Doubt, Lack, Question, asks_for, doubt_at, doubts_of
 from .exits import NEVER, ExitFinder, Exits
@@ -31,15 +35,9 @@ from .options import Refusal, implied, option_of
 
 # If one of these raises, the other methods of its class never run.
 _SET_UP = {"__init__", "__new__", "__post_init__", "setUp", "setUpClass", "setup_method", "setup_class"}
-# The markers of tests that take a condition, each with the truth at which the test runs.
-_RUNS_IF = {
-    "pytest.mark.skipif": False,
-    "pytest.mark.xfail": False,
-    "unittest.skipIf": False,
-    "unittest.skipUnless": True,
-}
 # The markers of torch-test-utils, which exist to say that torch is at fault.
 _GATES = {"pytest.mark.upstream", "pytest.mark.torch_skip", "pytest.mark.torch_xfail"}
+_ABOUT_A_VERSION = re.compile(r"\d\.\d|version|upgrade|newer|nightly", re.IGNORECASE)
 _MAX_TESTS = 60
 
 
@@ -111,7 +109,11 @@ class Reach:
         return route._replace(points=route.points & ~self._gated.at(route.scope))
 
     def passage(self, route: Route, question: Question) -> Passage:
-        if (question.exception and catches(route.caught, question.exception)) or question.word in route.supplied:
+        is_caught = bool(question.exception) and catches(route.caught, question.exception)
+        if is_caught and question.lack is Lack.NEVER_THERE and not singles_out(route.caught, question.exception):
+            reason = "no release has it, but the code around it catches every exception"
+            return Passage(route.points, [Doubt(route.points, Lack.NEVER_THERE, reason)])
+        if is_caught or question.word in route.supplied:
             return Passage(0, [])
         points, doubts = route.points, [doubt for doubt in route.doubts if doubt.excused(question)]
         if route.refusals:
@@ -129,6 +131,14 @@ class Reach:
                 answers = self._conditions.of(test, scope)
                 doubts.append(doubt_at(test, scope, points & ~(answers.true | answers.false), Lack.NEVER_THERE))
         return Passage(points, doubts)
+
+    def refused_by(self, node: ast.If, word: str, scope: Scope) -> int:
+        """The points that an ``if`` statement turns away when an option with this word in it holds."""
+        refused = 0
+        for each in self._exits.of_block([node], scope).refusals:
+            if any(option.holds and word in option.text for option in each.options):
+                refused |= each.points
+        return refused
 
     def _past_imports(self, route: Route, body: list[ast.stmt], index: int) -> Route:
         """Narrow a route in the body of a ``try``: the statements after a failed import do not run."""
@@ -188,9 +198,7 @@ class Reach:
     def _into_try(self, route: Route, node: ast.Try, block: list[ast.stmt]) -> Route:
         for handler in node.handlers:
             if block is node.body:
-                last = handler.body[-1]
-                if not (isinstance(last, ast.Raise) and last.exc is None):
-                    route = route._replace(caught=route.caught | caught_by(handler.type, route.scope, self._resolver))
+                route = route._replace(caught=route.caught | self._handled(node, handler, route.scope))
             elif block is handler.body:
                 route = route.where(
                     self._conditions.fails_with(node.body, handler, route.scope), node, Lack.NEVER_THERE
@@ -201,31 +209,66 @@ class Reach:
                 )
         return route
 
+    def _handled(self, node: ast.Try, handler: ast.ExceptHandler, scope: Scope) -> Caught:
+        """The exceptions that a handler deals with, by recovering or by turning a release away on purpose."""
+        caught, last = caught_by(handler.type, scope, self._resolver), handler.body[-1]
+        if isinstance(last, ast.Raise) and (last.exc is None or last_name(last.exc) == handler.name):
+            return frozenset()
+        called = last.value.func if isinstance(last, ast.Expr) and isinstance(last.value, ast.Call) else None
+        exits = called is not None and self._resolver.expression(called, scope) in set(map(Foreign, EXITING))
+        if not (exits or isinstance(last, ast.Raise)):
+            return caught
+        # A handler that gives up is a guard only if it is about torch's version, or follows a test for some names.
+        # Otherwise it words a failure differently, or says that torch is not installed.
+        texts = (part.value for part in ast.walk(handler) if isinstance(part, ast.Constant))
+        if any(isinstance(text, str) and _ABOUT_A_VERSION.search(text) for text in texts):
+            return caught
+        imported = {alias.name for each in node.body if isinstance(each, ast.Import) for alias in each.names}
+        return caught if all(map(only_looks_up, node.body)) and imported.isdisjoint(PACKAGES) else frozenset()
+
     def _unless_skipped(self, route: Route, marker: ast.expr) -> Route:
         callee = self._resolver.expression(getattr(marker, "func", marker), route.scope)
         name = callee.name if isinstance(callee, Foreign) else ""
         runs = self._conditions.skips(marker, route.scope).opposite
-        if runs.unsure and name in _RUNS_IF and (arguments := getattr(marker, "args", None)):
-            doubts = doubts_of(arguments[0], _RUNS_IF[name], route.scope, self._conditions, Lack.REMOVED)
+        if runs.unsure and name in RUNS_IF and (arguments := getattr(marker, "args", None)):
+            doubts = doubts_of(arguments[0], RUNS_IF[name], route.scope, self._conditions, Lack.REMOVED)
             route = route._replace(doubts=(*route.doubts, *doubts))
         return route.where(runs, marker, Lack.NEVER_THERE if name in _GATES else Lack.TOO_OLD)
 
     def _into_definition(self, route: Route, node: Definition) -> Route:
         outer, top = route.scope, route.scope.module.scope
-        marks = (each.value for each in outer.binders.get("pytestmark", ()) if isinstance(each, ast.Assign))
-        for marker in (*node.decorator_list, *marks):
-            route = self._unless_skipped(route, marker)
-        route = route._replace(scope=outer.child(node))
-        if isinstance(node, ast.ClassDef):
-            return route
-        route = route._replace(caught=frozenset(), doubts=route.doubts + self._stated_minimum(route.scope))
-        # By the time that a function of a library is called, its whole module has run.
-        ending = self._exits.before(top.node.body, len(top.node.body), top)
+        if isinstance(node, ast.ClassDef):  # A class's body runs on import, whatever markers it has.
+            for decorator in node.decorator_list:
+                route = route if self._marks_a_test(decorator, outer) else self._unless_skipped(route, decorator)
+            return route._replace(scope=outer.child(node))
+        # By the time that a function is called, its whole module has run, unless the module itself calls the function.
+        calls = (call for call, caller in top.module.calls_of(node.name) if caller is top) if outer is top else ()
+        early = [index_of(top.node.body, start(call)) or 0 for call in calls if isinstance(call.func, ast.Name)]
+        for marker, scope in self._markers(node, outer, with_module=not early):
+            route = self._unless_skipped(route._replace(scope=scope), marker)
+        function = outer.child(node)
+        route = route._replace(scope=function, caught=frozenset(), doubts=route.doubts + self._stated_minimum(function))
+        ending = self._exits.before(top.node.body, min(early, default=len(top.node.body)), top)
         if self._timeline.recorded & ~ending.proved and not top.module.text.origins:
             route = route.after(ending)
-        for function in (*self._fixtures(route.scope), *self._set_up_methods(route.scope)):
-            route = route.after(self._raising(function))
+        for earlier in (*self._fixtures(function), *self._set_up_methods(function)):
+            route = route.after(self._raising(earlier))
         return route
+
+    def _marks_a_test(self, decorator: ast.expr, scope: Scope) -> bool:
+        return self._conditions.world.dependence.of(decorator, scope).marks_a_test
+
+    def _markers(self, function: Function, outer: Scope, *, with_module: bool) -> Iterator[tuple[ast.expr, Scope]]:
+        """A function's decorators, and the markers of the classes and the module around it, each with its scope."""
+        yield from ((decorator, outer) for decorator in function.decorator_list)
+        scope: Scope | None = outer
+        while scope and not isinstance(scope.node, Function) and (scope.parent or with_module):
+            marks = scope.binders.get("pytestmark", ())
+            yield from ((each.value, scope) for each in marks if isinstance(each, ast.Assign))
+            for decorator in getattr(scope.node, "decorator_list", ()):
+                if scope.parent and self._marks_a_test(decorator, scope.parent):
+                    yield decorator, scope.parent
+            scope = scope.parent
 
     def _raising(self, function: Scope) -> Exits:
         """The points at which a function raises. One that always raises is taken to be abstract, and replaced by
@@ -264,11 +307,15 @@ class Reach:
             or "classmethod" in decorator_names(node)
         ):
             return []
-        ancestry = self._resolver.own_ancestry(cls)
-        found = (
-            (scope, node) for scope in ancestry for name in sorted(_SET_UP) for node in scope.binders.get(name, ())
-        )
-        return [scope.child(node) for scope, node in found if isinstance(node, Function)]
+        found: list[Scope] = []
+        for name in sorted(_SET_UP):
+            for scope in self._resolver.own_ancestry(cls):
+                methods = [each for each in scope.binders.get(name, ()) if isinstance(each, Function)]
+                found += map(scope.child, methods)
+                # An ancestor's method of that name runs only if this one calls it.
+                if methods and name not in map(last_name, scope.module.nodes_near(name, methods[-1])):
+                    break
+        return found
 
     def _fixtures(self, test: Scope) -> list[Scope]:
         """The pytest fixtures of its own module that run before a test."""
@@ -298,6 +345,11 @@ class Reach:
             route = cache[Route, node] = self._step(route, node, *steps[node])
         return route
 
+    def _is_a_function(self, node: ast.AST, scope: Scope) -> bool:
+        if isinstance(node, ast.Name):
+            return bool(self._resolver.functions(self._resolver.name(node.id, scope)))
+        return isinstance(node, ast.Lambda)
+
     def _step(self, route: Route, child: ast.AST, earlier: ast.AST, parent: ast.AST) -> Route:
         """The route to `child`, given that to `earlier`: its parent, or the operand before it in ``and`` or ``or``."""
         if isinstance(parent, ast.BoolOp) and earlier is not parent:
@@ -306,7 +358,7 @@ class Reach:
             return self._into_branch(route, parent.test, child is parent.body)
         if isinstance(parent, ast.Lambda):
             return route._replace(caught=frozenset())
-        if isinstance(parent, ast.Call) and isinstance(child, ast.Lambda):
+        if isinstance(parent, ast.Call) and parent.keywords and self._is_a_function(child, route.scope):
             for keyword in parent.keywords:  # a case of `pytest.param`, which only its test calls
                 route = self._unless_skipped(route, keyword.value) if keyword.arg == "marks" else route
         elif isinstance(parent, ast.comprehension) and child in parent.ifs:
@@ -316,6 +368,14 @@ class Reach:
             for test in (test for loop in getattr(parent, "generators", ()) for test in loop.ifs):
                 route = self._into_branch(route, test, True)
         return route
+
+
+def parents_of(node: ast.AST, statement: ast.stmt, module: Module) -> list[ast.AST]:
+    """The nodes around an expression, from its parent to its statement."""
+    steps, found = _steps(statement, module), []
+    while node in steps:
+        found.append(node := steps[node][1])
+    return found
 
 
 def _steps(statement: ast.stmt, module: Module) -> dict[ast.AST, tuple[ast.AST, ast.AST]]:

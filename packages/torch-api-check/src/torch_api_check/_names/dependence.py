@@ -135,7 +135,7 @@ class Dependence:
             elif isinstance(node, ast.Constant):
                 if isinstance(node.value, str) and len(node.value) < 60:
                     names_torch = other_packages.names_torch(node.value)
-                    found.version |= node.value == "torch" or names_torch
+                    found.version |= node.value in PACKAGES or names_torch
                     found.features |= names_torch
                     found.words.add(node.value)
             elif isinstance(node, (ast.Raise, ast.Assert)):  # Their messages say nothing about when they raise.

@@ -24,10 +24,18 @@ _TORCH_NAME = re.compile(r"torch(vision|audio)?(\.\w+)+")
 _MEANS_NEWER = re.compile(r"(?i)^>|greater|at_?least|newer|_gte?_|_ge_|available|supported|has_|torch_v?\d")
 _MEANS_OLDER = re.compile(r"(?i)^<|less|older|_lte?_|_le_|below|before|under")
 
+#: The markers of tests that take a condition, each with the answer on which the test runs.
+RUNS_IF = {
+    "pytest.mark.skipif": False,
+    "pytest.mark.xfail": False,
+    "unittest.skipIf": False,
+    "unittest.skipUnless": True,
+}
+#: SenseTime's Parrots poses as torch, with this word as its version. OpenMMLab's libraries test for it.
+NOT_TORCH = "parrots"
+EXITING = frozenset({"sys.exit", "exit", "quit", "os._exit"})
 #: The functions that end the program or the test.
-LEAVING = frozenset(
-    {"sys.exit", "exit", "quit", "os._exit", "pytest.skip", "pytest.xfail", "pytest.fail", "pytest.exit"}
-)
+LEAVING = EXITING | {"pytest.skip", "pytest.xfail", "pytest.fail", "pytest.exit"}
 
 
 @functools.cache

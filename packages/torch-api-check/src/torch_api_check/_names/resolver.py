@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from .._data.api import COMPANIONS, Name
+from .._data.api import COMPANIONS, PACKAGES, Name
 from .._source.project import Project, has_word
 from .._source.scopes import Function, Module, Scope, decorator_names, last_name, own_bindings, statements_in
 from .meanings import Foreign, Meaning, OwnClass, OwnModule, TorchName, Variable
@@ -15,7 +15,25 @@ from .meanings import Foreign, Meaning, OwnClass, OwnModule, TorchName, Variable
 Import = ast.Import | ast.ImportFrom
 
 _MAX_ANCESTORS = 50
+_WHOLE_PACKAGES = {TorchName((package,)) for package in PACKAGES}
 _STAR_IMPORT = re.compile(rb"import[\s\\]*\*")
+IMPORTING_FUNCTIONS = ("import_module", "importorskip", "__import__")
+
+
+def module_named_in(call: ast.expr) -> TorchName | None:
+    """The module of torch that a call such as ``pytest.importorskip("torch")`` gives."""
+    match call:
+        case ast.Call(args=[ast.Constant(value=str(text))]) if last_name(call.func) in IMPORTING_FUNCTIONS:
+            name = tuple(text.split("."))
+            is_exact = last_name(call.func) != "__import__" or len(name) == 1
+            return TorchName(name) if name[0] in PACKAGES and is_exact and all(name) else None
+    return None
+
+
+def _is_tried(node: Import, scope: Scope, name: str) -> bool:
+    """Whether an import is a scope's first choice for a name, with all the others in the handlers of its ``try``."""
+    binders = scope.binders[name]
+    return len(binders) == 1 and isinstance(binders[0], ast.Try) and node in binders[0].body
 
 
 class Resolver:
@@ -31,7 +49,7 @@ class Resolver:
             return TorchName(tuple(name.split(".")))
         path = None if not level and first in sys.stdlib_module_names else self.project.find(importer, name, level)
         # A folder without an __init__.py, such as packaging/, gives way to an installed package of its name.
-        if path and not level and path.suffix != ".py" and not any(path.glob("*.py")):
+        if path and not level and path.suffix != ".py" and (first in COMPANIONS or not any(path.glob("*.py"))):
             path = None
         if path:
             return OwnModule(path)
@@ -101,22 +119,35 @@ class Resolver:
             if name == scope.receiver and scope.parent:
                 return OwnClass(scope.parent, is_instance="classmethod" not in decorator_names(scope.node))
             return Variable(scope, name)
-        variable, found = Variable(scope, name), set[Meaning]()
-        for node in scope.definitions(name):
+        variable, definitions = Variable(scope, name), scope.definitions(name)
+        writers = () if scope.parent else scope.module.reassigned_globals.get(name, ())
+        definitions = [*definitions, *(node for function in writers for node in function.definitions(name))]
+        imported, others = set[Meaning](), set[Meaning]()
+        for node in definitions:
             if isinstance(node, Import):
                 aliases = zip(node.names, own_bindings(node), strict=True)
-                found.update(self.imported(scope.module, node, alias) for alias, bound in aliases if bound == name)
+                imported.update(self.imported(scope.module, node, alias) for alias, bound in aliases if bound == name)
             elif isinstance(node, ast.ClassDef):
-                found.add(OwnClass(scope.child(node)))
+                others.add(OwnClass(scope.child(node)))
             elif not (isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name)):
-                return variable
+                others.add(variable)
             elif not (isinstance(node.value, ast.Constant) and node.value.value is None):
-                alias_of = self.expression(node.value, scope)
-                found.add(variable if alias_of is None or isinstance(alias_of, Variable) else alias_of)
+                alias_of = module_named_in(node.value) or self.expression(node.value, scope)
+                others.add(variable if alias_of is None or isinstance(alias_of, Variable) else alias_of)
+        first, is_torch = (
+            next(iter(definitions), None),
+            not others and all(isinstance(each, TorchName) for each in imported),
+        )
+        if len(imported) > 1 and is_torch and isinstance(first, Import) and _is_tried(first, scope, name):
+            return self.imported(scope.module, first, first.names[list(own_bindings(first)).index(name)])
+        # A mock or a lazy loader in another branch only stands in for an imported torch.
+        if len(imported) == 1 and imported <= _WHOLE_PACKAGES and not scope.parent:
+            return imported.pop()
         # Only a torch name keeps its meaning if another definition sets the variable to None. For anything else, a test
         # for None may be a guard.
+        found = imported | others
         only = found.pop() if len(found) == 1 else variable
-        return only if isinstance(only, TorchName) or len(scope.definitions(name)) == 1 else variable
+        return only if isinstance(only, TorchName) or len(definitions) == 1 else variable
 
     def star_source(self, module: Module, name: str) -> OwnModule | None:
         """The module of the project from which ``import *`` brings a name."""

@@ -1,11 +1,14 @@
-"""The parts of torch's API that come from C++: the operators under ``torch.ops.aten``, and the header files."""
+"""The parts of torch's API that come from C++: the operators under ``torch.ops.aten``, and the headers."""
 
+import re
 from pathlib import Path
 from typing import Any
 
 _OPERATORS = "torch.ops:aten"
 _ANY_OPERATOR = "torch.ops:operator"
 _HEADERS = "<include>"
+_WORDS = "<cpp>"
+_COMMENT = re.compile(rb"//[^\n]*|/\*.*?\*/", re.DOTALL)
 # The folders that torch.utils.cpp_extension and torch's CMake files give to the compiler.
 _INCLUDE_PATH = ("include", "include/torch/csrc/api/include")
 
@@ -35,3 +38,19 @@ def headers(folder: Path) -> dict[str, dict[str, str]]:
     roots = [folder / part for part in _INCLUDE_PATH]
     found = {f"<{path.relative_to(root).as_posix()}>": "v" for root in roots for path in root.rglob("*.*")}
     return {_HEADERS: {"<self>": "v", **found}} if found else {}
+
+
+def declarations(folder: Path) -> dict[str, dict[str, str]]:
+    """A namespace with each identifier in torch's own headers. A name that is not among them cannot be declared.
+
+    Its member ``<standard>`` is ``v`` followed by the year of the oldest C++ that the headers accept, such as 17.
+    """
+    words: set[bytes] = set()
+    for part in ("ATen", "c10", "caffe2", "torch", "THC"):
+        for path in (folder / "include" / part).rglob("*.*"):
+            words.update(re.findall(rb"\b[A-Za-z_]\w*", _COMMENT.sub(b" ", path.read_bytes())))
+    if not (main := folder / "include/ATen/ATen.h").is_file():
+        return {}
+    standard = re.search(r"#error C\+\+(\d\d)", main.read_text(encoding="utf-8"))
+    found = dict.fromkeys(["<self>", *map(bytes.decode, words)], "v")
+    return {_WORDS: found | ({"<standard>": f"v{standard[1]}"} if standard else {})}

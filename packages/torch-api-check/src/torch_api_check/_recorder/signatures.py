@@ -75,12 +75,14 @@ def of_python(function: Any) -> str:
     kinds = inspect.Parameter
     positional_only = groups[kinds.POSITIONAL_ONLY]
     keyword_only = groups[kinds.KEYWORD_ONLY] + [f"{name}=..." for name in sorted(extra - parameters.keys())]
+    # Ask the code itself what else it accepts, since torch may have set a `__signature__` that shows less.
+    flags = function.__code__.co_flags
     return ",".join(
         (positional_only and [*positional_only, "/"])
         + groups[kinds.POSITIONAL_OR_KEYWORD]
-        + ([] if takes_more or function.__code__.co_flags & inspect.CO_VARARGS else ["!"])
+        + ([] if takes_more or flags & inspect.CO_VARARGS else ["!"])
         + (keyword_only and ["*", *keyword_only])
-        + (["**"] if groups[kinds.VAR_KEYWORD] else [])
+        + (["**"] if flags & inspect.CO_VARKEYWORDS else [])
     )
 
 

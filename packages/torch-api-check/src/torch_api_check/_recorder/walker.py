@@ -283,7 +283,8 @@ def main(output: str, progress: str, *skipped: str) -> None:
     Path(progress).unlink()
     walker = Walker(torch)
     walker.walk(failed)
-    namespaces = walker.namespaces | native.operators(torch) | native.headers(_folder_of("torch"))
+    folder = _folder_of("torch")
+    namespaces = walker.namespaces | native.operators(torch) | native.headers(folder) | native.declarations(folder)
     for package, version in versions.items():
         namespaces[package]["<version>"] = f"v{version}"
     recording = {"torch": versions["torch"], "namespaces": namespaces}

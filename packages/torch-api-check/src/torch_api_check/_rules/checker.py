@@ -7,6 +7,7 @@ import ast
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
+from .._cpp.project import CppProject
 from .._data.api import Api
 from .._errors import CheckError
 from .._evaluation.evaluation import World
@@ -15,6 +16,7 @@ from .._fixes.edits import Fix
 from .._fixes.imports import left_unused
 from .._guards.callers import Callers
 from .._guards.conditions import Conditions
+from .._guards.own_calls import OwnCalls
 from .._guards.reach import Reach
 from .._names.dependence import Dependence
 from .._names.patches import Patches
@@ -27,8 +29,17 @@ from .._source.text import TOO_DEEP, Unreadable, parse, read_python
 from .._uses.lookups import Lookups
 from .._uses.records import Check
 from .._uses.statements import Walk
-from . import changed_default, changed_override, dead_check, deprecated, missing_argument, missing_name, wrong_check
-from .missing_header import Headers
+from . import (
+    changed_default,
+    changed_override,
+    cpp_files,
+    dead_check,
+    deprecated,
+    missing_argument,
+    missing_name,
+    old_standard,
+    wrong_check,
+)
 from .outcome import Outcome
 from .sheet import Analysis, Sheet
 
@@ -40,16 +51,16 @@ CHECK_RULES = (wrong_check.check, dead_check.check)
 class Checker:
     def __init__(self, api: Api, root: Path, *, only_files: bool, edited: Mapping[Path, bytes] | None = None) -> None:
         """When fixing, `edited` has the files that were fixed so far."""
-        self._project, self._is_fixing = Project(root, edited), edited is not None
-        self._headers = Headers(api, root)
+        self._project = Project(root, edited)
+        self._cpp = CppProject(self._project)
         resolver = Resolver(self._project)
         self._world = World(api, resolver, Dependence(resolver))
         conditions = Conditions(self._world)
         reach = Reach(conditions)
         callers = Callers(conditions, reach, across_files=True)
         for_minimum = Callers(conditions, reach, across_files=False) if only_files else callers
-        own_callers = Callers(conditions, reach, across_files=True, public_too=True)
-        self._analysis = Analysis(api, conditions, reach, callers, Patches(resolver), for_minimum, own_callers)
+        own_calls = [OwnCalls(conditions, reach, by_member=each) for each in (True, False)]
+        self._analysis = Analysis(api, conditions, reach, callers, Patches(resolver), for_minimum, own_calls)
 
     def release(self) -> None:
         self._project.release()
@@ -78,7 +89,7 @@ class Checker:
         outcome = Outcome()
         try:
             if path.suffix in CPP_SUFFIXES:
-                return self._headers.check(path, supported, rules)
+                return cpp_files.check(path, self._project.root, self._world.api, self._cpp, supported, rules)
             for module, walk in self.walks(path, outcome):
                 sheet = Sheet(self._analysis, module, supported, rules)
                 for use in walk.uses:
@@ -86,11 +97,12 @@ class Checker:
                         rule(use, sheet)
                 for override in walk.overrides:
                     changed_override.check(override, sheet)
+                old_standard.check(walk.uses, self._cpp, sheet)
                 self._apply_check_rules(walk.checks, sheet)
                 outcome.findings += sheet.findings
                 outcome.unchecked += sheet.unchecked
                 outcome.needs += sheet.needs
-                outcome.fixes += self._fixes(sheet) if self._is_fixing else ()
+                outcome.fixes += self._fixes(sheet)
         except RecursionError:
             return Outcome(failure=TOO_DEEP)
         except Unreadable as error:

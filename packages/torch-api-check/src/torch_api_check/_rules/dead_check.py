@@ -7,7 +7,7 @@ import ast
 import re
 
 from .._data.api import dotted
-from .._evaluation.evaluation import READ_BUILD, READ_INSTALL
+from .._evaluation.evaluation import READ_BUILD, READ_COMPANION, READ_INSTALL
 from .._fixes import dead_checks
 from .._fixes.edits import Draft, NoFix
 from .._guards.proof import Proofs
@@ -30,7 +30,10 @@ def check(candidate: Check, scope: Scope, sheet: Sheet) -> bool:
     from_now_on = timeline.from_oldest(sheet.supported)
     holds = not from_now_on & ~answers.true
     same = answers.given(holds)
-    if from_now_on & ~same.true or not same.false or answers.traits & READ_BUILD:
+    if from_now_on & ~same.true or not same.false:
+        return False
+    # Another build of a release may answer differently, and so may another torchvision or torchaudio beside it.
+    if answers.traits & (READ_BUILD | READ_COMPANION):
         return False
     # `is_torch_available()` is also false where there is no torch. A check that names a release is about that release.
     if answers.traits & READ_INSTALL and not _names_a_release(node):

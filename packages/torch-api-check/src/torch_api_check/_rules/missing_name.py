@@ -3,11 +3,14 @@
 A `Sheet` holds what a rule may ask about the file being checked, and collects the findings.
 """
 
+import ast
 import functools
 from typing import NamedTuple
 
 from .._data.api import INSTANCE, Api, Name, dotted
 from .._guards.callers import Verdict
+from .._guards.doubts import Lack, Question
+from .._source.scopes import start
 from .._uses.lookups import sets
 from .._uses.records import Kind, Use
 from . import shadowing
@@ -38,16 +41,14 @@ def check(use: Use, sheet: Sheet) -> None:
         sheet.add_unchecked(
             use.node, RULE, dotted(use.name), unrecorded, "it depends on the build or on another package"
         )
+    if use.origin and use.kind is Kind.READ and (not_imported := _facts(api, use.name[: use.known], 1).missing):
+        _check_guarded_import(use, use.origin, not_imported & sheet.supported, sheet)
     if shadowing.check(use, name, missing, sheet) or not missing:
         return
     present, first_absent = api.lookup(name).present, api.first_absent(name, missing)
     failing, unchecked, reason = _verdict(use, name, missing, first_absent[-1], sheet)
     if failing and use.kind is not Kind.ASSIGNED and (supplier := _supplier(name, failing, sheet)):
         failing, unchecked, reason = 0, failing | unchecked, supplier
-    too_old = failing & sheet.supported & sheet.timeline.before_last(present)
-    if too_old and _may_be_internal(name, too_old, sheet) and not sheet.reaching_from_within(use, too_old):
-        failing, unchecked = failing & sheet.timeline.after(present), unchecked | too_old
-        reason = "the project guards each of its own calls, but a user could call this code"
     sheet.add_unchecked(use.node, RULE, dotted(name), unchecked, reason)
     sheet.add_need(use.node, RULE, dotted(name), failing, present)
     if failing := failing & sheet.supported:
@@ -55,11 +56,24 @@ def check(use: Use, sheet: Sheet) -> None:
         sheet.add(use.node, RULE, dotted(name), failing, message, _advice(api, name, failing), sheet.replacement(use))
 
 
-def _may_be_internal(name: Name, too_old: int, sheet: Sheet) -> bool:
-    """Whether there is a sign that the function around a use is only for the project's own calls."""
-    folder = sheet.module.path.parent
-    is_in_a_subpackage = sheet.conditions.world.resolver.project.top_package(folder) not in (None, folder)
-    return is_in_a_subpackage or sheet.analysis.patches.tests_for(sheet.api.first_absent(name, too_old))
+def _check_guarded_import(use: Use, origin: ast.stmt, lacking: int, sheet: Sheet) -> None:
+    """List a use as unchecked where a guard spares the import of its name, and nothing takes the name's place."""
+    variable = use.node
+    while isinstance(variable, ast.Attribute):
+        variable = variable.value
+    if not (lacking and isinstance(variable, ast.Name)):
+        return
+    holder = sheet.module.scope_at(start(variable)).holder(variable.id)
+    others = (node for node in holder.definitions(variable.id) if node is not origin) if holder else ()
+    if not all(isinstance(getattr(node, "value", None), ast.Constant) for node in others):
+        return
+    question = Question(Lack.TOO_OLD, Kind.FROM_IMPORT.value)
+    if holder:  # Otherwise the name comes from `import *`, which cannot fail.
+        route = sheet.analysis.reach.route(sheet.module, origin)
+        lacking &= 0 if route.only_for_typing else ~sheet.analysis.reach.passage(route, question).points
+    reached = sheet.reaching(use._replace(origin=None), lacking, question._replace(exception="NameError")).reached
+    reason = f"`{variable.id}` is imported only where torch has it, and nothing here tests for that"
+    sheet.add_unchecked(use.node, RULE, dotted(use.name[: use.known]), reached, reason)
 
 
 def _verdict(use: Use, name: Name, missing: int, word: str, sheet: Sheet) -> Verdict:

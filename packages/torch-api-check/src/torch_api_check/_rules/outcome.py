@@ -1,6 +1,9 @@
 """What the check of one file gives."""
 
-from dataclasses import dataclass, field
+import re
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from .._findings import Finding, Need, Unchecked
 from .._fixes.edits import Fix
@@ -13,4 +16,45 @@ class Outcome:
     needs: list[tuple[str, Need]] = field(default_factory=list)
     failure: str | None = None
     fixes: list[tuple[Finding | None, Fix]] = field(default_factory=list)
-    """Filled only when fixing. The removal of an unused import belongs to no finding."""
+    """The removal of an unused import belongs to no finding."""
+
+    def withdraw_fixes(self, findings: Collection[Finding | None]) -> None:
+        self.findings = [replace(each, fix=None, risk="") if each in findings else each for each in self.findings]
+
+
+def awaited(
+    finding: Finding | None, fix: Fix, path: Path, outcomes: Mapping[Path, Outcome]
+) -> Iterator[Finding | Path]:
+    """What keeps a fix from making a flag constant: the dead checks that read the flag, and unchecked files that may.
+
+    The checker would find errors in the code under those checks once the flag no longer depends on torch's version.
+    """
+    if not fix.settles:
+        return
+    yield from fix.readers - outcomes.keys()
+    for other in (other for reader in fix.readers & outcomes.keys() | {path} for other in outcomes[reader].findings):
+        place = other.place
+        if other.rule == "dead-check" and other != finding:
+            is_inside = place.path == path and (place.cell, place.line) in fix.claims
+            words = re.findall(r"\w+", place.source[place.column - 1 : place.end_column - 1])
+            if not is_inside and fix.settles.intersection(words):
+                yield other
+
+
+def withdraw_blocked_fixes(outcomes: Mapping[Path, Outcome]) -> None:
+    """Make each finding's `fix` say what ``--fix`` will do, given that the fix of a flag waits for other fixes."""
+    is_changing = True
+    while is_changing:  # One flag may be computed from another.
+        is_changing = False
+        for path, outcome in outcomes.items():
+            flags = {finding: fix for finding, fix in outcome.fixes if fix.settles}
+            for index, finding in enumerate(outcome.findings if flags else ()):
+                fix = flags.get(finding)
+                others = list(awaited(finding, fix, path, outcomes)) if fix and finding.fix else []
+                needs = {getattr(other, "fix", None) for other in others}
+                if None in needs:
+                    outcome.findings[index] = replace(finding, fix=None, risk="")
+                elif "unsafe" in needs and finding.fix == "safe":
+                    risk = "a check that reads this flag has to go first, and that could change behaviour"
+                    outcome.findings[index] = replace(finding, fix="unsafe", risk=risk)
+                is_changing |= outcome.findings[index] is not finding

@@ -6,7 +6,7 @@ A *point* is one version of torch, and a set of points is an integer with one bi
 import ast
 import dataclasses
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 from .._data.api import Api
@@ -16,7 +16,7 @@ from .._fixes.edits import Draft, Fix, NoFix
 from .._guards.callers import Callers, Verdict
 from .._guards.conditions import Conditions
 from .._guards.doubts import Lack, Question
-from .._guards.reach import Reach
+from .._guards.reach import Reach, Route
 from .._names.patches import Patches
 from .._source.scopes import Module
 from .._uses.records import Use
@@ -25,7 +25,7 @@ Located = ast.expr | ast.stmt | ast.alias | ast.keyword
 Repair = Callable[[Draft], None]
 """Puts the edits for a finding into a draft, or raises `NoFix`."""
 
-_IGNORE = re.compile(r"#\s*torch-api\s*:\s*ignore(?:\s*\[([^\]]*)\])?", re.IGNORECASE)
+_IGNORE = re.compile(r"#\s*torch-api\s*:\s*ignore\b(?:\s*\[([^\]]*))?", re.IGNORECASE)
 
 
 def place_of(module: Module, node: Located) -> Place:
@@ -56,8 +56,8 @@ class Analysis:
     patches: Patches
     callers_for_minimum: Callers
     """The search for callers that is used where every supported release works, and only the minimum is at stake."""
-    own_callers: Callers
-    """A search for callers that takes the project's own calls to be the only ones, also of public functions."""
+    own_calls: Sequence[Callers]
+    """The searches that take the project's own calls to be the only ones, also of public functions."""
     settled: int = 0
     """The points that cannot affect the minimum any more, since a newer one is known to be too old."""
 
@@ -85,25 +85,29 @@ class Sheet:
         """Which of the `wanted` points get to a use."""
         if not wanted:
             return Verdict()
+        callers = self.analysis.callers if wanted & self.supported else self.analysis.callers_for_minimum
+        return callers.verdict(self._route(use), wanted, question)
+
+    def _route(self, use: Use) -> Route:
         reach, node = self.analysis.reach, use.node
         place = self.module.statement_at((node.lineno, node.col_offset)) if isinstance(node, ast.alias) else node
         assert place is not None
         route = reach.route(self.module, place)
-        if (
-            use.origin
-            and route.points & wanted
-            and not (imported := reach.route(self.module, use.origin)).only_for_typing
-        ):
+        if use.origin and route.points and not (imported := reach.route(self.module, use.origin)).only_for_typing:
             route = route._replace(points=route.points & imported.points, doubts=imported.doubts + route.doubts)
-        callers = self.analysis.callers if wanted & self.supported else self.analysis.callers_for_minimum
-        return callers.verdict(route, wanted, question)
+        return route
 
-    def reaching_from_within(self, use: Use, wanted: int) -> int:
-        """Which of the `wanted` points the project's own calls bring to a use, leaving its users' calls aside."""
-        if isinstance(use.node, ast.alias):
-            return wanted
-        route = self.analysis.reach.route(self.module, use.node)
-        return self.analysis.own_callers.verdict(route, wanted, Question(Lack.TOO_OLD)).reached
+    def _failing(self, use: Use, wanted: int, question: Question) -> Verdict:
+        """Like `reaching`, but a point is left unchecked if only a call from outside the project gets it to the use."""
+        verdict = self.reaching(use, wanted, question)
+        reached = verdict.reached
+        for search in self.analysis.own_calls:
+            if reached & self.supported:
+                reached = search.verdict(self._route(use), reached, question).reached
+        if excused := verdict.reached & ~reached:
+            reason = "the project guards each of its own calls, but a user could call this code"
+            return Verdict(reached, verdict.unchecked | excused, verdict.reason or reason)
+        return verdict
 
     def failing(self, use: Use, absent: int, present: int, exception: str, word: str) -> Verdict:
         """Which of the `absent` points get to a use, and so fail there.
@@ -111,11 +115,11 @@ class Sheet:
         Points outside the supported range count too if they could raise the minimum torch.
         """
         too_old = absent & self.timeline.before_last(present)
-        older = self.reaching(
+        older = self._failing(
             use, too_old & (self.supported | ~self.analysis.settled), Question(Lack.TOO_OLD, exception, word)
         )
         lack = Lack.REMOVED if present else Lack.NEVER_THERE
-        others = self.reaching(use, absent & ~too_old & self.supported, Question(lack, exception, word))
+        others = self._failing(use, absent & ~too_old & self.supported, Question(lack, exception, word))
         return Verdict(
             older.reached | others.reached, older.unchecked | others.unchecked, older.reason or others.reason
         )

@@ -49,7 +49,7 @@ def lifetime(api: Api, present: int, absent: int, package: str = "torch") -> str
 def remedy(timeline: Timeline, failing: int, present: int) -> str:
     too_old, too_new = failing & timeline.before_last(present), failing & timeline.after(present)
     bounds = [f">={first_label(timeline, timeline.after(too_old))}"] if too_old else []
-    bounds += [f"<{first_label(timeline, too_new)}"] if too_new and present & timeline.shipped else []
+    bounds += [f"<{first_label(timeline, timeline.after(present))}"] if too_new and present & timeline.shipped else []
     action = "Replace or guard it" if too_new else "Guard it"
     return f"{action}, or require torch{','.join(bounds)}." if bounds else f"{action}."
 

@@ -5,6 +5,7 @@ A `Sheet` holds what a rule may ask about the file being checked, and collects t
 
 import ast
 
+from .._evaluation.evaluation import READ_COMPANION
 from .._fixes.comparisons import repair
 from .._source.scopes import Scope
 from .._uses.records import Check
@@ -32,6 +33,10 @@ def check(candidate: Check, scope: Scope, sheet: Sheet) -> bool:
         else "As text or as a float, 2.10 comes before 2.5 and starts like 2.1. "
         'Compare versions, as in `torch.__version__ >= "2.5"`.'
     )
+    if sheet.conditions.of(node, scope).traits & READ_COMPANION:
+        advice = "As text or as a float, 0.20 comes before 0.9. Compare versions with `packaging.version.Version`."
+        sheet.add(node, RULE, "__version__", wrong, message, advice)
+        return True
     sheet.add(
         node,
         RULE,

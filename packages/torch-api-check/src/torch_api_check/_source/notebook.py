@@ -22,8 +22,17 @@ _RUNS_PYTHON = {
     "capture": "",
     "memit": "rti",
     "lprun": "fmDTu",
+    "snakeviz": "",
+    "pyinstrument": "",
+    "ipytest": "",
 }
+#: The cell magics that are known to hold something other than Python. A cell under any other is left unchecked.
+_NOT_PYTHON = re.compile(
+    r"%%(?:!|(?:bash|sh|shell|cmd|sx|system|script|html|HTML|javascript|js|latex|markdown|svg|SVG|perl|ruby|R|sql)\b"
+    r"|(?:writefile|file) [^${]*$)"
+)
 _RUNS_A_SCRIPT = re.compile(r"%%(?:(?:script +)?python3?\b|(?:writefile|file) +(?:-\S+ +)*\S*\.py['\"]?\s*$)")
+_WRITES = re.compile(r"%%(?:writefile|file) +(?:-\S+ +)*(\S+)")
 #: IPython runs a cell of one line as a magic or a shell command if it starts with one of these, even without a `%`.
 _AUTOMAGICS = re.compile(
     "alias|autoreload|cat|cd|clear|conda|config|cp|env|hist|history|less|ll|load|load_ext|ls|mamba|man|matplotlib"
@@ -31,7 +40,7 @@ _AUTOMAGICS = re.compile(
     "|store|sx|system|time|timeit|uv|who|whos|xmode"
 )
 _PROMPT = re.compile(r"(?:>>>|\.\.\.|In \[\d+\]:|\s*\.{3,}:)(?: |$)")
-_ESCAPE = re.compile(r"(\s*)(?:([^=#'\"!%]+=\s*)(?=!|%\w)|(?=[!%?,;/]))")
+_ESCAPE = re.compile(r"(\s*)(?:((?:[^=#'\"!%]|\[['\"]\w*['\"])+=\s*)(?=!|%\w)|(?=[!%?,;/]))")
 _PLACEHOLDER = "_shell()"
 
 
@@ -54,18 +63,22 @@ def read_notebook(path: Path, content: bytes | None = None) -> Notebook:
     Raises `Unreadable` if the file as a whole is no notebook.
     """
     modules: list[list[tuple[str, Origin]]] = [[]]
+    files: dict[str, int] = {}  # the index in `modules` of each script that a cell writes
     skipped = []
     for number, source in _code_cells(content or read_bytes(path, MAX_NOTEBOOK_BYTES)):
         written = re.split(r"\r\n|\r|\n", source)
-        lines, is_script = _as_python(written)
         try:
+            lines, is_script = _as_python(written)
             parse("\n".join(line.code for line in lines) + "\n")
         except Unreadable as error:
             skipped.append((number, str(error)))
             continue
-        if is_script:
+        script = _WRITES.match(source.lstrip()) if is_script else None
+        is_appended = script and re.search(r"\s(-a|--append)\s", script[0]) and script[1] in files
+        if is_script and not is_appended:
             modules.append([])
-        modules[-1 if is_script else 0] += [
+            files[script[1] if script else ""] = len(modules) - 1
+        modules[files[script[1] if script else ""] if is_script else 0] += [
             (line.code, Origin(number, index + 1, line.shift, written[index])) for index, line in enumerate(lines)
         ]
     texts = [Text("".join(f"{code}\n" for code, _ in each), origins=[at for _, at in each]) for each in modules]
@@ -75,8 +88,8 @@ def read_notebook(path: Path, content: bytes | None = None) -> Notebook:
 def _code_cells(content: bytes) -> list[tuple[int, str]]:
     try:
         notebook = json.loads(content)
-        language = notebook.get("metadata", {}).get("kernelspec", {}).get("language", "python")
-        cells = enumerate(notebook["cells"] if language.lower().startswith("python") else (), 1)
+        language = (notebook.get("metadata", {}).get("kernelspec") or {}).get("language") or "python"
+        cells = enumerate(notebook["cells"] if "python" in language.lower() else (), 1)
         code = [(number, "".join(cell["source"])) for number, cell in cells if cell["cell_type"] == "code"]
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         cause = error if isinstance(error, ValueError) else "its JSON has another structure"
@@ -110,8 +123,10 @@ def _as_python(written: list[str]) -> tuple[list[_Line], bool]:
     while lines and (magic := re.match(r"%%(\S*)", lines[0].code)):
         if _RUNS_A_SCRIPT.match(lines[0].code):
             return [*head, _Line(""), *lines[1:]], True
-        if magic[1] not in _RUNS_PYTHON:
+        if _NOT_PYTHON.match(lines[0].code):
             return [], False
+        if magic[1] not in _RUNS_PYTHON:
+            raise Unreadable(f"it is not known whether this %%{magic[1]} holds Python")
         # The first line of `%%timeit` may hold a statement that sets up the rest.
         set_up = _cut(lines[0], _options_end(lines[0].code, 0)) if magic[1] == "timeit" else _Line("")
         head, lines = [*head, set_up], lines[1:]

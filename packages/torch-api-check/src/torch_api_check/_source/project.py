@@ -15,6 +15,7 @@ from .text import Unreadable, decode_python, read_bytes, read_python
 _MAX_KEPT_SOURCE = 12 * 2**20
 # Searching every file for a word costs about a thirtieth of listing the words of every file.
 _SEARCHES_BEFORE_INDEX = 30
+_NEAR_BYTES = 250
 _ONLY_WORDS = bytes(byte if byte > 127 or chr(byte).isalnum() or chr(byte) == "_" else 32 for byte in range(256))
 
 
@@ -32,9 +33,15 @@ class Project:
         self._matches: dict[re.Pattern[bytes], bool] = {}
 
     def has_match(self, pattern: re.Pattern[bytes], word: str) -> bool:
-        """Whether the pattern matches in any of the files that mention the word. The answer is remembered."""
+        """Whether the pattern matches near the word, where that is an attribute or starts a string, in any file."""
         if pattern not in self._matches:
-            self._matches[pattern] = any(pattern.search(self.content(path)) for path in self.mentioning(word))
+            contents = map(self.content, self.mentioning(word))
+            self._matches[pattern] = any(
+                pattern.search(content, max(position - _NEAR_BYTES, 0), position + _NEAR_BYTES)
+                for content in contents
+                for position in _positions(content, word.encode())
+                if content[position - 1] in b".\"'"
+            )
         return self._matches[pattern]
 
     def open(self, path: Path) -> Module:

@@ -36,6 +36,13 @@ def decorator_names(node: ast.AST) -> set[str]:
     return set(map(last_name, getattr(node, "decorator_list", ())))
 
 
+def is_main_test(test: ast.expr) -> bool:
+    match test:
+        case ast.Compare(left=ast.Name(id="__name__"), ops=[ast.Eq()], comparators=[ast.Constant(value="__main__")]):
+            return True
+    return False
+
+
 def start(node: ast.stmt | ast.expr) -> tuple[int, int]:
     """Where a node begins, counting a definition's decorators."""
     decorators = getattr(node, "decorator_list", None)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from .._data.api import Name
 from .._names.meanings import OwnModule, TorchName
+from .._source.scopes import own_bindings
 
 
 @dataclass(eq=False)
@@ -81,4 +82,14 @@ class Bindings:
         """Bind what the branches of a statement agree on."""
         for name in {name for branch in branches for name in branch}:
             before = self.values[name]
-            self.bind(name, agreed([branch.get(name, before) for branch in branches]))
+            values = [branch.get(name, before) for branch in branches]
+            if any(is_imported_as(branch.get(name), name) for branch in branches):
+                # Beside an import of torch's name, a mock or a lazy loader only stands in for it.
+                values = [
+                    value for value in values if isinstance(value, (TorchName, OwnModule)) or value is Other.IMPORTED
+                ]
+            self.bind(name, agreed(values))
+
+
+def is_imported_as(value: Value, name: str) -> bool:
+    return isinstance(value, TorchName) and value.origin is not None and name in own_bindings(value.origin)

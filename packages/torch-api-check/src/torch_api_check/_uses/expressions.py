@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from .._data.api import INSTANCE, PACKAGES
 from .._names.meanings import OwnModule, TorchName
+from .._names.resolver import IMPORTING_FUNCTIONS, module_named_in
 from .bindings import Bindings, Class, Instance, Other, Value, agreed
 from .lookups import Lookups
 from .records import Check, Kind, Use
@@ -27,7 +28,9 @@ _KEEPS_A_TENSOR = re.compile(
     r"|expand|abs|sum|mean"
 )
 _RELEASE = re.compile(r"(torch)?[<>=!~ ]*[12]\b")
+_DOTTED_NAME = re.compile(rf"({'|'.join(PACKAGES)})(\.\w+)+")
 _MAX_NAME_PARTS = 16
+_TAKE_A_NAME = {"hasattr", "getattr", *IMPORTING_FUNCTIONS}
 # Looking up a member of an enum is slow before Python 3.12, and the walk would do it at most nodes.
 _PLACEHOLDER, _ARGUMENT, _VERSION, _IMPORTED = Other.PLACEHOLDER, Other.ARGUMENT, Other.VERSION, Other.IMPORTED
 _NO_NODES = {"ctx", "op", "ops", "kind", "type_comment", "conversion", "is_async", "str"}
@@ -160,7 +163,7 @@ class ExpressionWalk:
         owner = self._scope.values.get(first.id) if type(first) is ast.Name else None
         if type(owner) is not Instance:  # An object's attribute is counted below, by what it was computed from.
             owner = self._value(first)
-        through_super = isinstance(first, ast.Call) and getattr(first.func, "id", "") == "super" and not first.args
+        through_super = type(first) is ast.Call and self._is_own_super(first)
         if through_super and self._class:
             owner = Instance(self._class)
         if owner is None or owner is _ARGUMENT:
@@ -175,7 +178,7 @@ class ExpressionWalk:
             else:
                 self._hints += owner.made_from is _VERSION
                 self._arguments += owner.made_from is not _VERSION
-                base = self._lookups.inherited(owner.cls, members[-1], through_super=through_super)
+                base = self._lookups.inherited(owner.cls, members[-1], through_super=through_super, call=call)
                 owner = TorchName((*base, INSTANCE)) if base else None
         if isinstance(owner, TorchName):
             if "__version__" in members:
@@ -186,6 +189,12 @@ class ExpressionWalk:
                 self.uses.append(Use(name, len(owner.name), node, self._kind, call, owner.origin))
             return TorchName(name, owner.origin) if len(name) < _MAX_NAME_PARTS else None
         return owner if owner is _IMPORTED or owner is _VERSION or not members else None
+
+    def _is_own_super(self, call: ast.Call) -> bool:
+        """Whether a call is ``super()``, or ``super(C, self)`` in the class C."""
+        if getattr(call.func, "id", "") != "super" or not self._class:
+            return False
+        return not call.args or getattr(call.args[0], "id", "") == getattr(self._class.node, "name", None)
 
     @visits(ast.Call)
     def _call(self, node: ast.Call) -> Value:
@@ -209,7 +218,9 @@ class ExpressionWalk:
             # Record the call that the partial will make later, with more arguments to come.
             call = ast.Call(node.args[0], node.args[1:], [*node.keywords, ast.keyword(None, node)])
             self.uses.append(Use(later.name, len(later.name), node.args[0], self._kind, call, later.origin))
-        takes_a_name = called in ("hasattr", "getattr", "import_module") and node.args
+        elif called in ("patch", "object") and node.args:
+            self._patched(node, called, values[0])
+        takes_a_name = called in _TAKE_A_NAME and node.args
         if takes_a_name and (named := self._named_by_a_string(node, called, values[0])):
             return named
         is_fixed = self._may_be_a_check(hints, arguments)
@@ -221,17 +232,28 @@ class ExpressionWalk:
             return _TENSOR
         return callee and self._instance_of(callee, function, _VERSION if is_fixed else None)
 
+    def _patched(self, node: ast.Call, called: str, owner: Value) -> None:
+        """Record the name in ``patch("torch.x")`` or ``patch.object(torch, "x")``, which fail if it is missing."""
+        if any(keyword.arg in ("create", "raising", None) for keyword in node.keywords):
+            return
+        match called, node.args:
+            case "patch", [ast.Constant(value=str(text)) as written, *_] if _DOTTED_NAME.fullmatch(text):
+                self.uses.append(Use(tuple(text.split(".")), 1, written))
+            case "object", [_, ast.Constant(value=str(text)) as written, *_] if isinstance(owner, TorchName) and text:
+                self.uses.append(Use((*owner.name, text), len(owner.name), written, origin=owner.origin))
+
     def _named_by_a_string(self, node: ast.Call, called: str, owner: Value) -> Value:
         """What ``getattr(torch, "x")`` or ``import_module("torch.x")`` gives.
 
         ``hasattr`` is no use of the name. It only counts as a hint that the expression may be a version check.
         """
+        if module := module_named_in(node):
+            if called != "importorskip":
+                self.uses.append(Use(module.name, 1, node, Kind.IMPORT))
+            return module
         text = getattr(node.args[-1], "value", None)
         if not isinstance(text, str):
             return None
-        if called == "import_module" and len(node.args) == 1 and text.partition(".")[0] in PACKAGES:
-            self.uses.append(Use(tuple(text.split(".")), 1, node, Kind.IMPORT))
-            return TorchName(tuple(text.split(".")))
         if isinstance(owner, TorchName) and len(node.args) == 2 and text.isidentifier():
             if called == "getattr" and text != "__version__":
                 self.uses.append(Use((*owner.name, text), len(owner.name), node, self._kind, None, owner.origin))

@@ -12,6 +12,7 @@ from .._names.meanings import Foreign, OwnClass, OwnModule, TorchName
 from .._names.resolver import Resolver
 from .._source.scopes import Function, Module, Scope, last_name, start
 from .bindings import Class, Other, Value
+from .records import shape_of
 
 _COMMON_BASES: list[Name] = [
     ("torch", "nn", "Module"),
@@ -57,6 +58,10 @@ class Lookups:
         source = self._resolver.star_source(self._module, name)
         return source and self.member(source, name)
 
+    def global_from_torch(self, name: str) -> TorchName | None:
+        meaning = self._resolver.name(name, self._module.scope)
+        return meaning if isinstance(meaning, TorchName) else None
+
     def is_class(self, name: Name) -> bool:
         return self._api.lookup(name).is_class
 
@@ -70,12 +75,13 @@ class Lookups:
             return None
         return self.inherited(cls, method, through_super=True)
 
-    def inherited(self, cls: Class, member: str, *, through_super: bool) -> Name | None:
+    def inherited(self, cls: Class, member: str, *, through_super: bool, call: ast.Call | None = None) -> Name | None:
         """The torch class from which `cls` inherits a member. None if there is none, or all releases agree on the
         member.
         """
         if member == "__init__":
-            if not (through_super and cls.base):
+            # A base class in another file is worth reading only for a call that has arguments to check.
+            if not (through_super and (cls.base or (call and any(shape_of(call)[:2])))):
                 return None
         elif not _differs(self._api, cls.base, member):
             return None

@@ -7,13 +7,13 @@ import ast
 import builtins
 from collections import deque
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from .._data.api import INSTANCE, PACKAGES
 from .._names.meanings import OwnModule, TorchName
-from .._source.scopes import Function, Module, decorator_names
+from .._source.scopes import Function, Module, decorator_names, is_main_test
 from .annotations import AnnotationWalk
-from .bindings import Bindings, Class, Instance, Other, Value
+from .bindings import Bindings, Class, Instance, Other, Value, is_imported_as
 from .expressions import visits
 from .lookups import Lookups
 from .records import Kind, Use
@@ -21,6 +21,11 @@ from .records import Kind, Use
 _LEAVES_THE_BLOCK = (ast.Return, ast.Raise, ast.Continue, ast.Break)
 _HAS_NO_OBJECT = {"staticmethod", "classmethod"}
 _TAKES_THE_CLASS = {"__new__", "__init_subclass__", "__class_getitem__"}
+
+
+def _pairs_up(target: ast.expr, value: ast.Tuple) -> TypeGuard[ast.Tuple]:
+    """Whether each item of a tuple goes to one target, as in ``a, b = c, d``."""
+    return type(target) is ast.Tuple and not any(type(each) is ast.Starred for each in (*target.elts, *value.elts))
 
 
 class _Postponed(NamedTuple):
@@ -48,6 +53,9 @@ class Walk(AnnotationWalk):
         self._functions: deque[_Postponed] = deque()
 
         self._block(module.scope.node.body)
+        for name in module.reassigned_globals:  # as after `global torch` and `import torch` in a function
+            if meaning := lookups.global_from_torch(name):
+                self._scope.bind(name, meaning)
         self._in_function = True
         while self._functions:
             node, outer, self._class, parameters = self._functions.popleft()
@@ -55,8 +63,8 @@ class Walk(AnnotationWalk):
             self._scope.values.update(parameters)
             self._block(node.body)
 
-    def _branches(self, *blocks: Sequence[ast.AST]) -> None:
-        """Walk blocks of which one runs."""
+    def _branches(self, *blocks: Sequence[ast.AST]) -> list[dict[str, Value]]:
+        """Walk blocks of which one runs. Returns what each binds, leaving out those that end in an exit."""
         scope, outcomes = self._scope, []
         length = len(scope.history)
         for block in blocks:
@@ -66,11 +74,18 @@ class Walk(AnnotationWalk):
                 outcomes.append(changed)
         if any(outcomes):
             scope.merge(outcomes)
+        return outcomes
 
     @visits(ast.If, ast.While)
     def _if(self, node: ast.If | ast.While) -> None:
         self._test(node.test, node)
+        if not is_main_test(node.test):
+            self._branches(node.body, node.orelse)
+            return
+        # Where the module is imported, its functions still see the imports that the script's own variables hide.
+        imports = {name: value for name, value in self._scope.values.items() if isinstance(value, TorchName)}
         self._branches(node.body, node.orelse)
+        self._scope.values.update(imports)
 
     @visits(ast.Assert)
     def _assert(self, node: ast.Assert) -> None:
@@ -85,7 +100,12 @@ class Walk(AnnotationWalk):
 
     @visits(ast.Try, getattr(ast, "TryStar", None))
     def _try(self, node: ast.Try) -> None:
-        self._branches([*node.body, *node.orelse], *([handler, *handler.body] for handler in node.handlers))
+        handlers = ([handler, *handler.body] for handler in node.handlers)
+        tried, *others = self._branches([*node.body, *node.orelse], *handlers) or [{}]
+        # If a handler imports the same thing from another place in torch, the name is checked where the first works.
+        for name, value in tried.items():
+            if is_imported_as(value, name) and all(is_imported_as(other.get(name), name) for other in others):
+                self._scope.bind(name, value)
         self._block(node.finalbody)
 
     @visits(ast.ExceptHandler)
@@ -116,9 +136,16 @@ class Walk(AnnotationWalk):
 
     @visits(ast.Assign)
     def _assign(self, node: ast.Assign) -> None:
-        value = self._computed(node.value)
-        for target in node.targets:
+        targets, given = node.targets, node.value
+        if type(given) is ast.Tuple and len(targets) == 1 and _pairs_up(targets[0], given):
+            for target, each in zip(targets[0].elts, list(map(self._computed, given.elts)), strict=False):
+                self._bind(target, each)
+            return
+        value = self._computed(given)
+        for target in targets:
             self._bind(target, value)
+            if value is Other.VERSION and self._around_class and self._class and type(target) is ast.Name:
+                self._class.attributes[target.id] = value
 
     @visits(ast.AnnAssign)
     def _annotated_assign(self, node: ast.AnnAssign) -> None:

@@ -7,15 +7,17 @@ import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from email.message import Message
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import IO
 
-from packaging.requirements import InvalidRequirement, Requirement
+from packaging.requirements import Requirement
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.tags import Tag, parse_tag
 
+from .._common.requirement_lines import TORCH_PACKAGES, leading_name
 from .elf import MAGIC, Library, NotForLinuxError, UnreadableError, read_library
 
 MAX_BYTES = 16 * 2**30
@@ -39,6 +41,7 @@ class Contents:
     tags: frozenset[Tag] = frozenset()
     requirements: list[Requirement] | None = None
     """None for a bare library."""
+    pythons: SpecifierSet = field(default_factory=SpecifierSet)
 
 
 def read_contents(path: Path, exclude: Sequence[str] = ()) -> Contents:
@@ -93,17 +96,32 @@ def _read_wheel(filename: str, archive: zipfile.ZipFile, exclude: Sequence[str])
     tags = frozenset(tag for text in written for tag in parse_tag(str(text).strip()))
     if tags and not any(_KNOWN_PLATFORM.fullmatch(tag.platform) for tag in tags):
         raise NotForLinuxError(f"is for another platform ({min(tag.platform for tag in tags)})")
+    metadata = _headers(archive, "METADATA")
+    requirements = list(_requirements(metadata.get_all("Requires-Dist", [])))
     try:
-        lines = _headers(archive, "METADATA").get_all("Requires-Dist", [])
-        requirements = [Requirement(" ".join(str(line).split())) for line in lines]
-    except InvalidRequirement as error:
-        raise UnreadableError(f"has an invalid Requires-Dist ({str(error).splitlines()[0]}). Correct it") from None
+        pythons = SpecifierSet(str(metadata.get("Requires-Python", "")))
+    except InvalidSpecifier:  # Installers pass over an invalid one too.
+        pythons = SpecifierSet()
 
     members = [each for each in archive.infolist() if not any(fnmatchcase(each.filename, glob) for glob in exclude)]
     libraries = list(_libraries(archive, members))
     if not libraries and (other := next((m for m in members if _OTHER_PLATFORMS_NAME.search(m.filename)), None)):
         raise NotForLinuxError(f"is for another platform (it holds {other.filename})")
-    return Contents(libraries, tags, requirements)
+    return Contents(libraries, tags, requirements, pythons)
+
+
+def _requirements(lines: Sequence[object]) -> Iterator[Requirement]:
+    """Parse the lines. An invalid one is refused only if it is about torch, since older wheels often have some."""
+    for line in (" ".join(str(each).split()) for each in lines):
+        try:
+            requirement = Requirement(line)
+            for clause in requirement.specifier:  # A number with thousands of digits fails only when it is used.
+                clause.contains("1")
+        except ValueError:
+            if leading_name(line) in TORCH_PACKAGES:
+                raise UnreadableError(f"has an invalid Requires-Dist ({line[:80]}). Correct it") from None
+        else:
+            yield requirement
 
 
 def _headers(archive: zipfile.ZipFile, name: str) -> Message:

@@ -148,7 +148,7 @@ class Linker:
             # A third party may have a name that torch exports too, such as BLAS's sgemm_.
             if (
                 TORCH_SYMBOL.match(symbol)
-                or (is_known and is_stable)
+                or (is_stable and (is_known or linked))
                 or (not has_third_party and (is_known or is_stable))
             ):
                 outcome.torch_symbols.add(symbol)

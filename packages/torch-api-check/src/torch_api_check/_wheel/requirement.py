@@ -1,16 +1,20 @@
 """Which releases an installer may put beside a wheel, and the requirement that allows only those that load it."""
 
+import functools
 import re
 from collections.abc import Sequence
+from pathlib import Path
 
 from packaging.markers import UndefinedComparison
 from packaging.requirements import Requirement
-from packaging.specifiers import Specifier, SpecifierSet
+from packaging.specifiers import SpecifierSet
 from packaging.tags import Tag
 from packaging.version import Version
 
 from .._common.releases import LINUX, MINORS
-from .._common.versions import Release, dotted
+from .._common.requirement_lines import TORCH_PACKAGES
+from .._common.torch_limits import limits_in
+from .._common.versions import Ranges, Release, dotted
 from .contents import Contents
 from .elf import UnreadableError
 
@@ -19,13 +23,15 @@ _LINUX = {
     "os_name": "posix",
     "platform_machine": "x86_64",
     "platform_python_implementation": "CPython",
+    "platform_release": "6.0",
     "platform_system": "Linux",
     "sys_platform": "linux",
 }
 
 
 def on_torch(contents: Contents) -> list[Requirement]:
-    return [each for each in contents.requirements or () if each.name.lower() == "torch"]
+    """The requirements on torch, and those on torchvision and torchaudio, which pin it."""
+    return [each for each in contents.requirements or () if each.name.lower() in TORCH_PACKAGES]
 
 
 def brings_cuda(contents: Contents) -> bool:
@@ -42,17 +48,26 @@ def patches_of(minor: Release) -> list[Release]:
 def allowed_patches(contents: Contents, minors: Sequence[Release]) -> list[Release]:
     """The patches that meet the wheel's requirement, on some Python that both the wheel and the patch are built for."""
     pythons = {python for minor in minors for python in MINORS[minor].pythons[LINUX]}
-    choices = {python: _choices(on_torch(contents), python) for python in pythons if _runs_on(contents.tags, python)}
+    choices = {python: _choices(on_torch(contents), python) for python in pythons if _is_for(contents, python)}
     return [
         patch
         for minor in minors
         for patch in patches_of(minor)
         if any(
-            all(_admits(clause, patch) for clause in choice)
+            all(_admits(requirement, patch) for requirement in choice)
             for python in MINORS[minor].pythons[LINUX]
             for choice in choices.get(python, ())
         )
     ]
+
+
+def shares_a_python(contents: Contents, minor: Release) -> bool:
+    return any(_is_for(contents, python) for python in MINORS[minor].pythons[LINUX])
+
+
+def _is_for(contents: Contents, python: int) -> bool:
+    is_allowed = any(contents.pythons.contains(f"3.{python}.{patch}") for patch in (0, 99))
+    return is_allowed and _runs_on(contents.tags, python)
 
 
 def _runs_on(tags: frozenset[Tag], python: int) -> bool:
@@ -64,10 +79,11 @@ def _runs_on(tags: frozenset[Tag], python: int) -> bool:
 
 
 def _extras(requirement: Requirement) -> list[str]:
-    return re.findall(r'extra == "([^"]*)"', str(requirement.marker))
+    found = re.findall(r'extra == "([^"]*)"|"([^"]*)" == extra', str(requirement.marker))
+    return [after or before for after, before in found]
 
 
-def _choices(requirements: Sequence[Requirement], python: int) -> list[SpecifierSet]:
+def _choices(requirements: Sequence[Requirement], python: int) -> list[list[Requirement]]:
     """The requirement that holds without extras. If only extras name torch, the requirement with each of those."""
 
     def applying(extra: str) -> list[Requirement]:
@@ -78,15 +94,21 @@ def _choices(requirements: Sequence[Requirement], python: int) -> list[Specifier
             raise UnreadableError(f"requires torch under an invalid marker ({error}). Correct it") from None
 
     with_extras = [found for each in requirements for extra in _extras(each) if (found := applying(extra))]
-    groups = [always] if (always := applying("")) else with_extras or [[]]
-    return [SpecifierSet(",".join(str(each.specifier) for each in group)) for group in groups]
+    return [always] if (always := applying("")) else with_extras or [[]]
 
 
-def _admits(clause: Specifier, patch: Release) -> bool:
-    """Whether a clause allows a patch. A pin on one build, as in ``==2.4.1+cu121``, counts as a pin on its release."""
-    if "+" in clause.version and clause.operator != "!=":
-        clause = Specifier(str(clause).partition("+")[0])
-    return clause.contains(Version(dotted(patch)))
+def _admits(requirement: Requirement, patch: Release) -> bool:
+    """Whether a requirement allows a patch of torch. A pin on one build, as in ``==2.4.1+cu121``, is on its release."""
+    if requirement.name.lower() != "torch":
+        return _torch_for(f"{requirement.name}{requirement.specifier}").matches(patch)
+    texts = (str(each) if each.operator == "!=" else str(each).partition("+")[0] for each in requirement.specifier)
+    return SpecifierSet(",".join(texts)).contains(Version(dotted(patch)))
+
+
+@functools.cache
+def _torch_for(requirement: str) -> Ranges:
+    """The releases of torch that go with a requirement on torchvision or torchaudio."""
+    return limits_in([requirement], Path())[0].ranges
 
 
 def requirement_for(patches: Sequence[Release], minors: Sequence[Release], *, is_open: bool) -> str:

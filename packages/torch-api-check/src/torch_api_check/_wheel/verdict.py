@@ -10,7 +10,7 @@ from .contents import read_contents
 from .exports import Exports
 from .linking import Linker, Outcome
 from .names import STABLE_SYMBOL
-from .requirement import allowed_patches, brings_cuda, on_torch, patches_of, requirement_for
+from .requirement import allowed_patches, brings_cuda, on_torch, patches_of, requirement_for, shares_a_python
 
 
 @dataclass(frozen=True)
@@ -63,8 +63,9 @@ def judge(path: str, exports: Exports, torch: Specifier | None = None, exclude: 
     loading = [patch for patch in patches if outcomes[patch[:2]].loads]
     suggestion = None
     if loading and is_promised and not set(allowed) <= set(loading):
-        good = [patch for patch in allowed if patch in loading] or loading
-        suggestion = requirement_for(good, minors, is_open=stable_abi and good[-1] == patches[-1])
+        installable = [patch for patch in loading if shares_a_python(contents, patch[:2])]
+        if good := [patch for patch in allowed if patch in loading] or installable:
+            suggestion = requirement_for(good, minors, is_open=stable_abi and good[-1] == patches[-1])
     return Verdict(
         path,
         [library.path for library in contents.libraries],

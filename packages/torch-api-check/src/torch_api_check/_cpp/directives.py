@@ -4,7 +4,7 @@ A *point* is one version of torch, and a set of points is an integer with one bi
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,25 +18,32 @@ _COMMENT_OR_STRING = re.compile(
     re.DOTALL,
 )
 _DIRECTIVE = re.compile(r"^[ \t]*#[ \t]*(\w+)((?:\\\n|.)*)", re.MULTILINE)
-_HEADER = re.compile(r"""\s*[<"]([^<>"\n]+)[>"]""")
 _CONDITIONS = {"": "{}", "def": "defined({})", "ndef": "!defined({})"}
 
 
-class Include(NamedTuple):
-    header: str
-    offset: int
-    """Where the header's name starts in the source."""
+class Region(NamedTuple):
+    """The text from one directive up to the next."""
+
+    start: int
     reached: int
-    """The points that certainly get to the ``#include`` line."""
+    """The points that certainly get to the text."""
     possible: int
-    """The points that may get to the line."""
+    """The points that may get to the text."""
     doubt: str
-    """The innermost condition around the line that could not be worked out."""
+    """The innermost condition around the text that could not be worked out."""
+
+
+class Directive(NamedTuple):
+    word: str
+    rest: str
+    start: int
+    """Where `rest` starts in the source."""
+    end: int
 
 
 @dataclass
 class _Block:
-    """An ``#if`` and its branches so far. The first three fields are as in `Include`, for the current branch."""
+    """An ``#if`` and its branches so far. The first three fields are as in `Region`, for the current branch."""
 
     reached: int
     possible: int
@@ -50,21 +57,37 @@ def _blanked(match: re.Match[str]) -> str:
     return match[0] if match[0][0] in "\"'" else re.sub(r"[^\n]", " ", match[0])
 
 
-def includes(api: Api, source: str) -> Iterator[Include]:
-    found = list(_DIRECTIVE.finditer(_COMMENT_OR_STRING.sub(_blanked, source)))
-    directives = [(match[1], match[2].replace("\\\n", " ").strip()) for match in found]
+def without_comments(source: str) -> str:
+    """The source with spaces in place of its comments, so that everything else keeps its place."""
+    return _COMMENT_OR_STRING.sub(_blanked, source)
+
+
+def without_strings(code: str) -> str:
+    return _COMMENT_OR_STRING.sub(lambda match: re.sub(r"[^\n]", " ", match[0]), code)
+
+
+def directives_in(code: str) -> list[Directive]:
+    """The preprocessor's lines in a source without comments."""
+    return [Directive(match[1], match[2], match.start(2), match.end()) for match in _DIRECTIVE.finditer(code)]
+
+
+def regions(api: Api, found: Sequence[Directive]) -> Iterator[Region]:
+    directives = [(each.word, each.rest.replace("\\\n", " ").strip()) for each in found]
     blocks = [_Block(api.timeline.recorded, api.timeline.recorded)]
     macros: dict[str, str] = {}
+    yield Region(0, api.timeline.recorded, api.timeline.recorded, "")
     for number, (word, rest) in enumerate(directives):
         block = blocks[-1]
         if branch := re.fullmatch(r"(el)?if(def|ndef|)", word):
             if not branch[1]:
                 blocks.append(block := _Block(0, 0, block.doubt, block.reached, block.possible))
-            guards_the_file = word == "ifndef" and directives[number + 1 : number + 2] in (
-                [("define", rest)],
-                [("define", f"{rest} 1")],
+            condition = _CONDITIONS[branch[2]].format(rest)
+            undefined = re.fullmatch(r"! *defined\b[ (]*(\w+)[ )]*", condition)
+            guards_the_file = undefined and directives[number + 1 : number + 2] in (
+                [("define", undefined[1])],
+                [("define", f"{undefined[1]} 1")],
             )
-            _enter(api, block, "1" if guards_the_file else _CONDITIONS[branch[2]].format(rest), macros)
+            _enter(api, block, "1" if guards_the_file else condition, macros)
         elif word == "else":
             _enter(api, block, "1", macros)
         elif word == "endif" and len(blocks) > 1:
@@ -78,9 +101,7 @@ def includes(api: Api, source: str) -> Iterator[Include]:
             macros.pop(name[0], None)
             if word == "define" and block.reached == blocks[0].reached and not rest.startswith(f"{name[0]}("):
                 macros[name[0]] = rest[name.end() :]
-        elif word == "include" and (header := _HEADER.match(found[number][2])):
-            offset = found[number].start(2) + header.start(1)
-            yield Include(header[1], offset, block.reached, block.possible, block.doubt)
+        yield Region(found[number].end, blocks[-1].reached, blocks[-1].possible, blocks[-1].doubt)
 
 
 def _enter(api: Api, block: _Block, condition: str, macros: dict[str, str]) -> None:

@@ -38,7 +38,9 @@ def value_on(api: Api, index: int, condition: str, macros: Mapping[str, str]) ->
     text = condition
     for _ in range(_MAX_EXPANSIONS):
         text = _HAS_INCLUDE.sub(has_include, text)
-        text = _DEFINED.sub(lambda m: "1" if (m[1] or m[2]) in (*known, "__has_include") else "unknown", text)
+        text = _DEFINED.sub(
+            lambda m: "1" if (m[1] or m[2]) in (*known, "__has_include", "__cplusplus") else "unknown", text
+        )
         text, before = re.sub(r"\w+", lambda word: known.get(word[0], word[0]), text), text
         if len(text) > _MAX_LENGTH:
             return None

@@ -1,0 +1,171 @@
+"""Finding the public code that the project itself runs only behind guards.
+
+A user may call such code directly, so its guards prove nothing. But most of it is a helper without an underscore, and
+a use in it is therefore listed as unchecked. What the top package exports is there for users, and is not excused.
+
+A *way in* is a reference to a function, a class or a variable. A *point* is one version of torch, and a set of points
+is an integer with one bit for each (see `_data.releases`).
+"""
+
+import ast
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+
+from .._names.exceptions import CATCH_ALL
+from .._names.meanings import Variable
+from .._source.scopes import DEFINITIONS, Function, Module, Scope, last_name, start
+from .callers import Callers, Target, WayIn, refers_to
+from .conditions import Conditions
+from .doubts import Doubt, Question
+from .reach import Reach, Route, parents_of
+
+_MAX_FILES = 20
+"""A name that more files mention than this is too common for a search to tell whose it is."""
+_CALLED_BY_TORCH = {"forward", "backward"}
+
+
+class OwnCalls(Callers):
+    """A search for callers that takes the project's own references to be the only ones, also to public code."""
+
+    def __init__(self, conditions: Conditions, reach: Reach, *, by_member: bool) -> None:
+        """With `by_member`, a class's member is reached through its name, and otherwise wherever the class is."""
+        super().__init__(conditions, reach, across_files=True)
+        self._by_member = by_member
+
+    def _is_internal(self, scope: Scope) -> bool:
+        name = getattr(scope.node, "name", "")
+        if scope.parent is None or isinstance(scope.parent.node, Function):
+            return scope.parent is not None
+        if isinstance(scope.parent.node, ast.ClassDef):
+            is_implicit = name.endswith("__") or name in _CALLED_BY_TORCH
+            if not self._by_member or is_implicit or self._is_called_by_torch(scope):
+                return False
+        return scope.is_private or len(self._files_with(name, scope.parent)) <= _MAX_FILES
+
+    def _files_with(self, name: str, outer: Scope) -> list[Path]:
+        """The files that may refer to a name that `outer` defines. A class's member comes after a dot or a quote."""
+        paths = self._project.mentioning(name)
+        if not outer.parent:
+            return paths
+        forms = [b"%c%b" % (sign, name.encode()) for sign in b".\"'"]
+        return [path for path in paths if any(form in self._project.content(path) for form in forms)]
+
+    def _is_top(self, module: Module) -> bool:
+        return module.path.stem == "__init__" and self._is_open(module.path)
+
+    def _passing(self, way: WayIn, question: Question, doubts: list[Doubt] | None) -> int:
+        # Programs wrap their whole work in `except Exception`, which does not make that a test of torch.
+        catches_all = not CATCH_ALL.isdisjoint(way.route.caught)
+        return super()._passing(way, question._replace(exception="") if catches_all else question, doubts)
+
+    def _ways_in(self, target: Target) -> Iterator[WayIn]:
+        if isinstance(target, Path):
+            yield from super()._ways_in(target)
+            return
+        home = target.module if isinstance(target, Scope) else target.scope.module
+        name = getattr(target.node, "name", "") if isinstance(target, Scope) else target.name
+        outer = target.parent if isinstance(target, Scope) else target.scope
+        assert outer is not None
+        for module in self._modules_with(name, outer):
+            for node in module.nodes_near(name):
+                is_inside = isinstance(target, Scope) and module is home and _spans(target.node, node)
+                if not is_inside and refers_to(node, name, exports=self._is_top(module)):
+                    yield from self._way_through(node, module, home)
+        if isinstance(target, Scope):
+            for key in _keys_in(getattr(target.node, "decorator_list", [])):
+                yield from self._choices_of(key, home)
+        if outer is home.scope and self._is_exported(name, home):
+            yield WayIn(Route(home.scope, self._conditions.timeline.everything))
+
+    def _is_exported(self, name: str, home: Module) -> bool:
+        """Whether the top package offers a name through ``import *``, or lists it in a string as `__all__` does."""
+        package = self._project.top_package(home.path.parent)
+        if not (top := package and self._project.load(package / "__init__.py")):
+            return False
+        is_listed = any(isinstance(node, ast.Constant) and node.value == name for node in top.nodes_near(name))
+        return is_listed or bool(self._resolver.star_source(top, name))
+
+    def _modules_with(self, name: str, outer: Scope) -> Iterator[Module]:
+        home = outer.module
+        yield home
+        if not isinstance(outer.node, Function):
+            others = [path for path in self._files_with(name, outer) if path != home.path]
+            # An export often settles the question, and then the other files need not be parsed.
+            others.sort(key=lambda path: (path.stem != "__init__", len(self._project.content(path))))
+            yield from filter(None, map(self._project.load, others[: 5 * _MAX_FILES]))
+
+    def _way_through(self, node: ast.stmt | ast.expr, module: Module, home: Module) -> Iterator[WayIn]:
+        """The ways in that one reference gives. An annotation, ``isinstance`` or a mere string gives none."""
+        statement = module.statement_at(start(node))
+        assert statement is not None
+        around = parents_of(node, statement, module)
+        is_only_text = isinstance(node, ast.Constant) and last_name(getattr(around[0], "func", None)) != "getattr"
+        if is_only_text or _only_names_a_type([node, *around]):
+            return
+        route = self._reach.route(module, node)
+        if route.only_for_typing:
+            return
+        # Code that no version at all gets to is merely unused, and tells nothing about torch.
+        way = WayIn(route, bool(route.points) and self._can_guard(module.path, home.path))
+        holder = _holder(node, around, route.scope, by_member=self._by_member)
+        table = around[0] if around else None
+        if isinstance(holder, Variable) and isinstance(table, ast.Dict) and node in table.values:
+            keys = _keys_in([table.keys[table.values.index(node)]])
+            if choices := [choice for key in keys for choice in self._choices_of(key, module)]:
+                yield from choices
+                return
+        yield way._replace(holder=holder)
+
+    def _choices_of(self, key: str, home: Module) -> Iterator[WayIn]:
+        """The way into an entry of a registry, if the project refuses the entry's key to some versions.
+
+        An example is ``if backend == "flex" and OLD_TORCH: raise``, for a function that is registered as "flex".
+        """
+        paths = self._project.mentioning(key)
+        for module in filter(None, map(self._project.load, paths if len(paths) <= _MAX_FILES else [home.path])):
+            for node in module.nodes_near(key):
+                if isinstance(node, ast.If) and key in _keys_in([node.test]):
+                    refused = self._reach.refused_by(node, key, module.scope_at(start(node)))
+                    if refused and self._can_guard(module.path, home.path):
+                        route = self._reach.route(module, node)._replace(scope=module.scope, doubts=())
+                        yield WayIn(route._replace(points=self._conditions.timeline.everything & ~refused))
+                        return
+
+
+def _spans(outer: ast.AST, node: ast.stmt | ast.expr) -> bool:
+    return isinstance(outer, DEFINITIONS) and start(outer)[0] <= node.lineno <= (outer.end_lineno or 0)
+
+
+def _keys_in(nodes: list[ast.expr | None]) -> list[str]:
+    """The strings such as "flex", and the members of enums such as ``Backend.FLEX``, in some expressions."""
+    parts = (part for node in nodes if node for part in ast.walk(node))
+    words = (getattr(part, "attr", "") if last_name(part).isupper() else getattr(part, "value", "") for part in parts)
+    return [word for word in words if isinstance(word, str) and word.isidentifier()]
+
+
+def _only_names_a_type(chain: list[ast.AST]) -> bool:
+    """Whether the first node, which is followed by those around it, is in an annotation or in ``isinstance``."""
+    for inner, outer in itertools.pairwise(chain):
+        if inner in (getattr(outer, "annotation", None), getattr(outer, "returns", None)):
+            return True
+        if isinstance(outer, ast.Call):
+            return last_name(outer.func) in ("isinstance", "issubclass") and inner in outer.args[1:]
+    return False
+
+
+def _holder(node: ast.AST, around: list[ast.AST], scope: Scope, *, by_member: bool) -> Target | None:
+    """The subclass, class or variable that stores a reference for later. None if the code may call it now."""
+    if isinstance(scope.node, Function) or not around:
+        return None
+    statement = around[-1]
+    if any(isinstance(each, ast.Call) for each in around) or node in getattr(statement, "decorator_list", ()):
+        return None
+    if isinstance(statement, DEFINITIONS):  # as a base class or a default argument
+        return scope.child(statement) if not scope.parent else scope
+    if scope.parent and not by_member:
+        return scope
+    match statement:
+        case ast.Assign(targets=[ast.Name(id=name)]) | ast.AnnAssign(target=ast.Name(id=name)):
+            return Variable(scope, name)
+    return scope if scope.parent else None
