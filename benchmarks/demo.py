@@ -33,7 +33,7 @@ def new_model() -> nn.Module:
 
 
 def loss_of(model: nn.Module) -> Tensor:
-    """The task is to give each token's successor in the vocabulary."""
+    """Return the loss on a random batch. The toy task is to predict `token + 1` for each token."""
     tokens = torch.randint(VOCABULARY, (4, 64))
     return F.cross_entropy(model(tokens).flatten(0, 1), (tokens.flatten() + 1) % VOCABULARY)
 
@@ -62,7 +62,7 @@ def train(model: nn.Module) -> Run:
 
 
 def main() -> int:
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or the profiler logs each start and stop.
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # stop the profiler from logging each start and stop
     plain = train(new_model())
     runs, plans = {"plain PyTorch": plain}, []
     for percent in (60, 30):

@@ -35,7 +35,7 @@ def target_table(verdicts: Iterable[Verdict]) -> str:
 
 
 def hardware(devices: Sequence[str], distributions: Sequence[str]) -> str:
-    """A sentence that names the machine, and the versions of those of the distributions that are installed."""
+    """Return a sentence that names the machine and the versions of Python, torch and any installed `distributions`."""
     cpu = platform.processor()
     with contextlib.suppress(OSError):
         if found := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
@@ -50,7 +50,7 @@ def hardware(devices: Sequence[str], distributions: Sequence[str]) -> str:
 
 
 def rewrite(page: Path, name: str, results: str) -> None:
-    """Replace what stands between the page's two markers for the benchmark of this name."""
+    """Replace the text between the start and end markers of the benchmark `name` in `page` with `results`."""
     start, end = f"<!-- {name} results: start -->", f"<!-- {name} results: end -->"
     before, has_start, rest = page.read_text(encoding="utf-8").partition(start)
     _, has_end, after = rest.partition(end)

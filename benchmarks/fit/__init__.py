@@ -1,1 +1,1 @@
-"""What `checkpoint_scope.fit` achieves, and what planning costs."""
+"""Benchmarks of `checkpoint_scope.fit`: the memory and extra work of its plans, and the time that planning takes."""

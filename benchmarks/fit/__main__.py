@@ -32,7 +32,7 @@ def parse() -> argparse.Namespace:
 def main() -> None:
     options = parse()
     torch.set_num_threads(1)
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or the profiler logs each start and stop.
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # stop the profiler from logging each start and stop
     sections = [pages.hardware(["cpu"], ["transformers"])]
     verdicts: list[pages.Verdict] = []
     sweeps = []

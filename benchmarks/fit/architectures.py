@@ -1,4 +1,8 @@
-"""`fit` on many small models: its floor against the usual checkpointing, and budgets from the floor to a plain step."""
+"""Benchmark `fit` on many small models.
+
+For each model, compare the lowest peak memory that `fit` can reach (the *floor*) with that of ordinary checkpointing.
+Then try budgets from the floor up to the peak without any checkpointing.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +16,7 @@ from benchmarks.fit import plain_models, transformers_models
 from benchmarks.fit.measure import Fitted, Workload, fitted, seconds_of
 from benchmarks.pages import MIB, Verdict, table
 
-#: The kind of each model, by its name.
+#: Maps each model's name to its category in the results table.
 KINDS = {
     **{name: kind for kind, (_, names) in transformers_models.KINDS.items() for name in names.split()},
     "llama-48": "48 blocks",
@@ -25,7 +29,7 @@ class Sweep:
     name: str
     plain: int
     floor: int
-    #: The peak under the checkpointing that the model's library offers. None if it offers none.
+    #: The peak memory with the checkpointing that the model's own library offers, or None if it offers none.
     checkpointed: int | None
     step_seconds: float
     fits: list[Fitted]

@@ -1,4 +1,4 @@
-"""Peak against extra work on one Llama: `fit` beside the ways in which a user could choose by hand."""
+"""Measure peak memory against extra FLOPs on one Llama, for `fit` and for other ways to checkpoint."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ BUDGETS = 16
 class Point(NamedTuple):
     setting: str
     peak: int
-    #: The matmul FLOPs of a step, over those of a plain step.
+    #: The matmul FLOPs of a training step, divided by those of a step without checkpointing.
     work: float
 
 
@@ -33,7 +33,7 @@ Curves = dict[str, list[Point]]
 
 
 def llama() -> tuple[Workload, list[Any]]:
-    """The workload after its first step, and its blocks."""
+    """Build the Llama workload, run one warm-up step, and return the workload and its decoder layers."""
     torch.manual_seed(0)
     made = workloads.llama(workloads.Case("llama"))
     workload = Workload(made.model, made.loss)
@@ -46,10 +46,11 @@ def _point(setting: str, workload: Workload, plain_flops: int, count: Callable[[
 
 
 def _profiled_flops(step: Step) -> int:
-    """The FLOPs of the matmuls of a compiled model, which would run uncompiled under torch's `FlopCounterMode`.
+    """Count the matmul FLOPs of `step` with the profiler.
 
-    It suits no other way. The profiler counts an op twice in a scope, and counts the op at which torch's checkpoint
-    stops although that does not run.
+    This is for compiled models, which would run uncompiled under `FlopCounterMode`. It miscounts the other methods: the
+    profiler counts an op twice in a scope, and it counts the op at which torch's checkpoint stops recomputing, although
+    that op does not run.
     """
     with torch.profiler.profile(with_flops=True) as profile:
         step()
@@ -114,7 +115,8 @@ def verdicts(curves: Curves) -> Iterator[Verdict]:
     mixes = curves[APPLY]
     best = sorted((p.peak, p.work) for p in mixes if not any(q.peak < p.peak and q.work < p.work for q in mixes))
     peaks, works = zip(*best, strict=True)
-    beside = [point for point in curves[FIT] if point.peak >= peaks[0]]  # The line ends at the lowest mix.
+    # Compare only the plans whose peak `apply` can reach too, since there is nothing to interpolate below that.
+    beside = [point for point in curves[FIT] if point.peak >= peaks[0]]
     excess = max(point.work - float(numpy.interp(point.peak, peaks, works)) for point in beside)
     yield Verdict("Llama", "At most 0.01 above the line through `apply`'s mixes", f"{excess:+.3f}", excess <= 0.01)
     for name in (CHECKPOINT, COMPILE):

@@ -1,4 +1,4 @@
-"""Measuring a step with torch's public tools. None of this shares code with the planner."""
+"""Measuring a training step with torch's own tools. No code is shared with the planner, which this checks."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ Step = Callable[[], object]
 
 
 def peak_of(step: Step, device: str | torch.device = "cpu") -> int:
-    """The most bytes that the step has allocated at once, above what was alive before it."""
+    """Run `step` and return its peak memory in bytes, not counting what was allocated before it."""
     was_on, kind = gc.isenabled(), torch.device(device).type
     gc.disable()
     try:
@@ -57,7 +57,7 @@ def matmul_flops_of(step: Step) -> int:
 
 
 def seconds_of(work: Step) -> float:
-    """CPU time, which other processes disturb less than they do the time on the clock."""
+    """Return the CPU time that `work` takes. Other processes disturb that less than they do wall-clock time."""
     start = time.process_time()
     work()
     return time.process_time() - start
@@ -67,14 +67,14 @@ def seconds_of(work: Step) -> float:
 class Workload:
     model: nn.Module
     loss: Callable[[], Tensor]
-    #: Switches on the checkpointing that a user would otherwise use. It cannot be switched off again.
+    #: Switches on the checkpointing that a user would choose without `fit`. It cannot be switched off again.
     use_checkpointing: Callable[[], object] | None = None
 
     def step(self) -> None:
         self.loss().backward()
 
     def run(self) -> tuple[int, list[Tensor]]:
-        """The peak and the gradients of a step. Each run draws the same random numbers, and has the same buffers."""
+        """Run a step and return its peak memory and gradients. Each call starts from the same seed and buffers."""
         buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers()]
         self.model.zero_grad(set_to_none=False)
         torch.manual_seed(0)
@@ -94,7 +94,7 @@ class Workload:
 
 @dataclass(frozen=True)
 class Fitted:
-    """One call of `fit`, and a step under its plan."""
+    """The outcome of one call of `fit`: what it predicted, and what a training step with its plan then measured."""
 
     budget: int
     predicted: int

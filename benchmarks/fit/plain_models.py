@@ -1,4 +1,4 @@
-"""Models written in plain torch. Each is compared with `torch.utils.checkpoint` placed as its author would place it."""
+"""Benchmark models in plain torch. Each has a baseline with `torch.utils.checkpoint` in the usual places."""
 
 from __future__ import annotations
 
@@ -78,7 +78,7 @@ def transformer() -> Workload:
 
 
 class Recurrent(nn.Module):
-    """One cell that is called at each time step."""
+    """A recurrent network that calls the same cell module at each time step."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -97,7 +97,7 @@ def recurrent() -> Workload:
 
 
 class Dense(nn.Module):
-    """Each layer reads the results of all earlier ones, as in DenseNet."""
+    """A network in which each layer reads the results of all earlier layers, as in DenseNet."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -117,7 +117,7 @@ def densenet() -> Workload:
 
 
 class Unbundled(nn.Module):
-    """A residual network with no module for a layer: its parts stand in separate lists."""
+    """A residual network whose layers are not modules: the norms and the linear maps are kept in separate lists."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -154,7 +154,7 @@ class Narrow(nn.Module):
 
 
 def stages() -> Workload:
-    """Eight stages of eight blocks that are no wider inside than between them."""
+    """Build eight stages of eight residual blocks, whose inner activations are no larger than their outputs."""
     blocks = [Narrow() for _ in range(64)]
     model = nn.Sequential(*(nn.Sequential(*blocks[start : start + 8]) for start in range(0, 64, 8)))
     return _each_checkpointed(model, model, torch.randn(1024, 64))

@@ -1,4 +1,4 @@
-"""The time of a Llama's step under `fit`, given the memory that torch's checkpoint needs on some of its blocks."""
+"""Compare the step time of a Llama under `fit` and under torch's checkpoint, at the same peak memory."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ ROUNDS = 11
 class Timing(NamedTuple):
     blocks: int
     peak: int
-    #: For each round, the time of a step under the plan over that of a step under torch's checkpoint.
+    #: For each timing round, the step time with the plan from `fit`, divided by that with torch's checkpoint.
     ratios: list[float]
 
 
@@ -30,7 +30,7 @@ def _timing(count: int) -> Timing:
         block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
     peak, _ = theirs.run()
     checkpoint_scope.fit(ours.model, ours.step, peak=peak)
-    for _ in range(3):  # a plan's first steps make extra checks
+    for _ in range(3):  # warm up, since a plan's first steps make extra checks
         ours.step()
     return Timing(count, peak, [seconds_of(ours.step) / seconds_of(theirs.step) for _ in range(ROUNDS)])
 

@@ -13,7 +13,7 @@ from benchmarks.fit.measure import Workload
 
 BATCH, TOKENS, PIXELS, VOCABULARY, WIDTH, LAYERS, HEADS = 4, 128, 64, 512, 64, 4, 4
 
-#: By kind: the auto class that builds the models, and their model types.
+#: For each category of model: the suffix of its `AutoModelFor...` class, and the model types to benchmark.
 KINDS = {
     "causal": ("CausalLM", "llama gpt2 bloom opt gpt_neox gptj falcon phi gemma2 qwen3 olmo2 starcoder2 mpt"),
     "masked": ("MaskedLM", "bert roberta distilbert electra deberta-v2 modernbert albert"),
@@ -23,7 +23,8 @@ KINDS = {
     "state-space": ("CausalLM", "mamba mamba2 falcon_mamba"),
 }
 
-#: Each value replaces the default of those of the names that a configuration has.
+#: Small sizes for the models. Each key lists names that configurations use for a setting, and a model gets the value
+#: for whichever of those names its configuration accepts.
 _SIZES = {
     "vocab_size": VOCABULARY,
     "hidden_size d_model n_embd dim embedding_size word_embed_proj_dim pooler_hidden_size": WIDTH,
@@ -49,12 +50,15 @@ _SPECIAL: dict[str, dict[str, Any]] = {
     "mamba2": {"num_heads": 8, "state_size": 8, "n_groups": 1, "chunk_size": 16},
     "t5": {"decoder_start_token_id": 1},
 }
-#: Without their CUDA kernels these models loop over the tokens in Python.
+#: These models get shorter sequences, because without their CUDA kernels they loop over the tokens in Python.
 _SHORT = ("mamba", "falcon_mamba")
 
 
 def build(model_type: str, auto_class: str | None = None, **changes: Any) -> Workload:
-    """A model type that is not in `KINDS` needs its `auto_class`. `changes` go to the configuration."""
+    """Build a small model of this transformers `model_type`, with a batch to train it on.
+
+    `auto_class` is required for a type that is not in `KINDS`. `changes` override values of the model's configuration.
+    """
     auto_class = auto_class or next(auto for auto, types in KINDS.values() if model_type in types.split())
     transformers = importlib.import_module("transformers")
     transformers.logging.set_verbosity_error()

@@ -1,4 +1,4 @@
-"""What one empty post hook adds to a call, against wrapt and torch's own forward hook."""
+"""Measure the time that an empty post hook adds to a call, compared with wrapt and torch's own forward hook."""
 
 import importlib.metadata
 import os
@@ -17,7 +17,7 @@ from frontend_hooks import register_forward_hook, setup_post_hook_on_method
 ROUNDS = 200
 CALLS = 2000
 NOISE = 1.05
-"""Two timings of the same work may differ by this factor."""
+"""The allowance for timing noise: two timings of the same work may differ by this factor."""
 
 
 def empty_hook(obj: object, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
@@ -80,8 +80,8 @@ def cases() -> list[Case]:
 
 
 def measure(cases: list[Case]) -> dict[str, dict[str, float]]:
-    """Return the least time of a call in ns. The cases take turns, so that load falls on all alike."""
-    clock = time.perf_counter if os.name == "nt" else time.process_time  # the latter ticks too slowly on Windows
+    """Return the best time per call of each case, in ns. The cases alternate, so that load affects all alike."""
+    clock = time.perf_counter if os.name == "nt" else time.process_time  # `process_time` is too coarse on Windows
     timers = [timeit.Timer(case.call, timer=clock, globals={"obj": case.obj, "module": case.obj}) for case in cases]
     rounds = [[timer.timeit(CALLS) for timer in timers] for _ in range(ROUNDS)]
     times: dict[str, dict[str, float]] = {}
@@ -91,7 +91,7 @@ def measure(cases: list[Case]) -> dict[str, dict[str, float]]:
 
 
 def targets(times: dict[str, dict[str, float]]) -> list[tuple[str, float, float]]:
-    """Return each target's wording, measured ratio and limit."""
+    """Return the description, the measured ratio and the highest allowed ratio of each speed target."""
     module = times["module(1)"]
     found = [
         (f"`{call}`: sibling against unhooked", times[call]["sibling"] / times[call]["unhooked"], NOISE)

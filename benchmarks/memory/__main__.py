@@ -1,4 +1,4 @@
-"""Shows that the analysis of a profile takes linear time, and what measuring adds to a training step."""
+"""Check that analysing a memory profile takes linear time, and measure how much profiling slows a training step."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ import torch
 from torch_test_utils import _torch_compat as compat
 from torch_test_utils import measure_memory, report_profile
 
-TARGET_SECONDS = 1.5  # for 100,000 events: "about a second"
-TARGET_RATIO = 12.0  # for ten times the events: ten times the time, with a fifth for noise
+TARGET_SECONDS = 1.5  # the time allowed for analysing 100,000 events
+TARGET_RATIO = 12.0  # ten times the events may take ten times as long, plus 20% for noise
 REPEATS = 3
 
 
@@ -26,7 +26,7 @@ class Timing(NamedTuple):
 
 
 def workload(rounds: int) -> None:
-    """Half of what it allocates stays alive to the end, which is the worst case for a search of the live set."""
+    """Allocate small tensors and keep half of them alive, the worst case for code that searches live allocations."""
     x, kept = torch.ones(32), []
     for _ in range(rounds):
         kept.append(x + x)
@@ -40,8 +40,8 @@ def cpu_seconds(function: Callable[[], object]) -> float:
 
 
 def time_report_profile(events: int) -> Timing:
-    """From the finished profile to the printed tree, with an entry checked for every allocation and free."""
-    rounds = events // 8  # three ops, two allocations, two frees and a call
+    """Time `report_profile` on a profile of about `events` events, with every allocation and free checked."""
+    rounds = events // 8  # a round makes 8 events: three ops, two allocations, two frees and a call
     with torch.autograd.profiler.profile(
         use_kineto=True, profile_memory=True, with_stack=True, record_shapes=True
     ) as prof:
@@ -55,8 +55,8 @@ def time_report_profile(events: int) -> Timing:
 
 
 def time_measure_memory(events: int) -> Timing:
-    """From the end of the block to the worded report. This includes torch's own building of the event tree."""
-    rounds = events // 9  # three lines, two ops, two allocations and two frees
+    """Time `measure_memory` from the end of its block to the finished report, including torch's own processing."""
+    rounds = events // 9  # a round makes 9 events: three lines, two ops, two allocations and two frees
 
     def once() -> float:
         with measure_memory() as m:
@@ -69,7 +69,7 @@ def time_measure_memory(events: int) -> Timing:
 
 
 def step_overhead() -> tuple[float, float]:
-    """The seconds of a small transformer's forward and backward, plain and measured."""
+    """Return the seconds of a small transformer's forward and backward pass, without and with `measure_memory`."""
     layer = torch.nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True)
     model, x = torch.nn.TransformerEncoder(layer, 4), torch.randn(4, 128, 256)
 

@@ -1,4 +1,4 @@
-"""Times a dry run of sure-release against `python -m build` and one install, and on workspaces of 2 and 20 packages."""
+"""Time a dry run of sure-release against `python -m build` plus an install, and on 2 against 20 packages."""
 
 import argparse
 import os
@@ -44,7 +44,7 @@ def write_package(folder: Path, name: str, version: str, backend: str, dependenc
 
 
 def make_project(root: Path, backend: str, packages: int) -> Path:
-    """A repository whose packages have all changed since their tagged release, so that every check has work to do."""
+    """Create a git repository whose packages all changed after their last release tag, so that every check has work."""
     root.mkdir()
     git = ("git", "-c", "user.name=Benchmark", "-c", "user.email=benchmark@example.invalid")
     run(*git, "init", cwd=root)
@@ -52,7 +52,8 @@ def make_project(root: Path, backend: str, packages: int) -> Path:
     for version in ("1.0", "1.1"):
         (root / "pyproject.toml").write_text('[tool.uv.workspace]\nmembers = ["packages/*"]\n')
         for number, name in enumerate(names):
-            # Every second package requires the one before it, so that each size has the same share of such pairs.
+            # Every second package requires the one before it, so that small and large workspaces have the same share of
+            # packages with a dependency.
             folder = root / "packages" / name if packages > 1 else root
             write_package(folder, name, version, backend, [names[number - 1]] * (number % 2))
         run(*git, "add", "--all", cwd=root)
@@ -73,7 +74,7 @@ def build_and_install(project: Path) -> None:
 
 
 def measure(work: Callable[[Path], None], project: Path, repeats: int) -> Seconds:
-    """The median over fresh copies of the project."""
+    """Return the median wall and CPU time of `work`, which runs `repeats` times, each on a fresh copy of `project`."""
     samples = []
     for _ in range(repeats):
         with tempfile.TemporaryDirectory() as folder:

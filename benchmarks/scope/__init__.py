@@ -1,1 +1,1 @@
-"""checkpoint-scope against no checkpointing and against its peers."""
+"""Benchmarks that compare checkpoint-scope with no checkpointing and with other checkpointing libraries."""

@@ -1,4 +1,4 @@
-"""Measure checkpoint-scope against no checkpointing and against its peers, and check its targets."""
+"""Compare checkpoint-scope with no checkpointing and with other libraries, and check its performance targets."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ def cases(options: argparse.Namespace) -> list[Case]:
 def main() -> None:
     options = parse()
     torch.set_num_threads(1)
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or the profiler logs each start and stop.
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # stop the profiler from logging each start and stop
     machine = pages.hardware(options.devices, ["transformers", "torch-remat", "returnn"])
     hardware = f"{machine} Each time is the median of {options.rounds} rounds."
     print(hardware, end="\n\n", flush=True)

@@ -1,4 +1,4 @@
-"""Runs each method in a process of its own, and takes their timings in turn so that drift hits all alike."""
+"""Run each checkpointing method in its own process, and alternate their timings so that load affects all alike."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Result:
     held: int
     peak: int
     differs: list[str]
-    """Which of gradients, buffers and RNG state are not bit-identical to the baseline's."""
+    """Which of "gradients", "buffers" and "RNG state" differ in any bit from the run without checkpointing."""
     seconds: list[float] = field(default_factory=list)
 
     def ratios(self, other: Result) -> list[float]:
@@ -42,7 +42,11 @@ class Comparison:
 
 
 def new_process(*, pristine: bool = False) -> ProcessPoolExecutor:
-    """Unless it must be pristine, it is forked from one that has only imported the models, which saves seconds."""
+    """Return an executor with one new worker process.
+
+    Where possible, the worker is forked from a server that has already imported the models, which saves seconds. With
+    `pristine=True` it is always a fresh interpreter.
+    """
     if pristine or sys.platform != "linux" or torch.cuda.is_available():
         return ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn"))
     context = multiprocessing.get_context("forkserver")
@@ -52,7 +56,10 @@ def new_process(*, pristine: bool = False) -> ProcessPoolExecutor:
 
 
 def cpu_emulates_bf16() -> bool:
-    """Without bf16 instructions a matmul takes tens of times as long, and the full models take minutes a step."""
+    """Return whether this CPU lacks bf16 instructions, judging by the speed of a matmul.
+
+    Without them a bf16 matmul takes tens of times as long, and a step of a full-size model takes minutes.
+    """
 
     def seconds(dtype: torch.dtype) -> float:
         square = torch.ones(256, 256, dtype=dtype)
@@ -65,7 +72,10 @@ def cpu_emulates_bf16() -> bool:
 
 
 def compare(case: Case, methods: Sequence[str], rounds: int) -> Comparison:
-    """Processes are not reused: after one model, what RETURNN leaves behind slows it on the next."""
+    """Measure each of `methods`, and the baseline, on `case`.
+
+    Each case gets new processes, because RETURNN leaves state behind that would slow it down on the next model.
+    """
     chosen = [method for method in dict.fromkeys([BASELINE, *methods]) if case.model in METHODS[method].models]
     with ExitStack() as stack:
         return _compare(case, {method: stack.enter_context(new_process()) for method in chosen}, rounds)

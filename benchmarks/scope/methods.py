@@ -1,4 +1,4 @@
-"""The ways to checkpoint a workload. Each imports its library when used, so no process holds two of them."""
+"""The checkpointing methods to compare. Each imports its library only when used, so no process loads two."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Method:
 
 
 def _wrap(model: nn.Module, classes: Classes, call: Callable[..., Any]) -> None:
-    """Route each chosen submodule's forward through `call(forward, *args, **kwargs)`."""
+    """Make each submodule of a type in `classes` run `call(forward, *args, **kwargs)` in place of its `forward`."""
     for module in model.modules():
         if isinstance(module, classes):
             module.forward = functools.partial(call, module.forward)
@@ -58,7 +58,7 @@ def _torch_selective(workload: Workload) -> None:
 
 
 class _RngHook:
-    """What a user of torch_remat has to write for random ops to repeat."""
+    """Saves and restores the random generator. torch_remat needs such a hook from the user to repeat random ops."""
 
     def __init__(self, device: torch.device) -> None:
         self.generator = (

@@ -1,4 +1,4 @@
-"""The measurements that concern the scope alone: first use, replay counts and growth with size."""
+"""Measurements of checkpoint-scope alone: what first use imports, how often ops are recomputed, and scaling."""
 
 from __future__ import annotations
 
@@ -44,7 +44,11 @@ def _growth(small: tuple[int, int], large: tuple[int, int]) -> float:
 
 
 def _ops_run_in_backward() -> Counter[str]:
-    """No derivative here uses these ops, so each one that backward runs is a replay."""
+    """Count, by name, the ops that a small backward pass runs.
+
+    No derivative in this program uses `exp`, `sin`, `cos` or `erf`, so each call of those in backward is a
+    recomputation.
+    """
     from checkpoint_scope import gradient_checkpoint_scope
 
     data, weight = torch.rand(8), torch.rand(8, requires_grad=True)
@@ -61,7 +65,7 @@ def _ops_run_in_backward() -> Counter[str]:
 
 
 def probe() -> Probes:
-    """To be called in a new process."""
+    """Take all the measurements. Call this in a new process, since it checks whether a scope imports dynamo."""
     torch.set_num_threads(1)
     _step_seconds(1, 2)
     imports_dynamo = "torch._dynamo" in sys.modules

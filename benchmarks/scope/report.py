@@ -1,4 +1,4 @@
-"""Words the results as Markdown and draws them."""
+"""Format the benchmark's results as Markdown tables, and plot them."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def comparison_table(comparison: Comparison) -> str:
 
 
 def plot(comparisons: list[Comparison], path: Path) -> None:
-    """One panel for each network at full size: peak memory against relative step time."""
+    """Plot peak memory against relative step time, with one panel for each full-size network, and save it to `path`."""
     shown = [c for c in comparisons if c.case.model in NETWORKS and not c.case.small]
     rows = -(-len(shown) // 3)
     figure = importlib.import_module("matplotlib.figure").Figure(figsize=(12, 3.6 * rows + 1.2), layout="constrained")

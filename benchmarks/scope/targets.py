@@ -1,4 +1,4 @@
-"""Checks the measurements against the targets. A target whose methods were not run is left out."""
+"""Check the measurements against the performance targets. A target is skipped if its methods were not run."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from benchmarks.scope.methods import BASELINE, METHODS
 from benchmarks.scope.probes import SIZE, Probes
 from benchmarks.scope.workloads import NOISY_WEIGHT_BYTES
 
-# The peers that, like keep="expensive", do not repeat matmuls, and that need no code from the user to be exact.
+# The methods to compare with keep="expensive". They too avoid recomputing matmuls, and need no extra user code to give
+# exact gradients.
 SELECTIVE_PEERS = ("torch-selective", "remat", "returnn")
 
 

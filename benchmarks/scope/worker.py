@@ -1,4 +1,4 @@
-"""What runs in a method's own process: it holds one case and measures a step when asked."""
+"""The code of a benchmark's worker process. It builds one model with one method, and measures steps on request."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Footprint:
     held: int
     peak: int
     digests: dict[str, str]
-    """What one step from a fixed seed leaves: gradients, buffers and RNG state."""
+    """Hashes of the gradients, the module buffers and the RNG state after one step from a fixed seed."""
 
 
 def _digest(tensors: Iterable[Tensor | None]) -> str:
@@ -37,7 +37,7 @@ def _digest(tensors: Iterable[Tensor | None]) -> str:
 
 
 def _start(event: Any) -> int:
-    return int(event.start_ns() if hasattr(event, "start_ns") else event.start_us())  # torch 2.3 has only the latter
+    return int(event.start_ns() if hasattr(event, "start_ns") else event.start_us())  # torch 2.3 has only `start_us`
 
 
 class Trainer:
@@ -56,9 +56,10 @@ class Trainer:
             return self.workload.loss()
 
     def footprint(self) -> Footprint:
-        """The first step gives the digests, and takes the one-off allocations out of the memory figures.
+        """Run two training steps, and return the hashes from the first and the memory figures from the second.
 
-        The second gives those figures. They are a scope's two careful runs, so the timed steps are all later ones.
+        Memory is measured in the second step so that one-off allocations do not count. A scope makes extra checks in
+        its first two steps, so these two also keep those checks out of the timed steps that follow.
         """
         torch.manual_seed(1)
         loss = self.forward()
@@ -70,14 +71,15 @@ class Trainer:
         }
         del loss
         gc.collect()
-        gc.disable()  # Memory that comes back only at some later collection has not been saved.
+        # Turn the cycle collector off, so that memory which only a collection would free counts as still in use.
+        gc.disable()
         try:
             return Footprint(*(self._cuda_memory() if self.cuda else self._cpu_memory()), digests)
         finally:
             gc.enable()
 
     def _cpu_memory(self) -> tuple[int, int]:
-        """Both figures from one step, by adding up the allocator's events."""
+        """Return the bytes held at the start of backward and the peak of one step, from the allocator's events."""
         with torch.autograd.profiler.profile(profile_memory=True) as profile:
             loss = self.forward()
             with torch.autograd.profiler.record_function(BACKWARD):
@@ -120,7 +122,9 @@ _trainers: list[Trainer] = []
 
 def load(case: Case, method: str) -> Footprint:
     torch.set_num_threads(1)
-    gc.freeze()  # A full collection would otherwise walk all of transformers, in whichever step it falls.
+    # Exempt the existing objects from garbage collection. A full collection would otherwise scan all of transformers,
+    # and slow down whichever timed step it happened in.
+    gc.freeze()
     _trainers.append(Trainer(case, method))
     return _trainers[0].footprint()
 

@@ -30,7 +30,7 @@ class Workload:
     loss: Callable[[], Tensor]
     blocks: Classes
     cheap: Classes
-    """Norms, activations and noise: what a user would put a scope around by hand."""
+    """The module classes that are cheap to recompute, such as norms, activations and noise."""
     linear: Classes = ()
     steps_per_timing: int = 1
 
@@ -68,7 +68,7 @@ def gpt2(case: Case) -> Workload:
         use_cache=False,
     )
     model = module.GPT2LMHeadModel(config)
-    model.loss_type = "ForCausalLM"  # The default, which transformers warns about unless it is set.
+    model.loss_type = "ForCausalLM"  # this is the default, but transformers warns unless it is set explicitly
     cheap = nn.LayerNorm, type(model.transformer.h[0].mlp.act)
     return _language_model(case, model, (module.GPT2Block,), cheap, (module.Conv1D,))
 
@@ -91,7 +91,7 @@ def resnet(case: Case) -> Workload:
 
 
 def narrow_llama(case: Case) -> Workload:
-    """Its ops are so small that the host's bookkeeping shows, as it does on a GPU."""
+    """Build a Llama whose ops are so small that Python overhead dominates the time, as it does on a GPU."""
     module = importlib.import_module("transformers.models.llama.modeling_llama")
     config = module.LlamaConfig(
         num_hidden_layers=4,
@@ -126,7 +126,7 @@ def weight_noise(case: Case) -> Workload:
 
 
 class Chain(nn.Module):
-    """Ops on four numbers, so that nearly all the time is bookkeeping."""
+    """A chain of ops on a tensor of four elements, so that nearly all of its time is per-op overhead."""
 
     def __init__(self, ops: int) -> None:
         super().__init__()
@@ -154,5 +154,5 @@ WORKLOADS: dict[str, Callable[[Case], Workload]] = {
     "tiny-ops": tiny_ops,
 }
 NETWORKS = ("llama", "gpt2", "resnet")
-#: These measure bookkeeping, so one precision on the CPU is enough.
+#: These workloads measure per-op overhead, so they run only in fp32 on the CPU.
 SMALL_OPS = ("narrow-llama", "tiny-ops")

@@ -30,7 +30,7 @@ TARGET_SECONDS = 60
 TARGET_BYTES = 10**9
 SIZES = (400, 1600)
 MAX_GROWTH = 6
-"""For four times the work. A quadratic step would make it 16."""
+"""The most that the time may grow between the two `SIZES`. Linear growth would give 4, and quadratic 16."""
 MINORS = range(3, 17)
 DTYPES = ("float16", "bfloat16", "float32", "float64")
 OPS = [f"op_{first}{second}" for first in "abcde" for second in "abcdefgh"]
@@ -40,7 +40,7 @@ class Test(NamedTuple):
     name: str
     parameters: dict[str, str]
     fault: int | None
-    """The index of the op for whose sake it fails on some releases."""
+    """The index in `OPS` of the op that makes this test fail on some torch releases, or None if it always passes."""
 
 
 class Measurement(NamedTuple):
@@ -49,7 +49,10 @@ class Measurement(NamedTuple):
 
 
 def make_tests(count: int, failing_share: float) -> Iterator[Test]:
-    """Yield modules of 200 tests. A failing function fails in one dtype, in all, or in a random few of its cases."""
+    """Yield `count` synthetic tests, 200 to a module.
+
+    A test function that fails does so for one dtype, for all its cases, or for a random few of them.
+    """
     rng = random.Random(0)
     for number in range(count // 20):
         function = f"tests/part_{number // 200}/test_m{number // 10}.py::TestC{number // 5}::test_f{number}"
@@ -62,13 +65,13 @@ def make_tests(count: int, failing_share: float) -> Iterator[Test]:
 
 
 def write_results(folder: Path, tests: list[Test]) -> int:
-    """Write a file for each minor, and return the number of failures in all."""
+    """Write a results file for each minor version of torch, and return the total number of failures."""
     rng, failures = random.Random(1), 0
     for minor in MINORS:
         results = {}
         for test in tests:
             result = results[test.name] = Result("passed", parameters=test.parameters)
-            # Half of the faults are fixed in some release, and the others begin in one.
+            # Half of the simulated bugs exist up to some torch release, and the other half from some release on.
             if test.fault is not None and (minor <= MINORS[test.fault % 13]) == bool(test.fault % 2):
                 details = f"shape [{rng.randrange(99)}, 3] at {rng.getrandbits(40):#x}"
                 result.outcome, result.message = "failed", f"RuntimeError: {OPS[test.fault]} cannot take {details}"
@@ -92,7 +95,7 @@ def measure(folder: Path) -> Measurement:
 
 
 def scaling_seconds(kind: str, count: int) -> float:
-    """Time one ``suggest --write`` on ``count`` causes, each with 4 failing cases among 20."""
+    """Time one ``suggest --write`` on ``count`` distinct errors, each of which fails 4 of 20 test cases."""
     names = ["".join(chr(ord("a") + int(digit)) for digit in f"{number:05}") for number in range(count)]
     start_folder = Path.cwd()
     with tempfile.TemporaryDirectory() as folder:
@@ -108,7 +111,8 @@ def scaling_seconds(kind: str, count: int) -> float:
                     result.parameters, tests[test] = {"op": name, "size": str(size)}, result
             run = Run(Build(version), "3.11.7", "linux", "x86_64", "cpu", None, "2025-01-01", [], tests)
             write_run(run, Path("results", f"{version}.json"))
-        if kind == "entries with a wildcard":  # each of which is too wide, and has to be narrowed
+        # Start with a registry whose entries all match too many tests, so that `suggest` has to narrow each one.
+        if kind == "entries with a wildcard":
             entries = (f'[{n}]\ntitle = "{n}"\ntorch = "*"\nmatch = "{n}"\ntests = "*::test_{n}*"\n' for n in names)
             Path(DEFAULT_NAME).write_text("\n".join(entries), encoding="utf-8")
         started = time.process_time()

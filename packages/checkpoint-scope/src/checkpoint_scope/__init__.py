@@ -1,4 +1,4 @@
-"""Name the PyTorch tensors to recompute in backward instead of storing them."""
+"""Save memory in PyTorch training by recomputing chosen tensors in backward instead of storing them."""
 
 from ._apply import ApplyHandle, apply
 from ._errors import RecomputeError
@@ -13,7 +13,7 @@ from ._scope import gradient_checkpoint_scope
 try:
     from ._setup_info_generated import long_version as __long_version__
     from ._setup_info_generated import version as __version__
-except ModuleNotFoundError:  # a source tree that was never built
+except ModuleNotFoundError:  # the build generates that module, so a plain source tree lacks it
     __version__ = __long_version__ = "unknown"
 
 __all__ = [

@@ -1,11 +1,11 @@
-"""Keeping a scope open for exactly one call of a module, also if that call is interrupted.
+"""Keeping a scope open for exactly one call of a module, even if that call is interrupted.
 
 A forward pre-hook opens the scope and a forward hook closes it. torch runs that second hook after an `Exception`, but
-not after a `KeyboardInterrupt`. Two fallbacks close the scope then:
+not after a `KeyboardInterrupt`. In that case one of two fallbacks closes the scope:
 
-- A guard object is stored among the local variables of the frame in which torch calls the hooks. Python frees the
-  guard with that frame, and the guard closes the scope.
-- A stored traceback, as in a notebook, keeps the frame alive. So each new call first closes the scopes of those
+- We put a guard object among the local variables of the frame in which torch calls the hooks. Python frees the guard
+  together with that frame, and the guard's `__del__` closes the scope.
+- A stored traceback, as in a notebook, keeps that frame alive. So each new module call first closes the scopes of
   earlier calls whose frames are no longer on the stack.
 """
 
@@ -21,12 +21,13 @@ from ._ops import Op
 from ._options import Options
 from ._torch.dynamo import hidden_from_dynamo
 
-#: Called at the start of each call of a module. What it returns is asked, for each op in turn, whether to recompute it.
+#: A factory that is called at the start of each module call. The predicate that it returns is then called with each op,
+#: in order, and returns whether that op's results should be recomputed.
 RuleForCall = Callable[[], Callable[[Op], bool]]
 
 
 class _Call:
-    """One running call of a module's forward. It is passed to `open_scope` as the owner of the scope."""
+    """One running call of a module's forward. The call's scope stays open for at most as long as this object lives."""
 
     def __init__(self, options: Options, module: nn.Module, frame: object) -> None:
         self.key = (id(options), id(module))
@@ -35,7 +36,8 @@ class _Call:
 
 class _Calls(threading.local):
     def __init__(self) -> None:
-        #: This thread's calls whose scopes may be open, outermost first. A call leaves after its scope has closed.
+        #: This thread's module calls whose scopes may be open, outermost first. A call is removed after its scope
+        #: closes.
         self.running: list[_Call] = []
 
 
@@ -43,20 +45,20 @@ _calls = _Calls()
 
 
 class _FrameGuard:
-    """Closes the scope of a call when the frame that holds this object is freed."""
+    """Closes the scope of a module call when the stack frame that holds this object is freed."""
 
     def __init__(self, call: _Call) -> None:
         self.call = call
 
     @hidden_from_dynamo
     def __del__(self) -> None:
-        if getattr(self, "call", None) in _calls.running:  # Ctrl-C may have come before `__init__` set it
+        if getattr(self, "call", None) in _calls.running:  # `call` is missing if Ctrl-C interrupted `__init__`
             _close(self.call)
 
 
 @hidden_from_dynamo
 def begin_call(options: Options, module: nn.Module, rule: RuleForCall | None) -> None:
-    """Open a scope for the call of `module` whose pre-hooks are running."""
+    """Open a scope for the current call of `module`. Call this from a forward pre-hook."""
     frame: Any = sys._getframe()
     while str(frame.f_globals.get("__package__")).partition(".")[0] == __package__:
         frame = frame.f_back
@@ -77,7 +79,7 @@ def end_call(options: Options, module: nn.Module) -> None:
 
 
 def close_abandoned(frame: Any = None) -> None:
-    """Close the scopes of calls that were interrupted: those whose frames are no longer on the stack.
+    """Close the scopes of interrupted module calls, that is, of calls whose frames are no longer on the stack.
 
     The stack is searched from `frame`, or by default from the caller of this function.
     """
@@ -91,7 +93,7 @@ def _close(call: _Call) -> None:
 
 
 def _is_running(call: _Call, frame: Any) -> bool:
-    """Whether the frame of `call` is `frame` or one of its callers."""
+    """Return whether the frame in which `call` began is `frame` or one of the callers of `frame`."""
     while frame is not None and id(frame) != call.frame:
         frame = frame.f_back
     return frame is not None

@@ -1,4 +1,4 @@
-"""Freeing a long chain of objects in a loop. Freed by recursion, it would overflow the C stack."""
+"""Freeing a long chain of objects in a loop. Python would free it recursively, and could overflow the C stack."""
 
 import threading
 import weakref
@@ -12,20 +12,22 @@ _T = TypeVar("_T")
 
 
 class _Freeing(threading.local):
-    #: Returns the queue that this thread is emptying, if any. The reference is weak, so that a loop which was
-    #: interrupted leaves no queue behind for others to fill.
+    #: Returns the queue of objects that this thread is freeing in `Link.__del__`, or None. The reference is weak so
+    #: that the queue disappears if Ctrl-C interrupts that loop. Otherwise later links would add to a queue that nobody
+    #: empties.
     queue: Callable[[], deque[object] | None] = staticmethod(lambda: None)
 
 
 class Link(list[_T]):
-    """A list that ends the recursion when it is freed.
+    """A list that frees its items in a loop, to limit the depth of recursion when a chain of objects is freed.
 
-    The first link to be freed starts a loop that frees its items. Links that are freed as a result only add their
-    items to that loop's queue. So the stack grows no deeper than the longest stretch of the chain without a link.
+    The first `Link` to be freed starts a loop that frees its items. Any `Link` that is freed as a result only adds its
+    items to that loop's queue. So the recursion is no deeper than the longest part of the chain that has no `Link`.
     """
 
     __slots__ = ()
-    _freeing = _Freeing()  # not a global, since those may be gone when the interpreter frees a link at exit
+    # A class attribute, because module globals may already be gone when the interpreter frees a `Link` at exit.
+    _freeing = _Freeing()
 
     @never_compiled
     def __del__(self, make_queue: type[deque[object]] = deque, weakly: type = weakref.ref) -> None:

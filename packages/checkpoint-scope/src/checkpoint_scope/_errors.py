@@ -1,15 +1,15 @@
-"""The errors that backward can raise, each naming the scope, the cause and the remedy."""
+"""The errors that recomputation can raise in backward. Each message names the scope, the cause and the remedy."""
 
 from dataclasses import dataclass
 
 
 class RecomputeError(RuntimeError):
-    """Backward needs a tensor that a scope dropped, and its value from the forward pass cannot be had."""
+    """Raised in backward if a tensor that a scope dropped cannot be recomputed with the value it had in forward."""
 
 
 @dataclass(frozen=True)
 class Site:
-    """Where the user wrote a scope."""
+    """Identifies a scope in errors and reports: its optional name, and the file and line where the user wrote it."""
 
     name: str | None
     location: str
@@ -41,7 +41,10 @@ def result_modified(site: Site, tensor: str, version: int, expected: int) -> Rec
 
 
 def modified_after_saving(tensor: str, version: int, expected: int) -> str:
-    """The message for a saved tensor that was changed in place. It begins like autograd's, which people search for."""
+    """Return the message for a saved tensor that was changed in place.
+
+    It begins with the words of autograd's own error, because users search the web for those.
+    """
     return (
         "one of the variables needed for gradient computation has been modified by an inplace operation: "
         f"{tensor} is at version {version}; expected version {expected} instead. "

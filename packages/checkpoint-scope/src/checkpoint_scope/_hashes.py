@@ -1,4 +1,4 @@
-"""Hashes of storages. They reveal the writes that no version counter sees, such as those by pointer or numpy."""
+"""Hashing storages, to detect writes that advance no version counter, such as those through numpy or a pointer."""
 
 import ctypes
 import math
@@ -10,25 +10,27 @@ from xxhash import xxh3_64_intdigest
 
 from ._torch.dispatch import no_torch_function, unobserved
 
-#: The hash of a storage. For a CPU storage it is a number. For any other it is a small tensor on that device, so that
-#: making it waits for nothing.
+#: The hash of a storage. For a CPU storage it is an int. For any other it is a small tensor on the storage's device, so
+#: that computing it does not make the host wait.
 Fingerprint = int | Tensor
 
-#: A CPU storage up to this size is hashed by xxHash, in one thread. A larger one is summed by torch, in all threads.
+#: A CPU storage up to this size is hashed with xxHash, in one thread. A larger one is hashed by summing its words with
+#: torch, which uses all threads.
 _SMALL_BYTES = 1 << 20
 _SAMPLED_WORDS = 1 << 8
-#: On a device, a fingerprint has the sums of at most this many parts of the storage. That many sums fit into one block
-#: of CUDA memory.
+#: On an accelerator, we split the storage into at most this many parts, and the hash is the tensor of their sums. That
+#: many sums fit into the smallest block of the CUDA allocator.
 _PARTS = 64
 _WORDS = {dtype.itemsize: dtype for dtype in (torch.uint8, torch.int16, torch.int32, torch.int64)}
 _CPU = torch.device("cpu")
-#: All of the host's memory from the address `_FIRST` on. Slicing this is much faster than making a view of a storage.
+#: `_MEMORY` is a memoryview of the process's address space, starting at the address `_FIRST`. Slicing it at a storage's
+#: address is much faster than making a tensor or a view for that storage.
 _FIRST = 8
 _MEMORY = memoryview((ctypes.c_char * (sys.maxsize >> 1)).from_address(_FIRST)).cast("B")
 
 
 def fingerprint(storage: UntypedStorage, size: int, start: int = 0) -> Fingerprint:
-    """A hash of `size` bytes of a storage, at the speed of memory. `start` must be a multiple of 8."""
+    """Return a fast hash of `size` bytes of `storage`, from the offset `start`, which must be a multiple of 8."""
     if not size:
         return 0
     device = storage.device
@@ -46,14 +48,14 @@ def fingerprint(storage: UntypedStorage, size: int, start: int = 0) -> Fingerpri
     whole_words = memory[: size & ~7]
     with unobserved():
         total = torch.frombuffer(whole_words, dtype=torch.int64).sum().item()
-    # A sum misses a change of order, which a sample finds. The sample's stride is odd, so that it does not hit only a
-    # few columns of a matrix.
+    # A sum does not change if the words are reordered, so also hash a sample of them. The sample's stride is odd, so
+    # that it does not hit only a few columns of a matrix.
     sample = whole_words.cast("Q")[:: size // 8 // _SAMPLED_WORDS | 1]
     return hash((total, sample.tobytes(), memory[size & ~7 :].tobytes()))
 
 
 def on_host(found: Fingerprint) -> int:
-    """A fingerprint as a number. This waits for the device."""
+    """Convert a hash from `fingerprint` to an int. If the hash is on an accelerator, this waits for the device."""
     if isinstance(found, int):
         return found
     with unobserved(), no_torch_function():
@@ -61,7 +63,7 @@ def on_host(found: Fingerprint) -> int:
 
 
 def contents(storage: UntypedStorage, size: int, start: int = 0) -> bytearray:
-    """A copy, in the host's memory, of `size` bytes of a storage on any device. This waits for the device."""
+    """Copy `size` bytes of `storage`, from the offset `start`, to host memory. This waits for the storage's device."""
     if storage.device != _CPU:
         with unobserved(), no_torch_function():
             part = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage, start, (size,), (1,))
@@ -71,5 +73,5 @@ def contents(storage: UntypedStorage, size: int, start: int = 0) -> bytearray:
 
 
 def checksum(storage: UntypedStorage) -> int:
-    """A stronger and slower hash, of a storage on any device. This waits for the device."""
+    """Return a hash of `storage` that is stronger and slower than `fingerprint`. This waits for the device."""
     return xxh3_64_intdigest(contents(storage, storage.nbytes()))

@@ -21,7 +21,7 @@ _call = methodcaller("__call__")
 
 
 def all_at_once(*steps: Callable[[], object]) -> None:
-    """Call the steps with no Python code between them, so that an interrupt comes before all or after all.
+    """Call all `steps` with no Python code between them, so that Ctrl-C can come only before all or after all.
 
     Each step must be a function written in C, or a `functools.partial` of one.
     """

@@ -1,4 +1,4 @@
-"""Checking a scope's arguments, and answering what they say about an op."""
+"""Validating a scope's arguments, and deciding whether `keep=` or `through=` applies to a given op."""
 
 import inspect
 import sys
@@ -13,9 +13,9 @@ from ._errors import Site
 from ._history import History
 from ._torch import dispatch
 
-#: "expensive", an ATen op, a predicate, or an iterable of those.
+#: The type of `keep=`: "expensive", an ATen op, a predicate, or an iterable of those.
 Keep = str | Callable[..., Any] | Iterable[str | Callable[..., Any]] | None
-#: A custom Function, a custom op, or an iterable of those.
+#: The type of `through=`: a custom autograd Function, a custom op, or an iterable of those.
 Through = Callable[..., Any] | Iterable[Callable[..., Any]] | None
 
 #: Ops that users may name in `keep=`, but that torch splits up before a scope sees them. Each maps to the ops that a
@@ -31,7 +31,7 @@ _STANDS_FOR = {
 
 
 def caller_location(*skipped: str) -> str:
-    """The innermost running line that is neither ours nor in one of the `skipped` packages."""
+    """Return "file:line" of the innermost caller that is outside this package and the packages in `skipped`."""
     frame = sys._getframe(1)
     while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in (__package__, *skipped):
         frame = frame.f_back
@@ -39,7 +39,7 @@ def caller_location(*skipped: str) -> str:
 
 
 class Options:
-    """The arguments of one scope. Raises TypeError or ValueError for any that could not have an effect."""
+    """The validated arguments of one scope. An argument that could have no effect raises TypeError or ValueError."""
 
     def __init__(self, location: str, keep: Keep, name: str | None, verify: bool, through: Through) -> None:
         if name is not None and not isinstance(name, str):
@@ -128,12 +128,12 @@ def _overloads(item: Any) -> list[Any]:
 
 
 def _is_from_torch(function: Any) -> bool:
-    """Whether this is a module or a function such as torch.mm: likely meant as an op, and not as a predicate."""
+    """Return whether `function` is an nn.Module or a torch function such as `torch.mm`, and so is no predicate."""
     return isinstance(function, torch.nn.Module) or str(getattr(function, "__module__", "")).split(".")[0] == "torch"
 
 
 def accepts(function: Callable[..., Any], count: int, **keywords: object) -> bool:
-    """Whether `function` can be called with `count` positional arguments and these keywords."""
+    """Return whether `function` can be called with `count` positional arguments and these keywords."""
     try:
         inspect.signature(function).bind(*[None] * count, **keywords)
     except TypeError:
@@ -152,7 +152,7 @@ def _with_all_arguments(predicate: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class _NamedOp:
-    """Takes the place of an op, which cannot be pickled. Copying or unpickling this object gives the op itself."""
+    """Stands in for an op when `Options` is pickled or copied, since ops cannot be pickled. It unpickles as the op."""
 
     def __init__(self, name: str) -> None:
         self.name = name

@@ -1,4 +1,4 @@
-"""What the scopes of a forward pass saved, as data and as a table."""
+"""`report()`, which shows how much memory each scope of a forward pass saved, as data and as a table."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -11,26 +11,27 @@ from ._engine.tracker import this_thread
 
 @dataclass(frozen=True)
 class ScopeReport:
-    """The bytes of one scope, summed over its calls. Nested scopes count towards the outermost."""
+    """The memory figures of one scope in bytes, summed over its calls. Nested scopes count towards the outermost."""
 
     name: str | None
     #: The file and line of the scope, or of the call of `apply`.
     location: str
     calls: int
-    #: Tensors that autograd would have stored.
+    #: The bytes of the tensors that autograd would have stored, and that backward recomputes instead.
     dropped: int
-    #: Tensors that only recomputation keeps alive. Parameters, and what autograd stores anyway, do not count.
+    #: The bytes of the tensors that stay alive only because recomputation needs them as inputs. Parameters do not
+    #: count, and nor do tensors that autograd stores anyway.
     pinned: int
-    #: Tensors that were made in the scope and are held for backward all the same, by the reason.
+    #: The bytes of the tensors that were made in the scope but are still stored for backward, keyed by the reason.
     stored: Mapping[str, int]
-    #: The part of `dropped` that the program itself still referred to at the end of the block.
+    #: The part of `dropped` that was not freed yet, because the program still referred to it when the report ended.
     referenced: int
-    #: Why the scope did nothing, if on some call it could not work.
+    #: If the scope did nothing in one of its calls, the reason, such as "gradients are off". Otherwise None.
     idle: str | None
 
     @property
     def net(self) -> int:
-        """The saving: `dropped - pinned`. Negative if the scope costs memory."""
+        """The bytes saved: `dropped - pinned`. Negative if the scope costs memory."""
         return self.dropped - self.pinned
 
     @property
@@ -48,14 +49,14 @@ class ScopeReport:
 
 
 class Report:
-    """The result of `report()`. Print it, or read `scopes` and the totals, after the block."""
+    """The result of `report()`. After the `with` block, print it, or read `scopes` and the totals."""
 
     def __init__(self) -> None:
         self._scopes: tuple[ScopeReport, ...] | None = None
 
     @property
     def scopes(self) -> tuple[ScopeReport, ...]:
-        """One entry for each scope, in the order in which they first ran."""
+        """One `ScopeReport` for each scope, in the order in which the scopes first ran."""
         if self._scopes is None:
             raise RuntimeError("the report is still counting: read it after its `with` block")
         return self._scopes
@@ -73,7 +74,7 @@ class Report:
         return self.dropped - self.pinned
 
     def as_dict(self) -> dict[str, Any]:
-        """The same figures in types that `json.dumps` takes."""
+        """Return the report as a dict that `json.dumps` accepts."""
         scopes = [{**asdict(scope), "net": scope.net, "warning": scope.warning} for scope in self.scopes]
         return {"dropped": self.dropped, "pinned": self.pinned, "net": self.net, "scopes": scopes}
 
@@ -113,7 +114,7 @@ def format_size(nbytes: int) -> str:
 
 @contextlib.contextmanager
 def report() -> Iterator[Report]:
-    """Count what each scope that this thread opens in the block drops, pins and stores.
+    """Measure how much memory each scope saves, for the scopes that this thread opens in the `with` block.
 
         with checkpoint_scope.report() as r:
             loss = model(batch)

@@ -1,4 +1,4 @@
-"""The scope as users write it: a context manager and a decorator."""
+"""`gradient_checkpoint_scope`, the public context manager and decorator."""
 
 import functools
 import inspect
@@ -16,7 +16,7 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 
 
 class _Idle:
-    """A scope that does nothing. It takes no arguments, so that every version of dynamo can trace it."""
+    """A scope that does nothing. Its constructor takes no arguments, so that every version of dynamo can trace it."""
 
     def __enter__(self) -> None:
         pass
@@ -29,7 +29,7 @@ class _Idle:
 
 
 class _Scope(_Idle):
-    """A scope that records. It holds only its options, so it can be reused, nested and shared by threads."""
+    """An enabled scope. It holds only its options, so it can be reused, nested and shared between threads."""
 
     def __init__(self, options: Options) -> None:
         self._options = options
@@ -49,9 +49,11 @@ class _Scope(_Idle):
 
         @functools.wraps(function)
         def scoped(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_dynamo_compiling():  # dynamo can only enter an object that it saw being made
+            # Skip the scope under torch.compile. Dynamo can only enter a context manager whose creation it has traced.
+            if torch.compiler.is_dynamo_compiling():
                 return function(*args, **kwargs)
-            # Use a new object: if `__exit__` is interrupted, freeing that object closes the scope.
+            # Make a new `_Scope` for each call. If Ctrl-C interrupts `__exit__`, the scope is still closed when that
+            # object is freed.
             with _Scope(self._options):
                 return function(*args, **kwargs)
 

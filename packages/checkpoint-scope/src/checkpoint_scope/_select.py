@@ -14,7 +14,7 @@ Selector = type[nn.Module] | str | Callable[..., Any]
 
 
 def choose(model: nn.Module, to: Selector | Iterable[Selector]) -> dict[str, nn.Module]:
-    """The outermost submodules that `to` matches, by name. A module that has several names appears once."""
+    """Return the outermost submodules that `to` matches, keyed by name. A module with several names appears once."""
     selectors = as_tuple(to)
     if not selectors:
         raise ValueError("there is nothing to match: pass a class, a name glob or a predicate as `to`")
@@ -27,7 +27,8 @@ def choose(model: nn.Module, to: Selector | Iterable[Selector]) -> dict[str, nn.
             raise ValueError(_no_match(selector, modules))
         matched |= paths
     chosen: dict[nn.Module, str] = {}
-    # `named_modules` lists a module's descendants right after it, so only the latest choice can enclose a path.
+    # `within` is the name prefix of the module chosen last, whose descendants are skipped. One prefix is enough,
+    # because `named_modules` lists a module's descendants right after it.
     within: tuple[str, ...] = ()
     for path, module in modules.items():
         if path in matched and has_forward(module) and not path.startswith(within):
@@ -41,8 +42,9 @@ def choose(model: nn.Module, to: Selector | Iterable[Selector]) -> dict[str, nn.
 
 
 def has_forward(module: nn.Module) -> bool:
-    """False for containers such as `nn.ModuleList`. They are never called, so a scope on one would never open."""
-    return getattr(type(module), "forward", None) is not nn.Module.forward  # a scripted module has none on its class
+    """Return whether `module` defines `forward`. A container such as `nn.ModuleList` does not, and is never called."""
+    # The default is for scripted modules, whose class has no `forward` attribute.
+    return getattr(type(module), "forward", None) is not nn.Module.forward
 
 
 def _matcher(selector: Any) -> Callable[[str, nn.Module], Any]:

@@ -1,15 +1,16 @@
-"""Remembering the Python state of some objects, such as modules, and putting it back.
+"""Saving the Python state of some objects, such as modules, and restoring it later.
 
-A snapshot follows attributes and containers from its roots, and notes which object stands in each place. It copies no
-tensor. It lists those that it meets, and its user decides what to do about their contents.
+A snapshot starts at some root objects and follows their attributes and containers. It notes which object each attribute
+and container holds. It does not copy tensors. It only lists them, and the caller decides what to do about their
+contents.
 
-It does not enter these objects, unless they are roots:
+A snapshot does not look inside these objects, unless they are roots:
 
-- Modules. The caller names each one that it wants.
-- Iterators, and objects that hold a file, lock, thread or the like. Their attributes describe something outside Python,
-  which cannot be turned back with them.
-- Objects of torch and of the standard library, other than containers, data sets and random generators. They are
-  caches and bookkeeping, often of state in C++.
+- Modules. The caller passes each module that it wants as a root.
+- Iterators, and objects that hold a file, lock, thread or the like. Their attributes describe state outside Python, and
+  restoring the attributes would not restore that state.
+- Objects from torch and the standard library, other than containers, data sets and random generators. They are caches
+  and bookkeeping, often for state in C++.
 """
 
 import functools
@@ -48,19 +49,20 @@ _UNSET = object()
 
 
 class Snapshot:
-    """The state of some objects, and of all that they hold.
+    """The saved state of some objects, and of everything that they hold.
 
     Args:
-        roots: Objects that are entered in any case.
-        others: Objects that are entered if the rules above allow it.
-        left_out: Objects that are never entered.
+        roots: Objects whose state is always saved.
+        others: Objects whose state is saved unless they are of a kind that this module's docstring excludes.
+        left_out: Objects whose state is never saved, even if another object holds them.
     """
 
     def __init__(self, roots: Iterable[object], others: Iterable[object] = (), left_out: Iterable[object] = ()) -> None:
         self.tensors: list[Tensor] = []
-        #: Each container, with its members. Those of a dictionary are its keys and then its values.
+        #: Each container that was found, with a list of its members. For a dict, that is its keys followed by its
+        #: values.
         self._containers: list[tuple[Any, list[Any]]] = []
-        #: For each random generator, array and slot: a function that reads its state, one that sets it, and the state.
+        #: A (getter, setter, saved state) triple for each random generator, numpy array and `__slots__` attribute.
         self._states: list[tuple[Callable[[], Any], Callable[[Any], object], Any]] = []
         self._has_arrays_or_generators = False
         roots = list(roots)
@@ -73,9 +75,9 @@ class Snapshot:
                 pending += self._visit(found)
 
     def restore(self, *, logs: bool = True) -> None:
-        """Put the remembered state back. With `logs=False`, lists and deques stay as they are.
+        """Restore the saved state. With `logs=False`, lists and deques keep their current contents.
 
-        Can be called again if it was interrupted.
+        If Ctrl-C interrupts this method, it is safe to call it again.
         """
         for container, members in self._containers:
             if (logs or not isinstance(container, (list, deque))) and not _are_same(_members(container), members):
@@ -84,22 +86,22 @@ class Snapshot:
             write(state)
 
     def holds_numbers(self) -> bool:
-        """Whether the snapshot found a tensor, an array or a random generator."""
+        """Return whether the snapshot found a tensor, a numpy array or a random generator."""
         return bool(self.tensors) or self._has_arrays_or_generators
 
     def again(self) -> "Snapshot":
-        """A new snapshot of the same attributes and containers, with their present contents."""
+        """Return a new snapshot of the same attributes and containers, with their current contents."""
         now = Snapshot(())
         now._containers = [(container, _members(container)) for container, _ in self._containers]
         now._states = [(read, write, read()) for read, write, _ in self._states]
         return now
 
     def is_changed(self) -> bool:
-        """Whether the contents of any attribute or container have been replaced since the snapshot was taken."""
+        """Return whether any attribute or container holds different objects than when the snapshot was taken."""
         return any(not _are_same(_members(container), members) for container, members in self._containers)
 
     def has_replaced_tensor(self) -> bool:
-        """Whether an attribute or dictionary entry has gained, lost or changed its tensor since the snapshot."""
+        """Return whether a tensor in an attribute or a dict has been added, removed or replaced since the snapshot."""
         for container, members in self._containers:
             if isinstance(container, dict):
                 before = _as_dict(members)
@@ -109,7 +111,7 @@ class Snapshot:
         return False
 
     def _visit(self, found: Any) -> Iterable[object]:
-        """Note the state of one object, and return the objects that it holds."""
+        """Save the state of the object `found`, and return the objects that it holds, to be visited next."""
         kind: Any = type(found)
         if issubclass(kind, (dict, list, set, deque)):
             members = _members(found)
@@ -140,7 +142,7 @@ class Snapshot:
 
 
 def random_states() -> Callable[[], None]:
-    """Returns a function that gives the global generators of torch, Python and numpy their present state again."""
+    """Save the states of the global generators of torch, Python and numpy, and return a function that restores them."""
     rewinds: list[Callable[[], object]] = [
         partial(torch.set_rng_state, torch.get_rng_state()),
         partial(random.setstate, random.getstate()),
@@ -185,7 +187,7 @@ def _refill(container: Any, members: list[Any]) -> None:
 
 
 def _access_to_state(found: Any) -> tuple[Callable[[], Any], Callable[[Any], object]] | None:
-    """For a random generator or an array of numpy: a function that reads its state, and one that sets it."""
+    """If `found` is a random generator or a numpy array, return a getter and a setter for its state. Otherwise None."""
     kind = type(found)
     if kind is random.Random:
         return found.getstate, found.setstate

@@ -1,4 +1,4 @@
-"""Tensors seen as a storage and a geometry: describing them, rebuilding them, and watching them for writes."""
+"""Helpers that treat a tensor as a storage plus a layout (`Geometry`), to rebuild it and to detect writes to it."""
 
 import functools
 from typing import Any
@@ -10,10 +10,12 @@ from torch.nn import Parameter
 from ._torch.dispatch import any_mode_is_on, no_torch_function, unobserved
 from ._torch.tensors import alias_of, dense_parts, keeping_version, negated_view, version_of
 
-#: dtype, shape, strides, storage offset, conjugate bit and negative bit. Not a NamedTuple: one is made for each op.
+#: How a tensor views its storage: dtype, shape, strides, storage offset, conjugate bit and negative bit. It is a plain
+#: tuple because one is made for each op, and a NamedTuple would be slower.
 Geometry = tuple[torch.dtype, torch.Size, tuple[int, ...], Any, bool, bool]
 
-#: Subclasses can give their data any meaning, so only these are dropped or read by a recipe.
+#: Only tensors of exactly these types are recomputed or used to recompute, since a subclass can give its data any
+#: meaning.
 PLAIN_TYPES = (Tensor, Parameter)
 
 
@@ -26,17 +28,17 @@ def describe(geometry: Geometry) -> str:
 
 
 def storage_of(tensor: Tensor) -> UntypedStorage | None:
-    """The storage of a plain tensor; None for a subclass, a sparse tensor or one that torch.func has wrapped."""
+    """Return the storage of `tensor`, or None for a subclass, a sparse tensor or a tensor wrapped by torch.func."""
     if type(tensor) is not Tensor and type(tensor) is not Parameter:
         return None
     try:
         return tensor.untyped_storage()
-    except RuntimeError:  # includes NotImplementedError
+    except RuntimeError:  # also catches NotImplementedError, its subclass
         return None
 
 
 def storages_of(tensor: Tensor) -> list[UntypedStorage]:
-    """The storages that hold the data of any tensor, also of a wrapper subclass or a sparse one."""
+    """Return the storages that hold the data of `tensor`. This also works for wrapper subclasses and sparse tensors."""
     if (storage := storage_of(tensor)) is not None:
         return [storage]
     with no_torch_function():
@@ -44,26 +46,26 @@ def storages_of(tensor: Tensor) -> list[UntypedStorage]:
 
 
 def is_ordinary(tensor: Tensor) -> bool:
-    """Whether the tensor can be rebuilt from its storage and geometry. `storage_of` must have found a storage."""
+    """Return whether `tensor` can be rebuilt from its storage and `Geometry`. `storage_of(tensor)` must not be None."""
     if tensor.is_quantized or tensor.is_nested:
         return False
     return tensor.is_cpu or tensor.device.type not in ("meta", "xla", "lazy")
 
 
 def is_capturing() -> bool:
-    """Whether a CUDA graph is being captured. Nothing may wait for the device then, or ask how far it has come."""
+    """Return whether a CUDA graph is being captured. The host must not wait for or query the device during capture."""
     cuda: Any = torch.cuda
     return bool(cuda.is_initialized() and cuda.is_current_stream_capturing())
 
 
 def span_of(geometry: Geometry) -> int:
-    """How many elements of the storage lie between the first and the last of the tensor, both included."""
+    """Return how many storage elements a tensor with this layout spans, from its first to its last, with any gaps."""
     _, shape, strides, *_ = geometry
     return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
 def covers(tensor: Tensor, storage: UntypedStorage) -> bool:
-    """Whether writing every element of the tensor writes every byte of the storage."""
+    """Return whether writing every element of `tensor` writes every byte of `storage`."""
     if tensor.nbytes != storage.nbytes():
         return False
     expected = 1
@@ -75,7 +77,7 @@ def covers(tensor: Tensor, storage: UntypedStorage) -> bool:
 
 
 def view_of(storage: UntypedStorage, geometry: Geometry) -> Tensor:
-    """A tensor on `storage`, with a version counter of its own."""
+    """Return a tensor on `storage` with the layout `geometry` and a new version counter."""
     dtype, shape, strides, offset, conjugate, negative = geometry
     with unobserved():
         tensor = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, strides)
@@ -83,7 +85,7 @@ def view_of(storage: UntypedStorage, geometry: Geometry) -> Tensor:
 
 
 def view_like(tensor: Tensor, geometry: Geometry | None) -> Tensor:
-    """A tensor with this geometry on the storage of `tensor`. A geometry of None means that of `tensor` itself."""
+    """Return a tensor with the layout `geometry` on the storage of `tensor`, or `tensor` if `geometry` is None."""
     if geometry is None:
         return tensor
     dtype, shape, strides, offset, conjugate, negative = geometry
@@ -93,7 +95,7 @@ def view_like(tensor: Tensor, geometry: Geometry | None) -> Tensor:
         if tensor.stride() == strides and tensor.shape == shape:
             return tensor
         if not any_mode_is_on():
-            return tensor.as_strided(shape, strides)  # the common case, and twice as fast as the one below
+            return tensor.as_strided(shape, strides)  # the common case, twice as fast as the call below
     with unobserved():
         return tensor.as_strided(shape, strides, offset)
 
@@ -106,7 +108,7 @@ def copy_of(storage: UntypedStorage, start: int = 0, stop: int | None = None) ->
 
 
 def witness_of(tensor: Tensor) -> Tensor:
-    """An empty tensor that shares the version counter of `tensor`: it sees writes and holds no memory."""
+    """Return an empty tensor that shares the version counter of `tensor`, to detect writes without holding memory."""
     if tensor.is_cpu:
         witness = alias_of(tensor)
         witness.data = _EMPTY_ON_CPU
@@ -117,7 +119,11 @@ def witness_of(tensor: Tensor) -> Tensor:
 
 
 def _flipped(tensor: Tensor, conjugate: bool, negative: bool) -> Tensor:
-    """A view with these bits flipped. On an out-of-tree device, `.data` takes only a tensor with the same bits."""
+    """Return a view of `tensor` with its conjugate bit and its negative bit flipped, as the arguments ask.
+
+    Callers use this to clear the bits before assigning to `.data`. On an out-of-tree device, that assignment requires
+    both tensors to have the same bits.
+    """
     if not (conjugate or negative):
         return tensor
     with unobserved():
@@ -135,7 +141,7 @@ _EMPTY_ON_CPU = _empty_on(torch.device("cpu"))
 
 
 def with_counter_of(witness: Tensor, tensor: Tensor) -> Tensor:
-    """An alias of `tensor` whose writes `witness` sees."""
+    """Return an alias of `tensor` that shares the version counter of `witness`."""
     bits = tensor.is_conj(), tensor.is_neg()
     with unobserved():
         alias = alias_of(witness)
@@ -144,7 +150,10 @@ def with_counter_of(witness: Tensor, tensor: Tensor) -> Tensor:
 
 
 def share_counter(witness: Tensor, tensor: Tensor) -> bool:
-    """Whether the two have one version counter. torch has no way to ask, so advance one and look at the other."""
+    """Return whether `witness` and `tensor` share a version counter.
+
+    torch has no query for that, so we briefly advance one counter and see whether the other follows.
+    """
     before = version_of(tensor)
     with keeping_version(witness):
         torch.autograd.graph.increment_version(witness)

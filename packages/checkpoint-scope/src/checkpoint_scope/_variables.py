@@ -1,4 +1,4 @@
-"""Finding the objects that a function, such as a step or a hook, refers to by name."""
+"""Finding the objects that a function, such as a training step or a hook, refers to through its variables."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 
 class Variable(NamedTuple):
-    """A variable of a closure, or a global one."""
+    """A closure variable or a global variable: its value when it was found, and functions to read and assign it."""
 
     value: object
     read: Callable[[], object]
@@ -47,7 +47,7 @@ def reach_of(function: object) -> tuple[list[object], list[Variable]]:
 
 def _closed_over(cells: tuple[CellType, ...]) -> Iterator[Variable]:
     for cell in cells:
-        with contextlib.suppress(ValueError):  # the variable has no value yet
+        with contextlib.suppress(ValueError):  # raised if the closure variable has not been assigned yet
             read = partial(getattr, cell, "cell_contents")
             yield Variable(read(), read, partial(setattr, cell, "cell_contents"))
 

@@ -1,9 +1,9 @@
-"""Comparing fingerprints that are on a device, without making the host wait for the device.
+"""Comparing tensor hashes that are on an accelerator, without making the host wait for the device.
 
-A *fingerprint* is a hash of a storage. A backward pass collects the pairs that should be equal: the fingerprint of a
-tensor from forward, and that of its recomputed copy. When it ends, one kernel compares them all and the verdict starts
-on its way to the host. The host looks at it once it has arrived: at the end of that backward pass if the device is done
-by then, and otherwise when a later scope opens or a later pass ends.
+A *fingerprint* is a hash of a storage. A backward pass collects pairs of fingerprints that should be equal: that of a
+tensor from forward, and that of its recomputed copy. When the pass ends, one kernel compares all pairs, and the result
+is copied to the host asynchronously. The host reads the result once the copy is complete: at the end of that backward
+pass if the device is done by then, and otherwise when a later scope opens or a later pass ends.
 """
 
 from collections import defaultdict, deque
@@ -22,7 +22,7 @@ from .._torch.dynamo import hidden_from_dynamo
 
 
 class Subject(NamedTuple):
-    """The dropped tensor that a pair of fingerprints is about."""
+    """Identifies the recomputed tensor that a pair of hashes belongs to, for the error message if they differ."""
 
     site: Site
     op: object
@@ -30,11 +30,11 @@ class Subject(NamedTuple):
 
 
 class _Verdict(NamedTuple):
-    #: Completes when `differs` can be read.
+    #: A device event that completes when `differs` has been copied to the host.
     event: Any
-    #: A boolean on the host for each number of each fingerprint.
+    #: The result of comparing the hashes, on the host. A hash is several integers, and each gets one boolean here.
     differs: Tensor
-    #: Each subject, with the length of its fingerprint.
+    #: The tensors that were compared, in order, each with the number of elements that its hash takes up in `differs`.
     subjects: list[tuple[Subject, int]]
 
 
@@ -42,7 +42,7 @@ _on_their_way: deque[_Verdict] = deque()
 
 
 class Audit(PerBackward):
-    """The pairs of fingerprints that one backward pass has collected. `finish` starts their comparison."""
+    """The pairs of hashes that one backward pass expects to be equal. `finish` starts comparing them."""
 
     def __init__(self) -> None:
         self._pairs: dict[torch.device, list[tuple[Tensor, Tensor, Subject]]] = defaultdict(list)
@@ -65,14 +65,14 @@ class Audit(PerBackward):
 def _sent_to_host(tensor: Tensor) -> Tensor:
     try:
         return tensor.to("cpu", non_blocking=True)
-    except RuntimeError:  # the backend has no pinned memory
+    except RuntimeError:  # a non-blocking `to` allocates pinned memory, which this backend lacks
         return torch.empty_like(tensor, device="cpu").copy_(tensor, non_blocking=True)
 
 
 def _event_on(device: torch.device) -> Any:
-    """An event that completes after all the work that the device's current stream has been given so far."""
+    """Return an event that completes after all the work queued so far on the current stream of `device`."""
     module = getattr(torch, device.type)
-    if device.type == "mps":  # it has one stream
+    if device.type == "mps":  # MPS has only one stream
         event = module.Event()
         event.record()
     elif hasattr(module, "Event") and hasattr(module, "current_stream"):
@@ -84,11 +84,11 @@ def _event_on(device: torch.device) -> Any:
 
 
 def raise_if_failed() -> None:
-    """Read the verdicts that have reached the host, and raise RecomputeError if one shows a difference."""
+    """Raise RecomputeError if a hash comparison that the device has finished shows a difference. Never waits."""
     while _on_their_way and not is_capturing():
         try:
             verdict = _on_their_way.popleft()
-        except IndexError:  # another thread took it
+        except IndexError:  # another thread has just emptied the queue
             return
         if not verdict.event.query():
             _on_their_way.appendleft(verdict)
@@ -102,5 +102,6 @@ def raise_if_failed() -> None:
                 if subject.history is not None:
                     subject.history.start_over()
             start += length
-        _on_their_way.clear()  # the training steps since then have the same fault, and one error is enough
+        # Discard the pending comparisons of later training steps. They have the same fault, and one error is enough.
+        _on_their_way.clear()
         raise _errors.result_differed(failed[0].site, str(failed[0].op))

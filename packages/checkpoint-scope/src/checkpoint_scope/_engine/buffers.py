@@ -24,28 +24,30 @@ from .._torch.tensors import identity_of, revive, root_of, version_of
 from .gaps import Gaps
 from .observer import Observer
 
-#: The tracked buffers of all threads, by the id of their storage. A storage that is freed removes its entry by a
-#: callback written in C, which no Ctrl-C can stop. So an entry never outlives its storage, and cannot be taken for that
-#: of a new storage with the same id.
+#: Maps `id(storage)` to the storage's `Buffer`, for the tracked storages of all threads. When a storage is freed, a
+#: weakref callback removes its entry. The callback is written in C, so Ctrl-C cannot interrupt it. A stale entry can
+#: therefore never be mistaken for that of a new storage with the same id.
 _BUFFERS: dict[int, "Buffer"] = {}
-#: `find(id(storage))` is the storage's buffer, or None if the storage is not tracked.
+#: `find(id(storage))` returns the storage's `Buffer`, or None if the storage is not tracked.
 find = _BUFFERS.get
 _forget = _BUFFERS.pop
 
 
 def latest_buffers(count: int) -> list["Buffer"]:
-    """Return the `count` tracked buffers that were made last, the newest first."""
+    """Return the `count` most recently created `Buffer` objects that are still tracked, the newest first."""
     return list(_BUFFERS.values())[: -count - 1 : -1]
 
 
 class Buffer(weakref.ref[UntypedStorage]):
-    """A storage that was made in a scope, and the recipe for what it holds now.
+    """Our record of a storage that was made in a scope, with the recorded ops that recompute its current contents.
 
-    It refers to the storage weakly, so it never keeps memory alive unless `store` is called. A reference to the storage
-    covers all its views, and does not block swap_tensors as one to a tensor would. Slots refer to the buffer and not
-    to a value, so that they see a later write, just as autograd's own saved tensors do.
+    A `Buffer` is a weak reference to the storage, so it keeps no memory alive unless `store` is called. It refers to
+    the storage and not to a tensor, because that covers all views and does not block `swap_tensors`.
 
-    Invariant: as long as `doubt` finds no sign of an unrecorded change, replaying `value` gives the bytes of the
+    The `Slot` that autograd holds in place of a saved tensor refers to the `Buffer`, and not to one `Value` of it. A
+    later in-place write is therefore visible through the slot, as it is through an ordinary saved tensor.
+
+    Invariant: as long as `doubt` finds no sign of an unrecorded change, recomputing `value` gives the bytes of the
     storage.
     """
 
@@ -67,31 +69,34 @@ class Buffer(weakref.ref[UntypedStorage]):
     )
 
     def start(self, table: "BufferTable", nbytes: int, value: Value | None) -> None:
-        """Initialise a new buffer. This replaces `__init__`, to which `weakref.ref` is slow to pass more arguments."""
+        """Initialise the attributes. This replaces `__init__`, since extra constructor arguments slow `weakref.ref`."""
         self.table = table
         self.nbytes = nbytes
-        #: How many of those bytes a fingerprint covers: all, or none if the op leaves some unwritten.
+        #: How many bytes of the storage are hashed: all of them, or 0 if the op leaves some bytes unwritten.
         self.hashed = nbytes
-        #: The recipe for the present contents. None while the memory is uninitialised, and once it is stored.
+        #: Describes how to recompute the storage's current contents. None while the memory is uninitialised, and after
+        #: `store` has been called.
         self.value = value
-        #: While uninitialised memory is being filled by parts: which are filled, and the recipe for them.
+        #: Set while several ops fill memory from `torch.empty` piece by piece. It tracks which elements are written.
         self.gaps: Gaps | None = None
-        #: The number of recorded writes.
+        #: The number of in-place writes to the storage that the scope has recorded.
         self.version = 0
-        #: A hash of the present value, taken when it is first saved or sealed.
+        #: A hash of the storage's current contents, taken when autograd first saves it or when `seal` is called.
         self.fingerprint: Fingerprint | None = None
-        #: A hash from when the program let go of the storage, if the host could not wait to compare it then.
+        #: A hash taken when the program freed the tensor. It is set only if comparing it at that moment would have made
+        #: the host wait for the device. Backward compares it instead.
         self.last_fingerprint: Fingerprint | None = None
-        #: The `Watch` that this buffer's slots share. It checks the storage when the program frees the tensor.
+        #: The `Watch` that checks the storage for unrecorded writes when the program frees the tensor.
         self.watch: weakref.ref[Any] | None = None
-        #: The first tensor on the storage that the program detached within the scope.
+        #: The first tensor on this storage on which the program called `detach()` within the scope.
         self.detached_from: weakref.ref[Tensor] | None = None
-        #: For a result that needs no gradient: its dtype and a witness of its counter, by which its casts are found.
+        #: Set only for a result that needs no gradient: its dtype, and an empty tensor that shares its version counter.
+        #: casts.py uses them to recognise a cast of the result that is made after the scope.
         self.no_grad: tuple[dtype, Tensor] | None = None
         self._kept: UntypedStorage | None = None
         self._sealed = False
-        #: The version counters that the recorded writes advanced. There are several if the storage has aliases with
-        #: counters of their own, as the gates of torch's recurrent cells do.
+        #: The version counters that the recorded in-place writes advanced. There are several if the storage has aliases
+        #: with separate counters, such as the gates of torch's recurrent cells.
         self._counters: tuple[Counter, ...] = ()
 
     @property
@@ -100,16 +105,17 @@ class Buffer(weakref.ref[UntypedStorage]):
 
     @property
     def is_watched(self) -> bool:
-        """Whether a `Watch` is waiting for one of its tensors to be freed."""
+        """Return whether a `Watch` will check this storage for changes when a tensor that is still alive is freed."""
         watch = None if self.watch is None else self.watch()
         return watch is not None and watch() is not None
 
     def doubt(self, tensor: Tensor, storage: UntypedStorage, needs_value: bool = True) -> str | None:
-        """Return a reason why the recipe may not give what `tensor` holds now, or None if there is no such reason.
+        """Return a reason why recomputation may not reproduce what `tensor` holds now, or None if it will.
 
-        `tensor` is a view of this buffer's `storage`.
+        `tensor` is a view of `storage`, the storage that this object tracks.
 
-        Without `needs_value`, memory that is still uninitialised passes if only recorded ops have written to it.
+        Uninitialised memory is normally such a reason. With `needs_value=False` it is accepted, provided that only
+        recorded ops have written to it.
         """
         if self.value is None and needs_value:
             return _reasons.UNINITIALISED
@@ -125,7 +131,7 @@ class Buffer(weakref.ref[UntypedStorage]):
         return None
 
     def _explains(self, tensor: Tensor, version: int) -> bool:
-        """Whether the recorded writes account for the tensor's version, and for those of the written aliases."""
+        """Return whether the recorded writes account for the versions of `tensor` and of all written aliases."""
         for counter in self._counters:
             if version_of(counter.witness) != counter.version:
                 return False
@@ -140,9 +146,10 @@ class Buffer(weakref.ref[UntypedStorage]):
         return next((counter for counter in candidates if _tensors.share_counter(counter.witness, tensor)), None)
 
     def last_look(self, storage: UntypedStorage) -> bool:
-        """Return whether a saved storage is known to have changed. Called when the program lets go of it.
+        """Return whether `storage` has changed since autograd saved it. Called when the program frees the tensor.
 
-        If comparing would make the host wait for the device, this only keeps the hash, for backward to compare.
+        If comparing the hashes would make the host wait for the device, return False and keep the new hash in
+        `last_fingerprint`, for backward to compare.
         """
         if self.fingerprint is None or storage.nbytes() != self.nbytes:
             return False
@@ -163,7 +170,7 @@ class Buffer(weakref.ref[UntypedStorage]):
         return self.table.is_careful or storage.device.type == "cpu"
 
     def before_write(self, target: Tensor) -> "Counter":
-        """Return the counter that a recorded write to `target` will advance. Call this only if `doubt` gave None."""
+        """Return the `Counter` that a recorded write to `target` will advance. `doubt` must have returned None."""
         version = version_of(target)
         counter = self._counter_of(target, version) if self._counters else None
         if counter is None:
@@ -172,28 +179,33 @@ class Buffer(weakref.ref[UntypedStorage]):
         return counter
 
     def note_write(self, counter: "Counter", value: Value | None, storage: UntypedStorage) -> None:
-        """Note that a recorded in-place op has given the storage this value. None leaves the recipe as it is."""
+        """Note that a recorded in-place op has written `storage`. `value` replaces `self.value` unless it is None."""
         counter.version += 1
         self.version += 1
         if value is not None:
             was_hashed = self.fingerprint is not None
             self.value, self.gaps, self.fingerprint, self._sealed = value, None, None, False
-            if was_hashed and len(self._counters) > 1:  # a slot with another counter stands for the new value now
+            # Autograd may have saved an alias with a separate version counter, which this write does not invalidate.
+            # Backward will recompute the new contents for that alias, and needs their hash.
+            if was_hashed and len(self._counters) > 1:
                 self.take_fingerprint(storage)
 
     def take_fingerprint(self, storage: UntypedStorage) -> None:
-        """Note the hash that the recomputed value must have."""
+        """Hash `storage`, unless that is done already. Backward checks the recomputed data against this hash."""
         if self.fingerprint is None:
             self.fingerprint = _hashes.fingerprint(storage, self.hashed)
 
     def seal(self, storage: UntypedStorage) -> None:
-        """Have `doubt` compare the hash from now on, unless that would make a later run wait for the device."""
-        if self._can_wait(storage) and storage.nbytes() == self.nbytes:  # the program may have resized it
+        """Hash `storage` now, and make every later call of `doubt` check that the hash is unchanged.
+
+        On an accelerator that check makes the host wait, so there this method acts only if `table.is_careful` is set.
+        """
+        if self._can_wait(storage) and storage.nbytes() == self.nbytes:  # the program may have resized the storage
             self.take_fingerprint(storage)
             self._sealed = True
 
     def frozen(self, storage: UntypedStorage) -> "Buffer":
-        """Return an untracked copy of this buffer that keeps the present value, whatever is written later."""
+        """Return an untracked copy of this `Buffer` that recomputes the current contents, ignoring later writes."""
         assert self.value is not None
         self.value.freeze()
         copy = Buffer(storage)
@@ -202,7 +214,7 @@ class Buffer(weakref.ref[UntypedStorage]):
         return copy
 
     def store(self, storage: UntypedStorage, reason: str) -> None:
-        """Give up the recipe. Slots that refer to this buffer now keep the storage alive, as autograd would."""
+        """Keep `storage` in memory for backward instead of recomputing it. `reason` is shown in the report."""
         self.table.take_witnesses()
         self._kept, self.value, self.gaps = storage, None, None
         self.table.note_stored(storage, reason)
@@ -210,7 +222,7 @@ class Buffer(weakref.ref[UntypedStorage]):
 
 
 class Counter:
-    """A version counter that recorded writes advance, and what it should read."""
+    """A tensor's version counter, with the version that it should have if all writes to the tensor were recorded."""
 
     __slots__ = ("root", "version", "witness")
 
@@ -218,37 +230,42 @@ class Counter:
         with unobserved():
             self.witness = _tensors.witness_of(tensor)
         self.version = version
-        #: The views of this tensor share the counter, which saves asking `share_counter`.
+        #: Identifies the base tensor. All its views share the counter, so they need no call of `share_counter`.
         self.root = identity_of(root_of(tensor))
 
 
 class BufferTable:
-    """The tracked buffers of one region, which is one run of an outermost scope."""
+    """The set of storages that are tracked for one run of an outermost scope."""
 
     def __init__(self, site: Site, observers: list[Observer], on_empty: Callable[["BufferTable"], None]) -> None:
-        """`on_empty` is called once the table is closed and has lost its last buffer."""
+        """`on_empty` is called when the scope has closed and the table tracks no storage any more."""
         self.site, self.observers, self._on_empty = site, observers, on_empty
         self.is_open = True
-        #: Whether the run makes extra checks, because it has met an op that earlier runs have not checked enough. See
-        #: _history.py.
+        #: Whether this run of the scope makes extra checks for unrecorded writes. It does if it has met an op that
+        #: earlier runs have not checked often enough. See _history.py.
         self.is_careful = False
-        #: False while the recorder has seen every view being made, and none with gradients off. A custom Function runs
-        #: with gradients off, so in that case none has returned a view, and the slow test `_passed_through_function`
-        #: can be skipped.
+        #: Whether a custom autograd Function may have returned a view of a tracked storage. While this is False, the
+        #: slow test `_passed_through_function` is skipped. A Function runs with gradients off, so the flag is set when
+        #: a view is made with gradients off. It is also set when the scope closes, since we see no ops after that.
         self.may_have_function_views = False
-        #: The keys of our entries in `_BUFFERS`. While the table is open, the keys of freed storages stay here too,
-        #: since being told of each freed storage would cost time. Once it is closed, each key has a weak reference that
-        #: removes it.
+        #: The keys of this table's entries in `_BUFFERS`. While the scope is open, the values are None and the keys of
+        #: freed storages are left in place, because a callback for each freed storage would be slow. After the scope
+        #: closes, each value is a weak reference to the storage, whose callback removes the key.
         self.keys: dict[int, weakref.ref[UntypedStorage] | None] = {}
-        #: The slots that have put off taking a witness, or None once slots must take it at once. See `take_witnesses`.
+        #: The `Slot` objects that have postponed getting hold of their tensor's version counter (see `take_witnesses`).
+        #: None if postponing is no longer allowed.
         self.unwitnessed: list[weakref.ref[Any]] | None = []
 
     def take_witnesses(self) -> None:
-        """Have each slot whose tensor is still alive take its witness, before a version counter can advance unnoticed.
+        """Make each `Slot` in `unwitnessed` get hold of its tensor's version counter, if the tensor is still alive.
 
-        Most tensors are freed within their scope, unwritten, and a witness costs as much as recording an op. So a slot
-        of an open scope waits until an op writes, a buffer is stored, or the scope closes. Until then a weak reference
-        to the tensor leads to its counter. That would not hold for a detached alias, so `detach` ends the waiting.
+        A slot detects in-place writes through a *witness*, an empty tensor that shares the saved tensor's version
+        counter. Making a witness costs as much as recording an op, and most tensors are freed within their scope
+        without being written. So while the scope is open, a slot keeps only a weak reference to the tensor. It makes
+        the witness when an op is about to write, a storage loses its recorded ops, or the scope closes.
+
+        A detached alias shares the counter but does not keep the tensor alive, so the weak reference would not be
+        enough. After a `detach`, slots therefore make their witness at once.
         """
         while self.unwitnessed:
             if (slot := self.unwitnessed[-1]()) is not None:
@@ -262,14 +279,15 @@ class BufferTable:
     def track(self, storage: UntypedStorage, nbytes: int, value: Value | None) -> Buffer:
         key = id(storage)
         self.keys[key] = None if self.is_open else weakref.ref(storage, partial(self.untrack, key))
-        buffer = Buffer(storage, MethodType(_forget, key))  # like `partial`, but one object and not three
+        # `MethodType` binds `key` as `partial` would, but allocates one object instead of three.
+        buffer = Buffer(storage, MethodType(_forget, key))
         buffer.start(self, nbytes, value)
         _BUFFERS[key] = buffer
         return buffer
 
     @hidden_from_dynamo
     def untrack(self, key: int, _: object = None) -> None:
-        """From now on, treat the storage with this id like any that was made outside a scope."""
+        """Stop tracking the storage whose id is `key`. It is then treated like one that was made outside any scope."""
         buffer = _BUFFERS.get(key)
         if buffer is not None and buffer.table is self:
             _BUFFERS.pop(key, None)
@@ -277,7 +295,7 @@ class BufferTable:
         self._tell_if_empty()
 
     def survivors(self) -> list[tuple[Buffer, UntypedStorage]]:
-        """The tracked buffers, each with its storage. Removes stale keys on the way."""
+        """Return each tracked storage that is still alive, with its `Buffer`. Also remove the keys of freed ones."""
         found = []
         keys = self.keys
         for key in list(keys):
@@ -292,7 +310,7 @@ class BufferTable:
         return found
 
     def close(self) -> list[int]:
-        """Call `Buffer.seal` on the buffers that outlive the scope, and return their sizes. Safe to repeat."""
+        """Call `Buffer.seal` for each storage that outlives the scope, and return their sizes. Safe to call twice."""
         self.is_open, self.may_have_function_views = False, True
         survivors = self.survivors()
         for buffer, storage in survivors:
@@ -310,16 +328,17 @@ class BufferTable:
 
 
 def _passed_through_function(tensor: Tensor) -> bool:
-    """Whether `tensor` is an input that a custom Function returned, as in-place fused kernels and all-reduces do.
+    """Return whether `tensor` came out of a custom autograd Function that returned its own input.
 
-    Such a tensor is a view of the input, with the Function's node between its own node and that of its base.
+    In-place fused kernels and all-reduces do that. Autograd then makes the output a view of the input, so we look for a
+    Function's node between the view's node and its base's node.
     """
     root = root_of(tensor)
     if root is tensor or not tensor.requires_grad:
         return False
     try:
         last, node = nodes.node_of(root), nodes.node_of_view(tensor)
-    except RuntimeError:  # a view that autograd will refuse; leave the error to it
+    except RuntimeError:  # autograd rejects this view, and will raise its own error when the view is used
         return True
     while node is not None and node is not last:
         if isinstance(node, nodes.CustomNode):

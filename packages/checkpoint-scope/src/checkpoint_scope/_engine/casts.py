@@ -1,12 +1,12 @@
 """Making a cast of a scope's result recomputable, when the cast is made after the scope has closed.
 
-Under autocast, `x @ w` saves a bf16 copy of `x`, and not `x` itself. If `x` comes from a closed scope, no recorder has
-seen that copy being made, yet it is the tensor to drop. The pack hook recognises it in one of two ways:
+Under autocast, `x @ w` saves a bf16 copy of `x`, and not `x` itself. To save memory we must drop that copy. But if `x`
+comes from a scope that has closed, we did not see the copy being made. The pack hook recognises it in one of two ways:
 
-- By its node. The cast's `ToCopyBackward0` node leads back to the node of `x`. So while the scope is open, we *mark*
-  the node of each result: we note in the node's metadata which storage and which view that result is.
-- By its contents, if it needs no gradient and so has no node. That is done only on the CPU, where reading a tensor
-  waits for nothing.
+- By its autograd node. The cast's `ToCopyBackward0` node leads back to the node of `x`. So while the scope is open, we
+  *mark* the node of each result: we note in the node's metadata which storage and which view that result is.
+- By comparing contents, if the cast needs no gradient and so has no node. That is done only on the CPU, where reading a
+  tensor does not make the host wait for a device.
 """
 
 import weakref
@@ -31,9 +31,10 @@ _KEY = "checkpoint_scope"
 _SMALL_ELEMENTS = 1 << 10
 _COMPARED_AT_ONCE = 1 << 16
 _INTEGERS = {dtype.itemsize: dtype for dtype in (torch.int8, torch.int16, torch.int32, torch.int64)}
-#: How many of the latest results a cast without a node is compared with.
+#: A cast that has no autograd node is compared with at most this many of the most recent results.
 _CANDIDATES = 1 << 9
-#: Views that may lie between a result and its cast, by the name of their node.
+#: The view ops that may come between a result and its cast, as in `x.t().half()`. Each entry maps the name of the
+#: view's autograd node to a function that takes the same view of another tensor.
 _VIEWS: dict[str, Callable[[Any, Tensor], Tensor]] = {
     "AliasBackward0": lambda node, t: t,
     "TBackward0": lambda node, t: t.t(),
@@ -48,27 +49,27 @@ _VIEWS: dict[str, Callable[[Any, Tensor], Tensor]] = {
 
 
 class Results:
-    """Marks the results of one open scope: notes on their nodes which storage they are, so that casts can be traced.
+    """Prepares the results of one open scope so that a later cast of one can be traced back to it.
 
-    A result gets its node only after the recorder has returned it. So the recorder calls `look_at` for each
-    result when the next op arrives.
+    To *mark* a result is to note its storage and layout in the metadata of its autograd node. A result gets its node
+    only after our dispatch mode has returned it, so the mode calls `look_at` for each result when the next op arrives.
 
-    Marking covers a result as its op returned it. A tensor can also be *watched*, by weak reference. If it is still
-    alive when the scope closes, it is marked as it is then, views included, and the region learns that a later op may
-    still save it. Watching is cheaper than marking, since most results die in the scope. But a weak reference to a
-    tensor blocks swap_tensors. So we watch all results only under autocast, and otherwise only the scope's last.
+    To *watch* a result is to keep a weak reference to it. If the tensor is still alive when the scope closes, it is
+    marked then, even if it is a view, and the scope learns that a later op may still save it. Watching is cheaper than
+    marking, since most results are freed within the scope. But a weak reference to a tensor blocks `swap_tensors`. So
+    we watch all results only under autocast, and otherwise only the scope's last result.
 
-    Marking takes as long as recording, and most scopes never have a result cast. So results other than the last are
-    marked only in a scope's first, *careful* runs (see _history.py), and in all runs of a scope that has had a cast.
+    Marking takes as long as recording the op, and the results of most scopes are never cast. So we mark all results
+    only in a scope's first runs (see _history.py), and in every run of a scope whose results have been cast before.
     """
 
     def __init__(self, table: BufferTable) -> None:
         self._table = table
         self._watched: list[weakref.ref[Tensor]] = []
         self._watches_all = self._marks_all = False
-        #: Whether `look_at` has anything to do.
+        #: True after `watch_all` or `mark_all`. While it is False, the recorder need not call `look_at`.
         self.is_looking = False
-        #: Whether the latest result comes from a recorded op, and `mark` has yet to see it.
+        #: True if the latest result comes from a recorded op and has not yet been passed to `mark`.
         self.is_unmarked = False
 
     def watch_all(self) -> None:
@@ -86,7 +87,7 @@ class Results:
     def mark(self, result: Any, next_args: Sequence[Any] = ()) -> None:
         self.is_unmarked = False
         if next_args and next_args[0] is result and type(result) is Tensor and result.numel() < _SMALL_ELEMENTS:
-            return  # a link in a chain of tiny ops is not worth the time
+            return  # a tiny result that goes straight into the next op is not worth the time of marking
         if (self._watches_all and type(result) is Tensor and result.requires_grad) or torch.is_inference_mode_enabled():
             return
         for tensor in _ops.tensors_in(result):
@@ -107,20 +108,21 @@ class Results:
                 self.watch(item)
 
     def note_last(self, result: Any) -> None:
-        """Watch and mark the scope's last result, for which no next op will call `look_at`."""
+        """Watch and mark the scope's last result. `look_at` never gets that result, because no op follows it."""
         self.watch(result)
-        if self.is_unmarked and not (type(result) is Tensor and result.requires_grad):  # left to `mark_survivors`
+        # A tensor that needs a gradient is skipped here, because `mark_survivors` will mark it.
+        if self.is_unmarked and not (type(result) is Tensor and result.requires_grad):
             self.mark(result)
 
     def mark_survivors(self) -> list[Any]:
-        """Mark the watched tensors that are still alive, and return their nodes."""
+        """Mark the tensors passed to `watch` that are still alive, and return their autograd nodes."""
         watched, self._watched, marked = self._watched, [], []
         for reference in watched:
             tensor = revive(reference)
             if tensor is not None and (found := self._buffer_of(tensor)) is not None:
                 storage, buffer = found
                 root = root_of(tensor)
-                # Asking a view for its node after a write to its base can raise.
+                # If the storage was written in place, mark only the base: reading a view's `grad_fn` could then raise.
                 candidates = [root] if root is tensor or buffer.version else [root, tensor]
                 marked += [_mark(candidate, storage, buffer) for candidate in candidates]
         return [node for node in marked if node is not None]
@@ -143,13 +145,17 @@ def _mark(tensor: Tensor, storage: UntypedStorage, buffer: Buffer) -> Any:
     return node
 
 
-#: A tracked buffer, and the view of its storage that was cast.
+#: What a cast was made from: the `Buffer` of a tracked storage, and the view of that storage that was cast.
 _Origin = tuple[Buffer, Tensor]
 _Regions = Mapping[BufferTable, Region]
 
 
 def track_cast(tensor: Tensor, storage: UntypedStorage, regions: _Regions) -> Buffer | None:
-    """If `tensor` is an unchanged cast of a result of these closed regions, or a view of one, track its storage too."""
+    """If `tensor` is a cast of a result of one of the closed scopes in `regions`, make it recomputable too.
+
+    `tensor` may also be a view of such a cast. Return the new `Buffer` for its storage, or None if it is no such cast
+    or was changed since.
+    """
     cast = root_of(tensor)
     if type(nodes.node_of(cast)).__name__ == "ToCopyBackward0":
         find: Callable[[Tensor, _Regions], _Origin | None] = _find_by_node
@@ -173,7 +179,10 @@ def track_cast(tensor: Tensor, storage: UntypedStorage, regions: _Regions) -> Bu
 
 
 def _find_by_contents(cast: Tensor, regions: _Regions) -> _Origin | None:
-    """Find a result that gives the same bits when its storage is cast element by element. Any such result will do."""
+    """Find a tracked result that gives the same bits as `cast` when it is converted to the dtype of `cast`.
+
+    The result need not be the tensor that was really cast, since any match recomputes the same bits.
+    """
     count = cast.numel()
     for buffer in buffers.latest_buffers(_CANDIDATES):
         if buffer.no_grad is None or buffer.table not in regions:
@@ -200,7 +209,11 @@ def _find_by_contents(cast: Tensor, regions: _Regions) -> _Origin | None:
 
 
 def _find_by_node(cast: Tensor, regions: _Regions) -> _Origin | None:
-    """Follow the cast's node back through views to a marked node, and take the same views of the marked result."""
+    """Find the tracked result that `cast` was made from, by walking back through the autograd graph.
+
+    The walk passes through view ops until it reaches a node that `_mark` has noted. The same views are then applied to
+    that node's result.
+    """
     node = cast_node = nodes.node_of(cast)
     views: list[Any] = []
     while True:
@@ -209,7 +222,8 @@ def _find_by_node(cast: Tensor, regions: _Regions) -> _Origin | None:
         if origin is not None:
             break
         name = type(node).__name__
-        # A reshape does not save its new shape, so it can be followed only where the cast has that shape.
+        # The node of `view()` does not record the new shape. So we can repeat a `view()` only if it comes directly
+        # before the cast, where its shape is that of `cast`.
         if name not in _VIEWS and not (name == "ViewBackward0" and not views):
             return None
         views.append(node)
@@ -219,7 +233,8 @@ def _find_by_node(cast: Tensor, regions: _Regions) -> _Origin | None:
     buffer = buffers.find(id(storage))
     if storage is None or buffer is None or buffer.table not in regions or storage.device != cast.device:
         return None
-    if nodes.number_of(cast_node) < regions[buffer.table].closed_at:  # cast in the scope, maybe before a write
+    # A cast that was made before the scope closed may hold the contents from before an in-place write.
+    if nodes.number_of(cast_node) < regions[buffer.table].closed_at:
         return None
     if version_of(witness) != buffer.version or storage.nbytes() != buffer.nbytes:
         return None
@@ -230,7 +245,9 @@ def _find_by_node(cast: Tensor, regions: _Regions) -> _Origin | None:
             source = _VIEWS[name](view, source) if name in _VIEWS else source.view(cast.shape)
     if source.shape != cast.shape or buffer.doubt(source, storage):
         return None
-    if cast.is_cpu or buffer.table.is_careful:  # assigning to `.data` gives a tensor other contents and leaves its node
+    # Compare the contents too, where waiting for the device is acceptable. Assigning to `.data` changes a tensor's
+    # contents without changing its autograd node.
+    if cast.is_cpu or buffer.table.is_careful:
         with unobserved():
             if not torch.equal(_as_integers(source.to(cast.dtype)), _as_integers(cast)):
                 return None
@@ -238,7 +255,7 @@ def _find_by_node(cast: Tensor, regions: _Regions) -> _Origin | None:
 
 
 def _as_integers(tensor: Tensor) -> Tensor:
-    """The bits of a tensor. `torch.equal` refuses some dtypes, and finds a NaN unequal to itself."""
+    """View `tensor` as integers, to compare bits. `torch.equal` rejects some dtypes, and finds NaN unequal to NaN."""
     tensor = tensor.resolve_conj().resolve_neg()
     real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
     return real.view(_INTEGERS[real.itemsize])

@@ -1,7 +1,7 @@
 """Tracking which parts of memory from `torch.empty` have been written, when several ops each fill a part.
 
-A replay cannot reproduce bytes that no op wrote, and a hand-written kernel may have filled them by pointer. So such a
-storage counts as recomputable only once the recorded writes have covered every element.
+Recomputation cannot reproduce bytes that no recorded op wrote, and a custom kernel may have filled those bytes through
+a raw pointer. So such a storage counts as recomputable only once the recorded writes have covered every element.
 """
 
 import functools
@@ -16,12 +16,12 @@ from .._graph.recipes import Value
 from .._ops import Op
 from .._torch.dispatch import no_torch_function, unobserved
 
-#: The shape, strides and storage offset of a view that was overwritten whole.
+#: The shape, strides and storage offset of a view whose elements an op has all written.
 _Part = tuple[tuple[int, ...], tuple[int, ...], Any]
 
 _aten = torch.ops.aten
-#: Ops that set chosen elements without reading their target. Each maps to a function that sets the same elements of a
-#: boolean tensor, given that tensor and the op's other arguments.
+#: In-place ops that write the elements chosen by an index or a mask, without reading the target. Each op maps to a
+#: function that sets the same elements to True in `marks`, a boolean tensor with the target's shape.
 _INDEXED: dict[str, Callable[..., object]] = {
     "aten.index_copy_.default": lambda marks, dim, index, source: marks.index_fill_(dim, index, True),
     "aten.scatter_.src": lambda marks, dim, index, source: marks.scatter_(dim, index, True),
@@ -32,25 +32,28 @@ _INDEXED: dict[str, Callable[..., object]] = {
 
 
 def fills_a_part(op: Op, args: Sequence[Any], target: Tensor) -> bool:
-    """Whether `Gaps` can follow this write. Indices on another device cannot be read without waiting for it."""
+    """Return whether `Gaps` can work out which elements of `target` this in-place op writes.
+
+    Writes by index qualify only on the CPU, since reading the indices from an accelerator would make the host wait.
+    """
     accumulates = op.name == "index_put_" and len(args) > 3 and args[3]
     return op.overwrites or (op.label in _INDEXED and target.is_cpu and not accumulates)
 
 
 class Gaps:
-    """Which elements of one storage have been written so far."""
+    """Tracks which elements of one uninitialised storage have been written so far."""
 
     def __init__(self, value: Value, itemsize: int) -> None:
-        #: The recipe for the writes so far. Nothing but the next write may read it.
+        #: Describes how to repeat the writes so far. Only the next write may use it, as the storage is incomplete.
         self.value = value
         self.itemsize, self._count = itemsize, value.nbytes // itemsize
         self._parts: list[_Part] = []
         self._written = 0
-        #: One boolean for each element, made at the first write by index.
+        #: For each element of the storage, whether a write by index has set it. None until the first such write.
         self._marks: Tensor | None = None
 
     def closed_by(self, value: Value, args: Sequence[Any], target: Tensor) -> bool:
-        """Note a write that `fills_a_part` accepted, whose result is `value`. Returns whether all is written now."""
+        """Note a write to `target` that produced `value`, and return whether the whole storage is now written."""
         self.value, op = value, value.op
         part = tuple(target.shape), target.stride(), target.storage_offset()
         with unobserved(), no_torch_function():
@@ -60,7 +63,8 @@ class Gaps:
                 if self._marks is None:
                     self._marks = torch.zeros(self._count, dtype=torch.bool, device="cpu")
                 _INDEXED[op.label](self._marks.as_strided(*part), *args[1:])
-            # An upper bound, since writes may overlap; it lets most writes skip the exact test.
+            # `_written` counts overlapping writes twice, so it is an upper bound. While it is below the storage's size,
+            # the slower exact test is unnecessary.
             self._written += target.numel()
             if self._written < self._count:
                 return False
@@ -71,7 +75,10 @@ class Gaps:
 
 @functools.lru_cache(maxsize=64)
 def _cover(parts: tuple[_Part, ...], count: int) -> bool:
-    """Whether the parts cover `count` elements. Where they consist of whole rows, one mark stands for a row."""
+    """Return whether the views in `parts` together cover all `count` elements of a storage.
+
+    If all views consist of whole rows of the same length, the test uses one boolean per row instead of one per element.
+    """
     lengths = [shape[-1] if strides[-1:] == (1,) else 1 for shape, strides, _ in parts]
     row = math.gcd(count, *lengths, *[n for _, strides, offset in parts for n in (*strides[:-1], offset)])
     if row > 1:

@@ -1,8 +1,9 @@
 """Putting our saved-tensor hooks on torch's stack, and leaving the stack as we found it.
 
-Only the innermost pair of hooks runs (pytorch/pytorch#129867), and ours must stay on after the `with` block ends. A
-pair pushed on top of someone else's would be popped by their `__exit__` in place of their own. So we take over their
-place and delegate to them: whichever of us leaves first, the stack ends up right.
+torch runs only the innermost pair of pack and unpack hooks (pytorch/pytorch#129867), and ours must stay on after the
+scope's `with` block ends. Suppose that we pushed our pair on top of another, such as that of `save_on_cpu`. Its
+`__exit__` would then pop our pair instead of its own. So we replace the other pair with ours and delegate to it. The
+stack then ends up right, whichever of the two exits first.
 """
 
 from collections.abc import Callable
@@ -19,7 +20,7 @@ from .._torch.saved_hooks import HookPair, popping, pushing, top_hooks
 
 
 class OwnHooks:
-    """The base class by which we recognise our own pack and unpack hooks. `outer` is the pair that ours replaced."""
+    """The base class that identifies our own saved-tensor hooks. `outer` is the hook pair that ours replaced."""
 
     outer: HookPair | None
     pack: Callable[[Tensor], Any]
@@ -32,24 +33,25 @@ def _owner(pair: HookPair) -> OwnHooks | None:
 
 
 class HookStack:
-    """Puts our hooks on one thread's stack and takes them off. The stack stays right if a method is interrupted."""
+    """Installs and removes our saved-tensor hooks in one thread. Ctrl-C in a method cannot corrupt torch's stack."""
 
     def __init__(self) -> None:
-        #: False only if no pair of ours is on the stack.
+        #: True if our hooks may be on torch's stack. If it is False, they are certainly not.
         self.installed = False
-        #: Set during `remove`, in which a garbage collection can free a result and so call `remove` again.
+        #: Guards `remove` against re-entry: a garbage collection during it can free a tensor, which calls it again.
         self._removing = False
-        #: Our pair, from `step_aside` until `come_back`.
+        #: Holds our hook pair from when `step_aside` takes it off the stack until `come_back` restores it.
         self._aside: list[HookPair] = []
 
     def install(self, make: Callable[[HookPair | None], OwnHooks]) -> str | None:
-        """Make sure that a pair of ours is on top of the stack. Returns the reason if that cannot be done.
+        """Make sure that our hooks are on top of torch's stack. Return None, or the reason why that is impossible.
 
-        The thread must have a region already, so that nothing calls `remove` meanwhile.
+        Call `Tracker.begin_region` first. Otherwise a callback could find the hooks unneeded and remove them meanwhile.
         """
         top = top_hooks()
         if top is not None and saved_hooks.is_checkpoint(top):
-            # torch's checkpoint drops everything already, and needs its two runs to save the very same tensors.
+            # Do nothing inside torch.utils.checkpoint. It already drops all saved tensors, and it requires that forward
+            # and recomputation save the very same tensors.
             return _reasons.IN_CHECKPOINT
         if backward_id() != NO_BACKWARD and (top is None or _owner(top) or not saved_hooks.can_replace_top_hooks()):
             return _reasons.OPENED_IN_BACKWARD
@@ -63,7 +65,7 @@ class HookStack:
         return None
 
     def step_aside(self) -> None:
-        """Take our pair off until `come_back`, if it is the only one. torch.func raises while any hooks are on."""
+        """Remove our hooks until `come_back`, unless they replaced other hooks. torch.func raises if any are on."""
         top = top_hooks()
         if top is not None and (owner := _owner(top)) is not None and owner.outer is None:
             all_at_once(*popping(), partial(self._aside.append, top))
@@ -74,19 +76,20 @@ class HookStack:
             all_at_once(*pushing(self._aside[-1]), self._aside.clear)
 
     def remove(self) -> None:
-        """Take every pair of ours off the stack. Does nothing during backward or torch.func."""
-        # The engine restores the stack after each node, and up to 2.4 a pop there crashes (pytorch/pytorch#130734).
+        """Remove all our hooks from torch's stack. Does nothing while backward or a torch.func transform runs."""
+        # Popping hooks during backward is useless, because autograd's engine restores the stack after each node. Up to
+        # torch 2.4 it also crashes (pytorch/pytorch#130734).
         if self._removing or backward_id() != NO_BACKWARD or not saved_hooks.hooks_allowed():
             return
         taken: list[HookPair] = []
         try:
             self._remove(taken)
-        except BaseException:  # see _interrupts.py
+        except BaseException:  # finish the removal even after Ctrl-C; see _interrupts.py
             self._remove(taken)
             raise
 
     def _remove(self, taken: list[HookPair]) -> None:
-        """Pop all pairs into `taken`, since only the top one can be read, and push back those that are not ours."""
+        """Pop all hook pairs into `taken`, then push back other code's pairs. torch shows only the top of the stack."""
         self._removing = True
         while self.installed and (pair := top_hooks()) is not None:
             all_at_once(*popping(), partial(taken.append, pair))

@@ -20,7 +20,7 @@ from .observer import Dropped, Observer
 
 @dataclass
 class Tally:
-    """The running totals of one scope."""
+    """The byte counts and the number of calls that the report has collected so far for one scope."""
 
     calls: int = 0
     dropped: int = 0
@@ -32,26 +32,30 @@ class Tally:
 
 @dataclass(eq=False)
 class _Memory:
-    """What became of one storage."""
+    """What the report has learnt about one storage: whether it was saved, and whether it stays in memory."""
 
     nbytes: int
-    #: Autograd would keep it without the scope.
+    #: True if autograd saved the storage, and so would keep it in memory if there were no scope.
     saved: bool = False
-    #: It is kept despite the scope.
+    #: True if the storage stays in memory for backward despite the scope.
     held: bool = False
-    #: It has been added to a tally as dropped.
+    #: True once the storage's size has been added to `Tally.dropped`, so that it is not counted twice.
     counted: bool = False
     why_stored: tuple[Site, str] | None = None
 
 
 class Ledger(Observer):
-    """Notes events as they happen and adds them up later, since a dropped tensor can still come to be stored."""
+    """Collects the figures for `report()`.
+
+    Events are noted as they happen and totalled only later, in `add_up`, because a tensor that was dropped when
+    autograd saved it can still end up being kept in memory.
+    """
 
     def __init__(self) -> None:
         self.tallies: dict[Site, Tally] = {}
         self._memories: weakref.WeakKeyDictionary[UntypedStorage, _Memory] = weakref.WeakKeyDictionary()
         self._held: list[_Memory] = []
-        # Held strongly, so that a forward pass whose output is thrown away is reported like any other.
+        # These are strong references, so a forward pass is reported even if the program discards its output.
         self._dropped: list[tuple[Dropped, _Memory]] = []
 
     def scope_opened(self, site: Site, idle: str | None) -> None:
@@ -64,7 +68,8 @@ class Ledger(Observer):
         memory.why_stored = memory.why_stored or (site, reason)
 
     def input_read(self, tensor: Tensor, storage: UntypedStorage) -> None:
-        if saves_own_result(tensor):  # it may have been saved before our hooks were on
+        # The op that made this input saved it for backward, perhaps before our hooks were on to see that.
+        if saves_own_result(tensor):
             self.saved(storage, None)
 
     def saved(self, storage: UntypedStorage | None, dropped: Dropped | None) -> None:
@@ -81,13 +86,13 @@ class Ledger(Observer):
         self.add_up()
 
     def add_up(self) -> None:
-        """Add the forward pass so far to the tallies. This has to come before backward uses the recipes up."""
+        """Add the events so far to `tallies`. Call this before backward, which discards the ops that it replays."""
         all_dropped, self._dropped = self._dropped, []
         visited: set[Step] = set()
         for dropped, memory in all_dropped:
             if (value := dropped.value()) is None:
                 self._hold(memory)
-            elif value.data is not None:  # pins.py has recomputed it already, so it is in memory
+            elif value.data is not None:  # pins.py recomputed the tensor when the scope closed, so it is in memory
                 memory.why_stored = dropped.site(), _reasons.WOULD_PIN
                 self._hold(memory)
             else:

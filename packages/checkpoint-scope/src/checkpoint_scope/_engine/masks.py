@@ -1,8 +1,8 @@
-"""With `keep="expensive"`, keeping the mask of dropout on the CPU, at one bit an element.
+"""With `keep="expensive"`, storing the mask of dropout on the CPU as one bit per element.
 
-On the CPU torch draws random numbers one at a time, so repeating a dropout takes about as long as a matmul. Its mask is
-a tensor of zeros and ones from `bernoulli_`. We pack that into a thirty-second of its size, and give the mask a recipe
-that unpacks it.
+On the CPU torch draws random numbers one at a time, so repeating a dropout takes about as long as a matmul. The mask is
+a tensor of zeros and ones from `bernoulli_`. We pack it into bits, a thirty-second of its size in float32, and backward
+rebuilds the mask by unpacking them.
 """
 
 import copy
@@ -17,14 +17,14 @@ from .._graph.recipes import Scratch, Step
 from .._torch.dispatch import no_torch_function, unobserved
 from .region import Region
 
-#: Below this, drawing again is as fast as packing.
+#: For a mask with fewer elements than this, drawing the random numbers again is as fast as packing them.
 _FEWEST_ELEMENTS = 1 << 12
-#: Multiplying eight bytes that are each 0 or 1 by this number gathers them as the bits of the top byte.
+#: Take an int64 whose eight bytes are each 0 or 1. Multiplying it by this number packs them into the top byte's bits.
 _GATHER = 0x0102040810204080
 
 
 def step_from_bits(step: Step, mask: Tensor, storage: UntypedStorage, region: Region) -> Step:
-    """Return a step that rebuilds `mask` from packed bits, or `step` itself if the mask is not suited to packing.
+    """Return a `Step` that rebuilds `mask` from packed bits, or `step` itself if the mask is not suited to packing.
 
     `step` is the recorded call of `bernoulli_` that has just filled `mask`.
     """
@@ -56,7 +56,7 @@ def _unpack(mask: Tensor, bits: Tensor) -> None:
 
 @functools.cache
 def _spread_bytes() -> Tensor:
-    """For each value of a byte, the number whose eight bytes are its eight bits."""
+    """Return a table that unpacks a byte: entry `b` is an int64 whose eight bytes are the eight bits of `b`."""
     numbers = [sum((byte >> bit & 1) << 8 * bit for bit in range(8)) for byte in range(256)]
     return torch.tensor(numbers, device="cpu")
 

@@ -24,24 +24,26 @@ from .._graph.recipes import Step, Value, ancestors
 from .._torch.tensors import revive, tensors_on
 from .buffers import BufferTable
 
-#: We look no further than this many values from a kept result, so that a long scope takes linear time.
+#: A search from a kept result visits at most this many tensors or ops, so that the time stays linear in a long scope.
 _FARTHEST = 64
 
 
 def release(kept: Iterable[weakref.ref[UntypedStorage]], saved: set[Value], table: BufferTable) -> None:
-    """Give up those recipes of a scope that pin more than they drop, or as much if giving them up takes no replay.
+    """Stop dropping the tensors whose recomputation keeps more memory alive than dropping them frees.
+
+    If the two amounts are equal, a tensor is still switched to being stored, provided that this takes no recomputation.
 
     Args:
-        kept: The kept results that autograd has not saved.
-        saved: The values of the scope's dropped tensors, which autograd has saved.
-        table: The scope's buffers.
+        kept: The storages of the results that `keep=` selected and that autograd has not saved.
+        saved: The `Value` of each tensor that the scope has dropped.
+        table: The storages that the scope tracks.
     """
     storages = [storage for reference in kept if (storage := revive(reference)) is not None]
     if not storages:
         return
     alive = {buffer.value: (buffer, storage) for buffer, storage in table.survivors() if buffer.value is not None}
     to_store, to_compute = _Recipes(storages, saved, set(alive)).not_worth_having()
-    storages.clear()  # so that each is freed as soon as it has been read
+    storages.clear()  # drop our references, so that each storage is freed as soon as the replay has read it
     while to_store:
         buffer, storage = alive.pop(to_store.pop())
         buffer.store(storage, _reasons.WOULD_PIN)
@@ -50,18 +52,18 @@ def release(kept: Iterable[weakref.ref[UntypedStorage]], saved: set[Value], tabl
 
 
 class _Recipes:
-    """The recipes of one scope, with their references reversed, so that they can be followed from an input."""
+    """The graph of one scope's recorded ops, with reversed edges, so that it can be walked from an input to results."""
 
     def __init__(self, kept: list[UntypedStorage], saved: set[Value], alive: set[Value]) -> None:
         self._saved, self._alive, self._wanted = saved, alive, saved | alive
-        #: The newest value, which is most likely the scope's output. A later scope will store it anyway.
+        #: The newest result, which is most likely the scope's output. The next scope will store that anyway.
         self._last = max(self._wanted, key=attrgetter("order"), default=None)
         self._kept = {id(storage): storage for storage in kept}
         self._results: dict[Step, list[Value]] = defaultdict(list)
-        #: The steps that read each value, and each kept result by the id of its storage.
+        #: The recorded ops that read each tensor. The key is a `Value`, or for a kept result the id of its storage.
         self._readers: dict[Value | int, set[Step]] = defaultdict(set)
         self._inputs_on: dict[int, set[Input]] = defaultdict(set)
-        #: The steps that have been chosen to be given up.
+        #: The recorded ops that we have so far decided not to leave for backward.
         self._chosen: set[Step] = set()
         for value in ancestors(self._wanted):
             step = value.step
@@ -75,7 +77,7 @@ class _Recipes:
                     self._inputs_on[key].add(source)
 
     def not_worth_having(self) -> tuple[list[Value], list[Value]]:
-        """The saved values to store, and those to compute now."""
+        """Return two lists of tensors that should not stay dropped: those to store, and those to recompute now."""
         to_store: list[Value] = []
         to_compute: list[Value] = []
         for key in self._kept:
@@ -86,7 +88,8 @@ class _Recipes:
             unpinned, left = self._unpinned_by(steps), self._left_by(steps)
             gain = sum(self._kept[key].nbytes() for key in unpinned) - sum(value.nbytes for value in left)
             can_store = left <= self._alive and not any(self._readers[value] for value in left)
-            # If the program still has a kept result, autograd may yet save it. An even trade would then be a loss.
+            # With no gain, we switch to storing only if the program no longer has the kept results. Otherwise autograd
+            # may still save one of them later, and the switch would then cost memory.
             is_even = gain == 0 and can_store and not any(map(self._program_has, unpinned))
             if gain > 0 or (is_even and self._last not in left):
                 self._chosen |= steps
@@ -94,7 +97,7 @@ class _Recipes:
         return to_store, sorted(to_compute, key=attrgetter("order"))
 
     def _nearest_saved(self, key: int) -> set[Value]:
-        """The first saved value on each path from a kept result."""
+        """Walk forward from the kept result with storage id `key`, and return the first saved `Value` on each path."""
         seen: set[Value] = set()
         steps = list(self._readers[key])
         while steps and len(seen) < _FARTHEST:
@@ -105,7 +108,10 @@ class _Recipes:
         return seen & self._saved
 
     def _steps_for(self, values: set[Value]) -> set[Step]:
-        """The steps that computing `values` adds to the chosen ones. Empty if they are too many or cannot run."""
+        """Return the recorded ops that are needed to compute `values` and are not yet in `_chosen`.
+
+        Return an empty set if there are more than `_FARTHEST`, or if one of them cannot run now.
+        """
         steps: set[Step] = set()
         unvisited = list(values)
         while unvisited:
@@ -123,12 +129,12 @@ class _Recipes:
         return steps
 
     def _unpinned_by(self, steps: set[Step]) -> list[int]:
-        """The kept results that only these steps and the chosen ones read."""
+        """Return the storage ids of the kept results that are freed once `steps` and the ops in `_chosen` have run."""
         read = {id(source.storage()) for step in steps for _, source, _ in step.sources or () if type(source) is Input}
         return [key for key in read if key in self._kept and not self._is_read_later(key, steps)]
 
     def _left_by(self, steps: set[Step]) -> set[Value]:
-        """The results of these steps that would have to stay in memory."""
+        """Return the results of `steps` that must stay in memory, because autograd, the program or an op needs them."""
         results = (value for step in steps for value in self._results[step])
         return {value for value in results if value in self._wanted or self._is_read_later(value, steps)}
 

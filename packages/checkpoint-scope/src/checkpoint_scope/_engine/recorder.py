@@ -36,11 +36,11 @@ _NO_KEYWORDS: dict[str, Any] = {}
 
 
 class OpenScope:
-    """One of the open scopes of a thread. The arguments are those of `open_scope`."""
+    """One scope that is currently open in a thread. `open_scope` documents the arguments."""
 
     def __init__(self, owner: weakref.ref[Any], options: Options, recompute: Callable[[Op], bool] | None) -> None:
         self.owner, self.options, self.recompute = owner, options, recompute
-        #: Counts this scope's ops. None until the recorder picks this scope to count them, in `set_scopes`.
+        #: Counts the ops that run in this scope. None unless `Recorder.set_scopes` has chosen this scope to count them.
         self.run: Run | None = None
 
 
@@ -53,7 +53,7 @@ def _must_store(observers: list[Observer], site: Site, name: str, occurrence: in
 
 
 class Recorder(DispatchMode):
-    """The dispatch mode of one region. Nested scopes share it."""
+    """The dispatch mode that records ops while an outermost scope is open. Scopes nested in it use the same mode."""
 
     def __init__(self, region: Region) -> None:
         super().__init__()
@@ -65,8 +65,8 @@ class Recorder(DispatchMode):
         self._backward = backward_id()
         self._plans: list[Callable[[Op], bool]] = []
         self._keeping: list[Options] = []
-        #: The `Run` that counts the ops. It belongs to the innermost scope that has a plan's rule (`recompute`), or
-        #: else to the outermost scope.
+        #: Numbers each op by how many of the same name came before it. This `Run` belongs to the innermost scope that
+        #: was opened by a plan from `fit` (its `recompute` is set), or else to the outermost scope.
         self._run: Run
 
     def set_scopes(self, scopes: tuple[OpenScope, ...]) -> None:
@@ -88,11 +88,11 @@ class Recorder(DispatchMode):
         self.scopes = scopes
 
     def can_stop(self) -> bool:
-        """Whether the mode can come off now. During an op or a backward pass it cannot: torch would put it back."""
+        """Return whether this mode can be removed now. If it is removed in an op or in backward, torch restores it."""
         return self.is_on() and backward_id() == self._backward
 
     def finish(self) -> list[Any]:
-        """Stop recording. Returns autograd nodes of the results that outlive the scope. Safe to repeat."""
+        """Stop recording, and return the autograd nodes of results that outlive the scope. Safe to call twice."""
         self.stop()
         region = self.region
         self._results.note_last(region.latest_result)
@@ -130,9 +130,12 @@ class Recorder(DispatchMode):
         if reason is None:
             try:
                 step = self._steps.for_call(op, args, kwargs) if op.is_simple else self._step_for(op, args, kwargs)
-            except Unrecordable as refusal:  # the op runs outside this handler, so that its errors are not chained
+            # Only note the reason here. If the op ran inside this handler, its own errors would be chained to
+            # `refusal`.
+            except Unrecordable as refusal:
                 reason = refusal.args[0]
-        region.latest_result = region.latest_buffer = None  # we must not keep that result alive during this op
+        # Release the previous op's result before this op runs, so that we do not raise the peak memory.
+        region.latest_result = region.latest_buffer = None
         results.is_unmarked = reason is None
         if reason is not None:
             result = self._run_unrecorded(op, args, kwargs, reason)
@@ -169,7 +172,8 @@ class Recorder(DispatchMode):
         counts = run.counts
         occurrence = counts.get(name, 0)
         counts[name] = occurrence + 1
-        # Ask every rule, since each one counts the ops that it is asked about.
+        # Build a list instead of stopping at the first False: each `recompute` function counts ops, and must see them
+        # all.
         if self._plans and False in [bool(recompute(op)) for recompute in self._plans]:
             return _reasons.KEPT
         for options in self._keeping:
@@ -185,14 +189,16 @@ class Recorder(DispatchMode):
         return _reasons.CHANGED_BEFORE if history.stored and (name, occurrence) in history.stored else None
 
     def _step_for(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Step | None:
-        """Make the step for a call of an op that is not `Op.is_simple`.
+        """Return the `Step` that records a call of an op for which `Op.is_simple` is False.
 
-        Returns None if the op reads no tensor's data, like `empty_like` or `zeros_like`, or changes none, like `t_`.
+        Return None if the op reads no tensor's data, like `empty_like` and `zeros_like`, or changes only a tensor's
+        shape, like `t_`.
         """
         if op.is_batch_norm:
             statistics = {op.place(position, args): op.argument(position, args, kwargs) for position in op.writes}
             step = self._steps.for_call(op, args, kwargs, scratch_for(statistics) if op.written(args, kwargs) else {})
-            # In eval mode too, recipes get a copy of the statistics: a later update advances no version counter.
+            # Make recorded ops use a copy of the running statistics, even in eval mode. A later update of the
+            # statistics advances no version counter, so we could not detect it.
             self._before_unrecorded_write(op, list(_ops.tensors_in([*statistics.values()])), _reasons.SIDE_EFFECTS)
             return step
         if op.workspace is not None:
@@ -231,10 +237,13 @@ class Recorder(DispatchMode):
         return result
 
     def _track(self, op: Op, step: Step | None, output: Tensor, is_opaque: bool = False) -> Buffer | None:
-        """Start tracking a new result. Without a step it is tracked as uninitialised. An opaque one is never hashed."""
+        """Start tracking `output`, which `step` recomputes. Return its `Buffer`, or None if it cannot be tracked.
+
+        If `step` is None, the memory is tracked as uninitialised. If `is_opaque` is set, it is never hashed.
+        """
         storage, region = storage_of(output), self.region
         key, table = id(storage), region.buffers
-        # A result on a tracked storage is a view, whatever the schema says.
+        # If the storage is tracked already, the op returned a view, even if its schema does not say so.
         if storage is None or find(key) is not None:
             return None
         nbytes = storage.nbytes()
@@ -243,7 +252,7 @@ class Recorder(DispatchMode):
             return None
         if step is None:
             return table.track(storage, nbytes, None)
-        if key in region.input_storages and _reads(step, storage):  # a view of an input
+        if key in region.input_storages and _reads(step, storage):  # the op returned a view of an input
             return None
         value = Value(step, nbytes)
         buffer = table.track(storage, nbytes, value)
@@ -266,7 +275,7 @@ class Recorder(DispatchMode):
                 reason = _reasons.UNKNOWN_DRAW if step.draw is None else None
             else:
                 result = op.call(*args, **kwargs)
-            if step is not None and geometry != _tensors.geometry_of(target):  # out= can resize
+            if step is not None and geometry != _tensors.geometry_of(target):  # an op with out= can resize its target
                 reason = _reasons.SIDE_EFFECTS
             if reason is not None:
                 buffer.store(storage, reason)
@@ -281,13 +290,13 @@ class Recorder(DispatchMode):
                     self._hash(op, buffer, value, storage)
                 else:
                     buffer.note_write(counter, None, storage)
-        except BaseException:  # the op may have written a part
+        except BaseException:  # the op may have written part of the tensor before it failed
             buffer.store(storage, _reasons.CHANGED)
             raise
         return result
 
     def _hash(self, op: Op, buffer: Buffer, value: Value, storage: UntypedStorage) -> None:
-        """Hash a new value right away if there is a reason to. Most are hashed only once they are saved."""
+        """Hash a new result at once if it must be checked early. Others are hashed only when autograd saves them."""
         if self.region.verify:
             value.checksum = _hashes.checksum(storage), caller_location("torch")
         if op.prepares_memory or self.region.buffers.is_careful:
@@ -302,7 +311,11 @@ class Recorder(DispatchMode):
         return self._note_stored(op.call(*args, **kwargs), reason)
 
     def _before_unrecorded_write(self, op: Op, written: list[Tensor], reason: str) -> None:
-        """Give up the recipes of the storages to be written, and give the recipes that read them a copy of each."""
+        """Prepare for an op that will write the tensors in `written` and will not be repeated in backward.
+
+        Those tensors can no longer be recomputed, so they are stored. Recorded ops that read them get a copy of the old
+        contents.
+        """
         for storage in [storage for tensor in written for storage in _tensors.storages_of(tensor)]:
             if (buffer := find(id(storage))) is not None:
                 buffer.store(storage, reason)
@@ -312,7 +325,8 @@ class Recorder(DispatchMode):
                 inputs.before_write(storage)
 
     def _note_stored(self, result: Any, reason: str) -> Any:
-        # A plan of `fit` has already counted the kept results that its recipes hold.
+        # Remember the results of `keep=`, so that pins.py can check whether they are worth keeping. A plan from `fit`
+        # needs no such check, because the planner has already counted their memory.
         may_pin = reason is _reasons.KEPT and not self._plans
         if may_pin or self.region.observers:
             for output in _ops.tensors_in(result):
@@ -324,7 +338,10 @@ class Recorder(DispatchMode):
 
 
 def _note_detached(tensor: Tensor) -> None:
-    """Autograd may save the detached alias, as compiled code does on old torch, while the program keeps `tensor`."""
+    """Remember that the program detached `tensor`, so that we can watch `tensor` for changes after the scope.
+
+    Autograd may save only the detached alias, as compiled code does on old torch, while the program keeps `tensor`.
+    """
     buffer = find(id(_tensors.storage_of(tensor)))
     if buffer is not None and buffer.detached_from is None:
         buffer.detached_from = weakref.ref(root_of(tensor))

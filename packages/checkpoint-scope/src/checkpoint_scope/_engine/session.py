@@ -1,4 +1,4 @@
-"""Opening and closing scopes. Both leave torch as they found it if they are interrupted: see _interrupts.py."""
+"""Opening and closing scopes. If Ctrl-C interrupts either, torch's state is restored: see _interrupts.py."""
 
 import functools
 import sys
@@ -22,7 +22,7 @@ from .tracker import this_thread, yield_to_transforms
 
 
 class _Session(threading.local):
-    #: The recorder of this thread's open scopes. It is set exactly while the tracker has an open region.
+    #: The dispatch mode that records this thread's open scopes. It is None exactly when `Tracker.open_region` is None.
     recorder: Recorder | None = None
 
 
@@ -31,10 +31,12 @@ _session = _Session()
 
 @hidden_from_dynamo
 def open_scope(owner: object, options: Options, recompute: Callable[[Op], bool] | None = None) -> None:
-    """Start or join this thread's recording, unless a scope can do nothing here.
+    """Open a scope: start recording this thread's ops, or join the recording of an enclosing scope.
+
+    Nothing is recorded where a scope can have no effect, such as under `no_grad`.
 
     Args:
-        owner: The scope ends at `close_scope(owner)`, or else when `owner` is freed.
+        owner: Any object. The scope ends at `close_scope(owner)`, or else when `owner` is freed.
         recompute: Called once for each op that could be recorded, before the op runs. If it returns False, the op's
             results are stored, as with `keep=`.
     """
@@ -49,12 +51,13 @@ def open_scope(owner: object, options: Options, recompute: Callable[[Op], bool] 
 
 @hidden_from_dynamo
 def close_scope(owner: object) -> None:
-    """Close the scope that `owner` opened last. Does nothing if it has none open."""
+    """Close the scope that was opened last with this `owner`. Does nothing if there is no such open scope."""
     scope = None
     try:
         scope = _innermost_of(owner)
         recorder = _session.recorder
-        # An exception that ends the scope may mean that memory has run out, so replay nothing then.
+        # `release_pins` may recompute tensors. Skip it if an exception is ending the scope, since that exception may be
+        # an out-of-memory error.
         if recorder is not None and recorder.scopes == (scope,) and sys.exc_info()[0] is None:
             this_thread().paused(recorder.region.release_pins)
         _close(scope)
@@ -65,7 +68,7 @@ def close_scope(owner: object) -> None:
 
 @hidden_from_dynamo
 def store_now(tensor: Tensor, reason: str = _reasons.KEPT) -> None:
-    """Give up the tensor's recipe, if it has one, so that it is stored. Later recipes then start from the tensor."""
+    """Keep `tensor` in memory for backward instead of recomputing it. Ops recorded later treat it as an input."""
     storage = _tensors.storage_of(tensor)
     if storage is not None and (buffer := buffers.find(id(storage))) is not None:
         buffer.store(storage, reason)
@@ -77,11 +80,13 @@ def _open(scope: OpenScope) -> None:
     recorder = _session.recorder
     if recorder is not None:
         if idle is None:
-            tracker.hooks.install(functools.partial(Hooks, tracker))  # someone may have pushed theirs since
+            # Install our hooks again, in case other code has pushed its own hooks since the outer scope opened.
+            tracker.hooks.install(functools.partial(Hooks, tracker))
         recorder.set_scopes((*recorder.scopes, scope))
         return
     if idle is None:
-        # The region comes first: while the thread has none, a freed tensor would take the hooks off again.
+        # Begin the `Region` before installing the hooks. While the thread has no region, the callback of any freed
+        # tensor could remove the hooks again.
         region = tracker.begin_region(options.site, options.verify)
         idle = tracker.hooks.install(functools.partial(Hooks, tracker))
     for observer in tracker.observers:
@@ -98,7 +103,7 @@ def _open(scope: OpenScope) -> None:
 
 
 def _close(scope: OpenScope | None) -> None:
-    """Close `scope`, and any whose owner is gone. Safe to repeat, and to call after a part of `_open`."""
+    """Close `scope`, and all scopes whose owner was freed. Safe to call twice, or after `_open` was interrupted."""
     tracker, recorder = this_thread(), _session.recorder
     if recorder is None:
         tracker.end_region([])
@@ -118,9 +123,9 @@ def _innermost_of(owner: object) -> OpenScope | None:
 
 @hidden_from_dynamo
 def _owner_freed(_: weakref.ref[Any]) -> None:
-    """Close the scopes whose owner has been freed without closing them.
+    """Close the scopes whose owner object has been freed without a call of `close_scope`.
 
-    That happens if Python raises KeyboardInterrupt on entering `__exit__`, before any `try`.
+    That happens if Python raises KeyboardInterrupt at the very start of `__exit__`, before any `try` can catch it.
     """
     if _session.recorder is not None and _session.recorder.can_stop():
         _close(None)

@@ -32,7 +32,7 @@ from .watches import Watch
 
 
 class Slot:
-    """A saved view of a tracked storage. Autograd frees it once its node has run."""
+    """The object that autograd holds in place of a dropped tensor. Autograd frees it once its node has run."""
 
     __slots__ = (
         "__weakref__",
@@ -55,11 +55,13 @@ class Slot:
         is_whole: bool,
         frozen: bool,
     ) -> None:
-        """
+        """Stand in for `tensor`, which autograd is saving.
+
         Args:
-            is_whole: The tensor is the result as its op returned it, so a replay gives it without taking a view.
-            frozen: The slot stands for the present value and allows later writes. That is how an enclosing hook that
-                copies the tensor, such as `save_on_cpu`, would behave.
+            is_whole: True if `tensor` is exactly what its op returned, so the recomputed result needs no view taken of
+                it.
+            frozen: True if backward should get the tensor's current contents, even if it is later written in place.
+                That imitates an enclosing hook that copies saved tensors, such as `save_on_cpu`.
         """
         if buffer.fingerprint is None:
             buffer.take_fingerprint(storage)
@@ -68,11 +70,11 @@ class Slot:
         self._version = version_of(tensor)
         root = tensor if is_whole else root_of(tensor)
         self._is_root = root is tensor
-        #: Shares the saved tensor's version counter. Hooks switch off autograd's check for in-place changes, so
-        #: `unpack` makes that check by comparing this counter with `_version`.
+        #: An empty tensor that shares the saved tensor's version counter. Saved-tensor hooks switch off autograd's
+        #: check for in-place changes, so `unpack` makes that check by comparing this counter with `_version`.
         self._witness: Tensor | None = None
-        #: A weak reference to the saved tensor, or to its base if it is a view. After the scope, and in a careful run,
-        #: the reference is a `Watch`. None for a frozen slot.
+        #: A weak reference to the saved tensor, or to its base if it is a view. It is a `Watch`, which also checks for
+        #: unrecorded writes, after the scope has closed or if `table.is_careful` is set. None if `frozen` is True.
         self._root: weakref.ref[Tensor] | None = None
         self._buffer = buffer
         self._lease = region.lease() or region.take_lease()
@@ -92,21 +94,22 @@ class Slot:
         region.dropped.append(reference)
 
     def take_witness(self) -> None:
-        """Take the witness that `__init__` put off, if the tensor is still alive. See `BufferTable.take_witnesses`."""
+        """Set `_witness` if `__init__` postponed that and the tensor is alive. See `BufferTable.take_witnesses`."""
         if self._root is not None and self._root() is not None and (root := revive(self._root)) is not None:
             with unobserved():
                 self._witness = witness_of(root)
 
     def outlive_scope(self) -> Buffer | None:
-        """Put a `Watch` on the saved tensor, because the scope is closing.
+        """Start checking the saved tensor for unrecorded writes with a `Watch`. Called when the scope closes.
 
-        Returns the buffer if there is nothing to watch although its storage is alive: the saved tensor is gone.
+        If the saved tensor is gone but its storage is still alive, there is no tensor to watch. Return the storage's
+        `Buffer` in that case, and otherwise None.
         """
         buffer, reference = self._buffer, self._root
         if reference is None or buffer.value is None or (storage := revive(buffer)) is None:
             return None
         if (root := revive(reference)) is None:
-            # The saved tensor may have been a detached alias of one that the program still has.
+            # The saved tensor is gone. If it was a detached alias of a tensor that is still alive, watch that tensor.
             if buffer.detached_from is None or (root := revive(buffer.detached_from)) is None:
                 return buffer
             self._is_root = False
@@ -127,13 +130,13 @@ class Slot:
         return self._root is None
 
     def unpack(self, backward: int) -> Tensor:
-        """The saved tensor. `backward` is the number of the running pass, or NO_BACKWARD."""
-        if torch.is_inference_mode_enabled():  # a saved tensor needs a version counter
+        """Return the saved tensor, recomputing it if needed. `backward` is the running pass's id, or NO_BACKWARD."""
+        if torch.is_inference_mode_enabled():  # the result needs a version counter, which inference tensors lack
             with torch.inference_mode(False):
                 return self.unpack(backward)
         region = self._lease.region
         if region.buffers.keys:
-            region.buffers.take_witnesses()  # backward can run within the scope
+            region.buffers.take_witnesses()  # needed if backward runs while the scope is still open
             if backward != NO_BACKWARD:
                 region.end_recipes()
         if (witness := self._witness) is not None and (version := version_of(witness)) != self._version:
@@ -144,7 +147,7 @@ class Slot:
         return self._recomputed(region, backward)
 
     def _original(self, region: Region) -> Tensor | None:
-        """The tensor on its storage from forward, if that is still alive."""
+        """Return the saved tensor without recomputation, if its memory from forward is still alive. Otherwise None."""
         buffer = self._buffer
         if self._is_root and isinstance(watch := self._root, Watch) and watch.is_replaced():
             if (replaced := revive(watch)) is None:
@@ -153,7 +156,8 @@ class Slot:
         storage = revive(buffer)
         if storage is None or storage.nbytes() < buffer.nbytes:
             return None
-        if region.verify and buffer.value is not None and not buffer.last_look(storage):  # replay it all the same
+        # With verify=True, recompute the tensor even though it is in memory, so that the recomputation is checked.
+        if region.verify and buffer.value is not None and not buffer.last_look(storage):
             return None
         tensor = _tensors.view_of(storage, self._geometry)
         return tensor if self._witness is None else _tensors.with_counter_of(self._witness, tensor)
@@ -165,7 +169,9 @@ class Slot:
             raise _errors.input_freed(region.site, "a saved tensor", _tensors.describe(self._geometry))
         if value.data is None:
             value = self._replay(value, region, backward)
-        data = value.lent  # a custom Function may have changed this, and plain autograd would see that change too
+        # If a custom Function's backward already got this tensor, return the same memory. The Function may have
+        # overwritten it, and plain autograd would show that change too.
+        data = value.lent
         if data is None:
             data = value.data
             assert data is not None
@@ -174,7 +180,8 @@ class Slot:
                 if type(found) is not int or found != expected:
                     self._check(value, expected, found, backward)
                 value.is_checked = backward != NO_BACKWARD
-        if reading.is_on and backward != NO_BACKWARD:  # a custom Function may overwrite what it gets
+        # The tensor is for a custom Function's `ctx.saved_tensors`, and the Function's backward may overwrite it.
+        if reading.is_on and backward != NO_BACKWARD:
             tensor = _tensors.view_like(value.lend(), self._geometry)
             return tensor if self._witness is None else _tensors.with_counter_of(self._witness, tensor)
         if self._is_whole and not buffer.version:
@@ -182,7 +189,10 @@ class Slot:
         return value.view(self._geometry) if value.lent is None else _tensors.view_like(data, self._geometry)
 
     def _check(self, value: Value, expected: Fingerprint, found: Fingerprint, backward: int) -> None:
-        """Make sure that the replay gave the contents from forward. On a device the verdict may come later."""
+        """Raise RecomputeError if the recomputed tensor's hash, `found`, differs from `expected`, that from forward.
+
+        Hashes on an accelerator are usually queued for comparison there, and the error then comes later (see audit.py).
+        """
         region, last = self._lease.region, self._buffer.last_fingerprint
         run, name, occurrence = value.turn or (None, "", 0)
         is_careful, can_defer = region.buffers.is_careful, isinstance(found, Tensor) and backward != NO_BACKWARD
@@ -193,16 +203,21 @@ class Slot:
                 run.history.start_over()
             described = _tensors.describe(self._geometry)
             raise _errors.result_differs(region.site, str(value.op), described, verified=region.verify)
-        if can_defer:  # in a careful run too, so that a trial step of `fit` needs as much memory as any later step
+        # Queue the comparison on the device even if the hashes were just compared above. Later training steps allocate
+        # memory for it, and the step that `fit` measures must not need less memory than they do.
+        if can_defer:
             subject = Subject(region.site, value.op, None if run is None else run.history)
             for other in (expected, last):
                 if isinstance(other, Tensor) and isinstance(found, Tensor):
                     Audit.of(backward).expect_equal(found, other, subject)
 
     def _replay(self, value: Value, region: Region, backward: int) -> Value:
-        """Compute `value`, or a copy of it if its recipe will be needed again. Returns the one that has the data."""
+        """Recompute `value`, and return the `Value` that holds the data.
+
+        Recomputing discards the recorded ops. If they will be needed again, a copy of `value` is computed instead.
+        """
         with region.lock:
-            if backward == NO_BACKWARD:  # the program reads `grad_fn._saved_self` or the like
+            if backward == NO_BACKWARD:  # outside backward, as when the program reads `grad_fn._saved_self`
                 value = recipes.duplicate([value]).get(value, value)
             elif retains_graph():
                 value = _RetainedPass.of(backward).value_for(self, value, region, running_node())
@@ -212,17 +227,17 @@ class Slot:
 
 
 class _RetainedPass(PerBackward):
-    """The copies of recipes that one backward pass with retain_graph=True uses up.
+    """Holds the copies of the recorded ops that one backward pass with retain_graph=True runs and discards.
 
-    Such a pass frees no slot. So that recomputed tensors are still freed on the way, we let go of a slot's copy when
-    the pass moves on to another node.
+    In such a pass autograd never frees a `Slot`, so the recomputed tensors would pile up. To prevent that, we release
+    the copy that belongs to a slot when the pass moves on to another autograd node.
     """
 
     def __init__(self) -> None:
         self._copied_regions: weakref.WeakSet[Region] = weakref.WeakSet()
         self._copies: weakref.WeakKeyDictionary[Dropped, Value] = weakref.WeakKeyDictionary()
         self._node: Any = None
-        #: The slots that `_node` has unpacked.
+        #: The `Slot` objects that the current autograd node, `_node`, has unpacked.
         self._in_use: list[weakref.ref[Slot]] = []
 
     def value_for(self, slot: Slot, value: Value, region: Region, node: Any) -> Value:
@@ -231,7 +246,8 @@ class _RetainedPass(PerBackward):
             for reference in passed:
                 if (other := reference()) is not None:
                     self._copies.pop(other, None)
-        if region not in self._copied_regions:  # all at once, so that the copies share their common ancestors
+        # Copy the ops for all of the scope's saved tensors together, so that an op which several need runs only once.
+        if region not in self._copied_regions:
             self._copied_regions.add(region)
             self._copy(region.saved_values())
         if slot not in self._copies:

@@ -1,4 +1,4 @@
-"""Turning a call into a `Step`, its record, before it runs: finding out where each tensor argument comes from.
+"""Building the `Step` that records a call of an op, by finding out where each tensor argument comes from.
 
 The *place* of an argument is its index or keyword in the call.
 """
@@ -21,30 +21,35 @@ from .buffers import Buffer, find
 from .gaps import Gaps, fills_a_part
 from .region import Region
 
-#: What a dispatch mode can get where the schema has a tensor.
+#: The types of non-tensor values that a dispatch mode can receive for an argument whose schema type is Tensor.
 _NO_TENSORS = frozenset([int, float, bool, complex, type(None)])
 _NOTHING: Mapping[Any, Source] = {}
 
 
 def scratch_for(arguments: Mapping[Any, Tensor | None]) -> dict[Any, Source]:
-    """Return a `Scratch` source for each of these arguments, which the op writes without reading. Keys are places."""
+    """Describe tensor arguments that the op writes without reading, so that a replay allocates empty ones for them.
+
+    Both `arguments` and the returned dict are keyed by the argument's index or keyword.
+    """
     return {place: (place, Scratch.like(tensor), None) for place, tensor in arguments.items() if tensor is not None}
 
 
 class Unrecordable(Exception):
-    """Carries the reason why a call's results are stored."""
+    """Raised when a call cannot be recorded, so its results must be stored. The argument is the reason."""
 
 
 class StepMaker:
-    """Makes the steps of one region. Its methods raise `Unrecordable` for a call that cannot have a step."""
+    """Builds the `Step` that records each call in a scope. Its methods raise `Unrecordable` if that is impossible."""
 
     def __init__(self, region: Region) -> None:
         self._region = region
-        #: The innermost open scope, which errors name.
+        #: The name and source location of the innermost open scope, for error messages.
         self.site: Site = region.site
-        #: The ids of the storages that FSDP filled in this scope. It will free them, so no recipe may read them.
+        #: The ids of the storages into which FSDP gathered weights in this scope. FSDP will free them before backward,
+        #: so an op that reads one is not recorded.
         self.gathered: set[int] = set()
-        #: The op that is being recorded, and the places of the inputs that it needs copies of.
+        #: `turn` identifies the op that is being recorded. `to_copy` has the indices or keywords of its arguments that
+        #: must be copied, because earlier runs of the scope saw them change before backward.
         self.turn: Turn | None = None
         self.to_copy: Collection[Hashable] = ()
 
@@ -56,9 +61,10 @@ class StepMaker:
         given: Mapping[Any, Source] = _NOTHING,
         target: Place | None = None,
     ) -> Step:
-        """Return the step for this call.
+        """Return the `Step` that records this call of `op`.
 
-        `given` has the sources of the arguments whose present contents the op does not read, by their place.
+        `given` supplies ready-made sources, by index or keyword, for arguments that should not be looked up, such as
+        the target of a fill. `target` is the index or keyword of the argument that an in-place op writes.
         """
         region, gapped = self._region, [*args]
         arguments: Any = gapped
@@ -85,7 +91,8 @@ class StepMaker:
                     continue
                 if tensor.is_nested or tensor.is_inference():
                     raise Unrecordable(_reasons.NOT_PLAIN)
-                # Storing the results of earlier scopes bounds each replay to one scope.
+                # If the argument is a result of an earlier scope, store it. Recomputation then never reaches back
+                # further than one scope.
                 reason = buffer.doubt(tensor, storage) if buffer.table is region.buffers else _reasons.LATER_SCOPE
                 if reason is None and (value := buffer.value) is not None:
                     sources.append((place, value, geometry_of(tensor)))
@@ -102,7 +109,7 @@ class StepMaker:
         return Step(op, gapped, kwargs, sources, settings.current(op.flags), self.site, self.turn, target)
 
     def for_write(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Step | None:
-        """Return the step for an op that writes one tensor, or None if it changes only the shape or strides."""
+        """Return the `Step` for an op that writes one tensor, or None if the op changes only the shape or strides."""
         (target,) = op.written(args, kwargs)
         storage = _tensors.storage_of(target)
         buffer = find(id(storage))
@@ -110,7 +117,8 @@ class StepMaker:
             raise Unrecordable(_reasons.LATER_SCOPE if buffer else _reasons.SIDE_EFFECTS)
         place = op.place(op.writes[0], args)
         replaces = op.overwrites and _tensors.covers(target, storage) and not (target.is_conj() or target.is_neg())
-        if replaces:  # unless the target is also an input: a kernel that reads it sees what it has written so far
+        # The old contents still matter if the target shares its storage with another argument, which the op reads.
+        if replaces:
             replaces = sum(_tensors.storage_of(t) is storage for t in tensors_in([args, *kwargs.values()])) == 1
         if buffer.value is None and not replaces and fills_a_part(op, args, target):
             step: Step | None = self._for_part(op, args, kwargs, place, buffer, target)
@@ -120,13 +128,14 @@ class StepMaker:
             buffer.gaps = None
             given = scratch_for({place: target}) if replaces else _NOTHING
             step = None if op.reshapes else self.for_call(op, args, kwargs, given, place)
-        # Looking at another argument on the same storage may have found an unrecorded change, and stored the buffer.
+        # `for_call` may have found an unrecorded change through another argument on the target's storage. The target is
+        # then stored, and the write must not be recorded.
         if buffer.is_stored:
             raise Unrecordable(_reasons.CHANGED)
         return step
 
     def for_fill(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], result: Tensor) -> Step | None:
-        """Return the step for an op such as `zeros_like`, once it has run. None if its result is no plain tensor."""
+        """Return the `Step` for an op such as `zeros_like` that has just run, or None if `result` is not plain."""
         storage = _tensors.storage_of(result)
         if storage is None or not _tensors.is_ordinary(result) or result.is_conj() or result.is_neg():
             return None
@@ -138,7 +147,10 @@ class StepMaker:
     def _for_part(
         self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], place: Place, buffer: Buffer, target: Tensor
     ) -> Step:
-        """Return the step for a write to a part of uninitialised memory. The first one reads a step that allocates."""
+        """Return the `Step` for an op that writes part of an uninitialised storage.
+
+        For the first such write, also record a `torch.empty` call that allocates the storage during recomputation.
+        """
         if reason := buffer.doubt(target, target.untyped_storage(), needs_value=False):
             raise Unrecordable(reason)
         if buffer.gaps is None:
@@ -155,7 +167,7 @@ class StepMaker:
 def _take_tensors(
     args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[list[Any], dict[str, Any], dict[Any, Tensor]]:
-    """Return the arguments with None in place of their tensors, and those tensors by their place."""
+    """Return `args` and `kwargs` with each tensor replaced by None, and a dict of those tensors by their `Place`."""
     tensors: dict[Any, Tensor] = {}
 
     def take(place: Any, argument: Any) -> Any:

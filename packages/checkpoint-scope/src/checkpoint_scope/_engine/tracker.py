@@ -25,21 +25,21 @@ _T = TypeVar("_T")
 
 
 class Tracker:
-    """One thread's regions and observers.
+    """Holds one thread's active scope runs (`Region`) and listeners (`Observer`), and removes our hooks after them.
 
-    Invariant: once a scope has put our hooks on the thread's stack, they stay for as long as the thread has a region
-    or an observer. The next `settle` after that takes them off.
+    Invariant: once a scope has installed our saved-tensor hooks, they stay on for as long as the thread has a region or
+    an observer. The next call of `settle` after that removes them.
     """
 
     def __init__(self) -> None:
         self.thread = threading.get_ident()
         self.hooks = HookStack()
-        #: The regions that are open or have tracked results, by their table of buffers.
+        #: The scope runs that are still open, or whose results are still tracked. The key is `Region.buffers`.
         self.regions: dict[BufferTable, Region] = {}
-        #: The region of the open scope.
+        #: The run of the outermost scope that is open now, or None outside any scope.
         self.open_region: Region | None = None
         self.observers: list[Observer] = []
-        #: The backward pass in which our hooks last unpacked a tensor.
+        #: The id of the backward pass in which our hooks last unpacked a tensor.
         self.last_backward = NO_BACKWARD
         self._reminders: list[weakref.ref[UntypedStorage]] = []
 
@@ -49,19 +49,19 @@ class Tracker:
         return region
 
     def end_region(self, last_nodes: list[Any]) -> None:
-        """Close the open region, if there is one."""
+        """Close `open_region`, if there is one. `last_nodes` are the autograd nodes of results that outlive it."""
         if self.open_region is not None:
             self.open_region.close(last_nodes)
             self.open_region = None
 
     def release(self, table: BufferTable) -> None:
-        """Forget the region of this table, which has no tracked results any more."""
+        """Remove the `Region` that owns `table` from `regions`. Called when none of its results is tracked any more."""
         self.regions.pop(table, None)
         self.settle()
 
     @contextlib.contextmanager
     def observing(self, observer: Observer) -> Iterator[None]:
-        """Tell `observer` about the scopes that this thread opens in the block."""
+        """Send `observer` the events of all scopes that this thread opens within the `with` block."""
         try:
             self.observers.append(observer)
             yield
@@ -88,9 +88,10 @@ class Tracker:
 
     @hidden_from_dynamo
     def settle(self, _: object = None) -> None:
-        """Take our hooks off if nothing needs them.
+        """Remove our saved-tensor hooks from torch's stack if no scope or observer needs them any more.
 
-        That is possible only in the owning thread and outside backward. So this is called at every likely moment.
+        Removal works only in this tracker's thread and outside backward. So we try it whenever it may have become
+        possible, and the call does nothing otherwise.
         """
         if self.hooks.installed and not self.regions and not self.observers and threading.get_ident() == self.thread:
             self.hooks.remove()
@@ -98,10 +99,9 @@ class Tracker:
                 self._reminders.clear()
 
     def settle_when_freed(self, storage: UntypedStorage) -> None:
-        """Try again to take our hooks off when `storage`, a result that outlives backward, is freed.
+        """Try again to remove our saved-tensor hooks when `storage`, a result that outlives backward, is freed.
 
-        Only this tracker's thread can take them off. If backward ran in another thread, the tracker's thread has had no
-        chance to do that yet.
+        Only this tracker's thread can remove the hooks. If backward ran in another thread, they are still on after it.
         """
         self._reminders.append(weakref.ref(storage, self.settle))
 
@@ -113,9 +113,9 @@ class Tracker:
 
 
 class _ThreadEnd:
-    """Takes our hooks off a thread that ends while results of its scopes are still alive.
+    """Removes our saved-tensor hooks from a thread that ends while results of its scopes are still alive.
 
-    Otherwise C++ would free the hooks after Python has left the thread.
+    Otherwise torch's C++ code would free the hooks, which are Python objects, after the thread's Python state is gone.
     """
 
     def __init__(self, tracker: Tracker) -> None:
@@ -142,7 +142,7 @@ def this_thread() -> Tracker:
 
 @functools.cache
 def yield_to_transforms() -> None:
-    """From now on, take our hooks off for as long as torch.func runs, instead of making it raise."""
+    """Patch torch, once, so that our saved-tensor hooks are off while torch.func runs. It would raise otherwise."""
 
     @hidden_from_dynamo
     def before() -> None:

@@ -1,9 +1,9 @@
-"""Checking a dropped tensor for unrecorded writes, at the moment when the program lets go of it.
+"""Checking a dropped tensor for unrecorded writes at the moment when the program frees it.
 
 Plain autograd keeps the memory of a saved tensor, so backward sees a later write through `.data`, numpy or a pointer.
-Recomputing the tensor would give the old contents. So while the program has a dropped tensor outside its scope, a
-`Watch` holds the storage. When the tensor is freed, the watch compares the storage's hash with the one from the time of
-saving. It lets an unchanged storage go, and keeps a changed one for backward.
+Recomputing the tensor would give the old contents instead. So while the program holds a dropped tensor outside its
+scope, a `Watch` keeps the storage alive. When the tensor is freed, the `Watch` compares the storage's hash with the
+hash from when autograd saved it. An unchanged storage is released, and a changed one is kept for backward.
 """
 
 import sys
@@ -20,16 +20,19 @@ from .buffers import Buffer
 
 
 class Watch(weakref.ref[Tensor]):
-    """A weak reference to a tensor that is not a view. The slots of its buffer keep the watch alive."""
+    """A weak reference to a base tensor, whose callback checks the storage for writes when the tensor is freed.
+
+    The `Slot` objects that autograd holds in place of the tensor keep the `Watch` alive.
+    """
 
     __slots__ = ("__weakref__", "_buffer", "_maker", "_storage", "_version", "_was_assigned", "_witness")
 
     _buffer: Buffer
-    #: The tensor's storage. None once the tensor is gone.
+    #: The tensor's storage, held so that it can be hashed after the tensor is freed. None after that check.
     _storage: UntypedStorage | None
     _witness: Tensor
     _version: int
-    #: The number of the node that made the tensor.
+    #: The sequence number of the autograd node of the op that made the tensor.
     _maker: int | None
     _was_assigned: bool
 
@@ -46,9 +49,10 @@ class Watch(weakref.ref[Tensor]):
         return watch
 
     def is_replaced(self) -> bool:
-        """Whether the program has assigned to the tensor's `.data`, and the running node would get the new data.
+        """Return whether the program assigned to the tensor's `.data`, and the running node should see the new data.
 
-        Autograd keeps an op's inputs as they are, and only an alias of the op's own result.
+        In plain autograd, an op that saved the tensor as an input sees the new data. The op that made the tensor does
+        not, because it saved only an alias of its result.
         """
         root = revive(self)
         was_assigned = self._was_assigned if root is None else root.untyped_storage() is not self._storage
@@ -62,8 +66,10 @@ def _last_look(watch: Watch, is_finalizing: Callable[[], bool] = sys.is_finalizi
         return
     storage, buffer = watch._storage, watch._buffer
     watch._storage = None
-    # If the version differs, unpacking raises anyway.
+    # If the version counter has advanced, backward will raise an error anyway, so there is nothing to check.
     if storage is not None and version_of(watch._witness) == watch._version:
-        watch._was_assigned = not tensors_on(storage)  # the tensor that is being freed still counts
+        # The tensor that is being freed still counts as a user of its storage. So if this storage has no user, the
+        # program must have assigned another to the tensor's `.data`.
+        watch._was_assigned = not tensors_on(storage)
         if not buffer.is_stored and buffer.last_look(storage):
             buffer.store(storage, _reasons.CHANGED)

@@ -1,7 +1,7 @@
-"""The tensors that recipes start from, and making sure that they still hold what the scope read.
+"""The tensors that recomputation starts from, and making sure that they still hold what the scope read.
 
-A *recipe* is the recorded ops that recompute a dropped tensor, and a *replay* runs them. A *careful* run, one of a
-scope's first, keeps a `Spare` of each input: a hash and, if there is room, a copy.
+A *recipe* is the recorded ops that recompute a dropped tensor, and a *replay* runs them. In its first runs, a scope
+also keeps a `Spare` of each input: a hash and, if there is room, a copy.
 """
 
 import copy
@@ -26,15 +26,15 @@ from .spares import Spare
 
 
 class Input:
-    """A tensor that a recipe reads and cannot recompute.
+    """A tensor that a recorded op reads and that cannot itself be recomputed, such as a weight.
 
     An input is in one of three states:
 
-    - held: we keep its storage. Every input starts so, and `claim` returns it to this state.
-    - loose: we keep only a weak reference, and the tensor lives for as long as the program keeps it (`loosen`).
-    - offloaded: someone else's saved-tensor hook keeps it for us (`offload`).
+    - held: we keep its storage alive. Every input starts in this state, and `claim` returns it to this state.
+    - loose: after `loosen`, we have only a weak reference. The tensor lives for as long as the program keeps it.
+    - offloaded: after `offload`, another saved-tensor hook, such as `save_on_cpu`, keeps it for us.
 
-    Invariant: an input that the recipe of a saved tensor needs is never loose.
+    Invariant: an input is never loose while it is needed to recompute a tensor that autograd has saved.
     """
 
     __slots__ = (
@@ -56,24 +56,25 @@ class Input:
     def __init__(
         self, tensor: Tensor, root: Tensor, storage: UntypedStorage, geometry: Geometry, careful: bool
     ) -> None:
-        """`root` is the tensor that `tensor` is a view of, or itself."""
-        #: Whether it is a parameter or another leaf of the graph, and so would stay in memory without us.
+        """`root` is the base of `tensor` if that is a view, and otherwise `tensor` itself."""
+        #: True for a parameter or another leaf that needs a gradient. Holding such a tensor costs no extra memory.
         self.is_weight = is_weight = type(root) is nn.Parameter or (
             root.is_leaf and (root.requires_grad or isinstance(root, nn.Parameter))
         )
-        # An alias has no graph to keep alive, and survives `tensor.data = ...` and swap_tensors. A view such as
-        # `weight.t()` is as good as an alias already. If the program assigns to that view's `.data`, `read` rebuilds
-        # the view from the storage.
+        # Hold a detached alias and not the tensor itself: an alias keeps no autograd graph alive, and is unaffected by
+        # `tensor.data = ...` and `swap_tensors`. A view of a weight, such as `weight.t()`, can serve as that alias. If
+        # the program assigns to the view's `.data`, `read` rebuilds the view from the storage.
         if is_weight and root is not tensor:
             self._witness = tensor
         else:
             with unobserved():
                 self._witness = alias_of(tensor)
-        #: A strong reference to the storage while the input is held, and otherwise None.
+        #: A strong reference to the storage. None after `loosen` or `offload`.
         self._held: UntypedStorage | None = storage
         self._version = version_of(tensor)
         self._geometry = geometry
-        #: Once it is offloaded: what the pack hook returned, and the hooks. `_loaded` is what unpacking that gave.
+        #: After `offload`, `_packed` is what the other code's pack hook returned, together with that pair of hooks.
+        #: `_loaded` caches the tensor that its unpack hook gave back.
         self._packed: tuple[Any, HookPair] | None = None
         self._loaded: Tensor | None = None
         self.storage = weakref.ref(storage)
@@ -81,7 +82,7 @@ class Input:
         _readers.add(self)
         self._broadcast = None if is_weight else _BroadcastWatch.of(ddp.running_ddp())
         self._spare: Spare | None = None
-        #: Whether a replay found it changed, and switched to the spare copy.
+        #: True once recomputation has found the tensor changed, and has switched to the backup copy in `_spare`.
         self._was_changed = False
         if careful and tensor.numel() and (extent := self._extent())[1] <= self.nbytes:
             kind = "weight" if self.is_weight else "activation" if tensor.requires_grad else "other"
@@ -92,7 +93,7 @@ class Input:
         return self._packed is not None
 
     def still_is(self, tensor: Tensor, storage: UntypedStorage) -> bool:
-        """Whether this stands for the present value of `tensor`, given that it was made from the same view."""
+        """Return whether `tensor`, the same view that this `Input` was made from, is unchanged since then."""
         is_same = self.storage() is storage and self._version == version_of(tensor)
         return is_same and (self._spare is None or self._matches_spare(storage))
 
@@ -104,7 +105,7 @@ class Input:
             self._held = None
 
     def claim(self) -> bool:
-        """Hold the tensor for a backward pass to come. Returns False if it is already changed or gone."""
+        """Keep the tensor alive for a coming backward pass. Return False if it has already been changed or freed."""
         if self._packed is not None:
             return True
         storage = revive(self.storage)
@@ -114,11 +115,12 @@ class Input:
         return True
 
     def offload(self, hooks: HookPair) -> None:
-        """Hand the tensor to someone else's pack hook, as autograd would a saved tensor."""
+        """Hand the tensor to the pack hook in `hooks`, such as that of `save_on_cpu`, and stop holding it ourselves."""
         if self._held is None:
             return
         tensor = _tensors.with_counter_of(self._witness, _tensors.view_of(self._held, self._geometry))
-        # Hooks need not keep strides, and strides can change a result's last bit.
+        # A hook may return the tensor with other strides, which can change the last bits of an op's result. So give the
+        # hook the flat range of memory that the tensor spans. `_load` restores the strides.
         if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
             dtype, _, _, offset, *_ = self._geometry
             span: Any = (_tensors.span_of(self._geometry),)
@@ -127,22 +129,29 @@ class Input:
         self.loosen()
 
     def for_one_pass(self) -> "Input":
-        """Return the input for a copied recipe. An offloaded one is copied, so that what it loads is freed with it."""
+        """Return the `Input` for a temporary copy of the recorded ops, as a pass with retain_graph=True uses.
+
+        That is `self`, unless another hook has offloaded the tensor. Then it is a copy, so that the tensor that it
+        loads back is freed together with the copied ops.
+        """
         return self if self._packed is None else copy.copy(self)
 
     def read(self, site: _errors.Site, op: object, turn: Turn | None, place: Hashable) -> Tensor:
-        """The tensor as the scope saw it, for this argument of this op. Raises RecomputeError if that is lost."""
+        """Return the tensor with the contents that it had in forward, or raise RecomputeError if those are lost.
+
+        `site`, `op`, `turn` and `place` identify the scope, the op and the argument that read it.
+        """
         if self._packed is None:
             tensor, storage = self._witness, self._held
             assert storage is not None, "a saved tensor claims its inputs"
         else:
             tensor = self._load(self._packed)
             storage = tensor.untyped_storage()
-            if storage is not self.storage():  # a hook's own copy
+            if storage is not self.storage():  # the hook made a copy, which the program cannot have changed
                 return tensor
         if storage.nbytes() < self.nbytes:
             raise _errors.input_freed(site, str(op), _tensors.describe(self._geometry))
-        # `loosen` emptied the alias, or the program has assigned to its `.data`.
+        # Rebuild the tensor from the storage if `loosen` emptied our alias or the program assigned to its `.data`.
         if tensor.untyped_storage() is not storage:
             tensor = _tensors.view_of(storage, self._geometry)
         is_changed = version_of(self._witness) != self._version
@@ -157,13 +166,15 @@ class Input:
                 return self._switch_to(old)
             if turn is None or not may_go_on:
                 if turn is not None:
-                    turn[0].history.start_over()  # other ops may read changed inputs too
+                    # Make the next runs check and back up all inputs again, since the inputs of other ops may have
+                    # changed too.
+                    turn[0].history.start_over()
                 raise _errors.input_modified(site, str(op), _tensors.describe(self._geometry))
             turn[0].is_spoiled = True
         return tensor
 
     def differs_from_spare(self) -> bool:
-        """Whether the tensor no longer matches its `Spare` (a hash or copy). False if it has none or is offloaded."""
+        """Return whether the tensor's hash differs from that in `_spare`. False if it has no spare or is offloaded."""
         storage = None if self._spare is None or self._packed is not None else revive(self.storage)
         return storage is not None and not self._matches_spare(storage)
 
@@ -184,20 +195,23 @@ class Input:
         return version_of(self._witness) != self._version
 
     def preserve(self, storage: UntypedStorage) -> None:
-        """Switch to a private copy of the part of `storage` that the tensor covers, before `storage` is written."""
+        """Copy the part of `storage` that the tensor covers, and use the copy from now on. Call this before a write."""
         if self._is_modified() or storage.nbytes() < self.nbytes or storage is not self.storage():
             return
         with torch.inference_mode(False):
             self._switch_to(_tensors.copy_of(storage, *self._extent()))
 
     def _extent(self) -> tuple[int, int]:
-        """The start and end of the bytes that a copy needs. The start keeps the alignment, which can pick a kernel."""
+        """Return the start and end, in bytes, of the part of the storage that a copy of the tensor must include.
+
+        The start is rounded down so that the copy keeps the tensor's alignment, which can affect the choice of kernel.
+        """
         itemsize, offset = self._geometry[0].itemsize, self._geometry[3]
         start = offset * itemsize
         return start - start % _ALIGNMENT, start + _tensors.span_of(self._geometry) * itemsize
 
     def _switch_to(self, private: UntypedStorage) -> Tensor:
-        """Read from `private`, a copy of the bytes in `_extent`, from now on. Returns the tensor on that copy."""
+        """Use `private`, a copy of the bytes in `_extent`, as the storage from now on. Return the tensor on it."""
         dtype, shape, strides, offset, conjugate, negative = self._geometry
         self._geometry = (dtype, shape, strides, offset % (_ALIGNMENT // dtype.itemsize), conjugate, negative)
         self._held, self._witness = private, _tensors.view_of(private, self._geometry)
@@ -211,9 +225,10 @@ _ALIGNMENT = 64
 
 
 class _Readers:
-    """The inputs of all scopes, by their storage.
+    """An index from each storage to the `Input` objects on it, across all scopes.
 
-    Most inputs are freed before anyone asks for them. So a new one only joins a queue, which `take` sorts.
+    Most inputs are freed before anyone looks them up. So `add` only appends to a queue, and `take` moves the queued
+    inputs into the index.
     """
 
     def __init__(self) -> None:
@@ -233,7 +248,7 @@ class _Readers:
                 self._room = self._sort() + _FEWEST_BETWEEN_PRUNINGS
 
     def take(self, storage: UntypedStorage) -> list[Input]:
-        """Remove and return the inputs on `storage`. Some on an earlier storage with the same id may be among them."""
+        """Remove and return the inputs on `storage`. The list may include some of a freed storage with the same id."""
         with self._lock:
             self._sort()
             found = self._by_storage.pop(id(storage), [])
@@ -246,7 +261,7 @@ class _Readers:
             if (held := reference()) is not None and (storage := held.storage()) is not None:
                 self._by_storage.setdefault(id(storage), []).append(reference)
                 count += 1
-            self._unsorted.popleft()  # last, so that an interrupt loses no input
+            self._unsorted.popleft()  # pop only after indexing, so that Ctrl-C cannot lose an input
         return count
 
 
@@ -255,17 +270,18 @@ _readers = _Readers()
 
 
 def before_write(storage: UntypedStorage) -> None:
-    """Give each recipe that reads `storage`, in any scope, a copy of the old value."""
+    """Give every recorded op that reads `storage` a copy of its current contents, because it is about to change."""
     for held in _readers.take(storage):
         held.preserve(storage)
 
 
 class _BroadcastWatch:
-    """A forward pre-hook on a DistributedDataParallel wrapper, for as long as an input read in its forward lives.
+    """Keeps a forward pre-hook on a DistributedDataParallel wrapper while an `Input` from its forward is alive.
 
-    The wrapper overwrites its module's buffers before each forward, outside any scope. If that happens a second time
-    before backward, old torch versions make it look like a change (pytorch/pytorch#22095), and new ones hide a real
-    change. So the hook gives recipes a copy of the buffers first.
+    DDP overwrites its module's buffers with those of rank 0 before each forward, outside any scope. Suppose that a
+    second forward runs before the first one's backward. On old torch versions the buffers then look modified even if
+    their values are the same (pytorch/pytorch#22095), and on new versions a real change does not show. So the hook
+    first gives the recorded ops a copy of the buffers.
     """
 
     _all: ClassVar[weakref.WeakValueDictionary[int, "_BroadcastWatch"]] = weakref.WeakValueDictionary()

@@ -26,20 +26,21 @@ from .inputs import Input
 from .rng import Draw
 from .settings import Settings
 
-#: Where a tensor goes in a call: an index of `args` or a keyword. For a tensor in a list, it is a pair: the place of
-#: the list, and the tensor's index in it.
+#: The position of a tensor in a call: an index into `args`, or a keyword. For a tensor within a list argument, it is a
+#: pair of the list's index or keyword and the tensor's index in the list.
 Place = int | str | tuple[int | str, int]
-#: One tensor argument: its place, where its storage comes from, and which view of that storage it is. A geometry of
-#: None means the tensor as it comes, such as a value as its op returned it.
+#: Describes one tensor argument of a recorded op: its position in the call, where its data comes from, and which view
+#: of that data it is. If the view (`Geometry`) is None, the data is passed as it is, without taking a view.
 Source = tuple[Place, "Value | Input | Scratch", Geometry | None]
 
 _order = itertools.count()
-#: How many steps in a row may be freed by recursion before one of them holds its sources in a `Link`.
+#: Python frees a chain of `Step` objects recursively, which could overflow the stack. So after this many steps in a
+#: row, a step holds its sources in a `Link`, which frees them in a loop.
 _LONGEST_STRETCH = 32
 
 
 class Scratch(NamedTuple):
-    """A tensor whose contents do not matter to the op, such as the target of a fill."""
+    """Describes an argument whose contents do not matter, such as the target of a fill. A replay allocates it anew."""
 
     device: torch.device
     geometry: Geometry
@@ -54,7 +55,10 @@ class Scratch(NamedTuple):
 
 
 class Step:
-    """One recorded call. `args` and `kwargs` have gaps for the tensors, which `sources` fill. It can run only once."""
+    """One recorded call of an op. It can be replayed only once.
+
+    `args` and `kwargs` have None in place of each tensor, and `sources` says where to get those tensors.
+    """
 
     __slots__ = (
         "args",
@@ -87,17 +91,17 @@ class Step:
         self.kwargs = kwargs
         self.settings = settings
         self.site = site
-        #: For an in-place op, the place of the source that it writes. That tensor is also its result.
+        #: For an in-place op, the index or keyword of the argument that it writes and returns. Otherwise None.
         self.target = target
-        #: The run of the scope, the op's name, and how many ops of that name came before. None for a step that the
-        #: engine added and the program never called.
+        #: Identifies the call in the scope's history: the run of the scope, the op's name, and how many ops of that
+        #: name came before it. None for a call that we added ourselves and that the program never made.
         self.turn = turn
-        #: For a random op, the state of the generator.
+        #: For a random op, the state that the random generator had before the call. Otherwise None.
         self.draw: Draw | None = None
-        #: For an op with several results, the value of each that has one, by its position among the results.
+        #: For an op with several results, maps the position of each recomputable result to its `Value`.
         self.siblings: dict[int, weakref.ref[Value]] | None = None
-        #: The `Region.epoch` in which `claim_inputs` last visited this step, and whether all the inputs behind it were
-        #: intact.
+        #: The cached answer of `claim_inputs`: the `Region.epoch` at its last visit, and whether all inputs that this
+        #: call depends on were still alive and unchanged.
         self.claim = (-1, False)
         stretch = 0
         for _, source, _ in sources:
@@ -105,15 +109,15 @@ class Step:
                 source.readers += 1
                 if source.stretch > stretch:
                     stretch = source.stretch
-        #: None once a replay has taken them.
+        #: Where each tensor argument comes from. None once a replay has called `take_sources`.
         self.sources: list[Source] | None = sources
         if stretch == _LONGEST_STRETCH:
             self.sources, stretch = Link(sources), 0
-        #: The most steps, counting this one, that lie between its results and a step whose sources are a `Link`.
+        #: The length of the longest chain of steps, ending in this one, that Python would free recursively.
         self.stretch: int = stretch + 1
 
     def take_sources(self) -> list[Source] | None:
-        """Hand the sources to the replay that runs this step. The step no longer counts in their `readers`."""
+        """Remove and return `sources`, for the replay of this call, and decrement the `readers` count of each."""
         sources, self.sources = self.sources, None
         for _, source, _ in sources or ():
             if type(source) is Value:
@@ -122,9 +126,10 @@ class Step:
 
 
 class Value:
-    """The contents of one storage between two writes.
+    """The contents that one storage had between two writes, and how to recompute them.
 
-    Invariant: exactly one of `step` and `data` is set. A replay sets `data` and clears `step`.
+    Invariant: exactly one of `step` and `data` is set. `step` is the recorded call that produces the contents.
+    Replaying that call sets `data` and clears `step`.
     """
 
     __slots__ = (
@@ -146,27 +151,28 @@ class Value:
     def __init__(self, step: Step, nbytes: int) -> None:
         self.step: Step | None = step
         self.nbytes = nbytes
-        #: A tensor on the recomputed storage.
+        #: The recomputed tensor, or None if it has not been recomputed yet.
         self.data: Tensor | None = None
-        #: The geometry that `view` was last asked for, and its answer.
+        #: A cache for `view`: the layout that it was last asked for, and the tensor that it returned.
         self.viewed: tuple[Geometry, Tensor] | None = None
         self.stretch = step.stretch
         self.op = step.op
         self.turn = step.turn
-        #: Values are recomputed in this order, which is that of forward.
+        #: A sequence number from forward. Recomputation follows the same order.
         self.order = next(_order)
-        #: How many uses of it are still to come: one for each argument of a step that has not run, and one for each
-        #: call of `freeze`. The count may be too high, as when a step is freed unused. It is never too low.
+        #: How many uses of these contents are still to come. Each argument of a recorded call that has not been
+        #: replayed counts one, and so does each call of `freeze`. The count may be too high, as when a recorded call is
+        #: freed without running. It is never too low.
         self.readers = 0
-        #: Whether `data` has been compared with the hash from forward, so that the next unpacking can skip that.
+        #: True once the hash of `data` has been compared with the hash from forward, so that it is not done twice.
         self.is_checked = False
-        #: The tensor that `lend` handed out.
+        #: The tensor that `lend` gave to a custom Function's backward, which may have overwritten it.
         self.lent: Tensor | None = None
-        #: With verify=True: the checksum of the value in forward, and the line of the program that made it.
+        #: Set only with verify=True: the checksum of the contents in forward, and the source line that made them.
         self.checksum: tuple[int, str] | None = None
 
     def view(self, geometry: Geometry) -> Tensor:
-        """Return this view of the recomputed data. The latest view is reused, since most values are read in one way."""
+        """Return the view of `data` that has this `geometry`. The last view is cached, as most requests repeat it."""
         viewed = self.viewed
         if viewed is None or viewed[0] != geometry:
             assert self.data is not None
@@ -174,24 +180,24 @@ class Value:
         return viewed[1]
 
     def freeze(self) -> None:
-        """Forbid, for good, that the recomputed memory is overwritten."""
+        """Protect the recomputed data from ever being overwritten: `writable` will always return a copy."""
         self.readers += 1
 
     def writable(self) -> Tensor:
-        """The recomputed data, for someone who will overwrite it: a copy, unless nobody else is going to read it."""
+        """Return the recomputed data for a caller that will overwrite it. It is a copy if others still need it."""
         data = self.data
         assert data is not None
         return view_of(copy_of(data.untyped_storage()), geometry_of(data)) if self.readers else data
 
     def lend(self) -> Tensor:
-        """The recomputed data, for a custom Function. Its backward may overwrite what it saved, unseen by torch."""
+        """Return the recomputed data for a custom Function's backward, which may overwrite it unseen by torch."""
         if self.lent is None:
             self.lent = self.writable()
         return self.lent
 
 
 def ancestors(values: Iterable[Value], skip: Callable[[Step], bool] | None = None) -> list[Value]:
-    """Return `values` and all values that they are made from, in the order of forward. Computed ones are left out."""
+    """Return `values` and every `Value` that they depend on, in forward order, except those already recomputed."""
     found: set[Value] = set()
     stack = list(values)
     while stack:
@@ -207,7 +213,7 @@ def ancestors(values: Iterable[Value], skip: Callable[[Step], bool] | None = Non
 
 
 def inputs_of(values: Iterable[Value], visited: set[Step] | None = None) -> Iterator[Input]:
-    """The inputs that `values` need. Steps in `visited` are passed over, and the others are added to it."""
+    """Yield each `Input` that is needed to recompute `values`. Skip the steps in `visited`, and add the rest to it."""
     visited = set() if visited is None else visited
     for ancestor in ancestors(values, visited.__contains__):
         if (step := ancestor.step) is not None:
@@ -216,10 +222,10 @@ def inputs_of(values: Iterable[Value], visited: set[Step] | None = None) -> Iter
 
 
 def claim_inputs(value: Value, epoch: int, on_claim: Callable[[Input], None] | None = None) -> bool:
-    """Hold the inputs that `value` needs. Returns False if one of them is changed or gone.
+    """Keep alive all inputs that are needed to recompute `value`. Return False if one was changed or freed.
 
-    Each step remembers the answer for as long as `epoch` stays the same, so that saving many results of one long
-    recipe does not walk the recipe many times.
+    Each `Step` caches the answer for as long as `epoch` stays the same. Otherwise, saving many results of one long
+    chain of ops would walk that chain many times.
     """
     for ancestor in ancestors([value], lambda step: step.claim[0] == epoch):
         step = ancestor.step
@@ -227,7 +233,8 @@ def claim_inputs(value: Value, epoch: int, on_claim: Callable[[Input], None] | N
         intact = step.sources is not None
         for place, source, _ in step.sources or ():
             if type(source) is Input:
-                # What `on_claim` copies is not compared in a replay, so look for an unseen change now.
+                # `on_claim` hands the input to another hook, which may copy it. Recomputation does not check such a
+                # copy against our hash, so check now whether the input has changed.
                 if on_claim is not None and source.differs_from_spare() and step.turn is not None:
                     step.turn[0].input_changed(*step.turn[1:], place)
                     intact = False
@@ -241,9 +248,9 @@ def claim_inputs(value: Value, epoch: int, on_claim: Callable[[Input], None] | N
 
 
 def duplicate(values: Iterable[Value]) -> dict[Value, Value]:
-    """Copy the recipes of `values`, and map each value to its copy.
+    """Copy the recorded ops that recompute `values`, and return a dict from each `Value` to its copy.
 
-    A replay uses a recipe up. When the recipe will be needed again, as with retain_graph=True, it runs a copy.
+    Replaying an op discards its record. If the ops will be needed again, as with retain_graph=True, we replay a copy.
     """
     copies: dict[Any, Any] = {}
     for value in ancestors(values):
@@ -261,7 +268,7 @@ def duplicate(values: Iterable[Value]) -> dict[Value, Value]:
 
 
 def _duplicate_step(step: Step, copies: dict[Any, Any]) -> Step:
-    if step.sources is None:  # its replay failed, and so will that of the copy
+    if step.sources is None:  # replaying this step failed earlier, so the copy must fail too
         twin = copy.copy(step)
     else:
         for _, source, _ in step.sources:

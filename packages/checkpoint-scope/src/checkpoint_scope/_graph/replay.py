@@ -15,18 +15,21 @@ from .settings import Settings
 
 
 def compute(value: Value) -> None:
-    """Give `value` its data. Runs those of its ancestors that have none, in the order of forward, and uses them up."""
+    """Recompute `value` and set its `data`, by replaying the ops that it depends on in their forward order.
+
+    Results that were recomputed earlier are reused. Each replayed op is discarded and cannot run again.
+    """
     pending = ancestors([value])
     pending.reverse()
     with below_autograd(), no_torch_function():
         now = settings.all_current()
-        while pending:  # popping lets each value be freed as soon as its last reader has run
+        while pending:  # pop each entry, so that the list does not keep intermediate results alive
             _run(pending.pop(), now)
 
 
 def _run(value: Value, settings_now: list[Settings]) -> None:
     step = value.step
-    if step is None:  # it was computed together with another result of the same op
+    if step is None:  # the op has several results, and was already replayed for another of them
         return
     sources = step.take_sources()
     if sources is None:
@@ -75,7 +78,10 @@ def _runs_on_cpu(args: list[Any], kwargs: dict[str, Any]) -> bool:
 
 
 def _old_value(sources: list[Source], target: Place) -> tuple[Value | None, Tensor | None]:
-    """The value that an in-place op overwrites, if it reads one, and the memory that the op may write."""
+    """Return the `Value` that an in-place op overwrites, and a tensor with its data that the op may safely write.
+
+    Return (None, None) if the op does not read the old contents of its target.
+    """
     old = next(source for place, source, _ in sources if place == target)
     return (old, old.writable()) if type(old) is Value else (None, None)
 
@@ -93,6 +99,6 @@ def _put(tensor: Tensor, place: Place, args: list[Any], kwargs: dict[str, Any]) 
     if index is None:
         holder[key] = tensor
     else:
-        if type(holder[key]) is tuple:  # the tuple belongs to the step and its copies, so fill a new list
+        if type(holder[key]) is tuple:  # the tuple is shared with the recorded call, so fill a new list instead
             holder[key] = list(holder[key])
         holder[key][index] = tensor

@@ -16,7 +16,7 @@ from .. import _ops
 
 
 def draws(op: _ops.Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    """Whether this call of a random op uses its generator. Attention is marked random even without dropout."""
+    """Return whether this call draws random numbers. torch tags attention as random even when `dropout_p` is 0."""
     position = op.position("dropout_p")
     return position is None or bool(op.argument(position, args, kwargs))
 
@@ -48,16 +48,18 @@ class Draw:
         return generator
 
     def _switch_default(self) -> tuple[Callable[[], object], Callable[[], object]]:
-        """Two functions: one gives the device's default generator this draw's state, and one undoes that."""
+        """Return two functions: one sets the device's default generator to `self.state`, and the other restores it."""
         default = _default_generator(self.device)
-        if self.device.type == "cuda":  # point the generator at another state object, and leave its own untouched
+        # Setting a CUDA generator's state would reseed the dropout of cuDNN's RNNs. So swap in another state object,
+        # and swap the original back afterwards.
+        if self.device.type == "cuda":
             switch = default.graphsafe_set_state
             return partial(switch, self.generator()), partial(switch, default.graphsafe_get_state())
         return partial(default.set_state, self.state), partial(default.set_state, default.get_state())
 
 
 def run(op: _ops.Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Draw | None]:
-    """Run a random op. Returns its result and the `Draw` that repeats it, which is None if it cannot be captured."""
+    """Run a random op, and return its result and a `Draw` that can repeat it, or None if it cannot be repeated."""
     generator = op.argument(op.position("generator"), args, kwargs)
     if generator is not None:
         device = generator.device
@@ -72,25 +74,27 @@ def run(op: _ops.Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[An
     if seeded is None or threading.active_count() == 1:
         return op.call(*args, **kwargs), draw
 
-    # Another thread could draw between the reading of the state and the op. So draw from a private copy first.
+    # Another thread could draw random numbers between our `get_state` call and the op, which would make the recorded
+    # state wrong. So first run the op with a private copy of the generator.
     private = draw.generator()
     result = _call_with(private, seeded, args, kwargs)
     if device.type != "cuda" and torch.equal(generator.get_state(), draw.state):
         generator.set_state(private.get_state())
         return result, draw
-    # Draw for real. If the generator then ends where the copy did, no other thread has come in between.
+    # We cannot just advance the real generator, so run the op again with it. If it ends in the same state as the
+    # private copy, no other thread drew in between, and the recorded state is valid.
     del result
     result = op.call(*args, **kwargs)
     return result, draw if torch.equal(generator.get_state(), private.get_state()) else None
 
 
 def _can_repeat_on_cuda(generator: torch.Generator, seeded: _ops.Op | None) -> bool:
-    can_switch = hasattr(generator, "graphsafe_set_state")  # from 2.4
+    can_switch = hasattr(generator, "graphsafe_set_state")  # added in torch 2.4
     return (seeded is not None or can_switch) and not torch.cuda.is_current_stream_capturing()
 
 
 class _DeviceState:
-    """Stands in for the default generator of a device whose module only has functions to get and set the state."""
+    """Wraps a device module's `get_rng_state` and `set_rng_state` in the interface of `torch.Generator`."""
 
     def __init__(self, module: Any, *device: torch.device) -> None:
         self._module, self._device = module, device
@@ -108,7 +112,7 @@ def _default_generator(device: torch.device) -> Any:
         return torch.default_generator
     if device.type == "cuda":
         return torch.cuda.default_generators[torch.cuda.current_device() if device.index is None else device.index]
-    if device.type == "mps":  # torch 2.3 takes no device here
+    if device.type == "mps":  # in torch 2.3, the MPS state functions take no device argument
         return _DeviceState(torch.mps)
     module = getattr(torch, device.type, None)
     return _DeviceState(module, device) if hasattr(module, "get_rng_state") else None
@@ -116,7 +120,7 @@ def _default_generator(device: torch.device) -> Any:
 
 @cache
 def _taking_generator(op: _ops.Op) -> _ops.Op | None:
-    """The op itself, or the overload that differs from it only by a `generator` argument."""
+    """Return `op` if it takes a `generator` argument, or else its otherwise identical overload that does, or None."""
     if op.position("generator") is not None:
         return op
     packet = op.func.overloadpacket

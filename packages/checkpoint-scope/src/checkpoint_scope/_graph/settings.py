@@ -1,4 +1,4 @@
-"""Global settings that change an op's result, read in forward so that a replay can run under the same ones."""
+"""Global settings that affect an op's result. We read them in forward, and recompute the op under the same ones."""
 
 import sys
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from torch import get_default_dtype, get_num_threads
 from .._torch.flags import matmul_settings, other_settings
 
 _T = TypeVar("_T")
-#: One entry for each of `_WRITERS`, or for as many of the first as matter to the op.
+#: The values of the global settings, in the order of `_WRITERS`. The tuple ends early if the rest do not affect the op.
 Settings = tuple[Any, ...]
 
 _SMALLEST_NORMAL = sys.float_info.min
@@ -22,19 +22,20 @@ _WRITERS: tuple[Any, ...] = (
     torch.set_flush_denormal,
     *[write for _, write in _ALL],
 )
-#: The functions that read the backend flags, in one list for each value of `Op.flags`.
+#: `_READERS[op.flags]` lists the getters of the backend flags that affect `op`: none, those of matmuls, or all.
 _READERS = [[read for read, _ in settings] for settings in ([], _MATMUL, _ALL)]
 
 
 def current(flags: int) -> Settings:
-    """The settings that matter to an op with this `Op.flags`."""
-    # torch has no getter for flush_denormal, but Python's own floats obey it.
+    """Return the current values of the global settings that affect an op. `flags` is the op's `Op.flags`."""
+    # torch has no getter for `set_flush_denormal`. But the mode also applies to Python floats, so we test whether a
+    # denormal number becomes zero.
     found: Settings = (get_default_dtype(), get_num_threads(), not _SMALLEST_NORMAL / 2)
     return found + tuple([read() for read in _READERS[flags]]) if flags else found
 
 
 def all_current() -> list[Settings]:
-    """`current`, for each value of `Op.flags`."""
+    """Return `[current(0), current(1), current(2)]`, reading each setting only once."""
     found = current(len(_READERS) - 1)
     return [found[: 3 + len(readers)] for readers in _READERS]
 
@@ -45,7 +46,7 @@ def for_device(wanted: Settings, now: Settings) -> Settings:
 
 
 def call_under(wanted: Settings, now: Settings, function: Callable[[], _T]) -> _T:
-    """Switch from the settings `now` to those `wanted` for one call."""
+    """Call `function` with the global settings set to `wanted`, and then restore them to `now`."""
     changes = [(write, old, new) for write, old, new in zip(_WRITERS, now, wanted, strict=False) if old != new]
 
     def restore() -> None:

@@ -1,4 +1,4 @@
-"""The hash and the copy of each input that a scope keeps in its first, *careful* runs (see _history.py).
+"""The hash and the backup copy that a scope keeps of each input tensor in its first runs (see _history.py).
 
 The hash shows whether the input was changed before backward. If it was, recomputation reads the copy.
 """
@@ -11,8 +11,8 @@ from torch import UntypedStorage
 from .. import _hashes
 from .._torch.dispatch import no_torch_function, unobserved
 
-#: The most bytes of the host's memory that the copies of each kind of input take at one time. Weights, activations and
-#: other tensors have a limit each, so that a model's weights leave room for its buffers.
+#: The limit, in bytes of host memory, on the backup copies that exist at one time. It applies separately to weights,
+#: activations and other tensors, so that copies of a model's weights cannot crowd out those of its buffers.
 LIMIT = 128 << 20
 
 
@@ -28,7 +28,7 @@ _ROOMS = {kind: _Room() for kind in ("weight", "activation", "other")}
 
 
 class Spare:
-    """A fingerprint of some bytes of a storage and, if there is room, a copy of them."""
+    """A hash of a range of bytes in a storage, and a backup copy of those bytes if `LIMIT` allows one."""
 
     __slots__ = ("__weakref__", "_contents", "_fingerprint", "_size")
 
@@ -46,7 +46,7 @@ class Spare:
         return _hashes.on_host(_hashes.fingerprint(storage, self._size, start)) == self._fingerprint
 
     def restored(self, device: torch.device) -> UntypedStorage | None:
-        """A new storage with the old bytes. None if there was no room for them."""
+        """Return a new storage on `device` with the backed-up bytes, or None if no copy was made."""
         if self._contents is None:
             return None
         with unobserved(), no_torch_function():

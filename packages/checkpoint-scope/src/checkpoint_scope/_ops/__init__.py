@@ -1,4 +1,4 @@
-"""What recording needs to know about each op."""
+"""Facts about torch's ops that decide whether and how a scope can record and repeat them."""
 
 from .devices import refusal_on_device
 from .names import ATTENTIONS, CONVOLUTIONS, MATMULS

@@ -9,15 +9,17 @@ from .. import _reasons
 from .names import CONVOLUTIONS
 from .op import Op, tensors_in
 
-#: Up to this size, a CPU kernel that could race runs in one thread.
+#: Up to this many elements, CPU kernels such as `index_put` use one thread, so their result is deterministic.
 _SERIAL_ELEMENTS = 1024
 
 
 def refusal_on_device(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
-    """Return why this call's results must be stored on its device, or None. Only for ops with `depends_on_device`."""
-    if op.name == "_to_copy" and kwargs.get("device") is None:  # a cast, as autocast makes for each matmul
+    """Return why this call cannot be recomputed on its device, or None if it can. `op.depends_on_device` must hold."""
+    if op.name == "_to_copy" and kwargs.get("device") is None:  # only the dtype changes, as in autocast's casts
         return None
-    if op.workspace is not None:  # with gradients off, the layer runs another kernel than its replay would
+    # A fused recurrent layer is always recomputed with gradients on. If they are off now, forward uses a different
+    # kernel, whose result may differ.
+    if op.workspace is not None:
         return None if torch.is_grad_enabled() else _reasons.NOT_REPEATABLE
     tensors = list(tensors_in(args))
     if op.name in ("_to_copy", "copy_"):
@@ -30,8 +32,8 @@ def refusal_on_device(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
         return _reasons.NOT_REPEATABLE if parallel and max(t.numel() for t in tensors) > _SERIAL_ELEMENTS else None
     if op.races_on_accelerators:
         return _reasons.NOT_REPEATABLE
-    # What is left are ops whose result's shape depends on data, which the host has to wait for. Indexing by
-    # position is tagged like them, but only a mask makes it wait.
+    # The remaining ops have a result whose shape depends on the data, so repeating them would make the host wait for
+    # the device. `index` is tagged as such an op, but waits only if an index is a mask or is on another device.
     by_position = op.name == "index" and all(t.dtype not in (torch.bool, torch.uint8) for t in tensors[1:])
     return None if by_position and len({t.device for t in tensors}) == 1 else _reasons.WOULD_SYNCHRONISE
 
@@ -40,7 +42,8 @@ def _cudnn_refusal(transposed: bool) -> str | None:
     cudnn = torch.backends.cudnn
     if not cudnn.enabled:
         return None
-    if cudnn.benchmark:  # each thread times the algorithms for itself, and backward has its own threads
+    # Each thread benchmarks the algorithms separately, so backward's thread may pick another than forward did.
+    if cudnn.benchmark:
         return _reasons.TUNED
     deterministic = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
     return _reasons.NOT_REPEATABLE if transposed and not deterministic else None

@@ -11,7 +11,7 @@ MATMULS = _names(
     "mm addmm addmm_ bmm baddbmm baddbmm_ addbmm addbmm_ mv addmv addmv_ dot _addmm_activation _trilinear _int_mm "
     "_scaled_mm _scaled_mm_v2 _grouped_mm _scaled_grouped_mm mkldnn_linear linear"
 )
-#: Custom ops of other libraries that do in plain torch code what an ATen op does, each with the name of that op.
+#: Maps custom ops of other libraries to the ATen op that they imitate in plain torch code.
 STAND_INS = {"transformers::grouped_mm_fallback": "_grouped_mm"}
 CONVOLUTIONS = _names("convolution _convolution convolution_overrideable conv_tbc mkldnn_convolution cudnn_convolution")
 ATTENTIONS = _names(
@@ -26,16 +26,16 @@ OWN_KERNELS = _names(
     "_to_copy copy_ cat stack mean sum amax native_layer_norm _softmax _log_softmax embedding empty bernoulli_ "
     "native_dropout fill_ zero_ uniform_ normal_"
 )
-#: Common overloads for which the function `torch.<name>` takes exactly the same arguments. Calling that function
-#: is faster than calling the overload.
+#: Common overloads for which the function `torch.<name>` takes exactly the same arguments. We call that function,
+#: because it is faster than calling the overload.
 BOUND = _names(
     "t.default transpose.int permute.default unsqueeze.default select.int mm.default addmm.default bmm.default "
     "add.Tensor sub.Tensor mul.Tensor div.Tensor neg.default pow.Tensor_Scalar rsqrt.default sqrt.default exp.default "
     "sin.default cos.default tanh.default sigmoid.default relu.default mean.dim cat.default native_layer_norm.default"
 )
-#: The kernels of these ops may pass conjugate views to other ops.
+#: Matches the names of ops whose kernels may make conjugate views and pass them to other ops.
 CALLS_OPS = re.compile("linalg|cholesky|lu_|ormqr|geqrf|_solve|fft|conv|trilinear|_backward|sparse")
-#: The kernels of these ops call ops that autocast acts on. Each maps to the ops through which programs reach it.
+#: Ops whose kernels call other ops that autocast affects. Each maps to the public ops that are implemented with it.
 OBEY_AUTOCAST: dict[str, tuple[str, ...]] = {
     "_trilinear": ("aten::bilinear",),
     "affine_grid_generator": (),
@@ -43,14 +43,15 @@ OBEY_AUTOCAST: dict[str, tuple[str, ...]] = {
     "linalg_pinv": (),
     "linalg_polar": (),
 }
-#: These return an alias without declaring it (upstream:schemas-omit-writes-and-aliases).
+#: Ops that return a view although their schema does not say so (upstream:schemas-omit-writes-and-aliases).
 UNDECLARED_VIEWS = _names("_unsafe_view unsafe_split unsafe_split_with_sizes")
-#: In training these update arguments 3 and 4, mostly without declaring it, and their results do not depend on them.
+#: Batch norm ops. In training mode they update the running statistics in arguments 3 and 4, which most of their schemas
+#: do not declare. In that mode their results do not depend on those statistics.
 BATCH_NORMS = _names(
     "native_batch_norm cudnn_batch_norm miopen_batch_norm _native_batch_norm_legit _batch_norm_with_update"
 )
-#: The positions of arguments that an op writes without declaring it (pytorch/pytorch#136784, and
-#: upstream:schemas-omit-writes-and-aliases).
+#: Ops that write arguments although their schema does not say so, each with the positions of those arguments
+#: (pytorch/pytorch#136784, and upstream:schemas-omit-writes-and-aliases).
 UNDECLARED_WRITES = {
     "batch_norm_update_stats": (1, 2),
     "batch_norm_gather_stats": (3, 4),
@@ -58,30 +59,31 @@ UNDECLARED_WRITES = {
     "rrelu_with_noise": (1,),
     "rrelu_with_noise_": (1,),
 }
-#: The results of these ops have hidden state, no memory, or bytes that the op leaves unwritten.
+#: Ops that are never recomputed, because their results have hidden state, no memory, or bytes that are left unwritten.
 UNREPEATABLE = _names(
     "_cudnn_rnn miopen_rnn _lstm_mps _cudnn_init_dropout_state _ctc_loss _cudnn_ctc_loss "
     "miopen_ctc_loss _embedding_bag _embedding_bag_forward_only _efficientzerotensor _pin_memory linalg_lstsq"
 )
-#: Fused recurrent layers. Each maps to the position of the result that only its backward kernel reads. Parts of that
-#: workspace stay unwritten, so it cannot be hashed. The other results, which are saved with it, show a changed input.
+#: Fused recurrent layers, each with the position of the result that is a workspace for its backward kernel. Parts of
+#: the workspace stay unwritten, so it cannot be hashed. A changed input is still detected, through the hashes of the
+#: op's other results, which autograd saves too.
 WORKSPACES = {"mkldnn_rnn_layer": 3}
-#: On an accelerator these use atomics, or let any of several writes to one element win.
+#: Ops that are nondeterministic on an accelerator, because they use atomics or race to write the same element.
 RACY_ON_ACCELERATORS = _names(
     "index_add index_copy index_reduce scatter scatter_add scatter_reduce cumsum bincount histc median nanmedian "
     "cumprod logcumsumexp kthvalue max_unpool2d max_unpool3d nll_loss2d_forward"
 )
-#: These race on the CPU too, once there is enough work for several threads.
+#: Ops that are nondeterministic on the CPU too, if the tensors are large enough to be split among threads.
 RACY = _names("index_put _index_put_impl _unsafe_index_put put")
 #: In-place ops that set every element of their target without reading it.
 OVERWRITES = _names("copy_ fill_ zero_ bernoulli_ normal_ uniform_ random_ exponential_ cauchy_ log_normal_ geometric_")
-#: These allocate memory and write nothing to it.
+#: Ops that allocate memory and leave it uninitialised.
 UNINITIALISED = _names("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
-#: Programs use these ops to prepare memory that a hand-written kernel then fills by pointer.
+#: Ops that programs often use to prepare memory which a custom kernel then writes through a raw pointer.
 PREPARE_MEMORY = _names("zeros zeros_like new_zeros ones ones_like new_ones full full_like new_full clone zero_ fill_")
-#: Ops that allocate and fill. Each maps to the in-place op that does the filling, and to the position of the fill
-#: value among the arguments. We record the in-place op: `zeros_like(x)` then needs no recipe for `x`, and `rand`,
-#: which takes no generator, becomes `uniform_`, which does.
+#: Ops that allocate a tensor and fill it. Each maps to the in-place op that does the same filling, and to the position
+#: of the fill value among its own arguments. We record the in-place op instead, for two reasons. Recomputing
+#: `zeros_like(x)` then does not need `x`. And `rand`, which takes no generator, becomes `uniform_`, which does.
 FILLS: dict[str, tuple[str, int | None]] = {
     "zeros_like": ("zero_", None),
     "new_zeros": ("zero_", None),

@@ -1,4 +1,4 @@
-"""The facts about one op, worked out once from its schema, its tags and the lists of names."""
+"""The facts that recording needs about an op, derived once from its schema, its tags and the lists in names.py."""
 
 import copy
 import functools
@@ -15,7 +15,7 @@ from . import names
 
 
 class Op:
-    """Facts about one overload, or about a higher-order op, which has no schema. Get one from `describe`."""
+    """Facts about one op overload, or about a higher-order op such as `cond`. Call `describe` to get an instance."""
 
     def __init__(self, func: Any) -> None:
         self.func = func
@@ -27,10 +27,11 @@ class Op:
         self._returns: list[Any] = schema.returns if schema else []
         self._tags: list[Any] = func.tags if schema else []
         self.is_aten = self._namespace == "aten"
-        #: The op's name, without namespace and overload. Outside ATen it is empty, so that no list of names matches a
-        #: custom op, unless the op is one of `names.STAND_INS`.
+        #: The op's name, without namespace and overload. It is empty for a custom op, so that the lists in names.py
+        #: never match one by accident. The exception is an op in `names.STAND_INS`, which gets the ATen op's name.
         self.name: str = name if self.is_aten else names.STAND_INS.get(f"{namespace}::{name}", "")
-        #: FSDP2 fills a weight with this op, and frees the weight again after the owner's forward.
+        #: True for the op with which FSDP2 copies a gathered weight into place. FSDP2 frees that weight again after the
+        #: module's forward.
         self.gathers = name == "split_with_sizes_copy"
         self.signature = {argument.name: str(argument.type) for argument in self._arguments}
         self._argument_names = list(self.signature)
@@ -38,10 +39,10 @@ class Op:
         self._learn_writes()
         self._learn_results()
         self._learn_repeatability()
-        #: Runs the op from within a dispatch mode, or in a replay.
+        #: The function that runs the op, both from within our dispatch mode and during recomputation.
         self.call = self._choose_call()
         is_custom = not self.is_aten and schema is not None and not self.is_inert
-        #: Whether its kernel may call ops that autocast acts on.
+        #: True if the op's kernel may call other ops that autocast affects.
         self.obeys_autocast = is_custom or self.name in names.OBEY_AUTOCAST
         self._under_autocast: dict[autocast.State, Op] = {(): self}
 
@@ -49,8 +50,8 @@ class Op:
         kinds = [str(argument.type) for argument in self._arguments]
         places = [i for i, kind in enumerate(kinds) if "Tensor" in kind]
         is_flat = all(kinds[i] in ("Tensor", "Optional[Tensor]") and not self._arguments[i].kwarg_only for i in places)
-        #: For each number of positional arguments, which of them can be tensors. None if the op takes tensors in
-        #: lists or by keyword too.
+        #: `tensor_places[len(args)]` lists the indices in `args` that can hold a tensor. The attribute is None if the
+        #: op also takes tensors in lists or by keyword.
         self.tensor_places: list[tuple[int, ...]] | None = None
         if self.is_aten and is_flat:
             self.tensor_places = [tuple(i for i in places if i < count) for count in range(len(kinds) + 1)]
@@ -60,50 +61,51 @@ class Op:
         self._declared = [i for i, a in enumerate(arguments) if a.alias_info is not None and a.alias_info.is_write]
         has_statistics = "running_mean" in self._argument_names and len(self._declared) < 3
         self.is_batch_norm = name in names.BATCH_NORMS and has_statistics
-        # A custom op that returns nothing must be there for what it writes, whether or not it declares that.
+        # A custom op that returns nothing must exist for its side effects. So assume that it writes its arguments, even
+        # though its schema declares no write.
         is_silent = not (self.is_aten or self._returns or self._declared or self._namespace == "profiler")
-        #: Positions of the arguments that the op may write.
+        #: The positions, in the schema, of the arguments that the op may write in place.
         self.writes: Sequence[int] = sorted({*self._declared, *names.UNDECLARED_WRITES.get(name, ())})
         if self.is_batch_norm:
             self.writes = (3, 4)
-        elif is_silent or self._namespace == "c10d":  # collectives declare no writes
+        elif is_silent or self._namespace == "c10d":  # collective ops write without declaring it
             self.writes = range(len(arguments))
         elif name == "record_stream":
             self.writes = ()
-        #: Whether the op changes the shape or strides of its target and none of the data.
+        #: True if the op changes a tensor's shape or strides in place and leaves its data alone, as `t_` does.
         self.reshapes = torch.Tag.inplace_view in self._tags and not name.startswith(("set", "resize"))
-        #: Whether the op sets every element of its target without reading it.
+        #: True if the op sets every element of its target without reading it, as `fill_` and `out=` ops do.
         self.overwrites = name in names.OVERWRITES or any(arguments[i].is_out for i in self._declared)
 
     def _learn_results(self) -> None:
         name, returns = self.name, self._returns
         returns_tensors = any("Tensor" in str(r.type) for r in returns)
         is_view = name in names.UNDECLARED_VIEWS or (self.is_aten and all(r.alias_info is not None for r in returns))
-        #: Whether the op neither makes nor changes data, like a view.
+        #: True if the op neither makes nor changes tensor data, as for a view op. Such an op need not be recorded.
         self.is_inert = self._schema is not None and not self.writes and (is_view or not returns_tensors)
-        #: Whether the op gives an alias that shares the version counter and does not keep its base alive.
+        #: True for `detach`, whose result shares the input's version counter but does not keep the input alive.
         self.detaches = name == "detach"
         self.is_uninitialised = name in names.UNINITIALISED
         self.prepares_memory = name in names.PREPARE_MEMORY
         is_seeded = torch.Tag.nondeterministic_seeded in self._tags and name not in names.WORKSPACES
         self.is_random = is_seeded or "generator" in self._argument_names
         self.fill = names.FILLS.get(name) if not self.writes and "names" not in self._argument_names else None
-        #: How many of the op's first results may be dropped. The others hold seeds and padding that a replay does not
-        #: reproduce.
+        #: How many of the op's results, counted from the first, may be recomputed. The remaining ones hold random seeds
+        #: or padding, which running the op again would not reproduce.
         self.droppable = 1 if name in names.ATTENTIONS and "cpu" not in name else 3 if self.is_batch_norm else 1 << 30
         self.workspace = names.WORKSPACES.get(name)
         special = self.writes or self.is_random or self.is_uninitialised or self.fill or self.prepares_memory
         exotic = not self.is_aten or re.search("quant|nested|jagged", name)
-        #: Whether the op returns one new ordinary tensor as a pure function of the arguments, as most ops do.
+        #: True if the op is a pure function that returns one new ordinary tensor, as most ops are.
         self.is_simple = not (special or exotic) and [str(r.type) for r in returns] == ["Tensor"]
 
     def _learn_repeatability(self) -> None:
         name, tags = self.name, self._tags
-        #: Which global flags, such as TF32, can choose another kernel for it. 0: none, 1: those of matmuls, 2: all.
+        #: Which global backend flags, such as TF32, can change the op's kernel. 0: none, 1: those of matmuls, 2: all.
         self.flags = (
             0 if torch.Tag.pointwise in tags or name in names.OWN_KERNELS else 1 if name in names.MATMULS else 2
         )
-        #: Why the op's results are always stored, if they are.
+        #: The reason why the op's results can never be recomputed, or None if they can.
         self.refusal: str | None = None
         if name in names.UNREPEATABLE or torch.Tag.nondeterministic_bitwise in tags:
             self.refusal = _reasons.NOT_REPEATABLE
@@ -112,11 +114,11 @@ class Op:
         self.races = name.rstrip("_") in names.RACY
         self.races_on_accelerators = self.races or name.rstrip("_") in names.RACY_ON_ACCELERATORS
         by_name = name in names.CONVOLUTIONS or name in names.WORKSPACES or name in ("_to_copy", "copy_")
-        #: Whether `refusal_on_device` has anything to look at.
+        #: True if it depends on the device whether a call can be recomputed. `refusal_on_device` then decides.
         self.depends_on_device = self.races_on_accelerators or torch.Tag.dynamic_output_shape in tags or by_name
 
     def _only_writes_one_tensor(self) -> bool:
-        """Whether all that the op does is to change the data of one tensor."""
+        """Return whether the op's only effect is to change the data of one tensor."""
         makes_nothing = len(self._returns) <= 1 and all(r.alias_info for r in self._returns)
         one_tensor = len(self.writes) == 1 and str(self._arguments[self.writes[0]].type) == "Tensor"
         return makes_nothing and one_tensor and torch.Tag.inplace_view not in self._tags
@@ -134,21 +136,26 @@ class Op:
         return dispatch.whole_if_composite(self.func, call)
 
     def under_autocast(self, kwargs: Mapping[str, Any]) -> "Op":
-        """Return this op, or a copy whose `call` restores the autocast that its kernel needs. Call it within a mode."""
+        """Return this op, or a copy whose `call` turns autocast back on if the op's kernel needs it.
+
+        torch turns autocast off while a dispatch mode handles an op. Call this method from within the mode.
+        """
         state = autocast.state_in_kernel([self.func.name(), *names.OBEY_AUTOCAST.get(self.name, ())])
         if state and self.name == "linalg_pinv" and autocast.comes_from_pinverse(kwargs):
             state = autocast.state_in_kernel(["aten::pinverse"])
         if state not in self._under_autocast:
             variant = copy.copy(self)
             variant.call = autocast.under(state, self.call)
-            if self.is_aten:  # a mode that is on only in backward would hide autocast from the replay
+            # Never recompute this call. If another dispatch mode were on only during backward, it would hide autocast
+            # from the kernel, and the result would differ.
+            if self.is_aten:
                 variant.refusal = _reasons.AUTOCAST_INSIDE
             self._under_autocast[state] = variant
         return self._under_autocast[state]
 
     @functools.cached_property
     def with_gradients(self) -> "Op":
-        """A copy whose `call` switches gradients on. Without them, oneDNN's recurrent layer makes no workspace."""
+        """A copy of this `Op` that runs with gradients on. oneDNN's recurrent layer returns its workspace only then."""
         variant = copy.copy(self)
         variant.call = torch.enable_grad()(self.call)
         return variant
@@ -160,17 +167,17 @@ class Op:
         return self._argument_names.index(name) if name in self._argument_names else None
 
     def argument(self, position: int | None, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """The value passed for the schema's argument at `position`; None if there is none."""
+        """Return what the call passes for the schema's argument at `position`, or None if it passes nothing."""
         if position is None:
             return None
         return args[position] if position < len(args) else kwargs.get(self._argument_names[position])
 
     def place(self, position: int, args: Sequence[Any]) -> int | str:
-        """The index in `args`, or else the keyword, under which an argument is passed."""
+        """Return where the call passes the schema's argument at `position`: its index in `args`, or its keyword."""
         return position if position < len(args) else self._argument_names[position]
 
     def written(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
-        """The tensors that this call writes."""
+        """Return the tensors that a call with these arguments writes in place."""
         if self.is_batch_norm and self.argument(self.position("training"), args, kwargs) is False:
             return []
         return list(tensors_in([self.argument(position, args, kwargs) for position in self.writes]))
@@ -188,7 +195,8 @@ class Op:
 
 
 def _view(tensor: Tensor, size: Sequence[int]) -> Tensor:
-    return Tensor.view(tensor, size=size)  # with the keyword, torch need not first try the overload for a dtype
+    # Passing `size` by keyword is faster: torch then need not try the overload `view(dtype)` first.
+    return Tensor.view(tensor, size=size)
 
 
 def tensors_in(nest: Any) -> Iterator[Tensor]:
@@ -199,8 +207,8 @@ def tensors_in(nest: Any) -> Iterator[Tensor]:
             yield from tensors_in(item)
 
 
-#: The ops described so far, by the id of their overload, since hashing an overload would run Python code. Each Op keeps
-#: its overload, and so its id, alive.
+#: The cache of `describe`, keyed by `id(overload)` because hashing an overload would run slow Python code. Each `Op`
+#: keeps its overload alive, so an id is never reused.
 KNOWN: dict[int, Op] = {}
 
 

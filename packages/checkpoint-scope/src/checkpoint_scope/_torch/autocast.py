@@ -17,17 +17,18 @@ _KEYS = {
     for device in ("cpu", "cuda", "mps", "xpu", "hpu")
     if (key := getattr(_C.DispatchKey, f"Autocast{device.upper()}", None)) is not None
 }
-#: Each type of device for which autocast is on, with its dtype.
+#: An autocast state: a (device type, dtype) pair for each type of device on which autocast is enabled.
 State = tuple[tuple[str, torch.dtype], ...]
 
 
 def state_in_kernel(callers: Sequence[str]) -> State:
-    """Return the autocast that the current op's kernel would run under without a mode. Call this within the mode.
+    """Return the autocast state that the current op's kernel would see if no dispatch mode were on.
 
-    torch remembers only the state at the program's own call. An op with an autocast rule switches autocast off for all
-    that it calls. So `callers` names the op itself and those through which programs reach it, as in "aten::bilinear".
+    Call this from within the mode. torch remembers only the state at the time of the program's own call. But if the
+    call went through an op that has an autocast rule, that op switched autocast off for everything below it. To check
+    for this, `callers` names the current op and the public ops that are implemented with it, such as "aten::bilinear".
     """
-    if _C._len_torch_dispatch_stack():  # another mode, which would hide autocast without us too
+    if _C._len_torch_dispatch_stack():  # another mode is on, so autocast would be off even without ours
         return ()
     with torch.overrides.enable_reentrant_dispatch():
         off = _C._dispatch_tls_local_exclude_set()
@@ -49,10 +50,10 @@ def under(state: State, call: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def comes_from_pinverse(kwargs: Mapping[str, Any]) -> bool:
-    """Whether a call of `linalg_pinv` comes from `pinverse`, which has an autocast rule, and not from `linalg.pinv`.
+    """Return whether the program reached `linalg_pinv` through `torch.pinverse` and not through `linalg.pinv`.
 
-    torch does not tell a mode that. So we look for the default tolerance of `pinverse`, or for that name in the code
-    that called torch.
+    The difference matters because only `pinverse` has an autocast rule. A dispatch mode is not told the caller, so we
+    look for the default tolerance of `pinverse`, or for that name in the calling code.
     """
     if kwargs.get("atol") is None or kwargs.get("rtol") is None or kwargs["rtol"].ndim:
         return False

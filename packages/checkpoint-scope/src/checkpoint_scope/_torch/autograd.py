@@ -1,4 +1,4 @@
-"""What autograd's engine is doing in this thread."""
+"""Queries about the state of autograd's engine in this thread, and callbacks for the end of a backward pass."""
 
 import functools
 import inspect
@@ -13,17 +13,18 @@ import torch
 _C: Any = torch._C
 _State = TypeVar("_State", bound="PerBackward")
 
-#: False within a custom Function's forward and under inference_mode, but true under no_grad.
+#: Returns False within a custom Function's forward and under inference_mode. Under plain no_grad it returns True.
 outside_custom_function: Callable[[], bool] = _C._is_fwd_grad_enabled
-#: The number of the running backward pass, or NO_BACKWARD.
+#: Returns the id of the running backward pass, or NO_BACKWARD outside backward.
 backward_id: Callable[[], int] = _C._current_graph_task_id
 NO_BACKWARD = -1
-#: Whether the running backward pass retains its graph. Old versions cannot tell, so assume that it does.
+#: Returns whether the running backward pass has retain_graph=True. Old torch cannot tell, so there we assume that it
+#: has.
 retains_graph: Callable[[], bool] = getattr(_C._autograd, "_get_current_graph_task_keep_graph", lambda: True)
 
 
 def function_with_forward(code: CodeType) -> type[torch.autograd.Function] | None:
-    """A custom Function whose forward has this code, if there is one."""
+    """Return the custom autograd Function whose `forward` has the code object `code`, or None."""
     functions = torch.autograd.Function.__subclasses__()
     for function in functions:
         if getattr(inspect.unwrap(function.forward), "__code__", None) is code:
@@ -34,15 +35,18 @@ def function_with_forward(code: CodeType) -> type[torch.autograd.Function] | Non
 
 @functools.lru_cache(maxsize=4096)
 def _function_name(code: CodeType, filename: str) -> str:
-    """The name of the custom Function whose forward has this code, or an empty string.
+    """Return the name of the custom Function whose `forward` has the code object `code`, or an empty string.
 
-    `filename` is part of the cache's key, since equal code in two files compares equal.
+    `filename` is only there as part of the cache key: identical code objects from two files compare equal.
     """
     return getattr(function_with_forward(code), "__name__", "")
 
 
 def only_in_own_function() -> bool:
-    """Whether the only running custom Function is torch's own wrapper around a custom op with a backward formula."""
+    """Return whether the only custom Function on the call stack is one that torch generated for a custom op.
+
+    torch wraps a custom op in such a Function if the op has a backward formula.
+    """
     running = []
     frame: Any = sys._getframe(1)
     while frame is not None:
@@ -53,7 +57,7 @@ def only_in_own_function() -> bool:
 
 
 class PerBackward:
-    """A base for state that lasts for one backward pass. `finish` is called if the pass succeeds."""
+    """A base class for state that lasts for one backward pass. `finish` is called if the pass succeeds."""
 
     _running: ClassVar[weakref.WeakValueDictionary[tuple[type, int], Any]] = weakref.WeakValueDictionary()
 
@@ -62,7 +66,9 @@ class PerBackward:
         found: _State | None = cls._running.get((cls, backward))
         if found is None:
             found = cls._running[cls, backward] = cls()
-            after_backward(found.finish)  # the engine holds the only reference, and drops it also if the pass fails
+            # This callback is the only strong reference to `found`. Autograd's engine drops it when the pass ends, even
+            # if the pass fails.
+            after_backward(found.finish)
         return found
 
     def finish(self) -> None:
@@ -70,5 +76,5 @@ class PerBackward:
 
 
 def after_backward(callback: Callable[[], None]) -> None:
-    """Call back when the running pass succeeds. The engine drops the callback once it has restored thread state."""
+    """Call `callback` if the running backward pass succeeds. It is freed after torch has restored the thread state."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)

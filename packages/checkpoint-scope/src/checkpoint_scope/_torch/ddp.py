@@ -1,4 +1,4 @@
-"""DistributedDataParallel, which overwrites its module's buffers with those of rank 0 before each forward pass."""
+"""Access to DistributedDataParallel, which overwrites its module's buffers with rank 0's before each forward."""
 
 from typing import Any
 
@@ -9,11 +9,11 @@ _DDP: Any = DistributedDataParallel
 
 
 def running_ddp() -> nn.Module | None:
-    """The wrapper whose forward is running, if its module has buffers."""
+    """Return the DistributedDataParallel wrapper whose forward is running, if its module has buffers, or else None."""
     ddp = _DDP._active_ddp_module
     return ddp if ddp is not None and ddp.modules_buffers else None
 
 
 def buffers_to_broadcast(ddp: Any) -> list[Tensor]:
-    """The buffers that the wrapper's next forward will overwrite."""
+    """Return the module buffers that the next forward of `ddp` will overwrite with those of rank 0."""
     return ddp.modules_buffers if ddp.will_sync_module_buffers() else []

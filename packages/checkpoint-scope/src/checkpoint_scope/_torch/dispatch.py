@@ -1,4 +1,4 @@
-"""Ops, and the dispatch keys that decide which layers of torch see a call."""
+"""Access to torch's ops and to the dispatch keys, which decide whether autograd, autocast and modes see a call."""
 
 import functools
 from collections.abc import Callable
@@ -12,7 +12,7 @@ _C: Any = torch._C
 OpOverload: Any = torch._ops.OpOverload
 OpOverloadPacket: Any = torch._ops.OpOverloadPacket
 schema_of: Callable[[Any], Any] = attrgetter("_schema")
-#: Calls an ATen overload without its Python wrapper.
+#: Returns the C++ function behind an ATen overload. Calling that directly skips the overload's Python wrapper.
 kernel_of: Callable[[Any], Callable[..., Any]] = attrgetter("_op")
 any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
 any_mode_is_on: Callable[[], int] = _C._len_torch_dispatch_stack
@@ -27,19 +27,20 @@ _AUTOCAST_AND_PYTHON_KEYS = functools.reduce(_C.DispatchKeySet.add, _AUTOCAST_KE
 with _C._DisableAutocast(), _C._AutoDispatchBelowAutograd():
     _AUTOGRAD_KEYS = _C._dispatch_tls_local_exclude_set().remove(_Key.ADInplaceOrView) - _PYTHON_KEYS
 
-#: A context without autograd, autocast, vmap or dispatch modes, in which views share their version counter.
+#: A context manager that hides ops from autograd, autocast, vmap and dispatch modes. Views made in it still share their
+#: base's version counter.
 unobserved = functools.partial(_C._ForceDispatchKeyGuard, _PLAIN_KEYS, _AUTOGRAD_KEYS | _PYTHON_KEYS)
-#: A context with autograd, and without autocast or dispatch modes.
+#: A context manager in which autograd sees ops, but autocast and dispatch modes do not.
 with_autograd_only = functools.partial(_C._ForceDispatchKeyGuard, _PLAIN_KEYS, _AUTOCAST_AND_PYTHON_KEYS)
 
 
 def below_autograd() -> Any:
-    """Like `unobserved`, but dispatch modes, such as a FLOP counter, still see the ops."""
+    """Return a context that hides ops from autograd and autocast, but not from modes such as a FLOP counter."""
     return _C._ForceDispatchKeyGuard(_MODE_KEYS if _C._len_torch_dispatch_stack() else _PLAIN_KEYS, _AUTOGRAD_KEYS)
 
 
 def is_decomposed(overload: Any) -> bool:
-    """Whether autograd splits the op into others, so that no dispatch mode sees it."""
+    """Return whether torch splits `overload` into other ops before any dispatch mode can see it."""
     name, has_kernel = overload.name(), _C._dispatch_has_kernel_for_dispatch_key
     if not _C._dispatch_has_kernel(name):  # a TorchScript builtin
         return True
@@ -47,11 +48,12 @@ def is_decomposed(overload: Any) -> bool:
 
 
 def with_keys_restored(call: Callable[..., Any], *, for_writes: bool) -> Callable[..., Any]:
-    """Wrap the kernel of an op that calls other ops, so that those behave as they do outside a dispatch mode.
+    """Wrap `call`, the kernel of an op that calls other ops, so that those behave as they do without a mode.
 
-    While a mode handles an op, torch switches off every layer above the mode. Complex `linalg.pinv` then ignores the
-    conjugate views that it makes (upstream:mode-ignores-conjugate-views). And `_foreach_mul_` advances no version
-    counter, which `for_writes` corrects (upstream:mode-skips-foreach-versions).
+    While a dispatch mode handles an op, torch switches off every dispatch key above the mode. The wrapper switches some
+    on again. Without that, complex `linalg.pinv` ignores the conjugate views that it makes
+    (upstream:mode-ignores-conjugate-views), and `_foreach_mul_` advances no version counter
+    (upstream:mode-skips-foreach-versions). Pass `for_writes=True` to correct the second problem.
     """
     keys = _C.DispatchKeySet(_Key.Conjugate).add(_Key.Negative).add(_Key.ZeroTensor)
     keys = keys.add(_Key.ADInplaceOrView) if for_writes else keys
@@ -65,16 +67,17 @@ def with_keys_restored(call: Callable[..., Any], *, for_writes: bool) -> Callabl
 
 
 def whole_if_composite(func: Any, call: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap the kernel of a composite op, so that under inference_mode it behaves as it does outside a dispatch mode.
+    """If `func` is a composite op, wrap its kernel `call` to behave under inference_mode as it does without a mode.
 
-    Normally autograd splits such an op before a mode sees it. Under inference_mode it reaches the mode whole, and its
-    parts run with the layers above the mode switched off. `flatten` then gives a view with a version counter of its
-    own, and `einsum` escapes autocast (upstream:mode-changes-composite-ops-in-inference).
+    Normally autograd splits a composite op into other ops before a dispatch mode sees it. Under inference_mode the mode
+    gets the op unsplit, and the inner ops run with the dispatch keys above the mode switched off. `flatten` then
+    returns a view with a separate version counter, and `einsum` ignores autocast
+    (upstream:mode-changes-composite-ops-in-inference).
     """
     has_kernel = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, func.name())
     if not (_C._dispatch_has_kernel(func.name()) and has_kernel(_Key.CompositeImplicitAutograd)):
         return call
-    # A layer for which the op has a kernel of its own has done its work already.
+    # Switch a key back on only if the op has no kernel for it. If it has one, that kernel ran before the mode.
     pending = [key for key in (_Key.ADInplaceOrView, *_AUTOCAST_KEYS) if not has_kernel(key)]
     restored = with_keys_restored(call, for_writes=False)
 

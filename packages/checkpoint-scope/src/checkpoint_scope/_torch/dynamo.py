@@ -1,4 +1,4 @@
-"""Keeping torch.compile out of our code, and recognising its code, without importing it."""
+"""Keeping torch.compile from tracing our code, and recognising compiled code, without importing `torch._dynamo`."""
 
 import functools
 import sys
@@ -12,12 +12,12 @@ _C: Any = torch._C
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 _eval_frame = _C._dynamo.eval_frame
-_SKIPS_CALLEES = hasattr(_eval_frame, "set_code_exec_strategy")  # from 2.7
+_SKIPS_CALLEES = hasattr(_eval_frame, "set_code_exec_strategy")  # added in torch 2.7
 _ORIGINAL = "_torchdynamo_orig_callable"
 
 
 def never_compiled(function: _F) -> _F:
-    """Keep dynamo from compiling `function` as a frame of its own. It can still inline it."""
+    """Stop dynamo from compiling `function` as a frame of its own. Dynamo can still inline it into a caller."""
     if _SKIPS_CALLEES:
         skip = _eval_frame._FrameAction.SKIP
         _eval_frame.set_code_exec_strategy(function.__code__, _eval_frame._FrameExecStrategy(skip, skip))
@@ -27,7 +27,7 @@ def never_compiled(function: _F) -> _F:
 
 
 def hidden_from_dynamo(function: _F) -> _F:
-    """Keep dynamo out of `function` and all that it calls. For callbacks, which can fire within compiled code."""
+    """Stop dynamo from compiling `function` or anything it calls. Use it on callbacks, which compiled code can fire."""
     if _SKIPS_CALLEES:
         return never_compiled(function)
     set_eval_frame = _eval_frame.set_eval_frame
@@ -44,11 +44,11 @@ def hidden_from_dynamo(function: _F) -> _F:
 
 
 def in_inductor_code() -> bool:
-    """Whether code that inductor generated called the current op. Its kernels may write the op's result by pointer."""
+    """Return whether inductor-generated code called the current op. Such code may write the op's result by pointer."""
     if "torch._inductor" not in sys.modules:
         return False
     frame: Any = sys._getframe(1)
-    for _ in range(10):  # our own frames, and a few of torch's
+    for _ in range(10):  # enough frames to get past our own and a few of torch's
         if frame is None:
             break
         if "extern_kernels" in frame.f_globals:
@@ -58,7 +58,7 @@ def in_inductor_code() -> bool:
 
 
 def callback_handler() -> Any:
-    """The object that calls back around each compilation; None if dynamo has not been imported."""
+    """Return dynamo's registry of callbacks that run around each compilation, or None if dynamo is not imported."""
     return getattr(sys.modules.get("torch._dynamo"), "callback_handler", None)
 
 
@@ -69,26 +69,27 @@ def at_trace_time(function: _F) -> _F:
 
 
 def compiled_attribute(module: torch.nn.Module) -> str | None:
-    """The attribute through which a call of the module enters compiled code, if torch.compile was applied to it.
+    """Return the name of the attribute of `module` that holds its compiled code, or None if it is not compiled.
 
-    That covers `module.compile()`, the wrapper that `torch.compile(module)` returns, and a compiled `forward`.
+    This covers `module.compile()`, the wrapper that `torch.compile(module)` returns, and a compiled `forward`.
     """
     if vars(module).get("_compiled_call_impl") is not None:
         return "_compiled_call_impl"
     forward = module.forward
-    # `functools.wraps` copies the attribute to functions that merely call the compiled one.
+    # torch.compile sets the attribute `_ORIGINAL` on the function that it returns. But `functools.wraps` copies it to
+    # any decorator's wrapper around that function, so exclude such wrappers.
     is_compiled = hasattr(forward, _ORIGINAL) and not hasattr(getattr(forward, "__wrapped__", None), _ORIGINAL)
     return "forward" if is_compiled and not hasattr(forward, "_torchdynamo_disable") else None
 
 
 def uncompiled(function: Any) -> Callable[..., Any]:
-    """The function or method that was given to torch.compile."""
+    """Return the original function or method from which torch.compile made `function`."""
     original: Callable[..., Any] = getattr(function, _ORIGINAL)
     return MethodType(original, function.__self__) if type(function) is MethodType else original
 
 
 def wrapped_module(module: torch.nn.Module) -> torch.nn.Module:
-    """The module inside the wrapper that `torch.compile(module)` returns, or else `module` itself."""
+    """If `module` is the wrapper that `torch.compile` returns, return the module inside it. Otherwise `module`."""
     inner = module._modules.get("_orig_mod")
     return module if inner is None else inner
 
@@ -98,8 +99,8 @@ def in_compiled_backward() -> bool:
 
 
 def autocast_like_now(device_type: str) -> torch.autocast:
-    """A context that gives a later call the autocast of this moment. Compiled code is specific to it."""
-    if hasattr(torch, "get_autocast_dtype"):  # from 2.4
+    """Return a context manager that restores the current autocast state. Compiled code is specialised to that state."""
+    if hasattr(torch, "get_autocast_dtype"):  # added in torch 2.4
         enabled = _C.is_autocast_enabled(device_type)
     else:
         enabled = _C.is_autocast_cpu_enabled() if device_type == "cpu" else _C.is_autocast_enabled()

@@ -1,4 +1,4 @@
-"""The global flags by which torch chooses a kernel."""
+"""Getters and setters for the global flags, such as TF32, that affect which kernel torch chooses."""
 
 import functools
 from collections.abc import Callable
@@ -9,13 +9,13 @@ import torch
 _C: Any = torch._C
 _HAS_CUDA: bool = _C._has_cuda
 
-#: A function that reads a setting, and one that writes it.
+#: The getter and the setter of one global flag.
 Setting = tuple[Callable[[], Any], Callable[[Any], Any]]
 
 
 def _flag(name: str) -> Setting:
     write = getattr(_C, f"_set_{name}")
-    # From 2.10 the cuBLAS flags are pairs.
+    # From torch 2.10, the getters of the cuBLAS flags return a pair, which the setter takes as two arguments.
     return getattr(_C, f"_get_{name}"), lambda value: write(*value) if type(value) is tuple else write(value)
 
 
@@ -23,14 +23,16 @@ def _precision(backend: str, op: str) -> Setting:
     read = functools.partial(_C._get_fp32_precision_getter, backend, op)
 
     def write(value: str) -> None:
-        _C._set_fp32_precision_setter(backend, op, "none")  # inherit, if that gives the value
+        # First try "none", which inherits the precision from the parent setting. Set an explicit value only if that
+        # differs.
+        _C._set_fp32_precision_setter(backend, op, "none")
         if read() != value:
             _C._set_fp32_precision_setter(backend, op, "ieee" if value == "none" else value)
 
     return read, write
 
 
-def _set_deterministic(on: bool) -> None:  # the public setter imports inductor
+def _set_deterministic(on: bool) -> None:  # avoids torch's public setter, which imports inductor
     _C._set_deterministic_algorithms(on, warn_only=torch.is_deterministic_algorithms_warn_only_enabled())
 
 
@@ -39,13 +41,13 @@ def _flags(*names: str) -> list[Setting]:
 
 
 def _precisions(op: str, older_flag: str) -> list[Setting]:
-    if hasattr(_C, "_get_fp32_precision_getter"):  # from 2.9; the older getters may then raise
+    if hasattr(_C, "_get_fp32_precision_getter"):  # added in torch 2.9, where the older getters may raise
         return [_precision(backend, op) for backend in (["mkldnn", "cuda"] if _HAS_CUDA else ["mkldnn"])]
     return _flags(older_flag)
 
 
 def matmul_settings() -> list[Setting]:
-    """The flags by which a matmul chooses a kernel."""
+    """Return the getter and setter of each global flag that affects which kernel a matmul uses."""
     cublas = [f"cublas_allow_{dtype}_reduced_precision_reduction" for dtype in ("fp16", "bf16")]
     return [
         (_C._get_deterministic_algorithms, _set_deterministic),
@@ -56,6 +58,6 @@ def matmul_settings() -> list[Setting]:
 
 
 def other_settings() -> list[Setting]:
-    """The further flags by which convolutions, recurrent layers and their like choose a kernel."""
+    """Return the getter and setter of each further flag that affects ops such as convolutions and recurrent layers."""
     cudnn = _flags("cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic") if _HAS_CUDA else []
     return [*_precisions("conv", "cudnn_allow_tf32"), *_flags("nnpack_enabled"), *cudnn]

@@ -1,4 +1,4 @@
-"""Giving a custom Function's backward the very tensors that its forward saved.
+"""Giving a custom Function's backward the same Python objects that its forward saved.
 
 Without saved-tensor hooks, `ctx.saved_tensors` holds the objects that were passed to `save_for_backward`. Under hooks,
 torch wraps whatever the unpack hook returns in a new tensor (upstream:hooks-replace-saved-objects). That loses the
@@ -24,7 +24,7 @@ _KEY = "_checkpoint_scope_saved"
 
 
 class _Reading(threading.local):
-    #: Whether this thread is in `ctx.saved_tensors`, so that what is unpacked now goes to a custom Function.
+    #: True while this thread is reading `ctx.saved_tensors`. A tensor that is unpacked then goes to a custom Function.
     is_on = False
 
 
@@ -32,7 +32,7 @@ reading = _Reading()
 
 
 class _Saved:
-    """An object that was passed to `save_for_backward`. This keeps no activation alive."""
+    """Remembers a tensor object that was passed to `save_for_backward`. Only a weight is held by strong reference."""
 
     __slots__ = ("attributes", "reference", "weight")
 
@@ -40,14 +40,17 @@ class _Saved:
         is_weight = tensor.is_leaf and (tensor.requires_grad or isinstance(tensor, torch.nn.Parameter))
         self.weight = tensor if is_weight else None
         self.reference = None if is_weight else weakref.ref(tensor)
-        # The Function's own results need no gradient yet. Attributes that they get later may refer to the graph.
+        # Keep the tensor's `__dict__`, so that its attributes survive if the tensor is freed. Skip this for the
+        # Function's own results, which at this point need no gradient and have no attributes. They may later get
+        # attributes that refer to the autograd graph, and holding those would make a reference cycle.
         self.attributes = vars(tensor) if tensor.requires_grad or vars(tensor) else None
 
     def original(self) -> Tensor | None:
         return self.weight if self.reference is None else revive(self.reference)
 
     def in_place_of(self, unpacked: Tensor, ctx: Any) -> Tensor:
-        if self.weight is None and nodes.node_of(unpacked) is ctx:  # plain autograd makes a new object for a result too
+        # For the Function's own result, plain autograd also returns a new object, so there is nothing to restore.
+        if self.weight is None and nodes.node_of(unpacked) is ctx:
             return unpacked
         if (original := self.original()) is not None:
             return original
@@ -57,13 +60,16 @@ class _Saved:
 
 
 def has_saved(ctx: Any, tensor: Tensor) -> bool:
-    """Whether a custom Function passed `tensor` to `ctx.save_for_backward` while our saved-tensor hooks were on."""
+    """Return whether a custom Function passed `tensor` to `ctx.save_for_backward` while our hooks were on."""
     return any(saved is not None and saved.original() is tensor for saved in getattr(ctx, _KEY, None) or ())
 
 
 @functools.cache
 def keep_saved_objects(before_saving: Callable[[], bool]) -> None:
-    """From now on, call `before_saving` in each `save_for_backward`. It returns whether our hooks are on."""
+    """Patch `ctx.save_for_backward` and `ctx.saved_tensors`, once, so that backward gets the original objects.
+
+    Each `save_for_backward` first calls `before_saving`, which must return whether our saved-tensor hooks are on.
+    """
     context: Any = torch.autograd.function.BackwardCFunction
     save, read = context.save_for_backward, _C._FunctionBase.saved_tensors.__get__
 

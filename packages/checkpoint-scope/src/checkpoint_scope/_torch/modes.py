@@ -1,4 +1,4 @@
-"""A dispatch mode that can leave the stack out of order, and that does not disturb torch.compile."""
+"""A dispatch mode that can be exited before modes that were entered later, and does not disturb torch.compile."""
 
 import functools
 import threading
@@ -13,29 +13,33 @@ from .dynamo import callback_handler, hidden_from_dynamo, never_compiled
 
 _C: Any = torch._C
 _HIGHER_ORDER_OPS: dict[str, Any] = torch._ops._higher_order_ops
-_NEEDS_RULES = not hasattr(TorchDispatchMode, "supports_higher_order_operators")  # up to 2.8
-_GUARDS_SEE_MODES = not hasattr(_C._dynamo.guards, "set_is_in_mode_without_ignore_compile_internals")  # up to 2.9
+# True up to torch 2.8, where each higher-order op needs a rule registered for our mode.
+_NEEDS_RULES = not hasattr(TorchDispatchMode, "supports_higher_order_operators")
+# True up to torch 2.9, where the guards of compiled code check whether a dispatch mode is on.
+_GUARDS_SEE_MODES = not hasattr(_C._dynamo.guards, "set_is_in_mode_without_ignore_compile_internals")
 _TRACING_MODES = [getattr(_C._TorchDispatchModeKey, name) for name in ("PROXY", "FAKE", "FUNCTIONAL")]
 
 
 def is_tracing() -> bool:
-    """Whether torch.func, torch.jit.trace, make_fx or fake tensors are at work in this thread."""
+    """Return whether torch.func, torch.jit.trace, make_fx or a fake tensor mode is active in this thread."""
     if _C._functorch.peek_interpreter_stack() is not None or _C._is_tracing():
         return True
     return bool(_C._len_torch_dispatch_stack()) and any(_C._get_dispatch_mode(k) is not None for k in _TRACING_MODES)
 
 
 class DispatchMode(TorchDispatchMode):
-    """Switched on and off with `start` and `stop`, not with `with`. It neither imports dynamo nor switches it off."""
+    """A dispatch mode that neither imports nor disables dynamo. Use `start` and `stop` instead of `with`."""
 
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
-        pass  # the base class only prepares for __enter__
+        pass  # the base class's `__init__` only sets up state for `__enter__`, which we never call
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # True makes the first op take a second longer (upstream:dispatch-mode-imports-dynamo)
+        # If this returned True, torch would import dynamo at the first op, which takes about a second
+        # (upstream:dispatch-mode-imports-dynamo).
+        return False
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -45,8 +49,8 @@ class DispatchMode(TorchDispatchMode):
         if _GUARDS_SEE_MODES:
             _Placeholder.register()
             _Placeholder.state.started.add(id(self))
-        # __enter__ also sets flags for all threads, under which a compiled function stays eager for good
-        # (pytorch/pytorch#190286).
+        # Push the mode directly instead of calling `__enter__`. That method also sets process-wide flags, and a
+        # compiled function that is called while they are set runs eagerly from then on (pytorch/pytorch#190286).
         self._join_stack()
 
     def stop(self) -> None:
@@ -55,7 +59,7 @@ class DispatchMode(TorchDispatchMode):
         self._leave_stack()
 
     def is_on(self) -> bool:
-        """Whether the mode is on the stack. While the mode handles an op it is not, because torch takes it off."""
+        """Return whether the mode is on torch's stack. It is not while it handles an op, since torch pops it then."""
         return self in _stack()
 
     def _join_stack(self) -> None:
@@ -78,9 +82,10 @@ def _stack() -> list[Any]:
 
 @functools.cache
 def _allow_higher_order_ops(mode: type, count: int) -> None:
-    """Give `cond`, `flex_attention` and their like a rule for our mode (upstream:mode-refuses-higher-order-ops).
+    """Register a pass-through rule for `mode` with each higher-order op, such as `cond` and `flex_attention`.
 
-    `count` is the number of such ops. It makes the cache miss when an import has defined new ones.
+    Without a rule, these ops raise under the mode (upstream:mode-refuses-higher-order-ops). `count` is the number of
+    such ops. It is only a cache key, so that this function runs again when an import has defined new ones.
     """
     for op in list(_HIGHER_ORDER_OPS.values()):
         if mode not in vars(op).get("python_key_table", vars(op).get("python_key_mode_table")):
@@ -96,15 +101,16 @@ class _ThreadState(threading.local):
     def __init__(self) -> None:
         #: The ids of the modes that were started and not yet stopped.
         self.started: set[int] = set()
-        #: For each running compilation, its placeholder if it needed one.
+        #: One entry for each compilation in progress: the `_Placeholder` mode that we pushed for it, or None.
         self.placeholders: list[DispatchMode | None] = []
 
 
 class _Placeholder(DispatchMode):
-    """A mode that does nothing, and is on while dynamo compiles within a scope.
+    """A dispatch mode that does nothing, and that is on while dynamo compiles a function called within a scope.
 
-    Dynamo takes all modes off to compile, and its guards then record that no mode is on. They would fail at each call
-    in a scope, and dynamo would compile again until it gave up on the function (upstream:guards-fail-under-a-mode).
+    Dynamo removes all modes while it compiles, so its guards would record that no mode is on. The guards would then
+    fail at each call within a scope, and dynamo would recompile until it gave up on the function
+    (upstream:guards-fail-under-a-mode). With this mode on, the guards expect a mode.
     """
 
     state = _ThreadState()
@@ -115,7 +121,10 @@ class _Placeholder(DispatchMode):
 
     @classmethod
     def register(cls) -> None:
-        """Have dynamo call us around each compilation. Repeated for each scope: `torch.compiler.reset()` undoes it."""
+        """Register our callbacks for the start and end of each compilation, unless they are registered already.
+
+        Every scope calls this, because `torch.compiler.reset()` removes the callbacks.
+        """
         handler = callback_handler()
         if handler is not None and cls._compile_began not in handler.start_callbacks:
             handler.register_end_callback(cls._compile_ended)

@@ -1,4 +1,4 @@
-"""The private attributes of nn.Module."""
+"""Access to the private attributes of nn.Module, such as its dicts of hooks."""
 
 from typing import Any
 
@@ -6,23 +6,26 @@ import torch
 
 
 def empty_hook_tables(module: torch.nn.Module) -> list[str]:
-    """The attribute names of the module's dicts of forward hooks and pre-hooks that are empty."""
+    """Return those of the attribute names `_forward_pre_hooks` and `_forward_hooks` whose dict is empty."""
     return [name for name in ("_forward_pre_hooks", "_forward_hooks") if not list(getattr(module, name))]
 
 
 def forward_hook_tables(module: torch.nn.Module) -> dict[str, Any]:
-    """The dicts in which torch registers the module's forward hooks, by name. Their keys are the ids of handles."""
+    """Return the dicts that hold the forward hooks of `module`, by attribute name. Each is keyed by handle id."""
     names = ("_forward_pre_hooks", "_forward_hooks", "_forward_hooks_always_called")
     return {name: getattr(module, name) for name in names}
 
 
 def is_built(module: torch.nn.Module) -> bool:
-    """Whether `Module.__init__` has run, and a lazy module has had its first call, which changes its class."""
+    """Return whether `module` is fully initialised.
+
+    It is not before `Module.__init__` has run. Nor is a lazy module before its first call, which changes its class.
+    """
     return "_modules" in vars(module) and "_initialize_hook" not in vars(module)
 
 
 def find_submodule(module: torch.nn.Module, name: str) -> torch.nn.Module | None:
-    """Like `get_submodule`, but several times as fast, and None if there is no such module."""
+    """Return the submodule called `name`, or None. This is several times as fast as `module.get_submodule`."""
     found: Any = module
     for key in name.split(".") if name else ():
         if (found := found._modules.get(key)) is None:
@@ -31,12 +34,12 @@ def find_submodule(module: torch.nn.Module, name: str) -> torch.nn.Module | None
 
 
 def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
-    """The module's own dict of parameters, not a copy. It does not have the parameters of submodules."""
+    """Return the dict that holds the parameters of `module`, without those of submodules. It is not a copy."""
     return module._parameters
 
 
 def pre_hooks_of(module: torch.nn.Module) -> dict[int, Any]:
-    """The module's own dict of forward pre-hooks, not a copy."""
+    """Return the dict that holds the forward pre-hooks of `module`. It is not a copy."""
     return module._forward_pre_hooks
 
 

@@ -1,9 +1,11 @@
-"""The nodes of autograd's graph. Get a node only through this module, never from `grad_fn` or `next_functions`.
+"""Access to autograd's nodes. Always get a node through this module, never from `grad_fn` or `next_functions`.
 
-Autograd frees a long graph in a loop. But once Python has looked at a node, that node has a Python object for life,
-and is freed by a recursive call (upstream:inspected-nodes-are-freed-recursively). We look at many nodes, so a long
-graph could overflow the C stack. Therefore every node that this module returns is either one of at most `_MOST_COUNTED`
-nodes that may be freed by recursion, or holds the nodes of its inputs through a `Link`, which frees them in a loop.
+Autograd normally frees a long graph in a loop. But once Python code has accessed a node, the node keeps a Python
+object, and is freed by a recursive call (upstream:inspected-nodes-are-freed-recursively). We access many nodes, so
+freeing a long graph could overflow the C stack.
+
+This module therefore lets at most `_MOST_COUNTED` live nodes be freed recursively. Beyond that number, it gives each
+node a `Link` to the nodes of its inputs, and the `Link` frees them in a loop.
 """
 
 import functools
@@ -22,28 +24,29 @@ from .tensors import root_of, version_of
 _C: Any = torch._C
 _forward_ad: Any = torch.autograd.forward_ad
 
-#: Autograd numbers the nodes of a thread in the order in which it makes them.
+#: Returns the sequence number that autograd will give to the next node. The numbers increase within each thread.
 next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
 number_of: Callable[[Any], int] = methodcaller("_sequence_nr")
 CustomNode: Any = _C._FunctionBase
 
 _KEY = "checkpoint_scope.freeing"
-#: An object that is put in the metadata of each node that may be freed by recursion. Its reference count is therefore
-#: the number of those nodes that are alive.
+#: A marker that we put in the metadata of each node that may be freed recursively. Its reference count therefore tells
+#: us how many such nodes are alive.
 _COUNTED = object()
 _MOST_COUNTED = 400
 
 
 def node_of(tensor: Tensor) -> Any:
-    """The `grad_fn` of a tensor that is not a view."""
+    """Return `tensor.grad_fn`. If `tensor` may be a view, use `node_of_view` instead."""
     return _made_safe_to_free(tensor.grad_fn)
 
 
 def node_of_view(view: Tensor) -> Any:
-    """The `grad_fn` of any tensor, also from within a dispatch mode.
+    """Return `view.grad_fn`, in a way that is safe for views and within a dispatch mode.
 
-    After a write, asking for a view's node rebuilds it, for some views by running their ops again. Within a mode
-    autograd would not see those ops, and the view would lose its base for good (upstream:mode-detaches-written-view).
+    After an in-place write, reading a view's `grad_fn` rebuilds the node, for some views by running their ops again.
+    Within a mode autograd would not see those ops, and the view would be permanently disconnected from its base
+    (upstream:mode-detaches-written-view).
     """
     if not version_of(view):
         return node_of(view)
@@ -52,7 +55,7 @@ def node_of_view(view: Tensor) -> Any:
 
 
 def first_input_of(node: Any) -> tuple[Any, int]:
-    """The node that made the first input of `node`, or None, and which of its outputs that input is."""
+    """Return `node.next_functions[0]`, the node and output index of the first input, or (None, 0) without inputs."""
     edges = _inputs_of(node)
     return edges[0] if edges else (None, 0)
 
@@ -62,32 +65,35 @@ def _inputs_of(node: Any) -> list[tuple[Any, int]]:
 
 
 def running_node() -> Any:
-    """The node that backward is running in this thread, or None."""
+    """Return the autograd node that backward is running in this thread, or None."""
     return _made_safe_to_free(_C._current_autograd_node())
 
 
 def saves_own_result(tensor: Tensor) -> bool:
-    """Whether the op that made `tensor` saved it for backward, as `exp` and `softmax` do."""
+    """Return whether the op that made `tensor` saved it for backward, as `exp` and `softmax` do."""
     return hasattr(node_of(root_of(tensor)), "_raw_saved_result")
 
 
 def may_be_own_result(tensor: Tensor, has_saved: Callable[[Any, Tensor], bool]) -> bool:
-    """Whether the op or custom Function that is saving `tensor` may also have made it. Call this in a pack hook.
+    """Return whether `tensor` may be a result of the very op or custom Function that is now saving it.
 
-    `has_saved(node, tensor)` says whether a custom Function's node saves the tensor.
+    Call this from a pack hook. `has_saved(node, tensor)` must return whether a custom Function's node saves the tensor.
     """
     if tensor.is_leaf:
         return False
-    if version_of(tensor) and root_of(tensor) is not tensor:  # asking a written view for its node can rebuild that
+    # Reading `grad_fn` of a view that was written in place can rebuild its node, so give the safe answer without
+    # looking.
+    if version_of(tensor) and root_of(tensor) is not tensor:
         return True
     try:
         node = node_of(tensor)
-    except RuntimeError:  # a view that autograd will refuse; leave the error to it
+    except RuntimeError:  # autograd rejects this view, and will raise its own error when the view is used
         return True
     if isinstance(node, CustomNode):
         return has_saved(node, tensor)
-    # An op makes its node before it saves anything. More nodes can come before it saves its result: the other nodes
-    # of a `_foreach` op, those of forward-mode AD, and a new one for each argument that is a view of written memory.
+    # An op creates its autograd node before it saves anything, so an op's own result usually has the newest node. But
+    # in three cases more nodes are created before the result is saved: by a `_foreach` op, by forward-mode AD, and for
+    # an argument that is a view of memory written in place. The last line of this function tests for the third.
     newest = next_node_number() - 1
     if number_of(node) == newest or _forward_ad._current_level >= 0 or type(node).__name__.startswith("Foreach"):
         return True
@@ -103,9 +109,9 @@ def _saves_tensors(kind: type) -> bool:
 
 
 def saved_integer(node: Any, name: str) -> Any:
-    """An integer argument, or a tuple of them, of a node's op.
+    """Return the argument `name`, an integer or a tuple of integers, that an autograd node saved from its op.
 
-    torch returns a negative one as an unsigned number (upstream:saved-integers-are-unsigned).
+    torch returns negative integers as unsigned ones (upstream:saved-integers-are-unsigned), so we convert them back.
     """
     saved = getattr(node, f"_saved_{name}")
     signed = [n - 2**64 if n is not None and n >= 2**63 else n for n in (saved if type(saved) is tuple else [saved])]
@@ -122,9 +128,10 @@ def _made_safe_to_free(node: Any) -> Any:
 
 
 def _link_graph_behind(last: Any) -> None:
-    """Give `last` and every node before it a `Link` to the nodes of its inputs.
+    """Give `last` and all autograd nodes before it a `Link` to their input nodes, so that they are freed in a loop.
 
-    Linking a node means looking at the nodes of its inputs, so those need links too, and so on.
+    Linking a node accesses its input nodes from Python, which makes torch free those recursively too. So the walk has
+    to continue through the whole graph.
     """
     unvisited = [last]
     while unvisited:

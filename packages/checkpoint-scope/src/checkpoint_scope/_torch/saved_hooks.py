@@ -1,8 +1,8 @@
-"""torch's stack of saved-tensor hooks. Each thread has one, and only the pair on top runs.
+"""Access to torch's stack of saved-tensor hooks. Each thread has one, and only the pair of hooks on top runs.
 
-Up to 2.7 the top pair cannot be read (pytorch/pytorch#129867). On those versions, importing this module replaces
-torch's push and pop with functions that also keep a copy of the stack. Doing that at the first scope would be too
-late for `with save_on_cpu(), gradient_checkpoint_scope():`, which pushes its pair first.
+Up to torch 2.7 there is no way to read the top pair (pytorch/pytorch#129867). On those versions, importing this module
+replaces torch's push and pop functions with ones that also keep a copy of the stack. Doing that at the first scope
+would be too late for `with save_on_cpu(), gradient_checkpoint_scope():`, where `save_on_cpu` pushes first.
 """
 
 import functools
@@ -19,7 +19,8 @@ from .autograd import backward_id
 from .dynamo import hidden_from_dynamo, never_compiled
 
 HookPair = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
-#: Calls for `all_at_once`. Changes of the stack take this form so that several can be made without an interrupt.
+#: A list of calls to pass to `all_at_once`. Pushes and pops are returned in this form, so that a caller can combine
+#: several and run them without Ctrl-C coming in between.
 Steps = list[Callable[[], object]]
 
 _autograd: Any = torch._C._autograd
@@ -32,9 +33,10 @@ def hooks_allowed() -> bool:
 
 
 def around_disabling_hooks(before: Callable[[], None], after: Callable[[], None]) -> None:
-    """Call back around each period in which torch.func forbids hooks, since it raises if any are on.
+    """Patch torch to call `before` just before it disables saved-tensor hooks, and `after` once it enables them.
 
-    torch offers no other way to learn of that in time (pytorch/pytorch#141845).
+    torch.func disables the hooks while it runs, and raises if any are on. torch offers no other way to learn of that in
+    time to remove ours (pytorch/pytorch#141845).
     """
     disable, enable = _autograd._saved_tensors_hooks_disable, _autograd._saved_tensors_hooks_enable
 
@@ -54,11 +56,11 @@ def around_disabling_hooks(before: Callable[[], None], after: Callable[[], None]
 
 
 def is_checkpoint(pair: HookPair) -> bool:
-    """Whether the hooks are those of torch.utils.checkpoint, in forward or while it recomputes."""
+    """Return whether `pair` belongs to torch.utils.checkpoint, either to its forward or to its recomputation."""
     return getattr(pair[1], "__module__", None) == "torch.utils.checkpoint"
 
 
-if hasattr(_autograd, "_top_saved_tensors_default_hooks"):  # from 2.8
+if hasattr(_autograd, "_top_saved_tensors_default_hooks"):  # added in torch 2.8
 
     def pushing(pair: HookPair) -> Steps:
         return [partial(_push, *pair)]
@@ -76,7 +78,7 @@ else:
 
     class _Mirror(threading.local):
         def __init__(self) -> None:
-            #: Each pair that was pushed since the import, with the backward pass that was running then.
+            #: Our copy of torch's stack: each hook pair pushed since the import, with the `backward_id()` at that time.
             self.entries: list[tuple[HookPair, int]] = []
 
     _mirror = _Mirror()
@@ -92,7 +94,8 @@ else:
 
     def can_replace_top_hooks() -> bool:
         if _mirror.entries:
-            # Popping a pair that backward inherited crashes up to 2.4 (pytorch/pytorch#130734).
+            # The top pair can be replaced only in the backward pass that pushed it, or outside backward if it was
+            # pushed there. Up to torch 2.4, popping an inherited pair in backward crashes (pytorch/pytorch#130734).
             return _mirror.entries[-1][1] == backward_id()
         # `_mirror` misses hooks that were pushed before this module was imported. To detect those, disable saved-tensor
         # hooks for a moment: torch raises if any are active.

@@ -1,4 +1,4 @@
-"""The private parts of tensors and storages."""
+"""Access to the private attributes and methods of tensors and storages."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -13,15 +13,15 @@ _Held = TypeVar("_Held", Tensor, UntypedStorage)
 
 version_of: Callable[[Tensor], int] = attrgetter("_version")
 identity_of: Callable[[Tensor], int] = attrgetter("_cdata")
-#: Makes a detached alias that shares the version counter and that no mode sees. Within a mode, call it in a `with
-#: unobserved():` block.
+#: Returns a detached alias of a tensor, which shares its version counter. No dispatch mode sees the call. From within a
+#: mode, call it in a `with unobserved():` block.
 alias_of: Callable[[Tensor], Tensor] = functools.partial(Tensor._make_subclass, Tensor)
 keeping_version: Any = torch.autograd.grad_mode._unsafe_preserve_version_counter
 negated_view: Callable[[Tensor], Tensor] = torch._neg_view
 
 
 def root_of(tensor: Tensor) -> Tensor:
-    """The tensor that `tensor` is a view of, or itself."""
+    """Return the base of `tensor` if it is a view, and otherwise `tensor` itself."""
     base = tensor._base
     return tensor if base is None else base
 
@@ -31,23 +31,24 @@ def is_lazy_zero(tensor: Tensor) -> bool:
 
 
 def revive(reference: Callable[[], _Held | None]) -> _Held | None:
-    """Follow a weak reference to a tensor or a storage. Always use this instead of calling the reference."""
+    """Return the tensor or storage behind a weak reference, or None. Calling the reference directly is not safe."""
     found: Any = reference()
-    # A StorageWeakRef elsewhere can keep the Python object of a storage whose memory is gone. No callback has fired
-    # for such an object, and using it crashes (upstream:weak-reference-outlives-storage).
+    # If other code holds a `StorageWeakRef`, a storage's Python object can outlive its memory. Our weak reference still
+    # returns that object, and using it crashes (upstream:weak-reference-outlives-storage).
     if found is None or (type(found) is UntypedStorage and not _C._storage_Use_Count(found._cdata)):
         return None
-    found._fix_weakref()  # up to 2.9, C++ may own the Python object, and has to hand it back before Python uses it
+    # Up to torch 2.9, C++ may own the Python object. It must hand the ownership back before Python uses the object.
+    found._fix_weakref()
     return cast(_Held, found)
 
 
 def tensors_on(storage: UntypedStorage) -> int:
-    """How many tensors, in Python and in C++, are on the storage."""
-    return cast(int, _C._storage_Use_Count(storage._cdata)) - 1  # its Python object counts as a user
+    """Return the number of tensors that use `storage`, including those that exist only in C++."""
+    return cast(int, _C._storage_Use_Count(storage._cdata)) - 1  # do not count the storage's own Python object
 
 
 def dense_parts(tensor: Any) -> Iterator[Tensor]:
-    """The strided tensors that hold the data of a wrapper subclass or a sparse tensor, or else the tensor itself."""
+    """Yield the strided tensors that hold the data of a wrapper subclass or sparse tensor, or else `tensor` itself."""
     if hasattr(tensor, "__tensor_flatten__"):
         for name in tensor.__tensor_flatten__()[0]:
             if isinstance(part := getattr(tensor, name), Tensor):
@@ -61,5 +62,5 @@ def dense_parts(tensor: Any) -> Iterator[Tensor]:
 
 
 def stream_of(tensor: Tensor) -> int:
-    """The current stream on the device of a CUDA tensor."""
+    """Return the raw handle of the current CUDA stream on the device of `tensor`."""
     return cast(int, _C._cuda_getCurrentRawStream(tensor.get_device()))
