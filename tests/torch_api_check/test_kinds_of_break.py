@@ -157,3 +157,13 @@ def test_names_in_strings(expect):
         sys.modules["torch._six"] = importlib
         from torch._six import inf  # unchecked
     """)
+
+
+def test_an_attribute_that_torch_sets_from_outside_its_class(expect):
+    source = """
+        class Schedule(torch.optim.lr_scheduler.StepLR):
+            def get_lr(self):
+                self._get_lr_called_within_step
+                self.verbose  # missing-name 2.7 to 2.16
+    """
+    expect(source, torch=">=2.0,<=2.16")

@@ -117,6 +117,10 @@ def tuned_interpreter() -> Iterator[None]:
     try:
         yield
     finally:
+        # Move all new objects to the oldest generation, or the collector would scan them as soon as it runs again.
+        if not gc.get_freeze_count():
+            gc.freeze()
+            gc.unfreeze()
         sys.setrecursionlimit(limit)
         gc.set_threshold(*thresholds)
 

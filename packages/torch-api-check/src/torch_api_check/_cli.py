@@ -1,6 +1,8 @@
 """The command line of torch-api."""
 
 import argparse
+import atexit
+import gc
 import io
 import os
 import signal
@@ -21,6 +23,7 @@ from ._source.settings import SettingsByFolder
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(argv)
+    atexit.register(gc.freeze)  # Python then exits without scanning the database for garbage.
     if sys.stdout is None:
         _complain("the standard output is closed. Redirect it to a file, or to /dev/null.")
         return 2

@@ -199,6 +199,8 @@ class Api:
                     found.entries[entry] = found.entries.get(entry, 0) | points
                     mask &= ~points
             uncertain |= self.members(namespace).get("<self>", {}).get("?", 0)
+            for attributes, points in self._entries(namespace.partition(":")[0], "<set>", mask) if on_instance else ():
+                uncertain |= points if member in attributes.split() else 0
             if on_instance and namespace != _MODULE_CLASS:
                 uncertain |= sum(self.members(namespace).get("__getattr__", {}).values())
         found.missing |= mask & ~uncertain

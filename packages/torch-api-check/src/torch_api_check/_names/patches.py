@@ -23,7 +23,7 @@ class Patches:
             user.cache["adds", name] = self._module_adds(user, name)
         if anywhere and name not in self._known:
             project = self._resolver.project
-            may_assign = re.compile(rb"\.%b\s*=(?!=)|setattr|modules|^\s*[\"']" % name[-1].encode())
+            may_assign = re.compile(rb"\.%b\s*=(?!=)|setattr|\.modules|^\s*[\"']" % name[-1].encode())
             paths = project.mentioning(name[-1])
             likely = (
                 path for path in paths if any(map(may_assign.search, lines_with(project.content(path), name[-1])))

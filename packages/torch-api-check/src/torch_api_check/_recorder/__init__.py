@@ -21,5 +21,6 @@ The entry of a deprecated member ends in a tab and the name of the replacement, 
 Keys in angle brackets describe the namespace itself. ``<self>`` is always there, and is ``?`` if the members cannot be
 listed: the import failed, or the namespace accepts any name. ``<bases>`` holds a class's ancestors in lookup order, and
 ``<call>`` its constructor. ``<alias>`` marks a second import name of the module that it names. ``<version>``
-is ``v`` followed by a package's version. `native` describes the namespaces of operators and of headers.
+is ``v`` followed by a package's version. ``<set>`` lists the attributes that a module's code sets on
+objects from outside their classes. `native` describes the namespaces of operators and of headers.
 """

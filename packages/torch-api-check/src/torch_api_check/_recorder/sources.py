@@ -9,6 +9,7 @@ from pathlib import Path
 from . import deprecations
 
 _INSTANCE_ATTRIBUTE = re.compile(r"""\bself\.(\w+)\s*(?::[^=\n]+)?=(?!=)|(?:setattr__|register_\w+)\(\s*["'](\w+)""")
+_SET_FROM_OUTSIDE = re.compile(r"^ +(?!self\.\w+ = )\w[\w.]*\.(\w+) = ", re.MULTILINE)
 _UNPACKED_INTO = re.compile(r"^ +\(?((?:\s*[\w.]+,)+\s*[\w.]*)\)? = ", re.MULTILINE)
 
 
@@ -20,6 +21,8 @@ class Source:
     """The names that the module, a class or its instances bind on any branch."""
     constructed: dict[str, set[str]] = field(default_factory=dict)
     """The attributes that a class's ``__init__`` sets."""
+    set_from_outside: set[str] = field(default_factory=set)
+    """The attributes that the file sets on an object other than ``self``, which may be of any of its classes."""
     deprecated: dict[str, str] = field(default_factory=dict)
     """What always warns of its deprecation, and the replacement."""
     star_imports: list[str] = field(default_factory=list)
@@ -80,6 +83,7 @@ def read_source(path: Path) -> Source:
                 names.difference_update(target.id for target in node.targets if isinstance(target, ast.Name))
 
     read_scope(tree.body, "")
+    source.set_from_outside = set(_SET_FROM_OUTSIDE.findall(text))
     for declared in re.findall(r"^ +global (\w+(?:, \w+)*)$", text, re.MULTILINE):
         source.bound[""].update(re.findall(r"\w+", declared))
     if (replacement := deprecations.from_body(tree.body)) is not None:

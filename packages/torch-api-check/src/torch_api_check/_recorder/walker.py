@@ -173,6 +173,8 @@ class Walker:
             members.update(dict.fromkeys(set(dir(type(module))) - set(dir(ModuleType)), "v"))
         members.update((member, self._entry(value)) for member, value in own.items() if member not in _IN_ANY_MODULE)
         members["<self>"] = "v" + (f"\t{source.deprecated['']}" if "" in source.deprecated else "")
+        if source.set_from_outside:
+            members["<set>"] = " ".join(sorted(source.set_from_outside))
         if hook := own.get("__getattr__") or getattr(type(module), "__getattr__", None):
             self._probe(module, hook, members)
         return members

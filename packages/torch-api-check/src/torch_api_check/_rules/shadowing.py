@@ -81,4 +81,6 @@ def _is_called(use: Use, sheet: Sheet) -> bool:
     """Whether the file calls the name that this use imports."""
     if not (use.kind is Kind.FROM_IMPORT and isinstance(use.node, ast.alias)):
         return False
-    return any(isinstance(call.func, ast.Name) for call, _ in sheet.module.calls_of(use.node.asname or use.node.name))
+    name = use.node.asname or use.node.name
+    calls = sheet.module.calls_of(name) if f"{name}(" in sheet.module.text.source else []
+    return any(isinstance(call.func, ast.Name) for call, _ in calls)

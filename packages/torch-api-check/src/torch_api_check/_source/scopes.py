@@ -288,17 +288,16 @@ class Module:
             self.cache["lines", word] = self._lines_with(word)
         numbers: list[int] = self.cache["lines", word]
 
-        def spans_one(node: ast.stmt | ast.expr) -> bool:
-            index = bisect.bisect_left(numbers, start(node)[0])
-            return index < len(numbers) and numbers[index] <= (node.end_lineno or 0)
-
+        if not numbers:
+            return
         top = [within] if within else self.scope.node.body
         indices = {bisect.bisect_left(top, number, key=lambda node: node.end_lineno or 0) for number in numbers}
         pending: list[ast.AST] = [top[index] for index in sorted(indices) if index < len(top)]
         while pending:
             node = pending.pop()
             if isinstance(node, (ast.stmt, ast.expr)):
-                if not spans_one(node):
+                index = bisect.bisect_left(numbers, start(node)[0] if isinstance(node, DEFINITIONS) else node.lineno)
+                if index == len(numbers) or numbers[index] > (node.end_lineno or 0):
                     continue
                 yield node
             pending += ast.iter_child_nodes(node)

@@ -10,7 +10,7 @@ from typing import Any
 from .._data.api import INSTANCE
 from .._names.meanings import TorchName
 from .._source.scopes import last_name
-from .bindings import Other, Value, agreed
+from .bindings import IMPORTED, PLACEHOLDER, Value, agreed
 from .expressions import ExpressionWalk, visits
 from .records import Kind, Use
 
@@ -26,7 +26,7 @@ class AnnotationWalk(ExpressionWalk):
         self._kind = Kind.READ if evaluated and not self._lazy_annotations else Kind.NEVER_EVALUATED
         value = self._type(node)
         self._kind = Kind.READ
-        return None if value is Other.PLACEHOLDER else value
+        return None if value is PLACEHOLDER else value
 
     def _type(self, node: ast.expr) -> Value:
         if isinstance(node, ast.BinOp):
@@ -47,7 +47,7 @@ class AnnotationWalk(ExpressionWalk):
             if isinstance(value, TorchName) and rest:
                 self.uses.append(Use((*value.name, *rest), len(value.name), node, Kind.NEVER_EVALUATED))
                 return TorchName((*value.name, *rest, INSTANCE))
-            return None if rest or value is Other.IMPORTED else self._instance_of(value, node)
+            return None if rest or value is IMPORTED else self._instance_of(value, node)
         return self._instance_of(self._value(node), node)
 
     @visits(getattr(ast, "TypeAlias", None))

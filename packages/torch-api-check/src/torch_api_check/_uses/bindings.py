@@ -43,18 +43,22 @@ class Other(enum.Enum):
     """None, as in ``except ImportError: torch = None``. Code that goes on to use the variable means the other value."""
 
 
+# Looking up a member of an enum is slow before Python 3.12, and the walk would do it at most nodes.
+VERSION, ARGUMENT, IMPORTED, PLACEHOLDER = Other
+
 Value = TorchName | OwnModule | Class | Instance | Other | None
 """None is a value of which nothing is known."""
 
 
 def agreed(values: Iterable[Value]) -> Value:
     """What a variable stands for if it has any one of these values."""
-    found: list[Value] = [value for value in values if value is not Other.PLACEHOLDER]
-    first = found[0] if found else Other.PLACEHOLDER
-    if all(value == first for value in found):
-        has_one_origin = len({getattr(value, "origin", None) for value in found}) <= 1
-        return TorchName(first.name) if isinstance(first, TorchName) and not has_one_origin else first
-    return next((kind for kind in (Other.ARGUMENT, Other.VERSION) if kind in found), None)
+    found: list[Value] = [value for value in values if value is not PLACEHOLDER]
+    first = found[0] if found else PLACEHOLDER
+    if found.count(first) < len(found):
+        return ARGUMENT if ARGUMENT in found else VERSION if VERSION in found else None
+    if isinstance(first, TorchName) and len({getattr(value, "origin", None) for value in found}) > 1:
+        return TorchName(first.name)
+    return first
 
 
 class Bindings:
@@ -64,7 +68,7 @@ class Bindings:
         """Each change, with the value before it, so that one branch can be undone before the next is walked."""
 
     def bind(self, name: str, value: Value) -> None:
-        before = self.values.get(name, Other.PLACEHOLDER)
+        before = self.values.get(name, PLACEHOLDER)
         if before is not value:
             self.history.append((name, before))
             self.values[name] = value
@@ -83,11 +87,9 @@ class Bindings:
         for name in {name for branch in branches for name in branch}:
             before = self.values[name]
             values = [branch.get(name, before) for branch in branches]
-            if any(is_imported_as(branch.get(name), name) for branch in branches):
+            if TorchName in map(type, values) and any(is_imported_as(branch.get(name), name) for branch in branches):
                 # Beside an import of torch's name, a mock or a lazy loader only stands in for it.
-                values = [
-                    value for value in values if isinstance(value, (TorchName, OwnModule)) or value is Other.IMPORTED
-                ]
+                values = [value for value in values if isinstance(value, (TorchName, OwnModule)) or value is IMPORTED]
             self.bind(name, agreed(values))
 
 

@@ -6,18 +6,20 @@ The *walk* is the one pass over a file's syntax tree that lists its uses of torc
 import ast
 import functools
 import re
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from .._data.api import INSTANCE, PACKAGES
 from .._names.meanings import OwnModule, TorchName
+from .._names.other_packages import RUNS_IF
 from .._names.resolver import IMPORTING_FUNCTIONS, module_named_in
-from .bindings import Bindings, Class, Instance, Other, Value, agreed
+from .bindings import ARGUMENT, IMPORTED, PLACEHOLDER, VERSION, Bindings, Class, Instance, Other, Value, agreed
 from .lookups import Lookups
 from .records import Check, Kind, Use
 
 _Visitor = TypeVar("_Visitor", bound=Callable[..., Any])
-_VISITORS: dict[type | None, Callable[[Any, Any], Any]] = {}
+_VISITORS: dict[type | None, Callable[[Any, Any], Any]] = defaultdict(lambda: ExpressionWalk._children)
 
 _TENSOR = TorchName(("torch", "Tensor", INSTANCE))
 _MAKES_A_TENSOR = re.compile(
@@ -31,8 +33,8 @@ _RELEASE = re.compile(r"(torch)?[<>=!~ ]*[12]\b")
 _DOTTED_NAME = re.compile(rf"({'|'.join(PACKAGES)})(\.\w+)+")
 _MAX_NAME_PARTS = 16
 _TAKE_A_NAME = {"hasattr", "getattr", *IMPORTING_FUNCTIONS}
-# Looking up a member of an enum is slow before Python 3.12, and the walk would do it at most nodes.
-_PLACEHOLDER, _ARGUMENT, _VERSION, _IMPORTED = Other.PLACEHOLDER, Other.ARGUMENT, Other.VERSION, Other.IMPORTED
+_SKIP_MARKERS = {name.rpartition(".")[2] for name in RUNS_IF}
+_SPECIAL = {"partial", "patch", "object", *_TAKE_A_NAME, *_SKIP_MARKERS}
 _NO_NODES = {"ctx", "op", "ops", "kind", "type_comment", "conversion", "is_async", "str"}
 
 
@@ -83,26 +85,26 @@ class ExpressionWalk:
         return self._hints != hints and self._arguments == arguments
 
     def _value(self, node: ast.AST) -> Value:
-        value: Value = _VISITORS.get(type(node), ExpressionWalk._children)(self, node)
+        value: Value = _VISITORS[type(node)](self, node)
         return value
 
     def _block(self, body: Sequence[ast.AST]) -> None:
         for node in body:
-            _VISITORS.get(type(node), ExpressionWalk._children)(self, node)
+            _VISITORS[type(node)](self, node)
 
     def _children(self, node: ast.AST) -> None:
         for name in _child_fields(node._fields):
             child = getattr(node, name, None)
             for item in child if type(child) is list else (child,):
                 if isinstance(item, ast.AST):
-                    _VISITORS.get(type(item), ExpressionWalk._children)(self, item)
+                    _VISITORS[type(item)](self, item)
 
     def _bind(self, target: ast.expr, value: Value) -> None:
         if isinstance(target, ast.Name):
             self._scope.bind(target.id, value)
         elif isinstance(target, (ast.Tuple, ast.List)):
             for element in target.elts:
-                self._bind(element, value if value in (Other.VERSION, Other.ARGUMENT) else None)
+                self._bind(element, value if value in (VERSION, ARGUMENT) else None)
         elif isinstance(target, ast.Starred):
             self._bind(target.value, None)
         elif isinstance(target, ast.Attribute):
@@ -121,7 +123,7 @@ class ExpressionWalk:
     def _constant(self, node: ast.Constant) -> Value:
         if node.value == "torch":  # as in version("torch")
             self._hints += 1
-        return _PLACEHOLDER if node.value is None else None
+        return PLACEHOLDER if node.value is None else None
 
     # `_children` would do for the next four, but they are so common that visitors of their own save time.
     @visits(ast.Expr, ast.Return, ast.Starred, ast.keyword)
@@ -131,7 +133,8 @@ class ExpressionWalk:
 
     @visits(ast.BinOp)
     def _binary(self, node: ast.BinOp) -> None:
-        self._block((node.left, node.right))
+        _VISITORS[type(node.left)](self, node.left)
+        _VISITORS[type(node.right)](self, node.right)
 
     @visits(ast.Subscript)
     def _subscript(self, node: ast.Subscript) -> None:
@@ -148,9 +151,9 @@ class ExpressionWalk:
             value = self._lookups.starred(node.id)
         if type(value) is TorchName:
             self._arguments += value.name[-1] == INSTANCE
-        elif value is _ARGUMENT or (type(value) is Instance and not value.made_from):
+        elif value is ARGUMENT or (type(value) is Instance and not value.made_from):
             self._arguments += 1
-        elif value is not None and value is not _PLACEHOLDER:
+        elif value is not None and value is not PLACEHOLDER:
             self._hints += 1
         return value
 
@@ -161,34 +164,37 @@ class ExpressionWalk:
             members.append(first.attr)
             first = first.value
         owner = self._scope.values.get(first.id) if type(first) is ast.Name else None
+        if owner is ARGUMENT:  # the commonest case, such as `x.shape`
+            self._arguments += 1
+            return None
         if type(owner) is not Instance:  # An object's attribute is counted below, by what it was computed from.
             owner = self._value(first)
         through_super = type(first) is ast.Call and self._is_own_super(first)
         if through_super and self._class:
             owner = Instance(self._class)
-        if owner is None or owner is _ARGUMENT:
+        if owner is None or owner is ARGUMENT:
             return None
         while isinstance(owner, OwnModule) and members:
             owner = self._lookups.member(owner, members.pop())
         if isinstance(owner, Instance):
             if members[-1] in owner.cls.attributes and not through_super:
                 owner = owner.cls.attributes[members.pop()]
-                self._hints += owner is _VERSION
-                self._arguments += owner is not _VERSION
+                self._hints += owner is VERSION
+                self._arguments += owner is not VERSION
             else:
-                self._hints += owner.made_from is _VERSION
-                self._arguments += owner.made_from is not _VERSION
+                self._hints += owner.made_from is VERSION
+                self._arguments += owner.made_from is not VERSION
                 base = self._lookups.inherited(owner.cls, members[-1], through_super=through_super, call=call)
                 owner = TorchName((*base, INSTANCE)) if base else None
         if isinstance(owner, TorchName):
             if "__version__" in members:
                 self._hints += 1
-                return _VERSION
+                return VERSION
             name = (*owner.name, *reversed(members))
             if members or call:
                 self.uses.append(Use(name, len(owner.name), node, self._kind, call, owner.origin))
             return TorchName(name, owner.origin) if len(name) < _MAX_NAME_PARTS else None
-        return owner if owner is _IMPORTED or owner is _VERSION or not members else None
+        return owner if owner is IMPORTED or owner is VERSION or not members else None
 
     def _is_own_super(self, call: ast.Call) -> bool:
         """Whether a call is ``super()``, or ``super(C, self)`` in the class C."""
@@ -211,18 +217,19 @@ class ExpressionWalk:
                 self._test(keyword.value, None)
             else:
                 self._value(keyword.value)
-
-        if called in ("skipif", "skipIf", "skipUnless") and node.args and self._may_be_a_check(hints, arguments):
-            self.checks.append(Check(node.args[0], None))
-        elif called == "partial" and values and isinstance(later := values[0], TorchName):
-            # Record the call that the partial will make later, with more arguments to come.
-            call = ast.Call(node.args[0], node.args[1:], [*node.keywords, ast.keyword(None, node)])
-            self.uses.append(Use(later.name, len(later.name), node.args[0], self._kind, call, later.origin))
-        elif called in ("patch", "object") and node.args:
-            self._patched(node, called, values[0])
-        takes_a_name = called in _TAKE_A_NAME and node.args
-        if takes_a_name and (named := self._named_by_a_string(node, called, values[0])):
-            return named
+        if called in _SPECIAL and values:
+            if called in _SKIP_MARKERS and self._may_be_a_check(hints, arguments):
+                self.checks.append(Check(node.args[0], None))
+            elif called == "partial" and isinstance(later := values[0], TorchName):
+                # Record the call that the partial will make later, with more arguments to come.
+                call = ast.Call(node.args[0], node.args[1:], [*node.keywords, ast.keyword(None, node)])
+                self.uses.append(Use(later.name, len(later.name), node.args[0], self._kind, call, later.origin))
+            elif called in ("patch", "object"):
+                self._patched(node, called, values[0])
+            elif called in _TAKE_A_NAME and (named := self._named_by_a_string(node, called, values[0])):
+                return named
+        if callee is None and self._hints == hints:
+            return None
         is_fixed = self._may_be_a_check(hints, arguments)
         if is_fixed and not isinstance(callee, TorchName) and any(map(_may_be_a_release, node.args)):
             self.checks.append(Check(node, None))
@@ -230,7 +237,7 @@ class ExpressionWalk:
             return _TENSOR
         if isinstance(callee, TorchName) and callee.name[:-1] == _TENSOR.name and _KEEPS_A_TENSOR.fullmatch(called):
             return _TENSOR
-        return callee and self._instance_of(callee, function, _VERSION if is_fixed else None)
+        return callee and self._instance_of(callee, function, VERSION if is_fixed else None)
 
     def _patched(self, node: ast.Call, called: str, owner: Value) -> None:
         """Record the name in ``patch("torch.x")`` or ``patch.object(torch, "x")``, which fail if it is missing."""
@@ -268,9 +275,9 @@ class ExpressionWalk:
         if isinstance(value, Class):
             return Instance(value, made_from)
         # The class is looked up later, and only if the code uses a method in which releases differ.
-        if value is Other.IMPORTED:
+        if value is IMPORTED:
             return Instance(Class(node), made_from)
-        return value if value is Other.PLACEHOLDER and isinstance(node, ast.Constant) else None
+        return value if value is PLACEHOLDER and isinstance(node, ast.Constant) else None
 
     def _test(self, node: ast.expr, decides: ast.AST | None) -> None:
         """Visit an expression that is used as a condition."""

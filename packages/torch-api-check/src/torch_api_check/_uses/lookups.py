@@ -11,7 +11,7 @@ from .._data.calls import added_parameters
 from .._names.meanings import Foreign, OwnClass, OwnModule, TorchName
 from .._names.resolver import Resolver
 from .._source.scopes import Function, Module, Scope, last_name, start
-from .bindings import Class, Other, Value
+from .bindings import IMPORTED, Class, Value
 from .records import shape_of
 
 _COMMON_BASES: list[Name] = [
@@ -51,7 +51,7 @@ class Lookups:
         """What a name in another module of the project stands for, as far as the walk needs to know."""
         if exported := self._resolver.torch_export(source, name):
             return TorchName(exported, origin)
-        return self._resolver.submodule(source, name) or Other.IMPORTED
+        return self._resolver.submodule(source, name) or IMPORTED
 
     def starred(self, name: str) -> Value:
         """What ``import *`` from a module of the project gives a name."""
@@ -80,8 +80,7 @@ class Lookups:
         member.
         """
         if member == "__init__":
-            # A base class in another file is worth reading only for a call that has arguments to check.
-            if not (through_super and (cls.base or (call and any(shape_of(call)[:2])))):
+            if not (through_super and (cls.base or (call and self._may_construct_a_torch_base(cls, call)))):
                 return None
         elif not _differs(self._api, cls.base, member):
             return None
@@ -107,6 +106,24 @@ class Lookups:
             elif not (found or ancestor in _ADDS_NO_METHODS):
                 return None
         return found
+
+    def _may_construct_a_torch_base(self, cls: Class, call: ast.Call) -> bool:
+        """Whether the file of an imported base class is worth parsing for a call of ``super().__init__``.
+
+        It is not if the call has no arguments to check, or the base evidently has a constructor of its own.
+        """
+        if not any(shape_of(call)[:2]):
+            return False
+        base = last_name(next(iter(getattr(cls.node, "bases", ())), None))
+        for node in self._module.scope.definitions(base):
+            if isinstance(node, ast.ImportFrom):
+                source = self.module(node.module or "", node.level)
+                content = self._resolver.project.content(source.path) if isinstance(source, OwnModule) else b""
+                body = content.partition(b"\nclass %b(" % base.encode())[2].partition(b"\nclass ")[0]
+                return isinstance(source, OwnModule) and b"\n    def __init__(" not in body
+            if isinstance(node, ast.ClassDef):
+                return "__init__" not in self._module.scope.child(node).binders
+        return True
 
     def _may_lack_a_constructor(self, cls: Name) -> bool:
         return bool(self._api.lookup(cls).present & ~self._api.lookup((*cls, "__init__")).present)

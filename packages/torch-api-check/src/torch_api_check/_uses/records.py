@@ -53,6 +53,6 @@ class Check(NamedTuple):
 
 
 def shape_of(call: ast.Call) -> Shape:
-    keywords = tuple(keyword.arg for keyword in call.keywords if keyword.arg)
-    positional = sum(not isinstance(argument, ast.Starred) for argument in call.args)
+    keywords = tuple([keyword.arg for keyword in call.keywords if keyword.arg]) if call.keywords else ()
+    positional = len(call.args) - list(map(type, call.args)).count(ast.Starred)
     return Shape(positional, keywords, positional < len(call.args) or len(keywords) < len(call.keywords))

@@ -13,7 +13,7 @@ from .._data.api import INSTANCE, PACKAGES
 from .._names.meanings import OwnModule, TorchName
 from .._source.scopes import Function, Module, decorator_names, is_main_test
 from .annotations import AnnotationWalk
-from .bindings import Bindings, Class, Instance, Other, Value, is_imported_as
+from .bindings import ARGUMENT, IMPORTED, VERSION, Bindings, Class, Instance, Value, is_imported_as
 from .expressions import visits
 from .lookups import Lookups
 from .records import Kind, Use
@@ -95,7 +95,7 @@ class Walk(AnnotationWalk):
 
     @visits(ast.For, ast.AsyncFor)
     def _for(self, node: ast.For | ast.AsyncFor) -> None:
-        self._bind(node.target, Other.ARGUMENT if self._computed(node.iter) is Other.ARGUMENT else None)
+        self._bind(node.target, ARGUMENT if self._computed(node.iter) is ARGUMENT else None)
         self._branches(node.body, node.orelse)
 
     @visits(ast.Try, getattr(ast, "TryStar", None))
@@ -132,7 +132,7 @@ class Walk(AnnotationWalk):
         hints, arguments = self._hints, self._arguments
         if (value := self._value(node)) is not None:
             return value
-        return Other.ARGUMENT if self._arguments != arguments else Other.VERSION if self._hints != hints else None
+        return ARGUMENT if self._arguments != arguments else VERSION if self._hints != hints else None
 
     @visits(ast.Assign)
     def _assign(self, node: ast.Assign) -> None:
@@ -144,7 +144,7 @@ class Walk(AnnotationWalk):
         value = self._computed(given)
         for target in targets:
             self._bind(target, value)
-            if value is Other.VERSION and self._around_class and self._class and type(target) is ast.Name:
+            if value is VERSION and self._around_class and self._class and type(target) is ast.Name:
                 self._class.attributes[target.id] = value
 
     @visits(ast.AnnAssign)
@@ -152,7 +152,7 @@ class Walk(AnnotationWalk):
         declared = self._annotation(node.annotation, evaluated=not self._in_function or bool(self._around_class))
         value = self._computed(node.value) if node.value else None
         if node.value or not self._around_class:
-            self._bind(node.target, value if value is Other.VERSION else declared or value)
+            self._bind(node.target, value if value is VERSION else declared or value)
         elif self._class and isinstance(node.target, ast.Name):
             self._class.attributes[node.target.id] = declared
 
@@ -165,7 +165,7 @@ class Walk(AnnotationWalk):
                 self._scope.bind(alias.asname or name[0], TorchName(name if alias.asname else name[:1], node))
             else:
                 found = self._lookups.module(alias.name if alias.asname else name[0])
-                self._scope.bind(alias.asname or name[0], found if isinstance(found, OwnModule) else Other.IMPORTED)
+                self._scope.bind(alias.asname or name[0], found if isinstance(found, OwnModule) else IMPORTED)
 
     @visits(ast.ImportFrom)
     def _import_from(self, node: ast.ImportFrom) -> None:
@@ -173,7 +173,7 @@ class Walk(AnnotationWalk):
         source = self._lookups.module(node.module or "", node.level)
         is_torch = isinstance(source, TorchName)
         for alias in node.names:
-            value: Value = Other.IMPORTED
+            value: Value = IMPORTED
             if is_torch and alias.name == "*":
                 self.uses.append(Use(module, 1, alias, Kind.IMPORT))
                 # The database does not record `__all__`, so a name that already has another meaning keeps it.
@@ -181,7 +181,7 @@ class Walk(AnnotationWalk):
                     self._scope.bind(member, TorchName((*module, member), node))
             elif is_torch:
                 self.uses.append(Use((*module, alias.name), 1, alias, Kind.FROM_IMPORT))
-                value = Other.VERSION if alias.name == "__version__" else TorchName((*module, alias.name), node)
+                value = VERSION if alias.name == "__version__" else TorchName((*module, alias.name), node)
             elif module == ("__future__",):
                 self._lazy_annotations |= alias.name == "annotations"
             elif isinstance(source, OwnModule) and alias.name == "*":
@@ -197,9 +197,9 @@ class Walk(AnnotationWalk):
         self._block([*given.defaults, *filter(None, given.kw_defaults)])
         parameters: dict[str, Value] = {}
         for argument in (*given.posonlyargs, *given.args, *given.kwonlyargs):
-            parameters[argument.arg] = (argument.annotation and self._annotation(argument.annotation)) or Other.ARGUMENT
+            parameters[argument.arg] = (argument.annotation and self._annotation(argument.annotation)) or ARGUMENT
         for rest in filter(None, (given.vararg, given.kwarg)):
-            parameters[rest.arg] = Other.ARGUMENT
+            parameters[rest.arg] = ARGUMENT
             if rest.annotation:
                 self._annotation(rest.annotation)
         if node.returns:
@@ -215,7 +215,7 @@ class Walk(AnnotationWalk):
             if base := self._lookups.overridden(self._class, node.name):
                 self.overrides.append(Use((*base, INSTANCE, node.name), len(base), node))
         self._functions.append(_Postponed(node, self._around_class or self._scope, self._class, parameters))
-        self._scope.bind(node.name, Other.VERSION)
+        self._scope.bind(node.name, VERSION)
 
     @visits(ast.ClassDef)
     def _class_definition(self, node: ast.ClassDef) -> None:
