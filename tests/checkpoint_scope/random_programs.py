@@ -37,7 +37,7 @@ class Verdict:
 
     @property
     def failed(self):
-        return self.kind not in ("recomputed", "stored", "same error", "refused")
+        return self.kind not in ("recomputed", "stored", "same error", "refused", "leaked by torch too")
 
 
 class InputWatcher(TorchDispatchMode):
@@ -132,6 +132,8 @@ def judge_run(source, scope, number):
     if different := [name for name in want.state if want.state[name] != got.state[name]]:
         return Verdict("different value", f"{', '.join(different)}: value or gradient differs")
     if got.leaked > want.leaked:
+        if want.leaked:  # as after `view.addmm_(a, view)`. A graph that is never freed also keeps its recipes' inputs.
+            return Verdict("leaked by torch too")
         return Verdict("leak", f"{got.leaked - want.leaked} more storages outlive the program")
     if got.hooks_left:
         return Verdict("hooks left", "saved-tensor hooks are still on after the program")

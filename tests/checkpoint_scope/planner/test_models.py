@@ -153,7 +153,7 @@ def test_a_custom_function_is_recomputed_only_if_all_its_code_is_plain_torch(fun
     job = jobs.job(jobs.stack(Layer))
     other = jobs.job(job.model, shape=(1, 48, jobs.WIDTH))
     _, gradients = jobs.plain_run(other)
-    jobs.at_floor(job)
+    jobs.at_floor(job, to=Layer)  # with `to`, every layer gets a scope, and none is called a second time
     assert jobs.same(other.run()[1], gradients)
     with checkpoint_scope.report() as report:
         loss = job.loss()

@@ -83,7 +83,7 @@ def test_results_that_cannot_be_recomputed():
 
         activation = Random.activation
 
-    error = jobs.refusal((job := jobs.job(jobs.stack(Random, 8))).model, job.step)
+    error = jobs.refusal((job := jobs.job(jobs.stack(Random, 8))).model, job.step, to=Random)
     assert "a scope cannot recompute" in str(error) and "under torch.utils.checkpoint" in str(error)
     assert jobs.job(jobs.stack(Checkpointed, 8)).floor() < 0.6 * error.floor
 

@@ -36,7 +36,7 @@ class ApplyHandle:
     def __init__(self, names: tuple[str, ...], hooks: list[RemovableHandle], modules: Iterable[nn.Module] = ()) -> None:
         self.names = names
         self._hooks = hooks
-        #: The modules whose tables of hooks were replaced by `_TrainingHooks`.
+        #: The modules that were changed in other ways than by adding hooks, which `remove` must undo too.
         self._modules = [weakref.ref(module) for module in modules]
 
     def remove(self) -> None:
@@ -44,6 +44,7 @@ class ApplyHandle:
         for hook in self._hooks:
             hook.remove()
         for module in self._live_modules():
+            _compiled.leave(module)
             for table in empty_hook_tables(module):
                 # Without this, a pickle of the model would still need this package.
                 if type(getattr(module, table)) is _TrainingHooks:
@@ -117,7 +118,7 @@ def add_scopes(
     parents = parents or {}
     fused = {m for layer in model.modules() if isinstance(layer, nn.TransformerEncoderLayer) for m in layer.modules()}
     hooks: list[RemovableHandle] = []
-    handle = ApplyHandle(names, hooks, fused.intersection([*scopes, *parents]))
+    handle = ApplyHandle(names, hooks, [*fused.intersection(scopes), *parents])
     try:
         for module in fused.intersection([*scopes, *parents]):
             for table in empty_hook_tables(module):

@@ -1,8 +1,9 @@
-"""Making a plan act on blocks that torch.compile has compiled. Users' pickles name `Blocks` in this module.
+"""Making a plan act on blocks that it recomputes as a whole. Users' pickles name `Blocks` in this module.
 
 A scope cannot see into compiled code, and torch.compile takes a module's hooks into that code, where ours do nothing.
 So a hook on the blocks' parent looks for compiled blocks before each forward pass, and puts a `_Detour` in front of
-each. The detour runs the compiled code as `_rerun.py` describes, which recomputes the block as a whole.
+each. The detour runs the compiled code as `_rerun.py` describes, which recomputes the block as a whole. An uncompiled
+block gets a detour too if the plan asks for it, as for a block whose custom kernels a scope cannot record.
 """
 
 import threading
@@ -28,10 +29,12 @@ class Blocks:
         names: Their names, as seen from the parent.
         fit_whole: Whether the budget still holds if each block that has a rule is recomputed as a whole. If not,
             compiled blocks run uncompiled, so that their rules can act.
+        called_again: The names of those blocks that backward calls a second time even if they are not compiled.
     """
 
     names: tuple[str, ...]
     fit_whole: bool
+    called_again: frozenset[str] = frozenset()
 
 
 class _Local(threading.local):
@@ -55,16 +58,18 @@ def before_forward(blocks: Blocks, parent: nn.Module) -> None:
 
 
 def take_over(blocks: Blocks, parent: nn.Module) -> None:
-    """Put a detour in front of each compiled block that has none yet."""
+    """Put a detour in front of each block that needs one and has none yet."""
     for name in blocks.names:
         if (module := find_submodule(parent, name)) is None:
             continue
         if (detour := _detour_of(module)) is not None:
-            if detour.is_current():
+            if detour.is_current() and (detour.is_compiled or compiled_attribute(module) is None):
                 continue
             detour.leave()
-        if (attribute := compiled_attribute(module)) is not None:
-            vars(module)[attribute] = _Detour(module, attribute, blocks, parent)
+        attribute = compiled_attribute(module)
+        if attribute is not None or name in blocks.called_again:
+            detour = _Detour(module, attribute or "forward", blocks, parent, is_compiled=attribute is not None)
+            vars(module)[attribute or "forward"] = detour
 
 
 def leave(model: nn.Module) -> None:
@@ -75,14 +80,14 @@ def leave(model: nn.Module) -> None:
 
 
 def is_compiled(module: nn.Module) -> bool:
-    return _detour_of(module) is not None or compiled_attribute(module) is not None
+    return ((detour := _detour_of(module)) is not None and detour.is_compiled) or compiled_attribute(module) is not None
 
 
 @hidden_from_dynamo
 def needs_scope(module: nn.Module) -> bool:
     """Whether a plan's hook, running uncompiled, should open a scope. False if a detour recomputes the block."""
     if (detour := _detour_of(module)) is not None:
-        return not detour.blocks.fit_whole
+        return detour.is_compiled and not detour.blocks.fit_whole
     if not _local.is_in_detour and compiled_attribute(module) is not None:
         warn_of_idle_plan()
     return not _local.is_in_detour
@@ -114,9 +119,10 @@ def _detour_of(module: nn.Module) -> "_Detour | None":
 
 
 class _Detour:
-    """Replaces the compiled function in a module's attribute, and calls that function so that it is recomputed."""
+    """Replaces a module's `forward` or compiled function, and calls that function so that it is recomputed."""
 
-    def __init__(self, module: nn.Module, attribute: str, blocks: Blocks, parent: nn.Module) -> None:
+    def __init__(self, module: nn.Module, attribute: str, blocks: Blocks, parent: nn.Module, is_compiled: bool) -> None:
+        self.is_compiled = is_compiled
         self.blocks, self._module, self._attribute, self._hooks = blocks, module, attribute, pre_hooks_of(parent)
         self._was_own = attribute in vars(module)
         self.__wrapped__: Callable[..., Any] = getattr(module, attribute)
@@ -144,7 +150,7 @@ class _Detour:
         if not self.is_current():
             self.leave()
             return self.__wrapped__(*args, **kwargs)
-        if not self.blocks.fit_whole:
+        if self.is_compiled and not self.blocks.fit_whole:
             warnings.warn(
                 "the plan of checkpoint_scope.fit keeps its budget only by recomputing parts of blocks, which compiled "
                 "code does not allow. So its blocks run uncompiled. Call fit after compiling them, with a higher "
@@ -154,14 +160,13 @@ class _Detour:
             )
             return uncompiled(self.__wrapped__)(*args, **kwargs)
         if (rule := self._rule()) is None:
-            return self._run_compiled(*args, **kwargs)
+            return self._run(*args, **kwargs)
         watcher = rule()  # during planning, the rule returns a `Watcher`
-        call = partial(self._run_compiled, *args, **kwargs)
-        return call_for_rerun(
-            self._module, call, [args, kwargs], watcher if isinstance(watcher, Watcher) else Watcher()
-        )
+        watcher = watcher if isinstance(watcher, Watcher) else Watcher()
+        call = partial(self._run, *args, **kwargs)
+        return call_for_rerun(self._module, call, [args, kwargs], watcher, is_compiled=self.is_compiled)
 
-    def _run_compiled(self, *args: Any, **kwargs: Any) -> Any:
+    def _run(self, *args: Any, **kwargs: Any) -> Any:
         was_inside = _local.is_in_detour
         try:
             _local.is_in_detour = True

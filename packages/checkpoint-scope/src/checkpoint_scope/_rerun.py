@@ -1,35 +1,51 @@
-"""Recomputing a compiled block, by calling it a second time in backward.
+"""Recomputing a whole block by calling it a second time in backward.
+
+A plan of `fit` does that where a checkpoint scope cannot record the block's ops: for a compiled block, and for a block
+with custom kernels.
 
 The second call must see what the first one saw, and change nothing. So it runs with the random generators, the
-autocast, the Python state and the small tensors of the first call, and all of those are put back after it. The norms of
-its results are compared with those of the first call, which shows if it depended on anything else.
+autocast, the Python state and the small tensors of the first call, and all of those are put back after it. Its results
+are compared with those of the first call, which shows if it depended on anything else.
 """
 
 import contextlib
+import threading
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 
-from ._engine.audit import Audit, Subject
-from ._errors import RecomputeError, Site, modified_after_saving
+from ._errors import RecomputeError, modified_after_saving
+from ._rerun_checks import SameBits, SimilarNorms, is_plain, may_agree
 from ._snapshot import Snapshot, random_states
 from ._tensors import storage_of
-from ._torch.autograd import NO_BACKWARD, backward_id
 from ._torch.dynamo import autocast_like_now, hidden_from_dynamo
 from ._torch.modes import is_tracing
 from ._torch.modules import forward_hooks_of
-from ._torch.tensors import version_of
+from ._torch.tensors import tensors_on, version_of
 from ._variables import reach_of
 
 #: A block's buffers and other tensors under this size, such as a batch norm's statistics, are copied for each call.
 _SMALL = 1 << 20
+#: A saved tensor under this size, such as a seed or a scale, is kept from the first call.
+_TINY = 1 << 8
+
+
+class _Second(threading.local):
+    #: Whether this thread is in the second call of a block.
+    is_running = False
+
+
+second_call = _Second()
 
 
 class Watcher:
-    """Is told of the stages of one call of a compiled block. The planner overrides these methods."""
+    """Is told of the stages of one call of a block and of its second call. The planner overrides these methods."""
+
+    #: Whether to compare the two calls at once, although that makes the host wait for an accelerator.
+    waits = False
 
     def returned(self) -> None:
         """The first call has returned, and its saved tensors were dropped."""
@@ -39,6 +55,16 @@ class Watcher:
 
     def rerun_ended(self) -> None:
         """The saved tensors are back, and all else that the second call made is gone."""
+
+
+class _Kind(NamedTuple):
+    shape: torch.Size | None
+    dtype: torch.dtype
+    requires_grad: bool
+
+
+class _Enough(Exception):
+    """Ends the second call of a block early."""
 
 
 class _Saved:
@@ -52,9 +78,11 @@ class _Saved:
         self.version = version_of(tensor)
 
 
-def call_for_rerun(module: nn.Module, call: Callable[[], Any], arguments: object, watcher: Watcher) -> Any:
+def call_for_rerun(
+    module: nn.Module, call: Callable[[], Any], arguments: object, watcher: Watcher, *, is_compiled: bool
+) -> Any:
     """Return `call()`, which runs `module` on `arguments`. Backward calls it again to get the saved tensors back."""
-    return _Call(module, call, arguments, watcher).run()
+    return _Call(module, call, arguments, watcher, is_compiled).run()
 
 
 def _state_of(module: nn.Module) -> Snapshot:
@@ -66,52 +94,80 @@ def _state_of(module: nn.Module) -> Snapshot:
 
 
 class _Call:
-    def __init__(self, module: nn.Module, call: Callable[[], Any], arguments: object, watcher: Watcher) -> None:
-        self._name, self._watcher = type(module).__name__, watcher
+    def __init__(
+        self, module: nn.Module, call: Callable[[], Any], arguments: object, watcher: Watcher, is_compiled: bool
+    ) -> None:
+        self._name, self._watcher, self._is_compiled = type(module).__name__, watcher, is_compiled
         self._repeat: Callable[[], Any] | None = call
         self._states = [_state_of(module), Snapshot((), [arguments])]
         self._rewind_generators = random_states()
         own, given = (state.tensors for state in self._states)
         devices = {"cpu", *(tensor.device.type for tensor in (*own, *given))} - {"meta"}
         self._autocasts = [autocast_like_now(device) for device in devices]
-        small = [each for each in own if type(each) is Tensor and _is_plain(each) and each.nbytes < _SMALL]
+        small = [each for each in own if type(each) is Tensor and is_plain(each) and each.nbytes < _SMALL]
         self._copies = [(tensor, tensor.detach().clone()) for tensor in small if not tensor.requires_grad]
         copied = {id(tensor) for tensor, _ in self._copies}
         read = (each for each in (*own, *given) if id(each) not in copied and not each.is_inference())
         self._versions = [(tensor, version_of(tensor)) for tensor in read]
         self._trained = [(parameter, parameter.requires_grad) for parameter in module.parameters()]
-        #: Each saved tensor in order, with its shape and dtype.
-        self._saved: list[tuple[weakref.ref[_Saved], tuple[object, object]]] = []
-        self._norms: list[Tensor] = []
+        #: Each saved tensor, in the order in which autograd saved them.
+        self._saved: list[tuple[weakref.ref[_Saved], _Kind]] = []
+        #: The ids of the storages of the arguments and of the module's state. Saved tensors on those are never freed.
+        self._outside = {id(storage_of(tensor)) for tensor in (*own, *given)}
+        #: The positions in `_saved` of the tensors that are still to be freed, by their storage (None if not plain).
+        self._to_drop: dict[UntypedStorage | None, list[int]] = {}
+        #: The positions in `_saved` of the tensors that were freed, and that the second call must therefore bring back.
+        self._dropped: set[int] = set()
+        self._bits, self._norms = SameBits(), SimilarNorms([])
 
     def run(self) -> Any:
         assert self._repeat is not None
         with torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack):
             output = self._repeat()
-        # A block that writes to its arguments or its weights cannot be repeated, so it keeps what it saved.
+        # A block that writes to its arguments or its weights cannot be repeated, so it keeps what it has not yet freed.
         if self._changed_input() is None:
             outputs = _tensors_in(output)
-            self._norms = _norms(outputs)
-            # Keep the saved tensors that share memory with an output, an argument or the module's state. The program
-            # still has that memory, and backward must see what the program writes to it.
-            shared = {
-                id(storage_of(tensor)) for tensor in (*outputs, *self._states[0].tensors, *self._states[1].tensors)
-            }
-            for saved in filter(None, (reference() for reference, _ in self._saved)):
-                if saved.tensor is not None and id(storage_of(saved.tensor)) not in shared - {id(None)}:
-                    saved.tensor = None
+            # Keep the saved tensors that share memory with an output. The program still has that memory, and backward
+            # must see what the program writes to it.
+            for storage in [each for each in map(storage_of, outputs) if each is not None]:
+                self._to_drop.pop(storage, None)
+            while self._to_drop:
+                self._drop(next(iter(self._to_drop)))
+            self._norms = SimilarNorms(outputs if self._is_compiled else [])
             self._watcher.returned()
-        else:
+        elif not self._dropped:
             self._release()
+        self._to_drop = {}
         return output
 
     @hidden_from_dynamo
     def _pack(self, tensor: Tensor) -> _Saved | Tensor:
         if is_tracing():  # up to torch 2.4, the compiler's own runs on fake tensors reach the hooks
             return tensor
+        if not self._is_compiled:  # free the earlier saved tensors that the block's code no longer refers to
+            for earlier, positions in list(self._to_drop.items()):
+                if earlier is not None and tensors_on(earlier) <= len(positions):
+                    self._drop(earlier)
+        storage = storage_of(tensor) if is_plain(tensor) else None
+        if storage is None or (id(storage) not in self._outside and storage.nbytes() >= _TINY):
+            self._to_drop.setdefault(storage, []).append(len(self._saved))
+            self._bits.largest = max(self._bits.largest, 0 if storage is None else storage.nbytes())
         saved = _Saved(self, tensor)
         self._saved.append((weakref.ref(saved), _kind_of(tensor)))
         return saved
+
+    def _drop(self, storage: UntypedStorage | None) -> None:
+        """Free the saved tensors that are on `storage`."""
+        is_hashed = storage is None or self._is_compiled
+        for position in self._to_drop.pop(storage):
+            reference, kind = self._saved[position]
+            # A tensor that was modified after it was saved stays, so that `_unpack` raises autograd's usual error.
+            if (saved := reference()) is None or saved.tensor is None or version_of(saved.tensor) != saved.version:
+                continue
+            if not is_hashed:
+                self._bits.note(position, saved.tensor, needs_grad=kind.requires_grad)
+            saved.tensor, is_hashed = None, True
+            self._dropped.add(position)
 
     def _changed_input(self) -> Tensor | None:
         return next((tensor for tensor, version in self._versions if version_of(tensor) != version), None)
@@ -122,52 +178,61 @@ class _Call:
         if (changed := self._changed_input()) is not None:
             raise self._error(
                 f"a tensor of shape {list(changed.shape)} that it reads was modified in-place after its forward pass. "
-                "Change that tensor after backward, or leave the block uncompiled"
+                f"Change that tensor after backward, or {self._other_remedy()}"
             )
         self._watcher.rerun_began()
         try:
             again = self._run_again(self._repeat)
-            for (reference, _), tensor in zip(self._saved, again, strict=True):
-                if (saved := reference()) is not None and saved.tensor is None:
+            for position, tensor in again.items():
+                if (saved := self._saved[position][0]()) is not None:
                     saved.tensor, saved.version = tensor, version_of(tensor)
             again.clear()
         finally:
             self._release()
         self._watcher.rerun_ended()
 
-    def _run_again(self, repeat: Callable[[], Any]) -> list[Tensor]:
-        again: list[Tensor] = []
+    def _run_again(self, repeat: Callable[[], Any]) -> dict[int, Tensor]:
+        """Make the second call, and return its saved tensors for the positions in `_dropped`."""
+        kinds: list[_Kind] = []
+        again: dict[int, Tensor] = {}
+        # Uncompiled code is stopped once it has saved the last tensor that is needed. That saves time and memory.
+        count = len(self._saved) if self._is_compiled else max(self._dropped) + 1
 
         @hidden_from_dynamo
         def collect(tensor: Tensor) -> Tensor | None:
-            return tensor if is_tracing() else again.append(tensor.detach())  # type: ignore[func-returns-value]
+            if is_tracing():
+                return tensor
+            if len(kinds) in self._dropped:
+                again[len(kinds)] = tensor.detach()
+            kinds.append(_kind_of(tensor))
+            if len(kinds) >= count and not self._is_compiled:
+                raise _Enough
+            return None
 
+        outputs: list[Tensor] = []
         with self._as_in_forward(), torch.autograd.graph.saved_tensors_hooks(collect, _unpack):
-            outputs = _tensors_in(repeat())
-        is_same = [kind for _, kind in self._saved] == list(map(_kind_of, again))
-        if not is_same or not all(map(self._may_be_close, self._norms, _norms(outputs))):
+            try:
+                outputs = _tensors_in(repeat())
+            except Exception:  # TorchScript turns `_Enough` into a RuntimeError, so the type does not identify it
+                if len(kinds) < count or self._is_compiled:
+                    raise
+                del kinds[count:]
+        answers: list[bool | Tensor] = [False]
+        if [kind[:2] for _, kind in self._saved[:count]] == [kind[:2] for kind in kinds]:
+            answers = [*self._norms.agreement(outputs), *self._bits.agreement(again)]
+        if not may_agree(answers, self._name, wait=self._watcher.waits):
             raise self._error(
                 "its second call gave another result than its first. It depends on something that changed in between, "
-                "such as a global variable or a tensor that was written through .data. Leave the block uncompiled"
+                "such as a global variable or a tensor that was written through .data, or it is not deterministic. "
+                f"Remove that cause, or {self._other_remedy()}"
             )
         return again
-
-    def _may_be_close(self, norm: Tensor, again: Tensor) -> bool:
-        """Whether the norms of the two calls' results agree.
-
-        On an accelerator this returns True at once, so that the host need not wait. A mismatch is then raised later.
-        """
-        # Not `equal`, because kernels that add with atomics differ in their last bits from run to run.
-        is_close = torch.isclose(norm, again, rtol=1e-5, atol=0, equal_nan=True).view(1)
-        if is_close.is_cpu or (backward := backward_id()) == NO_BACKWARD:
-            return bool(is_close)
-        subject = Subject(Site(self._name, "a plan of checkpoint_scope.fit"), "the compiled block", None)
-        Audit.of(backward).expect_equal(is_close, torch.ones_like(is_close), subject)
-        return True
 
     @contextlib.contextmanager
     def _as_in_forward(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
+            stack.callback(setattr, second_call, "is_running", second_call.is_running)
+            second_call.is_running = True
             stack.callback(random_states())
             self._rewind_generators()
             for state in self._states:
@@ -187,15 +252,22 @@ class _Call:
     def _release(self) -> None:
         """Let go of the arguments, and of all else that only a second call needs."""
         self._repeat, self._states, self._copies, self._versions = None, [], [], []
+        self._rewind_generators = lambda: None
 
     def _error(self, cause: str) -> RecomputeError:
-        return RecomputeError(f"the plan of checkpoint_scope.fit cannot recompute the compiled {self._name}: {cause}.")
+        block = f"the compiled {self._name}" if self._is_compiled else f"{self._name} by calling it again"
+        return RecomputeError(f"the plan of checkpoint_scope.fit cannot recompute {block}: {cause}.")
+
+    def _other_remedy(self) -> str:
+        if self._is_compiled:
+            return "leave the block uncompiled"
+        return "pass `to=` to fit, which then calls no uncompiled block again"
 
 
 @hidden_from_dynamo
 def _unpack(saved: _Saved | Tensor | None) -> Tensor:
     if saved is None:
-        raise RecomputeError("a compiled block that runs a backward pass inside its forward cannot be recomputed")
+        raise RecomputeError("a block that runs a backward pass inside its forward cannot be recomputed as a whole")
     if isinstance(saved, Tensor):
         return saved
     if saved.tensor is None:
@@ -210,14 +282,5 @@ def _tensors_in(output: object) -> list[Tensor]:
     return Snapshot((), [output]).tensors
 
 
-def _kind_of(tensor: Tensor) -> tuple[object, object]:
-    return None if tensor.is_nested else tensor.shape, tensor.dtype
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    return storage_of(tensor) is not None and not (tensor.is_nested or tensor.is_inference())
-
-
-def _norms(tensors: list[Tensor]) -> list[Tensor]:
-    real = (each.detach() for each in tensors if _is_plain(each) and each.is_floating_point() and each.itemsize > 1)
-    return [torch.linalg.vector_norm(each, dtype=torch.promote_types(each.dtype, torch.float32)) for each in real]
+def _kind_of(tensor: Tensor) -> _Kind:
+    return _Kind(None if tensor.is_nested else tensor.shape, tensor.dtype, tensor.requires_grad)

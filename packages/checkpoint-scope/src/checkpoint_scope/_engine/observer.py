@@ -42,11 +42,22 @@ class Dropped(Protocol):
         """Whether it stands for the value at the time of saving, whatever was written later."""
 
 
+class BackwardReached(BaseException):
+    """Raised to abort the user's training step when backward begins, if only the forward pass is needed.
+
+    It derives from `BaseException`, so that an `except Exception` in the step does not catch it.
+    """
+
+
 class Observer:
     """Override the events that you need. An observer hears of the scopes that are opened while it observes.
 
     The events of backward can come from one of backward's own threads.
     """
+
+    #: An observer that needs only the forward pass sets this to False. Nothing is then kept for backward, and a
+    #: backward pass that asks for a saved tensor raises `BackwardReached`.
+    needs_backward = True
 
     def scope_opened(self, site: Site, idle: str | None) -> None:
         """An outermost scope was opened. `idle` is the reason if it does nothing, and then no other event follows."""

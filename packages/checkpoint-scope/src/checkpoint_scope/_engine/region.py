@@ -119,6 +119,8 @@ class Region:
         self.input_storages.add(key[0])
         for observer in self.observers:
             observer.input_read(tensor, storage)
+            if not observer.needs_backward:
+                held.loosen()
         return held
 
     def saved_values(self) -> list[tuple[Dropped, Value]]:

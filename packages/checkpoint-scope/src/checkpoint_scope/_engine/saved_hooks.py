@@ -16,7 +16,7 @@ from .._torch.tensors import alias_of, identity_of, root_of, version_of
 from . import buffers, casts
 from .buffers import Buffer
 from .hook_stack import OwnHooks
-from .observer import Observer
+from .observer import BackwardReached, Observer
 from .region import Region
 from .slots import Slot
 from .tracker import Tracker, this_thread
@@ -166,12 +166,21 @@ class _Observed:
                 observer.unpack_ended(token)
 
 
-_Packed = Slot | _Stored | _Delegated | _Observed
+class _Discarded:
+    """Stands for a saved tensor in a run that stops before backward. See `Observer.needs_backward`."""
+
+    def unpack(self, backward: int) -> Tensor:
+        raise BackwardReached
+
+
+_Packed = Slot | _Stored | _Delegated | _Observed | _Discarded
 
 
 def _observed(packed: _Packed, storage: UntypedStorage | None, observers: list[Observer]) -> _Packed:
     dropped = packed if type(packed) is Slot else None
     tokens = [(observer, token) for observer in observers if (token := observer.saved(storage, dropped)) is not None]
+    if not all(observer.needs_backward for observer in observers):
+        return _Discarded()
     return _Observed(packed, tokens) if tokens else packed
 
 

@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 from .meter import Recording
 from .records import Allocation, Call, Graph, Memory, Operation, Trace, Use, Value
-from .rule import COMPILED
 from .trace import SeenCall, SeenOp, SeenRerun, SeenSave, SeenStorage, SeenValue, Tracer
 
 
@@ -69,7 +68,7 @@ class _Digest:
             # plan gives those calls a scope.
             self.take_copies(marks)
         reruns = [rerun for rerun in self.tracer.reruns if len(rerun.marks) == 4]
-        calls = sorted([*calls, *map(self._compiled_call, reruns)], key=lambda call: call.moments[0])
+        calls = sorted([*calls, *map(self._whole_call, reruns)], key=lambda call: call.moments[0])
         in_backward = [
             mark for mark in (self.tracer.backward, *(rerun.marks[2] for rerun in reruns)) if mark is not None
         ]
@@ -78,11 +77,11 @@ class _Digest:
         base = [*self.base.values(), Allocation(0, self.recording.length - 1, self.recording.unseen)]
         return Trace(base, calls, self.recording.length, backward, stored)
 
-    def _compiled_call(self, rerun: SeenRerun) -> Call:
-        """Describe a compiled submodule's call as a graph of one op, whose result stands for all its saved tensors.
+    def _whole_call(self, rerun: SeenRerun) -> Call:
+        """Describe a submodule's call as a graph of one op, whose result stands for all its saved tensors.
 
-        Backward recomputes a compiled submodule by calling it a second time. The allocations of that second call stay
-        in `Trace.base`. If the submodule is not recomputed, the same bytes are also in use earlier: from the end of the
+        Backward recomputes this submodule by calling it a second time. The allocations of that second call stay in
+        `Trace.base`. If the submodule is not recomputed, the same bytes are also in use earlier: from the end of the
         first call until the second call would begin. The graph has a second value of size 0, which only marks when
         backward is done with the submodule.
         """
@@ -93,7 +92,7 @@ class _Digest:
         graph = Graph(
             (Memory(size, let_go=1, shared=False), Memory(0, let_go=1, shared=False)),
             (Value(0, maker=0, keepable=True), Value(1, maker=None, keepable=True)),
-            (Operation(COMPILED, 0, (), (0,), None, high=0, flops=rerun.flops, moved=2 * size),),
+            (Operation(rerun.op_name, 0, (), (0,), None, high=0, flops=rerun.flops, moved=2 * size),),
             (Use(2, 2, value=0), Use(2, None, value=0), Use(3, None, value=1)),
             ticks=4,
         )

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._compiled import is_compiled
+from .._errors import RecomputeError
 from .._options import caller_location
 from .._select import Selector
 from . import libraries, wording
@@ -16,13 +17,13 @@ from .budget import BudgetError, bytes_in
 from .contents import BlockPlan, Contents, CurvePoint, ModelSummary
 from .hooks import EarlierPlan, uninstall
 from .iteration import Iteration, Surroundings, measure_surroundings
+from .layouts import Layout, layouts_to_try
 from .meter import storages_in
 from .plan import Plan
 from .records import Operation
 from .refusal import describe_step, refusal
 from .rule import WHOLE, Rule
 from .search import Measured, Search
-from .segments import Layout, layouts_to_try
 from .trial import Trials
 
 To = Selector | Iterable[Selector] | None
@@ -119,21 +120,24 @@ class _Planner:
     def plan(self, blocks: Sequence[Block], *, may_survey: bool, has_bucket_views: bool) -> Contents:
         trials, spare = self.trials, self._prepare_gradients(has_bucket_views)
         layouts = self._layouts(blocks) if may_survey else [Layout(blocks)]
-        # warm up twice if distributed: DDP reallocates its buckets in its second step
-        for _ in range(2 if trials.in_lockstep else 1):
-            trials.warm_up(layouts[0])
-        if self.iteration is not None and _has_sparse_gradients(self.iteration.parameters(self.model)):
-            # A sparse gradient grows with each micro-batch, so each measurement has to run all the micro-batches.
-            trials.steps_per_trial = self.iteration.micro_batches
-            trials.without_gradients = self.iteration.parameters(self.model)
         failed: list[Search] = []
         around = None
-        for layout in layouts:
-            search = Search.begin(trials, layout, spare)
-            around = around or measure_surroundings(trials, self.model, self.iteration)
-            # Recomputation cannot lower the memory needed between two steps, as by the optimizer's update. If that is
-            # more than the budget, there is no point in making the step any smaller than that.
-            found = search.find(max(self.budget, around.between_steps.total()) - around.during_step.total())
+        while layouts:
+            layout = layouts.pop(0)
+            try:
+                # Second calls always need a warm-up, because that run counts the FLOPs of each call.
+                if not failed or layout.called_again:
+                    self._warm_up(layout)
+                search = Search.begin(trials, layout, spare)
+                around = around or measure_surroundings(trials, self.model, self.iteration)
+                # Recomputation cannot lower the memory needed between two steps, as by the optimizer's update. If that
+                # is more than the budget, there is no point in making the step any smaller than that.
+                found = search.find(max(self.budget, around.between_steps.total()) - around.during_step.total())
+            except RecomputeError:
+                if not layout.called_again:
+                    raise
+                layouts += layout.fallbacks  # a submodule has turned out to be unsafe to call twice
+                continue
             if found is None:
                 failed.append(search)
             elif around.between_steps.total() <= self.budget:
@@ -142,6 +146,16 @@ class _Planner:
                 raise self._refusal_between_steps(search, found, around)
         assert around is not None
         raise self._refusal(min(failed, key=lambda search: search.floor()[0]), around)
+
+    def _warm_up(self, layout: Layout) -> None:
+        trials = self.trials
+        # warm up twice if distributed: DDP reallocates its buckets in its second step
+        for _ in range(2 if trials.in_lockstep else 1):
+            trials.warm_up(layout)
+        if self.iteration is not None and _has_sparse_gradients(self.iteration.parameters(self.model)):
+            # A sparse gradient grows with each micro-batch, so each measurement has to run all the micro-batches.
+            trials.steps_per_trial = self.iteration.micro_batches
+            trials.without_gradients = self.iteration.parameters(self.model)
 
     def _prepare_gradients(self, has_bucket_views: bool) -> int:
         """Set up the `.grad` tensors for measuring the step, and return the spare bytes that measuring may use.

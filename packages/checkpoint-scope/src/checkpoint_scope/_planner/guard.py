@@ -11,7 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._engine.observer import BackwardReached
 from .._ops import describe, tensors_in
+from .._rerun import second_call
 from .._tensors import storage_of
 from .._torch.autograd import NO_BACKWARD, backward_id
 from .._torch.dispatch import unobserved
@@ -23,13 +25,6 @@ from .gradients import Gradients
 from .libraries import is_sharded
 from .meter import storages_in
 from .state import State
-
-
-class BackwardReached(BaseException):
-    """Raised to abort the user's step when backward begins, if only the forward pass is needed.
-
-    It derives from `BaseException`, so that an `except Exception` in the step does not catch it.
-    """
 
 
 @dataclass
@@ -119,7 +114,7 @@ class Guard(DispatchMode):
         if self._forward_only:
             raise BackwardReached
         self._facts.runs_compiled_code |= in_compiled_backward()
-        self._facts.differentiates_backward |= torch.is_grad_enabled()
+        self._facts.differentiates_backward |= torch.is_grad_enabled() and not second_call.is_running
         if backward != self._backward:
             self._backward, self._at_backward = backward, self._trained()
 

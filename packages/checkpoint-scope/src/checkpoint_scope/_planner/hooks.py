@@ -1,6 +1,6 @@
 """Putting a plan's hooks on a model, and taking off those of an earlier plan."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 
 from torch import nn
 
@@ -12,15 +12,20 @@ from .._torch.modules import forward_hook_tables
 from .functions import PlanOptions
 
 
-def install(model: nn.Module, rules: Mapping[str, RuleForCall], location: str, *, fit_whole: bool) -> ApplyHandle:
+def install(
+    model: nn.Module, rules: Mapping[str, RuleForCall], location: str, *, fit_whole: bool, called_again: Set[str]
+) -> ApplyHandle:
     """Add hooks that run each submodule named in `rules` in a checkpoint scope, which recomputes what its rule says.
 
     `fit_whole` tells whether the budget still holds if the submodules are compiled later, and so are recomputed
-    entirely.
+    entirely. The submodules named in `called_again` get no scope. Backward recomputes them by calling them again.
     """
     modules = {name: model.get_submodule(name) for name in rules}
     scopes = {module: PlanOptions(location, name or type(module).__name__) for name, module in modules.items()}
-    parents = {parent: _compiled.Blocks(tuple(names), fit_whole) for parent, names in _parents(model, rules).items()}
+    again, parents = {modules[name] for name in called_again}, {}
+    for parent, names in _parents(model, rules).items():
+        own = frozenset(name for name in names if again and parent.get_submodule(name) in again)
+        parents[parent] = _compiled.Blocks(tuple(names), fit_whole, own)
     return add_scopes(model, tuple(rules), scopes, {modules[name]: rule for name, rule in rules.items()}, parents)
 
 

@@ -16,6 +16,7 @@ from . import files, wording
 from .contents import Contents, CurvePoint, ModelSummary
 from .hooks import EarlierPlan, install, uninstall
 from .libraries import unwrapped
+from .rule import called_again
 
 
 class Plan:
@@ -30,7 +31,7 @@ class Plan:
         rules = {block.name: block.rule for block in contents.blocks}
         if rules and _compiled.is_compiled(model):
             _compiled.warn_of_idle_plan()
-        self._handle = install(model, rules, location, fit_whole=contents.fit_whole)
+        self._handle = install(model, rules, location, fit_whole=contents.fit_whole, called_again=called_again(rules))
 
     @property
     def peak(self) -> int:

@@ -94,3 +94,11 @@ COMPILED = "compiled block"
 #: The rule that recomputes a submodule entirely, compiled or not. It works without compilation too, because a rule
 #: recomputes every op that it does not name.
 WHOLE = Rule({COMPILED: "1"})
+#: An uncompiled submodule that backward calls a second time counts as one op with this name. A plan does that with a
+#: submodule in which a checkpoint scope would have to store much, such as the results of custom kernels.
+SECOND_CALL = "second call"
+
+
+def called_again(rules: Mapping[str, Rule]) -> set[str]:
+    """Return the names of the uncompiled submodules that backward calls a second time under `rules`."""
+    return {name for name, rule in rules.items() if SECOND_CALL in rule.digits}

@@ -6,9 +6,9 @@ from itertools import islice
 from typing import NamedTuple
 
 from .anchors import Anchors
+from .layouts import Layout
 from .records import Trace
-from .rule import WHOLE, Rule
-from .segments import Layout
+from .rule import WHOLE, Rule, called_again
 from .solve import Point, Solver
 from .trial import Peak, Trials
 
@@ -17,9 +17,9 @@ _ATTEMPTS = 3
 #: The step is also measured with nothing recomputed, if its predicted peak is at most the budget times this factor. The
 #: prediction may be slightly too high, and then no plan is needed.
 _NEARLY = 1.005
-#: Replaces `_NEARLY` for a model with compiled submodules. The prediction for such a model is too high, because it
-#: includes the temporaries and arguments of calling each submodule again in backward.
-_NEARLY_IF_COMPILED = 1.1
+#: Replaces `_NEARLY` if backward calls submodules a second time, as it does compiled ones. The prediction is too high
+#: then, because it includes the temporaries and arguments of those calls.
+_NEARLY_WITH_SECOND_CALLS = 1.1
 #: Replaces `_NEARLY` for a step that takes second derivatives. The prediction for such a step is rough, and the step
 #: may need less memory with nothing recomputed than under any plan.
 _ROUGHLY = 1.3
@@ -99,7 +99,8 @@ class Search:
         """Yield the plans to try, in order. The caller must add each to `self.measured` before it asks for the next."""
         lowest, plain = self.curve[0], self.curve[-1]
         is_rough = self.trials.facts.differentiates_backward
-        nearly = _NEARLY_IF_COMPILED if WHOLE in self.traced.rules.values() else _NEARLY
+        has_second_calls = WHOLE in self.traced.rules.values() or called_again(self.traced.rules)
+        nearly = _NEARLY_WITH_SECOND_CALLS if has_second_calls else _NEARLY
         if plain.peak <= (max(budget, lowest.peak) * _ROUGHLY if is_rough else budget * nearly):
             yield plain
         # Try the cheapest plan that should fit, allowing for the largest error of the predictions so far. Leave one

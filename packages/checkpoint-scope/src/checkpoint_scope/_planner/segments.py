@@ -3,33 +3,17 @@
 A *cut* is the boundary between two segments. A tensor that is made before a cut and read after it has to be stored. So
 few cuts mean few stored tensors, but also long segments, whose recomputed tensors are all in memory at once. The
 estimate of peak memory in this module counts only those two things. It serves only to compare ways of cutting.
-
-A `Layout` is a set of submodules that get checkpoint scopes, and the cuts within them. The *fine* layout has a scope on
-each layer, so no segment is longer than a layer. The *coarse* layout has scopes on the outermost modules that the step
-calls, so a segment can span several layers and the ops between them.
 """
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from .blocks import Block
-from .survey import Place, Result, Survey
+from .survey import Place, Result
 
 #: Roughly how many positions in the forward pass are considered as segment boundaries, besides the ends of layers.
 _CANDIDATES = 120
-
-
-@dataclass(frozen=True)
-class Layout:
-    blocks: Sequence[Block]
-    #: For each submodule's name, the ops whose results are stored because a later segment reads them. An op is given by
-    #: its name and the number of earlier ops with that name.
-    kept: dict[str, set[tuple[str, int]]] = field(default_factory=dict)
-    #: If `blocks` are outer modules, such as the whole model, these are the layers within them. Otherwise it is empty.
-    inner: Sequence[Block] = ()
 
 
 class _Span(NamedTuple):
@@ -40,48 +24,13 @@ class _Span(NamedTuple):
     last_reader: int
 
 
-class _Cutting(NamedTuple):
+class Cutting(NamedTuple):
     estimate: int
     #: The boundaries between segments. A boundary at position i lies just before op i.
     cuts: list[int]
 
 
-def layouts_to_try(survey: Survey, fine: Sequence[Block], outer: Sequence[Block], budget: int) -> list[Layout]:
-    """Return the ways of dividing the model into recomputed segments, in the order in which to try them.
-
-    `fine` has the model's layers, and `outer` their ancestors. A scope on each layer gives faster plans than scopes on
-    the ancestors, so that layout comes first. It is left out if even measuring the step with it would need too much
-    memory.
-    """
-    if not survey.results:
-        return [Layout(fine)]
-    names = {block.name for block in fine}
-    in_fine = [next((place for place in places if place.block in names), None) for places in survey.ops]
-    cutter = _Cutter(survey.results, in_fine, _ends(in_fine))
-
-    # Plans come out best if each layer is one segment. So split layers only if that at least halves the estimated peak.
-    used = whole = cutter.best(within=set())
-    finest = cutter.best(within=names)
-    if whole.estimate > 2 * finest.estimate:
-        used = finest
-    elif long := {block.name for block in fine if block.joints}:
-        used = cutter.best(within=long)
-    layouts = [Layout([replace(block, joints=()) for block in fine], cutter.kept(used))]
-
-    outermost = {places[0].block for places in survey.ops}
-    is_nested = any(place.block in outermost for places in survey.ops for place in places[1:])
-    if outermost <= names or is_nested:
-        return layouts
-    cutter = _Cutter(survey.results, [places[0] for places in survey.ops], _ends(in_fine))
-    coarsest = cutter.best(within=outermost)
-    if coarsest.estimate > 0.9 * finest.estimate:
-        return layouts
-    blocks = [Block(block.name, block.module) for block in (*outer, *fine) if block.name in outermost]
-    coarse = Layout(blocks, cutter.kept(coarsest), [block for block in fine if block.name not in outermost])
-    return [coarse] if used.estimate > max(budget, 1.25 * coarsest.estimate) else [*layouts, coarse]
-
-
-class _Cutter:
+class Cutter:
     """Finds where to cut the forward pass into recomputed segments, so that the estimated peak memory is lowest.
 
     Args:
@@ -115,12 +64,12 @@ class _Cutter:
         self._candidates = {position for _, position in narrowest.values()}
         self._candidates.update(at for at in promising[:: len(promising) // _CANDIDATES + 1] if not overwritten[at])
 
-    def best(self, within: set[str]) -> _Cutting:
+    def best(self, within: set[str]) -> Cutting:
         """Return the segment boundaries with the lowest estimated peak.
 
         Each submodule call starts and ends a segment. Only the submodules named in `within` may be split further.
         """
-        places, ends = self._places, _ends(self._places)
+        places, ends = self._places, call_ends(self._places)
         optional = (at for at in self._candidates - {len(places)} if (place := places[at]) and place.block in within)
         positions = sorted({*ends, *optional})
         crossing = self._crossing(positions)
@@ -138,7 +87,7 @@ class _Cutter:
         while high - low > high // 200 + 1:
             middle = (low + high) // 2
             low, high = (low, middle) if _cut_within(middle, segments) is not None else (middle, high)
-        return _Cutting(high, [positions[index] for index in _cut_within(high, segments) or ()])
+        return Cutting(high, [positions[index] for index in _cut_within(high, segments) or ()])
 
     def _crossing(self, positions: list[int]) -> list[tuple[list[int], list[int]]]:
         """For each of `positions`, list the tensors that are made before it and read after it.
@@ -152,9 +101,9 @@ class _Cutter:
                 sizes.append(sizes[-1] + result.size)
         return crossing
 
-    def kept(self, cutting: _Cutting) -> dict[str, set[tuple[str, int]]]:
+    def kept(self, cutting: Cutting) -> dict[str, set[tuple[str, int]]]:
         places = self._places
-        inner = sorted(set(cutting.cuts).difference(_ends(places)))
+        inner = sorted(set(cutting.cuts).difference(call_ends(places)))
         kept: dict[str, set[tuple[str, int]]] = {}
         for result in self._results:
             place = places[result.maker]
@@ -194,7 +143,7 @@ def _call_of(place: Place | None) -> int | None:
     return None if place is None else place.call
 
 
-def _ends(places: Sequence[Place | None]) -> list[int]:
+def call_ends(places: Sequence[Place | None]) -> list[int]:
     """Return the op indices at which a submodule call begins or ends, including the start and the end of the step."""
     changes = (at for at, (one, other) in enumerate(pairwise(map(_call_of, places)), start=1) if one != other)
     return [0, *changes, len(places)]

@@ -22,6 +22,8 @@ from .simulate import Outcome, simulate
 #: The approximate maximum number of plans that `Solver.curve` returns.
 _POINTS = 160
 _NOTHING = Rule({})
+#: `BudgetError` does not blame the user's code for keeping a tensor under this many bytes.
+_SMALLEST_CACHE = 1 << 8
 #: Any tuple whose first two items are a peak and a cost.
 _Ranked = TypeVar("_Ranked", bound=tuple[Any, ...])
 
@@ -121,6 +123,7 @@ class Solver:
             if tick >= 0:
                 role = Role.IN_BACKWARD if tick >= call.graph.turn else Role.SAVED
                 yield Occupant(role, call.block, outcome.levels[tick], None)
+        last_start = max(allocation.start for allocation in trace.base)
         for allocation in trace.base:
             start, end, size = allocation
             if start <= moment < end:
@@ -131,8 +134,9 @@ class Solver:
                     role = Role.UNRECOMPUTABLE
                 else:
                     # A layer's output normally lives only until the next layer returns. If it outlives the last layer,
-                    # the user's code is keeping it.
-                    is_kept = maker not in calls[-2:] and end > calls[-1].returned
+                    # the user's code is keeping it, unless it is freed while backward is still at work.
+                    is_for_backward = trace.backward <= end <= last_start or size < _SMALLEST_CACHE
+                    is_kept = maker not in calls[-2:] and end > calls[-1].returned and not is_for_backward
                     role = Role.KEPT_BY_PROGRAM if is_kept else Role.SAVED
                 yield Occupant(role, None if maker is None else maker.block, size, allocation)
         for allocation, until in self._shared(pairs).items():

@@ -12,7 +12,9 @@ from typing import NamedTuple
 
 from torch import UntypedStorage
 
+from .. import _reasons
 from .._engine.observer import Call, Dropped, Observer
+from .._errors import Site
 from .._ops import Op, tensors_in
 from .._tensors import storage_of
 from .rule import counting
@@ -40,6 +42,21 @@ class Result:
     keepable: bool = True
 
 
+@dataclass(eq=False)
+class Stored:
+    """A tensor that a checkpoint scope cannot recompute, such as the result of a custom kernel."""
+
+    size: int
+    #: The length of `Survey.calls` when the tensor was made, and when it was last saved or read by an op that can be
+    #: recomputed. `needed` is None if neither happened, so that the tensor is not kept for backward.
+    made: int
+    needed: int | None = None
+
+
+#: The reasons for storing a tensor that also forbid computing it again by a second call of its submodule.
+_NEVER_REPEATED = (_reasons.NOT_REPEATABLE, _reasons.TUNED, _reasons.UNKNOWN_DRAW, _reasons.GATHERED)
+
+
 @dataclass
 class Survey(Observer):
     #: For each op that can be recomputed, its `Place` in each of the nested submodules that run it, outermost first.
@@ -49,6 +66,13 @@ class Survey(Observer):
     _current: dict[int, tuple[weakref.ref[UntypedStorage], Result]] = field(default_factory=dict)
     #: The names of the submodules that the step called, in order, with one entry for each call.
     calls: list[str] = field(default_factory=list)
+    #: The tensors that a scope has to store, but that a second call of their submodule would make again.
+    stored_results: list[Stored] = field(default_factory=list)
+    _stored: weakref.WeakKeyDictionary[UntypedStorage, Stored] = field(default_factory=weakref.WeakKeyDictionary)
+    #: The length of `calls` at each op that may give another result if it runs again, such as one that uses atomics.
+    unrepeatable: list[int] = field(default_factory=list)
+    #: False for the first run of the step, which lists the ops and stops where backward begins.
+    needs_backward: bool = True
 
     def begin_call(self, block: str) -> Callable[[Op], bool]:
         """Start one call of the submodule named `block`, and return the function that its scope asks about each op.
@@ -66,6 +90,8 @@ class Survey(Observer):
 
     def op_ran(self, call: Call) -> None:
         places, self._places, op = self._places, [], call.op
+        if call.reason in _NEVER_REPEATED:
+            self.unrepeatable.append(len(self.calls))
         if call.reason is not None or not places:
             return
         index = len(self.ops)
@@ -73,6 +99,8 @@ class Survey(Observer):
         arguments = _storages([call.args, *call.kwargs.values()])
         for result in filter(None, map(self._result_in, arguments)):
             result.readers.append(index)
+        for stored in filter(None, map(self._stored.get, arguments)):
+            stored.needed = len(self.calls)
         written = _storages(op.written(call.args, call.kwargs)) if op.writes and not op.is_batch_norm else []
         for result in filter(None, map(self._result_in, written)):
             result.keepable = False
@@ -83,6 +111,15 @@ class Survey(Observer):
     def saved(self, storage: UntypedStorage | None, dropped: Dropped | None) -> None:
         if storage is not None and (result := self._result_in(storage)) is not None:
             result.is_saved = True
+        if storage is not None and (stored := self._stored.get(storage)) is not None:
+            stored.needed = len(self.calls)
+
+    def stored(self, site: Site, storage: UntypedStorage, reason: str) -> None:
+        if reason not in (*_NEVER_REPEATED, _reasons.LATER_SCOPE) and storage not in self._stored:
+            result = self._result_in(storage)
+            was_needed = result is not None and (result.is_saved or bool(result.readers))
+            self._stored[storage] = Stored(storage.nbytes(), len(self.calls), len(self.calls) if was_needed else None)
+            self.stored_results.append(self._stored[storage])
 
     def _result_in(self, storage: UntypedStorage) -> Result | None:
         reference, result = self._current.get(id(storage), (None, None))

@@ -21,7 +21,7 @@ from .._torch.dynamo import hidden_from_dynamo
 from .._torch.tensors import root_of
 from .flops import flops_of
 from .meter import Meter
-from .rule import WHOLE, Rule, counting
+from .rule import Rule, counting
 
 #: The reason that `fit` gives a scope when it has a tensor stored only to split a long submodule into parts. The final
 #: plan may still recompute such a tensor, unlike one that the scope stored because it cannot be recomputed.
@@ -98,10 +98,12 @@ class SeenCall:
 
 
 class SeenRerun(Watcher):
-    """Records the times of one call of a compiled submodule, and of the second call that recomputes it in backward."""
+    """Records the times of one call of a submodule, and of the second call that recomputes it in backward."""
 
-    def __init__(self, block: str, flops: int, meter: Meter) -> None:
-        self.block, self.flops, self._meter = block, flops, meter
+    waits = True
+
+    def __init__(self, block: str, op_name: str, flops: int, meter: Meter) -> None:
+        self.block, self.op_name, self.flops, self._meter = block, op_name, flops, meter
         #: The start and end time of the forward call, followed by those of the second call if backward made one.
         self.marks = [meter.mark()]
 
@@ -126,8 +128,8 @@ class _Token:
 
 
 class Tracer(Observer):
-    def __init__(self, meter: Meter, compiled_flops: Mapping[str, int]) -> None:
-        self._meter, self._compiled_flops = meter, compiled_flops
+    def __init__(self, meter: Meter, call_flops: Mapping[str, int]) -> None:
+        self._meter, self._call_flops = meter, call_flops
         self.calls: list[SeenCall] = []
         self.reruns: list[SeenRerun] = []
         self.storages: list[SeenStorage] = []
@@ -142,9 +144,9 @@ class Tracer(Observer):
         #: The time at which the latest op ended or the latest scope was opened, whichever came last.
         self._latest = 0
 
-    def begin_rerun(self, block: str) -> SeenRerun:
-        """Start recording one call of the compiled submodule named `block`, and return the record."""
-        self.reruns.append(SeenRerun(block, self._compiled_flops.get(block, 0), self._meter))
+    def begin_rerun(self, block: str, op_name: str) -> SeenRerun:
+        """Start recording a call of the submodule `block` that is recomputed whole, as one op named `op_name`."""
+        self.reruns.append(SeenRerun(block, op_name, self._call_flops.get(block, 0), self._meter))
         return self.reruns[-1]
 
     def begin_call(self, block: str) -> Callable[[Op], bool]:
@@ -181,7 +183,8 @@ class Tracer(Observer):
             for op in call.ops:
                 split = any(type(made) is SeenValue and made.keepable and made.storage.is_split for made in op.makes)
                 decisions.setdefault(call.block, []).append((op.name, op.occurrence, not split))
-        return {block: Rule.of(own) for block, own in decisions.items()} | {each.block: WHOLE for each in self.reruns}
+        decisions |= {rerun.block: [(rerun.op_name, 0, True)] for rerun in self.reruns}
+        return {block: Rule.of(own) for block, own in decisions.items()}
 
     # ---- the `Observer` callbacks, which checkpoint scopes call ----
 

@@ -2,8 +2,7 @@
 
 import contextlib
 import gc
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,10 +13,9 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .. import _compiled
 from .._calls import RuleForCall, close_abandoned
-from .._engine.observer import Observer
+from .._engine.observer import BackwardReached, Observer
 from .._engine.tracker import this_thread
-from .._errors import Site
-from .._rerun import Watcher
+from .._errors import RecomputeError
 from .._snapshot import Snapshot
 from .._torch import profiler
 from . import libraries
@@ -26,12 +24,14 @@ from .anchors import Anchors
 from .blocks import Block
 from .digest import digest
 from .gradients import Gradients
-from .guard import BackwardReached, Facts, Guard
+from .guard import Facts, Guard
 from .hooks import install
+from .layouts import Layout
+from .lessons import FlopCounter, Lessons
 from .meter import Meter, Recording, TensorMeter
+from .outside_state import OutsideState
 from .records import Trace
-from .rule import WHOLE, Rule
-from .segments import Layout
+from .rule import COMPILED, SECOND_CALL, WHOLE, Rule, called_again
 from .splitter import Cuts, Splitter
 from .state import State, changes_parameters
 from .survey import Survey
@@ -51,32 +51,6 @@ class Peak(NamedTuple):
     @classmethod
     def of(cls, recording: Recording) -> "Peak":
         return cls(recording.peak, recording.highest_repeat())
-
-
-class _Lessons(Observer):
-    """Collects the ops that are unsafe to recompute, because their input or result is modified before backward."""
-
-    def __init__(self) -> None:
-        #: The collected ops, by the name of their scope. An op is given by its name and the number of earlier ops with
-        #: that name.
-        self.kept: dict[str | None, set[tuple[str, int]]] = defaultdict(set)
-
-    def must_store(self, site: Site, name: str, occurrence: int) -> bool:
-        self.kept[site.name].add((name, occurrence))
-        return True
-
-    def count(self) -> int:
-        return sum(map(len, self.kept.values()))
-
-
-class _FlopCounter(Watcher):
-    """Records in `flops[block]` the forward FLOPs of one call of a compiled submodule."""
-
-    def __init__(self, facts: Facts, flops: dict[str, int], block: str) -> None:
-        self._facts, self._before, self._flops, self._block = facts, facts.forward_flops, flops, block
-
-    def returned(self) -> None:
-        self._flops[self._block] = self._facts.forward_flops - self._before
 
 
 class Trials:
@@ -115,8 +89,9 @@ class Trials:
         self._made_in_first_step: dict[int, UntypedStorage] | None = None
         #: True if the model's first step may allocate differently from later steps, as when it initialises a codebook.
         self._first_step_may_differ = False
-        self._lessons = _Lessons()
-        self._compiled_flops: dict[str, int] = {}
+        self._lessons = Lessons()
+        #: The forward FLOPs of each submodule that is recomputed by a second call, by its name.
+        self._call_flops: dict[str, int] = {}
         #: The ids of the optimizers that the step runs before its last backward pass, as a GAN's does for its critic.
         self._own_optimizers: set[int] = set()
         self._collector_was_on = gc.isenabled()
@@ -129,10 +104,10 @@ class Trials:
         _compiled.set_planning(True)
 
     def survey(self, blocks: Sequence[Block]) -> Survey:
-        survey = Survey()
+        survey = Survey(needs_backward=False)
         guard = Guard(self._model, self.state, self.gradients, Facts(), forward_only=True)
         with contextlib.suppress(BackwardReached):
-            self._run({block.name: partial(survey.begin_call, block.name) for block in blocks}, guard, [survey])
+            self._run({block.name: partial(survey.begin_call, block.name) for block in blocks}, set(), guard, [survey])
         self._end_trial()
         # These ops were counted within this run's scopes. Later runs have other scopes, so the counts would be wrong
         # there.
@@ -150,6 +125,7 @@ class Trials:
         guard = Guard(self._model, self.state, self.gradients, self.facts)
         self.facts.forward_flops = 0
         self._run_recomputing(layout, guard)
+        self.facts.forward_flops //= self.steps_per_trial
         if not self.facts.saw_backward:
             raise ValueError(
                 "the step ran no backward pass. It must run forward and backward, "
@@ -166,13 +142,20 @@ class Trials:
 
         Return the record, the measured peak, the rules that would reproduce this run, and the mapping from the ops of
         outer modules to the layers within them.
+
+        Raises:
+            RecomputeError: If a submodule in `layout.called_again` is unsafe to call a second time.
         """
+        outside = OutsideState(block.module for block in layout.blocks if block.name in layout.called_again)
         for _ in range(1 if self.in_lockstep else 1 + _RETRACES):
             lessons, meter = self._lessons.count(), self._meter()
-            tracer = Tracer(meter, self._compiled_flops)
+            tracer = Tracer(meter, self._call_flops)
             survey = self._run_recomputing(layout, meter, tracer)
             if self._lessons.count() == lessons:
                 break
+        # A call that was never reported as returned has written to an argument or a weight, and kept all that it saved.
+        if outside.is_changed() or any(each.op_name == SECOND_CALL and len(each.marks) < 2 for each in tracer.reruns):
+            raise RecomputeError("a block has side effects that a second call would repeat")
         if (made := self._made_in_first_step) is not None:
             kept = (storage for key, storage in self.state.new_storages().items() if key in made)
             self.kept_from_first_step, self._made_in_first_step = self.allocator.bytes_of(kept), None
@@ -230,7 +213,7 @@ class Trials:
 
     def _metered(self, rules: Mapping[str, Rule]) -> Recording:
         meter = self._meter()
-        self._run(rules, meter)
+        self._run(rules, called_again(rules), meter)
         return meter.recording()
 
     def _run_recomputing(self, layout: Layout, watcher: Guard | Meter, tracer: Tracer | None = None) -> Survey:
@@ -242,8 +225,9 @@ class Trials:
 
         def begin_call(block: Block, is_inner: bool) -> Any:
             name = block.name
-            if _is_compiled(block):
-                return tracer.begin_rerun(name) if tracer else _FlopCounter(self.facts, self._compiled_flops, name)
+            if name in layout.called_again or _compiled.is_compiled(block.module):
+                op_name = SECOND_CALL if name in layout.called_again else COMPILED
+                return tracer.begin_rerun(name, op_name) if tracer else FlopCounter(self.facts, self._call_flops, name)
             asked = [WHOLE.keeping(self._kept_in(name))(), cuts.begin_call(name)]
             asked += [tracer.begin_call(name)] if tracer and not is_inner else []
             asked += [survey.begin_call(name)] if layout.inner else []
@@ -255,16 +239,19 @@ class Trials:
         needed = ((splitter, splitter.joints), (tracer, tracer), (survey, layout.inner), (cuts, layout.kept))
         rules = {block.name: partial(begin_call, block, False) for block in layout.blocks}
         rules |= {block.name: partial(begin_call, block, True) for block in layout.inner}
-        self._run(rules, watcher, [observer for observer, is_needed in needed if observer and is_needed], tracer)
+        observers = [observer for observer, is_needed in needed if observer and is_needed]
+        self._run(rules, layout.called_again, watcher, observers, tracer)
         return survey
 
     def _run(
         self,
         rules: Mapping[str, RuleForCall],
+        called_again: Set[str],
         watcher: Guard | Meter,
         observers: Sequence[Observer] = (),
         tracer: Tracer | None = None,
     ) -> None:
+        self._end_trial()  # the previous run may have ended in an error
         undo, guard = self._undo, watcher if isinstance(watcher, Guard) else None
         self.gradients.free(self.without_gradients)
         self.state.rewind_generators()  # so that every run has the same dropout masks and picks the same experts
@@ -273,7 +260,7 @@ class Trials:
             undo.append(partial(setattr, holder, "layerdrop", chance))
             holder.layerdrop = 0.0
         undo.append(partial(_compiled.leave, self._model))
-        undo.append(install(self._model, rules, self._location, fit_whole=True).remove)
+        undo.append(install(self._model, rules, self._location, fit_whole=True, called_again=called_again).remove)
         undo.append(register_optimizer_step_pre_hook(partial(self._before_update, guard)).remove)
         observing = contextlib.ExitStack()
         undo.append(observing.close)
@@ -315,7 +302,3 @@ class Trials:
 
 def parameters_of(optimizers: Iterable[Optimizer]) -> Iterator[Tensor]:
     return (parameter for optimizer in optimizers for group in optimizer.param_groups for parameter in group["params"])
-
-
-def _is_compiled(block: Block) -> bool:
-    return _compiled.is_compiled(block.module)

@@ -7,7 +7,7 @@ from itertools import groupby
 from .._report import format_size
 from .contents import Contents
 from .flops import EXPENSIVE, RECURRENT
-from .rule import COMPILED
+from .rule import COMPILED, SECOND_CALL
 
 
 def flops(count: int) -> str:
@@ -20,12 +20,14 @@ def flops(count: int) -> str:
 def ops(names: Iterable[str]) -> str:
     """Summarise a list of ops for the printed plan, as in "2 matmuls, 12 cheap ops"."""
     counts = Counter(map(_kind_of, sorted(names, key=lambda name: (name not in EXPENSIVE, name))))
+    if SECOND_CALL in counts:
+        return "everything, by running its forward again"
     return ", ".join(f"{count} {kind}{'s' * (count > 1)}" for kind, count in counts.items()) or "nothing of its own"
 
 
 def _kind_of(name: str) -> str:
     if name not in EXPENSIVE:
-        return name if name == COMPILED else "cheap op"
+        return name if name in (COMPILED, SECOND_CALL) else "cheap op"
     if name in RECURRENT:
         return "recurrent layer"
     return "attention" if "attention" in name else "convolution" if "conv" in name else "matmul"

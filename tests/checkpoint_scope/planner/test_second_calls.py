@@ -1,0 +1,198 @@
+"""A block with much that a scope cannot recompute is called a second time in backward, if that is safe."""
+
+import copy
+import pickle
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from benchmarks.fit.measure import Workload, peak_of
+from checkpoint_scope import Plan, RecomputeError, fit
+from tests.checkpoint_scope.planner import jobs
+
+SHAPE = (1024, 16)
+SETTINGS = {"scale": 1.0}
+LOG = []
+NOISE = np.random.default_rng(0).random  # a method written in C, whose generator no snapshot can reach
+ADJACENCY = (torch.eye(1024) + torch.eye(1024).roll(1, 0)).to_sparse()
+
+
+class Kernel(torch.autograd.Function):
+    """Stands for a hand-written kernel: it touches a pointer, so `fit` cannot tell that it is plain torch code."""
+
+    @staticmethod
+    def forward(ctx, x):
+        x.data_ptr()
+        ctx.save_for_backward(y := x.tanh())
+        return y
+
+    @staticmethod
+    def backward(ctx, grad):
+        (y,) = ctx.saved_tensors
+        return grad * (1 - y.square())
+
+
+class Counting(Kernel):
+    calls = 0
+
+    @staticmethod
+    def forward(ctx, x):
+        Counting.calls += 1
+        return Kernel.forward(ctx, x)
+
+
+class NoisyGradient(Kernel):
+    """Its result is the same in each call. What it saves is not."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x.tanh() * NOISE())
+        return x.tanh()
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.up, self.down = nn.BatchNorm1d(16), nn.Linear(16, 64), nn.Linear(64, 16)
+        self.calls = 0
+
+    def middle(self, x):
+        return Kernel.apply(x) * SETTINGS["scale"]
+
+    def forward(self, x):
+        self.calls += 1
+        return x + F.dropout(self.down(self.middle(self.up(self.norm(x)))), 0.1)
+
+
+class Leaky(Block):
+    def middle(self, x):
+        return F.rrelu(x, training=True)
+
+
+class Sparse(Block):
+    def middle(self, x):
+        return torch.sparse.mm(ADJACENCY, x).relu()
+
+
+class Logging(Block):
+    def middle(self, x):
+        LOG.append(x.detach().mean())
+        return super().middle(x)
+
+
+class Counted(Block):
+    def middle(self, x):
+        return Counting.apply(x)
+
+
+class Noisy(Block):
+    def middle(self, x):
+        return NoisyGradient.apply(x)
+
+
+class InPlace(Block):
+    def forward(self, x):
+        return super().forward(x.mul_(0.5) if x.requires_grad else x)
+
+
+def job(kind=Block, device="cpu"):
+    return jobs.job(jobs.stack(kind, 6), shape=SHAPE, device=device)
+
+
+def calls_again(plan):
+    return "running its forward again" in str(plan)
+
+
+@pytest.mark.parametrize("kind", [Block, Leaky, Sparse])
+def test_the_floor_is_that_of_torchs_checkpoint(kind):
+    workload, x = job(kind), torch.randn(SHAPE)
+    floor = jobs.check_budgets(workload, (0, 0.1))
+
+    def with_torch(x=x):
+        for block in workload.model:
+            x = checkpoint(block, x, use_reentrant=False)
+        x.square().mean().backward()
+
+    assert floor <= 1.03 * peak_of(with_torch) < workload.floor(to=kind)
+
+
+def test_the_floor_of_gru_layers_whose_cells_overwrite_what_they_have_read():
+    model, batch = nn.ModuleList(nn.GRU(32, 16, bidirectional=True) for _ in range(3)), torch.randn(4, 256, 32)
+
+    def loss(call=lambda layer, x: layer(x), x=batch):
+        for layer in model:
+            x, _ = call(layer, x)
+        return x.square().mean()
+
+    floor = jobs.check_budgets(Workload(model, loss), (0,))
+    assert floor <= 1.03 * peak_of(lambda: loss(partial(checkpoint, use_reentrant=False)).backward())
+
+
+def test_planning_stays_within_that_floor_and_the_gradients():
+    workload = jobs.job(jobs.stack(Block, 16), shape=SHAPE)
+    floor, gradients = workload.floor(), sum(parameter.nbytes for parameter in workload.model.parameters())
+    assert peak_of(lambda: fit(workload.model, workload.step, peak=floor)) <= floor + gradients
+
+
+def test_a_refusal_does_not_take_the_arguments_of_second_calls_for_a_cache():
+    workload = job()
+    assert "cache" not in str(jobs.refusal(workload.model, workload.step))
+
+
+def test_a_budget_that_scopes_meet_runs_no_python_code_twice():
+    workload = job()
+    plan = fit(workload.model, workload.step, peak=0.9 * jobs.plain_run(workload)[0])
+    assert plan.names and not calls_again(plan)
+
+
+def test_buffers_attributes_and_random_numbers_are_as_without_a_plan(torch_device):
+    def make():
+        workload = job(device=torch_device)
+        return workload.model, workload.step, lambda: [block.calls for block in workload.model]
+
+    def prepare(model, step):
+        assert calls_again(jobs.fit_at_floor(model, step))
+
+    jobs.check_trains_as_without_a_plan(make, prepare)
+
+
+@pytest.mark.parametrize("kind", [Logging, Counted, Noisy, InPlace])
+def test_a_block_that_is_unsafe_to_call_twice_gets_a_scope_instead(kind):
+    workload = job(kind)
+    plain, plan = jobs.plain_run(workload)[0], jobs.at_floor(workload)
+    assert plan.names and not calls_again(plan)
+    assert peak_of(workload.step) <= plan.budget < plain
+
+
+def test_a_setting_that_changes_before_backward_is_an_error(monkeypatch):
+    workload = job()
+    jobs.at_floor(workload)
+    loss = workload.loss()
+    monkeypatch.setitem(SETTINGS, "scale", 1.0000002)
+    with pytest.raises(RecomputeError, match=r"Block by calling it again: its second call gave another result"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("way", ["deepcopy", "pickle", "file"])
+def test_the_plan_survives_copying(way, tmp_path):
+    workload = job()
+    gradients, plan = jobs.plain_run(workload)[1], jobs.at_floor(workload)
+    if way == "file":
+        plan.save(tmp_path / "plan.json")
+        assert calls_again(Plan.load(tmp_path / "plan.json", model := jobs.stack(Block, 6)))
+    else:
+        model = copy.deepcopy(workload.model) if way == "deepcopy" else pickle.loads(pickle.dumps(workload.model))
+    peak, found = jobs.plain_run(jobs.job(model, shape=SHAPE))
+    assert peak <= plan.budget and jobs.same(found, gradients)
+
+
+def test_removing_the_plan_leaves_nothing_behind():
+    workload = job()
+    jobs.at_floor(workload).remove()
+    assert b"checkpoint_scope._" not in pickle.dumps(workload.model)
+    assert not any("forward" in vars(block) for block in workload.model)
