@@ -1,10 +1,11 @@
-"""Scoping chosen submodules of a model without editing it.
+"""Running chosen submodules of a model in checkpoint scopes, without editing the model's code.
 
-`apply` adds forward hooks, and uses no wrapper or subclass. A hook is told which module it runs on, so copies of the
-model and DataParallel replicas work. Hooks also leave the module's class alone, which parametrize and FSDP2 replace.
+`apply` adds forward hooks, and uses no wrapper or subclass. torch passes the module to a hook, so the same hook works
+on copies of the model and on DataParallel replicas. Hooks also leave the module's class alone, which matters because
+parametrize and FSDP2 replace that class.
 
-Users' pickles name `ApplyHandle`, `_Hook`, `_before_forward`, `_after_forward`, `_before_blocks` and
-`_TrainingHooks` in this module.
+Users' pickles refer to `ApplyHandle`, `_Hook`, `_before_forward`, `_after_forward`, `_before_blocks` and
+`_TrainingHooks` in this module, so do not rename or move them.
 """
 
 import weakref
@@ -25,9 +26,9 @@ from ._torch.modules import empty_hook_tables
 
 
 class ApplyHandle:
-    """What `apply` returns. As a context manager, it calls `remove` on exit.
+    """The handle that `apply` returns, for removing the scopes. As a context manager, it calls `remove` on exit.
 
-    A handle that is copied or pickled together with its model removes the scopes of the copy.
+    If a handle is copied or pickled together with its model, the new handle removes the scopes of the new model.
 
     Attributes:
         names: The names of the chosen submodules.
@@ -36,17 +37,18 @@ class ApplyHandle:
     def __init__(self, names: tuple[str, ...], hooks: list[RemovableHandle], modules: Iterable[nn.Module] = ()) -> None:
         self.names = names
         self._hooks = hooks
-        #: The modules that were changed in other ways than by adding hooks, which `remove` must undo too.
+        #: The modules that need more cleanup in `remove` than removing hooks: those that got a `_TrainingHooks` dict,
+        #: and the parents of blocks that a plan may have wrapped.
         self._modules = [weakref.ref(module) for module in modules]
 
     def remove(self) -> None:
-        """Take the scopes off. Calling it again does nothing. Copies of the model keep theirs."""
+        """Remove the scopes from the model. A second call does nothing. Copies of the model keep their scopes."""
         for hook in self._hooks:
             hook.remove()
         for module in self._live_modules():
             _compiled.leave(module)
             for table in empty_hook_tables(module):
-                # Without this, a pickle of the model would still need this package.
+                # Put a plain dict back. Otherwise, loading a pickle of the model would still need this package.
                 if type(getattr(module, table)) is _TrainingHooks:
                     setattr(module, table, OrderedDict())
         self._hooks, self._modules = [], []
@@ -109,11 +111,11 @@ def add_scopes(
     rules: Mapping[nn.Module, _calls.RuleForCall] | None = None,
     parents: Mapping[nn.Module, _compiled.Blocks] | None = None,
 ) -> ApplyHandle:
-    """Give each of these submodules of `model` its scope. If that is interrupted, none gets one.
+    """Add hooks that run each module in `scopes` in a scope with its options. If interrupted, remove them again.
 
     Args:
-        rules: For a plan, the rule of each submodule.
-        parents: For a plan, the modules that look out for compiled blocks below them.
+        rules: Only for a plan from `fit`: for each module, the rule that decides which of its ops are recomputed.
+        parents: Only for a plan from `fit`: the modules that get a hook to check for compiled blocks below them.
     """
     parents = parents or {}
     fused = {m for layer in model.modules() if isinstance(layer, nn.TransformerEncoderLayer) for m in layer.modules()}
@@ -126,13 +128,16 @@ def add_scopes(
         for module, blocks in parents.items():
             hooks.append(module.register_forward_pre_hook(_Hook(_before_blocks, blocks)))
         for module, options in scopes.items():
-            # Ours are the innermost hooks, so that others, such as FSDP's gather and release, run outside the scope.
+            # Our pre-hook runs last and our forward hook first, so that other hooks run outside the scope. That matters
+            # for FSDP, whose hooks gather and free the weights.
             planned = {} if rules is None else {"rule": rules[module]}
             before, after = (_Hook(function, options, **planned) for function in (_before_forward, _after_forward))
             hooks.append(module.register_forward_hook(after, prepend=True, always_call=True))
             hooks.append(module.register_forward_pre_hook(before))
         for module, blocks in parents.items():
-            _compiled.take_over(blocks, module)  # now too, since a step may call the blocks without their parent
+            # Wrap the compiled blocks now, and not only from the parent's hook, because the training step may call the
+            # blocks directly without calling their parent.
+            _compiled.take_over(blocks, module)
     except BaseException:
         handle.remove()
         raise
@@ -148,7 +153,9 @@ class _Hook(partial[None]):
 
     def __getattr__(self, name: str) -> Any:
         message = f"{type(self).__name__!r} object has no attribute {name!r}"
-        if name == "__name__":  # TorchScript compiles a module's hooks too, and begins by asking for their names
+        # TorchScript tries to compile a module's hooks, and first reads their `__name__`. Use that to explain the
+        # failure.
+        if name == "__name__":
             message += (
                 ". This is a hook that checkpoint_scope added to the model, and torch.jit.script cannot compile it. "
                 "Call remove() on what checkpoint_scope.apply or fit returned, then script the model"
@@ -180,10 +187,11 @@ def _after_forward(options: Options, module: nn.Module, args: object, output: ob
 
 
 class _TrainingHooks(OrderedDict[int, Any]):
-    """A module's table of hooks that reports a length of 0 while gradients are off and all its hooks are ours.
+    """A module's dict of hooks that reports a length of 0 while gradients are off and all its hooks are ours.
 
-    nn.TransformerEncoderLayer has a fused kernel for inference, which it uses only if it finds no hook on itself or its
-    children. Our hooks do nothing in inference, so they must not cost it that kernel and so change its results.
+    nn.TransformerEncoderLayer uses a fused kernel for inference only if it finds no hook on itself or its children. Our
+    hooks do nothing in inference, so we hide them. Otherwise the layer would skip that kernel, and its results would
+    change.
     """
 
     def __len__(self) -> int:

@@ -1,9 +1,11 @@
-"""Making a plan act on blocks that it recomputes as a whole. Users' pickles name `Blocks` in this module.
+"""Applying a plan from `fit` to blocks that must be recomputed as a whole, such as compiled blocks.
 
-A scope cannot see into compiled code, and torch.compile takes a module's hooks into that code, where ours do nothing.
-So a hook on the blocks' parent looks for compiled blocks before each forward pass, and puts a `_Detour` in front of
-each. The detour runs the compiled code as `_rerun.py` describes, which recomputes the block as a whole. An uncompiled
-block gets a detour too if the plan asks for it, as for a block whose custom kernels a scope cannot record.
+A scope cannot record the ops of compiled code. torch.compile also traces a module's hooks, and ours do nothing when
+traced. So before each forward pass, a hook on the blocks' parent module looks for compiled blocks, and wraps each in a
+`_Detour`. The `_Detour` runs the block through `_rerun.py`, so that backward calls the whole block again. An uncompiled
+block gets a `_Detour` too if the plan asks for it, for example because a scope cannot record its custom kernels.
+
+Users' pickles refer to `Blocks` in this module, so do not rename or move it.
 """
 
 import threading
@@ -23,12 +25,12 @@ from ._torch.modules import find_submodule, pre_hooks_of
 
 @dataclass(frozen=True, eq=False)
 class Blocks:
-    """The blocks below one parent.
+    """The blocks of a plan that are below one parent module.
 
     Attributes:
-        names: Their names, as seen from the parent.
-        fit_whole: Whether the budget still holds if each block that has a rule is recomputed as a whole. If not,
-            compiled blocks run uncompiled, so that their rules can act.
+        names: The blocks' names, relative to the parent.
+        fit_whole: Whether the budget still holds if every block in which the plan recomputes something is recomputed as
+            a whole. If not, compiled blocks run uncompiled, so that a scope can recompute just the planned ops.
         called_again: The names of those blocks that backward calls a second time even if they are not compiled.
     """
 
@@ -38,8 +40,8 @@ class Blocks:
 
 
 class _Local(threading.local):
-    #: Whether a `_Detour` (our wrapper of a compiled block) is running the block, and whether `fit` is running a trial
-    #: step. In either case there is no warning when Dynamo traces one of the module hooks that a plan installs.
+    #: `is_in_detour` is True while a `_Detour` is running its block, and `is_planning` while `fit` is measuring a step.
+    #: In either case, we do not warn that the plan has no effect when Dynamo traces one of its module hooks.
     is_in_detour = is_planning = False
 
 
@@ -53,12 +55,13 @@ def set_planning(is_planning: bool) -> None:
 @hidden_from_dynamo
 def before_forward(blocks: Blocks, parent: nn.Module) -> None:
     take_over(blocks, parent)
-    if is_compiled(parent):  # the compiler has left the parent's hook outside its code, as after a graph break
+    # The parent is compiled although this hook runs eagerly, as after a graph break. The plan has no effect there.
+    if is_compiled(parent):
         warn_of_idle_plan()
 
 
 def take_over(blocks: Blocks, parent: nn.Module) -> None:
-    """Put a detour in front of each block that needs one and has none yet."""
+    """Wrap each block in a `_Detour` if it is compiled or is in `blocks.called_again`, unless it has one already."""
     for name in blocks.names:
         if (module := find_submodule(parent, name)) is None:
             continue
@@ -73,7 +76,7 @@ def take_over(blocks: Blocks, parent: nn.Module) -> None:
 
 
 def leave(model: nn.Module) -> None:
-    """Remove the detours of plans that are no longer installed. Otherwise each removes itself at its next call."""
+    """Remove the `_Detour` wrappers of uninstalled plans from `model` now, instead of at each wrapper's next call."""
     for detour in filter(None, map(_detour_of, model.modules())):
         if not detour.is_current():
             detour.leave()
@@ -85,7 +88,7 @@ def is_compiled(module: nn.Module) -> bool:
 
 @hidden_from_dynamo
 def needs_scope(module: nn.Module) -> bool:
-    """Whether a plan's hook, running uncompiled, should open a scope. False if a detour recomputes the block."""
+    """Return whether a plan's hook should open a scope for `module`. It should not if a `_Detour` recomputes it."""
     if (detour := _detour_of(module)) is not None:
         return detour.is_compiled and not detour.blocks.fit_whole
     if not _local.is_in_detour and compiled_attribute(module) is not None:
@@ -95,7 +98,7 @@ def needs_scope(module: nn.Module) -> bool:
 
 @at_trace_time
 def note_traced() -> None:
-    """Called when Dynamo traces a plan's hook, which cannot act in compiled code. Warns unless a detour acts for it."""
+    """Warn that Dynamo is tracing a plan's hook, which then has no effect, unless a `_Detour` handles the block."""
     if not _local.is_in_detour:
         warn_of_idle_plan()
 
@@ -119,7 +122,7 @@ def _detour_of(module: nn.Module) -> "_Detour | None":
 
 
 class _Detour:
-    """Replaces a module's `forward` or compiled function, and calls that function so that it is recomputed."""
+    """Wraps a module's `forward` or compiled function, so that backward recomputes it by calling it again."""
 
     def __init__(self, module: nn.Module, attribute: str, blocks: Blocks, parent: nn.Module, is_compiled: bool) -> None:
         self.is_compiled = is_compiled
@@ -128,7 +131,7 @@ class _Detour:
         self.__wrapped__: Callable[..., Any] = getattr(module, attribute)
 
     def is_current(self) -> bool:
-        """Whether the plan is still installed."""
+        """Return whether the plan that added this wrapper still has its hook on the parent module."""
         return any(self.blocks is getattr(hook, "args", (None,))[0] for hook in self._hooks.values() if _is_ours(hook))
 
     def leave(self) -> None:
@@ -137,7 +140,7 @@ class _Detour:
             attributes.update({self._attribute: self.__wrapped__}) if self._was_own else attributes.pop(self._attribute)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Copies and pickles get the original function instead. A copied plan later adds a detour of its own."""
+        """Copy or pickle the wrapped function instead of this wrapper. The copied plan adds its own wrapper later."""
         return (_same, (self.__wrapped__,)) if self._was_own else (getattr, (self._module, self._attribute))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -161,7 +164,7 @@ class _Detour:
             return uncompiled(self.__wrapped__)(*args, **kwargs)
         if (rule := self._rule()) is None:
             return self._run(*args, **kwargs)
-        watcher = rule()  # during planning, the rule returns a `Watcher`
+        watcher = rule()  # while `fit` is measuring, this returns a `Watcher` that follows the block's two calls
         watcher = watcher if isinstance(watcher, Watcher) else Watcher()
         call = partial(self._run, *args, **kwargs)
         return call_for_rerun(self._module, call, [args, kwargs], watcher, is_compiled=self.is_compiled)

@@ -1,11 +1,11 @@
-"""Recomputing a whole block by calling it a second time in backward.
+"""Recomputing a whole block (a submodule such as one layer) by calling it a second time in backward.
 
-A plan of `fit` does that where a checkpoint scope cannot record the block's ops: for a compiled block, and for a block
-with custom kernels.
+A plan from `fit` does that where a checkpoint scope cannot record the block's ops: for a compiled block, and for a
+block with custom kernels.
 
-The second call must see what the first one saw, and change nothing. So it runs with the random generators, the
-autocast, the Python state and the small tensors of the first call, and all of those are put back after it. Its results
-are compared with those of the first call, which shows if it depended on anything else.
+The second call must see the same state as the first, and must leave no trace. So we give it the random generator
+states, the autocast state, the Python attributes and the small tensors that the first call had, and restore the current
+ones afterwards. We also compare the results of the two calls, to detect a block that depends on anything else.
 """
 
 import contextlib
@@ -27,14 +27,15 @@ from ._torch.modules import forward_hooks_of
 from ._torch.tensors import tensors_on, version_of
 from ._variables import reach_of
 
-#: A block's buffers and other tensors under this size, such as a batch norm's statistics, are copied for each call.
+#: A block's buffers and other tensors below this many bytes, such as batch norm statistics, are copied before each
+#: forward call, so that the second call in backward can start from the same values.
 _SMALL = 1 << 20
-#: A saved tensor under this size, such as a seed or a scale, is kept from the first call.
+#: A saved tensor below this many bytes, such as a seed or a scale, is kept for backward instead of being recomputed.
 _TINY = 1 << 8
 
 
 class _Second(threading.local):
-    #: Whether this thread is in the second call of a block.
+    #: True while this thread is calling a block again in backward, to recompute its saved tensors.
     is_running = False
 
 
@@ -42,19 +43,19 @@ second_call = _Second()
 
 
 class Watcher:
-    """Is told of the stages of one call of a block and of its second call. The planner overrides these methods."""
+    """Callbacks for the stages of a block's forward call and its second call in backward. `fit` overrides them."""
 
-    #: Whether to compare the two calls at once, although that makes the host wait for an accelerator.
+    #: If True, the results of the two calls are compared at once, even if the host must wait for an accelerator.
     waits = False
 
     def returned(self) -> None:
-        """The first call has returned, and its saved tensors were dropped."""
+        """Called when the block's forward call has returned and its saved tensors have been freed."""
 
     def rerun_began(self) -> None:
-        """The second call begins."""
+        """Called in backward, just before the block is called a second time."""
 
     def rerun_ended(self) -> None:
-        """The saved tensors are back, and all else that the second call made is gone."""
+        """Called when the second call has recomputed the saved tensors, and its other results have been freed."""
 
 
 class _Kind(NamedTuple):
@@ -64,11 +65,11 @@ class _Kind(NamedTuple):
 
 
 class _Enough(Exception):
-    """Ends the second call of a block early."""
+    """Raised from the pack hook to stop a block's second call once it has recomputed all the tensors that we need."""
 
 
 class _Saved:
-    """What autograd holds in place of a saved tensor."""
+    """The object that autograd holds in place of a saved tensor. `tensor` is None while that tensor is freed."""
 
     __slots__ = ("__weakref__", "call", "tensor", "version")
 
@@ -81,12 +82,15 @@ class _Saved:
 def call_for_rerun(
     module: nn.Module, call: Callable[[], Any], arguments: object, watcher: Watcher, *, is_compiled: bool
 ) -> Any:
-    """Return `call()`, which runs `module` on `arguments`. Backward calls it again to get the saved tensors back."""
+    """Return `call()`, which runs `module` on `arguments`, and free the tensors that it saves for backward.
+
+    Backward runs `call` again to recompute those tensors.
+    """
     return _Call(module, call, arguments, watcher, is_compiled).run()
 
 
 def _state_of(module: nn.Module) -> Snapshot:
-    """A snapshot of the module and of the objects that its hooks refer to, since the hooks run again too."""
+    """Return a snapshot of `module` and of the objects that its hooks refer to, since the hooks also run twice."""
     own = list(module.modules())
     named = [each for part in own for hook in forward_hooks_of(part) for each in reach_of(hook)[0]]
     others = (part for each in named if issubclass(type(each), nn.Module) for part in each.modules())  # type: ignore[attr-defined]
@@ -110,11 +114,13 @@ class _Call:
         read = (each for each in (*own, *given) if id(each) not in copied and not each.is_inference())
         self._versions = [(tensor, version_of(tensor)) for tensor in read]
         self._trained = [(parameter, parameter.requires_grad) for parameter in module.parameters()]
-        #: Each saved tensor, in the order in which autograd saved them.
+        #: The placeholder and the shape and dtype of each tensor that the block saved, in the order of saving.
         self._saved: list[tuple[weakref.ref[_Saved], _Kind]] = []
-        #: The ids of the storages of the arguments and of the module's state. Saved tensors on those are never freed.
+        #: The storage ids of the block's arguments, parameters and buffers. We never free a saved tensor that is on one
+        #: of these storages, since the storage would stay alive anyway.
         self._outside = {id(storage_of(tensor)) for tensor in (*own, *given)}
-        #: The positions in `_saved` of the tensors that are still to be freed, by their storage (None if not plain).
+        #: The saved tensors that we have yet to free. Maps each storage to the positions in `_saved` of the tensors on
+        #: it. Tensors that are not plain, such as subclasses, are listed under None.
         self._to_drop: dict[UntypedStorage | None, list[int]] = {}
         #: The positions in `_saved` of the tensors that were freed, and that the second call must therefore bring back.
         self._dropped: set[int] = set()
@@ -124,7 +130,8 @@ class _Call:
         assert self._repeat is not None
         with torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack):
             output = self._repeat()
-        # A block that writes to its arguments or its weights cannot be repeated, so it keeps what it has not yet freed.
+        # Free the remaining saved tensors only if the block did not write to its arguments or weights. If it did, a
+        # second call could not reproduce the first.
         if self._changed_input() is None:
             outputs = _tensors_in(output)
             # Keep the saved tensors that share memory with an output. The program still has that memory, and backward
@@ -142,9 +149,11 @@ class _Call:
 
     @hidden_from_dynamo
     def _pack(self, tensor: Tensor) -> _Saved | Tensor:
-        if is_tracing():  # up to torch 2.4, the compiler's own runs on fake tensors reach the hooks
+        # Up to torch 2.4, this hook also gets the fake tensors with which the compiler traces. Leave those alone.
+        if is_tracing():
             return tensor
-        if not self._is_compiled:  # free the earlier saved tensors that the block's code no longer refers to
+        # Free the tensors that were saved earlier in this call and that the block's code no longer refers to.
+        if not self._is_compiled:
             for earlier, positions in list(self._to_drop.items()):
                 if earlier is not None and tensors_on(earlier) <= len(positions):
                     self._drop(earlier)
@@ -161,7 +170,7 @@ class _Call:
         is_hashed = storage is None or self._is_compiled
         for position in self._to_drop.pop(storage):
             reference, kind = self._saved[position]
-            # A tensor that was modified after it was saved stays, so that `_unpack` raises autograd's usual error.
+            # Keep a tensor that was modified after it was saved, so that `_unpack` raises autograd's usual error.
             if (saved := reference()) is None or saved.tensor is None or version_of(saved.tensor) != saved.version:
                 continue
             if not is_hashed:
@@ -192,10 +201,11 @@ class _Call:
         self._watcher.rerun_ended()
 
     def _run_again(self, repeat: Callable[[], Any]) -> dict[int, Tensor]:
-        """Make the second call, and return its saved tensors for the positions in `_dropped`."""
+        """Call the block again, and return the recomputed saved tensors, keyed by their position in `_saved`."""
         kinds: list[_Kind] = []
         again: dict[int, Tensor] = {}
-        # Uncompiled code is stopped once it has saved the last tensor that is needed. That saves time and memory.
+        # An uncompiled block is stopped as soon as it has saved the last tensor that we need, to save time and memory.
+        # A compiled block runs to its end.
         count = len(self._saved) if self._is_compiled else max(self._dropped) + 1
 
         @hidden_from_dynamo
@@ -213,7 +223,9 @@ class _Call:
         with self._as_in_forward(), torch.autograd.graph.saved_tensors_hooks(collect, _unpack):
             try:
                 outputs = _tensors_in(repeat())
-            except Exception:  # TorchScript turns `_Enough` into a RuntimeError, so the type does not identify it
+            # We cannot catch just `_Enough`, because TorchScript turns it into a RuntimeError. So check below whether
+            # `collect` had reached the point where it raises.
+            except Exception:
                 if len(kinds) < count or self._is_compiled:
                     raise
                 del kinds[count:]
@@ -250,7 +262,7 @@ class _Call:
             yield
 
     def _release(self) -> None:
-        """Let go of the arguments, and of all else that only a second call needs."""
+        """Drop our references to the block's arguments and to the saved state, which only the second call needs."""
         self._repeat, self._states, self._copies, self._versions = None, [], [], []
         self._rewind_generators = lambda: None
 
@@ -273,7 +285,8 @@ def _unpack(saved: _Saved | Tensor | None) -> Tensor:
     if saved.tensor is None:
         saved.call.bring_back()
     assert saved.tensor is not None
-    if (version := version_of(saved.tensor)) != saved.version:  # hooks switch off autograd's own check
+    # Saved-tensor hooks switch off autograd's check for in-place changes, so make that check here.
+    if (version := version_of(saved.tensor)) != saved.version:
         raise RuntimeError(modified_after_saving(f"[{list(saved.tensor.shape)}]", version, saved.version))
     return saved.tensor
 

@@ -1,4 +1,4 @@
-"""Checking that the second call of a block, which `_rerun.py` makes in backward, computed what the first call did."""
+"""Checking that a block gives the same results when `_rerun.py` calls it again in backward as it did in forward."""
 
 from collections.abc import Mapping, Sequence
 
@@ -11,57 +11,58 @@ from ._hashes import Fingerprint, fingerprint
 from ._tensors import storage_of
 from ._torch.autograd import NO_BACKWARD, backward_id
 
-#: On an accelerator, attention kernels save float32 statistics with padding that they never write, so the hashes of
-#: those differ in each call. Therefore a float32 tensor there is not hashed if it needs no gradient and has less than
-#: this share of the bytes of the block's largest saved tensor.
+#: On an accelerator, attention kernels save float32 statistics with padding that they never write, so the hash of such
+#: a tensor differs in each call. To avoid false errors, we do not hash a float32 tensor on an accelerator if it needs
+#: no gradient and is smaller than this fraction of the block's largest saved tensor.
 _STATISTICS_SHARE = 1 / 16
 
 
 class SameBits:
-    """The check for uncompiled code: the freed saved tensors must be the same in the second call, bit for bit."""
+    """Checks that an uncompiled block's recomputed tensors equal those that it saved in forward, bit for bit."""
 
     def __init__(self) -> None:
         #: The bytes of the largest storage that the block has saved so far.
         self.largest = 0
-        #: For each hashed tensor: its position among the saved tensors, the bytes of its storage, and their hash.
+        #: For each tensor that was hashed: its position in the order of saving, its storage's size, and the hash.
         self._hashes: list[tuple[int, int, Fingerprint]] = []
 
     def note(self, position: int, tensor: Tensor, *, needs_grad: bool) -> None:
-        """Hash the storage of a saved tensor of the first call, just before that tensor is freed."""
+        """Hash the storage of `tensor`, which the block saved in forward. Call this just before `tensor` is freed."""
         storage = tensor.untyped_storage()
         size = storage.nbytes()
         if tensor.is_cpu or tensor.dtype != torch.float32 or needs_grad or size >= _STATISTICS_SHARE * self.largest:
             self._hashes.append((position, size, fingerprint(storage, size)))
 
     def agreement(self, saved: Mapping[int, Tensor]) -> list[bool | Tensor]:
-        """Compare the second call's saved tensors, given by position, with those of the first call.
+        """Return, for each hash taken by `note`, whether the recomputed tensor at that position in `saved` matches.
 
-        An answer that is still on an accelerator is a tensor of booleans.
+        For a tensor on an accelerator, the answer is a tensor of booleans on that device.
         """
         pairs = ((saved[position].untyped_storage(), size, expected) for position, size, expected in self._hashes)
         return [again.nbytes() == size and fingerprint(again, size) == expected for again, size, expected in pairs]
 
 
 class SimilarNorms:
-    """The check for compiled code: the norms of the outputs must be close.
+    """Checks that the outputs of a compiled block have nearly the same norms in backward as they had in forward.
 
-    They need not be equal, because compiled kernels that add with atomics differ in their last bits from run to run.
+    We do not require equality, because compiled kernels that add with atomics differ in their last bits from run to
+    run.
     """
 
     def __init__(self, outputs: Sequence[Tensor]) -> None:
         self._norms = _norms(outputs)
 
     def agreement(self, outputs: Sequence[Tensor]) -> list[bool | Tensor]:
-        """Compare a second call with the first. Each answer is a tensor of one boolean."""
+        """Return a one-element boolean tensor for each of `outputs`: whether its norm is close to that from forward."""
         pairs = zip(self._norms, _norms(outputs), strict=False)
         return [torch.isclose(first, second, rtol=1e-5, atol=0, equal_nan=True).view(1) for first, second in pairs]
 
 
 def may_agree(answers: Sequence[bool | Tensor], block: str, *, wait: bool) -> bool:
-    """Return whether all `answers` are true.
+    """Return whether all `answers`, the results of the `agreement` methods above, are true.
 
-    Without `wait`, answers on an accelerator count as true, so that the host need not wait for them. `Audit` then
-    raises an error later if one of them is false.
+    With `wait=False`, an answer that is on an accelerator counts as true for now, so that the host need not wait for
+    it. `Audit` raises an error later if it turns out to be false.
     """
     backward = backward_id()
     for answer in answers:

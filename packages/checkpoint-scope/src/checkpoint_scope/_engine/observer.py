@@ -1,6 +1,6 @@
-"""The events that the engine tells the report and the planner about. See `Tracker.observing`.
+"""The events through which `report()` and `fit` follow what scopes do. See `Tracker.observing`.
 
-A `Site` is the name, file and line of a scope. A *recipe* is the recorded ops that recompute a tensor.
+A `Site` is the name, file and line of a scope. A *dropped* tensor is one that backward recomputes.
 """
 
 from collections.abc import Mapping, Sequence
@@ -14,32 +14,33 @@ from .._ops import Op
 
 
 class Call(NamedTuple):
-    """An op that made or wrote data in a scope. An observer must not keep its tensors."""
+    """One call of an op that made or wrote data in a scope. An observer must not keep references to its tensors."""
 
-    #: The outermost open scope.
+    #: The name and source location of the outermost open scope.
     site: Site
     op: Op
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
     result: Any
-    #: Why the op was not recorded, or None if it was. A single result of a recorded op can still be `stored`.
+    #: Why the op was not recorded, or None if it was. Even if it was recorded, `Observer.stored` may report that one of
+    #: its results will not be recomputed.
     reason: str | None
 
 
 class Dropped(Protocol):
-    """A saved tensor for which autograd got a recipe. `Slot` implements this."""
+    """A tensor that autograd saved and that backward will recompute. `Slot` implements this protocol."""
 
     def site(self) -> Site:
-        """The outermost scope that the tensor was made in."""
+        """Return the name and source location of the outermost scope in which the tensor was made."""
 
     def value(self) -> Value | None:
-        """Its recipe. None if the tensor came to be stored after it was saved."""
+        """Return the record of how to recompute the tensor, or None if we have since decided to keep it in memory."""
 
     def is_in_memory(self) -> bool:
-        """Whether the storage from forward is still alive."""
+        """Return whether the tensor's storage from the forward pass is still alive."""
 
     def is_frozen(self) -> bool:
-        """Whether it stands for the value at the time of saving, whatever was written later."""
+        """Return whether backward gets the contents from when the tensor was saved, even if it was written later."""
 
 
 class BackwardReached(BaseException):
@@ -50,9 +51,10 @@ class BackwardReached(BaseException):
 
 
 class Observer:
-    """Override the events that you need. An observer hears of the scopes that are opened while it observes.
+    """A base class for listeners to the events of scopes. Override the methods for the events that you need.
 
-    The events of backward can come from one of backward's own threads.
+    An observer gets the events of those scopes that are opened within `Tracker.observing`. During backward, its methods
+    may be called from one of autograd's worker threads.
     """
 
     #: An observer that needs only the forward pass sets this to False. Nothing is then kept for backward, and a
@@ -60,51 +62,53 @@ class Observer:
     needs_backward = True
 
     def scope_opened(self, site: Site, idle: str | None) -> None:
-        """An outermost scope was opened. `idle` is the reason if it does nothing, and then no other event follows."""
+        """Called when an outermost scope opens. If it will do nothing, `idle` is the reason, and no events follow."""
 
     def scope_closed(self, site: Site) -> None:
-        """An outermost scope was closed."""
+        """Called when an outermost scope has closed."""
 
     def op_ran(self, call: Call) -> None:
-        """An op other than a view has run in a scope. Ops that this method runs are not recorded."""
+        """Called after each op in a scope, except for views. Any ops that this method runs are not recorded."""
 
     def input_read(self, tensor: Tensor, storage: UntypedStorage) -> None:
-        """A scope's recipes have begun to hold a tensor that they cannot recompute."""
+        """Called when a scope starts to keep `tensor` alive, as an input for recomputing other tensors."""
 
     def stored(self, site: Site, storage: UntypedStorage, reason: str) -> None:
-        """A storage made in a scope got no recipe, or has lost it."""
+        """Called when a storage that was made in a scope turns out not to be recomputable, for this `reason`."""
 
     def saved(self, storage: UntypedStorage | None, dropped: Dropped | None) -> object:
-        """Autograd saved a tensor, in a scope or after one.
+        """Called when autograd saves a tensor, in a scope or after one.
 
         Args:
-            storage: None for a subclass or a sparse tensor.
-            dropped: None if autograd keeps the tensor as usual.
+            storage: The tensor's storage, or None for a subclass or a sparse tensor.
+            dropped: What autograd holds in place of the tensor, or None if autograd keeps the tensor as usual.
 
         Returns:
-            None, or a token. A token lives for exactly as long as the saved tensor, and is passed to `unpack_began`
-            and `unpack_ended`.
+            None, or any object as a token. We keep the token for exactly as long as autograd keeps the saved tensor,
+            and pass it to `unpack_began` and `unpack_ended`.
         """
         return None
 
     def must_store(self, site: Site, name: str, occurrence: int) -> bool:
-        """An op cannot be recomputed as it was recorded: its input or its result was changed later.
+        """Called when an op cannot be recomputed, because its input or its result was changed after it ran.
+
+        The same op may be reported several times.
 
         Args:
-            site: The innermost scope around the op that has a rule from a plan of `fit`, or else the outermost scope.
-            name, occurrence: The op, counted as that scope's rule counts. One op may be reported repeatedly.
+            site: The innermost scope around the op that a plan from `fit` opened, or else the outermost scope.
+            name, occurrence: The op's name, and how many ops of that name came before it in that scope.
 
         Returns:
-            True to have backward go on with wrong values where it would raise RecomputeError. The trial steps of `fit`,
-            which only measure, may do that.
+            True to let backward continue with wrong values instead of raising RecomputeError. That is acceptable while
+            `fit` runs a step only to measure its memory.
         """
         return False
 
     def backward_began(self) -> None:
-        """A backward pass is about to unpack its first tensor."""
+        """Called when a backward pass is about to unpack its first saved tensor."""
 
     def unpack_began(self, token: Any) -> None:
-        """Backward asks for a saved tensor. Any replay for it runs before `unpack_ended`."""
+        """Called when backward asks for a saved tensor. Any recomputation happens between this and `unpack_ended`."""
 
     def unpack_ended(self, token: Any) -> None:
-        """Backward has got the saved tensor, or an error."""
+        """Called when unpacking a saved tensor has finished or has raised an error."""

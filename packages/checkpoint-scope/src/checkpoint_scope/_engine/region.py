@@ -1,16 +1,15 @@
-"""What one outermost scope has recorded, and for how long its recipes keep their inputs alive.
+"""The state of one run of an outermost scope, and the rules for how long it keeps input tensors alive.
 
-A *recipe* is the recorded ops that recompute a tensor, and its *inputs* are the tensors that it starts from. A *slot*
-is what autograd holds in place of a dropped tensor.
+The *inputs* are the tensors from outside the scope that recomputation starts from. Holding every input for as long as
+any result lives would leak memory: a logged metric would keep its whole batch alive. So we hold all inputs while the
+scope is open, and afterwards follow these rules:
 
-Holding every input for as long as any result lives would be a leak: a logged metric would pin its batch. So an input is
-held while the scope is open, and afterwards by these rules:
-
-1. An input that the recipe of a saved tensor needs is held until that recipe has run or is freed.
-2. A result that outlives the scope may yet be saved. Its other inputs are held only if that is cheap (`close`), and no
-   longer than the scope's autograd graph lives (`Lease`). Otherwise they are *loose*: we refer to them only weakly, so
-   they are usable only if the program keeps them.
-3. Once backward has used the scope, the surviving results are no longer tracked, and so hold nothing (`end_recipes`).
+1. An input that is needed to recompute a saved tensor is held until that tensor has been recomputed or freed.
+2. A result that outlives the scope may still be saved by a later op. We hold its inputs only if that is cheap (see
+   `close`), and only while the scope's autograd graph lives (see `Lease`). Otherwise we keep weak references, so the
+   result can be dropped only if the program itself keeps those inputs alive.
+3. Once backward has used the scope, we forget how to recompute the results that are still alive, so they hold no inputs
+   (see `end_recipes`).
 """
 
 import threading
@@ -33,7 +32,7 @@ from .observer import Dropped, Observer
 
 
 class Owner(Protocol):
-    """What a region needs of its thread's `Tracker`."""
+    """The part of `Tracker`, the state of a thread, that a `Region` uses."""
 
     observers: list[Observer]
 
@@ -45,13 +44,17 @@ class Owner(Protocol):
 
 
 class Slot(Dropped, Protocol):
-    """What a region needs of its slots."""
+    """The part of `slots.Slot`, which autograd holds in place of a dropped tensor, that a `Region` uses."""
 
     def outlive_scope(self) -> Buffer | None: ...
 
 
 class Lease:
-    """Tells a region when its autograd graph is freed. Only the region's slots and last autograd nodes hold it."""
+    """Tells a `Region`, through `__del__`, that the scope's autograd graph has been freed.
+
+    Only that graph holds this object: the `Slot` of each dropped tensor, and the nodes of results that outlive the
+    scope.
+    """
 
     __slots__ = ("__weakref__", "region")
 
@@ -60,47 +63,49 @@ class Lease:
 
     @hidden_from_dynamo
     def __del__(self) -> None:
-        if hasattr(self, "region"):  # Ctrl-C may have come before `__init__` set it
+        if hasattr(self, "region"):  # `region` is missing if Ctrl-C interrupted `__init__`
             self.region.graph_freed()
 
 
 class Region:
-    """One run of an outermost scope, from its opening until the last of its recipes is gone."""
+    """The state of one run of an outermost scope. It lives until none of the run's tensors can be recomputed."""
 
     def __init__(self, owner: Owner, site: Site, verify: bool) -> None:
         self.site, self.verify, self._owner = site, verify, owner
-        #: The observers that were observing when the region opened, and still are.
+        #: The observers that were registered when the scope opened, and still are.
         self.observers = list(owner.observers)
         self.buffers = BufferTable(site, self.observers, owner.release)
-        #: The result of the latest op of the open scope. Only the recorder changes it and `latest_buffer`.
+        #: The result of the latest op in the open scope. Only `Recorder` sets this and `latest_buffer`.
         self.latest_result: Any = None
-        #: The buffer of `latest_result`. It is set only if that result covers the whole storage, as a simple op
-        #: returned it, and no op has run since, not even a view. No alias of the result can exist then, so if its
-        #: version is still 0, the check for unrecorded changes (`Buffer.doubt`) can be skipped.
+        #: The `Buffer` of `latest_result`, for a fast path. It is set only if the latest op was `Op.is_simple` and no
+        #: op has run since, not even a view. No alias of the result can exist then. So if the result's version is still
+        #: 0, the check for unrecorded changes (`Buffer.doubt`) can be skipped.
         self.latest_buffer: Buffer | None = None
-        #: Set, by `Tracker.paused`, while ops run on our own behalf. Those are not recorded.
+        #: True while this package runs ops for its own purposes, which must not be recorded. See `Tracker.paused`.
         self.paused = False
-        #: The number of the first autograd node that was made after the scope closed.
+        #: The sequence number of the first autograd node that was made after the scope closed.
         self.closed_at = 0
-        #: Advances whenever an input may have changed or become loose, so that `claim_inputs` looks at them again.
+        #: Incremented whenever an input tensor may have been changed or released. That invalidates the answers that
+        #: `claim_inputs` has cached.
         self.epoch = 0
-        #: Held during a replay, since backward has a thread for each device.
+        #: Held while recomputing, because backward runs in a separate thread for each device.
         self.lock = threading.RLock()
-        #: The results that `keep=` has stored and autograd has not saved so far, by the id of their storage.
+        #: The results that `keep=` excluded from recomputation and that autograd has not saved yet, by storage id.
         self.kept: dict[int, weakref.ref[UntypedStorage]] = {}
-        #: The ids of all storages that inputs have been on.
+        #: The storage ids of all tensors that the scope's recorded ops have read as inputs.
         self.input_storages: set[int] = set()
         self._inputs: dict[Hashable, weakref.ref[Input]] = {}
-        #: The slots of the dropped tensors. Each holds the region's `Lease`.
+        #: The `Slot` that autograd holds in place of each dropped tensor. Each keeps this region's `Lease` alive.
         self.dropped: list[weakref.ref[Slot]] = []
         self.lease: Callable[[], Lease | None] = type(None)
-        #: Set if a result that needs a gradient outlived the scope, so that an op which saves it may still follow.
+        #: True if a result that needs a gradient outlived the scope. A later op may then still save that result.
         self._expects_consumer = False
-        #: For each CUDA device, the one stream on which backward may recompute.
+        #: For each CUDA device, the stream on which the first dropped tensor was saved. A tensor that is saved on
+        #: another stream is stored, so that backward recomputes on one stream only.
         self._streams: dict[int, int] = {}
 
     def input_for(self, tensor: Tensor, storage: UntypedStorage) -> Input | None:
-        """The input that stands for the present value of `tensor`. None if a recipe cannot start from such a tensor."""
+        """Return an `Input` for the current contents of `tensor`, or None if recomputation cannot use such a tensor."""
         if tensor.is_nested:
             return None
         geometry = _tensors.geometry_of(tensor)
@@ -111,7 +116,9 @@ class Region:
         if held is not None:
             if held.still_is(tensor, storage):
                 return held
-            self._inputs[key, id(held)] = weakref.ref(held)  # `_loosen` must still find the input for the older value
+            # The tensor has changed, so a new `Input` will replace this one. Keep the old one under another key,
+            # because `_loosen` must still find it.
+            self._inputs[key, id(held)] = weakref.ref(held)
         if not _tensors.is_ordinary(tensor) or tensor.is_inference() or is_lazy_zero(tensor):
             return None
         held = Input(tensor, root, storage, geometry, self.buffers.is_careful)
@@ -124,23 +131,26 @@ class Region:
         return held
 
     def saved_values(self) -> list[tuple[Dropped, Value]]:
-        """Each live slot that has a recipe, and the value that it stands for."""
+        """Return each dropped tensor that autograd still holds and that is still recomputable, with its `Value`."""
         slots = [slot for reference in self.dropped if (slot := reference()) is not None]
         return [(slot, value) for slot in slots if (value := slot.value()) is not None]
 
     def is_on_first_stream(self, tensor: Tensor) -> bool:
-        """Whether a CUDA tensor is saved on the same stream as the first that this region saved on its device."""
+        """Return whether the current CUDA stream is the one on which this scope first saved a tensor on that device."""
         stream = stream_of(tensor)
         return self._streams.setdefault(tensor.get_device(), stream) == stream
 
     def release_pins(self) -> None:
-        """Just before closing: free the kept results that cost as much to hold as the tensors made from them."""
+        """Free the results of `keep=` that are not worth holding (see pins.py). Call this just before `close`."""
         if self.kept:
             kept, self.kept = self.kept, {}
             pins.release(kept.values(), {value for _, value in self.saved_values()}, self.buffers)
 
     def close(self, last_nodes: list[Any]) -> None:
-        """End the recording. `last_nodes` are autograd nodes of results that outlive the scope. Safe to repeat."""
+        """End the recording, and release the inputs that are not worth holding. Safe to call twice.
+
+        `last_nodes` are the autograd nodes of the results that outlive the scope.
+        """
         self.closed_at = next_node_number()
         self._expects_consumer |= bool(last_nodes)
         self.epoch += 1
@@ -152,28 +162,32 @@ class Region:
         if not sizes:
             return
         if self.lease() is None:
-            # No graph will tell us when to let go. Hold only inputs that are smaller than every surviving result.
+            # There is no autograd graph whose end would tell us to release the inputs, so we might hold them for long.
+            # Therefore hold only the inputs that are smaller than every result that is still alive.
             smallest = min(sizes)
             self._loosen(held for held in self._live_inputs() if held.nbytes >= smallest)
         else:
-            # Until the graph goes, hold what is no larger than the possible saving, and weights, which cost nothing.
+            # Until the autograd graph is freed, hold each input that is no larger than the memory that dropping the
+            # live results could save. Also hold weights if a result may still be saved, since they stay alive anyway.
             saving, spares_weights = sum(sizes), self._expects_consumer
             large = (held for held in self._live_inputs() if held.nbytes > saving)
             self._loosen(held for held in large if not (spares_weights and held.is_weight))
 
     def backward_began(self) -> None:
-        """End the recipes because a backward pass has begun, perhaps that of another graph.
+        """Call `end_recipes` because a backward pass has begun, even if it belongs to another graph.
 
-        If a later op may still save one of its results, the region keeps its recipes through one such pass. A GAN, for
-        example, runs the discriminator's backward between the generator's scope and the op that saves the generator's
-        output.
+        If a later op may still save one of the scope's results, we wait for one more backward pass. A GAN, for example,
+        runs the discriminator's backward between the generator's scope and the op that saves the generator's output.
         """
         if not self._expects_consumer:
             self.end_recipes()
         self._expects_consumer = False
 
     def end_recipes(self) -> None:
-        """Stop tracking the results, so that those that outlive a training step hold no inputs. Slots keep recipes."""
+        """Stop tracking the scope's results, so that those that outlive the training step keep no inputs alive.
+
+        Tensors that autograd has already saved can still be recomputed.
+        """
         for _, storage in self.buffers.survivors():
             self._owner.settle_when_freed(storage)
             self.buffers.untrack(id(storage))
@@ -185,8 +199,9 @@ class Region:
             self._owner.settle()
 
     def _watch_survivors(self) -> None:
-        """Put a `Watch` on each dropped tensor that the program still has, and store those that cannot be watched."""
-        if all(buffer.fingerprint is None for buffer, _ in self.buffers.survivors()):  # autograd has saved none
+        """Start checking for writes to dropped tensors that the program still has. Store any that we cannot check."""
+        # A saved result always has a hash, so autograd has saved none of the results that are still alive.
+        if all(buffer.fingerprint is None for buffer, _ in self.buffers.survivors()):
             return
         slots = [slot for reference in self.dropped if (slot := reference()) is not None]
         for buffer in [slot.outlive_scope() for slot in slots]:
@@ -204,7 +219,7 @@ class Region:
         return [held for reference in list(self._inputs.values()) if (held := reference()) is not None]
 
     def _loosen(self, candidates: Iterable[Input]) -> None:
-        """Keep only a weak reference to each of these inputs, unless a saved tensor needs it."""
+        """Keep only a weak reference to each of `candidates`, unless it is needed to recompute a saved tensor."""
         self.epoch += 1
         unneeded = set(candidates)
         if unneeded:

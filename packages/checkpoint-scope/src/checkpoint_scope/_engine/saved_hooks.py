@@ -1,4 +1,4 @@
-"""The saved-tensor hooks: deciding for each tensor that autograd saves whether it is dropped."""
+"""Our saved-tensor hooks. For each tensor that autograd saves, they decide whether to keep it or recompute it."""
 
 from typing import Any
 
@@ -23,16 +23,18 @@ from .tracker import Tracker, this_thread
 
 
 def in_transform() -> bool:
-    """Whether torch.func, a tracer, or anything else that forbids saved-tensor hooks is running."""
+    """Return whether torch.func, a tracer, or anything else that forbids saved-tensor hooks is running."""
     return modes.is_tracing() or not saved_hooks.hooks_allowed()
 
 
 def before_function_saves() -> bool:
-    """Prepare for a custom Function to save tensors. Returns whether our hooks, and no others, will get them."""
+    """Prepare for a custom Function to save tensors, and return whether our hooks, and no others, will get them."""
     tracker = this_thread()
     top = saved_hooks.top_hooks() if tracker.hooks.installed else None
     hooks = None if top is None else getattr(top[0], "__self__", None)
-    if tracker.open_region is not None:  # the Function's backward may write to them, which other slots must notice
+    # The Function's backward may write to the tensors that it saved. Other nodes that saved the same tensors must
+    # detect that, so from now on each `Slot` holds its tensor's version counter.
+    if tracker.open_region is not None:
         tracker.open_region.buffers.stop_putting_off_witnesses()
     return isinstance(hooks, Hooks) and hooks.outer is None
 
@@ -53,7 +55,8 @@ class Hooks(OwnHooks):
             buffer = buffers.find(id(storage))
             if buffer is None and tracker.open_region is None:
                 buffer = casts.track_cast(tensor, storage, tracker.regions)
-            region = None if buffer is None else tracker.regions.get(buffer.table)  # None if another thread made it
+            # `region` is None if the tensor was made by a scope in another thread.
+            region = None if buffer is None else tracker.regions.get(buffer.table)
             if buffer is not None and region is not None:
                 is_whole = buffer is region.latest_buffer and tensor is region.latest_result and not version_of(tensor)
                 needs_no_check = is_whole and outer is None and not tensor.is_cuda
@@ -78,7 +81,7 @@ class Hooks(OwnHooks):
             after_backward(_SettleAfterBackward(tracker))
             tracker.last_backward = backward
             History.backward_passes += 1
-            if not in_transform():  # the compiler runs a backward pass of its own on fake tensors
+            if not in_transform():  # ignore the backward pass that the compiler runs on fake tensors
                 tracker.backward_began()
         return packed.unpack(backward)
 
@@ -92,7 +95,7 @@ class Hooks(OwnHooks):
             return reason
         if tensor.is_cuda and not region.is_on_first_stream(tensor):
             return _reasons.OTHER_STREAM
-        if is_open and self.outer is None:  # an open region holds all its inputs
+        if is_open and self.outer is None:  # while the scope is open, it holds all its inputs anyway
             return None
         assert buffer.value is not None
         offload = None if self.outer is None else self._offload
@@ -103,21 +106,23 @@ class Hooks(OwnHooks):
 
 
 class _Stored:
-    """A saved tensor that stays in memory.
+    """The packed form of a saved tensor that stays in memory and is not recomputed.
 
-    Autograd does not check for in-place changes to a tensor that was saved through hooks, so `unpack` does.
+    Autograd does not check for in-place changes to a tensor that was saved through hooks, so `unpack` makes that check.
     """
 
     __slots__ = ("identity", "tensor", "version")
 
     def __init__(self, tensor: Tensor, open_region: Region | None) -> None:
         self.version = version_of(tensor)
-        # torch's view ops, such as `weight.t()`, never save their result. So an unwritten view needs no slow test of
-        # its autograd node, unless a custom Function may have made the view.
+        # Below we test whether `tensor` is the result of the op that is saving it. That test is slow, and a view that
+        # was never written can skip it, because torch's view ops, such as `weight.t()`, never save their result. A view
+        # that a custom Function may have made still needs the test.
         views_are_torchs = open_region is not None and not open_region.buffers.may_have_function_views
         is_plain_view = views_are_torchs and not self.version and root_of(tensor) is not tensor
-        # Holding an op's own result would leak its graph (pytorch/pytorch#115255). Any other tensor is held itself, as
-        # by autograd, because programs assign to .data between forward and backward.
+        # If an op saves its own result, hold a detached alias: the tensor itself would form a reference cycle with its
+        # node and leak the graph (pytorch/pytorch#115255). Otherwise hold the tensor itself, as autograd does, so that
+        # backward sees an assignment to its `.data`.
         if not is_plain_view and nodes.may_be_own_result(tensor, functions.has_saved):
             tensor = alias_of(tensor) if type(tensor) is Tensor else tensor.detach()
         self.tensor = tensor
@@ -137,7 +142,7 @@ class _Stored:
 
 
 class _Delegated:
-    """A tensor that was handed to the pair of hooks whose place we took."""
+    """A saved tensor that we passed on to other saved-tensor hooks, which were active before ours replaced them."""
 
     __slots__ = ("hooks", "packed")
 
@@ -149,7 +154,7 @@ class _Delegated:
 
 
 class _Observed:
-    """A saved tensor for which observers returned tokens."""
+    """Wraps a packed tensor, to call `Observer.unpack_began` and `Observer.unpack_ended` when it is unpacked."""
 
     __slots__ = ("packed", "tokens")
 
@@ -167,7 +172,7 @@ class _Observed:
 
 
 class _Discarded:
-    """Stands for a saved tensor in a run that stops before backward. See `Observer.needs_backward`."""
+    """Replaces a saved tensor when `fit` runs only the forward pass. See `Observer.needs_backward`."""
 
     def unpack(self, backward: int) -> Tensor:
         raise BackwardReached
@@ -185,10 +190,10 @@ def _observed(packed: _Packed, storage: UntypedStorage | None, observers: list[O
 
 
 class _SettleAfterBackward:
-    """Takes our hooks off when a backward pass has ended.
+    """Removes our saved-tensor hooks when a backward pass has ended. It is queued as a callback of that pass.
 
-    The engine restores the stack of hooks after it has called its callbacks, which would undo our pop. It frees the
-    callbacks after that. So the work is done when this object is freed, and not when it is called.
+    Autograd's engine restores the stack of hooks after it has called its callbacks, which would undo a removal in
+    `__call__`. It frees the callbacks only after that, so we remove the hooks in `__del__`.
     """
 
     def __init__(self, tracker: Tracker) -> None:
@@ -200,5 +205,5 @@ class _SettleAfterBackward:
 
     @never_compiled
     def __del__(self) -> None:
-        if hasattr(self, "tracker"):  # Ctrl-C may have come before `__init__` set it
+        if hasattr(self, "tracker"):  # `tracker` is missing if Ctrl-C interrupted `__init__`
             self.tracker.settle()
