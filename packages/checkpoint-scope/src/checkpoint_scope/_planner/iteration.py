@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from .._options import accepts
 from .._snapshot import Snapshot
+from .._torch.tensors import sparse_indices
 from .meter import storages_in
 from .trial import Trials, parameters_of
 
@@ -116,7 +117,7 @@ def _parts(gradient: Tensor) -> list[tuple[int, torch.device]]:
     """Return the size and device of each allocation behind `gradient`. A sparse gradient has several."""
     if type(gradient) is Tensor and gradient.layout == torch.strided:
         return [(gradient.nbytes, gradient.device)]
-    storages = storages_in([gradient, gradient._indices()] if gradient.is_sparse else gradient)
+    storages = storages_in([gradient, sparse_indices(gradient)] if gradient.is_sparse else gradient)
     return [(storage.nbytes(), storage.device) for storage in storages]
 
 

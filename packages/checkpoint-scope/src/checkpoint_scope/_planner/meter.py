@@ -13,11 +13,10 @@ from typing import Any
 from torch import UntypedStorage
 
 from .._ops import describe, tensors_in
+from .._tensors import storages_of
 from .._torch import profiler
-from .._torch.dispatch import no_torch_function
 from .._torch.dynamo import hidden_from_dynamo
 from .._torch.modes import DispatchMode
-from .._torch.tensors import dense_parts
 from .allocator import Allocator
 from .records import Allocation, levels_of
 
@@ -186,5 +185,4 @@ class _NewStorages(DispatchMode):
 
 def storages_in(nest: Any) -> list[UntypedStorage]:
     """Return the storages behind the tensors in the nested container `nest`, including sharded and sparse tensors."""
-    with no_torch_function():
-        return [part.untyped_storage() for tensor in tensors_in(nest) for part in dense_parts(tensor)]
+    return [storage for tensor in tensors_in(nest) for storage in storages_of(tensor)]

@@ -16,6 +16,8 @@ identity_of: Callable[[Tensor], int] = attrgetter("_cdata")
 #: Returns a detached alias of a tensor, which shares its version counter. No dispatch mode sees the call. From within a
 #: mode, call it in a `with unobserved():` block.
 alias_of: Callable[[Tensor], Tensor] = functools.partial(Tensor._make_subclass, Tensor)
+#: Returns the indices of a sparse COO tensor. Unlike `indices()`, it also accepts one that is not coalesced.
+sparse_indices: Callable[[Tensor], Tensor] = Tensor._indices
 keeping_version: Any = torch.autograd.grad_mode._unsafe_preserve_version_counter
 negated_view: Callable[[Tensor], Tensor] = torch._neg_view
 
