@@ -31,7 +31,8 @@ _KEY = "checkpoint_scope"
 _SMALL_ELEMENTS = 1 << 10
 _COMPARED_AT_ONCE = 1 << 16
 _INTEGERS = {dtype.itemsize: dtype for dtype in (torch.int8, torch.int16, torch.int32, torch.int64)}
-#: A cast that has no autograd node is compared with at most this many of the most recent results.
+#: To find the tensor from which a cast without an autograd node was made, its values are compared with those of the
+#: tensors that checkpoint scopes have made most recently. This is the most tensors that are tried.
 _CANDIDATES = 1 << 9
 #: The view ops that may come between a result and its cast, as in `x.t().half()`. Each entry maps the name of the
 #: view's autograd node to a function that takes the same view of another tensor.
