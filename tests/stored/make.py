@@ -143,9 +143,9 @@ def scope_objects():
     yield "report", (report, report.as_dict())
 
 
-def planned_model():
+def planned_model(model=None):
     """A model with the plan of its lowest peak, and the error that named that peak."""
-    model = samples.deep_network()
+    model = samples.deep_network() if model is None else model
     try:
         checkpoint_scope.fit(model, lambda: samples.step(model), peak=0)
     except checkpoint_scope.BudgetError as error:
@@ -157,6 +157,7 @@ def plan_objects():
     yield "planned", model
     yield "plan", (model, plan, str(plan), plan.curve)
     yield "budget-error", (error, str(error))
+    yield "planned-with-second-calls", planned_model(samples.deep_network(torch.nn.RReLU))[0]
 
 
 def write_plans(folder):

@@ -14,9 +14,9 @@ def network():
     return nn.Sequential(*(nn.Sequential(nn.Linear(4, 8), nn.GELU(), nn.Dropout(), nn.Linear(8, 4)) for _ in range(2)))
 
 
-def deep_network():
+def deep_network(activation=nn.GELU):
     torch.manual_seed(0)
-    blocks = (nn.Sequential(nn.Linear(4, 32), nn.GELU(), nn.Dropout(), nn.Linear(32, 4)) for _ in range(4))
+    blocks = (nn.Sequential(nn.Linear(4, 32), activation(), nn.Dropout(), nn.Linear(32, 4)) for _ in range(4))
     return nn.Sequential(*blocks)
 
 

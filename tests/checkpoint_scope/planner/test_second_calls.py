@@ -2,7 +2,8 @@
 
 import copy
 import pickle
-from functools import partial
+import random
+from functools import partial, reduce
 
 import numpy as np
 import pytest
@@ -18,6 +19,8 @@ from tests.checkpoint_scope.planner import jobs
 SHAPE = (1024, 16)
 SETTINGS = {"scale": 1.0}
 LOG = []
+BORROWED = nn.BatchNorm1d(64, affine=False)
+GENERATOR = random.Random(0)
 NOISE = np.random.default_rng(0).random  # a method written in C, whose generator no snapshot can reach
 ADJACENCY = (torch.eye(1024) + torch.eye(1024).roll(1, 0)).to_sparse()
 
@@ -95,6 +98,59 @@ class Noisy(Block):
         return NoisyGradient.apply(x)
 
 
+class Borrowing(Block):
+    def middle(self, x):
+        return super().middle(BORROWED(x))
+
+
+class Averaging(Block):
+    def __init__(self):
+        super().__init__()
+        self.average = nn.Parameter(torch.zeros(64), requires_grad=False)
+
+    def middle(self, x):
+        self.average.data.lerp_(x.detach().mean(0), 0.1)
+        return super().middle(x)
+
+
+class Binary(Block):
+    def middle(self, x):
+        full, self.up.bias.data = self.up.bias.data, self.up.bias.data.sign()
+        x, self.up.bias.data = x * self.up.bias, full
+        return super().middle(x)
+
+
+class Drawing(Block):
+    def middle(self, x):
+        GENERATOR.random()
+        return super().middle(x)
+
+
+class Deterministic(Block):
+    def forward(self, x):
+        torch._C._set_deterministic_algorithms(True)
+        x = super().forward(x)
+        torch._C._set_deterministic_algorithms(False)
+        return x
+
+
+class Hooking(Block):
+    def forward(self, x):
+        if x.requires_grad:
+            x.register_hook(lambda grad: grad / 2)
+        return super().forward(x)
+
+
+class Scaling(Block):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("scale", torch.ones(64))
+
+    def middle(self, x):
+        self.scale.lerp_(x.detach().std(0), 0.1)
+        return super().middle(x / self.scale)
+
+
 class InPlace(Block):
     def forward(self, x):
         return super().forward(x.mul_(0.5) if x.requires_grad else x)
@@ -150,9 +206,10 @@ def test_a_budget_that_scopes_meet_runs_no_python_code_twice():
     assert plan.names and not calls_again(plan)
 
 
-def test_buffers_attributes_and_random_numbers_are_as_without_a_plan(torch_device):
+@pytest.mark.parametrize("kind", [Hooking, Scaling])
+def test_buffers_attributes_hooks_and_random_numbers_are_as_without_a_plan(kind, torch_device):
     def make():
-        workload = job(device=torch_device)
+        workload = job(kind, torch_device)
         return workload.model, workload.step, lambda: [block.calls for block in workload.model]
 
     def prepare(model, step):
@@ -161,12 +218,76 @@ def test_buffers_attributes_and_random_numbers_are_as_without_a_plan(torch_devic
     jobs.check_trains_as_without_a_plan(make, prepare)
 
 
-@pytest.mark.parametrize("kind", [Logging, Counted, Noisy, InPlace])
+@pytest.mark.parametrize(
+    "kind", [Logging, Counted, Noisy, Borrowing, Averaging, Binary, Drawing, Deterministic, InPlace]
+)
 def test_a_block_that_is_unsafe_to_call_twice_gets_a_scope_instead(kind):
     workload = job(kind)
     plain, plan = jobs.plain_run(workload)[0], jobs.at_floor(workload)
     assert plan.names and not calls_again(plan)
     assert peak_of(workload.step) <= plan.budget < plain
+    assert not torch.are_deterministic_algorithms_enabled()
+
+
+def test_a_block_that_fails_in_its_second_call_gets_a_scope_instead():
+    class Taking(Block):
+        def forward(self, x, shifts):
+            return super().forward(x + next(shifts))
+
+    model = jobs.stack(Taking, 6)
+
+    def step():
+        x, shifts = torch.ones(SHAPE), iter(range(6))
+        for block in model:
+            x = block(x, shifts)
+        x.square().mean().backward()
+
+    plan = jobs.fit_at_floor(model, step)
+    assert plan.names and not calls_again(plan)
+
+
+def test_one_module_that_the_model_calls_many_times():
+    class Looping(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.block = Block()
+
+        def forward(self, x):
+            return reduce(lambda x, _: self.block(x), range(8), x)
+
+    workload = jobs.job(Looping(), shape=SHAPE)
+    jobs.check_budgets(workload, (0,), floor_below=0.4)
+    assert jobs.at_floor(workload).names == ("block",)
+
+
+def test_a_hook_that_is_added_after_planning_counts_once():
+    workload, calls = job(), 0
+
+    def count(*_):
+        nonlocal calls
+        calls += 1
+
+    jobs.at_floor(workload)
+    workload.model[1].up.register_forward_hook(count)
+    workload.step()
+    assert calls == 1
+
+
+def test_torch_func_runs_the_blocks_as_usual():
+    model = jobs.stack(Leaky, 6)
+    assert calls_again(jobs.at_floor(jobs.job(model, shape=SHAPE)))
+    x = torch.randn(SHAPE, requires_grad=True)
+    torch.manual_seed(0)
+    model.eval()(x).sum().backward()
+    torch.manual_seed(0)
+    assert torch.equal(torch.func.grad(lambda x: model(x).sum())(x), x.grad)
+
+
+def test_a_replica_of_data_parallel_is_refused():
+    workload = job()
+    jobs.at_floor(workload)
+    with pytest.raises(RuntimeError, match=r"does not work with nn\.DataParallel"):
+        workload.model[0]._replicate_for_data_parallel()(torch.randn(SHAPE))
 
 
 def test_a_setting_that_changes_before_backward_is_an_error(monkeypatch):
@@ -187,7 +308,9 @@ def test_the_plan_survives_copying(way, tmp_path):
         assert calls_again(Plan.load(tmp_path / "plan.json", model := jobs.stack(Block, 6)))
     else:
         model = copy.deepcopy(workload.model) if way == "deepcopy" else pickle.loads(pickle.dumps(workload.model))
-    peak, found = jobs.plain_run(jobs.job(model, shape=SHAPE))
+    # The step calls the blocks and not their parent, so no hook of the parent can complete the copied plan.
+    x = torch.randn(SHAPE, generator=torch.Generator().manual_seed(1))
+    peak, found = jobs.plain_run(Workload(model, lambda: reduce(lambda x, block: block(x), model, x).square().mean()))
     assert peak <= plan.budget and jobs.same(found, gradients)
 
 

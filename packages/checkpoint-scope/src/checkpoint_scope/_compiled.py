@@ -5,7 +5,7 @@ traced. So before each forward pass, a hook on the blocks' parent module looks f
 `_Detour`. The `_Detour` runs the block through `_rerun.py`, so that backward calls the whole block again. An uncompiled
 block gets a `_Detour` too if the plan asks for it, for example because a scope cannot record its custom kernels.
 
-Users' pickles refer to `Blocks` in this module, so do not rename or move it.
+Users' pickles refer to `Blocks` and `_Detour` in this module, so do not rename or move them.
 """
 
 import threading
@@ -18,9 +18,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from ._engine.saved_hooks import in_transform
 from ._rerun import Watcher, call_for_rerun
 from ._torch.dynamo import at_trace_time, compiled_attribute, hidden_from_dynamo, uncompiled, wrapped_module
-from ._torch.modules import find_submodule, pre_hooks_of
+from ._torch.modules import find_submodule, is_replica, pre_hooks_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,13 +67,13 @@ def take_over(blocks: Blocks, parent: nn.Module) -> None:
         if (module := find_submodule(parent, name)) is None:
             continue
         if (detour := _detour_of(module)) is not None:
-            if detour.is_current() and (detour.is_compiled or compiled_attribute(module) is None):
+            if detour.is_current() and (type(detour) is _CompiledDetour or compiled_attribute(module) is None):
                 continue
             detour.leave()
-        attribute = compiled_attribute(module)
-        if attribute is not None or name in blocks.called_again:
-            detour = _Detour(module, attribute or "forward", blocks, parent, is_compiled=attribute is not None)
-            vars(module)[attribute or "forward"] = detour
+        if (attribute := compiled_attribute(module)) is not None:
+            vars(module)[attribute] = _CompiledDetour(module, attribute, blocks, parent)
+        elif name in blocks.called_again:
+            vars(module)["forward"] = _Detour(module)
 
 
 def leave(model: nn.Module) -> None:
@@ -83,14 +84,19 @@ def leave(model: nn.Module) -> None:
 
 
 def is_compiled(module: nn.Module) -> bool:
-    return ((detour := _detour_of(module)) is not None and detour.is_compiled) or compiled_attribute(module) is not None
+    return type(_detour_of(module)) is _CompiledDetour or compiled_attribute(module) is not None
 
 
 @hidden_from_dynamo
 def needs_scope(module: nn.Module) -> bool:
     """Return whether a plan's hook should open a scope for `module`. It should not if a `_Detour` recomputes it."""
     if (detour := _detour_of(module)) is not None:
-        return detour.is_compiled and not detour.blocks.fit_whole
+        if is_replica(module):  # its wrapper is that of the original module, and would use the original's weights
+            raise RuntimeError(
+                "a plan of checkpoint_scope.fit that calls blocks a second time does not work with nn.DataParallel. "
+                "Use DistributedDataParallel, or plan uncompiled blocks and pass `to=` to fit"
+            )
+        return type(detour) is _CompiledDetour and not detour.blocks.fit_whole
     if not _local.is_in_detour and compiled_attribute(module) is not None:
         warn_of_idle_plan()
     return not _local.is_in_detour
@@ -116,32 +122,27 @@ def warn_of_idle_plan() -> None:
 def _detour_of(module: nn.Module) -> "_Detour | None":
     attributes = vars(module)
     for name in ("_compiled_call_impl", "forward"):
-        if type(found := attributes.get(name)) is _Detour:
+        if isinstance(found := attributes.get(name), _Detour):
             return found
     return None
 
 
 class _Detour:
-    """Wraps a module's `forward` or compiled function, so that backward recomputes it by calling it again."""
+    """Wraps a module's uncompiled `forward`, so that backward recomputes the module by calling it again."""
 
-    def __init__(self, module: nn.Module, attribute: str, blocks: Blocks, parent: nn.Module, is_compiled: bool) -> None:
-        self.is_compiled = is_compiled
-        self.blocks, self._module, self._attribute, self._hooks = blocks, module, attribute, pre_hooks_of(parent)
+    def __init__(self, module: nn.Module, attribute: str = "forward") -> None:
+        self._module, self._attribute = module, attribute
         self._was_own = attribute in vars(module)
         self.__wrapped__: Callable[..., Any] = getattr(module, attribute)
 
     def is_current(self) -> bool:
-        """Return whether the plan that added this wrapper still has its hook on the parent module."""
-        return any(self.blocks is getattr(hook, "args", (None,))[0] for hook in self._hooks.values() if _is_ours(hook))
+        """Return whether the plan that added this wrapper is still installed."""
+        return self._rule() is not None
 
     def leave(self) -> None:
         attributes = vars(self._module)
         if attributes.get(self._attribute) is self:
             attributes.update({self._attribute: self.__wrapped__}) if self._was_own else attributes.pop(self._attribute)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Copy or pickle the wrapped function instead of this wrapper. The copied plan adds its own wrapper later."""
-        return (_same, (self.__wrapped__,)) if self._was_own else (getattr, (self._module, self._attribute))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() or not torch.is_grad_enabled():
@@ -152,22 +153,17 @@ class _Detour:
     def _train(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self.is_current():
             self.leave()
-            return self.__wrapped__(*args, **kwargs)
-        if self.is_compiled and not self.blocks.fit_whole:
-            warnings.warn(
-                "the plan of checkpoint_scope.fit keeps its budget only by recomputing parts of blocks, which compiled "
-                "code does not allow. So its blocks run uncompiled. Call fit after compiling them, with a higher "
-                "budget if it asks for one",
-                RuntimeWarning,
-                stacklevel=1,
-            )
-            return uncompiled(self.__wrapped__)(*args, **kwargs)
+        elif not in_transform():  # torch.func forbids saved-tensor hooks
+            return self._recomputed(args, kwargs)
+        return self.__wrapped__(*args, **kwargs)
+
+    def _recomputed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (rule := self._rule()) is None:
             return self._run(*args, **kwargs)
         watcher = rule()  # while `fit` is measuring, this returns a `Watcher` that follows the block's two calls
         watcher = watcher if isinstance(watcher, Watcher) else Watcher()
         call = partial(self._run, *args, **kwargs)
-        return call_for_rerun(self._module, call, [args, kwargs], watcher, is_compiled=self.is_compiled)
+        return call_for_rerun(self._module, call, [args, kwargs], watcher, is_compiled=type(self) is _CompiledDetour)
 
     def _run(self, *args: Any, **kwargs: Any) -> Any:
         was_inside = _local.is_in_detour
@@ -180,6 +176,34 @@ class _Detour:
     def _rule(self) -> Any:
         hooks = [*pre_hooks_of(self._module).values(), *pre_hooks_of(wrapped_module(self._module)).values()]
         return next((hook.keywords["rule"] for hook in hooks if _is_ours(hook) and "rule" in hook.keywords), None)
+
+
+class _CompiledDetour(_Detour):
+    """Wraps a module's compiled function, so that backward recomputes the module by calling that function again."""
+
+    def __init__(self, module: nn.Module, attribute: str, blocks: Blocks, parent: nn.Module) -> None:
+        super().__init__(module, attribute)
+        self.blocks, self._hooks = blocks, pre_hooks_of(parent)
+
+    def is_current(self) -> bool:
+        """Return whether the plan that added this wrapper still has its hook on the parent module."""
+        return any(self.blocks is getattr(hook, "args", (None,))[0] for hook in self._hooks.values() if _is_ours(hook))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Copy or pickle the wrapped function instead of this wrapper. The copied plan adds its own wrapper later."""
+        return (_same, (self.__wrapped__,)) if self._was_own else (getattr, (self._module, self._attribute))
+
+    def _recomputed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.blocks.fit_whole:
+            return super()._recomputed(args, kwargs)
+        warnings.warn(
+            "the plan of checkpoint_scope.fit keeps its budget only by recomputing parts of blocks, which compiled "
+            "code does not allow. So its blocks run uncompiled. Call fit after compiling them, with a higher "
+            "budget if it asks for one",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+        return uncompiled(self.__wrapped__)(*args, **kwargs)
 
 
 def _is_ours(hook: object) -> bool:

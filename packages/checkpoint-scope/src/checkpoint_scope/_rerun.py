@@ -3,15 +3,13 @@
 A plan from `fit` does that where a checkpoint scope cannot record the block's ops: for a compiled block, and for a
 block with custom kernels.
 
-The second call must see the same state as the first, and must leave no trace. So we give it the random generator
-states, the autocast state, the Python attributes and the small tensors that the first call had, and restore the current
-ones afterwards. We also compare the results of the two calls, to detect a block that depends on anything else.
+`_rerun_state.py` gives the second call the state that the first call had. `_rerun_checks.py` compares the results of
+the two calls, to detect a block that depends on anything else.
 """
 
-import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -19,17 +17,13 @@ from torch import Tensor, UntypedStorage, nn
 
 from ._errors import RecomputeError, modified_after_saving
 from ._rerun_checks import SameBits, SimilarNorms, is_plain, may_agree
-from ._snapshot import Snapshot, random_states
+from ._rerun_state import ForwardState
+from ._snapshot import Snapshot
 from ._tensors import storage_of
-from ._torch.dynamo import autocast_like_now, hidden_from_dynamo
+from ._torch.dynamo import hidden_from_dynamo
 from ._torch.modes import is_tracing
-from ._torch.modules import forward_hooks_of
 from ._torch.tensors import tensors_on, version_of
-from ._variables import reach_of
 
-#: A block's buffers and other tensors below this many bytes, such as batch norm statistics, are copied before each
-#: forward call, so that the second call in backward can start from the same values.
-_SMALL = 1 << 20
 #: A saved tensor below this many bytes, such as a seed or a scale, is kept for backward instead of being recomputed.
 _TINY = 1 << 8
 
@@ -47,6 +41,9 @@ class Watcher:
 
     #: If True, the results of the two calls are compared at once, even if the host must wait for an accelerator.
     waits = False
+    #: If True, a block that modifies an argument, or assigns to the `.data` of a tensor that it has saved, is an error.
+    #: Checking for that keeps the block's saved tensors in memory until the block returns.
+    is_strict = False
 
     def returned(self) -> None:
         """Called when the block's forward call has returned and its saved tensors have been freed."""
@@ -89,36 +86,20 @@ def call_for_rerun(
     return _Call(module, call, arguments, watcher, is_compiled).run()
 
 
-def _state_of(module: nn.Module) -> Snapshot:
-    """Return a snapshot of `module` and of the objects that its hooks refer to, since the hooks also run twice."""
-    own = list(module.modules())
-    named = [each for part in own for hook in forward_hooks_of(part) for each in reach_of(hook)[0]]
-    others = (part for each in named if issubclass(type(each), nn.Module) for part in each.modules())  # type: ignore[attr-defined]
-    return Snapshot(dict.fromkeys([*own, *others]), named)
-
-
 class _Call:
     def __init__(
         self, module: nn.Module, call: Callable[[], Any], arguments: object, watcher: Watcher, is_compiled: bool
     ) -> None:
         self._name, self._watcher, self._is_compiled = type(module).__name__, watcher, is_compiled
         self._repeat: Callable[[], Any] | None = call
-        self._states = [_state_of(module), Snapshot((), [arguments])]
-        self._rewind_generators = random_states()
-        own, given = (state.tensors for state in self._states)
-        devices = {"cpu", *(tensor.device.type for tensor in (*own, *given))} - {"meta"}
-        self._autocasts = [autocast_like_now(device) for device in devices]
-        small = [each for each in own if type(each) is Tensor and is_plain(each) and each.nbytes < _SMALL]
-        self._copies = [(tensor, tensor.detach().clone()) for tensor in small if not tensor.requires_grad]
-        copied = {id(tensor) for tensor, _ in self._copies}
-        read = (each for each in (*own, *given) if id(each) not in copied and not each.is_inference())
-        self._versions = [(tensor, version_of(tensor)) for tensor in read]
-        self._trained = [(parameter, parameter.requires_grad) for parameter in module.parameters()]
+        self._state: ForwardState | None = ForwardState(module, arguments)
+        #: Only if the watcher `is_strict`: each saved tensor, with the storage that it had when it was saved.
+        self._originals: list[tuple[Tensor, UntypedStorage | None]] = []
         #: The placeholder and the shape and dtype of each tensor that the block saved, in the order of saving.
         self._saved: list[tuple[weakref.ref[_Saved], _Kind]] = []
         #: The storage ids of the block's arguments, parameters and buffers. We never free a saved tensor that is on one
         #: of these storages, since the storage would stay alive anyway.
-        self._outside = {id(storage_of(tensor)) for tensor in (*own, *given)}
+        self._outside = {id(storage_of(tensor)) for tensor in self._state.tensors}
         #: The saved tensors that we have yet to free. Maps each storage to the positions in `_saved` of the tensors on
         #: it. Tensors that are not plain, such as subclasses, are listed under None.
         self._to_drop: dict[UntypedStorage | None, list[int]] = {}
@@ -128,8 +109,14 @@ class _Call:
 
     def run(self) -> Any:
         assert self._repeat is not None
-        with torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack):
-            output = self._repeat()
+        try:
+            with torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack):
+                output = self._repeat()
+            has_new_data = any(storage_of(tensor) is not storage for tensor, storage in self._originals)
+        finally:
+            self._originals = []
+        if self._watcher.is_strict and (has_new_data or self._changed_input() is not None):
+            raise self._error("it modifies an argument, or assigns to the .data of a tensor that it has saved")
         # Free the remaining saved tensors only if the block did not write to its arguments or weights. If it did, a
         # second call could not reproduce the first.
         if self._changed_input() is None:
@@ -161,6 +148,8 @@ class _Call:
         if storage is None or (id(storage) not in self._outside and storage.nbytes() >= _TINY):
             self._to_drop.setdefault(storage, []).append(len(self._saved))
             self._bits.largest = max(self._bits.largest, 0 if storage is None else storage.nbytes())
+        if self._watcher.is_strict:
+            self._originals.append((tensor, storage_of(tensor)))
         saved = _Saved(self, tensor)
         self._saved.append((weakref.ref(saved), _kind_of(tensor)))
         return saved
@@ -179,11 +168,11 @@ class _Call:
             self._dropped.add(position)
 
     def _changed_input(self) -> Tensor | None:
-        return next((tensor for tensor, version in self._versions if version_of(tensor) != version), None)
+        return None if self._state is None else self._state.changed_tensor()
 
     def bring_back(self) -> None:
-        if self._repeat is None:
-            raise self._error("an earlier attempt failed. Run the forward pass again")
+        if self._repeat is None or self._state is None:
+            raise self._error("an earlier attempt failed, or the block ran a backward pass inside its forward")
         if (changed := self._changed_input()) is not None:
             raise self._error(
                 f"a tensor of shape {list(changed.shape)} that it reads was modified in-place after its forward pass. "
@@ -191,7 +180,7 @@ class _Call:
             )
         self._watcher.rerun_began()
         try:
-            again = self._run_again(self._repeat)
+            again = self._run_again(self._repeat, self._state)
             for position, tensor in again.items():
                 if (saved := self._saved[position][0]()) is not None:
                     saved.tensor, saved.version = tensor, version_of(tensor)
@@ -200,7 +189,7 @@ class _Call:
             self._release()
         self._watcher.rerun_ended()
 
-    def _run_again(self, repeat: Callable[[], Any]) -> dict[int, Tensor]:
+    def _run_again(self, repeat: Callable[[], Any], state: ForwardState) -> dict[int, Tensor]:
         """Call the block again, and return the recomputed saved tensors, keyed by their position in `_saved`."""
         kinds: list[_Kind] = []
         again: dict[int, Tensor] = {}
@@ -220,8 +209,10 @@ class _Call:
             return None
 
         outputs: list[Tensor] = []
-        with self._as_in_forward(), torch.autograd.graph.saved_tensors_hooks(collect, _unpack):
+        was_running = second_call.is_running
+        with state.restored(), torch.autograd.graph.saved_tensors_hooks(collect, _unpack):
             try:
+                second_call.is_running = True
                 outputs = _tensors_in(repeat())
             # We cannot catch just `_Enough`, because TorchScript turns it into a RuntimeError. So check below whether
             # `collect` had reached the point where it raises.
@@ -229,6 +220,8 @@ class _Call:
                 if len(kinds) < count or self._is_compiled:
                     raise
                 del kinds[count:]
+            finally:
+                second_call.is_running = was_running
         answers: list[bool | Tensor] = [False]
         if [kind[:2] for _, kind in self._saved[:count]] == [kind[:2] for kind in kinds]:
             answers = [*self._norms.agreement(outputs), *self._bits.agreement(again)]
@@ -240,31 +233,9 @@ class _Call:
             )
         return again
 
-    @contextlib.contextmanager
-    def _as_in_forward(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            stack.callback(setattr, second_call, "is_running", second_call.is_running)
-            second_call.is_running = True
-            stack.callback(random_states())
-            self._rewind_generators()
-            for state in self._states:
-                stack.callback(state.again().restore)
-                state.restore()
-            for tensor, copy in self._copies:
-                stack.callback(setattr, tensor, "data", tensor.data)
-                tensor.data = copy
-            for parameter, was_trained in self._trained:
-                if parameter.requires_grad != was_trained:
-                    stack.callback(parameter.requires_grad_, not was_trained)
-                    parameter.requires_grad_(was_trained)
-            for context in (torch.inference_mode(False), torch.enable_grad(), *self._autocasts):
-                stack.enter_context(context)  # type: ignore[arg-type]
-            yield
-
     def _release(self) -> None:
         """Drop our references to the block's arguments and to the saved state, which only the second call needs."""
-        self._repeat, self._states, self._copies, self._versions = None, [], [], []
-        self._rewind_generators = lambda: None
+        self._repeat = self._state = None
 
     def _error(self, cause: str) -> RecomputeError:
         block = f"the compiled {self._name}" if self._is_compiled else f"{self._name} by calling it again"

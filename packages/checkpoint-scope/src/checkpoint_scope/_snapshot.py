@@ -15,6 +15,7 @@ A snapshot does not look inside these objects, unless they are roots:
 
 import functools
 import io
+import pickle
 import random
 import sys
 from collections import deque
@@ -100,6 +101,10 @@ class Snapshot:
         """Return whether any attribute or container holds different objects than when the snapshot was taken."""
         return any(not _are_same(_members(container), members) for container, members in self._containers)
 
+    def differs(self) -> bool:
+        """Like `is_changed`, but also return True if a slot, a numpy array or a random generator has changed."""
+        return self.is_changed() or not all(_is_same_state(read, state) for read, _, state in self._states)
+
     def has_replaced_tensor(self) -> bool:
         """Return whether a tensor in an attribute or a dict has been added, removed or replaced since the snapshot."""
         for container, members in self._containers:
@@ -175,6 +180,14 @@ def _as_dict(members: list[Any]) -> dict[Any, Any]:
 
 def _are_same(members: list[Any], others: list[Any]) -> bool:
     return len(members) == len(others) and all(map(is_, members, others))
+
+
+def _is_same_state(read: Callable[[], Any], state: object) -> bool:
+    now = read()
+    if getattr(read, "func", None) is _read_slot:
+        return now is state
+    # The state of a numpy generator is a dict with arrays in it, which `==` cannot compare.
+    return torch.equal(now, state) if isinstance(state, Tensor) else pickle.dumps(now) == pickle.dumps(state)
 
 
 def _refill(container: Any, members: list[Any]) -> None:

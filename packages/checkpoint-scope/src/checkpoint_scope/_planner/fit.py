@@ -3,12 +3,12 @@
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._compiled import is_compiled
-from .._errors import RecomputeError
 from .._options import caller_location
 from .._select import Selector
 from . import libraries, wording
@@ -132,11 +132,17 @@ class _Planner:
                 around = around or measure_surroundings(trials, self.model, self.iteration)
                 # Recomputation cannot lower the memory needed between two steps, as by the optimizer's update. If that
                 # is more than the budget, there is no point in making the step any smaller than that.
-                found = search.find(max(self.budget, around.between_steps.total()) - around.during_step.total())
-            except RecomputeError:
+                budget = max(self.budget, around.between_steps.total()) - around.during_step.total()
+                if layout.fallbacks and search.curve[0].peak + layout.saving <= budget:
+                    layouts += [*layout.fallbacks, replace(layout, fallbacks=())]  # second calls may not be needed
+                    continue
+                found = search.find(budget)
+            except Exception:
+                # A second call can fail in any way, for example on an iterator that the first call has used up. If the
+                # error has another cause, the layouts without second calls raise it too.
                 if not layout.called_again:
                     raise
-                layouts += layout.fallbacks  # a submodule has turned out to be unsafe to call twice
+                layouts += layout.fallbacks
                 continue
             if found is None:
                 failed.append(search)

@@ -3,13 +3,14 @@
 It backs up tensors before ops write to them, and collects `Facts` about the step.
 """
 
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from operator import is_not
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 
 from .._engine.observer import BackwardReached
 from .._ops import describe, tensors_in
@@ -35,6 +36,8 @@ class Facts:
     runs_compiled_code: bool = False
     #: True if a backward pass ran with `create_graph=True`, as for a second derivative.
     differentiates_backward: bool = False
+    #: Set when a submodule's second call in backward writes to a tensor that the forward pass has written to as well.
+    repeats_a_write: bool = False
     forward_flops: int = 0
     #: The devices on which ops made tensors.
     devices: set[torch.device] = field(default_factory=set)
@@ -59,6 +62,7 @@ class Guard(DispatchMode):
         self._storages = [(name, storage) for name, parameter in trained for storage in storages_in(parameter)]
         self._names = {id(storage): name for name, storage in self._storages}
         self._backward = NO_BACKWARD
+        self._written_in_forward: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
         #: Each trained parameter and its storage at the start of the latest backward pass, by the parameter's name.
         self._at_backward: dict[str, tuple[Tensor, object]] = {}
         #: A description, for the error message, of how the step changed a trained parameter after backward's latest op.
@@ -95,6 +99,10 @@ class Guard(DispatchMode):
                     self._gradients.put_aside(tensor)
         for storage in storages_in(op.written(args, kwargs)) if op.writes else ():
             self._state.before_write(storage)
+            if backward == NO_BACKWARD:
+                self._written_in_forward.add(storage)
+            elif second_call.is_running and storage in self._written_in_forward:
+                self._facts.repeats_a_write = True
             # Only a write by an aten op counts as a parameter update. The schema of a collective op declares that it
             # writes even the arguments that it only sends.
             if op.is_aten and id(storage) in self._names:

@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Sequence, Set
 from dataclasses import dataclass, field, replace
 
-from .blocks import Block
+from .blocks import Block, as_called
 from .segments import Cutter, call_ends
 from .survey import Place, Survey
 
@@ -27,8 +27,11 @@ class Layout:
     inner: Sequence[Block] = ()
     #: The names of the submodules that get no scope, because backward recomputes them by calling them a second time.
     called_again: Set[str] = frozenset()
-    #: The layouts to try in place of this one if those submodules turn out to be unsafe to call twice.
+    #: If the layout with second calls is measured first, these are the layouts without any. They are tried if a
+    #: submodule is unsafe to call twice, or if they may meet the budget too.
     fallbacks: Sequence["Layout"] = ()
+    #: The estimated bytes by which the peak of the best of `fallbacks` is higher than the peak of this layout.
+    saving: int = 0
 
 
 def layouts_to_try(survey: Survey, fine: Sequence[Block], outer: Sequence[Block], budget: int) -> list[Layout]:
@@ -55,7 +58,7 @@ def layouts_to_try(survey: Survey, fine: Sequence[Block], outer: Sequence[Block]
 
     outermost = {places[0].block for places in survey.ops}
     is_nested = any(place.block in outermost for places in survey.ops for place in places[1:])
-    by_layer, lowest = layouts[0], finest.estimate
+    lowest = finest.estimate
     if not outermost <= names and not is_nested:
         cutter = Cutter(survey.results, [places[0] for places in survey.ops], call_ends(in_fine))
         coarsest = cutter.best(within=outermost)
@@ -64,19 +67,32 @@ def layouts_to_try(survey: Survey, fine: Sequence[Block], outer: Sequence[Block]
             coarse = Layout(blocks, cutter.kept(coarsest), [block for block in fine if block.name not in outermost])
             layouts = [coarse] if used.estimate > max(budget, 1.25 * coarsest.estimate) else [*layouts, coarse]
             lowest = coarsest.estimate
+    return _with_second_calls(layouts, lowest, survey, fine, budget)
 
-    # Second calls run the user's Python code twice, so they come last. They come first only if the other layouts seem
-    # far from the budget, since even measuring those would then need too much memory.
+
+def _with_second_calls(
+    layouts: list[Layout], lowest: int, survey: Survey, fine: Sequence[Block], budget: int
+) -> list[Layout]:
+    """Add a layout with second calls to `layouts` if it may beat `lowest`, their best estimated peak."""
+    # Calling the whole model again would save no memory. So if that is the only block, take the modules that it calls.
+    layers = as_called(fine, set(survey.calls) - {""})
+    names = {block.name for block in layers}
+    places = [next((place for place in nested if place.block in names), None) for nested in survey.ops]
+    whole = Cutter(survey.results, places, call_ends(places)).best(within=set()).estimate
     starts = [index for index, name in enumerate(survey.calls) if name in names]
     stored = _stored_by_call(survey, starts)
-    with_scopes, with_second_calls = lowest + stored.total(), whole.estimate + max(stored.values(), default=0)
+    with_scopes, with_second_calls = lowest + stored.total(), whole + max(stored.values(), default=0)
     calls = set(stored) if with_second_calls <= 0.98 * with_scopes else set()
-    comes_first = bool(calls) and with_scopes > max(budget, 1.1 * with_second_calls)
-    calls |= {call for call, size in _copied_by_call(survey, in_fine).items() if size > 0.05 * whole.estimate}
+    # Second calls run the user's Python code twice, so they come last. They are measured first only if the other
+    # layouts may be far from the budget, since even measuring those would then need too much memory.
+    comes_first = bool(calls) and with_scopes > max(budget / 2, 1.1 * with_second_calls)
+    calls |= {call for call, size in _copied_by_call(survey, places).items() if size > 0.05 * whole}
     if not (called_again := {survey.calls[call] for call in calls} - _never_called_again(survey, starts)):
         return layouts
-    again = replace(by_layer, called_again=called_again)
-    return [replace(again, fallbacks=layouts)] if comes_first else [*layouts, again]
+    again = Layout([replace(block, joints=()) for block in layers], called_again=called_again)
+    if comes_first:
+        return [replace(again, fallbacks=layouts, saving=with_scopes - with_second_calls)]
+    return [*layouts, again]
 
 
 def _layer_at(calls: int, starts: Sequence[int]) -> int | None:
@@ -88,7 +104,7 @@ def _layer_at(calls: int, starts: Sequence[int]) -> int | None:
 def _never_called_again(survey: Survey, starts: Sequence[int]) -> set[str]:
     """Return the names of the layers that have an op which may not repeat bit for bit, and that of the whole model.
 
-    Calling the whole model again would save no memory. Its name is the empty string.
+    The name of the whole model is the empty string.
     """
     calls = (_layer_at(count, starts) for count in survey.unrepeatable)
     return {"", *(survey.calls[call] for call in calls if call is not None)}

@@ -69,6 +69,10 @@ class State:
         """Return whether the step has changed a tensor or an attribute, so that its next run might differ."""
         return bool(self._written) or self._snapshot.is_changed()
 
+    def watch(self) -> Callable[[], bool]:
+        """Return a function that says whether an attribute of a backed-up object has changed since this call."""
+        return self._snapshot.again().differs
+
     def new_storages(self) -> dict[int, UntypedStorage]:
         """Return, by id, the storages that the model's modules have acquired since the backup, such as caches."""
         held = storages_in(Snapshot(self._model.modules()).tensors)

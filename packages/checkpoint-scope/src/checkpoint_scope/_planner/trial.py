@@ -15,7 +15,6 @@ from .. import _compiled
 from .._calls import RuleForCall, close_abandoned
 from .._engine.observer import BackwardReached, Observer
 from .._engine.tracker import this_thread
-from .._errors import RecomputeError
 from .._snapshot import Snapshot
 from .._torch import profiler
 from . import libraries
@@ -29,9 +28,9 @@ from .hooks import install
 from .layouts import Layout
 from .lessons import FlopCounter, Lessons
 from .meter import Meter, Recording, TensorMeter
-from .outside_state import OutsideState
 from .records import Trace
 from .rule import COMPILED, SECOND_CALL, WHOLE, Rule, called_again
+from .side_effects import NamedState, SideEffectCheck
 from .splitter import Cuts, Splitter
 from .state import State, changes_parameters
 from .survey import Survey
@@ -120,7 +119,8 @@ class Trials:
     def warm_up(self, layout: Layout) -> None:
         """Run the step once without measuring it, and check that it has a backward pass.
 
-        This run also gets one-time allocations out of the way, such as library workspaces and caches.
+        This run also gets one-time allocations out of the way, such as library workspaces and caches. It raises an
+        error if a submodule in `layout.called_again` is unsafe to call a second time.
         """
         guard = Guard(self._model, self.state, self.gradients, self.facts)
         self.facts.forward_flops = 0
@@ -142,20 +142,13 @@ class Trials:
 
         Return the record, the measured peak, the rules that would reproduce this run, and the mapping from the ops of
         outer modules to the layers within them.
-
-        Raises:
-            RecomputeError: If a submodule in `layout.called_again` is unsafe to call a second time.
         """
-        outside = OutsideState(block.module for block in layout.blocks if block.name in layout.called_again)
         for _ in range(1 if self.in_lockstep else 1 + _RETRACES):
             lessons, meter = self._lessons.count(), self._meter()
             tracer = Tracer(meter, self._call_flops)
             survey = self._run_recomputing(layout, meter, tracer)
             if self._lessons.count() == lessons:
                 break
-        # A call that was never reported as returned has written to an argument or a weight, and kept all that it saved.
-        if outside.is_changed() or any(each.op_name == SECOND_CALL and len(each.marks) < 2 for each in tracer.reruns):
-            raise RecomputeError("a block has side effects that a second call would repeat")
         if (made := self._made_in_first_step) is not None:
             kept = (storage for key, storage in self.state.new_storages().items() if key in made)
             self.kept_from_first_step, self._made_in_first_step = self.allocator.bytes_of(kept), None
@@ -222,12 +215,16 @@ class Trials:
         Return a `Survey` of the ops. It is filled only if `layout` has scopes within scopes (`layout.inner`).
         """
         cuts, splitter, survey = Cuts(layout.kept, tracer), Splitter(layout.blocks, tracer), Survey()
+        named = NamedState(block.module for block in layout.blocks if block.name in layout.called_again)
 
         def begin_call(block: Block, is_inner: bool) -> Any:
             name = block.name
-            if name in layout.called_again or _compiled.is_compiled(block.module):
-                op_name = SECOND_CALL if name in layout.called_again else COMPILED
-                return tracer.begin_rerun(name, op_name) if tracer else FlopCounter(self.facts, self._call_flops, name)
+            if name in layout.called_again:
+                if tracer is not None:
+                    return tracer.begin_rerun(name, SECOND_CALL)
+                return SideEffectCheck(self.facts, self._call_flops, name, [self.state, named])
+            if _compiled.is_compiled(block.module):
+                return tracer.begin_rerun(name, COMPILED) if tracer else FlopCounter(self.facts, self._call_flops, name)
             asked = [WHOLE.keeping(self._kept_in(name))(), cuts.begin_call(name)]
             asked += [tracer.begin_call(name)] if tracer and not is_inner else []
             asked += [survey.begin_call(name)] if layout.inner else []
