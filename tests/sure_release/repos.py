@@ -1,5 +1,6 @@
-"""Real git repositories with small projects in them, and a way to release those."""
+"""Creates real git repositories with small projects in them, and runs sure-release on them."""
 
+import base64
 import contextlib
 import io
 import json
@@ -14,7 +15,7 @@ from unittest import mock
 
 from tests.sure_release.servers import PASSWORD, USER
 
-# 13:51:07 UTC, on the next day by the committer's clock.
+# FIRST_DATE is July 15, 13:51:07 in UTC, but already July 16 in the committer's time zone.
 FIRST_DATE, FIRST_VERSION = "2024-07-16T01:51:07+12:00", "1.20240715.135107"
 SECOND_DATE, SECOND_VERSION = "2024-08-01T00:05:07+00:00", "1.20240801.507"
 LOGIN = {"TWINE_USERNAME": USER, "TWINE_PASSWORD": PASSWORD}
@@ -32,7 +33,7 @@ CORE = 'def greet(name, punctuation="!"):\n    return "Hello " + name + punctuat
 
 
 def pyproject(name="demo", version="1.0", more="", backend="flit", requires=()):
-    """flit is the default because it is the quickest. A version of None is dynamic."""
+    """Return the text of a pyproject.toml. `version=None` makes the version dynamic. flit is the quickest backend."""
     requirement, module = BACKENDS[backend]
     return (
         f'[build-system]\nrequires = {json.dumps([requirement, *requires])}\nbuild-backend = "{module}"\n\n'
@@ -43,7 +44,7 @@ def pyproject(name="demo", version="1.0", more="", backend="flit", requires=()):
 
 
 def environment(**extra):
-    """No git settings, credentials or version overrides of whoever runs the tests."""
+    """Return os.environ plus `extra`, without the developer's git settings, credentials and version overrides."""
     foreign = ("GIT_", "TWINE_", "SETUPTOOLS_SCM", "PYTHONPATH", "PYTEST_", "WHEELS_DIR")
     kept = {k: v for k, v in os.environ.items() if not k.startswith(foreign) or k == "GIT_SSL_CAINFO"}
     isolated = {
@@ -111,11 +112,11 @@ class Repo:
         return type(self)(path)
 
     def copy(self, path):
-        """With its ignored files too, such as dist/."""
+        """Copy the repository to `path`, including git-ignored files such as dist/."""
         return type(self)(shutil.copytree(self.path, path, symlinks=True))
 
     def release(self, *args, check=True, cwd=".", umask=0o022, **variables):
-        """Run the command in this process, which saves a second of imports each time."""
+        """Run sure-release with `args` in this process, which saves a second of imports each time."""
         from sure_release import main
 
         words, output, before = list(map(str, args)), io.StringIO(), os.getcwd()
@@ -133,7 +134,11 @@ class Repo:
         return subprocess.CompletedProcess(words, status, output.getvalue())
 
     def upload(self, index, *args, **options):
-        return self.release("--upload", "--repository-url", index.url, *args, **LOGIN | options)
+        """Release to `index`, and check that the output does not contain the password, plain or encoded."""
+        done = self.release("--upload", "--repository-url", index.url, *args, **LOGIN | options)
+        for secret in (PASSWORD, base64.b64encode(f"{USER}:{PASSWORD}".encode()).decode()):
+            assert secret not in done.stdout
+        return done
 
     def error(self, *args, **options):
         done = self.release(*args, check=False, **options)
@@ -141,11 +146,10 @@ class Repo:
         return done.stdout
 
     def refusal(self, index, *args, **options):
-        """The output of an upload that stops before it has sent or tagged anything."""
+        """Try an upload to `index`, assert that it fails before sending or tagging anything, and return its output."""
         tags, index.attempts = self.tags, []
         done = self.upload(index, *args, check=False, **options)
         assert (done.returncode, index.attempts, self.tags) == (1, [], tags), done.stdout
-        assert PASSWORD not in done.stdout
         return done.stdout
 
     @property
@@ -165,7 +169,7 @@ class Repo:
         return json.loads(self.dist["manifest.json"])
 
     def wheel(self, prefix=""):
-        """The files in the one wheel whose name starts so."""
+        """Return the files in the only wheel in dist/ whose name starts with `prefix`."""
         (path,) = (self.path / "dist").glob(f"{prefix}*.whl")
         with zipfile.ZipFile(path) as archive:
             return {name.rpartition(".dist-info/")[2]: archive.read(name) for name in archive.namelist()}

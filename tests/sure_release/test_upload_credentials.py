@@ -3,7 +3,7 @@
 import pytest
 
 from tests.sure_release.servers import PASSWORD, USER
-from tests.sure_release.uploads import assert_published, refusal, upload
+from tests.sure_release.uploads import assert_published
 
 
 def test_a_named_repository_comes_from_pypirc_and_beats_the_environment(built, start_index, tmp_path):
@@ -19,7 +19,7 @@ def test_a_named_repository_comes_from_pypirc_and_beats_the_environment(built, s
 @pytest.mark.parametrize("protected", [["update"], ["update", "download", "list"]])
 def test_a_wrong_password(built, start_index, protected):
     index = start_index(authenticate=protected)
-    done = upload(built, index, "--prebuilt", check=False, TWINE_PASSWORD="wrong-horse-8")
+    done = built.upload(index, "--prebuilt", check=False, TWINE_PASSWORD="wrong-horse-8")
     assert done.returncode == 1 and "The index refused the credentials" in done.stdout
     assert "wrong-horse-8" not in done.stdout
     assert (index.files, built.tags) == ({}, [])
@@ -32,7 +32,7 @@ def test_no_credentials_is_an_error_not_a_prompt(built, index):
 
 def test_a_password_that_was_not_percent_encoded_is_not_printed(built, index):
     index.url = f"{index.url}{PASSWORD}@127.0.0.1/"
-    assert "Percent-encode" in refusal(built, index, "--prebuilt")
+    assert "Percent-encode" in built.refusal(index, "--prebuilt")
     assert index.requests == []
 
 
