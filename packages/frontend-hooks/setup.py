@@ -1,4 +1,4 @@
-"""Hands the build to tools/versioning.py. This file is the same in every package."""
+"""Hands the build to tools/versioning.py. Every package that does not ship common/ has this same file."""
 
 import runpy
 from email.parser import BytesHeaderParser
@@ -10,7 +10,7 @@ package = Path(__file__).resolve().parent
 versioning = package.parent.parent / "tools" / "versioning.py"
 
 if (package / "PKG-INFO").is_file():
-    # An sdist is already stamped, and whatever lies around it is not ours.
+    # An sdist already has its version in PKG-INFO, and the folders around it are not this repository.
     setup(version=BytesHeaderParser().parsebytes((package / "PKG-INFO").read_bytes())["Version"])
 elif versioning.is_file():
     runpy.run_path(str(versioning))["setup_package"](package)

@@ -10,7 +10,7 @@ package = Path(__file__).resolve().parent
 versioning = package.parent.parent / "tools" / "versioning.py"
 
 if (package / "PKG-INFO").is_file():
-    # This is an unpacked sdist. It is outside the repository, so tools/ is not available, but PKG-INFO has the version.
+    # An sdist already has its version in PKG-INFO, and the folders around it are not this repository.
     setup(version=BytesHeaderParser().parsebytes((package / "PKG-INFO").read_bytes())["Version"])
 elif versioning.is_file():
     runpy.run_path(str(versioning.with_name("common_code.py")))["place"](package)
