@@ -1,4 +1,4 @@
-"""Entry points. The work is done in tools/ and in the packages."""
+"""The nox sessions. Each is a thin entry point, and the work is done in tools/ and in the packages."""
 
 import json
 import os
@@ -10,8 +10,8 @@ from pathlib import Path
 
 import nox
 
-# nox loads this file by its path, and has no setting that makes the folders beside it importable. Nor can they be
-# installed first: they decide which sessions there are, and `pip install nox` is all that a user runs.
+# nox loads this file by its path, and has no setting that makes common/ and tools/ importable. They cannot be installed
+# beforehand either: they define the list of sessions, and users install nothing but nox.
 sys.path.insert(0, str(Path(__file__).resolve().parent))
 
 from common.releases import NIGHTLY_INDEX
@@ -21,12 +21,12 @@ from tools.matrix import read_matrix
 from tools.workspace import ROOT, Package, find_packages
 
 nox.needs_version = ">=2025.10.14"
-# `packaging` is last because it keeps every core busy to its end, whereas `tests` ends in one process.
+# `packaging` is last because it keeps every core busy until it ends, whereas the last step of `tests` uses one core.
 nox.options.sessions = ["lint", "docs", "tests", "packaging"]
 nox.options.error_on_missing_interpreters = True
 nox.options.download_python = "never"
 
-# The sessions of one run share these wheels. The folder is removed when nox ends.
+# Our packages are built into this folder once for all sessions of a nox run. The folder is removed when nox ends.
 WHEELS = tempfile.TemporaryDirectory(prefix="wheels-")
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 try:
@@ -37,7 +37,7 @@ except ToolError as error:
 
 
 def uv(session: nox.Session, *arguments: str) -> None:
-    """Run uv as a step of the installation. It lives in the session's own environment."""
+    """Run uv with `arguments` as an installation step. First install uv into the session's environment if needed."""
     if shutil.which("uv", path=session.bin) is None:
         session.install(*suite.requirements("uv"))
     session.run_install("python", "-m", "uv", *arguments, silent=True)
@@ -49,7 +49,10 @@ def install(session: nox.Session, *arguments: str) -> None:
 
 
 def built_packages(session: nox.Session, packages: Sequence[Package] = PACKAGES) -> list[str]:
-    """uv arguments that install each package from a wheel: the one in WHEELS_DIR, or else one built in this run."""
+    """Return the uv arguments that install `packages` from wheels.
+
+    A wheel comes from the folder in $WHEELS_DIR if it is there. Otherwise it is built, once for each nox run.
+    """
     given = os.environ.get("WHEELS_DIR")
     if given and not any(Path(given).glob("*.whl")):
         session.error(f"WHEELS_DIR is {given}, which holds no wheels. Did `nox -s release` find a changed package?")
@@ -67,7 +70,7 @@ def built_packages(session: nox.Session, packages: Sequence[Package] = PACKAGES)
                 WHEELS.name,
                 str(package.path),
             )
-        # A dirty tree keeps its version while its code changes, so the package is always installed again.
+        # Uncommitted edits change the code but not the version, so force uv to reinstall the package.
         arguments += [f"--reinstall-package={package.name}", str(wheel or suite.wheel_of(package, Path(WHEELS.name)))]
     return arguments
 
@@ -88,7 +91,8 @@ def tests(session: nox.Session) -> None:
     """Run the suite on this Python and its newest torch."""
     run_suite(session, NEWEST.version, NEWEST.requirements)
     if not session.posargs and sys.platform == "linux":
-        # The stand-in accelerator changes torch for its whole process, so its tests get one of their own.
+        # The simulated accelerator (tests/stand_in_device) changes torch for the whole process, so its tests run in a
+        # separate pytest process.
         session.run(
             "python",
             *suite.pytest_arguments(["--torch-device=standin", "-m", "on_device", "--numprocesses=0"]),
@@ -96,7 +100,8 @@ def tests(session: nox.Session) -> None:
         )
 
 
-# One session per Python, since `tests-3.11(torch='2.4')` resolves only while torch is the sole parameter.
+# Define a separate session for each Python. nox accepts the name `tests-3.11(torch='2.4')` only if torch is the
+# session's only parameter.
 for python in MATRIX.pythons:
 
     @nox.session(name=f"tests-{python}", python=python, tags=["matrix"])
@@ -109,7 +114,7 @@ for python in MATRIX.pythons:
 @nox.session
 def nightly(session: nox.Session) -> None:
     """Run the suite on torch's nightly build."""
-    # uv's torch backend would choose a stable index over this one.
+    # With UV_TORCH_BACKEND set, uv would take torch from a stable index instead of the nightly index.
     session.env["UV_TORCH_BACKEND"] = None
     install(session, "--upgrade", "--prerelease=allow", "--default-index", NIGHTLY_INDEX, "torch")
     run_suite(session, "nightly")
@@ -117,7 +122,7 @@ def nightly(session: nox.Session) -> None:
 
 @nox.session
 def ops(session: nox.Session) -> None:
-    """Run torch's own samples of every op and module without and with a scope. See `-- --help`."""
+    """Compare every torch op and module with and without a checkpoint scope. See `-- --help`."""
     install(session, *NEWEST.requirements, *suite.requirements("ops"), *built_packages(session))
     session.run("python", "-m", "tests.checkpoint_scope.op_sweep", *session.posargs, env=suite.VARIABLES)
 
@@ -133,12 +138,12 @@ def packaging(session: nox.Session) -> None:
 def lint(session: nox.Session) -> None:
     """Check style, types, workflows and version gates."""
     install(session, *NEWEST.requirements, *suite.requirements("lint"), *built_packages(session))
-    # ruff and mypy look for the packages' copies of common/, which a fresh checkout lacks.
+    # ruff and mypy need the packages' copies of common/. A fresh checkout has none, so create them.
     session.run("python", "tools/common_code.py")
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
     session.run("mypy", *(str(package.source) for package in PACKAGES), "common", "tools", "benchmarks", "noxfile.py")
-    # Not tests but a caller's code, which shows what the published annotations accept and reject.
+    # These files imitate a user's code, to check what the published type annotations accept and reject.
     session.run("mypy", *map(str, ROOT.glob("tests/*/typing_api.py")))
     session.run("python", "-m", "tools.interface", "--check")
     session.run("python", "-m", "tools.actionlint")
@@ -153,7 +158,7 @@ def lint(session: nox.Session) -> None:
 def interface(session: nox.Session) -> None:
     """Add new commands, options, markers, fixtures and sessions to the snapshots in interface/."""
     install_without_torch(session, *suite.requirements("release"))
-    # Only the metadata of the other packages is read, so they need no torch here.
+    # For the packages that require torch, only the metadata is read. So install them without torch.
     install(session, "--no-deps", *built_packages(session, [each for each in PACKAGES if each.needs_torch]))
     session.run("python", "-m", "tools.interface", *session.posargs)
 
@@ -170,7 +175,8 @@ def release(session: nox.Session) -> None:
     """Build and check into dist/; publish with `-- --upload`. See `-- --help`."""
     install(session, *suite.requirements("release"))
     install(session, "--no-deps", "--no-build-isolation", "--editable", "packages/sure-release")
-    # nox prints a command's arguments, and a repository URL may hold a password, so they travel in a variable.
+    # nox prints a command's arguments, and a repository URL may contain a password. So pass the arguments in an
+    # environment variable.
     call = "main(json.loads(os.environ.pop('RELEASE_ARGUMENTS')), prog='nox -s release --')"
     code = f"import json, os, sys; from sure_release import main; sys.exit({call})"
     session.run("python", "-c", code, env={"RELEASE_ARGUMENTS": json.dumps(session.posargs)}, log=False)
@@ -227,13 +233,13 @@ def demo(session: nox.Session) -> None:
 
 @nox.session(name="github-matrix", python=False)
 def github_matrix(session: nox.Session) -> None:
-    """Print the workflows' job lists."""
+    """Print the job matrices for the GitHub workflows."""
     print(github.step_outputs(MATRIX), end="")
 
 
 @nox.session(name="github-verdict", python=False)
 def github_verdict(session: nox.Session) -> None:
-    """Fail unless the jobs in $NEEDS passed."""
+    """Fail unless the GitHub jobs whose results are in $NEEDS passed."""
     try:
         github.require_success(json.loads(os.environ.get("NEEDS", "{}")))
     except ToolError as error:

@@ -1,5 +1,5 @@
 paths:
   .github/workflows/release.yml:
     ignore:
-      # GitHub has this key since May 2026, and actionlint 1.7.12 does not know it.
+      # GitHub added the `queue` key in May 2026, and actionlint 1.7.12 does not know it yet.
       - unexpected key "queue" for "concurrency" section

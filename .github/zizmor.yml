@@ -2,9 +2,9 @@ rules:
   unpinned-uses:
     config:
       policies:
-        # GitHub's own actions go by tag. Anyone else's needs a hash that you have verified.
+        # GitHub's own actions may be pinned by tag. Any other action must be pinned by a hash that you have verified.
         actions/*: ref-pin
         "*": hash-pin
-  # It asks for `uses: $/...`, which actionlint 1.7.12 rejects.
+  # This audit asks for the syntax `uses: $/...`, which actionlint 1.7.12 rejects.
   self-repository:
     disable: true

@@ -19,7 +19,7 @@ def pytest_itemcollected(item):
 
 @pytest.fixture
 def stand_in(torch_device):
-    """The package `tests.stand_in_device`, for a test that needs its switches or counters."""
+    """Return the simulated accelerator's package, `tests.stand_in_device`. Skip the test on any other device."""
     if torch_device.type != STAND_IN:
         pytest.skip(f"needs --torch-device={STAND_IN}")
     return importlib.import_module("tests.stand_in_device")
@@ -27,8 +27,8 @@ def stand_in(torch_device):
 
 @pytest.fixture(scope="module")
 def few_objects():
-    """Hide the objects that exist so far from the collector, for a module whose tests search or collect all objects."""
-    gc.collect()  # garbage that is frozen could not be freed, and may hold saved-tensor hooks
+    """Hide all existing objects from the garbage collector, to speed up tests that scan or collect all objects."""
+    gc.collect()  # collect first: frozen garbage is never freed, and it may hold saved-tensor hooks
     gc.freeze()
     yield
     gc.unfreeze()
@@ -36,8 +36,8 @@ def few_objects():
 
 @pytest.fixture(autouse=True)
 def _same_plugins_in_nested_runs(request, monkeypatch):
-    """The plugins that pyproject.toml switches off stay off in a pytest that a test starts."""
+    """Keep the plugins that pyproject.toml disables switched off in any pytest run that a test starts."""
     if "pytester" in request.fixturenames:
-        request.getfixturevalue("pytester")  # first, as it clears the variable
+        request.getfixturevalue("pytester")  # set up pytester first, because it clears PYTEST_ADDOPTS
     switched_off = [option for option in request.config.getini("addopts") if option.startswith("-pno:")]
     monkeypatch.setenv("PYTEST_ADDOPTS", " ".join(switched_off))

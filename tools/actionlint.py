@@ -24,7 +24,7 @@ def _find() -> str | None:
 
 
 def find_actionlint() -> str:
-    """Return the program's path, after fetching it if need be."""
+    """Return the path of actionlint. Fetch it from conda-forge first if it is not installed."""
     if _find() is None:
         try:
             asyncio.run(_fetch())

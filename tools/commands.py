@@ -1,4 +1,4 @@
-"""Running git and other programs, with failures turned into readable errors."""
+"""Runs git and other programs, and turns their failures into readable errors."""
 
 import os
 import shlex
@@ -19,10 +19,10 @@ def run(
     stdin: str = "",
     timeout: float | None = None,
 ) -> str:
-    """Return the command's standard output. If it fails, raise with `failure` and all that it printed."""
+    """Run `command` and return its stdout. If it fails, raise `ToolError` with `failure` and the command's output."""
     words = [str(word) for word in command]
     try:
-        # Bytes, since text mode would rewrite the line endings of `stdin` on Windows.
+        # Use bytes, because text mode would rewrite the line endings of `stdin` on Windows.
         done = subprocess.run(words, cwd=cwd, env=env, input=stdin.encode(), capture_output=True, timeout=timeout)
     except FileNotFoundError:
         raise ToolError(f"{failure}\n{words[0]} was not found. Install it and put it on PATH.") from None
@@ -35,6 +35,6 @@ def run(
 
 
 def git(root: Path, *args: str | Path) -> str:
-    """Run git on the repository at `root`, ignoring variables such as GIT_DIR that name another."""
+    """Run git on the repository at `root`. Ignore variables such as GIT_DIR, which could select another repository."""
     inherited = {name: value for name, value in os.environ.items() if name not in GIT_LOCATION_VARIABLES}
     return run(["git", *args], failure=f"git failed in {root}.", cwd=root, env=inherited).rstrip("\n")

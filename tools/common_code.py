@@ -1,7 +1,8 @@
 """The build step that copies common/ into each package that has a ``_common`` folder.
 
-The packages are on no index, so none can depend on a shared distribution. Their setup.py runs this file by path inside
-an isolated build, so it imports only the standard library. Run it by hand to refresh the copies, which mypy reads.
+Our packages are not published on an index, so they cannot get the shared code as a dependency. Their setup.py runs this
+file by path inside an isolated build, so it imports only the standard library. Run it by hand to refresh the copies,
+which mypy reads.
 """
 
 from pathlib import Path
@@ -10,7 +11,7 @@ ROOT = Path(__file__).resolve().parent.parent
 
 
 def place(package: Path) -> None:
-    """Make the copies in `package` equal to common/. Each package keeps its own ``__init__.py`` there."""
+    """Make the ``_common`` folder of `package` a copy of common/, but keep the folder's own ``__init__.py``."""
     originals = {path.name: path.read_bytes() for path in (ROOT / "common").glob("*.py") if path.name != "__init__.py"}
     for init in package.glob("src/*/_common/__init__.py"):
         if not originals:
@@ -20,7 +21,7 @@ def place(package: Path) -> None:
                 copy.unlink()
         for name, content in originals.items():
             copy = init.with_name(name)
-            # uv's cache watches modification times, so an unchanged copy is left alone.
+            # Do not rewrite an unchanged copy, because a new modification time would invalidate uv's cache.
             if not copy.is_file() or copy.read_bytes() != content:
                 copy.write_bytes(content)
 

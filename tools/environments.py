@@ -18,7 +18,7 @@ def install(python: str | Path, *arguments: str) -> None:
 
 @contextmanager
 def temporary_python() -> Iterator[Path]:
-    """The interpreter of an empty environment outside the checkout."""
+    """Create an empty virtual environment outside the checkout, and yield the path of its interpreter."""
     with tempfile.TemporaryDirectory(prefix="environment-") as folder:
         command = [*_UV, "venv", "--no-project", "--python", sys.executable, folder]
         run(command, failure="Making a virtual environment failed.")

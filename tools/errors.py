@@ -1,5 +1,5 @@
-"""The one error that the tools show to a person without a traceback."""
+"""The exception that the tools print as a plain message, without a traceback."""
 
 
 class ToolError(Exception):
-    """Something that the person running the tool can put right. The message gives the cause and the remedy."""
+    """A problem that the person running the tool can fix. The message gives the cause and the remedy."""

@@ -1,4 +1,4 @@
-"""Running the ```python blocks of a Markdown page."""
+"""Runs the ```python blocks of a Markdown page."""
 
 import re
 import tempfile
@@ -11,7 +11,7 @@ _TIMEOUT = 600
 
 
 def example_source(markdown: str) -> str:
-    """The page with all but its Python blocks blanked, so that a traceback gives the page's own line numbers."""
+    """Return the Python blocks of `markdown`. Other lines become blank, so tracebacks show the page's line numbers."""
     lines, inside = [], False
     for line in markdown.splitlines():
         fence = line.startswith("```")
@@ -22,7 +22,7 @@ def example_source(markdown: str) -> str:
 
 
 def run_examples(markdown: str, name: str, python: str | Path) -> None:
-    """Run a page's blocks as one file in an empty folder: with pytest if it defines tests, else as a script."""
+    """Run the Python blocks of `markdown` as one file in an empty folder, with pytest if they define tests."""
     source = example_source(markdown)
     if not source.strip():
         raise ToolError(f"{name} has no example to run. Add a ```python block.")

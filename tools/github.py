@@ -1,4 +1,4 @@
-"""What the workflows need to know: their jobs, and whether a run passed."""
+"""Lists the jobs of the GitHub workflows, and decides whether a workflow run passed."""
 
 import json
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from tools.matrix import Matrix, session_name
 
 LINUX = "ubuntu-latest"
 OTHER_RUNNERS = ("macos-latest", "windows-latest")
-# Jobs that may be skipped: `cuda` is, where there is no CUDA runner and for a fork's pull request.
+# A run still passes if these jobs are skipped. `cuda` is skipped without a CUDA runner, and for a fork's pull request.
 OPTIONAL_JOBS = ("cuda",)
 
 
@@ -18,11 +18,11 @@ class Job(TypedDict):
     python: str
     runner: str
     slug: str
-    """Unique within a list of jobs, and safe in a file name."""
+    """A name for the job that is unique within its list, and safe to use in a file name."""
 
 
 def job_lists(matrix: Matrix) -> dict[str, list[Job]]:
-    """The `include` list of each matrix job in the workflows."""
+    """Return the `strategy.matrix.include` list for each matrix job in the workflows."""
 
     def job(python: str, torch: str, runner: str = LINUX) -> Job:
         session = "nightly" if torch == "nightly" else session_name(python, torch)
@@ -44,14 +44,14 @@ def job_lists(matrix: Matrix) -> dict[str, list[Job]]:
 
 
 def step_outputs(matrix: Matrix) -> str:
-    """The job lists, in the format of the file that GITHUB_OUTPUT names."""
+    """Return the job lists as `name=JSON` lines, the format of GitHub's $GITHUB_OUTPUT file."""
     return "".join(f"{name}={json.dumps(jobs)}\n" for name, jobs in job_lists(matrix).items())
 
 
 def require_success(needs: Mapping[str, Mapping[str, object]]) -> None:
     """Raise unless each job in a workflow's `needs` context passed, or is optional and was skipped.
 
-    GitHub itself would count any skipped required check as passed.
+    GitHub's branch protection is not enough for this, because it counts a skipped required check as passed.
     """
     if not needs:
         raise ToolError("There are no job results. Pass `toJSON(needs)` in the NEEDS variable.")

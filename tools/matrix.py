@@ -1,7 +1,7 @@
 """This repository's version matrix, as typed records.
 
 The torch minors and their requirements are in [tool.torch-compat] of pyproject.toml. Each minor runs on all the
-Pythons that it has wheels for, unless that table names others. matrix.toml picks what the workflows run.
+Pythons that it has wheels for, unless that table names others. matrix.toml selects those that CI runs.
 """
 
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ class TorchMinor:
 @dataclass(frozen=True)
 class Matrix:
     minors: dict[str, TorchMinor]
-    """Oldest first."""
+    """The supported torch minors by version, such as "2.4", from oldest to newest."""
     ci_minors: tuple[TorchMinor, ...]
     ci_python: str
 

@@ -1,6 +1,7 @@
-"""What this repository demands of its own packages, beyond the checks that sure-release makes of any.
+"""Checks this repository's own rules for a package, in addition to sure-release's general checks.
 
-sure-release runs this as an extra check: in a scratch clone of HEAD, with a clean install of the wheel first on PATH.
+sure-release runs this module as one of its `extra-checks`. It runs in a temporary clone of HEAD, and the first `python`
+on PATH is a clean environment with the wheel installed.
 """
 
 import os
@@ -37,7 +38,7 @@ def check(name: str, wheel: Path, sdist: Path, previous: str) -> None:
 
     readme = (package.path / "README.md").read_text(encoding="utf-8")
     if "\nimport torch\n" in f"\n{example_source(readme)}" and not package.needs_torch:
-        install(python, "torch")  # the example is for users who have their own
+        install(python, "torch")  # the README's example assumes that the user already has torch
     run_examples(readme, f"packages/{name}/README.md", python)
 
 
@@ -49,9 +50,10 @@ def _check_reported_version(package: Package, python: str, stamp: Stamp) -> None
 
 
 def _check_interface(name: str, found: set[str], previous: str) -> None:
-    """Raise if a promised item is not in `found`.
+    """Raise if the interface snapshot `name` lists an item, such as a command option, that is not in `found`.
 
-    The last release's snapshot counts as well as HEAD's, so that deleting a line does not hide a removal.
+    The snapshot is read both at HEAD and at `previous`, the last release, so that deleting a line from it does not hide
+    a removal.
     """
     path, promised = snapshots.snapshot_path(name), set[str]()
     for commit in filter(None, ("HEAD", previous)):
@@ -61,7 +63,10 @@ def _check_interface(name: str, found: set[str], previous: str) -> None:
 
 
 def _archive_problems(package: Package, wheel: Path, sdist: Path, stamp: Stamp) -> Iterator[str]:
-    """Each archive must hold exactly the committed files, the copies of common/ and the generated file."""
+    """Yield a message for each problem with the name or contents of `wheel` and `sdist`.
+
+    Each archive must hold exactly the committed files, the copies of common/ and the generated version file.
+    """
     stem, source = f"{package.file_prefix}-{stamp.version}", f"src/{package.import_name}"
     if wheel.name != f"{stem}-py3-none-any.whl":
         yield f"{wheel.name} should be named {stem}-py3-none-any.whl"
@@ -78,7 +83,7 @@ def _archive_problems(package: Package, wheel: Path, sdist: Path, stamp: Stamp) 
         in_wheel = {name: archive.read(name) for name in archive.namelist()}
     yield from _differences("wheel", for_wheel, in_wheel, made_by_build=(f"{stem}.dist-info/",))
 
-    del expected["pyproject.toml"]  # sure-release writes the version into it
+    del expected["pyproject.toml"]  # not compared, because sure-release writes the version into this file
     with tarfile.open(sdist) as tar:
         in_sdist = {each.name.removeprefix(f"{stem}/"): data.read() for each in tar if (data := tar.extractfile(each))}
     made_by_build = ("PKG-INFO", "pyproject.toml", "setup.cfg", f"src/{package.file_prefix}.egg-info/")

@@ -1,4 +1,4 @@
-"""What a run of the test suite installs and how it calls pytest. Shared by the matrix and the compatibility sweep."""
+"""Builds the install and pytest arguments for the nox sessions that run tests, such as `tests` and `compat`."""
 
 import sys
 from collections.abc import Sequence
@@ -16,7 +16,8 @@ TORCH_FREE_TESTS = (
 )
 """Tests that do not depend on the torch version, so they run once, in `nox -s packaging`.
 
-They run in this order. The folders with the longest tests come first, so that no worker starts one as the others end.
+The folders run in this order. The longest tests come first, so that no xdist worker starts a long test when the
+other workers are nearly done.
 """
 
 SKIP_TORCH_FREE = "--skip-torch-free"
@@ -28,9 +29,10 @@ _PYTHON_DEPENDENT_TESTS = (
     "torch_test_utils/isolation",
     *(f"torch_test_utils/processes/test_{name}.py" for name in ("api", "crash_names", "descendants", "exit", "tree")),
 )
-"""Tests that run none of torch's code, but must run on each Python. SKIP_TORCH_FREE and the sweep leave them out."""
+"""Tests that depend on the Python version but not on torch. `--skip-torch-free` and `nox -s compat` leave them out."""
 
-# One thread per xdist worker. Bytecode must be written, or each subprocess test compiles torch again.
+# Use one thread per xdist worker. Allow .pyc files, or each test that starts a subprocess compiles torch's sources
+# again.
 VARIABLES = {"OMP_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": ""}
 _XDIST = ("--numprocesses=logical", "--maxprocesses=8", "--dist=loadfile")
 _SUITE_OPTIONS = (*_XDIST, *(f"--ignore={folder}" for folder in TORCH_FREE_TESTS))
@@ -42,7 +44,7 @@ def requirements(name: str) -> list[str]:
 
 
 def wheel_of(package: Package, folder: Path) -> Path | None:
-    """The package's newest wheel in the folder."""
+    """Return the newest wheel of `package` in `folder`, or None if there is none."""
     return max(folder.glob(f"{package.file_prefix}-*.whl"), key=lambda wheel: wheel.stat().st_mtime, default=None)
 
 
@@ -73,7 +75,7 @@ def compat_arguments(
 
 
 def check_torch(wanted: str) -> None:
-    """Exit unless the torch that this interpreter imports is of the wanted minor version, or "nightly"."""
+    """Exit unless the installed torch matches `wanted`, which is a minor version or "nightly"."""
     import torch
 
     found = str(torch.__version__)

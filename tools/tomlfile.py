@@ -1,4 +1,4 @@
-"""Reads the repository's own TOML and JSON files as torch-compat reads a project's, and names the file in errors."""
+"""Reads this repository's TOML and JSON files with the readers in common/, and adds the file's path to errors."""
 
 from collections.abc import Callable
 from pathlib import Path

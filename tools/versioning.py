@@ -2,8 +2,9 @@
 
 Each package's setup.py runs this file by path inside an isolated build, so it imports nothing from `tools`.
 
-setuptools-scm knows a commit's date but not its time. We therefore hand it the Unix time in place of a tag, as the
-output of its describe command and in `.git_archival.txt`. Real tags and the depth of a clone play no part.
+The version contains the commit's time, but setuptools-scm reports only its date. So we give it the Unix time as a
+fake tag, both in the output of its describe command and in `.git_archival.txt`. Real tags and the depth of a clone do
+not affect the version.
 """
 
 import os
@@ -19,27 +20,29 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from sure_release.scheme import GENERATED_FILE, Stamp
 else:
-    # sure-release is on no index, so an isolated build cannot install it. Its scheme is one file that runs by path.
+    # sure-release is not published on an index, so an isolated build cannot install it. Its version scheme is one
+    # self-contained file, so load that file by path.
     _SCHEME = runpy.run_path(str(Path(__file__).parents[1] / "packages/sure-release/src/sure_release/scheme.py"))
     GENERATED_FILE, Stamp = _SCHEME["GENERATED_FILE"], _SCHEME["Stamp"]
 
 _OVERRIDE = "SETUPTOOLS_SCM_PRETEND_VERSION"
 _LONG_VERSION = re.compile(r"(1\.\d{8}\.(?:0|[1-9]\d{0,5}))\+git\.[0-9a-f]{7}(?:\.dirty)?")
-# Our .git_archival.txt once `git archive` has filled it in. The first line tells it from another project's.
+# Matches our .git_archival.txt after `git archive` has filled it in. The `project` line distinguishes it from another
+# project's file.
 _OUR_ARCHIVAL = re.compile(
     rb"project: torch-infra\s+node: [0-9a-f]+\s+node-date: \S+\s+describe-name: \d+-0-g[0-9a-f]{40,}\s*"
 )
 _MAX_ARCHIVAL_BYTES = 4096
-# Git hooks export these, and they would point git at another repository.
+# Git sets these variables when it runs a hook. If we passed them on, they would point git at another repository.
 GIT_LOCATION_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY", "GIT_COMMON_DIR")
 
 
 class UnknownVersion(Exception):
-    """The tree does not say which commit it is. The message gives the remedy."""
+    """The commit of the source tree cannot be determined. The message gives the remedy."""
 
 
 def read_stamp(root: Path) -> Stamp:
-    """The version of the clone or unpacked `git archive` at `root`. Repositories further up are never asked."""
+    """Return the version of the clone or unpacked `git archive` at `root`. Ignore repositories in parent folders."""
     override = _read_override()
     try:
         stamp = _read_tree(root)
@@ -53,7 +56,7 @@ def read_stamp(root: Path) -> Stamp:
 
 
 def setup_package(package: Path) -> None:
-    """Stamp the package in `package` and run setuptools on it."""
+    """Write the version file of the package in the folder `package`, and run setuptools on the package."""
     from setuptools import setup
 
     try:
@@ -96,7 +99,7 @@ def _read_tree(root: Path) -> Stamp:
     with _without_overrides():
         if (root / ".git").exists():
             _git(root, "rev-parse", "--verify", "HEAD")
-            # setuptools-scm's own check passes over untracked files, which a build does ship.
+            # setuptools-scm's own dirty check ignores untracked files, but a build includes them.
             dirty = bool(_git(root, "status", "--porcelain", "--untracked-files=normal"))
         elif _is_our_archive(root):
             dirty = False

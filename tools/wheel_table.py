@@ -29,7 +29,7 @@ WHEELS: dict[tuple[int, ...], dict[str, tuple[int, ...]]] = {
 
 
 def table_text(filenames: Iterable[str]) -> str:
-    """Write the module. Raise ValueError if none of the files is a wheel of a known release."""
+    """Return the source of common/wheels.py for torch's `filenames`. Raise ValueError if none is a usable wheel."""
     found: defaultdict[Release, defaultdict[str, set[int]]] = defaultdict(lambda: defaultdict(set))
     for filename in filenames:
         try:
@@ -38,7 +38,7 @@ def table_text(filenames: Iterable[str]) -> str:
             continue
         for tag in tags if version.release >= OLDEST_TORCH and not version.is_prerelease else ():
             platform, python = _PLATFORM_TAG.fullmatch(tag.platform), re.fullmatch(r"cp3([0-9]+)", tag.interpreter)
-            if platform and python and not tag.abi.endswith("t"):  # a free-threaded wheel does not suit a usual Python
+            if platform and python and not tag.abi.endswith("t"):  # skip wheels for free-threaded Python
                 name = platform_name({"win": "win32"}.get(platform[1], platform[1]), platform[2])
                 found[version.release][name].add(int(python[1]))
     if not found:

@@ -1,4 +1,4 @@
-"""The packages of this repository: whatever lies in packages/."""
+"""Finds this repository's packages, which are the folders in packages/."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,12 +29,13 @@ class Package:
 
     @property
     def file_prefix(self) -> str:
-        """The name as wheel and sdist file names spell it."""
+        """The package name as it is spelled in wheel and sdist file names."""
         return self.name.replace("-", "_")
 
 
 def find_packages(root: Path = ROOT) -> list[Package]:
-    # Skip a folder with neither file. It holds only the ignored build products of a package that was removed.
+    # Skip a folder that has neither pyproject.toml nor setup.py. Such a folder holds only the git-ignored build
+    # products of a package that was removed.
     folders = {file.parent for name in ("pyproject.toml", "setup.py") for file in root.glob(f"packages/*/{name}")}
     return [_read_package(folder) for folder in sorted(folders)]
 

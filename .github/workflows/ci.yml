@@ -8,7 +8,8 @@ on:
 
 permissions: {}
 
-# A group keeps one waiting run and cancels any other, so only the runs of one pull request share a group.
+# GitHub cancels older runs in the same concurrency group. So the runs of one pull request share a group, and every
+# other run gets a group of its own.
 concurrency:
   group: ci-${{ github.event.pull_request.number || github.run_id }}
   cancel-in-progress: true
@@ -62,7 +63,8 @@ jobs:
 
   cuda:
     needs: matrix
-    # Skipped, not queued for ever, where there is no such runner. A fork's pull request never reaches it.
+    # Skip this job if no CUDA runner is configured, because it would stay queued for ever. Also skip it for a pull
+    # request from a fork, whose code must not run on that runner.
     if: >-
       vars.CUDA_RUNNER != ''
       && (github.event_name != 'pull_request' || github.event.pull_request.head.repo.full_name == github.repository)

@@ -74,7 +74,7 @@ jobs:
     environment: ${{ inputs.repository }}
     permissions:
       contents: read
-      id-token: write # twine trades it for an upload token
+      id-token: write # twine exchanges this OIDC token for an upload token
     steps:
       - uses: actions/checkout@v6
         with:
@@ -96,7 +96,7 @@ jobs:
     runs-on: ubuntu-latest
     timeout-minutes: 15
     permissions:
-      contents: write # to push tags, in a job that cannot publish
+      contents: write # needed to push tags; this job has no permission to publish
     steps:
       - uses: actions/checkout@v6
         with:

@@ -1,4 +1,5 @@
-# Runs the suite once for each job of a list from `nox -s github-matrix`, and keeps the result files.
+# Runs the test suite once for each entry of the `jobs` input, which comes from `nox -s github-matrix`. Uploads the
+# result files as artifacts.
 name: Suite
 
 on:

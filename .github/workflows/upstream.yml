@@ -1,4 +1,5 @@
-# Every torch minor and the nightly build, daily. Gates are strict, so an upstream fix fails this run as a break does.
+# Tests every torch minor and the nightly build, daily. Known torch bugs are marked as strict expected failures, so this
+# run fails when torch fixes a bug as well as when it breaks something.
 name: Upstream
 
 on:

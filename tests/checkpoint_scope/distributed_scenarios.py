@@ -1,4 +1,7 @@
-"""One rank of test_distributed.py. Each scenario runs with and without the scope, and the two runs must agree."""
+"""The program that each rank runs in test_distributed.py.
+
+Each scenario runs with and without the checkpoint scope, and the two runs must agree.
+"""
 
 import datetime
 import functools
@@ -75,7 +78,10 @@ def blocks(trial, **options):
 
 
 def scenario(function=None, *, saves=True, **variants):
-    """Register a scenario, once for each named set of arguments."""
+    """Register `function` as a scenario, once for each named dict of arguments in `variants`.
+
+    If `saves` is true, the scope must have freed every tensor passed to `trial.watch` before backward starts.
+    """
     if function is None:
         return functools.partial(scenario, saves=saves, **variants)
     for name, arguments in (variants or {"": {}}).items():
@@ -133,7 +139,7 @@ def ddp_batch_norm_and_accumulation(trial):
 
 @scenario
 def ddp_two_forwards_with_a_buffer(trial):
-    """DDP overwrites the buffer between the two. https://github.com/pytorch/pytorch/issues/22095"""
+    """DDP overwrites the buffer between the two forward passes. https://github.com/pytorch/pytorch/issues/22095"""
 
     class Shifted(Block):
         def forward(self, x):
@@ -192,7 +198,7 @@ EXCHANGES = all_reduce, all_reduce_later, broadcast, all_gather, send_and_receiv
 
 @scenario(**{exchange.__name__: {"exchange": exchange} for exchange in EXCHANGES})
 def collective(trial, exchange):
-    """What is computed from a collective's result is still dropped, and the collective is not repeated."""
+    """A tensor computed from a collective's result is still freed, and backward does not repeat the collective."""
     torch.manual_seed(dist.get_rank())
     weight, data = torch.randn(4, WIDTH, requires_grad=True), torch.randn(4, WIDTH)
     with trial.scope():
@@ -208,7 +214,7 @@ def collective(trial, exchange):
 
 @scenario(saves=False)
 def collective_after_scope(trial):
-    """A collective writes to a result without raising its version counter."""
+    """A collective writes to a tensor from the scope without incrementing the tensor's version counter."""
     torch.manual_seed(dist.get_rank())
     weight = torch.randn(4, WIDTH, requires_grad=True)
     with trial.scope():
@@ -261,14 +267,14 @@ def fsdp_inside_scope(trial):
 
 @scenario(saves=False)
 def fsdp_result_used_by_next_unit(trial):
-    """Each layer saves the result of the one before, whose weights are not gathered when its backward runs."""
+    """Each layer saves the previous layer's output, and runs backward while that layer's weights are still sharded."""
     model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(4)))
     trial.apply(model, nn.Linear)
     trial.train(shard(model))
 
 
 def fit_and_train(trial, model):
-    """Rank 0 asks for the floor and rank 1 for more, so they find different plans."""
+    """Plan with `fit`, then train. Rank 0 uses the lowest possible budget and rank 1 more, so their plans differ."""
     batch = torch.randn(256 * (1 + dist.get_rank()), WIDTH)
 
     def step():
@@ -287,7 +293,8 @@ def fit_and_train(trial, model):
     step()
     plan = planned(refusal.value.floor * (1 + dist.get_rank() / 4))
     step()
-    peak = min(peak_of(step) for _ in range(5))  # the profiler misses a free in gloo's thread, one step in eight
+    # In about one step in eight, the profiler misses a free in gloo's thread. So take the lowest of several peaks.
+    peak = min(peak_of(step) for _ in range(5))
     assert plan.names and 0.97 * plan.peak <= peak <= plan.budget, f"the peak was {peak} under {plan}"
     if not trial.enabled:
         plan.remove()
@@ -307,7 +314,7 @@ def ddp_fit(trial, **options):
 
 @scenario(saves=False)
 def ddp_fit_with_a_communication_hook_and_an_optimizer(trial):
-    """PowerSGD counts the steps, and carries its error from each to the next."""
+    """PowerSGD has state that `fit` must restore: a step count, and an error that it carries to the next step."""
     weights = []
     for is_planned in (False, True):
         torch.manual_seed(0)

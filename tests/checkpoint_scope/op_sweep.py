@@ -1,4 +1,4 @@
-"""Runs torch's own samples of every op and module without and with a scope, and compares the two bit for bit.
+"""Runs torch's sample inputs for every op and module with and without a checkpoint scope, and compares the bits.
 
     python -m tests.checkpoint_scope.op_sweep --samples 3 --only "linalg.*"
 
@@ -24,10 +24,11 @@ from tests.checkpoint_scope.oracle import CountOps
 
 DTYPES = ["float32", "bfloat16", "float16", "float64", "complex64", "complex32", "int64", "uint8", "bool"]
 PASSING = ["same", "same as under any mode", "not comparable", "no samples"]
-#: Their outputs are uninitialised memory.
+#: These ops are skipped, because their outputs are uninitialised memory.
 UNINITIALISED = ["empty*", "new_empty*", "resize_", "resize_as_"]
-#: torch computes these in another way under any dispatch mode (upstream:mode-chooses-other-kernels), as the limits page
-#: says. They must then give the bits that they give under a mode which does nothing.
+#: torch uses other kernels for these ops under any dispatch mode (upstream:mode-chooses-other-kernels; see
+#: docs/checkpoint-scope-limits.md). In a scope, they must match their results under a dispatch mode that changes
+#: nothing.
 KNOWN = ["linalg.svdvals", "linalg.eigvalsh", "linalg.cond", "linalg.norm*", "linalg.matrix_norm", "norm.nuc"]
 KNOWN += ["nn.functional.cross_entropy", "nn.CrossEntropyLoss"]
 
@@ -48,7 +49,7 @@ class ReadInBackward(torch.autograd.Function):
 
 
 def bits(value):
-    """A value that compares equal exactly for the same type, shape and bits."""
+    """Return a key for `value`. The keys of two tensors are equal only for the same dtype, shape and bits."""
     if not isinstance(value, torch.Tensor):
         return repr(value) if isinstance(value, (bool, int, float, complex, str)) else type(value).__name__
     dense = value.detach() if value.layout == torch.strided else value.detach().to_dense()
@@ -62,12 +63,12 @@ def tensors_in(nest):
 
 
 def fresh(tensor):
-    """A leaf with the same contents and strides in memory of its own."""
+    """Return a copy of `tensor` that is an autograd leaf, with the same strides and its own memory."""
     return copy.deepcopy(tensor.detach()).requires_grad_(tensor.requires_grad)
 
 
 def run(scope, function, arguments, place, autocast):
-    """One forward and backward pass, and all that can be observed of it.
+    """Run one forward and backward pass of `function`, and return everything that can be observed of it.
 
     `place` is "inside" to call the function in the scope, "on results" to call it there on copies of its arguments
     that the scope made, and "after" to call it on such copies once the scope has closed.
@@ -103,7 +104,10 @@ def weighted_sum(output):
 
 
 def compare(*case, is_known=False, scope=gradient_checkpoint_scope):
-    """One of PASSING, or else what went wrong. A case that plain torch refuses or does not repeat is not comparable."""
+    """Run `case` with and without `scope`. Return one of the verdicts in PASSING, or a description of the failure.
+
+    A case is "not comparable" if it raises in plain torch, or if its results vary between plain runs.
+    """
     try:
         want = run(contextlib.nullcontext, *case)
     except Exception:
@@ -122,7 +126,10 @@ def compare(*case, is_known=False, scope=gradient_checkpoint_scope):
 
 
 def spread(samples, count):
-    """At most `count` of the samples, evenly spaced. torch lists the special cases, such as empty tensors, together."""
+    """Return at most `count` of `samples`, evenly spaced.
+
+    The first `count` would be a poor choice, because torch lists special cases, such as empty tensors, together.
+    """
     samples = list(samples)
     return samples if count is None or len(samples) <= count else samples[:: -(-len(samples) // count)]
 
@@ -154,7 +161,7 @@ def module_cases(info, dtype, count):
 
 
 def subjects():
-    """The name of each op and module, and a function of (dtype, count) that gives its cases."""
+    """Yield each op's and module's name, with a function of (dtype, count) that yields its test cases."""
     from torch.testing._internal.common_methods_invocations import op_db
     from torch.testing._internal.common_modules import module_db
 
@@ -171,7 +178,7 @@ def matches(name, patterns):
 
 
 def verdicts(name, cases_of, dtypes, count):
-    """Each verdict, with a description of its case. Autocast is tried with the dtypes that it acts on."""
+    """Yield the verdict and a description for each case. float32 and bfloat16 cases also run under autocast."""
     for dtype in dtypes:
         torch.manual_seed(0)
         try:

@@ -1,7 +1,9 @@
-"""Runs a small program from one seed, without and with the scope, and compares the runs bit for bit.
+"""Runs a small program with and without the checkpoint scope, from the same seed, and compares the runs bit for bit.
 
-The cycle collector is off meanwhile: memory that comes back only at some later collection has not been saved.
-A URL in a test names the report that suggested it; most are about other checkpointing tools.
+The run without the scope is called the oracle. The cycle collector is off during both runs, because memory that is
+freed only by a later collection does not count as saved.
+
+A URL in a test links to the bug report that suggested the test. Most of those are about other checkpointing tools.
 """
 
 import collections
@@ -21,7 +23,7 @@ from checkpoint_scope._history import History
 
 
 class SilentlyWrong(AssertionError):
-    """A result differs from the oracle and nothing was raised."""
+    """A result differs from that of the run without the scope, and the scope raised no error."""
 
 
 class NotFreed(AssertionError):
@@ -29,11 +31,11 @@ class NotFreed(AssertionError):
 
 
 class Leaked(AssertionError):
-    """Memory that plain PyTorch gives back was kept."""
+    """The scope kept memory that plain PyTorch frees."""
 
 
 class Probe:
-    """Watches storages. Verdicts are deferred so that wrong values are reported first."""
+    """Tracks whether storages are freed. Failures are raised later, so that wrong values are reported first."""
 
     def __init__(self):
         self.refs, self.not_freed, self.leaked = [], [], []
@@ -48,16 +50,16 @@ class Probe:
         return [name for name, ref in refs if not ref.expired()]
 
     def expect_dropped(self):
-        """The saving that the scope promises; nullcontext does not achieve it."""
+        """Expect the watched tensors to be freed by the scope, although plain autograd would still store them."""
         self.not_freed += self._survivors()
 
     def expect_stored(self):
-        """The opposite of the saving, for what the scope is told to keep."""
+        """Assert that all watched tensors are still alive, as when the scope was told to keep them."""
         count = len(self.refs)
         assert len(self._survivors()) == count
 
     def expect_released(self):
-        """Something that nullcontext achieves as well."""
+        """Expect the watched tensors to be freed, both with and without the scope."""
         self.leaked += self._survivors()
 
 
@@ -96,12 +98,18 @@ def _bits(tensor):
 
 
 def as_in_later_runs():
-    """A context in which scopes apply what they have learned so far, and act as if their careful runs were over."""
+    """Return a context manager in which scopes skip their careful runs, and use what they have learned so far.
+
+    The careful runs are a scope's first runs, in which it makes extra checks for writes that it cannot record.
+    """
     return mock.patch.object(History, "begin_careful_op", lambda *args: False)
 
 
 def check(program, careful_runs=1, **options):
-    """Compare with the oracle, in a scope's first runs and in a later one. `options` are those of the scope."""
+    """Check that `program` gives the same results with and without a scope that is created with `options`.
+
+    The program runs `careful_runs` times as in a scope's first runs, and then once under `as_in_later_runs`.
+    """
     want, oracle = _run(program, lambda **_: contextlib.nullcontext())
     assert not oracle.leaked, "broken case: the oracle leaks"
     scope = functools.partial(gradient_checkpoint_scope, **options)
@@ -122,14 +130,14 @@ def _compare(want, got, probe):
 
 
 def check_refused_if_new(program, message):
-    """The program is exact if a scope's first runs show what it does. If only a later run does, that run raises."""
+    """Check that `program` raises `message` if its scope skips the careful first runs, and is exact with them."""
     with pytest.raises(RecomputeError, match=message):
         check(program, careful_runs=0)
     check(program, careful_runs=2)
 
 
 def hooks_are_on():
-    """Asks torch itself, which lets a saved tensor have only one pair of hooks."""
+    """Return whether default saved-tensor hooks are installed. If they are, torch refuses a second pair on a tensor."""
     node = torch.ones(1, requires_grad=True).sin().grad_fn
     try:
         node._raw_saved_self.register_hooks(torch.detach, torch.detach)
@@ -163,7 +171,7 @@ def leaves(n, shape=(6, 6)):
 
 
 def finish(out, *sources):
-    """Backpropagate; return the output with the gradients and buffers of tensors and modules."""
+    """Run backward from `out`. Return `out` with the gradients and buffers of `sources`, tensors or modules."""
     out.float().square().sum().backward()
     state = {"out": out.detach()}
     for i, source in enumerate(sources):
@@ -176,7 +184,7 @@ def finish(out, *sources):
 
 
 class Square(torch.autograd.Function):
-    """Squares its input and shows the unpacked tensor to a callback during backward."""
+    """Squares its input. In backward, it passes the saved input to the callback `on_unpack`."""
 
     @staticmethod
     def forward(ctx, x, on_unpack):

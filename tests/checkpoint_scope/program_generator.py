@@ -1,4 +1,4 @@
-"""Writes random programs. Each statement is tried on plain autograd as it is drawn, so most programs run to the end."""
+"""Generates random programs. Each statement is first tried on plain autograd, so most programs run to the end."""
 
 import random
 import re
@@ -37,7 +37,8 @@ aten._unsafe_view({a} + 1, (4, 4))
 torch.view_as_complex({a}.view(4, 2, 2)).conj().imag.repeat(1, 2)
 torch.cat([{a}, {b}])[{n}:{n} + 4]
 """
-# Keys and values get one shape, because torch corrupts its heap if their lengths differ.
+# Expressions without side effects. The attention keys and values are expanded to the same shape, because torch corrupts
+# its heap if their lengths differ.
 PURE = """
 {a} + {b}
 {a} - 0.5 * {b}
@@ -99,7 +100,8 @@ torch.native_dropout({a}, 0.5, True)[0]
 {a} * torch.bernoulli({b}.detach().sigmoid())
 {a}[torch.randperm(4)]
 """
-# These are left out of torch's checkpoint, which would repeat their effects.
+# Expressions that use a generator or running statistics. They are never generated inside torch's `checkpoint`, which
+# would repeat their side effects.
 EFFECTS = """
 {a} + torch.randn(4, 4, generator=generator)
 {a} * torch.empty(4, 4).bernoulli_(0.5, generator=generator)
@@ -112,9 +114,11 @@ F.batch_norm({a}, mean, var, bias, bias, training=False)
 F.instance_norm({a}[None], mean, var)[0]
 {a} * var + mean
 """
-# Autograd saves RReLU's noise before it is drawn, so a hook that copies it gets uninitialised memory.
+# Autograd saves RReLU's noise tensor before the op fills it, so a saved-tensor hook would copy uninitialised memory.
+# RReLU is therefore not generated inside an `offload` block.
 RRELU = "F.rrelu({a}, training=True)"
-# A backward pass under any dispatch mode, and so in an open scope, uses another formula for this.
+# torch uses another backward formula for `prod` under any dispatch mode, including an open scope. So this expression is
+# left out of programs that may run backward inside a scope.
 PRODUCT = "torch.stack([{a}, {b}]).prod(0)"
 WRITES = """
 {a}.add_({b})
@@ -146,7 +150,7 @@ torch.mm({b}.detach(), {c}.detach(), out={a}.detach())
 torch.rand(4, 4, out={a}.detach())
 buffer.lerp_({a}.detach(), 0.1)
 """
-# These advance no version counter that autograd looks at.
+# Writes that autograd cannot detect, because they do not increment the tensor's version counter.
 UNSEEN = """
 poke({a})
 {a}.data.mul_(0.5)
@@ -228,7 +232,7 @@ def render(statements):
 
 
 def substitute(statements, old, new):
-    """The program with the statements `new` in place of `old`."""
+    """Return `statements` with the statements `new` in place of the statement `old`."""
     result = []
     for statement in statements:
         if statement is old:
@@ -247,7 +251,7 @@ class Writer:
         self.live = []
         self.count = 0
         self.hooks = self.checkpoints = 0
-        # Each program leaves out some kinds of statement, so that the others meet more often.
+        # Each program leaves out some kinds of statement, so that the remaining kinds are combined more often.
         kinds = {
             self.view: 4,
             self.effect: 2,
@@ -290,7 +294,7 @@ class Writer:
             kinds = {"compute": 1}
         statements = []
         for kind in self.rng.choices(list(kinds), list(kinds.values()), k=length):
-            # A few tries, as many draws do not fit the shapes and dtypes at hand.
+            # Try up to three times, because many random statements do not fit the current shapes and dtypes.
             statements += getattr(self, kind)(depth) or getattr(self, kind)(depth) or getattr(self, kind)(depth)
         return statements
 
@@ -308,7 +312,7 @@ class Writer:
 
     def attempt(self, text, writes=False):
         if ".view(torch." in text and torch.is_inference_mode_enabled():
-            return []  # On torch 2.4 this raises under any dispatch mode.
+            return []  # On torch 2.4, a dtype view in inference mode raises under any dispatch mode.
         try:
             exec(text, self.names)
         except (RuntimeError, IndexError, ValueError, TypeError):
@@ -349,7 +353,7 @@ class Writer:
         return self.attempt(self.fill(self.pick(UNSEEN)), writes=True)
 
     def branch(self, depth):
-        """Statements that only some runs take. They make no variable that later statements would miss."""
+        """Generate an `if` block that only some runs enter. It defines no variable, as other runs would lack it."""
         body = []
         for kind in self.rng.choices(["write", "unseen", "consume", "replace"], [3, 1, 2, 3], k=self.rng.randint(1, 2)):
             body += getattr(self, kind)(depth)
@@ -413,7 +417,11 @@ class Writer:
 
 
 def generate(seed):
-    """One program. About one in ten is left to fail on plain autograd, so that errors are compared too."""
+    """Generate the program for `seed`.
+
+    If the program fails on plain autograd, in-place writes are usually removed until it passes. About one program in
+    ten is left to fail, so that errors are compared too.
+    """
     rng = random.Random(seed)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

@@ -1,4 +1,4 @@
-"""What a random program may call, and how one run of it is observed."""
+"""The functions that a random program may call, and the code that runs a program and records its results."""
 
 import contextlib
 import ctypes
@@ -24,7 +24,7 @@ def no_scope(**options):
 
 
 def describe(value):
-    """Plain data that is equal for two tensors only if their bits and layouts are."""
+    """Convert the tensors in `value` to plain data, which is equal only for tensors with the same bits and layout."""
     if isinstance(value, (list, tuple)):
         return [describe(item) for item in value]
     if not isinstance(value, torch.Tensor):
@@ -63,12 +63,12 @@ def in_thread(function, *args, **kwargs):
 
 
 def poke(tensor):
-    """Flips the lowest bit of the first element, by pointer."""
+    """Flip the lowest bit of the first element of `tensor` through its data pointer, so that torch does not notice."""
     ctypes.c_uint8.from_address(tensor.data_ptr()).value ^= 1
 
 
 class Product(torch.autograd.Function):
-    """Saves its inputs, and shows what backward unpacks to the leak check."""
+    """Multiplies two tensors. Backward passes the saved inputs to `watch`, so that a leak of them is detected."""
 
     @staticmethod
     def forward(ctx, a, b, watch):
@@ -113,7 +113,7 @@ class ByPointer(torch.autograd.Function):
 
 
 class Halve(torch.autograd.Function):
-    """Works in place."""
+    """Halves its input in place."""
 
     @staticmethod
     def forward(ctx, x):
@@ -127,7 +127,7 @@ class Halve(torch.autograd.Function):
 
 @dataclass
 class Outcome:
-    """Everything seen in one run. It holds no tensor."""
+    """The results of one run of a program. It holds no tensors, so it keeps no memory alive."""
 
     shown: list = field(default_factory=list)
     state: dict = field(default_factory=dict)
@@ -140,10 +140,10 @@ class Outcome:
 
 
 class World:
-    """The parameters, buffers and helpers of one run; `names` are a program's globals."""
+    """The parameters, buffers and helper functions of one run. The dict `names` holds the program's globals."""
 
     def __init__(self, scope, number=0):
-        """`number` counts the runs of one program, which sees it as `run`."""
+        """Set up run `number` of a program. The program reads that number from its global `run`."""
         torch.default_generator.manual_seed(number)
         self.outcome = Outcome()
         self.watched, self.watched_in_backward, self.packed_by = weakref.WeakSet(), weakref.WeakSet(), set()
@@ -199,7 +199,10 @@ class World:
         return Product.apply(*torch.broadcast_tensors(a, b), watch)
 
     def offload(self, label):
-        """Hooks that keep a copy. It has the original's strides, which decide the order of a kernel's sums."""
+        """Return saved-tensor hooks that store a copy of each tensor.
+
+        The copy has the original's strides, because strides decide the order in which a kernel sums.
+        """
         packed_by, outsider = self.packed_by, self.outsider.data_ptr()
 
         def pack(tensor):
@@ -212,7 +215,7 @@ class World:
         return saved_tensors_hooks(pack, lambda tensor: tensor)
 
     def hooks_in_force(self):
-        """The labels of the `offload` blocks that get a tensor saved now."""
+        """Return the labels of the `offload` blocks whose hooks would receive a tensor that is saved now."""
         self.packed_by.clear()
         self.outsider.sin()
         return sorted(self.packed_by)
@@ -253,7 +256,9 @@ class World:
         self.names.clear()
         self.tensors.clear()
         outcome.leaked = len(self.watched) + len(self.watched_in_backward)
-        if threaded:  # A thread cannot pop another's hooks, so they go with the owner's next saved tensor.
+        if threaded:
+            # Backward ran in another thread, which cannot remove this thread's hooks. The scope removes them when
+            # this thread next saves a tensor, so save one.
             self.outsider.sin()
         outcome.hooks_left = hooks_are_on()
         return outcome
@@ -269,7 +274,8 @@ def run(source, scope, number=0, around=contextlib.nullcontext):
             warnings.simplefilter("ignore")
             return World(scope, number).execute(code, threaded="in_thread(backward" in source)
     finally:
-        # Hooks that are left are reported, and must not harm the next run. Asking can itself take the scope's off.
+        # Remove leftover hooks, which `execute` has already reported, so that they do not affect the next run. Check
+        # twice, because the first check can itself make a scope remove its hooks.
         while hooks_are_on() and hooks_are_on():
             saved_tensors_hooks(None, None).__exit__()
         if was_on:

@@ -2,8 +2,9 @@
 
     python -m tests.checkpoint_scope.random_programs --count 20000
 
-Each program is run four times, so that its scopes get past their careful runs. Its shapes, branches and writes can
-change from run to run. A program that fails is shrunk and printed as a script, to be run from the repository's root.
+Each program is run four times, because a scope makes extra checks in its first two runs and later runs need testing
+too. A program's shapes, branches and writes can change from run to run. A program that fails is shrunk and printed as a
+script, to be run from the repository's root.
 """
 
 import argparse
@@ -41,7 +42,7 @@ class Verdict:
 
 
 class InputWatcher(TorchDispatchMode):
-    """Finds out, on plain autograd, whether memory that a scope read from outside is written after that scope."""
+    """Detects, on plain autograd, whether a tensor that a scope read as input is modified after the scope ends."""
 
     def __init__(self):
         super().__init__()
@@ -73,7 +74,8 @@ class InputWatcher(TorchDispatchMode):
         result = func(*args, **kwargs)
         if self.depth:
             self.read |= read
-            # What a scope stores is an input of the ops that follow, like a tensor from outside.
+            # A tensor that the scope stores instead of recomputing counts as an input of later ops, like a tensor from
+            # outside the scope.
             if self.keeping or not torch._C._is_fwd_grad_enabled() or NEVER_REPLAYED.match(str(func)):
                 self.made -= self.storages(written)
             else:
@@ -87,7 +89,11 @@ class InputWatcher(TorchDispatchMode):
 
 
 def may_be_refused(source, number):
-    """Only if the run comes after the careful ones, may differ from them, and changes something unrecorded."""
+    """Return whether the scope is allowed to raise an error in run `number` of the program `source`.
+
+    It is allowed only after the first two runs, in which the scope makes extra checks. The program must also depend on
+    the run number, and either modify an input of a scope or write in a way that torch cannot detect.
+    """
     if number < 2 or not re.search(r"\brun\b", source):
         return False
     watcher = InputWatcher()
@@ -96,7 +102,7 @@ def may_be_refused(source, number):
 
 
 def error_kind(outcome):
-    """The line and the error, less the addresses and counters in its text."""
+    """Return the line and message of the error in `outcome`, without numbers such as addresses and counters."""
     if outcome.error is None:
         return None
     if IN_PLACE_ERROR.match(outcome.error):
@@ -105,8 +111,8 @@ def error_kind(outcome):
 
 
 def judge(source, scope=None):
-    """The verdict on the first run that fails or is refused, or else on the last."""
-    history_of.cache_clear()  # all programs have the same file name
+    """Run `source` RUNS times. Return the verdict of the first run that fails or is refused, or else of the last."""
+    history_of.cache_clear()  # scope histories are keyed by source location, and all programs share one file name
     for number in range(RUNS):
         verdict = judge_run(source, scope or checkpoint_scope.gradient_checkpoint_scope, number)
         if verdict.failed or verdict.kind == "refused":
@@ -115,7 +121,7 @@ def judge(source, scope=None):
 
 
 def judge_run(source, scope, number):
-    """Run a program both ways and say how the two compare."""
+    """Run `source` with and without `scope`, and return a `Verdict` on how the two runs compare."""
     want, got = run(source, no_scope, number), run(source, scope, number)
     if any(a != b for a, b in zip(want.shown, got.shown, strict=False)):
         return Verdict("different value", "a value given to show() differs")
@@ -127,12 +133,15 @@ def judge_run(source, scope, number):
             return Verdict("same error")
         return Verdict("refused") if may_be_refused(source, number) else Verdict("needless refusal", detail)
     if want.in_backward:
-        # The gradients are partial, and the engine keeps the rest of a failed pass in its queue.
+        # Backward raised in both runs. Nothing else can be compared: the gradients are incomplete, and the autograd
+        # engine keeps the rest of the failed pass in its queue.
         return Verdict("same error")
     if different := [name for name in want.state if want.state[name] != got.state[name]]:
         return Verdict("different value", f"{', '.join(different)}: value or gradient differs")
     if got.leaked > want.leaked:
-        if want.leaked:  # as after `view.addmm_(a, view)`. A graph that is never freed also keeps its recipes' inputs.
+        # Plain torch sometimes leaks a graph, as after `view.addmm_(a, view)`. With a scope, that graph also keeps the
+        # inputs for recomputation alive, which is not the scope's fault.
+        if want.leaked:
             return Verdict("leaked by torch too")
         return Verdict("leak", f"{got.leaked - want.leaked} more storages outlive the program")
     if got.hooks_left:
@@ -159,7 +168,7 @@ def simplifications(statement):
 
 
 def shrink(statements, kind, scope=None):
-    """Simplify one statement at a time for as long as the verdict stays of this kind."""
+    """Simplify `statements` one at a time, for as long as the program still gets a verdict of `kind`."""
     while True:
         before = statements
         for position in reversed(range(len(list(flatten(statements))))):
@@ -177,7 +186,7 @@ def shrink(statements, kind, scope=None):
 
 
 def reproducer(seed, statements, verdict, scope=None):
-    """A script that fails for as long as the fault is there."""
+    """Shrink the failing program `statements`, and return a script that reproduces the failure."""
     source = render(shrink(statements, verdict.kind, scope))
     detail = "".join(f"# {line}\n" for line in judge(source, scope).detail.splitlines())
     return (
@@ -193,7 +202,7 @@ def check(source, scope=None):
 
 
 def survey(seeds, counts, max_reports=1):
-    """Add the verdicts on these programs to `counts`, and yield a script for the first failures of each kind."""
+    """Count the verdicts for `seeds` in `counts`. Yield a reproducer for the first `max_reports` failures of a kind."""
     for seed in seeds:
         statements = generate(seed)
         verdict = judge(render(statements))

@@ -1,4 +1,4 @@
-"""A real kernel that writes by pointer. Importing this needs Triton."""
+"""A Triton kernel, which writes through a raw pointer that torch cannot track. Importing this module needs Triton."""
 
 import triton
 import triton.language as tl

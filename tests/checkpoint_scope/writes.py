@@ -30,5 +30,5 @@ UNSEEN_WRITES = {"numpy": lambda t: t.detach().numpy().fill(2), "pointer": add_o
 
 
 def poke(tensor):
-    """Changes one element, by pointer."""
+    """Change one element of `tensor` through its data pointer, so that torch does not notice."""
     ctypes.c_float.from_address(tensor.data_ptr() + 28).value = 9

@@ -9,7 +9,7 @@ from common.versions import dotted
 
 @pytest.fixture
 def write(tmp_path, monkeypatch):
-    """Writes files into an empty working directory."""
+    """Change to an empty directory, and return a function that writes a dict of files into it."""
     monkeypatch.chdir(tmp_path)
 
     def write(files):
@@ -22,7 +22,10 @@ def write(tmp_path, monkeypatch):
 
 @pytest.fixture
 def ends(write, tmp_path):
-    """The oldest and the newest release that a project of these files supports. An open end is left out."""
+    """Return a function that writes a project's files and returns its torch range as "OLDEST to NEWEST".
+
+    NEWEST is left out if the range has no upper bound.
+    """
 
     def ends(files):
         write(files)

@@ -1,4 +1,4 @@
-"""Small torch modules that all give 10 for `ONE`."""
+"""Small torch modules that all return 10 for the input `ONE`."""
 
 import functools
 
@@ -59,7 +59,7 @@ def _new_forward(module, x):
 
 
 def patch_forward(module):
-    """Patch it as accelerate does."""
+    """Replace `module.forward` in the way that the accelerate library does."""
     module._old_forward = module.forward
     module.forward = functools.update_wrapper(functools.partial(_new_forward, module), module._old_forward)
     return module

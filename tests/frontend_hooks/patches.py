@@ -1,4 +1,7 @@
-"""The ways in which other libraries patch a method. Each logs "patch" on a call, and returns how to undo itself."""
+"""The ways in which other libraries patch a method.
+
+Each function patches `obj.attr` so that a call appends "patch" to `log`, and returns a function that undoes the patch.
+"""
 
 import functools
 from unittest import mock
@@ -17,7 +20,7 @@ def _wrap(function, log):
 
 
 def assigned_back(obj, attr, log):
-    """As accelerate does."""
+    """Patch the instance, and undo the patch by assigning the old method back, as accelerate does."""
     old = getattr(obj, attr)
     setattr(obj, attr, _wrap(old, log))
     return lambda: setattr(obj, attr, old)
@@ -42,7 +45,7 @@ class _Proxy:
 
 
 def proxied(obj, attr, log):
-    """As wrapt does, with an object that passes for what it wraps."""
+    """Patch the instance with a proxy object that imitates the wrapped method, as wrapt does."""
     setattr(obj, attr, _Proxy(getattr(obj, attr), log))
     return lambda: delattr(obj, attr)
 
@@ -72,7 +75,7 @@ def subclassed(obj, attr, log):
 
 
 def subclassed_and_stepped_back(obj, attr, log):
-    """As torch.nn.utils.parametrize does."""
+    """Patch through a subclass, and undo it by switching to the base class, as torch.nn.utils.parametrize does."""
     subclassed(obj, attr, log)
     return lambda: setattr(obj, "__class__", obj.__class__.__bases__[0])
 
@@ -89,7 +92,7 @@ ORDERS = [
 
 
 def play(order, obj, attr, patch, call):
-    """Take the steps, and check after each that a call runs exactly what is in place, once."""
+    """Add (+) and remove (-) hooks and `patch` as `order` says. Check that `call()` runs each active one once."""
     log, undo, expected = [], {}, call()
     for step in order.split():
         name = step[1:]

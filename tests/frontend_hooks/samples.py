@@ -18,12 +18,12 @@ def next_argument(obj, args, kwargs):
 
 
 def logger(log, label):
-    """Return a pre or post hook that notes its label and changes nothing."""
+    """Return a pre or post hook that appends `label` to `log` and changes nothing."""
     return lambda *_: log.append(label)
 
 
 def new_class():
-    """Return a fresh class, for a test that patches it or looks for damage to it."""
+    """Return a new class, for a test that patches the class or checks that it was left unchanged."""
 
     class Scale:
         def __init__(self, k=10):

@@ -1,4 +1,7 @@
-"""What a caller's type checker accepts and rejects. Not run: mypy checks it, and fails on an unused ignore."""
+"""Calls that a user's type checker must accept or reject.
+
+This file is never run. mypy checks it, and fails if a line that is marked as a type error has no error.
+"""
 
 from collections.abc import Iterator
 from typing import Any

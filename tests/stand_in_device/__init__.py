@@ -1,11 +1,11 @@
-"""An accelerator that needs no GPU. Importing this package adds the device "standin" to torch.
+"""A simulated accelerator that needs no GPU. Importing this package adds the device "standin" to torch.
 
-The device computes with the CPU's kernels, and imitates what else sets a CUDA device apart: backward runs on a thread
-of its own, memory comes in cached blocks, random ops have their own generator, and autocast has its own rules. It
-cannot show what depends on real kernels or on work that runs while the host goes on.
+The device computes with the CPU's kernels, and imitates CUDA in other respects: backward runs on a separate thread, the
+allocator caches blocks, random ops have their own generator, and autocast has its own rules. It cannot reproduce
+behaviour that depends on real GPU kernels or on asynchronous execution.
 
-Import it before the process's first backward pass, because torch starts its devices' threads only then. Tests get it
-from the fixture `stand_in`.
+Import this package before the process's first backward pass, because torch starts the backward threads of all devices
+only then. Tests get the package from the fixture `stand_in`.
 """
 
 import atexit
@@ -28,9 +28,9 @@ _device_module.default_generators.append(torch.Generator(NAME))
 
 
 def host_waits():
-    """How often so far the host would have waited for a real device.
+    """Return how many times so far the host would have waited for a real device.
 
-    That is at each `synchronize`, each blocking copy to or from the device, and each op whose result the host needs,
+    The host waits at each `synchronize`, each blocking copy to or from the device, and each op whose result it needs,
     such as `item`, `equal` and `nonzero`.
     """
     return _library.host_waits()
@@ -55,7 +55,7 @@ def without_statistics():
 
 
 def expandable_segments():
-    """Imitate CUDA's option of this name: a block is the request rounded up to 512 bytes, and never more."""
+    """Imitate CUDA's `expandable_segments` option: each block is exactly the request, rounded up to 512 bytes."""
     return _switched_on("expandable_segments")
 
 
@@ -73,14 +73,15 @@ def _switched_on(name):
 def _let_the_backward_thread_finish():
     """Keep the process from aborting as it exits.
 
-    `backward()` returns before the device's thread has let go of the pass's Python objects. If the interpreter is
-    shutting down by then, that thread is killed inside a C++ destructor. So give the thread one more pass, which it
-    starts only after it is done with the last. The engine is called directly, so that this pass holds no Python object.
+    `backward()` returns before the device's backward thread has released the pass's Python objects. If the interpreter
+    is shutting down by then, that thread is killed inside a C++ destructor. So run one more backward pass, which the
+    thread starts only after it has finished the previous one. Call the autograd engine directly, so that this extra
+    pass holds no Python object.
     """
     with (
         torch.enable_grad(),
         contextlib.suppress(RuntimeError),
-    ):  # a forked process has no such thread, and torch raises
+    ):  # torch raises in a forked process, which has no backward thread
         result = torch.zeros((), device=NAME, requires_grad=True).clone()
         torch.autograd.Variable._execution_engine.run_backward(
             (result,), (torch.ones_like(result),), False, False, (), allow_unreachable=True, accumulate_grad=True

@@ -13,7 +13,7 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "torch-
 
 
 def built_library():
-    """Return the path of the shared library."""
+    """Return the path of the device's shared library. Compile the library first if it is not cached."""
     if torch.__version__ < (2, 13):
         raise RuntimeError(f"the stand-in device needs torch 2.13 or later, and this is {torch.__version__}")
     sources = b"".join(path.read_bytes() for path in sorted([*SOURCES.glob("*.h"), *SOURCES.glob("*.cpp")]))

@@ -1,4 +1,4 @@
-"""`torch.standin`: the functions that torch and its users expect of a device, as `torch.cuda` has them."""
+"""The module `torch.standin`, which offers the same basic functions as `torch.cuda`."""
 
 import contextlib
 
@@ -17,7 +17,7 @@ from torch.accelerator import (  # noqa: F401
 )
 
 default_generators = []
-"""One for each device. It is filled once the device is registered."""
+"""The default generator of each device. `__init__.py` fills this list after it registers the device."""
 
 _initialized = True
 """torch's checkpoint restores the device's generator only if this is set."""
@@ -44,7 +44,7 @@ def current_device():
 
 
 def set_device(device):
-    """There is only one device to choose."""
+    """Do nothing, because there is only one device."""
 
 
 def device(device):

@@ -1,4 +1,4 @@
-"""The fused cells that `nn.LSTM` and `nn.GRU` call on every accelerator, and for which the CPU has no kernels."""
+"""Implements the fused cell ops that `nn.LSTM` and `nn.GRU` call on accelerators. torch has no CPU kernels for them."""
 
 import torch
 
@@ -21,8 +21,8 @@ def _gru_cell(input_gates, hidden_gates, hidden, input_bias=None, hidden_bias=No
     return candidate + (update + hidden_update).sigmoid() * (hidden - candidate), hidden.new_empty(0)
 
 
-# The last result of each cell is a workspace for its fused backward. It stays empty, because these kernels sit above
-# autograd, which therefore differentiates their small ops one by one.
+# The last result of each cell is a workspace for torch's fused backward op. Ours is empty because that op never runs:
+# these functions are registered for the Autograd key too, so autograd differentiates the ops inside them one by one.
 _library = torch.library.Library("aten", "IMPL")
 for _key in ("AutogradPrivateUse1", "PrivateUse1"):
     _library.impl("_thnn_fused_lstm_cell", _lstm_cell, _key)

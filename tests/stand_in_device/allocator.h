@@ -12,7 +12,7 @@ namespace stand_in {
 
 const c10::Device kDevice(c10::kPrivateUse1, 0);
 
-// Python sets these through ctypes. __init__.py says what each one imitates.
+// Python sets these flags through ctypes. The functions of the same names in __init__.py say what each flag imitates.
 extern "C" {
 bool hidden_from_profiler = false;
 bool without_statistics = false;
@@ -108,7 +108,7 @@ class CachingAllocator final : public c10::DeviceAllocator {
       address = reserve(size, small);
     }
     Block& block = blocks_.at(address);
-    // A large block is not cut for a rest of 1 MiB or less, so the caller gets up to that much more than it asked for.
+    // A block in the large pool is not split if 1 MiB or less would remain. The caller then gets the whole block.
     int64_t rest = block.size - size;
     if (rest > (small || expandable_segments ? 0 : kMiB)) {
       block.size = size;

@@ -54,7 +54,7 @@ class Generator final : public c10::GeneratorImpl {
   } state_;
 };
 
-// The first generator that is made becomes the default. __init__.py makes it, and so has a Python object for it.
+// The first generator that is created becomes the default. __init__.py creates it, so that it has a Python object.
 at::Generator& default_generator() {
   static auto* generator = new at::Generator;
   return *generator;

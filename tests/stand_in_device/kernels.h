@@ -44,8 +44,8 @@ Tensor tensor_like(const Tensor& model, c10::Storage storage, DispatchKey key) {
   return tensor;
 }
 
-// While this object lives, the profiler records nothing on this thread. A real device's kernel makes no CPU tensors and
-// calls no CPU ops, so ours must not be seen to.
+// While this object lives, the profiler records nothing on this thread. A real device's kernel allocates no CPU tensors
+// and calls no CPU ops, so the profiler must not see those of our kernels.
 struct Unobserved {
   at::DisableRecordFunctionGuard no_ops;
   c10::DebugInfoGuard no_allocations{std::make_shared<c10::ThreadLocalDebugInfo>()};
@@ -70,7 +70,7 @@ class Twins {
     return pairs_.emplace_back(tensor, tensor_like(tensor, storage, DispatchKey::CPU)).second;
   }
 
-  // A kernel may have resized its `out` argument, which moves the twin to new memory.
+  // Updates the device tensors whose CPU twins were resized by the kernel, as happens to an `out` argument.
   void copy_back_resized() {
     for (auto& [original, twin] : pairs_) {
       if (twin.storage().data() != original.storage().data()) fill(original.storage(), twin.storage());
@@ -97,7 +97,7 @@ class Twins {
   std::vector<std::pair<Tensor, Tensor>> pairs_;
 };
 
-// For an op that only changes how a tensor views its memory. Its CPU kernel accepts device tensors as they are.
+// Runs the op's CPU kernel on the arguments as they are. This works for view ops, even on device tensors.
 void run_directly(const c10::OperatorHandle& op, Stack* stack) {
   op.redispatchBoxed(c10::DispatchKeySet(DispatchKey::CPU), stack);
 }
@@ -118,7 +118,7 @@ void run_seeded(const c10::OperatorHandle& op, Stack* stack) {
   run_directly(op, stack);
 }
 
-// Whether the host needs the device's data to finish the op, as for `item` and `nonzero`.
+// Returns whether the host needs the device's data to finish the op, as for `item` and `nonzero`.
 bool makes_host_wait(const c10::OperatorHandle& op) {
   if (op.schema().name() == "aten::index") return false;  // it waits only for a mask, by calling nonzero
   return op.hasTag(at::Tag::data_dependent_output) || op.hasTag(at::Tag::dynamic_output_shape);

@@ -37,13 +37,13 @@ def _built(_committed, tmp_path_factory):
 
 @pytest.fixture
 def repo(_committed, tmp_path):
-    """One commit with two small packages, versioned by commit time."""
+    """A git repository with one commit and two small packages, which are versioned by commit time."""
     return _committed.copy(tmp_path / "repo")
 
 
 @pytest.fixture
 def built(_built, tmp_path):
-    """The same, after a release without upload."""
+    """The same repository as the fixture `repo`, after a release without upload has filled dist/."""
     return _built.copy(tmp_path / "built")
 
 
@@ -54,7 +54,7 @@ def empty(tmp_path):
 
 @pytest.fixture
 def demo(empty):
-    """One commit with the package demo 1.0, and no settings."""
+    """A git repository with one commit, the package demo 1.0, and no sure-release settings."""
     empty.add_package()
     empty.commit()
     return empty

@@ -1,4 +1,4 @@
-"""A real pypiserver on loopback, with a password for every request and a layer in front that can misbehave."""
+"""A real pypiserver on loopback that requires a password. A wrapper around it lets tests inject failures."""
 
 import hashlib
 import io
@@ -34,9 +34,11 @@ class LoopbackIndex:
         defaults = {"authenticate": ["update", "download", "list"], "disable_fallback": True}
         self._app = pypiserver.app(roots=[self.packages], password_file=str(folder / "htpasswd"), **defaults | options)
         self.attempts, self.requests = [], []
-        # File names that the JSON pages show as yanked, and WSGI applications that answer in place of some paths.
+        # `yanked` holds the file names that the JSON pages show as yanked. `pages` maps a URL path to a WSGI
+        # application that answers in place of pypiserver.
         self.yanked, self.pages = set(), {}
-        # Called with each upload's file name and a function that stores it. May return a status to answer with.
+        # `on_upload` is called with each upload's file name and a function that stores the file. If it returns an HTTP
+        # status, the server answers with that status.
         self.on_upload = lambda name, store: None
         self._server = make_server("127.0.0.1", 0, self._serve, server_class=_Server, handler_class=_Quiet)
         self.url = f"http://127.0.0.1:{self._server.server_port}/"
@@ -64,7 +66,7 @@ class LoopbackIndex:
             status = self.on_upload(name, lambda: list(self._app(environ, lambda *_: None)))
             if status:
                 start_response(status, [("Content-Type", "text/plain")])
-                # Some error pages repeat the request.
+                # Include the credentials, as a real error page that echoes the request would.
                 return [f"failed for {PASSWORD} with {environ['HTTP_AUTHORIZATION']}".encode()]
         elif page := self.pages.get(environ["PATH_INFO"]):
             return page(environ, start_response)
@@ -74,7 +76,7 @@ class LoopbackIndex:
         return self._app(environ, start_response)
 
     def _json_page(self, project):
-        """pypiserver has only HTML pages. Large indexes answer like this."""
+        """Return the JSON page of `project`. Large indexes serve such pages, but pypiserver serves only HTML."""
         files = [
             {"filename": name, "url": f"/packages/{name}", "hashes": {"sha256": hashlib.sha256(data).hexdigest()}}
             | {"yanked": name in self.yanked}

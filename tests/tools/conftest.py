@@ -13,5 +13,5 @@ def _committed(tmp_path_factory):
 
 @pytest.fixture
 def repo(_committed, tmp_path):
-    """One commit with this repository's tools and settings, and a small package."""
+    """A git repository with one commit, which holds our tools/, our settings and one small package."""
     return _committed.copy(tmp_path / "repo")

@@ -35,7 +35,7 @@ README = '# {name}\n\n```python\nfrom {module} import greet\n\nassert greet("you
 class Repo(repos.Repo):
     @classmethod
     def with_tools(cls, path, *, packages=()):
-        """An uncommitted copy of the tools, with those of our own packages that are named."""
+        """Create a repository at `path` with uncommitted copies of our tools, our settings and the named `packages`."""
         wanted = ["common", "tools", "noxfile.py", "matrix.toml", "pyproject.toml", ".git*", "LICENSE", ":!.github"]
         wanted += ["packages/sure-release/src/sure_release/scheme.py", *(f"packages/{name}" for name in packages)]
         listing = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", "--", *wanted]

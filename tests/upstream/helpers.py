@@ -1,4 +1,7 @@
-"""Shared by the reproducers. Each of those asserts what torch should do; the registry says where it does not."""
+"""Helpers for the tests that reproduce torch's bugs.
+
+Each of those tests asserts what torch should do. upstream-issues.toml lists the versions on which it fails.
+"""
 
 import ctypes
 import sys
@@ -19,13 +22,16 @@ class OpLog(TorchDispatchMode):
 
 
 def memory_of(tensor):
-    """Returns a weak reference that dies when the tensor's memory is freed."""
+    """Return a weak reference that dies when the memory of `tensor` is freed."""
     return weakref.ref(tensor.untyped_storage())
 
 
 @contextmanager
 def lost_references(*objects):
-    """Counts the references that each object loses in the block, and gives them back so that nothing crashes later."""
+    """Yield a list that, after the block, holds how many references each of `objects` lost.
+
+    The lost references are then restored, so that the interpreter does not crash later.
+    """
     before = [sys.getrefcount(each) for each in objects]
     lost = []
     try:

@@ -1,1 +1,1 @@
-"""The part of the public interface that is not Python names: commands, pytest's markers and options, nox sessions."""
+"""Tracks the public interface other than Python names: commands, pytest markers and options, and nox sessions."""

@@ -1,4 +1,4 @@
-"""Adds what is new to the snapshots in interface/. With --check, it writes nothing and fails if there is anything."""
+"""Adds new commands, options and markers to the snapshots in interface/. With --check, fails instead of adding them."""
 
 import argparse
 import sys

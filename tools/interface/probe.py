@@ -1,6 +1,6 @@
-"""`python probe.py NAME` prints the commands and pytest plugins of an installed distribution, an item a line.
+"""`python probe.py NAME` prints the commands and pytest plugins of an installed distribution, one item per line.
 
-It runs by path in the environment that it describes, so it imports nothing from `tools`.
+This script runs by path in that distribution's environment, so it imports nothing from `tools`.
 """
 
 import argparse
@@ -18,7 +18,7 @@ from unittest import mock
 
 
 def command_items(words: list[str], main: Callable[[], object]) -> Iterator[str]:
-    """The options, choices, exit statuses and subcommands of the command that begins with `words`."""
+    """Yield the options, choices, exit statuses and subcommands of the command that begins with `words`."""
     parser, command = _parser_of(words, main), " ".join(words)
     yield f"command {command}"
     _, _, statuses = (parser.epilog or "").partition("Exit status")
@@ -36,7 +36,10 @@ def command_items(words: list[str], main: Callable[[], object]) -> Iterator[str]
 
 
 def _parser_of(words: list[str], main: Callable[[], object]) -> argparse.ArgumentParser:
-    """The parser that answers --help. A command may build a subcommand's parser only once that is chosen."""
+    """Run the command `words` with --help, and return the argparse parser that prints the help.
+
+    The command has to run, because it may build a subcommand's parser only when that subcommand is chosen.
+    """
     with (
         mock.patch.object(sys, "argv", [*words, "--help"]),
         mock.patch.object(argparse.ArgumentParser, "print_help", autospec=True) as print_help,
@@ -60,7 +63,7 @@ def _argument_items(action: argparse.Action) -> Iterator[str]:
 
 
 class _PytestState:
-    """A plugin that notes the markers, options, settings and hooks that pytest has."""
+    """A pytest plugin that records all registered markers, options, settings and hooks."""
 
     def __init__(self) -> None:
         self.items: set[str] = set()
@@ -79,7 +82,7 @@ class _PytestState:
 
 
 def marker_items(line: str) -> Iterator[str]:
-    """The items of a line of `pytest --markers`.
+    """Yield the snapshot items for `line`, which is one line of the output of `pytest --markers`.
 
     >>> print(*marker_items("slow(seconds, *, why=None): takes long"), sep="\\n")
     pytest marker slow
@@ -91,7 +94,7 @@ def marker_items(line: str) -> Iterator[str]:
     yield f"pytest marker {name}"
     try:
         function: Any = ast.parse(f"def marker({parameters or ')'}: ...").body[0]
-    except SyntaxError:  # some of pytest's own are not Python
+    except SyntaxError:  # some of pytest's built-in markers have a signature that is not valid Python
         return
     positional, keywords = [*function.args.posonlyargs, *function.args.args], function.args.kwonlyargs
     optional = positional[len(positional) - len(function.args.defaults) :]
@@ -102,7 +105,7 @@ def marker_items(line: str) -> Iterator[str]:
 
 
 def plugin_items(module: str) -> set[str]:
-    """What pytest offers with the plugin and not without it."""
+    """Return the markers, options, settings, hooks and fixtures that the plugin `module` adds to pytest."""
     import pytest
 
     def state(*arguments: str) -> set[str]:

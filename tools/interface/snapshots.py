@@ -1,6 +1,6 @@
 """Reads and writes the snapshots in interface/, and compares today's code with them.
 
-A snapshot lists the commands, options, markers and other items that users have been promised, one item a line.
+A snapshot lists the commands, options, markers and other items that users have been promised, one item per line.
 """
 
 import json
@@ -13,7 +13,7 @@ from tools.errors import ToolError
 
 FORMAT_LINE = "format 1"
 NOX = "nox"
-"""The name of the snapshot of the repository's own commands. Each of the others has the name of a package."""
+"""The name of the snapshot that lists the nox sessions. Every other snapshot is named after its package."""
 
 _PROBE = Path(__file__).with_name("probe.py")
 
@@ -23,7 +23,7 @@ def snapshot_path(name: str) -> str:
 
 
 def parse(text: str, name: str) -> set[str]:
-    """The items in the text of a snapshot. Pass "" for a snapshot that does not exist."""
+    """Return the items in `text`, the contents of the snapshot `name`. Pass "" for a snapshot that does not exist."""
     lines = [line.strip() for line in text.removeprefix("\ufeff").splitlines()]
     items = [line for line in lines if line and not line.startswith("#")]
     if items and items[0] != FORMAT_LINE:
@@ -39,13 +39,13 @@ def render(items: Collection[str]) -> str:
 
 
 def package_items(name: str, python: str | Path) -> set[str]:
-    """The commands and pytest plugins of a package that is installed for `python`."""
+    """Return the commands and pytest plugins of the package `name`, as installed for the interpreter `python`."""
     failure = f"Reading the commands and pytest plugins of {name} failed."
     return _lines(run([python, _PROBE, name], failure=failure))
 
 
 def nox_items(root: Path, python_with_nox: str | Path) -> set[str]:
-    """The sessions of the noxfile in `root`, and the options of its release."""
+    """Return the sessions of the noxfile in `root`, and the options of `nox -s release`."""
     listing = [python_with_nox, "-m", "nox", "--list", "--json", "--keywords", "not nothing"]
     sessions = json.loads(run(listing, failure="Listing the nox sessions failed.", cwd=root))
     release = {item.replace("sure-release", "nox -s release") for item in package_items("sure-release", sys.executable)}

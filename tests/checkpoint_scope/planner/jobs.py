@@ -1,4 +1,4 @@
-"""Small training jobs to plan for. Peaks are measured by the benchmark's code, which shares none with the planner."""
+"""Small training jobs for the tests of `fit`. Peaks are measured by benchmark code that is independent of `fit`."""
 
 import random
 
@@ -46,13 +46,16 @@ def job(model=None, *, shape=(4, 48, WIDTH), device="cpu", autocast=False):
 
 
 def plain_run(workload):
-    """The peak and the gradients of a step that finds its gradients allocated."""
+    """Return the peak memory and the gradients of one step, after a warm-up step has allocated the gradients."""
     workload.step()
     return workload.run()
 
 
 def check_budgets(workload, shares=(0, 0.5), *, floor_below=0.7):
-    """Fit budgets at these shares of the way from the floor to the plain peak. Returns the floor."""
+    """Check `fit` on `workload` at several budgets, and return the floor: the lowest peak that `fit` can reach.
+
+    Each of `shares` gives one budget, from 0 for the floor to 1 for the peak without recomputation.
+    """
     plain, gradients = plain_run(workload)
     floor = workload.floor()
     assert floor < floor_below * plain
@@ -77,7 +80,7 @@ def hooks_of(model):
 
 
 def snapshot(model):
-    """All that planning must leave alone, in a form that `==` compares."""
+    """Return the state of `model` and of the RNGs, which `fit` must not change, in a form that `==` can compare."""
 
     def described(tensor):
         local = tensor.to_local() if hasattr(tensor, "to_local") else tensor
@@ -105,7 +108,10 @@ def fit_at_floor(model, step, **options):
 
 
 def check_trains_as_without_a_plan(make, prepare=fit_at_floor, steps=3):
-    """`make()` returns a model, its step, and a function that returns all else that training changes."""
+    """Check that training gives the same results with and without a plan from `prepare`.
+
+    `make()` returns a model, its step function, and a function that returns any other state that training changes.
+    """
     outcomes = []
     for is_planned in (False, True):
         torch.manual_seed(0), random.seed(0), np.random.seed(0)
@@ -119,5 +125,5 @@ def check_trains_as_without_a_plan(make, prepare=fit_at_floor, steps=3):
 
 
 def training(model, rest=list, shape=(4, 48, WIDTH)):
-    """What `check_trains_as_without_a_plan` needs, for a model that is called once in its step."""
+    """Return what `check_trains_as_without_a_plan` expects from `make`, with a step that calls `model` once."""
     return model, job(model, shape=shape).step, rest

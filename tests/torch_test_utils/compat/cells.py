@@ -1,4 +1,4 @@
-"""A small project, and the results of its cells."""
+"""A small project for `torch-compat run`, and readers for the result file that it writes for each torch version."""
 
 import sys
 from pathlib import Path

@@ -30,7 +30,7 @@ def project(tmp_path, monkeypatch):
 
 @pytest.fixture
 def torch_compat(capsys):
-    """Run the command in this process, and return its exit status, standard output and standard error."""
+    """Return a function that runs torch-compat in this process and returns its exit status, stdout and stderr."""
 
     def run(*arguments):
         try:
@@ -51,20 +51,23 @@ def wheels(tmp_path_factory):
 
 @pytest.fixture
 def user_variables(tmp_path):
-    """Variables for a command that makes environments. It may leave nothing in the temporary or the cache folder."""
+    """Yield environment variables for a torch-compat subprocess that creates virtual environments.
+
+    After the test, check that the command left nothing in the temporary folder or the cache folder.
+    """
     scratch, caches = tmp_path / "temporary", tmp_path / "caches"
     scratch.mkdir()
     env = {name: value for name, value in os.environ.items() if not name.startswith(("UV_", "PIP_", "PYTEST_"))}
     env |= dict.fromkeys(["TMPDIR", "TEMP", "TMP"], str(scratch))
     env |= {"XDG_CACHE_HOME": str(caches), "PIP_CONFIG_FILE": os.devnull, "UV_NO_CONFIG": "1"}
     yield env | {"PYTHONDONTWRITEBYTECODE": "", "UV_PYTHON_DOWNLOADS": "never"}
-    assert [path for path in scratch.iterdir() if not path.name.endswith(".lock")] == []  # uv's own
+    assert [path for path in scratch.iterdir() if not path.name.endswith(".lock")] == []  # uv leaves lock files
     assert not caches.exists()
 
 
 @pytest.fixture
 def start(project, wheels, user_variables):
-    """Return a function that starts a command as a user would, with the wheelhouse as its only source of packages."""
+    """Return a function that starts torch-compat as a subprocess, with `wheels` as its only source of packages."""
     project("pytest.ini", "[pytest]\n")
     started = []
 
@@ -83,7 +86,7 @@ def start(project, wheels, user_variables):
 
 @pytest.fixture
 def begin(start):
-    """Start `run` on this Python. The stand-ins install on any, whatever the real releases have wheels for."""
+    """Return a function that starts `torch-compat run` on this Python. The fake torch wheels install on any Python."""
     return lambda *arguments, **variables: start("run", "--python", PYTHON, *arguments, **variables)
 
 

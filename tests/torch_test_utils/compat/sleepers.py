@@ -13,7 +13,10 @@ SLEEPER = """
         time.sleep(300)
     test_it = get_requires_for_build_editable = sleep
     """
-"""A module's source. It starts a child in a new session, and writes both process ids to the file ``ready``."""
+"""The source of a test module or build backend that starts a child process in a new session and then sleeps.
+
+It writes its own process id and the child's to the file ``ready``.
+"""
 
 
 def wait_for_sleepers(ready, command):

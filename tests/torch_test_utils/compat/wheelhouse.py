@@ -13,10 +13,10 @@ from torch_test_utils.compat._envs.own_wheel import plugin_requirements
 
 RELEASES = ["1.13.1", "2.3.0", "2.3.1", "2.4.0", "2.4.1", "2.5.0", "2.5.1", "2.6.0", "2.7.0", "2.9.0", "2.10.0"]
 BROKEN = "2.7.0"
-"""This one installs but does not import, and there is no 2.8 at all."""
+"""The fake torch release that installs but fails to import. RELEASES also leaves out 2.8 on purpose."""
 
 BUILD_SYSTEM = '[build-system]\nrequires = ["tiny-backend"]\nbuild-backend = "tiny_backend"\n'
-"""For a project's pyproject.toml. This backend starts much faster than setuptools."""
+"""The [build-system] table for a test project. tiny_backend.py starts much faster than setuptools."""
 
 
 def fill(folder):
@@ -31,14 +31,14 @@ def fill(folder):
     stand_in(folder, "second_extra", "1", "", requires="torch-test-utils")
     for version in ("1.26.4", "2.2.0"):
         stand_in(folder, "numpy", version, f"__version__ = '{version}'")
-    # Like torchvision, each of its releases needs one release of torch.
+    # Each release of "companion" requires one exact torch release, as torchvision does.
     for version, torch in {"0.19": "2.4.1", "0.25": "2.10.0"}.items():
         stand_in(folder, "companion", version, f"__version__ = '{version}'", requires=f"torch=={torch}")
-    # Like transformers, it names the torch that it needs only in an extra.
+    # "models" declares its torch requirement only in an extra, as transformers does.
     for version, oldest in {"4": "2.0", "5": "2.6"}.items():
         needs = f"torch>={oldest}; extra == 'torch'\nProvides-Extra: torch"
         stand_in(folder, "models", version, f"__version__ = '{version}'", requires=needs)
-    stand_in(folder, "torchvision", "0.2", "")  # from before it named a torch version
+    stand_in(folder, "torchvision", "0.2", "")  # an old release that does not require a specific torch
     backend = Path(__file__).with_name("tiny_backend.py").read_text(encoding="utf-8")
     stand_in(folder, "tiny_backend", "1", backend, requires="tomli; python_version < '3.11'")
     wanted, done = plugin_requirements(), {"torch"}
@@ -63,13 +63,13 @@ def stand_in(folder, name, version, source, requires=None):
 
 
 def repack(folder, distribution):
-    """Make a wheel of what is installed here. The environments use the same interpreter, so it suits them."""
+    """Repack the installed `distribution` as a wheel in `folder`. The test environments use the same interpreter."""
     files = {
         file.as_posix(): file.read_binary()
         for file in distribution.files
         if not (file.parts[0] == ".." or file.parts[0].endswith(".dist-info") or "__pycache__" in file.parts)
     }
-    # Each new environment would otherwise spend seconds on compiling pytest.
+    # Include .pyc files. Each new environment would otherwise spend seconds compiling pytest.
     for path in [path for path in files if path.endswith(".py") and "pygments/lexers/" not in path]:
         files[Path(importlib.util.cache_from_source(path)).as_posix()] = _bytecode(distribution.locate_file(path))
     name = distribution.name.replace("-", "_").lower()
@@ -79,7 +79,7 @@ def repack(folder, distribution):
 
 
 def _bytecode(source):
-    """Make a .pyc file of the kind that Python uses without a look at the source's date (PEP 552)."""
+    """Compile `source` to an unchecked .pyc (PEP 552), which Python uses without comparing it with the source file."""
     code = importlib.machinery.SourceFileLoader("", str(source)).get_code("")
     return importlib.util.MAGIC_NUMBER + (1).to_bytes(4, "little") + bytes(8) + marshal.dumps(code)
 

@@ -7,7 +7,7 @@ import pytest
 
 @pytest.fixture
 def run(pytester, monkeypatch):
-    """Run pytest in this process on a test module, with no plugin but ours and those named."""
+    """Return a function that runs pytest on the test module `source`, with only our plugin and any given by `-p`."""
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
 
     def run(source, *arguments, subprocess=False):
@@ -21,7 +21,7 @@ def run(pytester, monkeypatch):
 
 @pytest.fixture
 def pretend(monkeypatch):
-    """Stand in for a torch build or for hardware that this machine may not have."""
+    """Return a function that replaces `torch` with a fake module of the given version and number of GPUs."""
 
     def pretend(version="2.7.1+cpu", *, gpus=0, cuda=None, hip=None):
         torch = types.ModuleType("torch")

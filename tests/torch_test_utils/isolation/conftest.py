@@ -31,7 +31,7 @@ class Run:
         return report
 
     def outcomes(self):
-        """For each test, its call's outcome and that of any other phase which did not pass."""
+        """Return each test's outcome as text: that of its call, plus that of a setup or teardown that did not pass."""
         outcomes = {}
         for report in self.reports:
             outcome = "xfailed" if report.skipped and hasattr(report, "wasxfail") else report.outcome
@@ -43,7 +43,7 @@ class Run:
 
 @pytest.fixture
 def run(pytester, monkeypatch):
-    """Runs a test file. Other plugins stay out, since every isolated test would load them again."""
+    """Return a function that runs pytest on `source`. Other plugins are off, or each isolated test would load them."""
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
 
     def run(source, *args):

@@ -9,7 +9,7 @@ T = 4 * N  # the bytes of one float32 tensor of N elements, a multiple of every 
 
 
 def tensor(count=1, **options):
-    """A tensor of `count * T` bytes, made without temporaries."""
+    """Return a tensor of `count * T` bytes, without allocating any temporaries."""
     return torch.empty(count * N, **options)
 
 
@@ -22,11 +22,11 @@ def document(baselines):
 
 
 def next_line():
-    """The number of the line after the caller's."""
+    """Return the number of the line after the caller's line."""
     return inspect.currentframe().f_back.f_lineno + 1
 
 
 def profile(**flags):
-    """A profiler with all that report_profile needs. Unlike torch.profiler.profile, it does not import the compiler."""
+    """Return a profiler set up for `report_profile`. Unlike torch.profiler.profile, it does not import the compiler."""
     flags = {"profile_memory": True, "with_stack": True, "record_shapes": True} | flags
     return torch.autograd.profiler.profile(use_kineto=True, **flags)

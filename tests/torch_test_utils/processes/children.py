@@ -1,7 +1,7 @@
-"""What the child processes of these tests run. Nothing here imports torch or pytest, so a child starts quickly.
+"""Functions for the tests' child processes. This module imports neither torch nor pytest, so a child starts quickly.
 
-Each process leaves a file in a shared folder: its name is the process's, and its lines are the pid and then every
-signal that the process got.
+Each process writes a file, named after the process, in a shared folder. The first line is its pid, and the following
+lines are the signals that it received.
 """
 
 import ctypes
@@ -15,7 +15,7 @@ from pathlib import Path
 from torch_test_utils import NonDaemonicSpawnProcess, ShutdownWaits
 
 QUICK = ShutdownWaits(sigint=0.05, sigterm=0.05)
-# So long that a test times out if a process sits through one of them.
+# These waits are so long that a test times out if the shutdown waits for one of them in full.
 ENDLESS = ShutdownWaits(sigint=600, sigterm=600)
 PATIENCE = 120
 
@@ -97,7 +97,7 @@ def nested(folder, depth):
     sleeper(folder, f"level{depth}")
 
 
-# Every way to descend from a process that we know of.
+# One name for each way that we know to start a descendant process. `founds_a_family` starts one of each.
 DESCENDANTS = ["spawned", "program"]
 if sys.platform != "win32":
     DESCENDANTS += ["new-session"]
@@ -115,7 +115,7 @@ def founds_a_family(folder):
     programs = [subprocess.Popen(command("program"))]
     if "new-session" in DESCENDANTS:
         programs.append(subprocess.Popen(command("new-session"), start_new_session=True))
-    if "daemon-with-own-environment" in DESCENDANTS:  # an orphan from the start
+    if "daemon-with-own-environment" in DESCENDANTS:  # its parent shell exits at once
         environment = {name: value for name, value in os.environ.items() if name == "LD_LIBRARY_PATH"}
         daemon = ["/bin/sh", "-c", '"$@" &', "sh", *command("daemon-with-own-environment")]
         subprocess.run(daemon, env=environment, start_new_session=True, check=True)

@@ -11,7 +11,7 @@ from tests.torch_test_utils.processes.children import PATIENCE, notes, wait_for
 
 
 class Stage:
-    """A folder of notes, the programs that write to it, and the processes that have been seen there."""
+    """Starts test programs, and tracks their processes through the files that they write to `folder`."""
 
     def __init__(self, folder, root):
         self.folder = folder
@@ -20,7 +20,7 @@ class Stage:
         self._programs = []
 
     def launch(self, body, **options):
-        """Starts a main program, which can use `folder` and all of children.py."""
+        """Start a Python process that runs the code `body`, which can use `folder` and everything in children.py."""
         prelude = "from tests.torch_test_utils.processes.children import *\nfolder = sys.argv[1]\n"
         path = os.pathsep.join(filter(None, [str(self._root), os.environ.get("PYTHONPATH")]))
         program = subprocess.Popen(
@@ -35,7 +35,7 @@ class Stage:
         return program
 
     def finish(self, program, *names):
-        """Waits for the named processes, lets the program go on to its end, and returns its standard error."""
+        """Wait for the processes `names` to start, tell `program` to exit, and return its stderr. None may survive."""
         self.meet(*names)
         self.tell("exit")
         stdout, stderr = program.communicate(timeout=PATIENCE)

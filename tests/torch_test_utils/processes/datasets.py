@@ -8,7 +8,7 @@ def share_by_file():
 
 
 class Squares(torch.utils.data.Dataset):
-    """Gives one batch of two, then starts a child, and hangs where only SIGKILL helps."""
+    """A dataset that returns two items. At the third, it starts a child process and hangs until it gets SIGKILL."""
 
     def __init__(self, folder):
         self.folder = folder

@@ -9,7 +9,7 @@ from torch_test_utils._core.results import Result, Run, write_run
 
 @pytest.fixture
 def save(project):
-    """Write a results file below `runs`. A test's value is a Result or an outcome."""
+    """Return a function that writes a results file under runs/. `tests` maps names to a `Result` or an outcome."""
 
     def save(version, tests, *, python="3.11.7", platform="linux", device="cpu", problems=(), warnings=None):
         tests = {name: Result(result) if isinstance(result, str) else result for name, result in tests.items()}

@@ -9,7 +9,7 @@ from torch_test_utils._core.results import Result, Run, write_run
 
 @pytest.fixture
 def save(project):
-    """Write a results file. A test's value is a Result, an outcome, or the message of a failure."""
+    """Return a function that writes a results file. `tests` maps names to a `Result`, outcome or failure message."""
 
     def result(value):
         if isinstance(value, Result):
