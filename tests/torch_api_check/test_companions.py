@@ -43,6 +43,10 @@ def test_guards(expect):
             from torchaudio import AudioMetaData  # deprecated
         except ImportError:
             AudioMetaData = None
+        try:
+            from torchvision.transforms.functional import resize
+        except ImportError:
+            from torchvision.transforms.functional_tensor import resize
     """)
 
 

@@ -125,19 +125,24 @@ def test_a_file_in_utf_16_is_a_failure(project):
     assert "UTF-16" in "".join(check().failures.values())
 
 
+def build_script(lines):
+    head = "from setuptools import Extension\nfrom torch.utils.cpp_extension import CUDAExtension\n"
+    return f"{head}{lines}\nCUDAExtension('a', [], extra_compile_args=flags)"
+
+
 def test_the_standard_in_a_build_script(project, expect):
-    build = "from torch.utils.cpp_extension import CUDAExtension\n"
     project({"op.cpp": "#include <torch/extension.h>", "kernel.cu": "#include <cuda.h>"})
     expect(
-        f"{build}CUDAExtension('a', [], extra_compile_args=['-std=c++14'])  # old-standard 2.4 to 2.16",
-        newer=f"{build}flags = {{'nvcc': ['-std=c++14'], 'cxx': ['/std:c++17']}}  # old-standard 2.14 to 2.16",
-        chosen=f"{build}flag = '-std=c++20' if torch.__version__ >= '2.14' else '-std=c++17'",
-        replaced=f"{build}flag = '-std=c++17'  # unchecked\nif modern: flag = '-std=c++20'",
-        tested=f"{build}assert '-std=c++14' not in flags",
-        unrelated="flags = ['-std=c++11']",
+        build_script("flags = ['-std=c++14']  # old-standard 2.4 to 2.16"),
+        newer=build_script("cxx = ['/std:c++17']  # old-standard 2.14 to 2.16\nflags = {'cxx': cxx}"),
+        only_cuda=build_script("cuda = ['-std=c++14']\nflags = {'nvcc': cuda}"),
+        chosen=build_script("flags = ['-std=c++20' if torch.__version__ >= '2.14' else '-std=c++17']"),
+        replaced=build_script("flags = ['-std=c++17']  # unchecked\nif modern: flags = ['-std=c++20']"),
+        tested=build_script("flags = [flag for flag in given if flag != '-std=c++14']"),
+        without_torch=build_script("plain = ['-std=c++11']\nExtension('b', [], extra_compile_args=plain)"),
     )
 
 
 def test_the_standard_is_free_where_no_source_includes_a_main_header(project, expect):
     project({"op.cpp": "#include <torch/csrc/stable/library.h>  // torch-api: ignore"})
-    expect("from torch.utils.cpp_extension import CppExtension\nflags = ['-std=c++17']")
+    expect(build_script("flags = ['-std=c++17']"))

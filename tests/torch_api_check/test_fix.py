@@ -203,3 +203,12 @@ def test_a_flag_on_a_class_is_a_dead_check_unless_a_subclass_sets_it(expect):
         class Child(Base):
             varies = False
     """)
+
+
+def test_a_parser_of_versions_that_builds_a_list_is_safe(fixed):
+    parser = (
+        "def digits(text):\n    assert 'parrots' not in text\n    parts = [int(part) for part in text.split('.')]\n"
+        "    parts = parts[:2]\n    parts.extend([0])\n    return tuple(parts)\n"
+    )
+    check = "x = 1 if digits(torch.__version__) >= digits('2.0') else 2"
+    assert fixed({"a.py": spelled(parser + check)}) == {"a.py": spelled(f"{parser}x = 1")}

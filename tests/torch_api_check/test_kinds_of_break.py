@@ -167,3 +167,11 @@ def test_an_attribute_that_torch_sets_from_outside_its_class(expect):
                 self.verbose  # missing-name 2.7 to 2.16
     """
     expect(source, torch=">=2.0,<=2.16")
+
+
+def test_an_operator_that_the_project_defines(expect):
+    expect("""
+        torch.library.Library("aten", "FRAGMENT").define("_ours.out(Tensor x, *, Tensor(a!) out) -> Tensor(a!)")
+        torch.ops.aten._ours.out  # unchecked
+        torch.ops.aten._nobodys  # missing-name
+    """)

@@ -92,6 +92,14 @@ def test_a_doubt_excuses_only_what_the_guard_could_be_for(expect):
                 return
             torch.jit.trace  # unchecked
             torch.char  # missing-name
+        def has_buffers():
+            return "Buffer" in dir(nn)
+        def fast_result():
+            return 1 if has_buffers() else None
+        def data():
+            if (result := fast_result()) is not None:
+                return result
+            torch.jit.trace  # missing-name 2.16
         def feature():
             if "Buffer" in dir(nn):
                 nn.Buffer  # unchecked

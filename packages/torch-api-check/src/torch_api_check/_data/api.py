@@ -27,6 +27,8 @@ PACKAGES = ("torch", *COMPANIONS)
 
 _DEVICE_WORDS = "npu|hpu|mlu|neuron|musa|xla|tpu|sdaa|supa|gcu|maca|ipu|dml|xpu|hccl|cncl|mccl|privateuseone"
 _ADDED_BY_A_VENDOR = re.compile(rf"(?i:(?:^|[._]|(?<=Group))(?:{_DEVICE_WORDS})(?:$|[._]))|^torch\.(?:_C|version)\.")
+# Python can import these folders of torch, although they hold no module and so were not recorded.
+_DATA_FOLDERS = {("torch", name) for name in ("bin", "include", "lib", "share")}
 _DEVICE_FUNCTIONS = {
     "is_available", "device_count", "current_device", "set_device", "synchronize", "empty_cache", "manual_seed_all",
 }  # fmt: skip
@@ -261,7 +263,8 @@ class Api:
             found = self.lookup(name[:length])
             if not found.present:
                 like_a_device = length == 2 and not _DEVICE_FUNCTIONS.isdisjoint(name[2:3])
-                return found.in_class or like_a_device or bool(_ADDED_BY_A_VENDOR.search(dotted(name[:length])))
+                is_unlisted = found.in_class or name[:length] in _DATA_FOLDERS
+                return is_unlisted or like_a_device or bool(_ADDED_BY_A_VENDOR.search(dotted(name[:length])))
         return False
 
     def missing(self, name: Name) -> int:

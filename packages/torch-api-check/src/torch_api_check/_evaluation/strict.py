@@ -112,7 +112,9 @@ def statement_acts(node: ast.stmt, scope: Scope) -> bool:
         case ast.Expr(value=ast.Call(func=ast.Attribute(value=ast.Name(id=name), attr="append" | "extend"))):
             made = [getattr(each, "value", None) for each in scope.definitions(name) if not isinstance(each, ast.Expr)]
             is_new = (
-                isinstance(each, (ast.List, ast.ListComp)) or last_name(getattr(each, "func", None)) == "list"
+                isinstance(each, (ast.List, ast.ListComp, ast.BinOp))
+                or isinstance(getattr(each, "slice", None), ast.Slice)
+                or last_name(getattr(each, "func", None)) == "list"
                 for each in made
             )
             return not (made and all(is_new)) or name in scope.parameters

@@ -100,7 +100,7 @@ class Callers:
             if not (points := points & ~reached & ~seen.get(entrance, 0)):
                 return
             seen[entrance] = seen.get(entrance, 0) | points
-            if callers > _MAX_CALLERS or modules > _MAX_IMPORTERS or self._is_open(entrance.target):
+            if callers > _MAX_CALLERS or self._is_freely_imported(entrance.target, modules):
                 reached |= points
                 return
             is_module, has_way_in = isinstance(entrance.target, Path), False
@@ -193,6 +193,32 @@ class Callers:
             return self._entrance(target.parent, "", target)._replace(exception="")
         folder = target.parent.parent if target.stem == "__init__" else target.parent
         return Entrance(folder / "__init__.py", "")
+
+    def _is_freely_imported(self, target: Target, modules: int, passed: tuple[Path, ...] = ()) -> bool:
+        """Whether imports with no condition around them lead to a module from code that a user can run.
+
+        Most modules are, whatever the use, so this spares most searches. `modules` counts the imports followed so far,
+        and `passed` has the modules on the way here, to which a cycle of imports would lead back.
+        """
+        if target in passed:
+            return False
+        if modules > _MAX_IMPORTERS or self._is_open(target):
+            return True
+        if not isinstance(target, Path):
+            return False
+        known = self._project.freely_imported
+        if (target, modules) not in known:
+            known[target, modules] = self._has_a_free_import(target, modules, (*passed, target))
+        return known[target, modules]
+
+    def _has_a_free_import(self, path: Path, modules: int, passed: tuple[Path, ...]) -> bool:
+        has_way_in = False
+        for way in self._imports(path):
+            scope, has_way_in = way.route.scope, has_way_in or way.can_guard
+            is_plain = not scope.parent and way.route == Route(scope, self._conditions.timeline.everything)
+            if is_plain and self._is_freely_imported(scope.module.path, modules + 1, passed):
+                return True
+        return not has_way_in and self._is_freely_imported(self._around(path).target, modules, passed)
 
     def _is_open(self, target: Target) -> bool:
         """Whether a user can run or import a module, whatever guards the project's own imports of it have."""

@@ -18,6 +18,8 @@ from .._source.scopes import Scope
 from .conditions import Conditions
 
 _MAX_QUOTED = 60
+_STEPS_TO_THE_VERSION = 3
+"""As from a flag to its helper, and from there to a parsed version."""
 
 
 class Lack(enum.IntEnum):
@@ -90,7 +92,8 @@ def doubts_of(test: ast.expr, holds: bool, scope: Scope, conditions: Conditions,
         if unsure := answers.unsure & open_points:
             inputs = conditions.world.dependence.nearby(part, scope)
             if inputs.depends_on_torch:
-                may_be_for_older = _direction(part, inputs, scope, conditions) != (1 if wanted else -1)
+                is_close = _is_close_to_torch(part, scope, conditions)
+                may_be_for_older = is_close and _direction(part, inputs, scope, conditions) != (1 if wanted else -1)
                 found.append(
                     doubt_at(part, scope, unsure, covers if may_be_for_older else Lack.TOO_OLD, frozenset(inputs.words))
                 )
@@ -117,6 +120,12 @@ def _is_inherited_from_outside(part: ast.expr, scope: Scope, conditions: Conditi
             # Every nn.Module has `training`.
             return is_outside and flag != "training" and resolver.expression(part, scope) is None
     return False
+
+
+def _is_close_to_torch(part: ast.expr, scope: Scope, conditions: Conditions) -> bool:
+    """Whether a condition itself tests torch, as opposed to testing some result that a test of torch went into."""
+    dependence = conditions.world.dependence
+    return dependence.of(part, scope, _STEPS_TO_THE_VERSION).version or dependence.of(part, scope, 1).features
 
 
 def _is_about_data(part: ast.expr) -> bool:

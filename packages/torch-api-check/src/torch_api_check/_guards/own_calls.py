@@ -17,7 +17,7 @@ from .._names.meanings import Variable
 from .._source.scopes import DEFINITIONS, Function, Module, Scope, last_name, start
 from .callers import Callers, Target, WayIn, refers_to
 from .conditions import Conditions
-from .doubts import Doubt, Question
+from .doubts import Doubt, Lack, Question
 from .reach import Reach, Route, parents_of
 
 _MAX_FILES = 20
@@ -31,10 +31,13 @@ class OwnCalls(Callers):
     def __init__(self, conditions: Conditions, reach: Reach, *, by_member: bool) -> None:
         """With `by_member`, a class's member is reached through its name, and otherwise wherever the class is."""
         super().__init__(conditions, reach, across_files=True)
+        self._files: dict[tuple[str, bool], list[Path]] = {}
         self._by_member = by_member
 
     def _is_internal(self, scope: Scope) -> bool:
         name = getattr(scope.node, "name", "")
+        if name == "_":  # a function that only its decorator keeps
+            return False
         if scope.parent is None or isinstance(scope.parent.node, Function):
             return scope.parent is not None
         if isinstance(scope.parent.node, ast.ClassDef):
@@ -45,11 +48,14 @@ class OwnCalls(Callers):
 
     def _files_with(self, name: str, outer: Scope) -> list[Path]:
         """The files that may refer to a name that `outer` defines. A class's member comes after a dot or a quote."""
-        paths = self._project.mentioning(name)
-        if not outer.parent:
-            return paths
-        forms = [b"%c%b" % (sign, name.encode()) for sign in b".\"'"]
-        return [path for path in paths if any(form in self._project.content(path) for form in forms)]
+        key = (name, outer.parent is None)
+        if key not in self._files:
+            forms = [b"%c%b" % (sign, name.encode()) for sign in b".\"'"] if outer.parent else [b""]
+            contents = {path: self._project.content(path) for path in self._project.mentioning(name)}
+            paths = [path for path, content in contents.items() if any(form in content for form in forms)]
+            # An export often settles the question, and then the other files need not be parsed.
+            self._files[key] = sorted(paths, key=lambda path: (path.stem != "__init__", len(contents[path])))
+        return self._files[key]
 
     def _is_top(self, module: Module) -> bool:
         return module.path.stem == "__init__" and self._is_open(module.path)
@@ -57,7 +63,9 @@ class OwnCalls(Callers):
     def _passing(self, way: WayIn, question: Question, doubts: list[Doubt] | None) -> int:
         # Programs wrap their whole work in `except Exception`, which does not make that a test of torch.
         catches_all = not CATCH_ALL.isdisjoint(way.route.caught)
-        return super()._passing(way, question._replace(exception="") if catches_all else question, doubts)
+        question = question._replace(exception="") if catches_all else question
+        # Few guards are for a name that torch has removed, so only one that was worked out excuses such a name.
+        return super()._passing(way, question, doubts if question.lack is Lack.TOO_OLD else None)
 
     def _ways_in(self, target: Target) -> Iterator[WayIn]:
         if isinstance(target, Path):
@@ -91,8 +99,6 @@ class OwnCalls(Callers):
         yield home
         if not isinstance(outer.node, Function):
             others = [path for path in self._files_with(name, outer) if path != home.path]
-            # An export often settles the question, and then the other files need not be parsed.
-            others.sort(key=lambda path: (path.stem != "__init__", len(self._project.content(path))))
             yield from filter(None, map(self._project.load, others[: 5 * _MAX_FILES]))
 
     def _way_through(self, node: ast.stmt | ast.expr, module: Module, home: Module) -> Iterator[WayIn]:

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple, cast
 
-from .._data.api import PACKAGES
+from .._data.api import COMPANIONS, PACKAGES
 from .._names.exceptions import Caught, catches, caught_by, caught_in, singles_out
 from .._names.meanings import Foreign
 from .._names.other_packages import EXITING, RUNS_IF
@@ -199,6 +199,10 @@ class Reach:
         for handler in node.handlers:
             if block is node.body:
                 route = route._replace(caught=route.caught | self._handled(node, handler, route.scope))
+            elif block is handler.body and _is_a_second_try(node.body, block):
+                # The library may also be missing altogether, but then the handler's own import fails on any release.
+                failing = self._conditions.import_fails(node.body[0], route.scope)
+                route = route._replace(points=route.points & failing)
             elif block is handler.body:
                 route = route.where(
                     self._conditions.fails_with(node.body, handler, route.scope), node, Lack.NEVER_THERE
@@ -368,6 +372,13 @@ class Reach:
             for test in (test for loop in getattr(parent, "generators", ()) for test in loop.ifs):
                 route = self._into_branch(route, test, True)
         return route
+
+
+def _is_a_second_try(body: list[ast.stmt], handler: list[ast.stmt]) -> bool:
+    """Whether a ``try`` is one import from torchvision or torchaudio, and its handler imports from the same library."""
+    modules = [getattr(node, "module", None) or "" for node in (*body, *handler) if isinstance(node, ast.ImportFrom)]
+    first, *others = [module.partition(".")[0] for module in modules] or [""]
+    return len(body) == 1 and isinstance(body[0], ast.ImportFrom) and first in COMPANIONS and first in others
 
 
 def parents_of(node: ast.AST, statement: ast.stmt, module: Module) -> list[ast.AST]:

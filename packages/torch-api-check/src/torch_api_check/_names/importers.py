@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from .._source.project import Project, lines_with
+from .._source.project import lines_with
 from .._source.scopes import Module
 from .meanings import OwnModule
 from .resolver import Import, Resolver
@@ -17,24 +17,30 @@ _MAY_BE_AN_IMPORT = re.compile(rb"[^#]*\bimport\b|[\w\s,()\\\x80-\xff]*(#|$)")
 
 def importers(resolver: Resolver, target: Path) -> Iterator[tuple[Module, Import]]:
     """The statements that import a module, or anything inside a package, from outside it. The nearest come first."""
-    project = resolver.project
-    for path in _candidates(project, target):
-        if not any(map(_MAY_BE_AN_IMPORT.match, lines_with(project.content(path), target.stem))):
-            continue
-        module = project.load(path)
-        for node in module.nodes_near(target.stem) if module else ():
-            if module and isinstance(node, Import):
-                found = (resolver.module(path, name, getattr(node, "level", 0)) for name in _imported_names(node))
-                if any(isinstance(each, OwnModule) and is_inside(each.path, target) for each in found):
-                    yield module, node
-
-
-def _candidates(project: Project, target: Path) -> Iterator[Path]:
+    project, package = resolver.project, target.parent / "__init__.py"
     # The package's own __init__.py often settles the question, and then the project need not be searched.
-    package = target.parent / "__init__.py"
-    yield package
-    outside = [path for path in project.mentioning(target.stem) if path != package and not is_inside(path, target)]
-    yield from sorted(outside, key=lambda path: (not is_inside(path, target.parent), len(project.content(path))))
+    yield from _imports_in(resolver, package, target)
+    if target not in project.possible_importers:
+        outside = [path for path in project.mentioning(target.stem) if path != package and not is_inside(path, target)]
+        outside.sort(key=lambda path: (not is_inside(path, target.parent), len(project.content(path))))
+        project.possible_importers[target] = dict.fromkeys(outside)
+    possible = project.possible_importers[target]
+    for path in list(possible):
+        if found := list(_imports_in(resolver, path, target)):
+            yield from found
+        else:
+            possible.pop(path, None)
+
+
+def _imports_in(resolver: Resolver, path: Path, target: Path) -> Iterator[tuple[Module, Import]]:
+    project = resolver.project
+    may_import = any(map(_MAY_BE_AN_IMPORT.match, lines_with(project.content(path), target.stem)))
+    module = project.load(path) if may_import else None
+    for node in module.nodes_near(target.stem) if module else ():
+        if module and isinstance(node, Import):
+            found = (resolver.module(path, name, getattr(node, "level", 0)) for name in _imported_names(node))
+            if any(isinstance(each, OwnModule) and is_inside(each.path, target) for each in found):
+                yield module, node
 
 
 def _imported_names(node: Import) -> list[str]:

@@ -32,6 +32,11 @@ class Patches:
             self._known[name] = [module.path for module in modules if self._module_adds(module, name)]
         return bool(user.cache["adds", name] or (anywhere and self._known[name]))
 
+    def defines_operator(self, operator: str) -> bool:
+        """Whether the project has a schema such as ``"operator.out(Tensor x) -> Tensor"``, for `torch.library`."""
+        schema = re.compile(rb"""["']%b(\.\w+)?\(Tensor""" % operator.encode())
+        return self._resolver.project.has_match(schema, operator)
+
     def _module_adds(self, module: Module, name: Name) -> bool:
         def means(node: ast.expr, wanted: object) -> bool:
             return self._resolver.expression(node, module.scope_at(start(node))) == wanted

@@ -96,6 +96,8 @@ def _supplier(name: Name, failing: int, sheet: Sheet) -> str:
     if api.came_from_a_vendor(name, failing):
         return "a vendor's package added this device to torch before torch had it"
     absent = api.first_absent(name, failing)
+    if absent[1:3] == ("ops", "aten") and not api.lookup(absent).present and analysis.patches.defines_operator(name[3]):
+        return "the project defines this operator itself"
     is_set_here = (sets(node, absent[-1]) for node in sheet.module.nodes_near(absent[-1]))
     if api.lookup(absent).is_set_on_objects and any(is_set_here):
         return "this file sets an attribute of that name itself"

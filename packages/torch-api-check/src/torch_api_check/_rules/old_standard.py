@@ -1,14 +1,16 @@
 """old-standard: a build script that compiles an extension as an older C++ than a supported release's headers accept."""
 
 import ast
+import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from .._cpp.project import INCLUDES_A_MAIN_HEADER, CppProject
 from .._guards.doubts import Lack, Question
 from .._guards.reach import parents_of
+from .._names.meanings import Foreign, OwnClass
 from .._source.files import CPP_SUFFIXES
-from .._source.scopes import last_name, start
+from .._source.scopes import last_name, own_bindings, start
 from .._uses.records import Use
 from .sheet import Sheet
 
@@ -16,6 +18,10 @@ RULE = "old-standard"
 
 _OPTION = re.compile(r"(?:--?std=|/std:)(?:c|gnu)\+\+([012]\d)")
 _BUILDS = {"CppExtension", "CUDAExtension", "load", "load_inline"}
+_TAKE_OPTIONS = {"extra_compile_args", "extra_cflags", "extra_cuda_cflags"}
+_CUDA_SUFFIXES = (".cu", ".cuh")
+_MAX_VARIABLES = 3
+Suffixes = tuple[str, ...]
 
 
 def check(uses: Sequence[Use], project: CppProject, sheet: Sheet) -> None:
@@ -32,10 +38,9 @@ def check(uses: Sequence[Use], project: CppProject, sheet: Sheet) -> None:
         module.text.source.encode(errors="replace")
     )
     for use, year in options:
-        around = _around(use, sheet)
-        if not _is_only_tested(around) and (
-            has_own_source or project.includes_a_main_header(_compiled_with(use, around))
-        ):
+        assert isinstance(use.node, ast.expr)
+        kinds = set(_compiled_files(use.node, CPP_SUFFIXES, sheet, _MAX_VARIABLES))
+        if kinds and (has_own_source or any(map(project.includes_a_main_header, kinds))):
             _check_option(use, year, options, sheet)
 
 
@@ -62,23 +67,30 @@ def _check_option(use: Use, year: int, options: Sequence[tuple[Use, int]], sheet
         sheet.add(use.node, RULE, name, failing, message, "Remove the option: torch then passes the right one itself.")
 
 
-def _around(use: Use, sheet: Sheet) -> list[ast.AST]:
-    assert isinstance(use.node, ast.expr)
-    statement = sheet.module.statement_at(start(use.node))
+def _compiled_files(node: ast.expr, suffixes: Suffixes, sheet: Sheet, steps: int) -> Iterator[Suffixes]:
+    """Follow an option to the calls that build with torch, and yield the suffixes of the files that get it in each.
+
+    On its way the option may pass through `steps` variables or functions.
+    """
+    module, resolver = sheet.module, sheet.conditions.world.resolver
+    statement, scope = module.statement_at(start(node)), module.scope_at(start(node))
     assert statement is not None
-    return parents_of(use.node, statement, sheet.module)
-
-
-def _is_only_tested(around: Sequence[ast.AST]) -> bool:
-    """Whether the code looks for the option or takes it out, as opposed to passing it."""
-    parent = around[0]
-    return isinstance(parent, ast.Compare) or last_name(getattr(parent, "func", None)) in ("remove", "replace", "index")
-
-
-def _compiled_with(use: Use, around: Sequence[ast.AST]) -> tuple[str, ...]:
-    """The suffixes of the files that an option is for. One under "nvcc" or `extra_cuda_cflags` is for CUDA files."""
-    for inner, outer in zip([use.node, *around], around, strict=False):
+    for inner, outer in itertools.pairwise([node, *parents_of(node, statement, module)]):
+        if isinstance(outer, ast.Compare) or last_name(getattr(outer, "func", None)) in ("remove", "replace", "index"):
+            return
         key = outer.keys[outer.values.index(inner)] if isinstance(outer, ast.Dict) and inner in outer.values else None
-        if getattr(key, "value", "") == "nvcc" or getattr(outer, "arg", "") == "extra_cuda_cflags":
-            return ".cu", ".cuh"
-    return CPP_SUFFIXES
+        if getattr(key, "value", "") == "nvcc" or getattr(inner, "arg", "") == "extra_cuda_cflags":
+            suffixes = _CUDA_SUFFIXES
+        if isinstance(outer, ast.Call) and getattr(inner, "arg", "") in _TAKE_OPTIONS:
+            # The `Extension` of setuptools or Cython, or a subclass of it, builds without torch.
+            if not isinstance(resolver.expression(outer.func, scope), (Foreign, OwnClass)):
+                yield suffixes
+            return
+    if re.search(r"""\[["']nvcc["']\]""", module.text.lines[statement.lineno - 1]):
+        suffixes = _CUDA_SUFFIXES
+    holders = [getattr(scope.node, "name", "")] if isinstance(statement, ast.Return) else own_bindings(statement)
+    for name in {name.rpartition(".")[2] for name in holders} - {""} if steps else ():
+        for read in module.nodes_near(name):
+            is_read = last_name(read) == name and isinstance(getattr(read, "ctx", None), ast.Load)
+            if is_read and isinstance(read, ast.expr) and module.statement_at(start(read)) is not statement:
+                yield from _compiled_files(read, suffixes, sheet, steps - 1)

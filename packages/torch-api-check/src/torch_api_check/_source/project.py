@@ -24,6 +24,10 @@ class Project:
     def __init__(self, root: Path, edited: Mapping[Path, bytes] | None = None) -> None:
         """The contents in `edited` are read in place of those files' own."""
         self.root, self.edited = root, edited or {}
+        self.possible_importers: dict[Path, dict[Path, None]] = {}
+        """For a module, the files that may import it. `_names.importers` strikes off those that do not."""
+        self.freely_imported: dict[tuple[Path, int], bool] = {}
+        """The answers of `Callers._is_freely_imported`, which stay valid when the parsed modules are forgotten."""
         self._modules: dict[Path, Module | None] = {}
         self._imported: set[Path] = set()
         self._imported_size = 0
