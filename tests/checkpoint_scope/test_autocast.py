@@ -317,3 +317,18 @@ def test_cast_of_a_result_whose_data_was_replaced_is_stored(within):
         return finish(y, a, c)
 
     check(program)
+
+
+def test_second_derivative_under_autocast_is_exact_without_its_cache():
+    """With the cache it is not, under any saved-tensor hooks. The limits page gives this remedy."""
+
+    def program(scope, probe):
+        a, c = leaves(2)
+        with scope():
+            loss = F.linear(a, a).sum()
+            with torch.autocast("cpu", cache_enabled=False):
+                (slope,) = torch.autograd.grad(loss, a, create_graph=True)
+                loss = loss + slope.tanh().sum() + F.linear(a, c).sum()
+        return finish(loss, a, c)
+
+    check(program)
