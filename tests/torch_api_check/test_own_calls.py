@@ -110,3 +110,22 @@ def test_a_function_in_a_marked_case_of_a_test(expect):
         @pytest.mark.parametrize("function", [pytest.param(make, marks=needs_new)])
         def test(function): ...
     """)
+
+
+def test_a_test_for_the_very_name_whose_answer_travels_as_data(expect):
+    expect("""
+        BACKENDS = ["plain"]
+        def detect():
+            if hasattr(nn, "Buffer"):
+                BACKENDS.append("modern")
+        def modern():
+            nn.Buffer  # unchecked
+            torch.accelerator  # missing-name 2.4 to 2.5
+        def always():
+            nn.Buffer  # missing-name 2.4
+        def run(backend):
+            always()
+            if backend == "modern":
+                modern()
+                nn.Buffer  # missing-name 2.4
+    """)

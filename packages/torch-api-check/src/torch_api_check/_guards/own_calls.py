@@ -139,6 +139,20 @@ class OwnCalls(Callers):
                         return
 
 
+class ConditionalCalls(OwnCalls):
+    """A search that also takes a call under any open condition, such as ``if backend == "flex"``, to be guarded.
+
+    It is for a name that the file tests torch for, since the test's answer often reaches the call only as data.
+    """
+
+    def _passing(self, way: WayIn, question: Question, doubts: list[Doubt] | None) -> int:
+        points, route = super()._passing(way, question, doubts), way.route
+        tests = (*route.passed, *((test, scope) for test, _, scope in route.branches))
+        for answers in (self._conditions.of(test, scope) for test, scope in tests if scope.parent):
+            points &= answers.true | answers.false
+        return points
+
+
 def _spans(outer: ast.AST, node: ast.stmt | ast.expr) -> bool:
     return isinstance(outer, DEFINITIONS) and start(outer)[0] <= node.lineno <= (outer.end_lineno or 0)
 

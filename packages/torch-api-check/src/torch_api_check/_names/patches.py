@@ -1,4 +1,4 @@
-"""Names that the project adds to torch, as in ``if not hasattr(nn, "Buffer"): nn.Buffer = our_own``."""
+"""Names that the project tests for or adds to torch, as in ``if not hasattr(nn, "Buffer"): nn.Buffer = our_own``."""
 
 import ast
 import re
@@ -6,9 +6,9 @@ from pathlib import Path
 
 from .._data.api import INSTANCE, Name
 from .._source.project import lines_with
-from .._source.scopes import Module, start
+from .._source.scopes import Module, last_name, start
 from .meanings import Foreign, TorchName
-from .resolver import Resolver
+from .resolver import Import, Resolver
 
 
 class Patches:
@@ -31,6 +31,24 @@ class Patches:
             modules = filter(None, map(project.load, likely))
             self._known[name] = [module.path for module in modules if self._module_adds(module, name)]
         return bool(user.cache["adds", name] or (anywhere and self._known[name]))
+
+    def tests_for(self, name: Name, module: Module) -> bool:
+        """Whether a module asks if torch has this very name: with ``hasattr``, ``find_spec`` or a tried import."""
+        for node in module.nodes_near(name[-1]):
+            match node:
+                case (
+                    ast.Call(func=ast.Name(id="hasattr"), args=[owner, ast.Constant(value=member)])
+                    | ast.Call(func=ast.Name(id="getattr"), args=[owner, ast.Constant(value=member), _])
+                ):
+                    meaning = self._resolver.expression(owner, module.scope_at(start(node)))
+                    if member == name[-1] and meaning == TorchName(name[:-1]):
+                        return True
+                case ast.Call(args=[ast.Constant(value=text)]) if last_name(node.func) == "find_spec":
+                    if text == ".".join(name):
+                        return True
+                case ast.Try(body=body, handlers=[_, *_]) if any(_imports(each, name) for each in body):
+                    return True
+        return False
 
     def defines_operator(self, operator: str) -> bool:
         """Whether the project has a schema such as ``"operator.out(Tensor x) -> Tensor"``, for `torch.library`."""
@@ -57,3 +75,11 @@ class Patches:
                 case ast.Call(args=[owner, ast.Constant(value=member), _]) if member == name[-1]:
                     assigns |= means(node.func, Foreign("setattr")) and means(owner, TorchName(name[:-1]))
         return assigns
+
+
+def _imports(node: ast.stmt, name: Name) -> bool:
+    """Whether a statement imports a name, or something inside it."""
+    if not isinstance(node, Import):
+        return False
+    module = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+    return any(tuple(f"{module}{alias.name}".split("."))[: len(name)] == name for alias in node.names)

@@ -16,7 +16,7 @@ from .._fixes.edits import Fix
 from .._fixes.imports import left_unused
 from .._guards.callers import Callers
 from .._guards.conditions import Conditions
-from .._guards.own_calls import OwnCalls
+from .._guards.own_calls import ConditionalCalls, OwnCalls
 from .._guards.reach import Reach
 from .._names.dependence import Dependence
 from .._names.patches import Patches
@@ -60,7 +60,9 @@ class Checker:
         callers = Callers(conditions, reach, across_files=True)
         for_minimum = Callers(conditions, reach, across_files=False) if only_files else callers
         own_calls = [OwnCalls(conditions, reach, by_member=each) for each in (True, False)]
-        self._analysis = Analysis(api, conditions, reach, callers, Patches(resolver), for_minimum, own_calls)
+        conditional = ConditionalCalls(conditions, reach, by_member=True)
+        patches = Patches(resolver)
+        self._analysis = Analysis(api, conditions, reach, callers, patches, for_minimum, own_calls, conditional)
 
     def release(self) -> None:
         self._project.release()

@@ -49,6 +49,15 @@ def check(use: Use, sheet: Sheet) -> None:
     failing, unchecked, reason = _verdict(use, name, missing, first_absent[-1], sheet)
     if failing and use.kind is not Kind.ASSIGNED and (supplier := _supplier(name, failing, sheet)):
         failing, unchecked, reason = 0, failing | unchecked, supplier
+    in_range = failing & sheet.supported
+    is_tested = (
+        in_range
+        and use.is_evaluated
+        and sheet.analysis.patches.tests_for(api.first_absent(name, in_range), sheet.module)
+    )
+    if is_tested and not sheet.called_unconditionally(use, in_range):
+        failing, unchecked = 0, failing | unchecked
+        reason = "this file tests for the name, and the answer may decide whether this function is called"
     sheet.add_unchecked(use.node, RULE, dotted(name), unchecked, reason)
     sheet.add_need(use.node, RULE, dotted(name), failing, present)
     if failing := failing & sheet.supported:

@@ -58,6 +58,8 @@ class Analysis:
     """The search for callers that is used where every supported release works, and only the minimum is at stake."""
     own_calls: Sequence[Callers]
     """The searches that take the project's own calls to be the only ones, also of public functions."""
+    conditional_calls: Callers
+    """The search that takes a call under any condition to be guarded."""
     settled: int = 0
     """The points that cannot affect the minimum any more, since a newer one is known to be too old."""
 
@@ -96,6 +98,10 @@ class Sheet:
         if use.origin and route.points and not (imported := reach.route(self.module, use.origin)).only_for_typing:
             route = route._replace(points=route.points & imported.points, doubts=imported.doubts + route.doubts)
         return route
+
+    def called_unconditionally(self, use: Use, wanted: int) -> int:
+        """Which of the `wanted` points get to a use without a call that stands under some open condition."""
+        return self.analysis.conditional_calls.verdict(self._route(use), wanted, Question(Lack.REMOVED)).reached
 
     def _failing(self, use: Use, wanted: int, question: Question) -> Verdict:
         """Like `reaching`, but a point is left unchecked if only a call from outside the project gets it to the use."""
