@@ -31,7 +31,9 @@ GROWING: dict[str, Callable[[int], str]] = {
 
 class Cost(NamedTuple):
     seconds: float
+    """Processor time, which other work on the machine hardly changes."""
     megabytes: float
+    elapsed: float
 
 
 def run(arguments: Sequence[str], folder: Path) -> Cost:
@@ -40,7 +42,8 @@ def run(arguments: Sequence[str], folder: Path) -> Cost:
         _, status, usage = os.wait4(child.pid, 0)
     if os.waitstatus_to_exitcode(status) not in (0, 1):
         sys.exit(f"error: python {' '.join(arguments)} failed in {folder}")
-    return Cost(time.perf_counter() - started, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10))
+    megabytes = usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+    return Cost(usage.ru_utime + usage.ru_stime, megabytes, time.perf_counter() - started)
 
 
 def best(rounds: int, *commands: tuple[Sequence[str], Path]) -> list[Cost]:
@@ -68,9 +71,15 @@ def ratio(ours: Cost, theirs: Cost, other: str) -> str:
 
 def large(scratch: Path, rounds: int) -> None:
     folder = project("transformers", scratch)
-    parse, one, many = best(rounds, (PARSE, folder), ([*CHECK, "--jobs=1"], folder), (CHECK, folder))
+    parse, one = best(rounds, (PARSE, folder), ([*CHECK, "--jobs=1"], folder))
     row("transformers, one core", ratio(one, parse, "`ast.parse`"), "3 times", one.seconds <= 3 * parse.seconds)
     row("transformers, peak memory", f"{one.megabytes:.0f} MB", "1 GB", one.megabytes < 1000)
+
+
+def cores(scratch: Path, rounds: int) -> None:
+    folder = project("transformers", scratch)
+    costs = best(rounds, ([*CHECK, "--jobs=1"], folder), (CHECK, folder))
+    one, many = (cost._replace(seconds=cost.elapsed) for cost in costs)
     row(f"transformers, {os.cpu_count()} cores", ratio(many, one, "one core"), "faster", many.seconds < one.seconds)
 
 
@@ -86,7 +95,7 @@ def growth(scratch: Path, rounds: int) -> None:
             (scratch / f"{name}.py").write_text(f"import torch\n{source(count)}\n", encoding="utf-8")
         commands = (([*CHECK, "--torch=>=2.4", f"{name}.py"], scratch) for name in ("none", "small", "large"))
         none, small, large = best(rounds, *commands)
-        time, memory = ((c - a) / max(b - a, 1e-3) for a, b, c in zip(none, small, large, strict=True))
+        time, memory, _ = ((c - a) / max(b - a, 1e-3) for a, b, c in zip(none, small, large, strict=True))
         measured = f"{time:.1f} times the time and {memory:.1f} times the memory, beyond start-up"
         row(f"Four times the {case}", measured, "5 times", max(time, memory) <= 5)
 
@@ -111,7 +120,7 @@ def torchfix(scratch: Path, rounds: int) -> None:
 
 
 CASES: dict[str, Callable[[Path, int], None]] = {
-    case.__name__: case for case in (large, medium, single, scaling, growth, torchfix)
+    case.__name__: case for case in (large, cores, medium, single, scaling, growth, torchfix)
 }
 
 

@@ -175,3 +175,15 @@ def test_an_operator_that_the_project_defines(expect):
         torch.ops.aten._ours.out  # unchecked
         torch.ops.aten._nobodys  # missing-name
     """)
+
+
+def test_bases_are_searched_in_pythons_order(expect):
+    expect("""
+        import abc
+        class Interface(abc.ABC, nn.Linear): ...
+        class Base(abc.ABC):
+            def __init__(self, tables): ...
+        class Both(Interface, Base):
+            def __init__(self):
+                super().__init__(tables=1)
+    """)

@@ -36,6 +36,14 @@ def _is_tried(node: Import, scope: Scope, name: str) -> bool:
     return len(binders) == 1 and isinstance(binders[0], ast.Try) and node in binders[0].body
 
 
+def _merged(lines: list[list[Meaning]]) -> Iterator[Meaning]:
+    """Merge the ancestries of a class's bases as Python does: no class comes before one that inherits from it."""
+    while lines := [line for line in lines if line]:
+        free = (line[0] for line in lines if not any(line[0] in other[1:] for other in lines))
+        yield (first := next(free, lines[0][0]))
+        lines = [[each for each in line if each != first] for line in lines]
+
+
 class Resolver:
     def __init__(self, project: Project) -> None:
         self.project = project
@@ -221,9 +229,7 @@ class Resolver:
         cache, key = cls.module.cache, ("ancestry", cls)
         if key not in cache:
             cache[key] = [OwnClass(cls)]
-            found = [OwnClass(cls), *self._ancestors(cls)][:_MAX_ANCESTORS]
-            # Python puts a base that several classes share after the last of them.
-            cache[key] = [each for index, each in enumerate(found) if each not in found[index + 1 :]]
+            cache[key] = [OwnClass(cls), *_merged(list(self._lines_of_bases(cls)))][:_MAX_ANCESTORS]
         ancestry: list[Meaning] = cache[key]
         return ancestry
 
@@ -231,9 +237,10 @@ class Resolver:
         """A class, and those of its ancestors that the project defines."""
         return [each.scope for each in self.ancestry(cls) if isinstance(each, OwnClass)]
 
-    def _ancestors(self, cls: Scope) -> Iterator[Meaning]:
+    def _lines_of_bases(self, cls: Scope) -> Iterator[list[Meaning]]:
+        """The ancestry of each base of a class. That of a class from outside the project is just the class."""
         assert isinstance(cls.node, ast.ClassDef)
         assert cls.parent is not None
         for base in cls.node.bases:
             meaning = self.expression(base.value if isinstance(base, ast.Subscript) else base, cls.parent)
-            yield from self.ancestry(meaning.scope) if isinstance(meaning, OwnClass) else [meaning]
+            yield self.ancestry(meaning.scope) if isinstance(meaning, OwnClass) else [meaning]
