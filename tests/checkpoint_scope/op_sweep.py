@@ -120,7 +120,7 @@ def compare(*case, is_known=False, scope=gradient_checkpoint_scope):
         return "same"
     if is_known and got == run(CountOps, *case):
         return "same as under any mode"
-    if any(run(contextlib.nullcontext, *case) != want for _ in range(3)):
+    if any(run(contextlib.nullcontext, *case) != want for _ in range(50)):  # lstsq varies only now and then
         return "not comparable"
     return "different " + ", ".join(key for key in want if want[key] != got[key])
 

@@ -33,6 +33,7 @@ from .region import Region
 from .sources import StepMaker, Unrecordable, scratch_for
 
 _NO_KEYWORDS: dict[str, Any] = {}
+_known_op = _ops.KNOWN.get
 
 
 class OpenScope:
@@ -65,6 +66,7 @@ class Recorder(DispatchMode):
         self._backward = backward_id()
         self._plans: list[Callable[[Op], bool]] = []
         self._keeping: list[Options] = []
+        self._may_keep = False
         #: Numbers each op by how many of the same name came before it. This `Run` belongs to the innermost scope that
         #: was opened by a plan from `fit` (its `recompute` is set), or else to the outermost scope.
         self._run: Run
@@ -72,6 +74,7 @@ class Recorder(DispatchMode):
     def set_scopes(self, scopes: tuple[OpenScope, ...]) -> None:
         self._plans = [scope.recompute for scope in scopes if scope.recompute is not None]
         self._keeping = [scope.options for scope in scopes if scope.options.keeps_some]
+        self._may_keep = bool(self._plans or self._keeping)
         if scopes:
             counting = next((scope for scope in reversed(scopes) if scope.recompute is not None), scopes[0])
             if counting.run is None:
@@ -101,7 +104,7 @@ class Recorder(DispatchMode):
 
     @hidden_from_dynamo
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        op = _ops.KNOWN.get(id(func)) or _ops.describe(func)
+        op = _known_op(id(func)) or _ops.describe(func)
         region, results = self.region, self._results
         if op.obeys_autocast:
             op = op.under_autocast(kwargs or {})
@@ -153,14 +156,12 @@ class Recorder(DispatchMode):
     # ---- before the op runs ----
 
     def _why_unrecorded(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
-        if not op.is_aten and not any(scope.options.trusts(op) for scope in self.scopes):
+        if not op.is_aten and not self._trusts(op):
             return _reasons.NOT_ATEN
         if backward_id() != self._backward:
             return _reasons.IN_BACKWARD
         if not outside_custom_function():
-            trusted = any(scope.options.trusts_running_function() for scope in self.scopes)
-            trusted = trusted or (not op.is_aten and only_in_own_function())
-            if not trusted or torch.is_inference_mode_enabled():
+            if not self._trusts_running_function(op) or torch.is_inference_mode_enabled():
                 return _reasons.IN_FUNCTION
         elif not is_grad_enabled() and in_inductor_code():
             return _reasons.IN_FUNCTION
@@ -172,13 +173,8 @@ class Recorder(DispatchMode):
         counts = run.counts
         occurrence = counts.get(name, 0)
         counts[name] = occurrence + 1
-        # Build a list instead of stopping at the first False: each `recompute` function counts ops, and must see them
-        # all.
-        if self._plans and False in [bool(recompute(op)) for recompute in self._plans]:
+        if self._may_keep and self._keeps(op, args, kwargs):
             return _reasons.KEPT
-        for options in self._keeping:
-            if options.keeps(op, args, kwargs):
-                return _reasons.KEPT
         history = run.history
         if occurrence >= history.familiar.get(name, 0) and history.begin_careful_op(run, name, occurrence + 1):
             self.region.buffers.is_careful = True
@@ -187,6 +183,22 @@ class Recorder(DispatchMode):
         if history.copied:
             self._steps.to_copy = history.copied.get((name, occurrence), ())
         return _reasons.CHANGED_BEFORE if history.stored and (name, occurrence) in history.stored else None
+
+    # The next three methods are apart from `_why_unrecorded` because their comprehensions would slow each call of it.
+
+    def _trusts(self, op: Op) -> bool:
+        return any(scope.options.trusts(op) for scope in self.scopes)
+
+    def _trusts_running_function(self, op: Op) -> bool:
+        is_listed = any(scope.options.trusts_running_function() for scope in self.scopes)
+        return is_listed or (not op.is_aten and only_in_own_function())
+
+    def _keeps(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+        """Return whether a plan from `fit`, or the option `keep`, asks for the results of this call to be stored."""
+        # Build a list instead of stopping at the first False: each `recompute` function must see every op, to count it.
+        if False in [bool(recompute(op)) for recompute in self._plans]:
+            return True
+        return bool(self._keeping) and any(options.keeps(op, args, kwargs) for options in self._keeping)
 
     def _step_for(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Step | None:
         """Return the `Step` that records a call of an op for which `Op.is_simple` is False.

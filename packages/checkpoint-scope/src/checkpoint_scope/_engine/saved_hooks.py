@@ -4,17 +4,18 @@ from typing import Any
 
 from torch import Tensor, UntypedStorage
 
-from .. import _errors, _reasons, _tensors
+from .. import _errors, _reasons
 from .._graph.inputs import Input
 from .._graph.recipes import claim_inputs
 from .._history import History
+from .._tensors import storage_of
 from .._torch import functions, modes, nodes, saved_hooks
 from .._torch.autograd import NO_BACKWARD, after_backward, backward_id
 from .._torch.dynamo import hidden_from_dynamo, never_compiled
 from .._torch.saved_hooks import HookPair
 from .._torch.tensors import alias_of, identity_of, root_of, version_of
-from . import buffers, casts
-from .buffers import Buffer
+from . import casts
+from .buffers import Buffer, find
 from .hook_stack import OwnHooks
 from .observer import BackwardReached, Observer
 from .region import Region
@@ -48,11 +49,11 @@ class Hooks(OwnHooks):
     @hidden_from_dynamo
     def pack(self, tensor: Tensor) -> "_Packed":
         tracker, outer = self.tracker, self.outer
-        storage = _tensors.storage_of(tensor)
+        storage = storage_of(tensor)
         if not tracker.regions:
             tracker.settle()
         elif storage is not None:
-            buffer = buffers.find(id(storage))
+            buffer = find(id(storage))
             if buffer is None and tracker.open_region is None:
                 buffer = casts.track_cast(tensor, storage, tracker.regions)
             # `region` is None if the tensor was made by a scope in another thread.
@@ -115,11 +116,12 @@ class _Stored:
 
     def __init__(self, tensor: Tensor, open_region: Region | None) -> None:
         self.version = version_of(tensor)
-        # Below we test whether `tensor` is the result of the op that is saving it. That test is slow, and a view that
-        # was never written can skip it, because torch's view ops, such as `weight.t()`, never save their result. A view
-        # that a custom Function may have made still needs the test.
+        # Below we test whether `tensor` is the result of the op that is saving it. That test is slow, and most views
+        # can skip it, because torch's view ops, such as `weight.t()`, never save their result. A view still needs the
+        # test if a custom Function may have made it, or if autograd may have recorded an in-place op on it.
+        root = root_of(tensor)
         views_are_torchs = open_region is not None and not open_region.buffers.may_have_function_views
-        is_plain_view = views_are_torchs and not self.version and root_of(tensor) is not tensor
+        is_plain_view = root is not tensor and views_are_torchs and (not self.version or root.is_leaf)
         # If an op saves its own result, hold a detached alias: the tensor itself would form a reference cycle with its
         # node and leak the graph (pytorch/pytorch#115255). Otherwise hold the tensor itself, as autograd does, so that
         # backward sees an assignment to its `.data`.

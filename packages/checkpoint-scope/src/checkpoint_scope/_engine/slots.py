@@ -9,7 +9,7 @@ import weakref
 from typing import Any
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor, UntypedStorage, is_inference_mode_enabled
 
 from .. import _errors, _hashes, _tensors
 from .._errors import Site
@@ -131,7 +131,7 @@ class Slot:
 
     def unpack(self, backward: int) -> Tensor:
         """Return the saved tensor, recomputing it if needed. `backward` is the running pass's id, or NO_BACKWARD."""
-        if torch.is_inference_mode_enabled():  # the result needs a version counter, which inference tensors lack
+        if is_inference_mode_enabled():  # the result needs a version counter, which inference tensors lack
             with torch.inference_mode(False):
                 return self.unpack(backward)
         region = self._lease.region

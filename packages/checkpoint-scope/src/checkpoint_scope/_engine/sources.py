@@ -4,6 +4,7 @@ The *place* of an argument is its index or keyword in the call.
 """
 
 from collections.abc import Collection, Hashable, Mapping, Sequence
+from itertools import filterfalse
 from typing import Any
 
 import torch
@@ -11,8 +12,8 @@ from torch import Tensor
 
 from .. import _reasons, _tensors
 from .._errors import Site
-from .._graph import settings
 from .._graph.recipes import Place, Scratch, Source, Step, Value
+from .._graph.settings import current
 from .._history import Turn
 from .._ops import Op, describe, tensors_in
 from .._tensors import geometry_of, storage_of
@@ -66,14 +67,15 @@ class StepMaker:
         `given` supplies ready-made sources, by index or keyword, for arguments that should not be looked up, such as
         the target of a fill. `target` is the index or keyword of the argument that an in-place op writes.
         """
-        region, gapped = self._region, [*args]
-        arguments: Any = gapped
+        region = self._region
+        arguments: Any
         if op.tensor_places is not None and not given:
+            arguments = gapped = [*args]
             sources: list[Source] = []
             places: Any = op.tensor_places[len(args)]
         else:
             gapped, kwargs, arguments = _take_tensors(args, kwargs)
-            sources, places = [*given.values()], [place for place in arguments if place not in given]
+            sources, places = [*given.values()], filterfalse(given.__contains__, arguments)
 
         for place in places:
             tensor = arguments[place]
@@ -106,7 +108,7 @@ class StepMaker:
             if place in self.to_copy:
                 held.preserve(storage)
             sources.append((place, held, None))
-        return Step(op, gapped, kwargs, sources, settings.current(op.flags), self.site, self.turn, target)
+        return Step(op, gapped, kwargs, sources, current(op.flags), self.site, self.turn, target)
 
     def for_write(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Step | None:
         """Return the `Step` for an op that writes one tensor, or None if the op changes only the shape or strides."""
@@ -141,7 +143,7 @@ class StepMaker:
             return None
         fill, fill_args, fill_kwargs = op.as_fill(args, kwargs)
         sources: list[Source] = [(0, Scratch.like(result), None)]
-        now = settings.current(fill.flags)
+        now = current(fill.flags)
         return Step(fill, fill_args, fill_kwargs, sources, now, self.site, self.turn, target=0)
 
     def _for_part(
@@ -156,7 +158,7 @@ class StepMaker:
         if buffer.gaps is None:
             empty = describe(torch.ops.aten.empty.memory_format)
             options = {"dtype": torch.uint8, "device": target.device}
-            now = settings.current(empty.flags)
+            now = current(empty.flags)
             allocate = Step(empty, [(buffer.nbytes,)], options, [], now, self.site, None, None)
             buffer.gaps = Gaps(Value(allocate, buffer.nbytes), target.itemsize)
         if buffer.gaps.itemsize != target.itemsize or buffer.nbytes % target.itemsize:

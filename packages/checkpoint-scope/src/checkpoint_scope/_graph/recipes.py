@@ -202,13 +202,11 @@ def ancestors(values: Iterable[Value], skip: Callable[[Step], bool] | None = Non
     stack = list(values)
     while stack:
         value = stack.pop()
-        step = value.step
-        if step is None or value in found or (skip is not None and skip(step)):
-            continue
-        found.add(value)
-        for _, source, _ in step.sources or ():
-            if type(source) is Value:
-                stack.append(source)
+        if value not in found and (step := value.step) is not None and (skip is None or not skip(step)):
+            found.add(value)
+            for _, source, _ in step.sources or ():
+                if type(source) is Value:
+                    stack.append(source)
     return sorted(found, key=attrgetter("order"))
 
 

@@ -34,15 +34,17 @@ def _run(value: Value, settings_now: list[Settings]) -> None:
     sources = step.take_sources()
     if sources is None:
         raise _errors.failed_before(step.site, str(step.op))
-    op, args, kwargs = step.op, step.args.copy(), {**step.kwargs}
-    overwritten, target = (None, None) if step.target is None else _old_value(sources, step.target)
+    op, args = step.op, step.args.copy()
+    kwargs: Any = step.kwargs and {**step.kwargs}
+    overwritten = target = None
+    if step.target is not None:
+        overwritten, target = _old_value(sources, step.target)
     for place, source, geometry in sources:
-        if type(source) is Value:
-            if source is overwritten:
-                assert target is not None
-                tensor: Any = _tensors.view_like(target, geometry)
-            else:
-                tensor = source.data if geometry is None else source.view(geometry)
+        if source is overwritten:
+            assert target is not None
+            tensor: Any = _tensors.view_like(target, geometry)
+        elif type(source) is Value:
+            tensor = source.data if geometry is None else source.view(geometry)
         elif type(source) is Input:
             tensor = source.read(step.site, op, step.turn, place)
         else:
