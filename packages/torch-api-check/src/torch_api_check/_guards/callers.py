@@ -195,7 +195,7 @@ class Callers:
         return Entrance(folder / "__init__.py", "")
 
     def _is_freely_imported(self, target: Target, modules: int, passed: tuple[Path, ...] = ()) -> bool:
-        """Whether imports with no condition around them lead to a module from code that a user can run.
+        """Whether the nearest imports lead to a module, under no condition, from code that a user can run.
 
         Most modules are, whatever the use, so this spares most searches. `modules` counts the imports followed so far,
         and `passed` has the modules on the way here, to which a cycle of imports would lead back.
@@ -212,13 +212,12 @@ class Callers:
         return known[target, modules]
 
     def _has_a_free_import(self, path: Path, modules: int, passed: tuple[Path, ...]) -> bool:
-        has_way_in = False
-        for way in self._imports(path):
-            scope, has_way_in = way.route.scope, has_way_in or way.can_guard
-            is_plain = not scope.parent and way.route == Route(scope, self._conditions.timeline.everything)
-            if is_plain and self._is_freely_imported(scope.module.path, modules + 1, passed):
-                return True
-        return not has_way_in and self._is_freely_imported(self._around(path).target, modules, passed)
+        # Only the nearest import is tried. The full search may well pass that one too, and then parses no others.
+        if (way := next(self._imports(path), None)) is None:
+            return self._is_freely_imported(self._around(path).target, modules, passed)
+        scope = way.route.scope
+        is_plain = not scope.parent and way.route == Route(scope, self._conditions.timeline.everything)
+        return is_plain and self._is_freely_imported(scope.module.path, modules + 1, passed)
 
     def _is_open(self, target: Target) -> bool:
         """Whether a user can run or import a module, whatever guards the project's own imports of it have."""

@@ -34,6 +34,11 @@ class Patches:
 
     def tests_for(self, name: Name, module: Module) -> bool:
         """Whether a module asks if torch has this very name: with ``hasattr``, ``find_spec`` or a tried import."""
+        if ("tests", name) not in module.cache:
+            module.cache["tests", name] = self._module_tests(module, name)
+        return bool(module.cache["tests", name])
+
+    def _module_tests(self, module: Module, name: Name) -> bool:
         for node in module.nodes_near(name[-1]):
             match node:
                 case (

@@ -13,9 +13,8 @@ from .text import Unreadable, decode_python, read_bytes, read_python
 
 # A syntax tree takes about 30 times the memory of its source.
 _MAX_KEPT_SOURCE = 12 * 2**20
-# Searching every file for a word costs about a thirtieth of listing the words of every file. A check of a few files
-# stays below this many searches, and one of a whole project goes far beyond thirty.
-_SEARCHES_BEFORE_INDEX = 12
+# Searching every file for a word costs about a thirtieth of listing the words of every file.
+_SEARCHES_BEFORE_INDEX = 30
 _NEAR_BYTES = 250
 _ONLY_WORDS = bytes(byte if byte > 127 or chr(byte).isalnum() or chr(byte) == "_" else 32 for byte in range(256))
 
