@@ -1,9 +1,11 @@
-"""The value of an expression on one version of torch, worked out without running the project's code.
+"""Computes the value of an expression on one torch version, without running the project's code.
 
-Only operations on strings, numbers, containers and version objects are carried out. Anything else gives an unknown.
+Only operations on strings, numbers, containers and version objects are carried out. Any other gives an `Unknown`.
 
-- `values` defines what is computed with, and `operations` and `library` what can be done with that.
-- `evaluation` holds the state of one evaluation. Each question gets a new one, and its answer is a `Result`.
-- `expressions`, `statements`, `variables` and `definitions` are plain functions that take an evaluation. They call each
-  other just as Python's constructs nest: an expression reads a variable, which a statement sets from an expression.
+- `values` defines the types of values. `operations` and `library` implement operators and functions on them.
+- `evaluation` holds the state of one evaluation. Each computation gets a new `Evaluation`, and gives a `Result`.
+- `expressions`, `statements`, `variables` and `definitions` hold functions that take an `Evaluation`.
+
+Those four modules call each other because Python's constructs nest: an expression reads a variable, which a statement
+sets from another expression.
 """

@@ -1,6 +1,6 @@
-"""Evaluating what the project defines: its modules, classes and functions.
+"""Evaluates the modules, classes and functions that the checked project defines.
 
-A *point* is one version of torch. A value is *unsure* if it is not known but may depend on torch's version.
+`UNKNOWN` is a value that could not be computed. `UNSURE` is such a value that may also depend on torch's version.
 """
 
 import ast
@@ -70,7 +70,10 @@ def _module(ev: Evaluation, importer: Path, name: str, level: int, frame: Frame)
 
 
 def import_torch_for(ev: Evaluation, path: Path) -> None:
-    """Run the top-level imports of a module of the project. Raises if this point lacks a torch name in them."""
+    """Run the top-level imports of the project's module at `path`.
+
+    Raises `Raised` if the module imports a name that the assumed torch version lacks.
+    """
 
     def run(ev: Evaluation) -> None:
         assert module is not None
@@ -108,8 +111,8 @@ def _member(ev: Evaluation, owner: OwnClass, name: str) -> Any:
         if not isinstance(value, OwnFunction) or setters:
             if len(values) > 1 and from_version and isinstance(value, Unknown) and all(map(is_plain, values)):
                 return UNSURE
-            # Any code may assign to an attribute, so a constant that does not come from torch's version cannot be
-            # relied on.
+            # Any code may assign to an attribute, so a True, False or None is trusted only if it was computed from
+            # torch's version.
             is_constant = isinstance(value, (bool, type(None))) and not from_version
             return set_elsewhere(ev, scope.module, name) if is_constant else value
         decorators = decorator_names(value.scope.node)
@@ -121,10 +124,10 @@ def _member(ev: Evaluation, owner: OwnClass, name: str) -> Any:
 
 
 def set_elsewhere(ev: Evaluation, module: Module, attribute: str) -> Unknown:
-    """The value for an attribute that cannot be worked out: unsure if the module sets a flag of that name from torch's
-    version, and otherwise unknown.
+    """Return a value for an `attribute` whose real value could not be computed.
 
-    The module may set the flag in a subclass, or from outside the class, as in ``if NEW: Features.buffers = True``.
+    The result is `UNSURE` if `module` sets any attribute of that name from torch's version, and otherwise `UNKNOWN`.
+    The assignment may be in a subclass or outside the class, as in ``if NEW: Features.buffers = True``.
     """
 
     def search(ev: Evaluation) -> Unknown:
@@ -167,7 +170,8 @@ def call_own(ev: Evaluation, function: OwnFunction, arguments: list[Any], keywor
             ev.traits |= (RAISING if by_version else MAY_RAISE) | ACTS * ev.strict
             frame.returned += [] if raised.on_purpose else [UNKNOWN]
         if frame.returned and all(isinstance(each, tuple) for each in frame.returned):
-            # A helper that returns tuples parses versions, and tests for a nightly only to sort it before its release.
+            # A function that returns tuples is taken to be a version parser. It tests for a nightly build only to sort
+            # the nightly before its release, so that test is ignored.
             ev.traits &= ~READ_NIGHTLY
         return join_all(frame.returned, frame.returns_unsure) if frame.returned else UNKNOWN
 

@@ -17,38 +17,38 @@ from .._source.scopes import Module
 from . import operations, strict
 from .values import UNKNOWN, UNSURE, Raised, TorchValue, TorchVersion, is_plain
 
-# A *trait* is a fact about how an evaluation went, such as that it read torch's version. Each trait is one bit.
+# The constants below are the bits of `Evaluation.traits`. Each records something that happened during an evaluation.
 READ_VERSION = 1
-"""It asked for torch's version, or whether torch has a name. Merely using a name does not count."""
+"""The evaluated code read torch's version, or asked whether torch has a name. Just using a name does not count."""
 AS_TEXT = 2
-"""It handled the version in a way that may not be what was meant."""
+"""The evaluated code handled the version in an error-prone way, such as comparing it as text."""
 MAY_RAISE = 4
-"""Something in it may raise, for a reason that is not known."""
+"""The evaluated code may raise, for a reason that is not known."""
 UNSURE_RAISE = 8
-"""It uses torch in a way that may raise on some versions, such as a call whose arguments are not checked."""
+"""The evaluated code uses torch in a way that may raise on some versions, such as a call with unchecked arguments."""
 UNSURE_EXIT = 16
-"""It raises on purpose, under a condition that depends on the version but could not be worked out."""
+"""The evaluated code raises on purpose, under a condition that depends on the version but could not be evaluated."""
 USED_TORCH = 32
-"""It looked up a name inside torch."""
+"""The evaluated code looked up a name inside torch."""
 READ_INSTALL = 64
-"""It asked whether torch is installed."""
+"""The evaluated code asked whether torch is installed."""
 READ_BUILD = 128
-"""It asked for a name that some builds of one release have and others lack."""
+"""The evaluated code asked for a name that some builds of a release have and other builds lack."""
 ACTS = 256
-"""It may have done more than work out a value. This trait and those below are set only by a strict evaluation."""
+"""The evaluated code may have side effects. Only strict evaluations (see `strict`) set this bit and the next three."""
 CHANGEABLE = 512
-"""It read a flag or called a helper that other code may replace."""
+"""The evaluated code read a variable or called a function that other code may replace."""
 READ_NIGHTLY = 1024
-"""It asked whether torch is a build between releases."""
+"""The evaluated code asked whether torch is a nightly or another pre-release build."""
 READ_LOADED = 2048
-"""It asked for a module that is an attribute of its package only once something has imported it."""
+"""The evaluated code asked for a submodule that is an attribute of its package only after something has imported it."""
 READ_COMPANION = 4096
-"""It read the version of torchvision or torchaudio. Any evaluation sets this trait."""
+"""The evaluated code read the version of torchvision or torchaudio. Ordinary evaluations set this bit too."""
 RAISING = MAY_RAISE | UNSURE_RAISE | UNSURE_EXIT
 
 _MAX_STEPS = 20_000
 _COMMON_CLASSES: list[Name] = [("torch", "Tensor"), ("torch", "nn", "Module"), ("torch", "optim", "Optimizer")]
-#: Attributes that tell what a torch object has, and so differ between releases.
+# Attributes that describe a torch object's contents, so their values differ between releases.
 _DESCRIPTIONS = {"__doc__", "__dict__", "__code__", "__all__", "__members__", "__dataclass_fields__", "__annotations__"}
 
 #: The modules whose contents depend on how torch was built.
@@ -56,11 +56,11 @@ _OF_THE_BUILD = {("version",), ("cuda", "nccl"), ("backends", "cudnn"), ("backen
 
 
 class OutOfSteps(Exception):
-    """The evaluation has taken too long, as it would on an endless loop."""
+    """Raised when an evaluation exceeds `_MAX_STEPS`, as it would in an endless loop."""
 
 
 class Result(NamedTuple):
-    """What a computation gives at some points."""
+    """The value of a computation on the torch versions in the bit set `points`."""
 
     points: int
     value: Any
@@ -68,22 +68,24 @@ class Result(NamedTuple):
 
 
 class World(NamedTuple):
-    """What every evaluation may read."""
+    """The database and the project's analyses, which all evaluations share."""
 
     api: Api
     resolver: Resolver
     dependence: Dependence
     strict: bool = False
-    """Whether to also look for side effects and changing variables, as a fix needs. See `strict`."""
+    """If true, evaluations also look for side effects and reassigned variables, as ``--fix`` needs. See `strict`."""
 
 
 def at_every_point(
     world: World, compute: "Computation", *, meant: bool = False, outer: "Evaluation | None" = None
 ) -> list[Result]:
-    """Group all points by what `compute` gives there. An exception of the evaluated code is given as a value.
+    """Run `compute` for all torch versions, and return one `Result` for each group of versions that agree.
 
-    ``is_torch_version(">=", "2.5")`` runs once for each point, but gives two groups. The much larger code that calls it
-    then runs only twice.
+    If the evaluated code raises, the result's value is the `Raised` exception.
+
+    Grouping saves work. ``is_torch_version(">=", "2.5")`` runs once for each version, but gives two groups. The much
+    larger code that calls it then runs only twice.
     """
     groups: dict[object, Result] = {}
     steps, depth = (outer.steps, outer.call_depth) if outer else (0, 0)
@@ -106,7 +108,7 @@ def at_every_point(
 class Evaluation:
     """One run of a computation, on one assumed version of torch.
 
-    Only `at_every_point` makes these. It copies `alike` and `traits` into a `Result`.
+    Only `at_every_point` creates evaluations. It then copies `alike` and `traits` into a `Result`.
     """
 
     api: Api
@@ -114,11 +116,11 @@ class Evaluation:
     dependence: Dependence
     strict: bool
     point: int
-    """The index in the timeline of the version that is assumed."""
+    """The assumed torch version, as an index into the timeline's list of versions."""
     alike: int
-    """The points at which the evaluation so far would have gone the same way, and so need not be repeated."""
+    """The bit set of torch versions on which the evaluation would have gone the same way so far, and need not rerun."""
     meant: bool
-    """Whether operations on version text do what their author meant, in place of what Python does."""
+    """If true, version strings behave as their author meant: ``"2.10" < "2.5"`` is false, though Python says true."""
     steps: int
     call_depth: int
     traits: int = 0
@@ -129,7 +131,7 @@ class Evaluation:
             raise OutOfSteps
 
     def traced(self, compute: Callable[[], Any]) -> tuple[Any, int]:
-        """Run `compute`. Returns its result, and the traits that it added, apart from those of earlier work."""
+        """Run `compute`, and return its result with the `traits` bits that this call alone set."""
         before, self.traits = self.traits, 0
         try:
             return compute(), self.traits
@@ -137,7 +139,10 @@ class Evaluation:
             self.traits |= before
 
     def remembered(self, module: Module, key: object, compute: "Computation") -> Any:
-        """The result of `compute` at this point, from the module's cache. A circular definition is unknown."""
+        """Return the result of `compute` for the assumed torch version, caching it in `module` under `key`.
+
+        A computation that depends on its own result sees that result as `UNKNOWN`.
+        """
         cache, key = module.cache, ("strict", key) if self.strict else key
         results = cache.get(key) or cache.get((key, self.meant))
         if results is None:
@@ -162,13 +167,17 @@ class Evaluation:
         return self.api.timeline.points[self.point].version
 
     def version_of(self, package: str) -> Any:
-        """The version of the torchvision or torchaudio that goes with the assumed torch."""
+        """Return the version of `package`, torchvision or torchaudio, that goes with the assumed torch version."""
         self.version()
         self.traits |= READ_COMPANION
         return self.api.companion_at(package, self.point) or UNSURE
 
     def is_version(self, text: str) -> bool:
-        """Whether `text` is the assumed version. Unlike a call of `version`, this keeps the other points together."""
+        """Return whether `text` is the assumed torch version.
+
+        Calling `version` makes the evaluation hold for that version alone. This method lets all versions that give the
+        same answer share one evaluation.
+        """
         return self._is_among(self.api.timeline.by_version.get(text, 0))
 
     def _is_among(self, points: int) -> bool:
@@ -177,9 +186,10 @@ class Evaluation:
         return is_among
 
     def as_meant(self, result: Any) -> bool:
-        """Whether to use `result`, which is what the author of an operation on version text meant it to give.
+        """Return whether to use `result` in place of what Python gives for an operation on a version string.
 
-        `result` is None if the operation cannot be mistaken. See `operations`.
+        `result` is what the author meant, such as False for ``"2.10" < "2.5"``. It is None if the operation cannot go
+        wrong. See `operations`.
         """
         if result is None or not self.traits & READ_VERSION:
             return False
@@ -194,7 +204,7 @@ class Evaluation:
         return operations.run(getattr(operator, sign), left, right)
 
     def _exists(self, name: Name) -> Any:
-        """Whether this point has a torch name: True, False or an unknown."""
+        """Return whether the assumed torch version has `name`: True, False or an `Unknown`."""
         found = self.api.lookup(name)
         if found.present == self.api.timeline.recorded:
             return True
@@ -205,8 +215,10 @@ class Evaluation:
         return False if self._is_among(self.api.timeline.extended(found.missing)) else UNSURE
 
     def answers_to(self, name: Name) -> Any:
-        """The result of ``hasattr`` for a torch name. If every recorded release has it, the test is
-        for older releases.
+        """Return what ``hasattr`` gives for the torch name `name`.
+
+        If every release in the database has the name, the check is assumed to be for still older releases, and is false
+        on those.
         """
         timeline = self.api.timeline
         self.traits |= 0 if self.api.is_foreign(name) else READ_VERSION
@@ -219,7 +231,7 @@ class Evaluation:
         return self._exists(name)
 
     def torch_name(self, name: Name, exception: str) -> Any:
-        """The value of a torch name. Raises `exception` in the evaluated code if this point lacks it."""
+        """Return the value of the torch name `name`, or raise `exception` in the evaluated code if it is missing."""
         if name in (("torch", "__version__"), ("torch", "torch_version", "__version__")):
             return TorchVersion(self.version())
         if name == ("torch", "version", "__version__"):
@@ -239,7 +251,8 @@ class Evaluation:
             raise Raised(exception)
         if exists is not True:
             self.traits |= MAY_RAISE | UNSURE_RAISE
-        # Values directly in torch or in a class are dtypes and members of enums. Elsewhere they are settings.
+        # A value directly in `torch` or in a class is an object such as a dtype or an enum member. A value elsewhere is
+        # a setting, which may be None or false.
         is_object = len(name) == 2 or found.in_class or not found.is_plain_value
         return TorchName(name) if is_object and not name[-1].startswith("has_") else TorchValue(name)
 
@@ -249,9 +262,10 @@ class Evaluation:
                 raise Raised("TypeError")
 
     def any_object_has(self, member: str) -> Any:
-        """The result of ``hasattr`` on an object of unknown type.
+        """Return the result of ``hasattr(obj, member)`` for an object of unknown type.
 
-        The object may be torch's, so the result is unsure if only some releases give a common class this member.
+        The object may be a tensor, a module or an optimizer. If only some releases give one of those classes the
+        member, the result may depend on torch's version, and is `UNSURE`.
         """
         found = (self.api.lookup((*owner, INSTANCE, member)) for owner in _COMMON_CLASSES)
         return UNSURE if any(each.present and each.missing for each in found) else UNKNOWN

@@ -1,4 +1,4 @@
-"""Evaluating expressions."""
+"""Evaluates expressions."""
 
 import ast
 import dataclasses
@@ -44,10 +44,10 @@ from .values import (
 )
 
 DECORATED = Foreign("<decorated function>")
-"""Stands for the function under a decorator. Calling it raises `CALLED`, which tells that a wrapper got that far."""
+"""A placeholder for a decorated function. Calling it raises `CALLED`, which shows that the wrapper made the call."""
 CALLED = "<called>"
 _BUILD = Unknown()
-"""The answer to a question about the build, such as ``"+cu" in torch.__version__``. No release settles it."""
+"""The result of a test such as ``"+cu" in torch.__version__``, which depends on the build and not on the release."""
 _MARKS_A_NIGHTLY = re.compile(r"[.+]?(dev\d*|a0?|b|rc|git|nightly)\+?")
 
 
@@ -93,7 +93,7 @@ def evaluate(ev: Evaluation, node: ast.expr, frame: Frame) -> Any:
 
 
 def operands(ev: Evaluation, nodes: Sequence[ast.expr], frame: Frame) -> tuple[list[Any], bool]:
-    """Evaluate the nodes. Returns their values, and whether torch's version went into any of them."""
+    """Evaluate `nodes`. Returns their values, and whether any of the values depends on torch's version."""
     values, unsure = [], False
     for node in nodes:
         before, ev.traits = ev.traits, 0
@@ -173,7 +173,10 @@ def _boolean(ev: Evaluation, node: ast.BoolOp, frame: Frame) -> Any:
 
 
 def _major_and_minor(ev: Evaluation, node: ast.BoolOp, frame: Frame) -> bool | None:
-    """Evaluate ``major >= 1 and minor >= 12`` as its author meant it. As written, it is false on 2.0."""
+    """Evaluate ``major >= 1 and minor >= 12`` as its author meant it. As written, it is false on torch 2.0.
+
+    Returns None if `node` is not a check of that form.
+    """
     match node:
         case ast.BoolOp(
             op=ast.And(),
@@ -193,7 +196,8 @@ def _major_and_minor(ev: Evaluation, node: ast.BoolOp, frame: Frame) -> bool | N
 def _compare(ev: Evaluation, node: ast.Compare, frame: Frame) -> Any:
     nodes = [node.left, *node.comparators]
     values, unsure = operands(ev, nodes, frame)
-    if any(isinstance(value, operations.DottedNumber) for value in values):  # Python reads the literal 2.10 as 2.1.
+    # Python reads the literal 2.10 as 2.1, so compare with the literal's source text.
+    if any(isinstance(value, operations.DottedNumber) for value in values):
         source_of = frame.scope.module.source_of
         values = [source_of(n) if isinstance(n, ast.Constant) else v for n, v in zip(nodes, values, strict=True)]
     result: Any = True
@@ -266,15 +270,16 @@ def _call(ev: Evaluation, node: ast.Call, frame: Frame) -> Any:
     if any(isinstance(argument, ast.Starred) for argument in node.args) and isinstance(function, OwnFunction):
         return Unknown(unsure or is_unsure(call(ev, function, [UNKNOWN] * len(function.scope.parameters), {})))
     result = call(ev, function, arguments, keywords)
-    if isinstance(function, OwnClass) and unsure and is_plain(values):  # such as the project's own version class
+    # The class may be the project's own version class, constructed from torch's version.
+    if isinstance(function, OwnClass) and unsure and is_plain(values):
         return UNSURE
     return _derived(result, unsure) if _hands_on(function, values) else result
 
 
 def _hands_on(function: Any, arguments: list[Any]) -> bool:
-    """Whether a call's result says something about torch's version if its arguments do, as with ``parse(version)``.
+    """Return whether a call's result reflects torch's version if its `arguments` do, as for ``parse(version)``.
 
-    That is not so for ``model.to(device)``, even if the version decided which device it is.
+    The result of ``model.to(device)`` does not, even if the version decided which device is used.
     """
     if isinstance(function, (OwnFunction, TorchName)):
         return False

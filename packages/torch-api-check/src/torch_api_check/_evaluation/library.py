@@ -1,7 +1,4 @@
-"""The functions from outside the project that an evaluation can run: builtins, packaging, importlib and test tools.
-
-A *point* is one version of torch.
-"""
+"""Evaluates calls of functions from outside the project: builtins, packaging, importlib and test tools."""
 
 import dataclasses
 import re
@@ -55,7 +52,7 @@ def _import(ev: Evaluation, name: str) -> Any:
 
 
 def _find(ev: Evaluation, name: str) -> Any:
-    """A module of torch, or None if this point lacks it."""
+    """Return the torch module `name`, or None if the assumed torch version lacks it."""
     ev.traits |= READ_INSTALL if name == "torch" else READ_VERSION
     try:
         return _import(ev, name)
@@ -76,7 +73,7 @@ def any_of(values: list[Any]) -> Any:
 
 
 def call(ev: Evaluation, name: str, arguments: list[Any], keywords: dict[str, Any]) -> Any:
-    """The result of calling the foreign function `name`, or `NOT_KNOWN`."""
+    """Evaluate a call of `name`, a function from outside the project. Returns `NOT_KNOWN` if it is unsupported."""
     for family in (_about_torch, _shared_helpers, _for_tests, _builtin):
         if (result := family(ev, name, arguments, keywords)) is not NOT_KNOWN:
             return result
@@ -143,7 +140,8 @@ def _for_tests(ev: Evaluation, name: str, arguments: list[Any], keywords: dict[s
         case "pytest.mark.torch_skip" | "pytest.mark.torch_xfail":
             applies = _torch_matches(keywords.get("spec", first), ev.version())
             return SkipMarker(UNSURE if applies and keywords.keys() & {"device", "platform"} else applies)
-        # This marker's versions are in the project's registry of gates, and not in the call.
+        # The call does not say which torch versions this marker is for. They are in torch-test-utils' registry of
+        # gates, a separate file.
         case "pytest.mark.upstream":
             return SkipMarker(UNSURE)
         case "pytest.param" if "marks" in keywords:
@@ -162,7 +160,7 @@ def _for_tests(ev: Evaluation, name: str, arguments: list[Any], keywords: dict[s
 
 
 def skip_condition(value: Any) -> Any:
-    """Whether any of the markers in a value, or in its nested lists, skips."""
+    """Return whether any skip marker in `value` skips the test. The markers may be in nested lists or tuples."""
     if isinstance(value, (list, tuple)):
         return any_of([skip_condition(item) for item in value])
     return value.condition if isinstance(value, SkipMarker) else UNSURE if is_unsure(value) else False
@@ -202,7 +200,7 @@ def _builtin(ev: Evaluation, name: str, arguments: list[Any], keywords: dict[str
 
 
 def asks_about_torch(function: Any, arguments: list[Any]) -> bool:
-    """Whether a call that cannot be followed looks like a question about torch's version."""
+    """Return whether a call that cannot be evaluated looks like a check of torch's version."""
     words = ["torch" if each == TorchName(("torch",)) else each for each in arguments]
     name = function.name if isinstance(function, Foreign) else ""
     return other_packages.asks_about_torch(name, [word for word in words if isinstance(word, str)])

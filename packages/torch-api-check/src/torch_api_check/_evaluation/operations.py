@@ -1,7 +1,8 @@
-"""Operations on plain values, both as Python does them and as their author meant them.
+"""Operations on fully known values, both as Python performs them and as their author meant them.
 
-A few operations go wrong on versions: ``"2.10" < "2.5"`` is true, and ``"2.10.0"[:3]`` is ``"2.1"``. Each has a second
-form here that respects the numbers. A check is wrong where the two forms give different answers.
+A few operations go wrong on version strings: ``"2.10" < "2.5"`` is true, and ``"2.10.0"[:3]`` is ``"2.1"``. Each has a
+function ``*_as_meant`` here that treats the parts as numbers. A version check is wrong on the releases where that
+function and Python give different answers.
 """
 
 import ast
@@ -32,21 +33,23 @@ _METHODS: dict[type, str] = {
     SpecifierSet: "contains",
 }
 _VERSION_FIELDS = {"release", "major", "minor", "micro", "base_version", "public"}
-# A release's own version has none of these parts. Builds between releases are not checked.
+# Only final torch releases are checked, never nightlies, so for torch's version these fields are false or None.
 _VERSION_FIELDS |= {"is_prerelease", "is_postrelease", "is_devrelease", "pre", "post", "dev"}
 _STARTS_WITH_NUMBERS = re.compile(r"\d+(\.\d+)*")
-# A regular expression can take exponential time, so a project's is run only if it and the text are simple.
+# A regular expression can take exponential time, so one from the checked code runs only if it is simple and the
+# searched text is short.
 _MAX_SEARCHED = 16
 _MAX_REPEATS = 8
-_REPEATED_GROUP = re.compile(r"(?<!\(\\\.\\d\+)(?<!:\\\.\\d\+)\)[*+{]")  # other than (\.\d+)*
+# Matches any repeated group except (\.\d+)*, which is common in version patterns.
+_REPEATED_GROUP = re.compile(r"(?<!\(\\\.\\d\+)(?<!:\\\.\\d\+)\)[*+{]")
 
 
 class DottedNumber(tuple[int, ...]):
-    """What ``float("2.10")`` was meant to be."""
+    """The intended value of ``float("2.10")``: the numbers (2, 10), and not the float 2.1."""
 
 
 def run(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-    """Call a function that is safe to run here. An error from it becomes an exception of the evaluated code."""
+    """Call `function`, which must be safe to run. Its errors become exceptions of the evaluated code (`Raised`)."""
     try:
         result = function(*arguments, **keywords)
     except (TypeError, ValueError, LookupError, ArithmeticError, AttributeError, re.error) as error:
@@ -109,9 +112,9 @@ def float_as_meant(text: Any) -> DottedNumber | None:
 
 
 def starts_with_as_meant(text: Any, prefixes: Any) -> bool | None:
-    """``text.startswith(prefixes)`` by whole numbers, so that 2.10 does not start with 2.1.
+    """Evaluate ``text.startswith(prefixes)`` on whole numbers, so that "2.10" does not start with "2.1".
 
-    This also serves for ``"2.1" in version``. Returns None unless the text and the prefixes are versions.
+    ``"2.1" in version`` is evaluated in the same way. Returns None unless `text` and all `prefixes` are versions.
     """
     prefixes = prefixes if isinstance(prefixes, tuple) else (prefixes,)
     if not (_is_version_text(text) and all(_is_version_text(prefix) and "." in prefix for prefix in prefixes)):
@@ -120,7 +123,7 @@ def starts_with_as_meant(text: Any, prefixes: Any) -> bool | None:
 
 
 def subscript_as_meant(text: Any, index: Any) -> str | None:
-    """``text[index]`` for a version, extended to the end of any number that the slice cuts through."""
+    """Return ``text[index]`` for a version string without cutting a number, so ``"2.10.0"[:3]`` gives "2.10"."""
     if not _is_version_text(text):
         return None
     if isinstance(index, int) and 0 <= index < len(text):
@@ -133,7 +136,7 @@ def subscript_as_meant(text: Any, index: Any) -> str | None:
 
 
 def changed(container: Any, method: str, arguments: list[Any]) -> Any:
-    """A copy of a list, set or dict after a method has changed it."""
+    """Call the mutating `method` on a copy of `container`, a list, set or dict, and return the copy."""
     if not isinstance(container, (list, set, dict)) or not is_plain(arguments[:1]):
         return UNKNOWN
     copy = container.copy()
@@ -144,5 +147,5 @@ def changed(container: Any, method: str, arguments: list[Any]) -> Any:
 
 
 def items(value: Any) -> list[Any] | None:
-    """What a loop over the value yields, if that is known."""
+    """Return the items that a loop over `value` yields, or None if they are not known."""
     return list(value) if isinstance(value, (*CONTAINERS, dict, str)) else None

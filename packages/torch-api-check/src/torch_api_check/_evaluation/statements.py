@@ -1,8 +1,7 @@
-"""Running statements.
+"""Evaluates statements.
 
-Where it is not known which branch is taken, every branch runs, and the values that they agree on are kept.
-
-A *point* is one version of torch.
+If it is not known which branch of a statement is taken, every branch runs. A variable then keeps its value only if the
+branches agree on it.
 """
 
 import ast
@@ -39,17 +38,18 @@ from .values import (
 
 
 def run(ev: Evaluation, body: Sequence[ast.stmt], frame: Frame) -> bool:
-    """Run statements. Returns False if every path through them returns."""
+    """Run the statements in `body`. Returns False if every path through them ends in a ``return``."""
     for statement in body:
         is_wanted = not frame.only or frame.only in frame.scope.names_bound_in.get(statement, ())
-        # In a `try`, any statement may raise, and so decides whether the later ones run.
+        # Inside a `try`, also run the statements that do not bind the wanted variable. Any of them may raise, and so
+        # keep the later ones from running.
         may_raise = frame.depth_of_try and not isinstance(statement, (ast.Return, *DEFINITIONS))
         if not (is_wanted or may_raise):
             continue
         ev.step()
         frame.position = start(statement)
-        # Trace each statement separately, so that a variable does not seem to come from the version because an earlier
-        # one did.
+        # Give each statement its own `ev.traits`. Otherwise, once one statement had read torch's version, all later
+        # variables would seem to depend on the version.
         if not ev.traced(functools.partial(_statement, ev, statement, frame))[0]:
             return False
     return True
@@ -125,14 +125,14 @@ def _statement(ev: Evaluation, node: ast.stmt, frame: Frame) -> bool:
 
 
 def _calls_an_argument(node: ast.Expr, frame: Frame) -> bool:
-    """Whether a statement calls a function that was passed in, as the wrapper in a decorator does."""
+    """Return whether `node` calls a function that was passed as an argument, as a decorator's wrapper does."""
     name = last_name(getattr(node.value, "func", None))
     holder = frame.scope.holder(name)
     return holder is not None and name in holder.parameters
 
 
 def _any_block(ev: Evaluation, node: ast.stmt, frame: Frame) -> bool:
-    """Run a loop or ``match`` that cannot be followed exactly, assuming that any one of its blocks runs, or none."""
+    """Run a loop or ``match`` whose path is not known, assuming that any one of its blocks runs, or none."""
     heading = getattr(node, "iter", None) or getattr(node, "test", None) or getattr(node, "subject", None)
     unsure = bool(heading and expressions.operands(ev, [heading], frame)[1])
     variables.bind_heading(ev, node, frame)
@@ -146,7 +146,8 @@ def _if(ev: Evaluation, node: ast.If, frame: Frame) -> bool:
     before = frame.variables.get(frame.only or "")
     branches = [functools.partial(run, ev, block, frame) for block in (node.body, node.orelse)]
     goes_on = _either(ev, branches, is_unsure(test), frame)
-    # `if flag and not NEW_TORCH: flag = False` leaves flag false on an old torch, whichever branch ran.
+    # After `if flag and not NEW_TORCH: flag = False`, `flag` is false on an old torch whichever branch ran. The
+    # variable therefore depends on torch's version.
     if frame.only and ev.traits & READ_VERSION and frame.variables.get(frame.only) != before:
         words = {variable_name(part) for part in ast.walk(node.test)}
         if frame.only in words and _overrides(ev, node, frame):
@@ -155,7 +156,7 @@ def _if(ev: Evaluation, node: ast.If, frame: Frame) -> bool:
 
 
 def _overrides(ev: Evaluation, node: ast.If, frame: Frame) -> bool:
-    """Whether the body of an ``if`` sets the frame's variable to a constant at this point."""
+    """Return whether the body of `node` sets the variable `frame.only` to a constant on the assumed torch version."""
     trial = Frame(frame.scope, only=frame.only)
     try:
         run(ev, node.body, trial)
@@ -165,7 +166,10 @@ def _overrides(ev: Evaluation, node: ast.If, frame: Frame) -> bool:
 
 
 def _either(ev: Evaluation, branches: Sequence[Callable[[], bool]], unsure: bool, frame: Frame) -> bool:
-    """Run each branch from the same state, and keep the values on which the branches that do not exit agree."""
+    """Run each of `branches` from the same state, and merge the variables of those that do not return or raise.
+
+    Returns whether any branch goes on to the next statement. `unsure` says that torch's version picks the branch.
+    """
     before, returns = frame.variables, len(frame.returned)
     states: list[dict[str, tuple[Any, int]]] = []
     raised: list[Raised] = []
@@ -209,7 +213,8 @@ def _try(
     traits, ev.traits = ev.traits, ev.traits & ~RAISING | earlier
     probes = any(is_probe(caught) for caught, _ in handlers)
     if probes and traits & USED_TORCH:
-        ev.traits |= READ_VERSION  # The outcome is a fact about torch, even where all recorded releases agree.
+        # A `try` that catches a missing torch name is a version check, even if all known releases have the name.
+        ev.traits |= READ_VERSION
     if ev.strict and probes and any(strict.needs_torch(node) for node in statements_in(body)):
         ev.traits |= READ_INSTALL
     if failure:

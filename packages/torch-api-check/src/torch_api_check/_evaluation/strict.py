@@ -1,8 +1,9 @@
-"""Finding the side effects and the changing variables that make a version check unsafe to delete.
+"""Finds the side effects and reassigned variables that make a version check unsafe to delete.
 
-To decide which code to check, it is enough to know what a guard is meant to give. To delete code, the answer must hold
-whatever else the program does, and evaluating the guard must have no other effect. A *strict* evaluation looks for both
-with the functions here. It is slower, so it runs only on a check that the ordinary evaluation has found dead.
+To decide which code a release runs, it is enough to know the intended result of a version check. To delete the check,
+that result must hold whatever else the program does, and the check must have no side effect. A *strict* evaluation
+verifies both with the functions here. It is slower, so it runs only on a check to which the ordinary evaluation gave
+the same result on every supported release.
 """
 
 import ast
@@ -14,7 +15,8 @@ from .._names.resolver import Resolver
 from .._source.project import lines_with
 from .._source.scopes import DEFINITIONS, MUTATING_METHODS, Function, Scope, index_of, last_name, start, statements_in
 
-#: The modules that ``import torch`` loads wherever they exist. Any other is there only once something imports it.
+# The submodules that ``import torch`` loads on every release that has them. Any other submodule may be an attribute of
+# its package only after something imports it.
 LOADED_WITH_TORCH = frozenset(
     f"torch.{name}"
     for name in (
@@ -33,7 +35,10 @@ _KEEPS_THE_FUNCTION = {
 
 
 def is_rebound_unseen(scope: Scope, name: str, position: tuple[int, int] | None) -> bool:
-    """Whether a variable may get a value in a way that running its assignments once, from the top, does not show."""
+    """Return whether the variable `name` may get a value that running its assignments once, in order, would miss.
+
+    That can happen in a loop or a ``try``, or through ``global``, ``del`` or ``:=``, for example.
+    """
     definitions = scope.definitions(name)
     if len(definitions) + (name in scope.parameters) > 1:
         if position is None and isinstance(scope.node, Function):  # An inner function may run between two assignments.
@@ -64,7 +69,7 @@ def _rebinds(node: ast.stmt | ast.expr, name: str, scope: Scope) -> bool:
 
 
 def may_be_replaced(scope: Scope, name: str, value: Any, resolver: Resolver) -> bool:
-    """Whether other code may change a flag or a helper, although nothing in its own scope does."""
+    """Return whether code outside `scope` may change its variable or function `name`, which holds `value`."""
     if "." in name or isinstance(scope.node, ast.ClassDef):
         return True
     if isinstance(value, (list, dict)):
@@ -85,7 +90,7 @@ def may_be_replaced(scope: Scope, name: str, value: Any, resolver: Resolver) -> 
 
 
 def _is_changed_anywhere(container: str, resolver: Resolver) -> bool:
-    """Whether the project changes the items of a list or dict of this name."""
+    """Return whether any file of the project modifies the items of a list or dict named `container`."""
     methods = "|".join(sorted(MUTATING_METHODS))
     change = re.compile(
         rf"\b{container}(?:\[.*\] *[-+|]?=[^=]|\.(?:{methods})\()|\b(?:del |setitem\(|patch\.dict\()".encode()
@@ -95,19 +100,19 @@ def _is_changed_anywhere(container: str, resolver: Resolver) -> bool:
 
 
 def is_assigned_anywhere(name: str, resolver: Resolver) -> bool:
-    """Whether the project sets or patches an attribute of this name, on whichever object."""
+    """Return whether the project assigns or patches an attribute called `name`, on any object."""
     assigns = re.compile(rb"\.%b *=[^=]" % re.escape(name.encode()))
     return resolver.project.has_match(assigns, name) or is_patched_anywhere(name, resolver)
 
 
 def is_patched_anywhere(name: str, resolver: Resolver) -> bool:
-    """Whether the project replaces an attribute of this name through ``mock.patch`` or ``setattr``."""
+    """Return whether the project replaces an attribute called `name` through ``mock.patch`` or ``setattr``."""
     patches = re.compile(rb"""(?:patch|patch\.object|setattr)\([^()]{0,200}[."']%b["']""" % re.escape(name.encode()))
     return resolver.project.has_match(patches, name)
 
 
 def statement_acts(node: ast.stmt, scope: Scope) -> bool:
-    """Whether a statement of a helper does more than work out the helper's answer. A debug message does not count."""
+    """Return whether the statement `node` may have a side effect. Logging a debug message does not count."""
     match node:
         case ast.Expr(value=ast.Call(func=ast.Attribute(value=ast.Name(id=name), attr="append" | "extend"))):
             made = [getattr(each, "value", None) for each in scope.definitions(name) if not isinstance(each, ast.Expr)]
@@ -128,21 +133,24 @@ def statement_acts(node: ast.stmt, scope: Scope) -> bool:
 
 
 def needs_torch(node: ast.stmt) -> bool:
-    """Whether a statement imports torch or asks for its distribution, and so fails where that is not installed."""
+    """Return whether `node` imports torch or reads its package metadata, and so fails if torch is not installed."""
     parts = list(ast.walk(node))
     names = (getattr(part, field, None) for part in parts for field in ("name", "module", "value"))
     return any(isinstance(name, str) and name.partition(".")[0] == "torch" for name in names)
 
 
 def call_acts(function: Any) -> bool:
-    """Whether a call that cannot be followed may do more than give an answer."""
+    """Return whether a call of `function`, which cannot be evaluated, may have side effects."""
     if isinstance(function, (TorchName, Foreign)):
         return not _ONLY_ASKS.fullmatch(function.name if isinstance(function, Foreign) else ".".join(function.name))
     return True
 
 
 def is_wrapped(function: Scope, resolver: Resolver) -> bool:
-    """Whether calling a function may give something other than what its body returns."""
+    """Return whether a call of `function` may give something other than what its body returns.
+
+    That is the case for generators, async functions and most decorated functions.
+    """
     node = function.node
     if not isinstance(node, ast.FunctionDef) or function.parent is None:
         return True

@@ -1,7 +1,4 @@
-"""What an evaluation computes with, besides Python's own strings, numbers and containers.
-
-*Traits* are facts about an evaluation, such as that it read the version.
-"""
+"""The types of values in an evaluation, apart from Python's own strings, numbers and containers."""
 
 import ast
 import functools
@@ -21,9 +18,9 @@ from .._source.scopes import Scope
 @dataclass(frozen=True)
 class Unknown:
     unsure: bool = False
-    """Whether it depends on torch's version or features, in a way that could not be worked out."""
+    """True if the value depends on torch's version or features, in a way that could not be evaluated."""
     truth: bool | None = None
-    """Known for a value such as ``x and False``, which is false whatever x is."""
+    """The result of ``bool(value)``, if that is known. For example, ``x and False`` is false whatever `x` is."""
 
 
 UNKNOWN = Unknown()
@@ -31,26 +28,26 @@ UNSURE = Unknown(unsure=True)
 
 
 class TorchValue(TorchName):
-    """A value of torch's that may be None or false, such as ``torch.version.hip``."""
+    """A setting in torch that may be None or false, such as ``torch.version.hip``."""
 
 
 @dataclass(eq=False, repr=False)
 class Frame:
-    """The state of one run through a scope."""
+    """The variables and other state of one run through a module, class body or function."""
 
     scope: Scope
     position: tuple[int, int] | None = None
-    """The place in the source at which to look up a variable that the frame lacks. None means the scope's end."""
+    """The line and column at which to look up a variable that is not in `variables`. None means the scope's end."""
     only: str | None = None
-    """If set, only the statements that bind this name run."""
+    """If this is set, only the statements that bind the variable of this name run."""
     outer: "Frame | None" = None
     variables: dict[str, tuple[Any, int]] = field(default_factory=dict)
-    """Each value with the evaluation's traits at the time that it was stored."""
+    """Each variable's value, and the `Evaluation.traits` bits from when it was stored, such as `READ_VERSION`."""
     is_call: bool = False
-    """Whether the whole function is running, so that `variables` has all of its variables."""
+    """True if the whole function is being run, so that `variables` holds all of its local variables."""
     depth_of_try: int = 0
     returned: list[Any] = field(default_factory=list)
-    """What each path that has returned gave."""
+    """The return value of each path through the function that has returned so far."""
     returns_unsure: bool = False
 
 
@@ -58,15 +55,15 @@ class Frame:
 class OwnFunction:
     scope: Scope
     lambda_: ast.Lambda | None = None
-    """If set, the function is this lambda, written in `scope`."""
+    """If this is set, the function is this lambda, and `scope` is the scope that contains it."""
     outer: Frame | None = None
     arguments: tuple[Any, ...] = ()
-    """Already supplied, by binding a method or by ``functools.partial``."""
+    """The leading arguments that are already bound, such as ``self`` or those given to ``functools.partial``."""
 
 
 @dataclass(frozen=True)
 class Method:
-    """A method of a plain value, such as ``"2.4".split``."""
+    """A bound method of a fully known value, such as ``"2.4".split``."""
 
     owner: Any
     name: str
@@ -80,7 +77,7 @@ class SkipMarker:
 
 
 class Raised(Exception):
-    """The evaluated code raises an exception of this name."""
+    """Signals that the evaluated code raises an exception. `name` is the name of that exception's class."""
 
     def __init__(self, name: str, on_purpose: bool = False) -> None:
         """`on_purpose` is true for a ``raise``, an ``assert`` or an exit, and false for an operation that failed."""
@@ -89,7 +86,7 @@ class Raised(Exception):
 
 
 NOT_KNOWN = object()
-"""What a search gives if it finds nothing, such as for a variable that no statement has set."""
+"""The result of a lookup that finds nothing, such as that of a variable that no statement has set."""
 
 
 class TorchVersion(str):
@@ -130,7 +127,7 @@ _MAX_SIZE = 2000
 
 
 def size(value: object, limit: int = _MAX_SIZE) -> int:
-    """About how many items and characters a value holds. Counting stops soon after `limit`."""
+    """Estimate how many items and characters `value` holds. Counting stops soon after `limit`."""
     if isinstance(value, (*CONTAINERS, dict)):
         total = 1
         for item in value.items() if isinstance(value, dict) else value:
@@ -142,12 +139,12 @@ def size(value: object, limit: int = _MAX_SIZE) -> int:
 
 
 def bounded(value: Any) -> Any:
-    """The value, unless it is so large that computing with it could take long."""
+    """Return `value`, or `UNKNOWN` if it is so large that computing with it could be slow."""
     return value if size(value) <= _MAX_SIZE else UNKNOWN
 
 
 def is_plain(value: object) -> bool:
-    """Whether the value is fully known and of one of Python's or packaging's own types."""
+    """Return whether `value` is fully known, and consists only of types from Python or the `packaging` library."""
     if isinstance(value, dict):
         return all(map(is_plain, value.items()))
     return all(map(is_plain, value)) if isinstance(value, CONTAINERS) else isinstance(value, _SCALARS)
@@ -173,7 +170,10 @@ def negated(value: object) -> Any:
 
 
 def join(first: Any, second: Any, unsure: bool = False) -> Any:
-    """What is known of a value that is one of the two. `unsure` says that torch's version decides which."""
+    """Return what is known about a value that is either `first` or `second`.
+
+    `unsure` says that torch's version decides which of the two it is.
+    """
     if type(first) is type(second):
         if first == second:
             return first

@@ -1,7 +1,7 @@
-"""Finding the value of a variable.
+"""Finds the value of a variable.
 
-Nothing runs from top to bottom. To find the value of a variable, an evaluation runs only the statements that bind it,
-and finds each variable that those read in the same way.
+A module is never run from top to bottom. To find the value of a variable, an evaluation runs only the statements that
+bind it. It finds each variable that those statements read in the same way.
 """
 
 import ast
@@ -37,7 +37,10 @@ _MAX_BINDERS = 50
 
 
 def variable(ev: Evaluation, name: str, frame: Frame) -> Any:
-    """The value of a name. For an attribute such as ``self.x``, `NOT_KNOWN` if the function at hand has not set it."""
+    """Return the value of the variable `name`.
+
+    `name` may be an attribute such as ``self.x``. If the current function has not set it, the result is `NOT_KNOWN`.
+    """
     holder: Frame | None = frame
     while holder:
         if name in holder.variables:
@@ -71,13 +74,12 @@ def module_variable(ev: Evaluation, path: Path, name: str) -> Any:
 
 
 def _global(ev: Evaluation, scope: Scope, name: str, value: Any, reader: Scope | None) -> Any:
-    """Return `value`, the value of a module's variable, or an unknown if a function may have
-    assigned to the variable.
-    """
+    """Return `value`, the value of the global variable `name`, or an `Unknown` if a function may reassign it."""
     writers = [function for function in scope.module.reassigned_globals.get(name, ()) if function is not reader]
     is_open = writers or (isinstance(value, (Unknown, OwnClass)) and len(scope.definitions(name)) > 1)
     if is_open and not ev.strict and ev.resolver.name(name, scope) == TorchName(("torch",)):
-        return TorchName(("torch",))  # The variable's other values only stand in for torch until it is imported.
+        # Other values of the variable, such as None or a mock, are only placeholders until torch is imported.
+        return TorchName(("torch",))
     if not writers:
         return value
     written, traits = ev.traced(lambda: [bound(ev, function, name, None) for function in writers])
@@ -90,7 +92,7 @@ def _star_imported(ev: Evaluation, scope: Scope, name: str) -> Any:
 
 
 def bound(ev: Evaluation, scope: Scope, name: str, position: tuple[int, int] | None) -> Any:
-    """The value that a scope gives a name by the time that it gets to `position`, or `NOT_KNOWN`."""
+    """Return the value that the variable `name` has at `position` in `scope`, or `NOT_KNOWN` if it is unset there."""
     binders = scope.binders.get(name, [])
     if not binders and name not in scope.parameters:
         return NOT_KNOWN
@@ -133,7 +135,11 @@ def _run_until(ev: Evaluation, body: Sequence[ast.stmt], position: tuple[int, in
 
 
 def _parameter(ev: Evaluation, scope: Scope, name: str) -> Any:
-    """What a parameter may hold. A passed value matters only if the default or a caller brings in the version."""
+    """Return what is known about the value of the parameter `name` of the function `scope`.
+
+    An ordinary parameter is `UNKNOWN`. It is `UNSURE` if its default, or the argument that a caller of a private
+    function passes, is a check of torch's version.
+    """
     assert scope.parent is not None
     assert isinstance(scope.node, Function)
     if name == scope.receiver:
@@ -185,7 +191,7 @@ def assign(ev: Evaluation, target: ast.expr, value: Any, frame: Frame) -> None:
 
 
 def bind_heading(ev: Evaluation, node: ast.stmt, frame: Frame) -> None:
-    """Bind the names in the first line of a compound statement."""
+    """Bind the names in the header of the compound statement `node`, such as ``x`` in ``for x in items:``."""
     for name in own_bindings(node):
         if isinstance(node, ast.If):
             expressions.evaluate(ev, node.test, frame)

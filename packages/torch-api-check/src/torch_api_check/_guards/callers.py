@@ -1,10 +1,10 @@
-"""The guards that a place inherits: from the callers of a private function, and from the importers of a module.
+"""Applies the guards that surround the calls of a private function, or the imports of a module.
 
-A *way in* is a reference to a function or an import of a module. The search goes backwards along ways in until it finds
-code that a user can run. A point is kept away only if a guard stands on each way, so a cycle alone keeps none away.
+The search starts at a use of torch. It follows references and imports backwards until it finds code that a user can
+run. A torch version is excluded only if every path has a guard that stops it. A cycle of calls is not a guard.
 
 A *point* is one version of torch, and a set of points is an integer with one bit for each (see `_data.releases`). A
-*doubt* is a guard that depends on torch but could not be worked out.
+`Doubt` is a guard that depends on torch but could not be evaluated.
 """
 
 import ast
@@ -22,8 +22,8 @@ from .conditions import Conditions
 from .doubts import Doubt, Lack, Question
 from .reach import Reach, Route
 
-# Code counts as reachable on every release if it has a longer chain of unguarded callers or importers, or more ways
-# in, than these limits.
+# Limits on the search: the length of a chain of unguarded callers, the same for importers, and the number of references
+# to one function or module. Code that exceeds a limit counts as reachable on every release.
 _MAX_CALLERS = 8
 _MAX_IMPORTERS = 3
 _MAX_WAYS_IN = 100
@@ -31,14 +31,14 @@ _MAX_WAYS_IN = 100
 
 class Verdict(NamedTuple):
     reached: int = 0
-    """The points that get to a use with no guard in their way."""
+    """The bit set of torch versions that reach the use, with no guard to stop them."""
     unchecked: int = 0
-    """The points that get there unless a guard that could not be worked out keeps them away."""
+    """The torch versions that reach the use unless a guard that could not be evaluated stops them."""
     reason: str = ""
 
 
 Target = Scope | Variable | Path
-"""A function or class, a variable that holds some, or a module."""
+"""Something that other code refers to: a function, a class, a variable that holds those, or a module's path."""
 
 
 class Entrance(NamedTuple):
@@ -46,28 +46,31 @@ class Entrance(NamedTuple):
 
     target: Target
     exception: str
-    """What `target` raises if the use fails. Empty if nothing, as when a module only defines the failing function."""
+    """The exception that `target` raises if the use of torch fails.
+
+    It is empty if there is none, as when `target` is a module that only defines the failing function.
+    """
 
 
 class WayIn(NamedTuple):
     route: Route
     can_guard: bool = True
-    """False for a test or a script, whose guards say nothing about how the library's users get to its code."""
+    """False if the reference is in a test or script outside the package. Guards there do not protect the users."""
     failing: int = 0
-    """The points at which the import fails and is caught, so that nothing in the module is ever called."""
+    """The torch versions on which the import fails inside a ``try``, so that nothing in the module is ever called."""
     holder: Target | None = None
-    """Set if the reference only stores its target, as a subclass or a table does. The search goes on from there."""
+    """The subclass or variable that only stores the reference, if there is one. The search continues with its users."""
 
 
 class Callers:
     def __init__(self, conditions: Conditions, reach: Reach, *, across_files: bool) -> None:
-        """Without `across_files`, only callers in the same file count, which spares reading the project."""
+        """If `across_files` is false, only callers in the same file count, so the rest of the project is not read."""
         self._conditions, self._reach, self._resolver = conditions, reach, conditions.world.resolver
         self._project = self._resolver.project
         self._across_files = across_files
 
     def verdict(self, route: Route, wanted: int, question: Question) -> Verdict:
-        """Which of the `wanted` points get to the end of a route."""
+        """Return which of the `wanted` torch versions reach the end of `route`, given the guards of its callers too."""
         passage = self._reach.passage(route, question)
         wanted &= passage.points & ~self._not_collected(route.scope.module.path)
         if not wanted:
@@ -86,9 +89,9 @@ class Callers:
         return Verdict(reached, unchecked, next(reasons, ""))
 
     def _search(self, first: Entrance, wanted: int, question: Question, doubts: list[Doubt] | None) -> int:
-        """Return the `wanted` points that can get into `first` from code that a user can run.
+        """Return the `wanted` torch versions that can reach `first` from code that a user can run.
 
-        If `doubts` is a list, a doubt counts as a guard, and is added to the list.
+        If `doubts` is a list, guards that could not be evaluated are assumed to stop a version, and are added to it.
         """
         reached = 0
         seen: dict[Entrance, int] = {}
@@ -119,7 +122,8 @@ class Callers:
                 visit(outer, points, callers, modules)
 
         visit(first, wanted, 0, 0)
-        # If no guard leads to a cycle of callers, assume that its code is used in some way that the search cannot see.
+        # Functions that only call each other never lead to code that a user runs. Unless a guard protects such a cycle,
+        # assume that it is called in some way that the search cannot see.
         is_spreading = reached != wanted
         while is_spreading:
             is_spreading = False
@@ -146,13 +150,16 @@ class Callers:
         return points
 
     def _start_of(self, route: Route, exception: str) -> Entrance:
-        """The entrance through which a route is taken. No import leads under ``if __name__ == "__main__"``."""
+        """Return the function, class or module whose callers or importers lead to `route`.
+
+        Code under ``if __name__ == "__main__"`` counts as a script, because importing the module does not run it.
+        """
         if any(holds and is_main_test(test) for test, holds, _ in route.branches):
             return Entrance(route.scope.module.path.with_name("__main__.py"), "")
         return self._entrance(route.scope, exception, route.scope)
 
     def _entrance(self, scope: Scope | None, exception: str, place: Scope) -> Entrance:
-        """The innermost private function or class at or around `scope`, or else the module of `place`."""
+        """Return the innermost private function or class at or around `scope`, or else the module of `place`."""
         runs_at_import = not _in_function(place)
         while scope and (runs_at_import or not self._is_internal(scope)):
             scope = scope.parent
@@ -161,11 +168,14 @@ class Callers:
         return Entrance(place.module.path, exception if runs_at_import else "")
 
     def _is_internal(self, scope: Scope) -> bool:
-        """Whether the project's own references to a function or class are the only ways into it."""
+        """Return whether the function or class `scope` can be reached only through references in the project."""
         return scope.is_private and not self._is_called_by_torch(scope) and not self._may_be_registered(scope)
 
     def _may_be_registered(self, scope: Scope) -> bool:
-        """Whether a decorator may keep a function for later calls. Those of torch and of Python only wrap it."""
+        """Return whether a decorator of `scope` may register it to be called later.
+
+        Decorators from torch and Python are assumed only to wrap a function, unless their name contains "register".
+        """
         for decorator in getattr(scope.node, "decorator_list", ()):
             written = getattr(decorator, "func", decorator)
             meaning = self._resolver.expression(written, scope.parent or scope)
@@ -176,7 +186,7 @@ class Callers:
         return False
 
     def _is_called_by_torch(self, scope: Scope) -> bool:
-        """Whether a method overrides one of torch's, which torch itself then calls, as it does ``_apply``."""
+        """Return whether `scope` overrides a method of a torch class, such as ``_apply``, so that torch may call it."""
         if not (scope.parent and isinstance(scope.parent.node, ast.ClassDef)):
             return False
         bases = (each.name for each in self._resolver.ancestry(scope.parent) if isinstance(each, TorchName))
@@ -184,8 +194,9 @@ class Callers:
         return any(api.lookup((*base, getattr(scope.node, "name", ""))).present for base in bases)
 
     def _around(self, target: Target) -> Entrance:
-        """Where the search goes on if nothing in the project refers to `target`: the definition or
-        package around it.
+        """Return the definition or package that contains `target`.
+
+        The search continues there if nothing in the project refers to `target` itself.
         """
         if isinstance(target, Variable):
             return self._entrance(target.scope, "", target.scope)
@@ -195,10 +206,10 @@ class Callers:
         return Entrance(folder / "__init__.py", "")
 
     def _is_freely_imported(self, target: Target, modules: int, passed: tuple[Path, ...] = ()) -> bool:
-        """Whether the nearest imports lead to a module, under no condition, from code that a user can run.
+        """Return whether a chain of unconditional imports leads to the module `target` from code that a user can run.
 
-        Most modules are, whatever the use, so this spares most searches. `modules` counts the imports followed so far,
-        and `passed` has the modules on the way here, to which a cycle of imports would lead back.
+        That is true of most modules, and holds for every use of torch in them, so this test avoids most full searches.
+        `modules` counts the imports followed so far. `passed` lists the modules in the chain, to detect import cycles.
         """
         if target in passed:
             return False
@@ -212,7 +223,8 @@ class Callers:
         return known[target, modules]
 
     def _has_a_free_import(self, path: Path, modules: int, passed: tuple[Path, ...]) -> bool:
-        # Only the nearest import is tried. The full search may well pass that one too, and then parses no others.
+        # Try only the nearest import. The full search also starts with that one, and often needs no other, so trying
+        # more here would parse extra files.
         if (way := next(self._imports(path), None)) is None:
             return self._is_freely_imported(self._around(path).target, modules, passed)
         scope = way.route.scope
@@ -220,7 +232,7 @@ class Callers:
         return is_plain and self._is_freely_imported(scope.module.path, modules + 1, passed)
 
     def _is_open(self, target: Target) -> bool:
-        """Whether a user can run or import a module, whatever guards the project's own imports of it have."""
+        """Return whether a user can run or import `target` directly, bypassing any guards on the project's imports."""
         if not isinstance(target, Path):
             return False
         if not self._across_files or target.suffix != ".py" or target.stem == "__main__" or not target.is_file():
@@ -254,7 +266,8 @@ class Callers:
             return
         paths = [path for path in self._project.mentioning(name) if path != home.path]
         if paths and (len(paths) > 10 or not scope.parent.parent):
-            # The name is common, or must be imported, so a file that means this one also names its class or module.
+            # The name is either common or defined at module level. A file that refers to this definition is then
+            # expected to mention its class or module too, so skip the other files.
             owner = getattr(
                 scope.parent.node, "name", home.path.parent.name if home.path.stem == "__init__" else home.path.stem
             )
@@ -268,12 +281,13 @@ class Callers:
                 is_tried = catches(route.caught, "ModuleNotFoundError")
                 failing = self._conditions.import_fails(node, module.scope, path) if is_tried else 0
                 yield WayIn(route, self._can_guard(module.path, path), failing)
-            # An import for type checkers says nothing about who uses the module, unless it shows a lazy export.
+            # An import under `if TYPE_CHECKING` never runs, so it is ignored. In an __init__.py, however, it suggests
+            # that the package exports the module lazily.
             elif module.path.stem == "__init__":
                 yield WayIn(Route(module.scope, self._conditions.timeline.everything))
 
     def _not_collected(self, path: Path) -> int:
-        """The points at which a conftest.py puts a test file on its ``collect_ignore``."""
+        """Return the torch versions on which a conftest.py lists the test file `path` in ``collect_ignore``."""
         points = 0
         for folder in path.parents if "test" in path.name else ():
             conftest = folder / "conftest.py"
@@ -284,7 +298,8 @@ class Callers:
             for node in module.nodes_near(path.stem) if module else ():
                 if module and isinstance(node, ast.Constant) and str(node.value).rpartition("/")[2] == path.name:
                     ignored = self._reach.route(module, node).points
-                    # A file that is ignored for a reason other than torch's version is still run somewhere.
+                    # If the file seems ignored on every release, the reason is not torch's version, and the file still
+                    # runs in some environments.
                     points |= ignored if self._conditions.timeline.recorded & ~ignored else 0
         return points
 
@@ -294,7 +309,7 @@ def _in_function(scope: Scope | None) -> bool:
 
 
 def refers_to(node: ast.AST, name: str, *, exports: bool) -> bool:
-    """Whether a node uses the name. An import counts if it renames it, or `exports` it from a package."""
+    """Return whether `node` refers to `name`. An import counts only if it has an ``as``, or if `exports` is true."""
     if isinstance(node, ast.ImportFrom):
         return any(alias.name == name and (exports or alias.asname) for alias in node.names)
     if isinstance(node, ast.Constant):

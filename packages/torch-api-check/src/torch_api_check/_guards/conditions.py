@@ -1,4 +1,4 @@
-"""Evaluating an expression or a statement for every point, which gives sets of points.
+"""Evaluates a condition or a statement on every torch version, and groups the versions by the result.
 
 A *point* is one version of torch, and a set of points is an integer with one bit for each (see `_data.releases`). A
 value is *unsure* if it is not known but may depend on torch's version.
@@ -40,20 +40,20 @@ from .._names.exceptions import catches, caught_by, is_probe
 from .._names.meanings import Foreign, TorchName
 from .._source.scopes import Scope, last_name, start
 
-# As in `@RunIf(min_torch="2.5")`, which is a guard however its author implemented it.
+# Matches a decorator such as `@RunIf(min_torch="2.5")`, which may skip the test even if its code cannot be evaluated.
 _NAMES_A_TORCH_VERSION = re.compile(r"""torch\w*[ =(,"']*[<>=!]* *["'(]?\d+[.,] ?\d""", re.IGNORECASE)
 
 
 class Answers(NamedTuple):
-    """The points at which a condition is true, false or unsure.
+    """The torch versions on which a condition is true or false, each as a bit set.
 
-    At the remaining points it may go either way, for reasons other than the version.
+    On a version that is in none of the three sets, something other than torch's version decides the condition.
     """
 
     true: int = 0
     false: int = 0
     unsure: int = 0
-    """The points at which the version decides, in a way that could not be worked out."""
+    """The versions on which the condition depends on torch's version, in a way that could not be evaluated."""
     traits: int = 0
 
     @property
@@ -87,7 +87,10 @@ class Conditions:
         return answers
 
     def is_type_checking(self, test: ast.AST, scope: Scope) -> bool:
-        """Whether an expression is true only for a type checker, which knows a project's own constant by its name."""
+        """Return whether `test` is true only for a type checker.
+
+        Type checkers recognise ``TYPE_CHECKING`` by its name, so a project's own constant of that name counts too.
+        """
         if last_name(test) in ("TYPE_CHECKING", "MYPY"):
             return True
         holder = scope.holder(test.id) if isinstance(test, ast.Name) else None
@@ -96,9 +99,9 @@ class Conditions:
         return any(alias.name == "TYPE_CHECKING" and alias.asname == last_name(test) for alias in aliases)
 
     def of(self, test: ast.expr, scope: Scope, *, meant: bool = False) -> Answers:
-        """The points at which an expression is true or false.
+        """Return the torch versions on which the expression `test` is true, and those on which it is false.
 
-        Only the version and literal constants decide the answer, since any other variable may be changed.
+        Only a literal, or an expression that reads torch's version, gets an answer. Other variables may be reassigned.
         """
         everything = self.timeline.everything
         if isinstance(test, ast.Constant):
@@ -109,7 +112,8 @@ class Conditions:
         if any(self.is_type_checking(part, scope) for part in parts):
             return Answers(false=everything)
         answers = self._ask(test, scope, "", lambda ev: _value(ev, test, scope), meant=meant)
-        # If all versions give one answer, it more often comes from a variable's initial value than from torch.
+        # An answer that is the same on all versions usually comes from a variable's initial value, and not from torch.
+        # Trust it only if the expression depends on torch within a few steps.
         is_uniform = everything in (answers.true, answers.false)
         if answers.traits & READ_VERSION and (
             not is_uniform or self.world.dependence.nearby(test, scope).depends_on_torch
@@ -118,11 +122,11 @@ class Conditions:
         return Answers(unsure=answers.unsure)
 
     def is_boolean(self, node: ast.expr, scope: Scope) -> bool:
-        """Whether an expression gives True or False, and not some other value such as a parsed version."""
+        """Return whether `node` evaluates to True or False, and not to some other value such as a parsed version."""
         return bool(self._ask(node, scope, bool, lambda ev: isinstance(_value(ev, node, scope), bool)).true)
 
     def mistaken(self, test: ast.expr, scope: Scope) -> int:
-        """The points at which a check gives the opposite of the answer that its author meant."""
+        """Return the torch versions on which the check `test` gives the opposite of what its author meant."""
         written = self.of(test, scope)
         if not written.traits & AS_TEXT:
             return 0
@@ -130,7 +134,7 @@ class Conditions:
         return written.true & meant.false | written.false & meant.true
 
     def case_matches(self, subject: ast.expr, pattern: ast.pattern, scope: Scope) -> Answers:
-        """The points at which a pattern of a ``match`` statement fits."""
+        """Return the torch versions on which `subject` matches `pattern` in a ``match`` statement."""
 
         def compute(ev: Evaluation) -> Any:
             (value,), from_version = expressions.operands(ev, [subject], Frame(scope, start(subject)))
@@ -140,7 +144,7 @@ class Conditions:
         return self._ask(subject, scope, pattern, compute)
 
     def refuses(self, call: ast.Call, scope: Scope) -> Answers:
-        """The points at which a call raises on purpose, as ``require_torch("2.5")`` and ``pytest.skip()`` do."""
+        """Return the torch versions on which `call` raises on purpose, like ``require_torch("2.5")`` or a skip."""
         if not self.world.dependence.may_refuse(call, scope):
             return Answers(false=self.timeline.everything)
 
@@ -148,7 +152,7 @@ class Conditions:
             try:
                 value = _value(ev, call, scope)
             except Raised as raised:
-                # A method that always raises is abstract, or a default that subclasses replace.
+                # A method that always raises is not a guard: it is abstract, or a default that subclasses override.
                 is_plain_function = isinstance(call.func, ast.Name) and raised.name != "NotImplementedError"
                 is_exit = raised.name == "SystemExit" or is_plain_function
                 return raised.on_purpose and (is_exit or bool(ev.traits & READ_VERSION))
@@ -160,7 +164,7 @@ class Conditions:
         return Answers() if answers.true == self.timeline.everything and answers.traits & READ_VERSION else answers
 
     def fails_with(self, body: list[ast.stmt], handler: ast.ExceptHandler, scope: Scope) -> Answers:
-        """The points at which the body of a ``try`` raises something that `handler` catches."""
+        """Return the torch versions on which `body`, the body of a ``try``, raises an error that `handler` catches."""
         caught = caught_by(handler.type, scope, self.world.resolver)
 
         def compute(ev: Evaluation) -> Any:
@@ -169,7 +173,8 @@ class Conditions:
             except Raised as raised:
                 is_known = ev.traits & (READ_VERSION | USED_TORCH)
                 return bool(is_known and catches(caught, raised.name)) or UNKNOWN
-            # An evaluation knows few of the reasons for which code raises, so it is trusted only on torch's names.
+            # The evaluation misses many causes of exceptions. Conclude that the body does not raise only if it checks
+            # torch's version or does nothing but look up names.
             if not ev.traits & MAY_RAISE and (ev.traits & READ_VERSION or all(map(only_looks_up, body))):
                 return False if ev.traits & READ_VERSION or is_probe(caught) else UNKNOWN
             return Unknown(bool(ev.traits & UNSURE_EXIT or (is_probe(caught) and ev.traits & UNSURE_RAISE)))
@@ -177,9 +182,9 @@ class Conditions:
         return self._ask(body[0], scope, handler, compute)
 
     def import_fails(self, node: ast.stmt, scope: Scope, path: Path | None = None) -> int:
-        """The points at which an import statement fails for lack of a torch name.
+        """Return the torch versions on which the import statement `node` fails because a torch name is missing.
 
-        With `path`, the points at which importing that module fails.
+        If `path` is given, test the top-level imports of the module at that path instead.
         """
 
         def compute(ev: Evaluation) -> Any:
@@ -195,7 +200,7 @@ class Conditions:
         return self._ask(node, scope, path, compute).true
 
     def skips(self, decorator: ast.expr, scope: Scope) -> Answers:
-        """The points at which a decorator, or a ``pytestmark``, keeps the function under it from running."""
+        """Return the torch versions on which `decorator`, or a ``pytestmark``, keeps a function from running."""
         callee = self.world.resolver.expression(getattr(decorator, "func", decorator), scope)
         if isinstance(callee, TorchName):
             return Answers()
@@ -207,7 +212,8 @@ class Conditions:
             return answers
         if not answers.traits & READ_VERSION and _NAMES_A_TORCH_VERSION.search(scope.module.source_of(decorator)):
             return Answers(unsure=self.timeline.everything)
-        # A test that is skipped on every release is still checked, since it shows what its code needs.
+        # Ignore a skip that does not depend on torch's version. The test is still checked, because it shows which torch
+        # features its code needs.
         return Answers(unsure=answers.unsure)
 
 
@@ -216,7 +222,7 @@ def _value(ev: Evaluation, node: ast.expr, scope: Scope) -> Any:
 
 
 def only_looks_up(node: ast.stmt) -> bool:
-    """Whether a statement can fail only because a name is missing."""
+    """Return whether the statement `node` only looks up names, so that it can fail only if a name is missing."""
     return not any(isinstance(part, (ast.Call, ast.Subscript, ast.BinOp)) for part in ast.walk(node))
 
 
@@ -240,7 +246,8 @@ def _skips(ev: Evaluation, decorator: ast.expr, scope: Scope) -> Any:
         if isinstance(result, OwnFunction):
             result = expressions.call(ev, result, [expressions.DECORATED], {})
         if isinstance(result, OwnFunction):
-            expressions.call(ev, result, [], {})  # a wrapper, which should call the function
+            # The decorator returned a wrapper. Call it to see whether it calls the decorated function.
+            expressions.call(ev, result, [], {})
             return Unknown(bool(ev.traits & (READ_VERSION | UNSURE_EXIT)))
     except Raised as raised:
         return bool(ev.traits & READ_VERSION) if raised.on_purpose else Unknown(bool(ev.traits & UNSURE_EXIT))

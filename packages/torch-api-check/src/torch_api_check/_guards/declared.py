@@ -1,7 +1,6 @@
-"""A torch requirement that a class states as data, for a base class or a registry to enforce.
+"""Reads a minimum torch version from a class attribute, such as ``min_torch = "2.5"``.
 
-A *point* is one version of torch, and a set of points is an integer with one bit for each (see `_data.releases`). A
-*doubt* is a guard that depends on torch but could not be worked out.
+A base class or a registry may enforce such a minimum. The result is a `Doubt`: a possible guard that is not proved.
 """
 
 import ast
@@ -17,14 +16,15 @@ _VERSION = r"(\d{1,9}(?:\.\d{1,9}){1,2})"
 
 
 def stated_minimum(ancestry: list[Scope], timeline: Timeline) -> Doubt | None:
-    """A doubt for the points below the minimum torch that a class or its ancestors state, or None.
+    """Return a `Doubt` for the torch versions below the minimum that a class states, or None if it states none.
 
-    It is no proof, because nothing shows that the minimum is enforced.
+    `ancestry` lists the class and then its base classes. The versions are not excluded outright, because nothing shows
+    that the minimum is enforced.
     """
     cache, key = ancestry[0].module.cache, ("minimum", ancestry[0])
     if key not in cache:
         stated: list[Doubt] = []
-        seen: set[str] = set()  # An attribute hides an ancestor's of the same name.
+        seen: set[str] = set()  # A subclass's attribute hides a base class's attribute of the same name.
         for cls in ancestry:
             for name in filter(_STATES_A_MINIMUM.search, cls.binders.keys() - seen):
                 seen.add(name)
@@ -38,7 +38,10 @@ def stated_minimum(ancestry: list[Scope], timeline: Timeline) -> Doubt | None:
 
 
 def _minimums(name: str, value: ast.expr) -> Iterator[str]:
-    """The versions in ``min_versions = {"torch": "2.5"}``, ``min_torch = "2.5"`` and ``requires = ["torch>=2.5"]``."""
+    """Yield the minimum torch versions that a class attribute with this `name` and `value` states.
+
+    Examples are ``min_versions = {"torch": "2.5"}``, ``min_torch = "2.5"`` and ``requires = ["torch>=2.5"]``.
+    """
     if isinstance(value, ast.Dict):
         for key, item in zip(value.keys, value.values, strict=True):
             if isinstance(key, ast.Constant) and key.value == "torch":

@@ -1,7 +1,7 @@
-"""Doubts, and the uses that each could plausibly be for.
+"""Decides which uses of torch may be protected by a guard that could not be evaluated.
 
-A *doubt* is a guard that depends on torch but could not be worked out. A use that it could be for is listed as
-unchecked instead of being reported.
+A `Doubt` records such a guard, for example ``if new_enough(torch.__version__)`` with a function from another package. A
+use that the guard may protect is listed as unchecked instead of being reported.
 """
 
 import ast
@@ -19,31 +19,35 @@ from .conditions import Conditions
 
 _MAX_QUOTED = 60
 _STEPS_TO_THE_VERSION = 3
-"""As from a flag to its helper, and from there to a parsed version."""
+"""How many variables or functions may lie between a condition and torch's version, for it to count as a direct test.
+
+Three allows for a boolean constant that calls a helper, which reads a parsed version.
+"""
 
 
 class Lack(enum.IntEnum):
-    """The reason why a release lacks a name.
+    """The reason why a torch release lacks a name.
 
-    The values are ordered: a guard that could be for one reason could also be for those with lower values.
+    The values are ordered. A guard that may protect against one reason may also protect against those with lower
+    values.
     """
 
     TOO_OLD = 1
-    """The name came in a later release. Any guard may be for that."""
+    """A later release added the name. Any guard may be there to protect such a use."""
     REMOVED = 2
-    """An earlier release removed the name. Only a branch that older releases may take can be for that."""
+    """An earlier release removed the name. Only a branch that older releases may take can protect such a use."""
     NEVER_THERE = 3
-    """No release has the name. Only a branch directly around the use can be for that, say for a nightly."""
+    """No known release has the name. Only a branch around the use can protect it, such as one for nightly builds."""
 
 
 class Question(NamedTuple):
-    """How a use fails, which decides the guards that can protect it."""
+    """Describes how a use of torch fails. This determines which guards can protect the use."""
 
     lack: Lack
     exception: str = ""
-    """What the use raises on the failing releases. Empty if it raises nothing, as for a deprecated name."""
+    """The exception that the use raises on the failing releases. Empty if there is none, as for a deprecated name."""
     word: str = ""
-    """The name or keyword that is lacking. A guard that mentions it may be for it, whatever else the guard says."""
+    """The missing name or keyword. A guard that mentions this word may be protecting the use, whatever `lack` is."""
 
 
 class Doubt(NamedTuple):
@@ -67,8 +71,10 @@ def doubt_at(
 
 
 def parts_of(test: ast.expr, holds: bool) -> Iterator[tuple[ast.expr, bool]]:
-    """The operands of a test's ``and``, ``or`` and ``not``, each with the truth value that helps to make the test
-    `holds`.
+    """Split `test` at ``and``, ``or`` and ``not``, and yield each operand with a truth value.
+
+    The truth value is the one that helps `test` evaluate to `holds`. For ``a and not b`` with `holds` true, this yields
+    ``(a, True)`` and ``(b, False)``.
     """
     if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
         yield from parts_of(test.operand, not holds)
@@ -80,9 +86,10 @@ def parts_of(test: ast.expr, holds: bool) -> Iterator[tuple[ast.expr, bool]]:
 
 
 def doubts_of(test: ast.expr, holds: bool, scope: Scope, conditions: Conditions, covers: Lack) -> list[Doubt]:
-    """The doubts that apply to the branch that runs when `test` has the truth value `holds`.
+    """Return a `Doubt` for each part of `test` that may depend on torch but could not be evaluated.
 
-    `covers` is the highest `Lack` that any of them may excuse.
+    The results apply to the branch that runs when `test` evaluates to `holds`. `covers` is the highest `Lack` that they
+    may protect against.
     """
     whole, timeline = conditions.of(test, scope), conditions.timeline
     open_points = timeline.everything & ~(whole.true | whole.false)
@@ -99,7 +106,8 @@ def doubts_of(test: ast.expr, holds: bool, scope: Scope, conditions: Conditions,
                 )
             elif not _is_about_data(part):
                 found.append(doubt_at(part, scope, unsure, Lack.TOO_OLD))
-        # If a helper is true on new releases and has no answer on old ones, the evaluation followed it only in part.
+        # A helper that is true on new releases but has no known result on old ones was only partly evaluated. It may
+        # well be false on the old ones.
         elif answers.true & timeline.newest and (rest := open_points & ~answers.true):
             found.append(doubt_at(part, scope, rest, Lack.TOO_OLD))
     for part, wanted in parts_of(test, holds) if open_points and covers is Lack.NEVER_THERE else ():
@@ -111,32 +119,32 @@ def doubts_of(test: ast.expr, holds: bool, scope: Scope, conditions: Conditions,
 
 
 def _is_inherited_from_outside(part: ast.expr, scope: Scope, conditions: Conditions) -> bool:
-    """Whether a condition is a flag such as ``self.fused`` that only a base class in another package can have set."""
+    """Return whether `part` is an attribute like ``self.fused`` that only a base class in another package can set."""
     match part:
         case ast.Attribute(value=ast.Name(id=owner), attr=flag) if owner == scope.receiver and scope.parent:
             resolver = conditions.world.resolver
             bases = (each.name for each in resolver.ancestry(scope.parent) if isinstance(each, Foreign))
             is_outside = any("." in name and name.partition(".")[0] not in sys.stdlib_module_names for name in bases)
-            # Every nn.Module has `training`.
+            # `training` is excluded because every nn.Module has it, whatever torch's version.
             return is_outside and flag != "training" and resolver.expression(part, scope) is None
     return False
 
 
 def _is_close_to_torch(part: ast.expr, scope: Scope, conditions: Conditions) -> bool:
-    """Whether a condition itself tests torch, as opposed to testing some result that a test of torch went into."""
+    """Return whether the condition `part` tests torch directly, and not data that a version check once influenced."""
     dependence = conditions.world.dependence
     return dependence.of(part, scope, _STEPS_TO_THE_VERSION).version or dependence.of(part, scope, 1).features
 
 
 def _is_about_data(part: ast.expr) -> bool:
-    """Whether a condition compares with a number or another variable, as ``n < 1`` does, and so tests no flag."""
+    """Return whether `part` compares with a number or a variable, like ``n < 1``, and so is not a feature test."""
     if not isinstance(part, ast.Compare) or isinstance(part.ops[0], (ast.Is, ast.IsNot, ast.In, ast.NotIn)):
         return False
     return not isinstance(getattr(part.comparators[0], "value", None), (str, bool))
 
 
 def _direction(part: ast.expr, inputs: Inputs, scope: Scope, conditions: Conditions) -> int:
-    """1 if an unanswered condition can be expected to hold on newer releases, -1 if on older ones, and otherwise 0."""
+    """Guess on which releases the condition `part` is true: 1 for newer ones, -1 for older ones, 0 if unclear."""
     resolver, dependence = conditions.world.resolver, conditions.world.dependence
     if isinstance(part, ast.Compare) and len(part.ops) == 1:
         sign = {ast.Gt: 1, ast.GtE: 1, ast.Lt: -1, ast.LtE: -1}.get(type(part.ops[0]), 0)
@@ -151,7 +159,7 @@ def _direction(part: ast.expr, inputs: Inputs, scope: Scope, conditions: Conditi
 
 
 def asks_for(test: ast.expr, word: str) -> bool:
-    """Whether a condition may ask if `word` exists, as ``supports("word")`` and ``"word" in names`` do."""
+    """Return whether `test` may be asking if `word` exists, as ``supports("word")`` and ``"word" in names`` do."""
     asked: list[ast.expr] = []
     for node in ast.walk(test):
         if isinstance(node, ast.Call):

@@ -1,8 +1,9 @@
-"""Finding the points at which a block is left early: by ``return``, ``raise``, ``continue``, ``break``, or a call that
-raises on purpose.
+"""Finds the torch versions on which a block of statements is left early.
+
+A block is left by ``return``, ``raise``, ``continue``, ``break``, or a call that raises on purpose.
 
 A *point* is one version of torch, and a set of points is an integer with one bit for each (see `_data.releases`). A
-*doubt* is a guard that depends on torch but could not be worked out.
+`Doubt` is a guard that depends on torch but could not be evaluated.
 """
 
 import ast
@@ -18,16 +19,16 @@ from .doubts import Doubt, Lack, doubt_at, doubts_of
 from .options import Refusal, implied, option_of, refusal
 
 _MAX_KEPT = 30
-"""Of the doubts, refusals and tests before a place, only the nearest count. That keeps a long function linear."""
+"""Each tuple in `Exits` keeps only this many of its latest items, so that a long function takes linear time."""
 
 
 class Exits(NamedTuple):
     proved: int = 0
-    """The points that always leave."""
+    """The bit set of torch versions on which the block is always left early."""
     doubts: tuple[Doubt, ...] = ()
     refusals: tuple[Refusal, ...] = ()
     tests: tuple[tuple[ast.expr, Scope], ...] = ()
-    """The conditions under which any point leaves."""
+    """The conditions of all early exits, whether or not they depend on torch's version."""
 
     def then(self, later: "Exits") -> "Exits":
         if later == NEVER:
@@ -50,11 +51,12 @@ class ExitFinder:
         self._always = Exits(conditions.timeline.everything)
 
     def before(self, body: list[ast.stmt], index: int, scope: Scope) -> Exits:
-        """The exits of the first `index` statements of a block."""
+        """Return the early exits in the first `index` statements of `body`."""
         totals: list[Exits] = scope.module.cache.setdefault(("before", body[0]), [NEVER])
         while len(totals) <= index:
             exits = self._of(body[len(totals) - 1], scope)
-            # A notebook's later cells can still be run after one that stops, so only a minimum torch guards them.
+            # In a notebook, a user can still run the cells after one that raises. A top-level exit therefore counts
+            # only if it enforces a minimum version, which the newest torch passes.
             stops = exits.proved & self._timeline.newest and body is scope.module.scope.node.body
             totals.append(totals[-1].then(NEVER if stops and scope.module.text.origins else exits))
         return totals[index]
@@ -106,9 +108,9 @@ class ExitFinder:
         return NEVER
 
     def _parser_error(self, owner: ast.Name, call: ast.Call, scope: Scope) -> Exits:
-        """Handle ``parser.error(...)``, which ends the program if the object is an argparse parser.
+        """Return the exits of ``parser.error(...)``, which ends the program if `owner` is an argparse parser.
 
-        An object that the function got as an argument may be one.
+        If `owner` is a parameter of the function, its type is not known, so the call only counts as a possible exit.
         """
         holder = scope.holder(owner.id)
         if holder and owner.id in holder.parameters and isinstance(self._resolver.name(owner.id, scope), Variable):
@@ -130,14 +132,14 @@ class ExitFinder:
         return total
 
     def _branch(self, test: ast.expr, holds: bool, exits: Exits, covers: Lack, scope: Scope) -> Exits:
-        """The exits of a branch that is taken if `test` is `holds`, as the code after the branch sees them."""
+        """Return the exits of a statement whose branch, with the exits `exits`, runs if `test` evaluates to `holds`."""
         answers, recorded = self._conditions.of(test, scope).given(holds), self._timeline.recorded
         leaving = exits.proved
         for doubt in exits.doubts:
             leaving |= doubt.points
         unanswered = _within(doubts_of(test, not holds, scope, self._conditions, covers), leaving)
         doubts = _within(exits.doubts, answers.true)
-        # The points at which something other than the version, such as an option, decides whether the branch is taken.
+        # The torch versions on which something else, such as a user's option, decides whether the branch is taken.
         optional = self._timeline.everything & ~(answers.true | answers.false)
         differs = recorded & answers.false or recorded & ~exits.proved
         if not (unanswered or exits.doubts or exits.refusals or (differs and exits.proved & optional)):
@@ -175,8 +177,8 @@ class ExitFinder:
             fails = self._conditions.fails_with(node.body, handler, scope)
             proved &= fails.false | exits.proved
             failed |= fails.true & exits.proved
-            # The code after the `try` is for the releases on which its body works, or else for those on which it fails.
-            # A handler that gives up on every error is no test of torch, even if the body calls torch.
+            # If only one of the body and the handler exits, the `try` may select the releases that run the code after
+            # it. But a handler that exits on any `Exception` is not a test of torch, even if the body calls torch.
             caught = caught_by(handler.type, scope, self._resolver)
             is_a_test = success.proved or fails.traits & UNSURE_EXIT or is_probe(caught - CATCH_ALL)
             if is_a_test and (unsure := fails.unsure & (exits.proved ^ success.proved)):
@@ -193,9 +195,10 @@ def _within(doubts: Sequence[Doubt], points: int) -> tuple[Doubt, ...]:
 
 
 def _what_follows(block: list[ast.stmt]) -> Lack:
-    """The highest `Lack` that an exit in this block may excuse in the code after it.
+    """Return the highest `Lack` against which an early exit in `block` may protect the code after it.
 
-    Code after a ``return`` may be the fallback for older releases. A ``raise`` is taken to state a minimum.
+    Code after a ``return`` may be the fallback for older releases, so it may use a name that torch has removed. A
+    ``raise`` is assumed to enforce a minimum version, so it protects only names that torch added later.
     """
     goes_on = any(isinstance(node, (ast.Return, ast.Continue, ast.Break)) for node in statements_in(block))
     return Lack.REMOVED if goes_on else Lack.TOO_OLD

@@ -1,8 +1,7 @@
-"""The tests that torch-test-utils skips, or expects to fail, through its registry of gates.
+"""Finds the tests that torch-test-utils skips, or expects to fail, through its registry of gates.
 
-A *gate* in the registry selects tests by their pytest id, so their source has no marker.
-
-A *point* is one version of torch, and a set of points is an integer with one bit for each (see `_data.releases`).
+A *gate* is an entry of that registry. It selects tests by their pytest id, so their source has no marker. A *point* is
+one version of torch, and a set of points is an integer with one bit for each (see `_data.releases`).
 """
 
 import ast
@@ -23,21 +22,23 @@ class GatedTests:
 
     @cached_property
     def _gates(self) -> list[tuple[Selector, int]]:
-        """The tests of each gate, and the points at which they are skipped or must fail."""
+        """Each gate's test selector, with the torch versions on which those tests are skipped or must fail."""
         with reading(self._root):
             registry = project_registry(self._root)
         releases = [release_of(point.version) for point in self._timeline.points]
         gates = []
         for gate in registry.selecting_gates:
-            # Under a gate for one device, platform or Python, the test still runs on the others.
+            # Ignore a gate that is limited to a device, platform or Python version, since its tests still run
+            # elsewhere.
             if gate.selector and gate.torch and not (gate.device or gate.platform or gate.python):
-                # The source does not tell a test's parameters apart, so a gate on some of them counts for all.
+                # All cases of a parametrized test share one source, so a gate on some cases counts for the whole
+                # function.
                 tests = Selector(tuple(map(function_of, gate.selector.patterns)))
                 gates.append((tests, sum(1 << i for i, each in enumerate(releases) if gate.torch.matches(each))))
         return gates
 
     def at(self, scope: Scope) -> int:
-        """The points at which the test, class or module that holds a scope is gated."""
+        """Return the torch versions on which a gate applies to the test, class or module that contains `scope`."""
         if not self._gates or not scope.module.path.is_relative_to(self._root):
             return 0
         names: list[str] = []

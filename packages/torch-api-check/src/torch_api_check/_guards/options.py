@@ -1,7 +1,7 @@
-"""Conditions on something other than torch, which matter where old releases are refused an option.
+"""Tracks conditions that do not depend on torch, for code that rejects an option on old releases.
 
-After ``if use_flex and OLD_TORCH: raise``, an old release does not get into a later ``if use_flex``. It does get into
-that statement's ``else``.
+After ``if use_flex and OLD_TORCH: raise``, an old release cannot reach the body of a later ``if use_flex``. It can
+still reach that statement's ``else``.
 
 A *point* is one version of torch, and a set of points is an integer with one bit for each (see `_data.releases`).
 """
@@ -21,25 +21,25 @@ class Option(NamedTuple):
     """A condition that does not depend on torch, such as ``use_flex``, together with its truth value."""
 
     text: str
-    """The condition in a form that is the same in every method of a class."""
+    """The condition's source, normalised so that it is the same in every method of a class."""
     holds: bool
     variables: frozenset[str]
 
 
 class Refusal(NamedTuple):
-    """An exit that some points take if some options hold, such as ``if use_flex and OLD_TORCH: raise``."""
+    """An early exit that some torch versions take only with some options: ``if use_flex and OLD_TORCH: raise``."""
 
     options: frozenset[Option]
     points: int
     doubt: Doubt
-    """The doubt that applies to later code that may or may not be under the same options."""
+    """Marks a later use as unchecked if it is unclear whether that use runs only with the same options."""
     is_certain: bool
 
     def proves(self, assumed: frozenset[Option]) -> bool:
         return self.is_certain and bool(self.options) and self.options <= assumed
 
     def may_apply(self, assumed: frozenset[Option]) -> bool:
-        """Whether the assumptions are about the same variables as the refusal, and do not contradict it."""
+        """Return whether the options in `assumed` share a variable with this exit's options, and contradict none."""
         if any(option._replace(holds=not option.holds) in assumed for option in self.options):
             return False
         return any(ours.variables & theirs.variables for ours in self.options for theirs in assumed)
@@ -50,7 +50,10 @@ def refusal(options: frozenset[Option], doubt: Doubt, *, is_certain: bool) -> Re
 
 
 def implied(test: ast.expr, holds: bool) -> Iterator[tuple[ast.expr, bool]]:
-    """The conditions whose truth follows from that of a test."""
+    """Yield the conditions, each with its truth value, that must hold if `test` evaluates to `holds`.
+
+    For example, if ``a and not b`` is true, this yields ``(a, True)`` and ``(b, False)``.
+    """
     if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
         yield from implied(test.operand, not holds)
     elif isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And) == holds:
@@ -67,7 +70,7 @@ def option_of(condition: ast.expr, holds: bool, scope: Scope) -> Option:
         flipped = isinstance(node, ast.Compare) and len(node.ops) == 1 and type(node.ops[0]) in _OPPOSITES
         if flipped and isinstance(node, ast.Compare):
             node.ops = [_OPPOSITES[type(node.ops[0])]()]
-        # `a.b` in `a.b.c`, and the function in a call, are not what the condition is about.
+        # Collect the nodes that do not count as variables of the condition: `a.b` in `a.b.c`, and `f` in `f(x)`.
         inner = {
             getattr(each, "func", None) or getattr(each, "value", None)
             for each in ast.walk(node)
@@ -85,7 +88,7 @@ def option_of(condition: ast.expr, holds: bool, scope: Scope) -> Option:
 
 
 def _attribute_names(scope: Scope) -> dict[str, str]:
-    """The attribute in which a method keeps each of its variables, as after ``self.flex = use_flex``."""
+    """Map each variable of the method `scope` to the attribute that stores it, as after ``self.flex = use_flex``."""
     names = {scope.receiver: "self"} if scope.receiver else {}
     for node in statements_in(scope.node.body) if scope.receiver else ():
         match node:

@@ -1,10 +1,11 @@
-"""Finding the public code that the project itself runs only behind guards.
+"""Finds the public code that the project itself calls only behind guards.
 
-A user may call such code directly, so its guards prove nothing. But most of it is a helper without an underscore, and
-a use in it is therefore listed as unchecked. What the top package exports is there for users, and is not excused.
+A user may call such code directly, so the guards on its callers prove nothing. But most of it is internal helpers whose
+names lack an underscore, so a failing use of torch in it is listed as unchecked instead of being reported. Names that
+the top-level package exports are meant for users, and are still reported.
 
-A *way in* is a reference to a function, a class or a variable. A *point* is one version of torch, and a set of points
-is an integer with one bit for each (see `_data.releases`).
+A `WayIn` is a reference to a function, a class or a variable. A *point* is one version of torch, and a set of points is
+an integer with one bit for each (see `_data.releases`).
 """
 
 import ast
@@ -21,22 +22,22 @@ from .doubts import Doubt, Lack, Question
 from .reach import Reach, Route, parents_of
 
 _MAX_FILES = 20
-"""A name that more files mention than this is too common for a search to tell whose it is."""
+"""If more files than this mention a name, the search cannot tell which mentions refer to a given definition."""
 _CALLED_BY_TORCH = {"forward", "backward"}
 
 
 class OwnCalls(Callers):
-    """A search for callers that takes the project's own references to be the only ones, also to public code."""
+    """A search for callers that assumes that only the project itself calls its code, even its public code."""
 
     def __init__(self, conditions: Conditions, reach: Reach, *, by_member: bool) -> None:
-        """With `by_member`, a class's member is reached through its name, and otherwise wherever the class is."""
+        """If `by_member` is true, search for each method by its name. Otherwise, search for uses of its class."""
         super().__init__(conditions, reach, across_files=True)
         self._files: dict[tuple[str, bool], list[Path]] = {}
         self._by_member = by_member
 
     def _is_internal(self, scope: Scope) -> bool:
         name = getattr(scope.node, "name", "")
-        if name == "_":  # a function that only its decorator keeps
+        if name == "_":  # A function named `_` is called through its decorator, never by name.
             return False
         if scope.parent is None or isinstance(scope.parent.node, Function):
             return scope.parent is not None
@@ -47,13 +48,16 @@ class OwnCalls(Callers):
         return scope.is_private or len(self._files_with(name, scope.parent)) <= _MAX_FILES
 
     def _files_with(self, name: str, outer: Scope) -> list[Path]:
-        """The files that may refer to a name that `outer` defines. A class's member comes after a dot or a quote."""
+        """Return the files that may refer to `name`, which the scope `outer` defines.
+
+        A member of a class counts only where a dot or a quote precedes it.
+        """
         key = (name, outer.parent is None)
         if key not in self._files:
             forms = [b"%c%b" % (sign, name.encode()) for sign in b".\"'"] if outer.parent else [b""]
             contents = {path: self._project.content(path) for path in self._project.mentioning(name)}
             paths = [path for path, content in contents.items() if any(form in content for form in forms)]
-            # An export often settles the question, and then the other files need not be parsed.
+            # Put __init__.py files first. An export there often ends the search before the other files are parsed.
             self._files[key] = sorted(paths, key=lambda path: (path.stem != "__init__", len(contents[path])))
         return self._files[key]
 
@@ -61,10 +65,11 @@ class OwnCalls(Callers):
         return module.path.stem == "__init__" and self._is_open(module.path)
 
     def _passing(self, way: WayIn, question: Question, doubts: list[Doubt] | None) -> int:
-        # Programs wrap their whole work in `except Exception`, which does not make that a test of torch.
+        # Programs often wrap all their work in `except Exception`, so such a handler does not count as a guard.
         catches_all = not CATCH_ALL.isdisjoint(way.route.caught)
         question = question._replace(exception="") if catches_all else question
-        # Few guards are for a name that torch has removed, so only one that was worked out excuses such a name.
+        # Guards are rarely written for names that torch has removed. For those names, ignore the guards that could not
+        # be evaluated.
         return super()._passing(way, question, doubts if question.lack is Lack.TOO_OLD else None)
 
     def _ways_in(self, target: Target) -> Iterator[WayIn]:
@@ -87,7 +92,7 @@ class OwnCalls(Callers):
             yield WayIn(Route(home.scope, self._conditions.timeline.everything))
 
     def _is_exported(self, name: str, home: Module) -> bool:
-        """Whether the top package offers a name through ``import *``, or lists it in a string as `__all__` does."""
+        """Return whether the top-level package exports `name`, through ``import *`` or a string as in `__all__`."""
         package = self._project.top_package(home.path.parent)
         if not (top := package and self._project.load(package / "__init__.py")):
             return False
@@ -102,7 +107,10 @@ class OwnCalls(Callers):
             yield from filter(None, map(self._project.load, others[: 5 * _MAX_FILES]))
 
     def _way_through(self, node: ast.stmt | ast.expr, module: Module, home: Module) -> Iterator[WayIn]:
-        """The ways in that one reference gives. An annotation, ``isinstance`` or a mere string gives none."""
+        """Yield the ways in which the reference `node` can lead to running the code that it names.
+
+        An annotation, an ``isinstance`` test, or a string outside ``getattr`` runs nothing, and yields none.
+        """
         statement = module.statement_at(start(node))
         assert statement is not None
         around = parents_of(node, statement, module)
@@ -112,7 +120,7 @@ class OwnCalls(Callers):
         route = self._reach.route(module, node)
         if route.only_for_typing:
             return
-        # Code that no version at all gets to is merely unused, and tells nothing about torch.
+        # A reference that no torch version reaches is in dead code, so it does not count as a guarded call.
         way = WayIn(route, bool(route.points) and self._can_guard(module.path, home.path))
         holder = _holder(node, around, route.scope, by_member=self._by_member)
         table = around[0] if around else None
@@ -124,7 +132,7 @@ class OwnCalls(Callers):
         yield way._replace(holder=holder)
 
     def _choices_of(self, key: str, home: Module) -> Iterator[WayIn]:
-        """The way into an entry of a registry, if the project refuses the entry's key to some versions.
+        """Yield a guarded `WayIn` for the registry entry `key`, if the project rejects that key on some torch versions.
 
         An example is ``if backend == "flex" and OLD_TORCH: raise``, for a function that is registered as "flex".
         """
@@ -140,9 +148,10 @@ class OwnCalls(Callers):
 
 
 class ConditionalCalls(OwnCalls):
-    """A search that also takes a call under any open condition, such as ``if backend == "flex"``, to be guarded.
+    """A search for callers in which any condition with an unknown result is a guard, like ``backend == "flex"``.
 
-    It is for a name that the file tests torch for, since the test's answer often reaches the call only as data.
+    It is used when the file tests whether torch has the missing name. The result of that test often gets to the call
+    only indirectly, as data such as `backend`.
     """
 
     def _passing(self, way: WayIn, question: Question, doubts: list[Doubt] | None) -> int:
@@ -158,14 +167,17 @@ def _spans(outer: ast.AST, node: ast.stmt | ast.expr) -> bool:
 
 
 def _keys_in(nodes: list[ast.expr | None]) -> list[str]:
-    """The strings such as "flex", and the members of enums such as ``Backend.FLEX``, in some expressions."""
+    """Return the possible registry keys in `nodes`: strings such as "flex", and enum members like ``Backend.FLEX``."""
     parts = (part for node in nodes if node for part in ast.walk(node))
     words = (getattr(part, "attr", "") if last_name(part).isupper() else getattr(part, "value", "") for part in parts)
     return [word for word in words if isinstance(word, str) and word.isidentifier()]
 
 
 def _only_names_a_type(chain: list[ast.AST]) -> bool:
-    """Whether the first node, which is followed by those around it, is in an annotation or in ``isinstance``."""
+    """Return whether the node ``chain[0]`` is in an annotation, or is the type in an ``isinstance`` call.
+
+    The rest of `chain` lists that node's ancestors, innermost first.
+    """
     for inner, outer in itertools.pairwise(chain):
         if inner in (getattr(outer, "annotation", None), getattr(outer, "returns", None)):
             return True
@@ -175,13 +187,13 @@ def _only_names_a_type(chain: list[ast.AST]) -> bool:
 
 
 def _holder(node: ast.AST, around: list[ast.AST], scope: Scope, *, by_member: bool) -> Target | None:
-    """The subclass, class or variable that stores a reference for later. None if the code may call it now."""
+    """Return the subclass, class or variable that stores the reference `node`, or None if it may be called at once."""
     if isinstance(scope.node, Function) or not around:
         return None
     statement = around[-1]
     if any(isinstance(each, ast.Call) for each in around) or node in getattr(statement, "decorator_list", ()):
         return None
-    if isinstance(statement, DEFINITIONS):  # as a base class or a default argument
+    if isinstance(statement, DEFINITIONS):  # The reference is a base class or a default argument.
         return scope.child(statement) if not scope.parent else scope
     if scope.parent and not by_member:
         return scope

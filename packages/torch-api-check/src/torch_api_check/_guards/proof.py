@@ -1,4 +1,4 @@
-"""Deciding whether a dead check is certain enough that `--fix` may delete code because of it."""
+"""Decides whether ``--fix`` may safely delete a version check that has one result on all supported releases."""
 
 import ast
 import re
@@ -29,9 +29,7 @@ _RISKS = {
 
 
 class Proofs:
-    """The answers of strict evaluations (see `_evaluation.strict`), for the oldest supported release and all later
-    ones.
-    """
+    """Evaluates checks strictly (see `_evaluation.strict`) on the oldest supported torch release and all later ones."""
 
     def __init__(self, world: World, supported: int) -> None:
         self.resolver = world.resolver
@@ -55,7 +53,7 @@ class Proofs:
         return all(not isinstance(each.value, Raised) and truth(each.value) is holds for each in results)
 
     def risk(self, node: ast.expr, scope: Scope) -> str:
-        """Why replacing a confirmed check with its answer could still change behaviour. Empty if it cannot."""
+        """Return why replacing the check `node` with its constant result could change behaviour, or "" if it cannot."""
         traits = 0
         for result in self._results(node, scope):
             traits |= result.traits
@@ -63,14 +61,15 @@ class Proofs:
         uses_torch = any(isinstance(self.resolver.expression(owner, scope), TorchName) for owner in owners)
         if uses_torch or _has_imported_torch(node, scope):
             traits &= ~READ_INSTALL
-        # A flag keeps the answer that it got on import, but a check in a function sees a version that a test patches.
+        # A module-level constant is computed once, on import. A check inside a function runs later, so its result
+        # changes if a test patches `torch.__version__`.
         reads_it_now = isinstance(node, ast.Call) or self._world.dependence.of(node, scope, 0).version
         if scope.parent and reads_it_now and self.resolver.project.has_match(_PATCHES_THE_VERSION, "__version__"):
             traits |= CHANGEABLE
         return next((risk for trait, risk in _RISKS.items() if traits & trait), "")
 
     def is_boolean(self, node: ast.expr, scope: Scope) -> bool:
-        """Whether an expression gives True or False itself. A comparison need not: that of tensors gives a tensor."""
+        """Return whether `node` evaluates to a real bool. A comparison may not: comparing tensors gives a tensor."""
         match node:
             case ast.UnaryOp(op=ast.Not()) | ast.Compare(ops=[ast.Is() | ast.IsNot() | ast.In() | ast.NotIn()]):
                 return True
@@ -85,7 +84,7 @@ class Proofs:
         return all(isinstance(result.value, bool) for result in self._results(node, scope))
 
     def may_act(self, node: ast.expr, scope: Scope) -> bool:
-        """Whether leaving out an expression could be noticed. Reading a name or an attribute counts as harmless."""
+        """Return whether evaluating `node` may have a side effect. Reading a name or an attribute has none."""
         if any(isinstance(part, (ast.Subscript, ast.comprehension, ast.BinOp)) for part in ast.walk(node)):
             return not all(isinstance(r.value, bool) and not r.traits & ACTS for r in self._results(node, scope))
         return any(result.traits & ACTS or isinstance(result.value, Raised) for result in self._results(node, scope))

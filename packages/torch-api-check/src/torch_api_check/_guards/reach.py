@@ -1,7 +1,7 @@
-"""Which points get from the top of a file to a place in it.
+"""Finds which torch versions get from the top of a file to a place in it.
 
 A *point* is one version of torch, and a set of points is an integer with one bit for each (see `_data.releases`). A
-*doubt* is a guard that depends on torch but could not be worked out.
+`Doubt` is a guard that depends on torch but could not be evaluated.
 """
 
 import ast
@@ -33,9 +33,9 @@ from .exits import NEVER, ExitFinder, Exits
 from .gated import GatedTests
 from .options import Refusal, implied, option_of
 
-# If one of these raises, the other methods of its class never run.
+# If one of these methods raises, the other methods of its class never run.
 _SET_UP = {"__init__", "__new__", "__post_init__", "setUp", "setUpClass", "setup_method", "setup_class"}
-# The markers of torch-test-utils, which exist to say that torch is at fault.
+# The markers of torch-test-utils. They declare that a test fails because of torch, so they may protect any use.
 _GATES = {"pytest.mark.upstream", "pytest.mark.torch_skip", "pytest.mark.torch_xfail"}
 _ABOUT_A_VERSION = re.compile(r"\d\.\d|version|upgrade|newer|nightly", re.IGNORECASE)
 _MAX_TESTS = 60
@@ -46,19 +46,19 @@ class Route(NamedTuple):
 
     scope: Scope
     points: int
-    """The points that no guard is proved to keep away."""
+    """The bit set of torch versions that may reach the place, because no guard is proved to stop them."""
     doubts: tuple[Doubt, ...] = ()
     refusals: tuple[Refusal, ...] = ()
     branches: tuple[tuple[ast.expr, bool, Scope], ...] = ()
-    """The conditions of the branches around the place, each with its truth there."""
+    """The conditions of the branches around the place, each with the truth value that it has in that branch."""
     passed: tuple[tuple[ast.expr, Scope], ...] = ()
     """The conditions of the early exits before the place."""
     caught: Caught = frozenset()
     """The exceptions that are caught around the place, within its function."""
     supplied: frozenset[str] = frozenset()
-    """The names that ``mock.patch(..., create=True)`` supplies there."""
+    """The names that a ``mock.patch(..., create=True)`` around the place creates."""
     only_for_typing: bool = False
-    """Whether the place is under ``if TYPE_CHECKING``."""
+    """True if the place is under ``if TYPE_CHECKING``."""
 
     def after(self, exits: Exits) -> "Route":
         if exits == NEVER:
@@ -71,18 +71,18 @@ class Route(NamedTuple):
         )
 
     def where(self, answers: Answers, node: ast.expr | ast.stmt, covers: Lack) -> "Route":
-        """Extend the route into code that runs only where `answers` is true. `node` is the condition that gave them."""
+        """Extend the route into code that runs only if the condition `node` is true. `answers` holds its results."""
         doubts = (doubt_at(node, self.scope, answers.unsure, covers),) if answers.unsure else ()
         return self._replace(points=self.points & ~answers.false, doubts=self.doubts + doubts)
 
 
 class Passage(NamedTuple):
-    """The points that get through a route to one use, and the doubts that may excuse that use."""
+    """The result of applying the guards of a `Route` to one particular use of torch."""
 
     points: int
-    """The points that no guard is proved to keep away, and at which the error is not caught."""
+    """The torch versions that may reach the use, and on which its exception is not caught."""
     doubts: list[Doubt]
-    """The doubts that could plausibly be for this use."""
+    """The guards that could not be evaluated, but may be protecting this use."""
 
 
 class Reach:
@@ -133,7 +133,10 @@ class Reach:
         return Passage(points, doubts)
 
     def refused_by(self, node: ast.If, word: str, scope: Scope) -> int:
-        """The points that an ``if`` statement turns away when an option with this word in it holds."""
+        """Return the torch versions on which the ``if`` statement `node` exits when an option containing `word` is set.
+
+        For ``if backend == "flex" and OLD_TORCH: raise`` and the word "flex", those are the old versions.
+        """
         refused = 0
         for each in self._exits.of_block([node], scope).refusals:
             if any(option.holds and word in option.text for option in each.options):
@@ -141,7 +144,7 @@ class Reach:
         return refused
 
     def _past_imports(self, route: Route, body: list[ast.stmt], index: int) -> Route:
-        """Narrow a route in the body of a ``try``: the statements after a failed import do not run."""
+        """Inside a ``try``, remove from `route` the torch versions on which an import before ``body[index]`` fails."""
         if catches(route.caught, "ModuleNotFoundError"):
             for node in body[:index]:
                 if isinstance(node, (ast.Import, ast.ImportFrom)):
@@ -200,7 +203,8 @@ class Reach:
             if block is node.body:
                 route = route._replace(caught=route.caught | self._handled(node, handler, route.scope))
             elif block is handler.body and _is_a_second_try(node.body, block):
-                # The library may also be missing altogether, but then the handler's own import fails on any release.
+                # The handler also runs if torchvision or torchaudio is not installed. Ignore that case, since the
+                # handler's own import then fails on every release.
                 failing = self._conditions.import_fails(node.body[0], route.scope)
                 route = route._replace(points=route.points & failing)
             elif block is handler.body:
@@ -214,7 +218,7 @@ class Reach:
         return route
 
     def _handled(self, node: ast.Try, handler: ast.ExceptHandler, scope: Scope) -> Caught:
-        """The exceptions that a handler deals with, by recovering or by turning a release away on purpose."""
+        """Return the exceptions that `handler` guards against, by recovering or by rejecting a torch release."""
         caught, last = caught_by(handler.type, scope, self._resolver), handler.body[-1]
         if isinstance(last, ast.Raise) and (last.exc is None or last_name(last.exc) == handler.name):
             return frozenset()
@@ -222,8 +226,8 @@ class Reach:
         exits = called is not None and self._resolver.expression(called, scope) in set(map(Foreign, EXITING))
         if not (exits or isinstance(last, ast.Raise)):
             return caught
-        # A handler that gives up is a guard only if it is about torch's version, or follows a test for some names.
-        # Otherwise it words a failure differently, or says that torch is not installed.
+        # A handler that raises or exits is a guard only if its message is about a version, or if the `try` body only
+        # looks up names. Other such handlers just reword the error, or report that torch is not installed.
         texts = (part.value for part in ast.walk(handler) if isinstance(part, ast.Constant))
         if any(isinstance(text, str) and _ABOUT_A_VERSION.search(text) for text in texts):
             return caught
@@ -241,11 +245,12 @@ class Reach:
 
     def _into_definition(self, route: Route, node: Definition) -> Route:
         outer, top = route.scope, route.scope.module.scope
-        if isinstance(node, ast.ClassDef):  # A class's body runs on import, whatever markers it has.
+        if isinstance(node, ast.ClassDef):  # A class's body runs on import, even if a test marker skips the class.
             for decorator in node.decorator_list:
                 route = route if self._marks_a_test(decorator, outer) else self._unless_skipped(route, decorator)
             return route._replace(scope=outer.child(node))
-        # By the time that a function is called, its whole module has run, unless the module itself calls the function.
+        # A function is normally called after its whole module has run, so all top-level exits guard it. If the module
+        # itself calls the function, only the exits before that call do.
         calls = (call for call, caller in top.module.calls_of(node.name) if caller is top) if outer is top else ()
         early = [index_of(top.node.body, start(call)) or 0 for call in calls if isinstance(call.func, ast.Name)]
         for marker, scope in self._markers(node, outer, with_module=not early):
@@ -263,7 +268,7 @@ class Reach:
         return self._conditions.world.dependence.of(decorator, scope).marks_a_test
 
     def _markers(self, function: Function, outer: Scope, *, with_module: bool) -> Iterator[tuple[ast.expr, Scope]]:
-        """A function's decorators, and the markers of the classes and the module around it, each with its scope."""
+        """Yield the decorators of `function`, and the test markers of its classes and module, each with its scope."""
         yield from ((decorator, outer) for decorator in function.decorator_list)
         scope: Scope | None = outer
         while scope and not isinstance(scope.node, Function) and (scope.parent or with_module):
@@ -275,8 +280,9 @@ class Reach:
             scope = scope.parent
 
     def _raising(self, function: Scope) -> Exits:
-        """The points at which a function raises. One that always raises is taken to be abstract, and replaced by
-        subclasses.
+        """Return the exits through which `function` raises.
+
+        A function that raises on every release is assumed to be abstract and overridden, so it gets no exits.
         """
         cache, key = function.module.cache, ("raising", function)
         if key not in cache:
@@ -316,13 +322,13 @@ class Reach:
             for scope in self._resolver.own_ancestry(cls):
                 methods = [each for each in scope.binders.get(name, ()) if isinstance(each, Function)]
                 found += map(scope.child, methods)
-                # An ancestor's method of that name runs only if this one calls it.
+                # A base class's method of the same name runs only if the override calls it.
                 if methods and name not in map(last_name, scope.module.nodes_near(name, methods[-1])):
                     break
         return found
 
     def _fixtures(self, test: Scope) -> list[Scope]:
-        """The pytest fixtures of its own module that run before a test."""
+        """Return the pytest fixtures that run before `test` and are defined in the same module."""
         if not getattr(test.node, "name", "").startswith("test"):
             return []
         marks = [mark for mark in getattr(test.node, "decorator_list", ()) if isinstance(mark, ast.Call)]
@@ -355,7 +361,10 @@ class Reach:
         return isinstance(node, ast.Lambda)
 
     def _step(self, route: Route, child: ast.AST, earlier: ast.AST, parent: ast.AST) -> Route:
-        """The route to `child`, given that to `earlier`: its parent, or the operand before it in ``and`` or ``or``."""
+        """Extend `route`, which leads to the node `earlier`, to the node `child`.
+
+        `earlier` is the parent of `child`. In an ``and`` or ``or``, it is the previous operand if there is one.
+        """
         if isinstance(parent, ast.BoolOp) and earlier is not parent:
             return self._into_branch(route, cast(ast.expr, earlier), isinstance(parent.op, ast.And))
         if isinstance(parent, ast.IfExp) and child is not parent.test:
@@ -363,7 +372,8 @@ class Reach:
         if isinstance(parent, ast.Lambda):
             return route._replace(caught=frozenset())
         if isinstance(parent, ast.Call) and parent.keywords and self._is_a_function(child, route.scope):
-            for keyword in parent.keywords:  # a case of `pytest.param`, which only its test calls
+            # In `pytest.param(function, marks=...)`, only the marked test case calls the function.
+            for keyword in parent.keywords:
                 route = self._unless_skipped(route, keyword.value) if keyword.arg == "marks" else route
         elif isinstance(parent, ast.comprehension) and child in parent.ifs:
             for test in parent.ifs[: parent.ifs.index(child)]:
@@ -375,14 +385,14 @@ class Reach:
 
 
 def _is_a_second_try(body: list[ast.stmt], handler: list[ast.stmt]) -> bool:
-    """Whether a ``try`` is one import from torchvision or torchaudio, and its handler imports from the same library."""
+    """Return whether a ``try`` only imports from torchvision or torchaudio, and `handler` tries that library again."""
     modules = [getattr(node, "module", None) or "" for node in (*body, *handler) if isinstance(node, ast.ImportFrom)]
     first, *others = [module.partition(".")[0] for module in modules] or [""]
     return len(body) == 1 and isinstance(body[0], ast.ImportFrom) and first in COMPANIONS and first in others
 
 
 def parents_of(node: ast.AST, statement: ast.stmt, module: Module) -> list[ast.AST]:
-    """The nodes around an expression, from its parent to its statement."""
+    """Return the ancestors of the expression `node`, from its parent up to `statement`."""
     steps, found = _steps(statement, module), []
     while node in steps:
         found.append(node := steps[node][1])
@@ -390,7 +400,7 @@ def parents_of(node: ast.AST, statement: ast.stmt, module: Module) -> list[ast.A
 
 
 def _steps(statement: ast.stmt, module: Module) -> dict[ast.AST, tuple[ast.AST, ast.AST]]:
-    """Map each expression of a statement to two nodes: the one whose route it continues, and its parent."""
+    """Map each expression in `statement` to its `earlier` node and its parent, as `Reach._step` takes them."""
     if ("steps", statement) not in module.cache:
         found = module.cache["steps", statement] = {}
         pending: list[ast.AST] = [statement]

@@ -1,8 +1,8 @@
-"""What each name in the project stands for. The rest of the checker resolves names through here.
+"""Resolves the names in the checked project to what they refer to.
 
-- `meanings` defines the answers: something of torch's, of the project's or of another package's.
+- `meanings` defines the results: something that belongs to torch, to the project or to another package.
 - `resolver` finds them, by following imports, aliases and base classes from one module to the next.
-- `dependence` tells whether torch's version or features can go into an expression at all.
-- `other_packages` holds all that the checker knows of the version helpers in packages whose source it does not see.
-- `importers` and `patches` search the whole project: for who imports a module, and who adds a name to torch.
+- `dependence` tells whether an expression can depend on torch's version or features at all.
+- `other_packages` guesses what the version helpers of other packages do, since their source is not read.
+- `importers` searches the project for imports of a module, and `patches` for code that adds a name to torch.
 """

@@ -1,6 +1,6 @@
-"""Whether torch's version or features can go into an expression, through any of the project's variables and helpers.
+"""Finds whether an expression can depend on torch's version or features, through the project's variables and helpers.
 
-This is a quick search that errs towards "it can". It picks the few expressions that are worth evaluating.
+This is a quick search that answers yes when in doubt. It picks the few expressions that are worth evaluating.
 """
 
 import ast
@@ -16,7 +16,7 @@ from .meanings import Foreign, Meaning, TorchName, Variable
 from .resolver import Import, Resolver
 
 _MAX_HELPER_LINES = 60
-"""A longer function is taken to do the project's own work, and not to be a guard."""
+"""A longer function is assumed not to be a version check, and is not searched."""
 _MAX_STEPS = 7
 _NEARBY_STEPS = 4
 _REQUIREMENT = re.compile(r"(torch)?[\s<>=!~]*\d+\.\d.*")
@@ -25,17 +25,17 @@ _LOOKS_INSIDE = {"hasattr", "getattr", "dir", "vars", "inspect", "dataclasses"}
 
 @dataclass(slots=True)
 class Inputs:
-    """What can go into some code."""
+    """A summary of what a piece of code depends on and may do."""
 
     version: bool = False
     features: bool = False
-    """Whether it may ask what torch has, as ``hasattr`` and a ``try`` around an import do."""
+    """True if the code may test whether torch has a name, as ``hasattr`` and a ``try`` around an import do."""
     leaves: bool = False
-    """Whether it may raise on purpose or end the program."""
+    """True if the code may raise on purpose or end the program."""
     marks_a_test: bool = False
-    """Whether it uses pytest or unittest."""
+    """True if the code uses pytest or unittest."""
     words: set[str] = field(default_factory=set)
-    """The short strings in the code itself, and the names that it takes from torch and from other packages."""
+    """The short strings in the code itself, and the names that the code uses from torch and from other packages."""
     variables: set[Variable] = field(default_factory=set)
     """The project's variables and functions that the code itself reads."""
 
@@ -49,15 +49,15 @@ class Dependence:
         self._resolver = resolver
 
     def of(self, node: ast.AST, scope: Scope, steps: int = _MAX_STEPS) -> Inputs:
-        """What can go into the value of `node`, through at most `steps` variables or helpers."""
+        """Return what the value of `node` can depend on, following at most `steps` variables or functions in a row."""
         found = Inputs()
         self._scan(node, scope, found)
         return self._followed(found, steps)
 
     def nearby(self, node: ast.AST, scope: Scope) -> Inputs:
-        """What can go into an expression within a few steps.
+        """Return what the value of `node` can depend on, following only a few variables or functions in a row.
 
-        Data that merely passed by a version check is more steps away, and so is left out.
+        Ordinary data that a version check once influenced is usually more steps away, and so is left out.
         """
         return self.of(node, scope, _NEARBY_STEPS)
 
@@ -94,7 +94,7 @@ class Dependence:
         return found
 
     def _scan_binder(self, node: ast.stmt, name: str, scope: Scope, found: Inputs) -> None:
-        """Add what goes into the value that a statement gives to a name, and into whether it gives one."""
+        """Add to `found` what the statement `node` reads to compute `name`, and to decide whether to assign it."""
         if isinstance(node, Function):
             first = node.body[len(node.body) > 1 and ast.get_docstring(node, clean=False) is not None]
             for statement in node.body if (node.end_lineno or 0) - first.lineno <= _MAX_HELPER_LINES else ():
@@ -116,7 +116,7 @@ class Dependence:
     def _scan(self, root: ast.AST, scope: Scope, found: Inputs, *, is_whole_body: bool = False) -> None:
         """Add to `found` what the code under `root` reads.
 
-        `is_whole_body` says that `root` holds every assignment to the scope's variables, so these need not be followed.
+        `is_whole_body` says that the caller scans the function's whole body, so local variables need not be followed.
         """
         pending = [root]
         while pending:
@@ -138,7 +138,8 @@ class Dependence:
                     found.version |= node.value in PACKAGES or names_torch
                     found.features |= names_torch
                     found.words.add(node.value)
-            elif isinstance(node, (ast.Raise, ast.Assert)):  # Their messages say nothing about when they raise.
+            # Skip the error message, which has no effect on when the statement raises.
+            elif isinstance(node, (ast.Raise, ast.Assert)):
                 found.leaves = True
                 pending += [node.test] if isinstance(node, ast.Assert) else []
             elif isinstance(node, DEFINITIONS):
@@ -170,7 +171,7 @@ class Dependence:
         return False
 
     def may_refuse(self, call: ast.Call, scope: Scope) -> bool:
-        """Whether a call may end its caller on purpose because of torch's version, as ``require("2.5")`` does."""
+        """Return whether `call` may raise or exit on purpose because of torch's version, as ``require("2.5")`` does."""
         if last_name(call.func) == "skipTest":
             return True
         callee = self._resolver.expression(call.func, scope)
@@ -182,13 +183,13 @@ class Dependence:
         return inputs.depends_on_torch or self._only_leaves(callee) or self.nearby(call, scope).depends_on_torch
 
     def _states_a_requirement(self, call: ast.Call, callee: Foreign, scope: Scope) -> bool:
-        """Whether another package is given torch and a version, as in ``require_version("torch>=2.5")``."""
+        """Return whether `call` gives another package a requirement, like ``require_version("torch>=2.5")``."""
         if callee.name.partition(".")[0] in sys.stdlib_module_names or hasattr(builtins, callee.name):
             return False
         return any(map(_REQUIREMENT.fullmatch, _strings(call))) and self.nearby(call, scope).version
 
     def _only_leaves(self, callee: Meaning) -> bool:
-        """Whether a helper ends in a ``raise`` or an exit, as a project's own ``fail(message)`` does."""
+        """Return whether the function `callee` ends in a ``raise`` or an exit, like a project's ``fail(message)``."""
         for function in self._resolver.functions(callee):
             match function.node.body[-1]:
                 case ast.Raise():
@@ -210,7 +211,7 @@ def _add(meaning: Meaning, found: Inputs) -> None:
         found.version |= "__version__" in meaning.name
         found.features |= (
             meaning.name[-1].startswith("__") and meaning.name[-1] != "__version__"
-        )  # as in `"x" in torch.nn.__dict__`
+        )  # The code may be testing for a name, as in `"x" in torch.nn.__dict__`.
         found.words.update(meaning.name[1:])
     elif isinstance(meaning, Foreign):
         tells = any(map(other_packages.tells_of_torch, meaning.name.split(".")))

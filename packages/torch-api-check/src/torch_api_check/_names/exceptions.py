@@ -1,4 +1,4 @@
-"""Which exceptions a handler catches."""
+"""Finds which exceptions an ``except`` clause or a context manager catches."""
 
 import ast
 
@@ -7,7 +7,7 @@ from .meanings import Foreign, Variable
 from .resolver import Resolver
 
 Caught = frozenset[str]
-"""The names of exception classes."""
+"""The names of the exception classes that are caught."""
 
 CATCH_ALL = frozenset({"Exception", "BaseException"})
 _PARENTS = {
@@ -19,7 +19,7 @@ _PARENTS = {
 
 
 def caught_by(types: ast.expr | None, scope: Scope, resolver: Resolver, *, follow: bool = True) -> Caught:
-    """What ``except types`` catches. `types` may be a variable that holds a tuple of classes."""
+    """Return the exceptions that ``except types`` catches. `types` may be a variable that holds a tuple of classes."""
     if types is None:
         return CATCH_ALL
     if isinstance(types, ast.Tuple):
@@ -32,7 +32,7 @@ def caught_by(types: ast.expr | None, scope: Scope, resolver: Resolver, *, follo
 
 
 def singles_out(caught: Caught, exception: str) -> bool:
-    """Whether a handler catches an exception by its name, and not by catching everything."""
+    """Return whether `caught` names `exception` or its parent class. A catch-all like ``Exception`` does not count."""
     return exception in caught or _PARENTS.get(exception) in caught
 
 
@@ -41,12 +41,12 @@ def catches(caught: Caught, exception: str) -> bool:
 
 
 def is_probe(caught: Caught) -> bool:
-    """Whether a handler catches what a missing name or keyword raises."""
+    """Return whether `caught` covers an exception that a missing module, attribute or keyword argument raises."""
     return any(catches(caught, name) for name in ("ModuleNotFoundError", "AttributeError", "TypeError"))
 
 
 def caught_in(manager: ast.expr, scope: Scope, resolver: Resolver) -> Caught:
-    """What a context manager such as ``suppress(AttributeError)`` or ``pytest.raises(TypeError)`` catches."""
+    """Return the exceptions that `manager` catches, such as ``suppress(AttributeError)`` or ``pytest.raises(...)``."""
     if isinstance(manager, ast.Call):
         callee = resolver.expression(manager.func, scope)
         is_known = callee in (Foreign("contextlib.suppress"), Foreign("pytest.raises"))

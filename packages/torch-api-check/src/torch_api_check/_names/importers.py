@@ -1,4 +1,4 @@
-"""Finding the statements that import a module of the project."""
+"""Finds the statements that import a module of the project."""
 
 import ast
 import os
@@ -11,14 +11,14 @@ from .._source.scopes import Module
 from .meanings import OwnModule
 from .resolver import Import, Resolver
 
-# A line of an import statement starts with a keyword, or lists nothing but names.
+# Matches a line that may be part of an import statement: it contains `import`, or is only a list of names.
 _MAY_BE_AN_IMPORT = re.compile(rb"[^#]*\bimport\b|[\w\s,()\\\x80-\xff]*(#|$)")
 
 
 def importers(resolver: Resolver, target: Path) -> Iterator[tuple[Module, Import]]:
-    """The statements that import a module, or anything inside a package, from outside it. The nearest come first."""
+    """Yield the statements outside the module or package `target` that import from it, nearest files first."""
     project, package = resolver.project, target.parent / "__init__.py"
-    # The package's own __init__.py often settles the question, and then the project need not be searched.
+    # Try the parent package's __init__.py first. The caller often needs no more, and then the project is not searched.
     yield from _imports_in(resolver, package, target)
     if target not in project.possible_importers:
         outside = [path for path in project.mentioning(target.stem) if path != package and not is_inside(path, target)]
@@ -50,5 +50,5 @@ def _imported_names(node: Import) -> list[str]:
 
 
 def is_inside(path: Path, outer: Path) -> bool:
-    """Like `Path.is_relative_to`, which is too slow for thousands of files."""
+    """Return whether `path` is `outer` or lies under it. `Path.is_relative_to` is too slow for thousands of files."""
     return f"{path}{os.sep}".startswith(f"{outer}{os.sep}")

@@ -1,4 +1,4 @@
-"""What a name can stand for."""
+"""The kinds of things that a name in the checked code can refer to."""
 
 import ast
 from dataclasses import dataclass, field
@@ -8,19 +8,19 @@ from .._data.api import Name
 from .._source.scopes import Scope
 
 
-# Not frozen: a frozen instance takes three times as long to make, and checking a file makes many.
+# This class is not frozen, because a frozen instance takes three times as long to create, and each file needs many.
 @dataclass(slots=True, unsafe_hash=True)
 class TorchName:
     """A module, class, function or value of torch, or an object of a torch class."""
 
     name: Name
     origin: ast.stmt | None = field(default=None, repr=False, compare=False)
-    """The import that brought it into the file. A release that does not get to the import cannot use the name."""
+    """The import that brought the name into the file. A release that never runs this import cannot use the name."""
 
 
 @dataclass(frozen=True)
 class Foreign:
-    """A name from the builtins, the standard library or another package, as that package spells it."""
+    """A name from the builtins, the standard library or another package, in full, such as "os.path.join"."""
 
     name: str
 
@@ -28,12 +28,12 @@ class Foreign:
 @dataclass(frozen=True)
 class OwnModule:
     path: Path
-    """Its file, or the folder of a namespace package."""
+    """The module's file, or the folder of a namespace package."""
 
 
 @dataclass(frozen=True)
 class OwnClass:
-    """A class of the project, or any object of it."""
+    """A class that the checked project defines, or an instance of that class."""
 
     scope: Scope
     is_instance: bool = False
@@ -41,11 +41,11 @@ class OwnClass:
 
 @dataclass(frozen=True)
 class Variable:
-    """A function, a parameter or any other variable of the project. Only evaluation can tell its value."""
+    """A function, a parameter or any other variable of the project. Finding its value is left to `_evaluation`."""
 
     scope: Scope
     name: str
 
 
 Meaning = TorchName | Foreign | OwnModule | OwnClass | Variable | None
-"""None where nothing is known."""
+"""What a name refers to. None means that nothing is known about it."""

@@ -1,4 +1,7 @@
-"""Names that the project tests for or adds to torch, as in ``if not hasattr(nn, "Buffer"): nn.Buffer = our_own``."""
+"""Finds the torch names that the project tests for, or adds to torch itself.
+
+``if not hasattr(nn, "Buffer"): nn.Buffer = our_own`` does both.
+"""
 
 import ast
 import re
@@ -17,7 +20,7 @@ class Patches:
         self._known: dict[Name, list[Path]] = {}
 
     def adds(self, name: Name, user: Module, *, anywhere: bool) -> bool:
-        """Whether the module `user` adds this name to torch. With `anywhere`, whether any file of the project does."""
+        """Return whether the module `user` adds `name` to torch. With `anywhere`, every file of the project counts."""
         name = tuple(part for part in name if part != INSTANCE)
         if ("adds", name) not in user.cache:
             user.cache["adds", name] = self._module_adds(user, name)
@@ -33,7 +36,7 @@ class Patches:
         return bool(user.cache["adds", name] or (anywhere and self._known[name]))
 
     def tests_for(self, name: Name, module: Module) -> bool:
-        """Whether a module asks if torch has this very name: with ``hasattr``, ``find_spec`` or a tried import."""
+        """Return whether `module` tests for `name` with ``hasattr``, ``find_spec`` or an import in a ``try``."""
         if ("tests", name) not in module.cache:
             module.cache["tests", name] = self._module_tests(module, name)
         return bool(module.cache["tests", name])
@@ -56,7 +59,7 @@ class Patches:
         return False
 
     def defines_operator(self, operator: str) -> bool:
-        """Whether the project has a schema such as ``"operator.out(Tensor x) -> Tensor"``, for `torch.library`."""
+        """Return whether the project has a `torch.library` schema for `operator`, like ``"op(Tensor x) -> Tensor"``."""
         schema = re.compile(rb"""["']%b(\.\w+)?\(Tensor""" % operator.encode())
         return self._resolver.project.has_match(schema, operator)
 
@@ -67,7 +70,8 @@ class Patches:
         assigns = False
         for node in module.nodes_near(name[-1]):
             match node:
-                # Code that saves the original, to wrap it or to put it back, needs torch to have it.
+                # Code that first saves the original, to wrap or restore it, does not add the name: it needs torch to
+                # have the name already.
                 case ast.Assign(value=ast.Attribute() as value) if means(value, TorchName(name)):
                     return False
                 case ast.Attribute(ctx=ast.Store()) if node.attr == name[-1]:
@@ -83,7 +87,7 @@ class Patches:
 
 
 def _imports(node: ast.stmt, name: Name) -> bool:
-    """Whether a statement imports a name, or something inside it."""
+    """Return whether the statement `node` imports `name`, or something inside `name`."""
     if not isinstance(node, Import):
         return False
     module = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""

@@ -1,4 +1,4 @@
-"""Following a name to where it is defined. No answer here depends on torch's version or on how a name is spelled."""
+"""Follows a name to its definition. The results depend neither on torch's version nor on how a name is spelled."""
 
 import ast
 import builtins
@@ -21,7 +21,7 @@ IMPORTING_FUNCTIONS = ("import_module", "importorskip", "__import__")
 
 
 def module_named_in(call: ast.expr) -> TorchName | None:
-    """The module of torch that a call such as ``pytest.importorskip("torch")`` gives."""
+    """Return the torch module that `call` imports, as ``pytest.importorskip("torch")`` does, or None."""
     match call:
         case ast.Call(args=[ast.Constant(value=str(text))]) if last_name(call.func) in IMPORTING_FUNCTIONS:
             name = tuple(text.split("."))
@@ -31,13 +31,13 @@ def module_named_in(call: ast.expr) -> TorchName | None:
 
 
 def _is_tried(node: Import, scope: Scope, name: str) -> bool:
-    """Whether an import is a scope's first choice for a name, with all the others in the handlers of its ``try``."""
+    """Return whether the import `node` is in the body of a ``try``, and nothing outside the ``try`` binds `name`."""
     binders = scope.binders[name]
     return len(binders) == 1 and isinstance(binders[0], ast.Try) and node in binders[0].body
 
 
 def _merged(lines: list[list[Meaning]]) -> Iterator[Meaning]:
-    """Merge the ancestries of a class's bases as Python does: no class comes before one that inherits from it."""
+    """Merge `lines`, the method resolution orders of a class's bases, so that no class precedes its subclasses."""
     while lines := [line for line in lines if line]:
         free = (line[0] for line in lines if not any(line[0] in other[1:] for other in lines))
         yield (first := next(free, lines[0][0]))
@@ -51,12 +51,13 @@ class Resolver:
         self._torch_exports: dict[tuple[Path, str], Name | None] = {}
 
     def module(self, importer: Path, name: str, level: int = 0) -> TorchName | OwnModule | Foreign:
-        """What ``import name`` finds. `level` counts the dots of a relative import."""
+        """Return what ``import name`` finds in the file `importer`. `level` counts the dots of a relative import."""
         first = name.partition(".")[0]
         if not level and first == "torch":
             return TorchName(tuple(name.split(".")))
         path = None if not level and first in sys.stdlib_module_names else self.project.find(importer, name, level)
-        # A folder without an __init__.py, such as packaging/, gives way to an installed package of its name.
+        # Python prefers an installed package to a project folder of the same name that has no __init__.py, such as
+        # packaging/.
         if path and not level and path.suffix != ".py" and (first in COMPANIONS or not any(path.glob("*.py"))):
             path = None
         if path:
@@ -64,7 +65,7 @@ class Resolver:
         return TorchName(tuple(name.split("."))) if not level and first in COMPANIONS else Foreign(name)
 
     def imported(self, module: Module, node: Import, alias: ast.alias) -> Meaning:
-        """What one name of an import statement binds."""
+        """Return what `alias`, one of the names in the import statement `node`, refers to."""
         if isinstance(node, ast.Import):
             return self.module(module.path, alias.name if alias.asname else alias.name.partition(".")[0])
         source = self.module(module.path, node.module or "", node.level)
@@ -73,7 +74,7 @@ class Resolver:
         return self.member(source, alias.name)
 
     def expression(self, node: ast.expr, scope: Scope) -> Meaning:
-        """What a name, or a chain of attributes on one, stands for."""
+        """Return what `node` refers to, if it is a name or a chain of attributes such as ``a.b.c``."""
         if isinstance(node, ast.Name):
             return self.name(node.id, scope)
         if isinstance(node, ast.Attribute):
@@ -116,13 +117,13 @@ class Resolver:
     def _defined(self, name: str, scope: Scope) -> Meaning:
         cache, key = scope.module.cache, (Resolver, scope, name)
         if key not in cache:
-            cache[key] = None  # the answer for a definition that leads back to itself
+            cache[key] = None  # A circular definition finds this None, which ends the recursion.
             cache[key] = self._agreed_definition(name, scope)
         meaning: Meaning = cache[key]
         return meaning
 
     def _agreed_definition(self, name: str, scope: Scope) -> Meaning:
-        """The one meaning that all of a variable's definitions give it, apart from any that set it to None."""
+        """Return what `name` refers to if all its definitions in `scope` agree, and otherwise a plain `Variable`."""
         if name in scope.parameters:
             if name == scope.receiver and scope.parent:
                 return OwnClass(scope.parent, is_instance="classmethod" not in decorator_names(scope.node))
@@ -148,17 +149,17 @@ class Resolver:
         )
         if len(imported) > 1 and is_torch and isinstance(first, Import) and _is_tried(first, scope, name):
             return self.imported(scope.module, first, first.names[list(own_bindings(first)).index(name)])
-        # A mock or a lazy loader in another branch only stands in for an imported torch.
+        # If one branch imports torch, a mock or a lazy loader in another branch is only a substitute, and is ignored.
         if len(imported) == 1 and imported <= _WHOLE_PACKAGES and not scope.parent:
             return imported.pop()
-        # Only a torch name keeps its meaning if another definition sets the variable to None. For anything else, a test
-        # for None may be a guard.
+        # If another definition sets the variable to None, only a torch name is still resolved. Anything else stays a
+        # `Variable`, because a later test for None may be a version guard.
         found = imported | others
         only = found.pop() if len(found) == 1 else variable
         return only if isinstance(only, TorchName) or len(definitions) == 1 else variable
 
     def star_source(self, module: Module, name: str) -> OwnModule | None:
-        """The module of the project from which ``import *`` brings a name."""
+        """Return the project's module from which an ``import *`` in `module` brings `name`, or None."""
         if "*" not in module.scope.binders:
             return None
         key = ("*", name)
@@ -189,11 +190,12 @@ class Resolver:
         return module is not None and (name in module.scope.binders or bool(self.star_source(module, name)))
 
     def torch_export(self, source: OwnModule, name: str) -> Name | None:
-        """The torch name that a module passes on, as for ``from .compat import layers``."""
+        """Return the torch name that the project's module `source` re-exports as `name`, or None."""
         key = (source.path, name)
         if key not in self._torch_exports:
             self._torch_exports[key] = None
-            # Most imported names are plain definitions, whose modules need not be parsed to see that.
+            # Most imported names are defined by a top-level `def` or `class`. A text search shows that without parsing
+            # the module.
             content, word = self.project.content(source.path), name.encode()
             is_defined = any(form % word in content for form in (b"\ndef %b(", b"\nclass %b(", b"\nclass %b:"))
             if not is_defined and (has_word(content, word) or _STAR_IMPORT.search(content)):
@@ -215,7 +217,7 @@ class Resolver:
         return meaning.name if isinstance(meaning, TorchName) else None
 
     def functions(self, meaning: Meaning) -> list[Scope]:
-        """The functions of the project that a name may stand for."""
+        """Return the project's functions that the resolved name `meaning` may refer to."""
         if not isinstance(meaning, Variable):
             return []
         scope, found = meaning.scope, []
@@ -225,7 +227,7 @@ class Resolver:
         return found
 
     def ancestry(self, cls: Scope) -> list[Meaning]:
-        """A class and then its ancestors, in the order in which Python searches them."""
+        """Return `cls` and then its ancestors, in method resolution order."""
         cache, key = cls.module.cache, ("ancestry", cls)
         if key not in cache:
             cache[key] = [OwnClass(cls)]
@@ -234,11 +236,11 @@ class Resolver:
         return ancestry
 
     def own_ancestry(self, cls: Scope) -> list[Scope]:
-        """A class, and those of its ancestors that the project defines."""
+        """Return `cls` and those of its ancestors that the project defines."""
         return [each.scope for each in self.ancestry(cls) if isinstance(each, OwnClass)]
 
     def _lines_of_bases(self, cls: Scope) -> Iterator[list[Meaning]]:
-        """The ancestry of each base of a class. That of a class from outside the project is just the class."""
+        """Yield the `ancestry` of each base of `cls`. For a base from outside the project, yield just that base."""
         assert isinstance(cls.node, ast.ClassDef)
         assert cls.parent is not None
         for base in cls.node.bases:

@@ -39,8 +39,9 @@ def check(override: Use, sheet: Sheet) -> None:
 
 
 def _takes(given: ast.arguments, added: Added, in_torch: set[str]) -> bool:
-    """Whether an override accepts a parameter that torch added: by name, through ``*args``, or by position under
-    another name.
+    """Return whether an override with the parameters `given` accepts the parameter `added`, which torch added.
+
+    It may accept it by name, through ``*args``, or at the same position under a name that is not in `in_torch`.
     """
     by_position = [argument.arg for argument in (*given.posonlyargs, *given.args)][1:]
     if added.parameter in (*by_position, *(argument.arg for argument in given.kwonlyargs)):
@@ -51,7 +52,7 @@ def _takes(given: ast.arguments, added: Added, in_torch: set[str]) -> bool:
 
 
 def _name_of(method: Function, sheet: Sheet) -> ast.expr:
-    """A node that spans the name after ``def``."""
+    """Return a node that spans only the name of `method`, so that the finding points at that name."""
     line = sheet.module.text.lines[method.lineno - 1].encode(errors="replace")
     word = method.name.encode()
     first = max(line.find(word, line.index(b"def", method.col_offset) + len("def")), method.col_offset)

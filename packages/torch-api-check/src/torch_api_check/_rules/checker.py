@@ -1,4 +1,4 @@
-"""Checking the files of one project, one after another, in one process.
+"""Runs the rules on the files of one project, one file after another, in one process.
 
 A `Sheet` holds what a rule may ask about the file being checked, and collects the findings.
 """
@@ -45,12 +45,12 @@ from .sheet import Analysis, Sheet
 
 USE_RULES = (missing_name.check, missing_argument.check, changed_default.check, deprecated.check)
 CHECK_RULES = (wrong_check.check, dead_check.check)
-"""A check gets a finding from the first of these that applies."""
+"""The rules for version checks. Only the first rule that applies to a check reports it."""
 
 
 class Checker:
     def __init__(self, api: Api, root: Path, *, only_files: bool, edited: Mapping[Path, bytes] | None = None) -> None:
-        """When fixing, `edited` has the files that were fixed so far."""
+        """With ``--fix``, `edited` holds the new contents of the files that have been fixed so far."""
         self._project = Project(root, edited)
         self._cpp = CppProject(self._project)
         resolver = Resolver(self._project)
@@ -68,7 +68,10 @@ class Checker:
         self._project.release()
 
     def walks(self, path: Path, outcome: Outcome) -> Iterator[tuple[Module, Walk]]:
-        """Parse a file, or each module in a notebook, and list its uses of torch. Read errors go into `outcome`."""
+        """Parse the file or notebook at `path`, and yield each module in it with the `Walk` that lists its uses.
+
+        An error in reading the file is recorded in `outcome`.
+        """
         try:
             if path.suffix == ".ipynb":
                 texts, skipped = read_notebook(path, self._project.edited.get(path))
@@ -111,7 +114,8 @@ class Checker:
             return Outcome(failure=str(error))
         except CheckError:
             raise
-        except Exception as error:  # A traceback would end with status 1, which means that the source has errors.
+        # An uncaught exception would exit with status 1, which is reserved for errors found in the checked source.
+        except Exception as error:
             return Outcome(failure=f"torch-api failed on it with {error!r}. Please report this, and exclude the file")
         return outcome
 
@@ -120,16 +124,17 @@ class Checker:
         for finding, fix in sheet.fixes:
             readers = (path for name in fix.settles - fix.local - {""} for path in project.mentioning(name))
             yield finding, fix._replace(readers=frozenset(readers))
-        # In a notebook, a magic or a cell that was not read may need an import.
+        # Remove the imports that earlier fixes left unused. Skip notebooks, where a magic or an unparsed cell may still
+        # need them.
         if module.path in project.edited and not module.text.origins:
             before = parse(read_python(module.path).source)
             yield from ((None, fix) for fix in left_unused(module, before, self._world.resolver))
 
     def _apply_check_rules(self, checks: Sequence[Check], sheet: Sheet) -> None:
-        """Run the rules on each possible version check. Of nested checks, only the innermost that breaks a rule is
-        reported.
+        """Run `CHECK_RULES` on each possible version check in `checks`.
 
-        This relies on `checks` listing each check after those inside it.
+        If checks are nested, only the innermost one that breaks a rule is reported. This relies on `checks` listing
+        each check after those inside it.
         """
         deciding = {check.node: check.decides for check in checks if check.decides}
         last_reported: dict[int, ast.expr] = {}

@@ -1,4 +1,4 @@
-"""The rules for a C++ or CUDA file: a header, a name or an argument that a supported release lacks."""
+"""The rules for C++ and CUDA files. They report a header, a name or an argument that a supported release lacks."""
 
 import bisect
 import os
@@ -21,14 +21,15 @@ _IGNORE = re.compile(r"(?://|/\*)\s*torch-api\s*:\s*ignore\b(?:\s*\[([^\]]*))?",
 
 
 def check(path: Path, root: Path, api: Api, project: CppProject, supported: int, rules: Collection[str]) -> Outcome:
-    """Check one file. Raises `Unreadable` if the file cannot be read."""
+    """Check the C++ or CUDA file at `path`. Raises `Unreadable` if the file cannot be read."""
     content = read_bytes(path, _MAX_BYTES)
     if content.startswith((b"\xff\xfe", b"\xfe\xff")):
         raise Unreadable("it is saved as UTF-16. Save it as UTF-8")
     if not names.MENTIONS_TORCH.search(content):
         return Outcome()
     file = _File(path, content, api, supported, rules)
-    # A file for another kind of device is compiled against a build of torch that has further headers and names.
+    # If the path names another kind of device, the file is compiled against that device's build of torch, which has
+    # headers and names that the database lacks.
     is_for_another_build = names.OF_ANOTHER_BUILD.search(Path(os.path.relpath(path, root)).as_posix())
 
     for header in names.headers(api, file.directives):
@@ -54,7 +55,7 @@ class _File:
         self.outcome = Outcome()
 
     def is_compiled(self, mention: Mention, project: CppProject) -> bool:
-        """False for a name in a directive, unless that is the body of a macro that the project uses."""
+        """Return False if `mention` is in a preprocessor directive, unless it is in the body of a used macro."""
         index = bisect.bisect_right(self.directives, mention.offset, key=lambda each: each.start) - 1
         if index < 0 or mention.offset >= (directive := self.directives[index]).end:
             return True
@@ -74,7 +75,10 @@ class _File:
         return mention.lacks & self._region(mention).reached
 
     def add(self, mention: Mention, rule: str, message: str, advice: str, doubt: str = "") -> None:
-        """Report the releases that lack something and get to it. With a `doubt`, leave them unchecked."""
+        """Report `mention` for the releases that lack it and compile its line.
+
+        If `doubt` gives a reason why the code may still work, list the mention as unchecked with that reason instead.
+        """
         line, timeline = bisect.bisect_right(self._starts, mention.offset), self._api.timeline
         if (ignore := _IGNORE.search(self._lines[line - 1])) and (ignore[1] is None or rule in ignore[1]):
             return

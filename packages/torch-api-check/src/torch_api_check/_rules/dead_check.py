@@ -1,4 +1,4 @@
-"""dead-check: a version check that every supported release is proved to answer alike.
+"""dead-check: a version check that is proved to have the same result on every supported release.
 
 A `Sheet` holds what a rule may ask about the file being checked, and collects the findings.
 """
@@ -21,21 +21,23 @@ RULE = "dead-check"
 
 
 def check(candidate: Check, scope: Scope, sheet: Sheet) -> bool:
-    """Report `candidate` if it is a dead check, and return whether it is."""
+    """Report `candidate` if it has the same result on every supported release. Returns whether it does."""
     node, decides = candidate
     if RULE not in sheet.rules or isinstance(node, ast.BoolOp):
         return False
     answers, timeline = sheet.conditions.of(node, scope), sheet.timeline
-    # The answer must have changed in the past, and must stay as it is from the oldest supported release on.
+    # A check is dead only if its result is constant from the oldest supported release on, and differed on some older
+    # release.
     from_now_on = timeline.from_oldest(sheet.supported)
     holds = not from_now_on & ~answers.true
     same = answers.given(holds)
     if from_now_on & ~same.true or not same.false:
         return False
-    # Another build of a release may answer differently, and so may another torchvision or torchaudio beside it.
+    # The check is not dead if its result depends on how torch was built, or on the installed torchvision or torchaudio.
     if answers.traits & (READ_BUILD | READ_COMPANION):
         return False
-    # `is_torch_available()` is also false where there is no torch. A check that names a release is about that release.
+    # A check such as `is_torch_available()` is not dead, because it is false where torch is not installed. But if the
+    # check names a release, assume that the release is what it tests.
     if answers.traits & READ_INSTALL and not _names_a_release(node):
         return False
     if isinstance(node, ast.Call) and not decides and not sheet.conditions.is_boolean(node, scope):
@@ -61,7 +63,7 @@ def check(candidate: Check, scope: Scope, sheet: Sheet) -> bool:
 
 
 def _reads_an_inner_variable(node: ast.expr, sheet: Sheet) -> bool:
-    """Whether a check reads a variable of a lambda or a comprehension around it.
+    """Return whether the check `node` reads a variable of an enclosing lambda or comprehension.
 
     An evaluation would mistake that variable for an outer one of the same name.
     """
@@ -77,7 +79,7 @@ def _names_a_release(node: ast.expr) -> bool:
 
 
 def _subject(node: ast.expr, scope: Scope, sheet: Sheet) -> str:
-    """The torch name that a check asks about."""
+    """Return the torch name that the check `node` tests: the name in a ``hasattr``, or else ``torch.__version__``."""
     match node:
         case ast.Call(func=ast.Name(id="hasattr"), args=[owner, ast.Constant(value=str(member))]):
             if isinstance(meaning := sheet.conditions.world.resolver.expression(owner, scope), TorchName):
@@ -101,7 +103,7 @@ def _what_can_go(node: ast.expr, holds: bool, decides: ast.AST | None) -> str:
 
 
 def _outcome(test: ast.expr, part: ast.expr, holds: bool) -> bool | None:
-    """The truth of a whole test, if that of one part settles it."""
+    """Return the truth value of `test` given that its operand `part` is `holds`, or None if that does not decide it."""
     if isinstance(test, ast.UnaryOp):
         inner = _outcome(test.operand, part, holds)
         return None if inner is None else not inner

@@ -18,7 +18,8 @@ RULE = "deprecated"
 def _deprecated_part(api: Api, written: Name, known: int) -> Name | None:
     name = known_part(api, written)
     parts = (name[:length] for length in range(len(name), known, -1) if name[length - 1] != INSTANCE)
-    # In `from torch.nn.utils.weight_norm import WeightNorm`, the deprecated function of that name is not used.
+    # Skip a prefix that only serves as a module path. `from torch.nn.utils.weight_norm import WeightNorm` does not use
+    # the deprecated function `weight_norm`.
     used = (part for part in parts if part == name or api.lookup(part).namespaces(api.timeline.recorded))
     return next((part for part in used if api.deprecation(part)[0]), None)
 

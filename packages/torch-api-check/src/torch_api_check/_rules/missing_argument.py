@@ -1,4 +1,4 @@
-"""missing-argument: a keyword that a supported release lacks, or more positional arguments than it takes.
+"""missing-argument: a call with a keyword that a supported release lacks, or with too many positional arguments.
 
 A `Sheet` holds what a rule may ask about the file being checked, and collects the findings.
 """
@@ -36,7 +36,10 @@ def check(use: Use, sheet: Sheet) -> None:
 
 
 def _is_passed_the_answer(call: ast.Call, keyword: str, module: Module) -> bool:
-    """Whether a call is under ``if PARAMETER:``, in a file that asks ``"KEYWORD" in ...`` somewhere."""
+    """Return whether a parameter of the enclosing function may tell it if torch accepts `keyword`.
+
+    That is assumed if `call` is under ``if some_parameter:``, and the file has a test like ``"keyword" in ...``.
+    """
     asks = (node.left for node in module.nodes_near(keyword) if isinstance(node, ast.Compare))
     if not any(isinstance(node, ast.Constant) and node.value == keyword for node in asks):
         return False
@@ -51,7 +54,7 @@ def _is_passed_the_answer(call: ast.Call, keyword: str, module: Module) -> bool:
 
 
 def _words(api: Api, name: Name, rejection: Rejection, failing: int) -> tuple[str, str]:
-    """The message and the advice of the finding for a rejected argument."""
+    """Return the message and the advice of the finding for a rejected argument."""
     argument, parameter, has, _ = rejection
     by_keyword = api.keyword(name, parameter)[0] if parameter else 0
     if isinstance(argument, int) and (not parameter or failing & by_keyword):

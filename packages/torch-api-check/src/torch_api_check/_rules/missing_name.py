@@ -24,7 +24,7 @@ class _Facts(NamedTuple):
     name: Name
     missing: int
     unrecorded: int
-    """Where the database cannot tell whether the name exists."""
+    """The bit set of torch versions for which the database cannot tell whether the name exists."""
 
 
 @functools.lru_cache(maxsize=2**16)
@@ -66,7 +66,11 @@ def check(use: Use, sheet: Sheet) -> None:
 
 
 def _check_guarded_import(use: Use, origin: ast.stmt, lacking: int, sheet: Sheet) -> None:
-    """List a use as unchecked where a guard spares the import of its name, and nothing takes the name's place."""
+    """List `use` as unchecked if its import is guarded but the use itself is not.
+
+    On the releases in `lacking`, the guard skips the import `origin`. If no other definition provides a real
+    replacement, the variable is then undefined or a constant such as None.
+    """
     variable = use.node
     while isinstance(variable, ast.Attribute):
         variable = variable.value
@@ -77,7 +81,7 @@ def _check_guarded_import(use: Use, origin: ast.stmt, lacking: int, sheet: Sheet
     if not all(isinstance(getattr(node, "value", None), ast.Constant) for node in others):
         return
     question = Question(Lack.TOO_OLD, Kind.FROM_IMPORT.value)
-    if holder:  # Otherwise the name comes from `import *`, which cannot fail.
+    if holder:  # If no scope defines the variable, it comes from `import *`, which does not fail on a missing name.
         route = sheet.analysis.reach.route(sheet.module, origin)
         lacking &= 0 if route.only_for_typing else ~sheet.analysis.reach.passage(route, question).points
     reached = sheet.reaching(use._replace(origin=None), lacking, question._replace(exception="NameError")).reached
@@ -100,7 +104,7 @@ def _verdict(use: Use, name: Name, missing: int, word: str, sheet: Sheet) -> Ver
 
 
 def _supplier(name: Name, failing: int, sheet: Sheet) -> str:
-    """A phrase that says what else may add the name to torch, such as the project itself. Empty if nothing does."""
+    """Return a phrase that says what else may add `name` to torch, such as the project itself, or "" if nothing may."""
     api, analysis = sheet.api, sheet.analysis
     if api.came_from_a_vendor(name, failing):
         return "a vendor's package added this device to torch before torch had it"
@@ -110,7 +114,8 @@ def _supplier(name: Name, failing: int, sheet: Sheet) -> str:
     is_set_here = (sets(node, absent[-1]) for node in sheet.module.nodes_near(absent[-1]))
     if api.lookup(absent).is_set_on_objects and any(is_set_here):
         return "this file sets an attribute of that name itself"
-    # Outside the supported range a missing name is no error, and may not be worth reading the whole project.
+    # If only unsupported releases lack the name, the use is not an error and only affects the reported minimum. Then
+    # search the whole project only if the search for callers does so too.
     anywhere = bool(failing & sheet.supported) or analysis.callers_for_minimum is analysis.callers
     if not api.rejects_assignment(name) and analysis.patches.adds(absent, sheet.module, anywhere=anywhere):
         return "the project adds this name to torch itself"

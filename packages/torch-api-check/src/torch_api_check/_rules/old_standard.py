@@ -1,4 +1,4 @@
-"""old-standard: a build script that compiles an extension as an older C++ than a supported release's headers accept."""
+"""old-standard: a build script that asks for an older C++ standard than a supported release's headers need."""
 
 import ast
 import itertools
@@ -68,9 +68,10 @@ def _check_option(use: Use, year: int, options: Sequence[tuple[Use, int]], sheet
 
 
 def _compiled_files(node: ast.expr, suffixes: Suffixes, sheet: Sheet, steps: int) -> Iterator[Suffixes]:
-    """Follow an option to the calls that build with torch, and yield the suffixes of the files that get it in each.
+    """Follow the compiler option `node` to the calls that build a torch extension with it.
 
-    On its way the option may pass through `steps` variables or functions.
+    For each call, yields the suffixes of the source files that are compiled with the option. On the way, the option may
+    pass through at most `steps` variables or functions.
     """
     module, resolver = sheet.module, sheet.conditions.world.resolver
     statement, scope = module.statement_at(start(node)), module.scope_at(start(node))

@@ -1,4 +1,4 @@
-"""What the check of one file gives."""
+"""The result of checking one file, and the handling of fixes that depend on other fixes."""
 
 import re
 from collections.abc import Collection, Iterator, Mapping
@@ -16,7 +16,7 @@ class Outcome:
     needs: list[tuple[str, Need]] = field(default_factory=list)
     failure: str | None = None
     fixes: list[tuple[Finding | None, Fix]] = field(default_factory=list)
-    """The removal of an unused import belongs to no finding."""
+    """Each fix with the finding that it repairs. The finding is None for the removal of an unused import."""
 
     def withdraw_fixes(self, findings: Collection[Finding | None]) -> None:
         self.findings = [replace(each, fix=None, risk="") if each in findings else each for each in self.findings]
@@ -25,9 +25,11 @@ class Outcome:
 def awaited(
     finding: Finding | None, fix: Fix, path: Path, outcomes: Mapping[Path, Outcome]
 ) -> Iterator[Finding | Path]:
-    """What keeps a fix from making a flag constant: the dead checks that read the flag, and unchecked files that may.
+    """Yield what must be handled before `fix` may make a variable such as ``NEW_TORCH`` a constant.
 
-    The checker would find errors in the code under those checks once the flag no longer depends on torch's version.
+    That is each other dead check that reads the variable, and each file that may read it but was not checked. Once the
+    variable no longer depends on torch's version, those checks would stop counting as guards, and the checker would
+    report errors in the code under them.
     """
     if not fix.settles:
         return
@@ -42,9 +44,12 @@ def awaited(
 
 
 def withdraw_blocked_fixes(outcomes: Mapping[Path, Outcome]) -> None:
-    """Make each finding's `fix` say what ``--fix`` will do, given that the fix of a flag waits for other fixes."""
+    """Withdraw a finding's fix, or mark it unsafe, if it must wait for another fix that is missing or unsafe.
+
+    Each finding's `fix` then says what ``--fix`` will really do. See `awaited` for which fixes wait.
+    """
     is_changing = True
-    while is_changing:  # One flag may be computed from another.
+    while is_changing:  # Repeat until nothing changes, since one version variable may be computed from another.
         is_changing = False
         for path, outcome in outcomes.items():
             flags = {finding: fix for finding, fix in outcome.fixes if fix.settles}

@@ -20,10 +20,10 @@ RULE = "missing-name"
 
 @functools.lru_cache(maxsize=2**16)
 def _facts(api: Api, name: Name, known: int) -> tuple[int, Name, int]:
-    """Return the points at which `name` is a module that cannot be called, a hidden module, and the points that hide
-    it.
+    """Return three facts about whether `name` confuses a module with a function of the same name.
 
-    The hidden module is a prefix of `name` that a function of the same name hides. It is empty if there is none.
+    The first is the torch versions on which `name` is a module that cannot be called. The second is a prefix of `name`
+    that is a module hidden by a function, or an empty tuple. The third is the versions on which it is hidden.
     """
     for length in range(max(known, 2), len(name)):
         holder, member = name[:length], name[length]
@@ -34,16 +34,18 @@ def _facts(api: Api, name: Name, known: int) -> tuple[int, Name, int]:
 
 
 def check(use: Use, name: Name, missing: int, sheet: Sheet) -> bool:
-    """Report a use of the module as the function, or the other way round. Returns whether the use is one of these.
+    """Report `use` if it treats a module as the function of the same name, or the reverse. Returns whether it does.
 
-    `missing` are the points that lack `name` altogether. The finding covers them too, so that its advice holds.
+    `missing` is the torch versions that lack `name` altogether. The finding covers them too, so that its advice is
+    right for every release.
     """
     api, timeline = sheet.api, sheet.timeline
     not_callable, holder, hidden = _facts(api, name, use.known)
     if not (not_callable or hidden) or not use.is_evaluated:
         return False
     present = api.lookup(name).present
-    # A name that no import statement bound may come from `import_module`, which gives the module.
+    # Require `use.origin`, an import statement. Without one the name may come from `import_module`, which returns the
+    # module even if a function hides it.
     if hidden and use.kind is Kind.READ and use.origin:
         works, failing = present & ~hidden, missing | hidden
         message = f"`{dotted(holder)}` is a function on {timeline.describe(hidden)}, and hides the module of that name"
@@ -78,7 +80,7 @@ def check(use: Use, name: Name, missing: int, sheet: Sheet) -> bool:
 
 
 def _is_called(use: Use, sheet: Sheet) -> bool:
-    """Whether the file calls the name that this use imports."""
+    """Return whether the file calls the name that `use` imports."""
     if not (use.kind is Kind.FROM_IMPORT and isinstance(use.node, ast.alias)):
         return False
     name = use.node.asname or use.node.name

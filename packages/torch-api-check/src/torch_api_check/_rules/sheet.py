@@ -1,4 +1,4 @@
-"""The `Sheet` of a file that is being checked: what the rules may ask about the file, and what they have found in it.
+"""Defines `Sheet`, through which the rules ask about the file being checked and record their findings.
 
 A *point* is one version of torch, and a set of points is an integer with one bit for each (see `_data.releases`).
 """
@@ -23,7 +23,7 @@ from .._uses.records import Use
 
 Located = ast.expr | ast.stmt | ast.alias | ast.keyword
 Repair = Callable[[Draft], None]
-"""Puts the edits for a finding into a draft, or raises `NoFix`."""
+"""A function that adds the edits that fix a finding to a `Draft`, or raises `NoFix`."""
 
 _IGNORE = re.compile(r"#\s*torch-api\s*:\s*ignore\b(?:\s*\[([^\]]*))?", re.IGNORECASE)
 
@@ -47,7 +47,7 @@ def place_of(module: Module, node: Located) -> Place:
 
 @dataclass
 class Analysis:
-    """What the rules share among the files of one project."""
+    """The analyses and state that the rules share among all files of one project."""
 
     api: Api
     conditions: Conditions
@@ -55,13 +55,13 @@ class Analysis:
     callers: Callers
     patches: Patches
     callers_for_minimum: Callers
-    """The search for callers that is used where every supported release works, and only the minimum is at stake."""
+    """The search for callers of a use that works on all supported releases, and only affects the minimum version."""
     own_calls: Sequence[Callers]
-    """The searches that take the project's own calls to be the only ones, also of public functions."""
+    """The searches for callers that assume that only the project itself calls its functions, even the public ones."""
     conditional_calls: Callers
-    """The search that takes a call under any condition to be guarded."""
+    """The search for callers that treats any condition with an unknown result as a guard."""
     settled: int = 0
-    """The points that cannot affect the minimum any more, since a newer one is known to be too old."""
+    """The torch versions that can no longer affect the project's minimum, since a newer one is known to be too old."""
 
 
 @dataclass
@@ -74,7 +74,7 @@ class Sheet:
     unchecked: set[Unchecked] = field(default_factory=set)
     fixes: list[tuple[Finding, Fix]] = field(default_factory=list)
     needs: list[tuple[str, Need]] = field(default_factory=list)
-    """Each use of something new, with the oldest minor from which on it works."""
+    """Each use that fails on old releases, with the oldest minor release from which on it works."""
 
     def __post_init__(self) -> None:
         self.api, self.timeline, self.conditions = (
@@ -84,7 +84,7 @@ class Sheet:
         )
 
     def reaching(self, use: Use, wanted: int, question: Question) -> Verdict:
-        """Which of the `wanted` points get to a use."""
+        """Return which of the `wanted` torch versions reach `use`."""
         if not wanted:
             return Verdict()
         callers = self.analysis.callers if wanted & self.supported else self.analysis.callers_for_minimum
@@ -100,11 +100,11 @@ class Sheet:
         return route
 
     def called_unconditionally(self, use: Use, wanted: int) -> int:
-        """Which of the `wanted` points get to a use without a call that stands under some open condition."""
+        """Return the `wanted` torch versions that reach `use` through calls that are under no undecided condition."""
         return self.analysis.conditional_calls.verdict(self._route(use), wanted, Question(Lack.REMOVED)).reached
 
     def _failing(self, use: Use, wanted: int, question: Question) -> Verdict:
-        """Like `reaching`, but a point is left unchecked if only a call from outside the project gets it to the use."""
+        """Like `reaching`, but mark a version as unchecked if only a call from outside the project can reach `use`."""
         verdict = self.reaching(use, wanted, question)
         reached = verdict.reached
         for search in self.analysis.own_calls:
@@ -116,9 +116,10 @@ class Sheet:
         return verdict
 
     def failing(self, use: Use, absent: int, present: int, exception: str, word: str) -> Verdict:
-        """Which of the `absent` points get to a use, and so fail there.
+        """Return which of the `absent` torch versions, those that lack a name or keyword, reach `use` and fail there.
 
-        Points outside the supported range count too if they could raise the minimum torch.
+        `present` is the versions that have it. Versions outside the supported range are included if they could raise
+        the project's minimum torch version. See `Question` for `exception` and `word`.
         """
         too_old = absent & self.timeline.before_last(present)
         older = self._failing(
@@ -152,7 +153,7 @@ class Sheet:
             return None
 
     def replacement(self, use: Use) -> Repair:
-        """The repair that puts another name in the place of a deprecated or missing one."""
+        """Return a `Repair` that replaces the deprecated or missing name in `use` with another name."""
         resolver = self.conditions.world.resolver
         return lambda draft: names.replace(draft, use.node, use.name, self.api, self.supported, resolver)
 
@@ -161,7 +162,7 @@ class Sheet:
             self.unchecked.add(Unchecked(place_of(self.module, node), name, self._versions(points), reason))
 
     def add_need(self, node: Located, rule: str, name: str, failing: int, present: int) -> None:
-        """Record that a use raises the minimum torch, if any of the failing points is too old for it."""
+        """Record that `node` raises the minimum torch version, if any `failing` version is too old to have `name`."""
         if (too_old := failing & self.timeline.before_last(present)) and rule not in self._ignored_rules(node):
             self.analysis.settled |= self.timeline.older_than_last(too_old)
             minimum = self.timeline.labels(self.timeline.after(too_old))[0]
@@ -171,7 +172,11 @@ class Sheet:
         return tuple(self.timeline.labels(points & self.supported))
 
     def _ignored_rules(self, node: Located) -> set[str]:
-        """The rules named in a comment on a node's own lines, or on the first or last line of its statement."""
+        """Return the rules that ``# torch-api: ignore`` comments switch off for `node`.
+
+        A comment counts on the first or last line of the node or of its statement. For a compound statement, only the
+        statement's first line counts.
+        """
         cache = self.module.cache
         if _IGNORE not in cache:
             comments = self.module.text.comments if _IGNORE.search(self.module.text.source) else {}

@@ -1,4 +1,4 @@
-"""Phrases about when something came and went, and near names.
+"""Phrases for messages, about when torch added or removed a name, and suggestions for misspelled names.
 
 A *point* is one version of torch, and a set of points is an integer with one bit for each (see `_data.releases`).
 """
@@ -18,13 +18,16 @@ def first_label(timeline: Timeline, points: int) -> str:
 
 
 def release_of(api: Api, package: str, label: str) -> str:
-    """What to call a release when speaking of `package`: "2.9" for torch, or "torchaudio 2.9 (torch 2.9)"."""
+    """Name the release `label` in a message about `package`: "2.9" for torch, or "torchaudio 2.9 (torch 2.9)"."""
     version = "" if package == "torch" else api.version_of(package, label)
     return f"{package} {version} (torch {label})" if version else label
 
 
 def lifetime(api: Api, present: int, absent: int, package: str = "torch") -> str:
-    """Why the `absent` points lack something that the `present` ones have, such as "was added in 2.5"."""
+    """Return a phrase such as "was added in 2.5" that says why the `absent` torch versions lack a name.
+
+    `present` is the set of versions that have the name.
+    """
     timeline = api.timeline
     shipped = timeline.shipped
     if not present & shipped:
@@ -61,14 +64,18 @@ def quoted(module: Module, check: ast.expr) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def near_names(api: Api, name: Name, points: int, limit: int = 3) -> list[str]:
-    """The names in the same module or class as `name` that are spelled like it."""
+    """Return up to `limit` names that are spelled like `name`, from the same module or class."""
     members = {member.lower(): member for member in sorted(api.attributes(name[:-1], points))}
     close = difflib.get_close_matches(name[-1].lower(), members, limit, cutoff=0.75)
     return [dotted((*name[:-1], members[word])) for word in close if members[word] != name[-1]]
 
 
 def known_part(api: Api, name: Name) -> Name:
-    """`name` up to the first part that no release has, or without the parts of which nothing is known."""
+    """Return the prefix of `name` that the database can judge.
+
+    The prefix ends with the first part that no release has, or just before it if the database cannot tell whether that
+    part exists.
+    """
     for length in range(2, len(name) + 1):
         found = api.lookup(name[:length])
         if not found.present:

@@ -16,9 +16,9 @@ RULE = "wrong-check"
 
 
 def check(candidate: Check, scope: Scope, sheet: Sheet) -> bool:
-    """Report `candidate` if it is a wrong check, and return whether it is."""
+    """Report `candidate` if it gives the wrong answer on a supported release. Returns whether it does."""
     node = candidate.node
-    # A flag, or a function without arguments, is reported where it is defined.
+    # Skip a plain variable or a call without arguments. Its faulty comparison is reported where it is defined.
     if not (isinstance(node, (ast.Compare, ast.BoolOp)) or (isinstance(node, ast.Call) and node.args)):
         return False
     wrong = sheet.conditions.mistaken(node, scope) & sheet.supported

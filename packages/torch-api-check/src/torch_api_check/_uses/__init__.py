@@ -1,9 +1,9 @@
-"""One walk over a file, which lists its uses of torch and the expressions that may be version checks.
+"""Lists a file's uses of torch, and the expressions that may be version checks, in one walk over its syntax tree.
 
-This is the only code that visits every node of every file, so it does little at each. It keeps track of the file's own
-variables and their types. It asks `_names` about anything that comes from another module.
+This is the only code that visits every node of every file, so it does little at each node. It tracks the file's own
+variables and their types, and asks `_names` about anything that comes from another module.
 
-- `records` defines what the walk finds, and `bindings` what it knows of each variable on the way.
-- `expressions`, `annotations` and `statements` are the walk itself. Each extends the class of the one before.
-- `lookups` holds the walk's questions to `_names` and to the database.
+- `records` defines the results. `bindings` holds what is known about each variable during the walk.
+- `expressions`, `annotations` and `statements` hold the visitors. Each module's class extends the previous one's.
+- `lookups` queries `_names` and the database of torch releases for the visitors.
 """

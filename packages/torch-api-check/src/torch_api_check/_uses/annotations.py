@@ -1,7 +1,4 @@
-"""The part of the walk that reads annotations, which tell the type of a variable and may never be evaluated.
-
-The *walk* is the one pass over a file's syntax tree that lists its uses of torch.
-"""
+"""Visits annotations, which give the type of a variable and may never be evaluated at run time."""
 
 import ast
 import re
@@ -19,10 +16,10 @@ _TYPE_IN_A_STRING = re.compile(r"(?:Optional\[)?([A-Za-z_]\w*(?:\.\w+)*)\]?(?: *
 
 class AnnotationWalk(ExpressionWalk):
     _lazy_annotations = False
-    """Whether the file has ``from __future__ import annotations``."""
+    """True if the file has ``from __future__ import annotations``."""
 
     def _annotation(self, node: ast.expr, *, evaluated: bool = True) -> Value:
-        """What a variable with this annotation stands for."""
+        """Visit the annotation `node`, and return what is known about a variable that has it."""
         self._kind = Kind.READ if evaluated and not self._lazy_annotations else Kind.NEVER_EVALUATED
         value = self._type(node)
         self._kind = Kind.READ
@@ -35,7 +32,7 @@ class AnnotationWalk(ExpressionWalk):
             self._value(node.value)
             generic = last_name(node.value)
             parts = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
-            if generic in ("Literal", "Annotated"):  # Their strings are not types.
+            if generic in ("Literal", "Annotated"):  # Strings in these two are values, not type names.
                 self._block(parts)
                 return None
             types = [self._type(part) for part in parts]

@@ -1,7 +1,4 @@
-"""What the variables of a scope stand for, as a walk goes through it from top to bottom.
-
-The *walk* is the one pass over a file's syntax tree that lists its uses of torch.
-"""
+"""Tracks what each variable of a scope refers to, while the scope's statements are visited from top to bottom."""
 
 import ast
 import enum
@@ -16,42 +13,42 @@ from .._source.scopes import own_bindings
 
 @dataclass(eq=False)
 class Class:
-    """A class that is not torch's, but may inherit from one that is."""
+    """A class that is not defined by torch, but may inherit from a torch class."""
 
     node: ast.ClassDef | ast.expr
-    """Its definition, or an expression that names it."""
+    """The class's definition, or an expression that names the class."""
     base: Name | None = None
-    """The torch class that it inherits from, where the file itself shows that."""
+    """The torch class that this class inherits from, if the file itself shows that."""
     attributes: dict[str, "Value"] = field(default_factory=dict)
-    """What its methods assign to ``self``."""
+    """The attributes that the class's methods assign to ``self``, with their values."""
 
 
 class Instance(NamedTuple):
     cls: Class
     made_from: "Other | None" = None
-    """`Other.VERSION` if no argument of the function went into it, as for a parsed version."""
+    """`Other.VERSION` if the object was built without any of the function's arguments, as a parsed version is."""
 
 
 class Other(enum.Enum):
     VERSION = enum.auto()
-    """The variable may depend on torch's version: it is a function, or comes from one or from an import."""
+    """The variable may depend on torch's version: it is a function, or is computed from a function or an import."""
     ARGUMENT = enum.auto()
     """The variable comes from an argument of the function, so no check that reads it has a fixed answer."""
     IMPORTED = enum.auto()
-    """The variable is a function, class or value from a module that is not torch's."""
+    """The variable is a function, class or value that is imported from a module outside torch."""
     PLACEHOLDER = enum.auto()
-    """None, as in ``except ImportError: torch = None``. Code that goes on to use the variable means the other value."""
+    """The variable is None, as in ``except ImportError: torch = None``. Later uses refer to its other value."""
 
 
-# Looking up a member of an enum is slow before Python 3.12, and the walk would do it at most nodes.
+# Looking up an enum member is slow before Python 3.12, and these members are needed at most nodes of a syntax tree.
 VERSION, ARGUMENT, IMPORTED, PLACEHOLDER = Other
 
 Value = TorchName | OwnModule | Class | Instance | Other | None
-"""None is a value of which nothing is known."""
+"""What a variable or expression refers to. None means that nothing is known about it."""
 
 
 def agreed(values: Iterable[Value]) -> Value:
-    """What a variable stands for if it has any one of these values."""
+    """Return what is known about a variable that may hold any one of `values`."""
     found: list[Value] = [value for value in values if value is not PLACEHOLDER]
     first = found[0] if found else PLACEHOLDER
     if found.count(first) < len(found):
@@ -65,7 +62,7 @@ class Bindings:
     def __init__(self, inherited: dict[str, Value]) -> None:
         self.values = inherited.copy()
         self.history: list[tuple[str, Value]] = []
-        """Each change, with the value before it, so that one branch can be undone before the next is walked."""
+        """Each assigned name with its previous value, so that one branch can be undone before the next is visited."""
 
     def bind(self, name: str, value: Value) -> None:
         before = self.values.get(name, PLACEHOLDER)
@@ -74,7 +71,7 @@ class Bindings:
             self.values[name] = value
 
     def undo(self, length: int) -> dict[str, Value]:
-        """Undo the bindings made since the history had this length, and return them."""
+        """Undo the assignments made since `history` had `length` entries, and return their names and values."""
         changed: dict[str, Value] = {}
         while len(self.history) > length:
             name, before = self.history.pop()
@@ -83,12 +80,13 @@ class Bindings:
         return changed
 
     def merge(self, branches: list[dict[str, Value]]) -> None:
-        """Bind what the branches of a statement agree on."""
+        """Bind each variable that `branches` assign to what is known about it whichever branch ran."""
         for name in {name for branch in branches for name in branch}:
             before = self.values[name]
             values = [branch.get(name, before) for branch in branches]
             if TorchName in map(type, values) and any(is_imported_as(branch.get(name), name) for branch in branches):
-                # Beside an import of torch's name, a mock or a lazy loader only stands in for it.
+                # If one branch imports the name from torch, a mock or a lazy loader in another branch is only a
+                # substitute, and is ignored.
                 values = [value for value in values if isinstance(value, (TorchName, OwnModule)) or value is IMPORTED]
             self.bind(name, agreed(values))
 

@@ -1,7 +1,4 @@
-"""The part of the walk that visits expressions. Each visit returns what the expression stands for.
-
-The *walk* is the one pass over a file's syntax tree that lists its uses of torch.
-"""
+"""Visits expressions to find uses of torch. Each visitor returns what its expression refers to."""
 
 import ast
 import functools
@@ -39,8 +36,9 @@ _NO_NODES = {"ctx", "op", "ops", "kind", "type_comment", "conversion", "is_async
 
 
 def visits(*kinds: type | None) -> Callable[[_Visitor], _Visitor]:
-    """A decorator that registers a method as the visitor of these node types. None stands for one that this Python
-    lacks.
+    """Return a decorator that registers a method as the visitor of the node types `kinds`.
+
+    A kind may be None, for a node type that the running Python lacks.
     """
 
     def register(method: _Visitor) -> _Visitor:
@@ -56,7 +54,7 @@ def _child_fields(fields: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _may_be_a_release(node: ast.expr) -> bool:
-    """Whether an argument may name a release, as those of ``at_least("2.5")`` and ``at_least(2, 5)`` do."""
+    """Return whether the argument `node` may be a torch version, as in ``at_least("2.5")`` or ``at_least(2, 5)``."""
     first = node.elts[0] if isinstance(node, ast.Tuple) and node.elts else node
     return isinstance(first, ast.Constant) and bool(_RELEASE.match(str(first.value)))
 
@@ -68,19 +66,20 @@ class ExpressionWalk:
         self._lookups = lookups
         self._scope = Bindings({})
         self._class: Class | None = None
-        """The class whose body or method is being walked."""
+        """The class whose body or method is being visited."""
         self._kind = Kind.READ
         self._has_star_import = False
-        """Whether the file has ``import *`` from a module of the project."""
+        """True if the file has ``import *`` from a module of the project."""
         self._hints = 0
-        """Counts the reads so far of what may come from torch's version. `_names.dependence` looks closer."""
+        """Counts the reads of values that may come from torch's version. `_names.dependence` later verifies these."""
         self._arguments = 0
-        """Counts the reads so far of what comes from a function's arguments."""
+        """Counts the reads of values that come from a function's arguments."""
 
     def _may_be_a_check(self, hints: int, arguments: int) -> bool:
-        """Whether the version alone may decide the code visited since the two counters had these values.
+        """Return whether the code just visited may be a version check.
 
-        That is so if the code had a hint of torch's version and read no argument of its function.
+        `hints` and `arguments` are the values of the two counters before that code. It may be a check if it read
+        something that may come from torch's version, and read no argument of its function.
         """
         return self._hints != hints and self._arguments == arguments
 
@@ -125,7 +124,8 @@ class ExpressionWalk:
             self._hints += 1
         return PLACEHOLDER if node.value is None else None
 
-    # `_children` would do for the next four, but they are so common that visitors of their own save time.
+    # The generic `_children` could replace the next four visitors, but these nodes are so common that dedicated
+    # visitors save time.
     @visits(ast.Expr, ast.Return, ast.Starred, ast.keyword)
     def _wrapper(self, node: Any) -> None:
         if node.value:
@@ -167,7 +167,8 @@ class ExpressionWalk:
         if owner is ARGUMENT:  # the commonest case, such as `x.shape`
             self._arguments += 1
             return None
-        if type(owner) is not Instance:  # An object's attribute is counted below, by what it was computed from.
+        # For an instance, the counters are updated below, according to where the attribute's value came from.
+        if type(owner) is not Instance:
             owner = self._value(first)
         through_super = type(first) is ast.Call and self._is_own_super(first)
         if through_super and self._class:
@@ -197,7 +198,7 @@ class ExpressionWalk:
         return owner if owner is IMPORTED or owner is VERSION or not members else None
 
     def _is_own_super(self, call: ast.Call) -> bool:
-        """Whether a call is ``super()``, or ``super(C, self)`` in the class C."""
+        """Return whether `call` is ``super()``, or ``super(C, self)`` inside the class C."""
         if getattr(call.func, "id", "") != "super" or not self._class:
             return False
         return not call.args or getattr(call.args[0], "id", "") == getattr(self._class.node, "name", None)
@@ -221,7 +222,8 @@ class ExpressionWalk:
             if called in _SKIP_MARKERS and self._may_be_a_check(hints, arguments):
                 self.checks.append(Check(node.args[0], None))
             elif called == "partial" and isinstance(later := values[0], TorchName):
-                # Record the call that the partial will make later, with more arguments to come.
+                # Record the call that the partial will make later. The added `**` keyword stands for its further
+                # arguments.
                 call = ast.Call(node.args[0], node.args[1:], [*node.keywords, ast.keyword(None, node)])
                 self.uses.append(Use(later.name, len(later.name), node.args[0], self._kind, call, later.origin))
             elif called in ("patch", "object"):
@@ -240,7 +242,7 @@ class ExpressionWalk:
         return callee and self._instance_of(callee, function, VERSION if is_fixed else None)
 
     def _patched(self, node: ast.Call, called: str, owner: Value) -> None:
-        """Record the name in ``patch("torch.x")`` or ``patch.object(torch, "x")``, which fail if it is missing."""
+        """Record the name in ``patch("torch.x")`` or ``patch.object(torch, "x")``. Both fail if the name is missing."""
         if any(keyword.arg in ("create", "raising", None) for keyword in node.keywords):
             return
         match called, node.args:
@@ -250,9 +252,10 @@ class ExpressionWalk:
                 self.uses.append(Use((*owner.name, text), len(owner.name), written, origin=owner.origin))
 
     def _named_by_a_string(self, node: ast.Call, called: str, owner: Value) -> Value:
-        """What ``getattr(torch, "x")`` or ``import_module("torch.x")`` gives.
+        """Record the use in ``getattr(torch, "x")`` or ``import_module("torch.x")``, and return the torch name.
 
-        ``hasattr`` is no use of the name. It only counts as a hint that the expression may be a version check.
+        ``hasattr`` cannot fail, so it is not recorded as a use. It only marks the expression as a possible version
+        check.
         """
         if module := module_named_in(node):
             if called != "importorskip":
@@ -274,13 +277,14 @@ class ExpressionWalk:
             return TorchName((*value.name, INSTANCE)) if is_class else None
         if isinstance(value, Class):
             return Instance(value, made_from)
-        # The class is looked up later, and only if the code uses a method in which releases differ.
+        # Do not resolve an imported class yet. That is needed only if the code uses a method that differs between torch
+        # releases.
         if value is IMPORTED:
             return Instance(Class(node), made_from)
         return value if value is PLACEHOLDER and isinstance(node, ast.Constant) else None
 
     def _test(self, node: ast.expr, decides: ast.AST | None) -> None:
-        """Visit an expression that is used as a condition."""
+        """Visit `node`, which is used as a condition, and record it if it may be a version check."""
         hints, arguments = self._hints, self._arguments
         if isinstance(node, ast.UnaryOp):
             self._test(node.operand, decides)

@@ -1,7 +1,4 @@
-"""The walk's questions to the database and to the resolver, asked in a way that seldom needs another file parsed.
-
-The *walk* is the one pass over a file's syntax tree that lists its uses of torch.
-"""
+"""Queries the database and the resolver for the syntax tree's visitors, parsing as few other files as possible."""
 
 import ast
 import functools
@@ -26,7 +23,7 @@ _ADDS_NO_METHODS = {Foreign(name) for name in ("object", "abc.ABC", "typing.Gene
 
 @functools.lru_cache(maxsize=2**16)
 def _differs(api: Api, bases: Name | None, member: str) -> bool:
-    """Whether releases differ in this member of a class, or of any class that projects often inherit from."""
+    """Return whether `member` of the torch class `bases` differs between releases. None tries `_COMMON_BASES`."""
     for base in [bases] if bases else _COMMON_BASES:
         found = api.lookup((*base, INSTANCE, member))
         if found.present and (found.missing & api.lookup(base).present or found.varies):
@@ -36,7 +33,7 @@ def _differs(api: Api, bases: Name | None, member: str) -> bool:
 
 @functools.lru_cache(maxsize=2**16)
 def _has_grown(api: Api, bases: Name | None, method: str) -> bool:
-    """Whether torch added a parameter to this method of a class, or of any class that projects often inherit from."""
+    """Return whether torch added a parameter to `method` of the class `bases`. None tries `_COMMON_BASES`."""
     return any(added_parameters(api, (*base, INSTANCE, method)) for base in ([bases] if bases else _COMMON_BASES))
 
 
@@ -48,13 +45,13 @@ class Lookups:
         return self._resolver.module(self._module.path, name, level)
 
     def member(self, source: OwnModule, name: str, origin: ast.stmt | None = None) -> Value:
-        """What a name in another module of the project stands for, as far as the walk needs to know."""
+        """Return the torch name or submodule that `name` refers to in the project's module `source`, or `IMPORTED`."""
         if exported := self._resolver.torch_export(source, name):
             return TorchName(exported, origin)
         return self._resolver.submodule(source, name) or IMPORTED
 
     def starred(self, name: str) -> Value:
-        """What ``import *`` from a module of the project gives a name."""
+        """Return what `name` refers to if an ``import *`` from a module of the project provides it."""
         source = self._resolver.star_source(self._module, name)
         return source and self.member(source, name)
 
@@ -66,18 +63,19 @@ class Lookups:
         return self._api.lookup(name).is_class
 
     def public_members(self, module: Name) -> set[str]:
-        """What ``from module import *`` may bind."""
+        """Return the names that ``from module import *`` may bind."""
         return {name for name in self._api.attributes(module, self._api.timeline.recorded) if name[0] != "_"}
 
     def overridden(self, cls: Class, method: str) -> Name | None:
-        """The torch class whose method `cls` replaces, if torch may have added a parameter to that method."""
+        """Return the torch class whose `method` is overridden by `cls`, if torch may have added a parameter to it."""
         if method == "__init__" or not _has_grown(self._api, cls.base, method):
             return None
         return self.inherited(cls, method, through_super=True)
 
     def inherited(self, cls: Class, member: str, *, through_super: bool, call: ast.Call | None = None) -> Name | None:
-        """The torch class from which `cls` inherits a member. None if there is none, or all releases agree on the
-        member.
+        """Return the torch class from which `cls` inherits `member`.
+
+        Returns None if there is no such class, or if the member is the same in all releases and so needs no check.
         """
         if member == "__init__":
             if not (through_super and (cls.base or (call and self._may_construct_a_torch_base(cls, call)))):
@@ -108,9 +106,10 @@ class Lookups:
         return found
 
     def _may_construct_a_torch_base(self, cls: Class, call: ast.Call) -> bool:
-        """Whether the file of an imported base class is worth parsing for a call of ``super().__init__``.
+        """Return whether `call`, a call of ``super().__init__``, may go to the constructor of a torch class.
 
-        It is not if the call has no arguments to check, or the base evidently has a constructor of its own.
+        This quick test avoids parsing the file of an imported base class. It gives False if the call has no arguments
+        to check, or if the base class visibly defines its own constructor.
         """
         if not any(shape_of(call)[:2]):
             return False
@@ -130,7 +129,7 @@ class Lookups:
 
 
 def _defines(cls: Scope, member: str) -> bool:
-    """Whether a class may give itself a member: as a method, an attribute, or by name as ``register_buffer`` does."""
+    """Return whether `cls` may define `member`: as a method, an attribute, or with a call like ``register_buffer``."""
     assert isinstance(cls.node, ast.ClassDef)
     cache, key = cls.module.cache, ("defines", cls, member)
     if key not in cache:
@@ -140,7 +139,7 @@ def _defines(cls: Scope, member: str) -> bool:
 
 
 def sets(node: ast.AST, member: str) -> bool:
-    """Whether a node gives some object an attribute of this name."""
+    """Return whether `node` may give some object an attribute called `member`."""
     if isinstance(node, ast.Call):
         return any(isinstance(argument, ast.Constant) and argument.value == member for argument in node.args[:-1])
     if isinstance(node, Function):

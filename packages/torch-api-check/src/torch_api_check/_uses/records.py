@@ -1,7 +1,4 @@
-"""What the walk over a file finds.
-
-The *walk* is the one pass over a file's syntax tree that lists its uses of torch.
-"""
+"""The records for the uses of torch and the possible version checks that are found in a file."""
 
 import ast
 import enum
@@ -12,7 +9,7 @@ from .._data.calls import Shape
 
 
 class Kind(enum.Enum):
-    """How a name is used. Each value is the exception that such a use raises if the name is missing."""
+    """How a name is used. For reads and imports, the value is the exception that is raised if the name is missing."""
 
     READ = "AttributeError"
     FROM_IMPORT = "ImportError"
@@ -26,7 +23,7 @@ class Use(NamedTuple):
 
     name: Name
     known: int
-    """How many parts of `name` an earlier use has covered, such as the import of ``nn`` for ``nn.Linear``."""
+    """How many leading parts of `name` were already checked by an earlier use, such as the import of ``torch.nn``."""
     node: ast.expr | ast.stmt | ast.alias
     kind: Kind = Kind.READ
     call: ast.Call | None = None
@@ -35,21 +32,21 @@ class Use(NamedTuple):
 
     @property
     def is_evaluated(self) -> bool:
-        """Whether the code reads the name when it runs."""
+        """True if the code reads the name at run time."""
         return self.kind is not Kind.NEVER_EVALUATED and self.kind is not Kind.ASSIGNED
 
     @property
     def callee(self) -> Name:
-        """`name`, but with ``super().__init__`` taken as the base class itself."""
+        """The name that is called. This is `name`, except that ``super().__init__`` gives the base class itself."""
         return self.name[:-2] if self.name[-2:] == (INSTANCE, "__init__") else self.name
 
 
 class Check(NamedTuple):
-    """An expression that may ask about torch's version."""
+    """An expression that may be a check of torch's version."""
 
     node: ast.expr
     decides: ast.AST | None
-    """The statement or conditional expression whose test it is, or is a part of."""
+    """The statement or conditional expression whose condition is, or contains, `node`."""
 
 
 def shape_of(call: ast.Call) -> Shape:

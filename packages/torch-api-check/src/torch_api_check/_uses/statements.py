@@ -1,7 +1,4 @@
-"""The part of the walk that visits statements, and so binds variables and enters scopes.
-
-The *walk* is the one pass over a file's syntax tree that lists its uses of torch.
-"""
+"""Visits statements to find uses of torch, binding variables and entering scopes on the way."""
 
 import ast
 import builtins
@@ -24,14 +21,14 @@ _TAKES_THE_CLASS = {"__new__", "__init_subclass__", "__class_getitem__"}
 
 
 def _pairs_up(target: ast.expr, value: ast.Tuple) -> TypeGuard[ast.Tuple]:
-    """Whether each item of a tuple goes to one target, as in ``a, b = c, d``."""
+    """Return whether `target` and `value` are both tuples without a starred item, as in ``a, b = c, d``."""
     return type(target) is ast.Tuple and not any(type(each) is ast.Starred for each in (*target.elts, *value.elts))
 
 
 class _Postponed(NamedTuple):
-    """A function whose body is still to be walked.
+    """A function whose body has not been visited yet.
 
-    The body runs after the scope around it, so it sees that scope's variables as they are at the end.
+    The body is visited after the enclosing scope, so that it sees the final values of that scope's variables.
     """
 
     node: Function
@@ -41,19 +38,20 @@ class _Postponed(NamedTuple):
 
 
 class Walk(AnnotationWalk):
-    """Creating a `Walk` walks a module. The results are in `uses`, `checks` and `overrides`."""
+    """Visits a whole module on construction, and stores the results in `uses`, `checks` and `overrides`."""
 
     def __init__(self, module: Module, lookups: Lookups) -> None:
         super().__init__(lookups)
         self._around_class: Bindings | None = None
-        """While a class's body is walked, the scope that its methods see."""
+        """While a class's body is visited, this is the enclosing scope, whose variables the class's methods see."""
         self.overrides: list[Use] = []
-        """The methods that replace one to which torch has added a parameter. Each node is the method's definition."""
+        """The methods that override a torch method that gained a parameter. Each `Use.node` is the method's ``def``."""
         self._in_function = False
         self._functions: deque[_Postponed] = deque()
 
         self._block(module.scope.node.body)
-        for name in module.reassigned_globals:  # as after `global torch` and `import torch` in a function
+        # A function may bind a global to torch, with `global torch` and then `import torch`.
+        for name in module.reassigned_globals:
             if meaning := lookups.global_from_torch(name):
                 self._scope.bind(name, meaning)
         self._in_function = True
@@ -64,7 +62,10 @@ class Walk(AnnotationWalk):
             self._block(node.body)
 
     def _branches(self, *blocks: Sequence[ast.AST]) -> list[dict[str, Value]]:
-        """Walk blocks of which one runs. Returns what each binds, leaving out those that end in an exit."""
+        """Visit `blocks`, of which only one runs, and return the variables that each one binds.
+
+        A block that ends in ``return``, ``raise``, ``continue`` or ``break`` is left out of the result.
+        """
         scope, outcomes = self._scope, []
         length = len(scope.history)
         for block in blocks:
@@ -82,7 +83,8 @@ class Walk(AnnotationWalk):
         if not is_main_test(node.test):
             self._branches(node.body, node.orelse)
             return
-        # Where the module is imported, its functions still see the imports that the script's own variables hide.
+        # The `__main__` block may reassign a name that was imported from torch. Restore such names afterwards, because
+        # the module's functions still see them when the module is imported.
         imports = {name: value for name, value in self._scope.values.items() if isinstance(value, TorchName)}
         self._branches(node.body, node.orelse)
         self._scope.values.update(imports)
@@ -102,7 +104,8 @@ class Walk(AnnotationWalk):
     def _try(self, node: ast.Try) -> None:
         handlers = ([handler, *handler.body] for handler in node.handlers)
         tried, *others = self._branches([*node.body, *node.orelse], *handlers) or [{}]
-        # If a handler imports the same thing from another place in torch, the name is checked where the first works.
+        # If every handler imports the same variable from another place in torch, bind it to the import in the `try`
+        # body. Its uses are then checked on the releases where that import works.
         for name, value in tried.items():
             if is_imported_as(value, name) and all(is_imported_as(other.get(name), name) for other in others):
                 self._scope.bind(name, value)
@@ -110,7 +113,8 @@ class Walk(AnnotationWalk):
 
     @visits(ast.ExceptHandler)
     def _handler(self, node: ast.ExceptHandler) -> None:
-        # The handler's type is evaluated only after an exception, but a missing name there would hide the real error.
+        # Python evaluates the handler's type only after an exception. Check it anyway, since a missing name there would
+        # hide the real error.
         if node.type:
             self._value(node.type)
         if node.name:
@@ -128,7 +132,7 @@ class Walk(AnnotationWalk):
             self._scope.bind(node.name, None)
 
     def _computed(self, node: ast.expr) -> Value:
-        """What a variable that is assigned this expression stands for."""
+        """Visit `node`, and return what is known about a variable to which it is assigned."""
         hints, arguments = self._hints, self._arguments
         if (value := self._value(node)) is not None:
             return value
@@ -176,7 +180,8 @@ class Walk(AnnotationWalk):
             value: Value = IMPORTED
             if is_torch and alias.name == "*":
                 self.uses.append(Use(module, 1, alias, Kind.IMPORT))
-                # The database does not record `__all__`, so a name that already has another meaning keeps it.
+                # The database does not record `__all__`, so the import may not bind every public name. Leave builtins
+                # and existing variables as they are.
                 for member in self._lookups.public_members(module) - self._scope.values.keys() - set(dir(builtins)):
                     self._scope.bind(member, TorchName((*module, member), node))
             elif is_torch:
