@@ -19,7 +19,7 @@ DATABASE = ROOT / "packages/torch-api-check/src/torch_api_check/_data/torch-api.
 
 
 def newest_minor() -> str:
-    """The newest torch on the package index, for any platform and for this Python or a later one."""
+    """Return the newest torch minor on the package index, for any platform and for this Python or a later one."""
     command = [sys.executable, "-m", "uv", "pip", "compile", "--quiet", "--universal", "--no-deps", "--refresh", "-"]
     pins = run(command, stdin="torch", failure="Asking the package index for torch's releases failed.")
     minors: list[str] = re.findall(r"^torch==(\d+\.\d+)", pins, re.MULTILINE)
@@ -34,9 +34,9 @@ def require_newest() -> None:
 
 
 def companions(minor: str) -> list[str]:
-    """Requirements for the newest torchvision and torchaudio that are not meant for a later torch.
+    """Return requirements for the newest torchvision and torchaudio that suit torch `minor`.
 
-    The latest releases of both no longer pin torch, so without a limit they would be installed beside any.
+    The latest releases of both no longer pin torch, so without an upper bound they would be installed with any torch.
     """
     major, number = map(int, minor.split("."))
     if major == 1:
@@ -48,9 +48,9 @@ def companions(minor: str) -> list[str]:
 
 def add(minor: str) -> None:
     with temporary_python() as python:
-        # Some of torch's modules import these three without requiring them.
+        # Some of torch's modules import numpy, packaging and setuptools, although torch may not require them.
         install(python, pin_of(minor), "numpy", "packaging", "setuptools", *constraints_for(minor), *companions(minor))
-        # The recorder would leave out a library that does not import.
+        # Fail here if either library does not import, since `record_into` would silently leave it out.
         failure = f"torchvision or torchaudio does not work with torch {minor}. Change the limits in `companions`."
         run([python, "-c", "import torchvision, torchaudio"], failure=failure)
         version = record_into(DATABASE, str(python), as_minor=True)

@@ -14,7 +14,7 @@ EXPORTS = ROOT / "packages/torch-api-check/src/torch_api_check/_wheel/torch-expo
 
 
 def add_symbols(minor: str, database: Path = EXPORTS) -> None:
-    """Record PyPI's build for Linux on x86-64, whichever platform this runs on."""
+    """Add the symbols of torch `minor` to `database`, using PyPI's build for Linux on x86-64 on every platform."""
     with tempfile.TemporaryDirectory(prefix="torch-") as folder:
         command = [sys.executable, "-m", "uv", "--quiet", "pip", "install", "--python", sys.executable, "--no-deps"]
         command += ["--python-platform", "x86_64-manylinux_2_34", "--target", folder, pin_of(minor)]

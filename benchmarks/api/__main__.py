@@ -19,9 +19,10 @@ from . import planted
 CHECK = ["-m", "torch_api_check", "check"]
 PARSE = ["-c", "import ast, pathlib\nfor path in pathlib.Path().rglob('*.py'): ast.parse(path.read_bytes())"]
 SINGLE_FILES = [
-    "transformers/models/llama/modeling_llama.py",  # of a usual size
-    "transformers/modeling_utils.py",  # one of the largest
-    "transformers/distributed/checkpoint.py",  # has an error, so the project is searched for its callers and importers
+    "transformers/models/llama/modeling_llama.py",  # a file of typical size
+    "transformers/modeling_utils.py",  # one of the largest files
+    # This file has an error, which makes the checker search the project for the file's callers and importers.
+    "transformers/distributed/checkpoint.py",
 ]
 GROWING: dict[str, Callable[[int], str]] = {
     "chained calls in a function": lambda count: "def f(x: torch.nn.Module):\n" + "    x = x.eval().cpu()\n" * count,
@@ -47,7 +48,10 @@ def run(arguments: Sequence[str], folder: Path) -> Cost:
 
 
 def best(rounds: int, *commands: tuple[Sequence[str], Path]) -> list[Cost]:
-    """Each command's fastest run. The commands take turns, so that a busy spell slows them all."""
+    """Return the cost of each command's fastest run in `rounds` tries.
+
+    The commands take turns, so that a period of load on the machine slows all of them alike.
+    """
     costs = [[run(*command) for command in commands] for _ in range(rounds)]
     return [min(column) for column in zip(*costs, strict=True)]
 

@@ -1,4 +1,4 @@
-"""How many errors torch-api misses when one is planted in every function of a project."""
+"""Measures how many errors torch-api misses when an error is inserted into every function of a project."""
 
 import ast
 import shutil
@@ -7,11 +7,14 @@ from pathlib import Path
 
 from torch_api_check import check
 
-NAME = "torch.jit.trace"  # which torch 2.16 removed
+NAME = "torch.jit.trace"  # the inserted error: torch 2.16 removed this function
 
 
 def _plant(path: Path) -> list[int]:
-    """Put the name before the last statement of each function, and at the end. Returns the numbers of those lines."""
+    """Insert `NAME` before the last statement of each function in `path`, and at the end of the file.
+
+    Returns the numbers of the inserted lines. A file without the line ``import torch`` is left unchanged.
+    """
     lines = path.read_text(encoding="utf-8").split("\n")
     if "import torch" not in lines:
         return []
@@ -25,7 +28,7 @@ def _plant(path: Path) -> list[int]:
 
 
 def missed_in(project: Path) -> tuple[list[str], int]:
-    """The places of the planted errors that are not reported, and how many were planted in a copy of the project."""
+    """Insert errors into a copy of `project`. Return the locations of those missed, and the number inserted."""
     with tempfile.TemporaryDirectory() as scratch:
         copy = Path(shutil.copytree(project, Path(scratch, project.name), ignore=shutil.ignore_patterns(".git")))
         planted = {(path, line) for path in copy.rglob("*.py") for line in _plant(path)}

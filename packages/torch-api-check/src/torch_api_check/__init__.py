@@ -9,7 +9,7 @@ from ._wheel.record import record_symbols_into
 try:
     from ._setup_info_generated import long_version as __long_version__
     from ._setup_info_generated import version as __version__
-except ModuleNotFoundError:  # a source tree that was never built
+except ModuleNotFoundError:  # The build generates that module, so it is missing in a source tree that was never built.
     __version__ = __long_version__ = "unknown"
 
 __all__ = [

@@ -1,4 +1,4 @@
-"""Running a check: share the files among processes, and merge the results."""
+"""Runs a check: divides the files among worker processes, and merges their results."""
 
 import functools
 import gc
@@ -18,7 +18,7 @@ from ._job import Job, Part, PathArgument
 from ._rules.checker import Checker
 from ._rules.outcome import Outcome, withdraw_blocked_fixes
 
-# With less source than this for each process, starting a process costs more time than it saves.
+# The least source code for each worker process. For less, starting the process costs more time than it saves.
 _BYTES_PER_PROCESS = 2 * 2**20
 _MAX_PROCESSES = 8
 # Visiting a syntax tree takes up to four frames for each level of nesting, and each `elif` or `+` in a chain adds a
@@ -26,9 +26,9 @@ _MAX_PROCESSES = 8
 _RECURSION_LIMIT = 5000
 
 _Apis = Callable[[tuple[Path, ...]], Api]
-"""Gives the database together with some recordings."""
+"""A function that loads the API database together with the given files from ``torch-api record``."""
 _Edited = Mapping[Path, bytes] | None
-"""When fixing, the new content of the files that were fixed so far. Otherwise None."""
+"""Under ``--fix``, the new content of each file that has been fixed so far. None in a plain check."""
 _LINK = "it is a link to a folder, which is followed only if you name it"
 
 
@@ -62,7 +62,10 @@ def check(
 
 
 class Run:
-    """The files of one command, each with its range and its rules. Fixing checks them several times."""
+    """The files that one command checks, each with its torch releases and its enabled rules.
+
+    ``--fix`` uses one `Run` to check the files several times.
+    """
 
     def __init__(
         self, paths: Sequence[PathArgument], torch: str | None, recordings: Sequence[PathArgument], jobs: int | None
@@ -144,9 +147,9 @@ def _outcomes(work: list[_Task], only_files: bool, edited: _Edited, apis: _Apis,
     if count <= 1:
         return _check_share(only_files, edited, work, apis)
     import multiprocessing
-    from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor  # slow to import
+    from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor  # imported late, since it is slow
 
-    # Each process takes a run of neighbouring files, since those import the same modules.
+    # Give each process consecutive files, since files in one folder tend to import the same modules.
     shares: list[list[_Task]] = [[] for _ in range(count)]
     done, total = 0, sum(sizes) + 1
     for item, size in zip(work, sizes, strict=True):
@@ -158,7 +161,8 @@ def _outcomes(work: list[_Task], only_files: bool, edited: _Edited, apis: _Apis,
         return [outcome for share in results for outcome in share]
     except BrokenProcessPool:
         raise CheckError("a worker process died, perhaps for lack of memory. Try again with --jobs 1.") from None
-    except BaseException:  # After Ctrl-C or SIGTERM, the pool alone would wait for its workers to finish.
+    # Kill the workers. Otherwise, after Ctrl-C or SIGTERM, `pool.shutdown` would wait for them to finish.
+    except BaseException:
         for worker in set(multiprocessing.active_children()) - others:
             worker.kill()
         raise

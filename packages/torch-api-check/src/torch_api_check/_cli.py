@@ -23,12 +23,14 @@ from ._source.settings import SettingsByFolder
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(argv)
-    atexit.register(gc.freeze)  # Python then exits without scanning the database for garbage.
+    # Exit faster, by keeping the garbage collector from scanning the loaded API database at shutdown.
+    atexit.register(gc.freeze)
     if sys.stdout is None:
         _complain("the standard output is closed. Redirect it to a file, or to /dev/null.")
         return 2
     for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):  # a redirected stream on Windows lacks most characters
+        # On Windows, the default encoding of a redirected stream lacks most characters.
+        if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     # Make SIGTERM unwind the stack as Ctrl-C does, which ends our child processes and removes our temporary files.
     is_main = threading.current_thread() is threading.main_thread()
@@ -43,9 +45,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     except OSError as error:
-        # Output that is still waiting would fail again when Python exits.
+        # Send stdout to the null device. Otherwise Python would fail again when it flushes buffered output at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        if isinstance(error, BrokenPipeError):  # as under `| head`
+        if isinstance(error, BrokenPipeError):  # The reader closed the pipe, as `| head` does.
             return 141
         _complain(f"cannot use {error.filename or 'the output'}: {error.strerror or error}.")
         return 2

@@ -1,6 +1,6 @@
-"""``torch-api diff``: what changed between two releases, in torch's public API or in what some code uses.
+"""``torch-api diff``: lists the changes between two releases, in torch's public API or in what some code uses.
 
-A *point* is one version of torch, and a set of points is an integer with one bit for each (see `_data.releases`).
+`old` and `new` identify the two releases as bit masks of torch versions (see `_data.releases`).
 """
 
 from collections import deque
@@ -23,7 +23,7 @@ from ._uses.records import Kind, Use, shape_of
 
 
 def release(api: Api, written: str) -> int:
-    """The points of the release that the user named: 2.4, v2.4.1, or the version of a recording."""
+    """Return the bit mask of the release that the user typed: 2.4, v2.4.1, or the version of a recorded build."""
     masks = api.timeline.masks
     minor = ".".join(written.removeprefix("v").split(".")[:2])
     if points := masks.get(written) or masks.get(minor):
@@ -54,7 +54,7 @@ def _public_names(api: Api, old: int, new: int) -> Iterator[Name]:
 
 
 def _is_at_home(name: Name, namespaces: list[Namespace]) -> bool:
-    """False for a module or class that another module has merely imported."""
+    """Return False if `name` is only an import of a module or class that another public module defines."""
     for namespace in namespaces:
         home = namespace.name.partition(":")[0]
         if namespace.is_module and home != dotted(name) and "._" not in home:
@@ -84,7 +84,10 @@ def _relevant(api: Api, use: Use, old: int, new: int) -> Iterator[tuple[Name, st
 
 
 def of_source(api: Api, old: int, new: int, job: Job) -> tuple[list[str], dict[Path, str]]:
-    """Return the lines that list the changes to what the source uses, guarded or not, and the unreadable files."""
+    """List the API changes from `old` to `new` that affect the files of `job`, even in code behind a version check.
+
+    Returns the lines to print, and the files that could not be read, each with the cause.
+    """
     checkers: dict[Part, Checker] = {}
     places: dict[str, set[Place]] = {}
     failures = dict(job.listing.unreadable)

@@ -1,4 +1,4 @@
-"""The one error that the command shows without a traceback."""
+"""`CheckError`, the error that the command line prints as a message instead of a traceback."""
 
 import os
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ class CheckError(Exception):
 
 @contextmanager
 def reading(root: Path) -> Iterator[None]:
-    """Report a fault in the files of the project at `root` as a `CheckError`."""
+    """Turn a `ProjectError` from reading the packaging files in `root` into a `CheckError`."""
     try:
         yield
     except ProjectError as error:

@@ -1,4 +1,4 @@
-"""What a check finds."""
+"""The public result types of a check, and the list of rules."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,16 +19,16 @@ ERROR_RULES = frozenset({"missing-name", "missing-argument", "wrong-check", "old
 
 @dataclass(frozen=True, order=True)
 class Place:
-    """A stretch of source.
+    """A span of source code.
 
     Attributes:
         path: The file.
         cell: The notebook cell, counted from 1 over all cells. 0 in a Python file.
-        line: Counted from 1. In a notebook, within the cell.
-        column: Counted from 1, in characters.
-        end_column: The first column after the stretch, or after its first line if it has several.
-        source: The whole of its first line.
-        continues_to: The line and column at which a stretch of several lines ends. Otherwise None.
+        line: The first line, counted from 1. In a notebook, lines are counted within the cell.
+        column: The first column, counted from 1, in characters.
+        end_column: The first column after the span, or after its first line if it has several.
+        source: The full text of the span's first line.
+        continues_to: The line and column at which a span of several lines ends. None for a span within one line.
     """
 
     path: Path
@@ -41,19 +41,19 @@ class Place:
 
     @property
     def end(self) -> tuple[int, int]:
-        """The last line of the stretch, and the first column after the stretch in that line."""
+        """The last line of the span, and the first column after the span in that line."""
         return self.continues_to or (self.line, self.end_column)
 
 
 @dataclass(frozen=True, order=True)
 class Finding:
-    """One thing to report.
+    """An error or a note about one place in the source.
 
     Attributes:
-        place: Where it is.
-        rule: Such as ``missing-name``.
+        place: The location in the source.
+        rule: The name of the rule, such as ``missing-name``.
         name: The dotted torch name.
-        versions: The releases in range on which the finding holds.
+        versions: The checked torch releases that the finding applies to.
         message: What is wrong.
         advice: What to do about it.
         fix: ``"safe"`` if ``--fix`` repairs it, ``"unsafe"`` if that needs ``--unsafe-fixes`` too, and otherwise None.
@@ -71,17 +71,17 @@ class Finding:
 
     @property
     def is_error(self) -> bool:
-        """Whether the rule is an error, and not a note."""
+        """True if the finding is an error, and False if it is only a note."""
         return self.rule in ERROR_RULES
 
 
 @dataclass(frozen=True, order=True)
 class Need:
-    """A use that sets the minimum torch.
+    """A use of torch that determines `Report.minimum`, the oldest torch that the source can run on.
 
     Attributes:
-        place: Where it is.
-        name: The dotted torch name, followed by the keyword if it is the keyword that is new.
+        place: The location in the source.
+        name: The dotted torch name. If a keyword argument is what needs the newer torch, the keyword follows.
     """
 
     place: Place
@@ -90,12 +90,12 @@ class Need:
 
 @dataclass(frozen=True, order=True)
 class Unchecked:
-    """Something that the check could neither pass nor report: a use of torch, a notebook's cell or a linked folder.
+    """A use of torch, a notebook cell or a symlinked folder that the checker could not judge.
 
     Attributes:
-        place: Where it is. For a cell or a folder, the line and the columns are 0.
+        place: The location in the source. For a cell or a folder, the line and the columns are 0.
         name: The dotted torch name. Empty for a cell or a folder.
-        versions: The releases in range on which the use may fail. Empty for a cell or a folder.
+        versions: The checked torch releases on which the use may fail. Empty for a cell or a folder.
         reason: Why it was not checked.
     """
 
@@ -110,13 +110,13 @@ class Report:
     """The result of a check.
 
     Attributes:
-        findings: In order of place.
-        minimum: The oldest minor from which on nothing that the source uses is still to come.
-        needs: The uses that set `minimum`. Empty if the oldest known release will do.
+        findings: The errors and notes, sorted by location.
+        minimum: The oldest torch minor release, such as ``"2.5"``, that is new enough for everything the source uses.
+        needs: The uses that determine `minimum`. Empty if the oldest known release is new enough.
         failures: The files and folders that could not be checked, each with the cause.
         files: How many files were checked.
         scope: A sentence that says which releases were checked, and why those.
-        unchecked: What was left unchecked, in order of place. It does not affect the exit status.
+        unchecked: What the checker could not judge, sorted by location. It does not affect the exit status.
     """
 
     findings: list[Finding] = field(default_factory=list)

@@ -20,26 +20,26 @@ from ._source.notebook import MAX_NOTEBOOK_BYTES
 from ._source.scopes import Module
 from ._source.text import Unreadable, decode_python, read_bytes
 
-# Each round settles one more level of nested checks. Python allows 100 levels of indentation.
+# Each round of fixing removes one level of nested version checks. Python allows 100 levels of indentation.
 _MAX_ROUNDS = 200
 _Stamp = tuple[int, int] | None
-"""When a file was last changed, and its size."""
+"""A file's modification time and size, used to detect edits during the run. None if they cannot be read."""
 
 
 @dataclass
 class Changes:
-    """The fixed files, which so far exist only in memory."""
+    """The content of the fixed files before and after fixing. Nothing is saved until `write` is called."""
 
     before: dict[Path, bytes] = field(default_factory=dict)
     after: dict[Path, bytes] = field(default_factory=dict)
     counts: dict[Path, int] = field(default_factory=dict)
     """How many findings were fixed in each file."""
     refused: dict[Path, str] = field(default_factory=dict)
-    """The files that stay as they are although they have fixes, each with the cause."""
+    """The files whose fixes could not be applied, each with the cause."""
     keep_flags: set[Path] = field(default_factory=set)
-    """The files with a flag that guards code in a way that no fix removes."""
+    """The files in which a flag such as ``TORCH_2`` must keep its version check, since a constant caused new errors."""
     keep_mentions: set[str] = field(default_factory=set)
-    """The functions, classes and modules that would have errors if no dead branch led to them any more."""
+    """The names of functions, classes and modules that only dead branches use, and that have errors without them."""
 
     def holds_back(self, path: Path, fix: Fix) -> bool:
         return bool((fix.settles and path in self.keep_flags) or fix.mentions & self.keep_mentions)
@@ -53,7 +53,8 @@ class Changes:
         for path, content in list(self.after.items()):
             try:
                 now = path.read_bytes()
-                if now not in (self.before[path], content):  # Two links to one file give the same content twice.
+                # The file already has the new content if it was written through another link.
+                if now not in (self.before[path], content):
                     self.refuse(path, "it was changed during the check. Run the command again")
                 elif not os.access(path, os.W_OK):
                     self.refuse(path, "it is read-only")
@@ -63,7 +64,7 @@ class Changes:
                 self.refuse(path, f"it cannot be written: {error.strerror}")
 
     def diff(self) -> Iterator[bytes]:
-        """The lines of a patch that ``git apply`` takes."""
+        """Yield the lines of a patch with all the changes, in a form that ``git apply`` accepts."""
         for path in sorted(self.after):
             old, new = (io.BytesIO(content[path]).readlines() for content in (self.before, self.after))
             name = os.fsencode(shown(path).lstrip("/"))
@@ -73,14 +74,15 @@ class Changes:
 
 
 def fix(run: Run, *, unsafe: bool, write: bool) -> tuple[Report, Changes]:
-    """Fix the files of a run. Returns the findings that remain, and the changes, which are saved only with `write`."""
+    """Fix the files of `run`. Return the remaining findings and the changes, which are saved only if `write`."""
     stamps = {path: _stamp(path) for path in run.paths}
     before = run.outcomes(run.paths, {})
     keep_mentions: set[str] = set()
     while True:
         changes, outcomes = _rounds(run, dict(before), Changes(keep_mentions=keep_mentions), stamps, unsafe)
-        # If a dead branch held the only call or import of some code for old releases, that code now has errors. Start
-        # again, and leave such branches for a person to delete together with the code.
+        # If a deleted branch held the only call or import of some code for old torch releases, that code is no longer
+        # guarded and now has errors. In that case start again and keep such branches, so that the user can delete them
+        # together with the code.
         stranded = {name for path in run.paths for name in _stranded(path, before[path], outcomes[path], changes)}
         if stranded <= keep_mentions:
             break
@@ -94,7 +96,7 @@ def fix(run: Run, *, unsafe: bool, write: bool) -> tuple[Report, Changes]:
 
 
 def _stranded(path: Path, before: Outcome, after: Outcome, changes: Changes) -> Iterator[str]:
-    """The names of the module, classes and functions around each error that the fixes have brought into a file."""
+    """Yield the names of the module, classes and functions that contain an error that the fixes caused in `path`."""
     new = _errors(after) - _errors(before)
     if not new or path.suffix != ".py":
         return
@@ -119,14 +121,14 @@ def _rounds(
             break
         for path, fixes in ready.items():
             _apply(path, fixes, changes, stamps[path])
-        # A fix seldom affects a file that has no fix itself, so such files are checked again only when no fix is ready.
+        # Fixes seldom affect other files. To save time, recheck all files only in a round that has no fix to apply.
         is_complete = not ready
         readers = {reader for fixes in ready.values() for _, each in fixes for reader in each.readers}
         active = [p for p in run.paths if is_complete or outcomes[p].fixes or p in changes.before or p in readers]
         outcomes |= run.outcomes(active, changes.after)
         worse = {path for path in active if _errors(outcomes[path]) - _errors(earlier[1][path])}
-        # Code under a flag that is plain False gets checked and may show new errors. If it did, undo the round and let
-        # those flags keep their version checks.
+        # Once a flag such as `OLD_TORCH` is the constant False, it no longer guards the code under it, which may then
+        # show new errors. If that happened, undo this round and keep the version checks in those flags.
         if guards := {p for p, fixes in ready.items() for _, f in fixes if f.settles and worse & {p, *f.readers}}:
             changes, outcomes = earlier
             changes.keep_flags |= guards
@@ -149,7 +151,7 @@ def _stamp(path: Path) -> _Stamp:
 
 
 def _is_damaged(outcome: Outcome, run: Run, path: Path) -> bool:
-    """Whether a fixed file no longer parses, or a fixed notebook has more cells that do not."""
+    """Return whether fixing broke `path`: it no longer parses, or it is a notebook with more unparsable cells."""
 
     def unread_cells(each: Outcome) -> int:
         return sum(not item.name for item in each.unchecked)
@@ -161,9 +163,10 @@ def _is_damaged(outcome: Outcome, run: Run, path: Path) -> bool:
 def _ready(
     outcomes: dict[Path, Outcome], changes: Changes, unsafe: bool
 ) -> dict[Path, list[tuple[Finding | None, Fix]]]:
-    """Choose the fixes for this round.
+    """Choose the fixes to apply in this round.
 
-    Flags are fixed last: once a flag is plain True, the conditions that read it no longer count as version checks.
+    A flag such as ``TORCH_2 = torch.__version__ >= "2"`` is fixed last. Once it is the constant True, the conditions
+    that read it no longer count as version checks, and so would never be simplified.
     """
     allowed = [
         (path, finding, each)

@@ -1,4 +1,4 @@
-"""A report as text, JSON, GitHub annotations or SARIF."""
+"""Formats a report as text, JSON, GitHub annotations or SARIF."""
 
 import hashlib
 import json
@@ -22,18 +22,18 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u206
 
 
 def printable(text: str) -> str:
-    """Text from the user's files, without the characters that would move a terminal's cursor or start a new line."""
+    """Replace the control characters in `text`, which could move a terminal's cursor or start a new line."""
     return _CONTROL.sub(lambda match: " " if match[0] == "\t" else "\ufffd", text)
 
 
 def shown(path: Path) -> str:
-    """The path from the working directory, if it lies below that."""
+    """Return `path` for display: relative to the working directory if it is inside it, and otherwise unchanged."""
     here = Path(os.path.abspath(os.curdir))
     return (path.relative_to(here) if path.is_relative_to(here) else path).as_posix()
 
 
 def _from_repository(path: Path) -> str:
-    """The path from the root of the repository, which is how GitHub finds a file wherever the command ran."""
+    """Return `path` relative to the repository's root, as GitHub expects regardless of the working directory."""
     root = repository_of(Path(os.path.abspath(os.curdir)))
     root = root if root and path.is_relative_to(root) else repository_of(path.parent)
     return path.relative_to(root).as_posix() if root else shown(path)
@@ -108,7 +108,7 @@ def _summary(report: Report, show_unchecked: bool) -> Iterator[str]:
 
 
 def as_text(report: Report, show_unchecked: bool) -> str:
-    """Format a report for the terminal. Notes come first, so that the errors are what stays on the screen."""
+    """Format a report for the terminal. Notes come first, so that the errors stay visible at the bottom."""
     groups: dict[tuple[str, ...], list[Finding]] = {}
     for finding in sorted(report.findings, key=lambda finding: finding.is_error):
         groups.setdefault((finding.rule, finding.message, finding.advice, _how_to_fix(finding)), []).append(finding)
@@ -159,13 +159,13 @@ def _annotation(level: str, message: str, **properties: object) -> str:
         return printable(re.sub(f"[{special}]", lambda match: f"%{ord(match[0]):02X}", str(value)))
 
     listed = ",".join(key + "=" + escaped(value, "%\r\n:,") for key, value in properties.items())
-    # The runner also obeys its older syntax, ##[command], anywhere in a line.
+    # GitHub's runner also executes the older syntax ##[command] anywhere in a line, so break up that sequence.
     return f"::{level} {listed}::".replace("##[", "# #[") + escaped(message, "%\r\n").replace("##[", "# #[")
 
 
 def _annotation_at(place: Place, level: str, message: str, title: str) -> str:
     span = {"line": place.line, "col": place.column, "endColumn": place.end_column}
-    if place.continues_to:  # GitHub takes columns only within one line.
+    if place.continues_to:  # GitHub accepts columns only for an annotation on a single line.
         span = {"line": place.line, "endLine": place.end[0]}
     properties = {"file": _from_repository(place.path), **(span if place.line and not place.cell else {})}
     return _annotation(level, _placed(place, message), **properties, title=f"torch-api ({title})")
@@ -176,7 +176,7 @@ def as_github(report: Report, show_unchecked: bool) -> str:
         _annotation("error", f"Not checked: {cause}", file=_from_repository(path), title="torch-api")
         for path, cause in report.failures.items()
     ]
-    # GitHub shows only the first few annotations of a step.
+    # Put errors first, since GitHub shows only the first few annotations of a step.
     for finding in sorted(report.findings, key=lambda finding: not finding.is_error):
         level = "error" if finding.is_error else "notice"
         lines.append(_annotation_at(finding.place, level, f"{finding.message}. {finding.advice}", finding.rule))
@@ -254,4 +254,4 @@ FORMATS: dict[str, Callable[[Report, bool], str]] = {
     "github": as_github,
     "sarif": as_sarif,
 }
-"""Each takes the report, and whether to list what was left unchecked. JSON and SARIF always do."""
+"""The formatters by name. Each takes a report and `show_unchecked`. JSON and SARIF always list unchecked items."""

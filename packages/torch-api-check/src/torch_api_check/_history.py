@@ -1,4 +1,4 @@
-"""``torch-api history``: when a name came, changed and went."""
+"""``torch-api history``: shows in which torch releases a name was added, changed and removed."""
 
 import itertools
 import re
@@ -13,7 +13,10 @@ _MAX_SUGGESTIONS = 8
 
 
 def changes(api: Api, name: Name, old: int, new: int) -> Iterator[tuple[str, str]]:
-    """How a name differs between two releases: the kind of each change, and the parameter or "" that it concerns."""
+    """Yield each change to `name` between the torch releases `old` and `new`, which are bit masks.
+
+    A change is a description, together with the parameter that it concerns, or "" if it concerns the whole name.
+    """
     found = api.lookup(name)
     if found.missing & old and found.present & new:
         yield "added", ""
@@ -40,7 +43,7 @@ def changes(api: Api, name: Name, old: int, new: int) -> Iterator[tuple[str, str
 
 
 def history(api: Api, written: str) -> list[str]:
-    """The lines to show.
+    """Return the lines that describe the history of `written`, the dotted name as the user typed it.
 
     Raises:
         CheckError: If no release has the name.
@@ -77,7 +80,7 @@ def _not_found(api: Api, name: Name) -> str:
     if not api.lookup(absent).missing and known_part(api, name) != absent:
         return f"{dotted(name)} is not recorded: {dotted(absent[:-1])} has members that cannot be listed ahead of time."
     near = near_names(api, absent, api.timeline.recorded)
-    # Suggest the same name in other modules. Private modules import many names that they do not define.
+    # Also suggest the same name in other public modules. Skip private ones, which import many names from elsewhere.
     homes = [
         home
         for home in api.namespaces()

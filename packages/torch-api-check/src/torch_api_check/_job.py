@@ -1,4 +1,4 @@
-"""What to check: the files, and for each its project, its settings and its range of releases."""
+"""Decides which files to check, and finds each file's project, settings and range of torch releases."""
 
 import functools
 import os
@@ -19,7 +19,7 @@ PathArgument = str | os.PathLike[str]
 
 
 class Part(NamedTuple):
-    """A project, with the recordings that it is checked against."""
+    """A project's root folder, and the files from ``torch-api record`` that it is also checked against."""
 
     root: Path
     recordings: tuple[Path, ...]
@@ -46,7 +46,7 @@ class Job:
             {path: cause for path, cause in found.unreadable.items() if self._is_wanted(path)},
             list(filter(self._is_wanted, found.links)),
         )
-        # pre-commit names the files of a commit, all of which may be excluded.
+        # It is no error if all the named files are excluded, since pre-commit passes whichever files a commit has.
         if not (self.listing.files or self.listing.unreadable or (found.files and self.only_files)):
             cause = (
                 "All are excluded by [tool.torch-api]"
@@ -67,7 +67,7 @@ class Job:
         return Part(settings.projects[0], tuple(recordings))
 
     def range_of(self, folder: Path, torch: str | None, timeline: Timeline) -> Range:
-        """The releases to check in a folder. `torch` is what the user gave for ``--torch``."""
+        """Return the torch releases to check in `folder`. `torch` is the value of ``--torch``, if given."""
         settings = self.settings.of(folder)
         if torch is not None:
             return self._range(timeline, torch, "--torch", ())
@@ -90,7 +90,8 @@ class Job:
         for root in projects:
             if support := self._support(root):
                 declared = chosen(support.releases(), support.described(os.path.relpath(root / support.file)))
-                # A bare `torch`, as in a folder of examples, leaves the range to the project around it.
+                # If this project requires `torch` without limits, as a folder of examples might, try the enclosing
+                # project.
                 if declared.points != timeline.recorded:
                     return declared
                 found = found or declared

@@ -1,6 +1,7 @@
-"""What a C++ or CUDA file takes from torch, and which releases of torch get to each place in it.
+"""Finds the torch headers and names that a C++ or CUDA file uses, and the torch releases that compile each use.
 
 - `directives` finds the ``#include`` lines, and follows the ``#if`` blocks.
-- `conditions` works out the condition of one ``#if`` on one release.
-- `names` finds torch's names in the code, and `project` holds what the project's other C++ files say about them.
+- `conditions` evaluates the condition of one ``#if`` for one torch release.
+- `names` finds torch's names in the code.
+- `project` tells whether the project's other C++ files declare those names themselves.
 """

@@ -1,6 +1,6 @@
-"""The value of a preprocessor's condition on one release. None stands for a value that depends on something else.
+"""Evaluates the condition of an ``#if`` for one torch version.
 
-A *point* is one version of torch.
+The result is None if the condition depends on something unknown, such as a macro from the compiler's options.
 """
 
 import ast
@@ -24,9 +24,9 @@ _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
 
 
 def value_on(api: Api, index: int, condition: str, macros: Mapping[str, str]) -> int | None:
-    """The value of an ``#if`` condition at the point with this `index`, or None if it is not known.
+    """Evaluate an ``#if`` condition for the torch version ``api.timeline.points[index]``. Return None if unknown.
 
-    `macros` are those that the file has defined for every build.
+    `macros` holds the macros that the file has defined unconditionally, with their values.
     """
     version = dict(zip(_VERSION_MACROS, map(str, (*numbers(api.timeline.points[index].version), 0, 0)), strict=False))
     known = {**macros, **version}

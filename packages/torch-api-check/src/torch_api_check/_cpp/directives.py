@@ -1,6 +1,7 @@
-"""Reading the preprocessor's directives in one file. Other files, and the compiler's options, are out of sight.
+"""Reads the preprocessor directives of one C++ file, without looking at other files or the compiler's options.
 
-A *point* is one version of torch, and a set of points is an integer with one bit for each (see `_data.releases`).
+A set of torch versions is an integer with one bit for each version. The code calls these bits *points* (see
+`_data.releases`).
 """
 
 import re
@@ -12,7 +13,7 @@ from .._data.api import Api
 from .._data.releases import bits
 from .conditions import value_on
 
-# A string is matched so that a `/*` inside it starts no comment.
+# The pattern also matches string literals, so that a `/*` inside a string is not mistaken for a comment.
 _COMMENT_OR_STRING = re.compile(
     r"""//(?:\\\n|[^\n])*|/\*.*?(?:\*/|\Z)|\bR"(\w*)\(.*?(?:\)\1"|\Z)|"(?:\\.|[^"\\\n])*"?|'(?:\\.|[^'\\\n])[']""",
     re.DOTALL,
@@ -22,34 +23,34 @@ _CONDITIONS = {"": "{}", "def": "defined({})", "ndef": "!defined({})"}
 
 
 class Region(NamedTuple):
-    """The text from one directive up to the next."""
+    """The code between two preprocessor directives, with the torch versions on which it is compiled."""
 
     start: int
     reached: int
-    """The points that certainly get to the text."""
+    """A bit mask of the torch versions on which this code is certainly compiled."""
     possible: int
-    """The points that may get to the text."""
+    """A bit mask of the torch versions on which this code may be compiled."""
     doubt: str
-    """The innermost condition around the text that could not be worked out."""
+    """The innermost ``#if`` condition around this code that could not be evaluated. Empty if there is none."""
 
 
 class Directive(NamedTuple):
     word: str
     rest: str
     start: int
-    """Where `rest` starts in the source."""
+    """The offset in the source at which `rest` starts."""
     end: int
 
 
 @dataclass
 class _Block:
-    """An ``#if`` and its branches so far. The first three fields are as in `Region`, for the current branch."""
+    """An ``#if`` block that is being read. The first three fields describe its current branch, as in `Region`."""
 
     reached: int
     possible: int
     doubt: str = ""
     left: int = 0
-    """The points that certainly get to the next branch."""
+    """A bit mask of the torch versions for which every condition so far was certainly false."""
     possibly_left: int = 0
 
 
@@ -58,7 +59,7 @@ def _blanked(match: re.Match[str]) -> str:
 
 
 def without_comments(source: str) -> str:
-    """The source with spaces in place of its comments, so that everything else keeps its place."""
+    """Replace the comments in `source` with spaces, so that all other text keeps its line and column."""
     return _COMMENT_OR_STRING.sub(_blanked, source)
 
 
@@ -67,7 +68,7 @@ def without_strings(code: str) -> str:
 
 
 def directives_in(code: str) -> list[Directive]:
-    """The preprocessor's lines in a source without comments."""
+    """Return the preprocessor directives in `code`, whose comments must already have been removed."""
     return [Directive(match[1], match[2], match.start(2), match.end()) for match in _DIRECTIVE.finditer(code)]
 
 
@@ -105,13 +106,13 @@ def regions(api: Api, found: Sequence[Directive]) -> Iterator[Region]:
 
 
 def _enter(api: Api, block: _Block, condition: str, macros: dict[str, str]) -> None:
-    """Go on to the block's next branch, which has this condition."""
+    """Advance `block` to its next branch, and work out which torch versions take that branch under `condition`."""
     true = false = 0
     if re.search(r"TORCH_VERSION|__has_include", condition) or not macros.keys().isdisjoint(
         re.findall(r"\w+", condition)
     ):
         values = {1 << index: value_on(api, index, condition, macros) for index in bits(block.possibly_left)}
-    else:  # The answer is the same on every release.
+    else:  # The condition does not depend on torch's version, so evaluate it only once.
         values = {block.possibly_left: value_on(api, 0, condition, {})}
     for points, value in values.items():
         true |= points if value else 0

@@ -1,7 +1,7 @@
-"""Finding the headers and names of torch in C++ code, with the releases that have each.
+"""Finds torch's headers and names in C++ code, with the torch releases that have each of them.
 
-The database knows only which identifiers occur somewhere in a release's headers. So a name that is gone altogether is
-found, and one that moved to another namespace is not.
+The database knows only which identifiers occur somewhere in a release's headers. So the checker notices a name that was
+removed entirely, but not a name that moved to another namespace.
 """
 
 import posixpath
@@ -23,14 +23,17 @@ _DISPATCH_ON_A_TYPE = re.compile(r"\bAT_DISPATCH_\w+\s*\((?:\s*[\w:]+\s*,)*\s*[\
 
 
 class Mention(NamedTuple):
-    """Something of torch's in a C++ file, with the releases that have it and those that lack it, as sets of points."""
+    """A use of a torch header or name in a C++ file.
+
+    `has` and `lacks` are bit masks of the torch versions that provide it and of those that do not.
+    """
 
     text: str
     offset: int
     has: int
     lacks: int
     word: str = ""
-    """For a name, its first part that a release lacks."""
+    """The first part of the name that some release lacks, such as ``linalg`` in ``torch::linalg::solve``."""
 
 
 def headers(api: Api, directives: Sequence[Directive]) -> Iterator[Mention]:
@@ -40,13 +43,17 @@ def headers(api: Api, directives: Sequence[Directive]) -> Iterator[Mention]:
 
 
 def names(api: Api, code: str) -> Iterator[Mention]:
-    """The names such as ``at::cuda::x``, and the macros, that some release lacks. `code` has no comments or strings."""
+    """Yield each macro, and each name such as ``at::cuda::x``, that `code` uses and some torch release lacks.
+
+    Comments and strings must already have been removed from `code`.
+    """
     for match in _QUALIFIED.finditer(code):
-        # Macros build the members of DispatchKey from parts, so the headers need not spell them out.
+        # Skip the members of DispatchKey. Macros generate their names, so they may not appear literally in the headers.
         parts = match[0].partition("DispatchKey::")[0].split("::")
         for word in () if OF_ANOTHER_BUILD.search(match[0]) else filter(None, parts[1:]):
             has, lacks = api.cpp_word(word)
-            if re.match("k[A-Z]", word):  # Macros also make a constant such as kFloat from each name in a list.
+            # Macros generate constants such as kFloat, so accept a release whose headers have Float.
+            if re.match("k[A-Z]", word):
                 has |= api.cpp_word(word[1:])[0]
             if lacks := lacks & ~has:
                 yield Mention(match[0], match.start(), has, lacks, word)
@@ -59,7 +66,7 @@ def names(api: Api, code: str) -> Iterator[Mention]:
 
 
 def dispatches_on_a_type(api: Api, code: str) -> Iterator[Mention]:
-    """Each ``type()`` in ``AT_DISPATCH_...(tensor.type(), ...)``."""
+    """Yield each ``type()`` in ``AT_DISPATCH_...(tensor.type(), ...)``, a form that newer releases reject."""
     for match in _DISPATCH_ON_A_TYPE.finditer(code):
         lacks = api.timeline.recorded & api.timeline.matching(f">={DISPATCH_NEEDS_A_SCALAR_TYPE}")
         yield Mention("type()", match.start(1), api.timeline.recorded & ~lacks, lacks)

@@ -1,4 +1,4 @@
-"""What the project's own C++ and CUDA files provide, and whether they use torch's main headers."""
+"""Searches the project's C++ and CUDA files for what they declare, and for includes of torch's main headers."""
 
 import re
 from functools import cached_property
@@ -6,7 +6,8 @@ from functools import cached_property
 from .._source.files import CPP_SUFFIXES, list_folder
 from .._source.project import Project
 
-# Each of these includes one of the two headers that refuse an old C++: ATen/ATen.h and torch/all.h.
+# Matches an include of ATen/ATen.h or torch/all.h, or of a header that includes one of them. Those two headers stop the
+# build if the C++ standard is too old.
 INCLUDES_A_MAIN_HEADER = re.compile(rb"""include\s*[<"](?:ATen/ATen|torch/(?:extension|torch|all|script|types))\.h""")
 _OPENS_A_NAMESPACE_OF_TORCH = re.compile(rb"(?<!using )\bnamespace\s+(?:at|c10d?|torch|caffe2)\s*(?:\{|::)")
 
@@ -39,7 +40,7 @@ class CppProject:
         return words
 
     def may_declare(self, word: str) -> bool:
-        """Whether the project may supply a name: as a macro, in a namespace of torch's, or by a compiler's option."""
+        """Return whether the project may define `word` itself: in its C++ files, or with a ``-D`` compiler option."""
         return word.encode() in self._declared or bool(self._project.mentioning(f"D{word}"))
 
     def uses_macro(self, name: str) -> bool:

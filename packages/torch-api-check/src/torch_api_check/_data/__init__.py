@@ -1,1 +1,1 @@
-"""What each torch release contains: the recorded database, and questions about it."""
+"""The database of each torch release's API, and the queries on it."""

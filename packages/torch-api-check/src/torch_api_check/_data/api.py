@@ -1,6 +1,8 @@
-"""Questions about a dotted name: which releases have it, with which keywords and defaults.
+"""Looks up a dotted name in the API database: which torch releases have it, with which keywords and defaults.
 
-A *point* is one version of torch, and a set of points is an integer with one bit for each (see `_data.releases`).
+A *point* is one torch version. A set of points is an integer *mask* with one bit for each (see `_data.releases`). An
+*entry* is a string that describes a member of a module or class. Its first letter gives the kind, such as ``m`` for a
+module, ``c`` for a class and ``f`` for a function (see `_recorder`).
 """
 
 import re
@@ -16,29 +18,29 @@ from .behaviour import HIDDEN_DEFAULTS, STAND_INS
 from .releases import Timeline, bits, numbers
 
 Name = tuple[str, ...]
-"""A dotted name, split. The part `INSTANCE` after a class stands for an object of that class."""
+"""A dotted name as a tuple, such as ``("torch", "nn")``. `INSTANCE` after a class means an object of that class."""
 INSTANCE = "()"
 Entries = dict[str, int]
-"""Each entry that a member has had, with the mask of the points at which it has it."""
+"""Maps each description of a member, such as ``"mtorch.nn"``, to a bit mask of the torch versions where it holds."""
 
 COMPANIONS = ("torchvision", "torchaudio")
-"""The libraries that are released together with torch. Each is recorded under the torch release that it goes with."""
+"""The libraries that are released together with torch. The database files each under the matching torch release."""
 PACKAGES = ("torch", *COMPANIONS)
 
 _DEVICE_WORDS = "npu|hpu|mlu|neuron|musa|xla|tpu|sdaa|supa|gcu|maca|ipu|dml|xpu|hccl|cncl|mccl|privateuseone"
 _ADDED_BY_A_VENDOR = re.compile(rf"(?i:(?:^|[._]|(?<=Group))(?:{_DEVICE_WORDS})(?:$|[._]))|^torch\.(?:_C|version)\.")
-# Python can import these folders of torch, although they hold no module and so were not recorded.
+# These folders of torch hold no Python module, so the database lacks them. Python can still import them.
 _DATA_FOLDERS = {("torch", name) for name in ("bin", "include", "lib", "share")}
 _DEVICE_FUNCTIONS = {
     "is_available", "device_count", "current_device", "set_device", "synchronize", "empty_cache", "manual_seed_all",
 }  # fmt: skip
-# Before torch had these devices, each vendor's package added its own to torch.
+# Before torch supported these devices itself, the vendor's package added modules such as `torch.xpu` to torch.
 _ONCE_A_VENDORS = {"xpu", "mtia", "hpu"}
-# Any library may register operators and classes in these, except under ``torch.ops.aten``.
+# Any library may register operators and classes under these names. Only ``torch.ops.aten`` is torch's own.
 _REGISTRIES = (("torch", "ops"), ("torch", "classes"))
 _ATEN = ("torch", "ops", "aten")
 _LISTED_APART: dict[Name, str] = {_ATEN: "otorch.ops:aten", **{(name,): f"m{name}" for name in COMPANIONS}}
-"""The names that a recording may leave out altogether, each with its entry."""
+"""Names that may not have been recorded for a release, each with the database's description of it (see `_recorder`)."""
 _HEADERS = "<include>"
 _CPP = "<cpp>"
 # The __getattr__ of nn.Module answers only for parameters, buffers and submodules, never for a method.
@@ -51,11 +53,14 @@ def dotted(name: Name) -> str:
 
 @dataclass
 class Lookup:
-    """What the database knows of one name. At a point in neither `present` nor `missing`, it knows nothing."""
+    """What the database knows about one dotted name.
+
+    `present` and `missing` are bit masks of torch versions. For a version in neither mask, the answer is unknown.
+    """
 
     entries: Entries = field(default_factory=dict)
     missing: int = 0
-    """The points at which the name, or a prefix of it, is certainly absent."""
+    """A bit mask of the torch versions that certainly lack the name, or a module or class that leads to it."""
     in_class: bool = False
 
     @property
@@ -75,7 +80,7 @@ class Lookup:
 
     @property
     def is_set_on_objects(self) -> bool:
-        """Whether, in any release, the name is an attribute that a constructor sets."""
+        """True if, in some torch release, the name is an instance attribute that a constructor sets."""
         return "a" in self.entries
 
     @property
@@ -84,11 +89,14 @@ class Lookup:
 
     @property
     def varies(self) -> bool:
-        """Whether the releases that have the name differ in its signature, or any has deprecated it."""
+        """True if the name's kind or signature differs between torch releases, or if some release deprecates it."""
         return len(self.entries) > 1 or any("\t" in entry for entry in self.entries)
 
     def namespaces(self, points: int) -> list["Namespace"]:
-        """The modules or classes that list this name's members at `points`. Empty for a function or a plain value."""
+        """Return the modules or classes that hold this name's members in the torch versions `points`.
+
+        The list is empty if the name is a function or a plain value.
+        """
         entries = (entry.partition("\t")[0] for entry, mask in self.entries.items() if mask & points)
         return [Namespace(entry[1:], entry[0] == "m", entry[0] == "c") for entry in entries if entry[0] in "mco"]
 
@@ -101,7 +109,7 @@ class Namespace(NamedTuple):
 
 
 class Api:
-    """The shipped database, together with any recordings of the user's."""
+    """The API database that ships with the package, merged with the user's files from ``torch-api record``."""
 
     def __init__(self, recordings: Sequence[Path] = ()) -> None:
         self._archives = [Archive(path) for path in (SHIPPED, *recordings)]
@@ -109,7 +117,7 @@ class Api:
         taken = {release.label for release in shipped.releases}
         for archive in own:
             for index, release in enumerate(archive.releases):
-                while release.label in taken:  # two builds that report the same version
+                while release.label in taken:  # Two builds report the same version, so make the label unique.
                     release = archive.releases[index] = release._replace(label=f"{release.label}'")
                 taken.add(release.label)
         self.timeline = Timeline(shipped.releases, [release for archive in own for release in archive.releases])
@@ -167,22 +175,25 @@ class Api:
                 found.in_class |= entry[0] == "c"
                 for order, points in self._search_order(entry[1:].partition("\t")[0], mask):
                     self._search(order, member, points, found, on_instance=name[-2] == INSTANCE)
-        # A module is importable by its full name even where a function of the same name hides it or its parent.
+        # A module can still be imported by its full name where a function of the same name shadows it or its parent
+        # package. So look for a module in the versions where nothing was found yet.
         hidden = self.timeline.recorded & ~found.present
         if name[:2] == _ATEN[:2]:
-            hidden = 0  # torch.ops.aten poses as a module, which holds only the operators that have been used.
+            # torch.ops.aten looks like a module, but as such it lists only the operators that were already used.
+            hidden = 0
         for holder, points in self._modules(name[:-1], hidden & ~parent.as_module):
             self._search([holder], member, points, found, on_instance=False)
         for module, points in self._modules(name, hidden & ~found.present):
             found.entries[f"m{module}"] = found.entries.get(f"m{module}", 0) | points
         found.missing &= ~found.present
-        # The recordings leave out what every module or object has, such as __file__ and __init__.
+        # The database omits dunder names that every module or object has, such as __file__ and __init__. So do not
+        # report those as missing.
         if member.startswith("__") and (not found.present or hasattr(object, member)):
             found.missing = parent.missing
         return found
 
     def _modules(self, name: Name, mask: int) -> Iterator[tuple[str, int]]:
-        """The modules that ``import name`` gives."""
+        """Yield each module that ``import name`` gives in the torch versions `mask`, with the versions that give it."""
         namespace = ".".join(name)
         for alias, points in self._entries(namespace, "<alias>", mask):
             yield alias, points
@@ -208,44 +219,47 @@ class Api:
         found.missing |= mask & ~uncertain
 
     def hidden_by_a_function(self, name: Name) -> int:
-        """The points at which `name` is a module, but its package has bound the name to the module's function of that
-        name.
+        """Return the torch versions in which the module `name` is shadowed by its own function of the same name.
 
-        ``from NAME import x`` still works there, but ``NAME.x`` does not.
+        This happens when a package runs ``from .map import map``. ``from pkg.map import x`` still works then, but
+        ``pkg.map.x`` does not.
         """
         own = self.members(".".join(name)).get(name[-1], {})
         entries = self.lookup(name).entries.items()
         return sum(points & own.get(entry, 0) for entry, points in entries if entry[0] in "fv")
 
     def not_callable(self, name: Name) -> int:
-        """The points at which `name` is a module, and calling it fails."""
+        """Return a bit mask of the torch versions in which `name` is a module that cannot be called."""
         if not (modules := self.lookup(name).as_module):
             return 0
         return modules & ~self.lookup((*name, "__call__")).present
 
     def header(self, path: str) -> tuple[int, int]:
-        """The points that have a header file, such as ``ATen/ATen.h``, and those that lack it."""
+        """Return bit masks of the torch versions that have and that lack the header `path`, such as ``ATen/ATen.h``."""
         headers = self.members(_HEADERS)
         has = sum(headers.get(f"<{path}>", {}).values())
         return has, sum(headers.get("<self>", {}).values()) & ~has
 
     def cpp_word(self, word: str) -> tuple[int, int]:
-        """The points whose headers have an identifier anywhere, and those whose headers do not."""
+        """Return bit masks of the torch versions whose headers do and do not contain the identifier `word`."""
         words = self.members(_CPP)
         has = sum(words.get(word, {}).values())
         return has, sum(words.get("<self>", {}).values()) & ~has
 
     def cpp_standards(self) -> dict[int, int]:
-        """Each oldest C++ that torch's headers accept, such as 17, with its points."""
+        """Map each minimum C++ standard, such as 17, to a bit mask of the torch versions whose headers require it."""
         return {int(entry[1:]): points for entry, points in self.members(_CPP).get("<standard>", {}).items()}
 
     def version_of(self, package: str, label: str) -> str:
-        """The minor of torchvision or torchaudio that was recorded with a release of torch. Empty if none was."""
+        """Return the minor version of torchvision or torchaudio that goes with the torch release `label`, or ""."""
         found = self._entries(package, "<version>", self.timeline.masks[label])
         return next((".".join(entry[1:].split(".")[:2]) for entry, _ in found), "")
 
     def companion_at(self, package: str, index: int) -> str:
-        """The version of torchvision or torchaudio at one point. Empty if its recording lacks that library."""
+        """Return the version of torchvision or torchaudio that goes with the torch at ``timeline.points[index]``.
+
+        Returns "" if `package` was not recorded with that torch.
+        """
         timeline, point = self.timeline, 1 << index
         if point & timeline.past:
             return "0.1.0"
@@ -253,12 +267,13 @@ class Api:
         recorded = next((numbers(entry[1:]) for entry, _ in self._entries(package, "<version>", points)), ())
         if len(recorded) < 3:
             return ""
-        # A minor is recorded from its last patch, and each patch of torch comes with one of the library.
+        # The database has only the last patch of each torch minor. Each torch patch comes with one patch of the
+        # library, so count back from the recorded version.
         later_patches = (points >> index + 1).bit_count()
         return f"{recorded[0]}.{recorded[1]}.{max(recorded[2] - later_patches, 0)}"
 
     def is_foreign(self, name: Name) -> bool:
-        """Whether `name` starts with something that no release has, but that another package may well add."""
+        """Return whether `name` is in no torch release, but another package may add it, as with ``torch.npu``."""
         for length in range(2, len(name) + 1):
             found = self.lookup(name[:length])
             if not found.present:
@@ -268,21 +283,21 @@ class Api:
         return False
 
     def missing(self, name: Name) -> int:
-        """The points at which using `name` fails."""
+        """Return a bit mask of the torch versions on which using `name` fails."""
         mask = self.lookup(name).missing
         if mask and self.is_foreign(name):
             return self.missing(name[:-1])
         return mask
 
     def first_absent(self, name: Name, points: int) -> Name:
-        """The shortest prefix of the dotted `name` that any of the points lacks."""
+        """Return the shortest prefix of the dotted `name` that is missing in any of the torch versions `points`."""
         starts = (name[:length] for length in range(2, len(name) + 1))
         return next(start for start in starts if self.lookup(start).missing & points)
 
     def unrecorded(self, name: Name, known: int) -> int:
-        """The points at which the database cannot tell whether a module has `name`.
+        """Return a bit mask of the torch versions for which the database cannot tell whether a module has `name`.
 
-        The first `known` parts of the name are taken to exist.
+        The first `known` parts of `name` are assumed to exist.
         """
         for length in range(max(known, 1) + 1, len(name) + 1):
             owner, found = self.lookup(name[: length - 1]), self.lookup(name[:length])
@@ -293,20 +308,21 @@ class Api:
         return 0
 
     def came_from_a_vendor(self, name: Name, points: int) -> bool:
-        """Whether `name` is for a device whose vendor's package added it to these releases.
+        """Return whether a device vendor's package supplies `name` in the torch versions `points`, which lack it.
 
-        ``torch.xpu.is_available()`` does not count: code calls it to find out, so it runs without that package too.
+        ``torch.xpu.is_available()`` does not count. Code calls it to detect the device, so that call also runs where
+        the vendor's package is not installed.
         """
         return self.first_absent(name, points)[-1].lower() in _ONCE_A_VENDORS and name[-1] != "is_available"
 
     def rejects_assignment(self, name: Name) -> bool:
-        """Whether `name` belongs to a configuration object that raises when an unknown setting is assigned."""
+        """Return whether `name` is a setting of a configuration object that raises on assigning an unknown setting."""
         if name[:2] in _REGISTRIES:
             return False
         return name[-2] == "config" or any(entry[0] == "o" for entry in self.lookup(name[:-1]).entries)
 
     def attributes(self, name: Name, mask: int, *, inherited: bool = True) -> set[str]:
-        """The members that the module or class `name` has at any of the points."""
+        """Return the members that the module or class `name` has in any of the torch versions `mask`."""
         return {
             member
             for entry, points in self.lookup(name).entries.items()
@@ -318,8 +334,9 @@ class Api:
         }
 
     def signatures(self, name: Name) -> Iterator[tuple[signature.Signature, int]]:
-        """Each known signature of a function or a class's constructor, with its points."""
-        if name[-1] == "__init__" and name[-2] != INSTANCE:  # The recordings leave out the one that `object` has.
+        """Yield each known signature of the function or class `name`, with a bit mask of its torch versions."""
+        # The database omits an `__init__` that comes from `object`, so use the class's own signature there.
+        if name[-1] == "__init__" and name[-2] != INSTANCE:
             inherited = self.lookup(name[:-1]).present & ~self.lookup(name).present
             yield from ((each, points & inherited) for each, points in self.signatures(name[:-1]) if points & inherited)
         for entry, mask in self.lookup(name).entries.items():
@@ -329,7 +346,7 @@ class Api:
                     yield parsed, points
 
     def keyword(self, name: Name, keyword: str) -> tuple[int, int]:
-        """The points at which `name` has this parameter, and those at which it rejects the keyword."""
+        """Return bit masks of the torch versions in which `name` has the parameter `keyword`, and that reject it."""
         has = rejects = known = native = 0
         for parsed, points in self.signatures(name):
             known |= points
@@ -338,8 +355,8 @@ class Api:
                 has |= points
             elif not parsed.takes_any_keyword:
                 rejects |= points
-        # The compiler of some builds, such as 2.7's, cuts up the text of C++ signatures. Such a release counts as its
-        # two neighbours do, if they agree.
+        # In some builds, such as 2.7's, the compiler splits the strings that hold C++ signatures, so they could not be
+        # recorded. If the releases before and after such a build agree about the keyword, assume that it does too.
         unread = self.lookup(name).present & ~known if native else 0
         minors = [mask for mask in self.timeline.masks.values() if mask & self.timeline.shipped] if unread else []
         for before, between, after in zip(minors, minors[1:], minors[2:], strict=False):
@@ -349,7 +366,7 @@ class Api:
         return has, rejects
 
     def defaults(self, name: Name) -> dict[str, dict[str, int]]:
-        """For each parameter, its literal defaults and their points."""
+        """Return ``{parameter: {literal default: bit mask of torch versions}}`` for the function or class `name`."""
         found: dict[str, dict[str, int]] = defaultdict(lambda: defaultdict(int))
         for parsed, points in self.signatures(name):
             for parameter, default in parsed.defaults.items():
@@ -361,7 +378,7 @@ class Api:
         return found
 
     def deprecation(self, name: Name) -> tuple[int, str]:
-        """The points at which `name` is deprecated, and the replacement that the newest of them names, if any."""
+        """Return a bit mask of the torch versions that deprecate `name`, and the latest suggested replacement or ""."""
         mask, replacement = 0, ""
         for entry, points in sorted(self.lookup(name).entries.items(), key=lambda item: item[1]):
             marks = [(entry, points)]

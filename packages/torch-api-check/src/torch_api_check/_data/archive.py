@@ -1,10 +1,11 @@
-"""The file that holds recordings: the shipped database, and what ``torch-api record`` writes.
+"""Reads and writes the file format of the shipped API database and of ``torch-api record``.
 
-It is a zip archive. ``index.json`` gives the format, the releases, and the first namespace of each chunk. The chunks
-``0.json``, ``1.json``, ... hold the namespaces in sorted order, so a check reads only the few that it needs.
+The file is a zip archive with one *recording*, a listing of the API, for each torch release. ``index.json`` gives the
+format, the releases, and the first namespace (module or class) of each chunk. The chunks ``0.json``, ``1.json``, ...
+hold the namespaces in sorted order, so a check reads only the few chunks that it needs.
 
-A chunk is ``{namespace: [[releases, {entry: "member member ..."}], ...]}``, where ``releases`` has one bit for each
-release of the index. The docstring of `_recorder` explains namespaces, members and entries.
+A chunk is ``{namespace: [[releases, {entry: "member member ..."}], ...]}``. ``releases`` has one bit for each release
+in the index, and ``entry`` is a string that describes the members. The docstring of `_recorder` gives its syntax.
 """
 
 import bisect
@@ -27,7 +28,7 @@ MAX_BYTES = 64 * 2**20
 _CHUNK_BYTES = 200_000
 
 Namespaces = dict[str, dict[str, str]]
-"""One release's recording."""
+"""The API of one torch release, as ``{module or class: {member: description}}`` (see `_recorder`)."""
 
 
 class Archive:
@@ -67,7 +68,7 @@ class Archive:
             yield from self._chunk(number)
 
     def members(self, namespace: str) -> Iterator[tuple[str, str, int]]:
-        """Each member with an entry, and the releases in which it has that entry."""
+        """Yield ``(member, description, bit mask over self.releases)`` for the module or class `namespace`."""
         chunk = self._chunk(max(bisect.bisect_right(self._starts, namespace) - 1, 0))
         for releases, entries in chunk.get(namespace, ()):
             for entry, members in entries.items():
@@ -75,7 +76,7 @@ class Archive:
                     yield member, entry, releases
 
     def recordings(self) -> dict[Release, Namespaces]:
-        """All the recordings in the file, in the form that `write` takes."""
+        """Return the API of every torch release in the file, in the form that `write` takes."""
         found: list[Namespaces] = [{} for _ in self.releases]
         for namespace in self.names():
             for member, entry, releases in self.members(namespace):
@@ -86,7 +87,7 @@ class Archive:
 
 
 def write(path: Path, recordings: Mapping[Release, Namespaces]) -> None:
-    """Write recordings to one file. The same recordings always give the same bytes."""
+    """Write the API of each torch release in `recordings` to `path`. The same input always gives the same bytes."""
     releases = sorted(recordings, key=lambda release: numbers(release.version))
     masks: dict[str, dict[tuple[str, str], int]] = defaultdict(lambda: defaultdict(int))
     for bit, release in enumerate(releases):

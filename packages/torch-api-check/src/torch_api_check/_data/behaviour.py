@@ -1,6 +1,6 @@
-"""What a recording does not tell, such as a default whose meaning changed under the same signature.
+"""Facts about torch that signatures do not show, such as a default whose meaning changed.
 
-tests/upstream/test_api_defaults.py proves each row on the installed torch.
+tests/upstream/test_api_defaults.py verifies each fact against the installed torch.
 """
 
 from typing import NamedTuple
@@ -22,4 +22,4 @@ DISPATCH_NEEDS_A_SCALAR_TYPE = "2.6"
 """The first release whose ``AT_DISPATCH`` macros no longer accept ``tensor.type()``."""
 
 STAND_INS = {"torch.hub:tqdm"}
-"""Classes that torch defines only where another package, whose class takes other arguments, is not installed."""
+"""Fallback classes that torch defines only if another package is missing. The real class takes other arguments."""

@@ -1,6 +1,7 @@
-"""Questions about a call: which releases reject one of its arguments, and which defaults it relies on.
+"""Works out which torch releases reject an argument of a call, and which changed defaults the call relies on.
 
-A *point* is one version of torch, and a set of points is an integer with one bit for each (see `_data.releases`).
+A set of torch versions is an integer with one bit for each version. The code calls these bits *points* (see
+`_data.releases`).
 """
 
 import functools
@@ -9,32 +10,32 @@ from typing import NamedTuple
 from .api import INSTANCE, Api, Name
 from .signature import Signature
 
-# torch uses these defaults to detect that the caller gave no value. A change to one of them keeps the old meaning,
-# unless the `behaviour` module says otherwise.
+# torch uses these defaults to detect that the caller gave no value. When a default changes to or from one of them,
+# assume that the behaviour stayed the same. The `behaviour` module lists the exceptions.
 _NOT_GIVEN = {"None", "'deprecated'"}
 _SAME_VALUE = {"False": "0", "True": "1", "[]": "()"}
 
 
 class Shape(NamedTuple):
-    """The arguments of a call."""
+    """The number of positional arguments in a call, and the names of its keyword arguments."""
 
     positional: int
     keywords: tuple[str, ...]
     unpacks: bool
-    """Whether ``*args`` or ``**kwargs`` may give it more."""
+    """True if the call has ``*args`` or ``**kwargs``, which may pass further arguments."""
 
 
 class Rejection(NamedTuple):
     argument: str | int
-    """A keyword, or the index of a positional argument."""
+    """The rejected argument: its keyword, or its index if it is positional."""
     parameter: str
-    """Empty for a positional argument that no release has a name for."""
+    """The name of the parameter that receives the argument. Empty if no torch release has such a parameter."""
     has: int
     rejects: int
 
 
 def _by_position(api: Api, name: Name, signature: Signature) -> tuple[str, ...]:
-    """The parameters that a call's positional arguments go to."""
+    """Return the parameters of `signature` that receive positional arguments, without a bound ``self`` or ``cls``."""
     parameters = signature.positional or ()
     found = api.lookup(name)
     is_bound = INSTANCE in name[-2:] or found.is_class
@@ -43,7 +44,7 @@ def _by_position(api: Api, name: Name, signature: Signature) -> tuple[str, ...]:
 
 
 def _too_many(api: Api, name: Name, count: int) -> Rejection:
-    """Which releases take the last of `count` positional arguments, and which do not."""
+    """Work out which torch releases accept `count` positional arguments in a call of `name`, and which do not."""
     has = short = rejects = 0
     parameters = set()
     for signature, points in api.signatures(name):
@@ -55,7 +56,8 @@ def _too_many(api: Api, name: Name, count: int) -> Rejection:
         elif signature.positional is not None:
             short |= points
     parameter = min(parameters, default="")
-    # Where a function may take `*args`, the argument still fails if its parameter is gone altogether.
+    # A function that may take `*args` has no fixed limit. Still count the argument as rejected in releases that do not
+    # accept its parameter by keyword either.
     gone = short & api.keyword(name, parameter)[1] if parameter else 0
     return Rejection(count - 1, parameter, has | short & api.timeline.shipped & ~gone, rejects | gone)
 
@@ -64,12 +66,12 @@ def _too_many(api: Api, name: Name, count: int) -> Rejection:
 def rejected_arguments(api: Api, name: Name, shape: Shape) -> list[Rejection]:
     found = [Rejection(keyword, keyword, *api.keyword(name, keyword)) for keyword in shape.keywords]
     found += [_too_many(api, name, shape.positional)] if shape.positional else []
-    # The object may be of a subclass that overrides the method, so a parameter that torch never had is no error.
+    # An object's class may override torch's method. So in a method call, accept a parameter that torch never had.
     return [rejection for rejection in found if rejection.rejects and (rejection.has or INSTANCE not in name)]
 
 
 def most_positional(api: Api, name: Name, points: int) -> int:
-    """The most positional arguments that any of these points has parameters for."""
+    """Return the largest number of positional parameters that `name` has in any of the torch versions `points`."""
     return max(len(_by_position(api, name, signature)) for signature, where in api.signatures(name) if where & points)
 
 
@@ -78,7 +80,7 @@ class Added(NamedTuple):
 
     parameter: str
     position: int | None
-    """Its index after ``self``. None if it can only be given by keyword."""
+    """The parameter's index, not counting ``self``. None if it is keyword-only."""
     has: int
 
 
@@ -98,11 +100,14 @@ def added_parameters(api: Api, method: Name) -> list[Added]:
 
 @functools.lru_cache(maxsize=2**16)
 def changed_defaults(api: Api, name: Name, shape: Shape) -> list[tuple[str, dict[str, int]]]:
-    """Each parameter that the call leaves out and whose default has changed its meaning, with each default's points."""
+    """Return the parameters that a call omits and whose default differs between torch releases.
+
+    Each parameter comes with a map from its defaults to bit masks of the torch versions that have them.
+    """
     given = set(shape.keywords)
     for signature, _ in api.signatures(name):
-        # The order of a C++ function's parameters is not known, so a positional argument after the tensor may be any of
-        # them.
+        # The order of a C++ function's parameters is unknown. So if the call has a positional argument after the
+        # tensor, assume that it may set any parameter.
         is_open = signature.positional is None and shape.positional > (INSTANCE not in name)
         given.update(signature.keywords if is_open else _by_position(api, name, signature)[: shape.positional])
     found = []

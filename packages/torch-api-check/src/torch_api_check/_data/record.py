@@ -1,4 +1,4 @@
-"""Recording an installed torch, by running `_recorder` in a child process."""
+"""Records the API of an installed torch, by running `_recorder` in a child process."""
 
 import json
 import os
@@ -15,8 +15,8 @@ from .releases import Release, numbers
 
 _TIMEOUT_SECONDS = 1800
 _MAX_CRASHES = 5
-# The child's program. It loads `_recorder` by path, so that nothing else of our environment becomes importable in
-# torch's.
+# The program that the child process runs. It loads `_recorder` by file path, so that no other package from our
+# environment becomes importable in torch's environment.
 _CHILD = """
 import gc, importlib, importlib.util, os, sys, traceback
 gc.disable()
@@ -32,14 +32,15 @@ except Exception:  # Skip the exit handlers, whose warnings would come after the
 
 
 def record_into(path: Path, python: str, *, as_minor: bool = False) -> str:
-    """Add the torch of the interpreter `python` to a file of recordings, which need not exist. Returns its version.
+    """Record the API of the torch that the interpreter `python` imports, and return that torch's version.
 
-    With `as_minor` the recording stands for the whole minor, as those of the shipped database do.
+    The API is added to the file `path`, which is created if necessary. With `as_minor`, the result represents every
+    patch of that minor release, as in the shipped database.
 
     Raises:
         CheckError: If the file is of another kind or cannot be written, or `python` does not import torch.
     """
-    # Find a wrong file or an unwritable path before the slow recording. A file of another kind must not be overwritten.
+    # Recording is slow, so check the path first. `Archive` raises for an unrelated file, which must not be overwritten.
     if path.exists():
         Archive(path)
     if not path.absolute().parent.is_dir():
@@ -55,7 +56,10 @@ def record_into(path: Path, python: str, *, as_minor: bool = False) -> str:
 
 @contextmanager
 def _one_writer_in(folder: Path) -> Iterator[None]:
-    """Wait for any other recording to be written. The lock is on the folder, since a write replaces the file."""
+    """Hold a lock on `folder`, so that only one ``torch-api record`` writes there at a time. Windows gets no lock.
+
+    Locking the file itself would not work, because each write replaces the file.
+    """
     if sys.platform == "win32":
         yield
         return
@@ -70,9 +74,9 @@ def _one_writer_in(folder: Path) -> Iterator[None]:
 
 
 def record(python: str) -> tuple[str, Namespaces]:
-    """The version and the API of the torch that the interpreter `python` imports."""
+    """Return the version and the API of the torch that the interpreter `python` imports."""
     walker = Path(__file__).parent.parent / "_recorder" / "__init__.py"
-    # Do not resolve links: a virtual environment's interpreter is a link to one that lacks the environment's packages.
+    # Do not resolve symlinks. A virtual environment's `python` links to a base interpreter that lacks its packages.
     program = str(Path(python).absolute()) if Path(python).is_file() else python
     crashed: list[str] = []
     with tempfile.TemporaryDirectory(prefix="torch-api-") as folder:

@@ -1,6 +1,7 @@
-"""The versions that the checker reasons about, and sets of them.
+"""The torch versions that the checker knows, and sets of them.
 
-A *point* is one version, such as 2.4.1. A set of points is an integer *mask* with one bit a point, oldest first.
+A *point* is one torch version, such as 2.4.1. A set of points is an integer *mask* with one bit for each point. The
+lowest bit is the oldest version.
 """
 
 import re
@@ -15,19 +16,19 @@ class Release(NamedTuple):
     """A release of torch whose API was recorded."""
 
     label: str
-    """What reports call it: the minor, or the whole version for a user's own recording."""
+    """The release's name in reports: a minor such as "2.4", or the full version for a torch that the user recorded."""
     version: str
-    """Its ``torch.__version__``."""
+    """The release's ``torch.__version__``."""
 
 
 class Point(NamedTuple):
     version: str
     label: str | None
-    """The release whose recording stands for this version. None if there is no recording."""
+    """The `Release.label` of the recorded release whose API this version has. None if its API was not recorded."""
 
 
 def numbers(version: str) -> tuple[int, ...]:
-    """The release numbers of a version: (2, 5, 0) for ``2.5.0.dev1+cpu``."""
+    """Return the leading numbers of `version`, such as (2, 5, 0) for ``2.5.0.dev1+cpu``."""
     match = re.match(r"\d+(?:\.\d+)*", version)
     return tuple(map(int, match[0].split("."))) if match else ()
 
@@ -37,7 +38,7 @@ def bits(mask: int) -> Iterator[int]:
 
 
 def matches(spec: str, version: str) -> bool:
-    """Whether a version meets a specifier, in which a two-part version means the whole minor.
+    """Return whether `version` meets the specifier `spec`. In `spec`, "2.5" means every patch of 2.5.
 
     Raises:
         ValueError: If `spec` is not a specifier.
@@ -46,11 +47,11 @@ def matches(spec: str, version: str) -> bool:
 
 
 class Timeline:
-    """All the points: each patch of the minors in the shipped database, the user's own recordings, and some versions
-    from before and after those.
+    """All torch versions that the checker considers, oldest first. Bit ``i`` of a mask stands for ``points[i]``.
 
-    The versions without a recording distinguish a dead check, whose answer changed in the past, from a check for a
-    future release.
+    The list has every patch of the minors in the shipped database, the builds that the user recorded, and a few older
+    and newer versions whose API is unknown. Those extra versions distinguish an obsolete version check, whose answer
+    changed in the past, from a check for a future release.
     """
 
     def __init__(self, shipped: Sequence[Release], own: Sequence[Release] = ()) -> None:
@@ -68,7 +69,7 @@ class Timeline:
         self.everything = (1 << len(points)) - 1
         self.by_version: dict[str, int] = {}
         self.masks: dict[str, int] = {}
-        """The points of each release, oldest first."""
+        """Maps each release's label, such as "2.4", to a bit mask of its patch versions. The oldest comes first."""
         for index, point in enumerate(self.points):
             self.by_version[point.version] = self.by_version.get(point.version, 0) | 1 << index
             if point.label:
@@ -77,19 +78,25 @@ class Timeline:
         self.own = sum(self.masks[release.label] for release in own)
         self.shipped = self.recorded & ~self.own
         self.past = (self.shipped & -self.shipped) - 1 & ~self.own
-        """The points that are older than the database."""
+        """A bit mask of the torch versions that are older than the shipped database."""
         self.newest = 1 << self.shipped.bit_length() - 1
 
     def extended(self, recorded: int) -> int:
-        """Add the points without a recording. Each is taken to have the API of the nearest shipped release."""
+        """Extend the mask `recorded` to the torch versions before and after those in the database.
+
+        Each such version is assumed to have the API of the nearest release in the shipped database.
+        """
         oldest = self.shipped & -self.shipped
         future = self.everything & ~self.recorded & ~self.past
         return recorded | (self.past if recorded & oldest else 0) | (future if recorded & self.newest else 0)
 
     def select(self, releases: Iterable[tuple[int, ...]], wanted: str) -> int:
-        """The shipped points that stand for `releases`, and the user's own recordings. `wanted` is for the message."""
+        """Return a bit mask of `releases` and of the builds that the user recorded.
+
+        `wanted` describes the requested range in the error that is raised if nothing matches.
+        """
         points = {numbers(self.points[index].version): 1 << index for index in bits(self.shipped)}
-        # A patch that is newer than its minor's recording is taken to have the same API.
+        # Assume that a patch release that is newer than the database has the API of its minor's last known patch.
         last_of_minor = {version[:2]: point for version, point in points.items()}
         mask = 0
         for release in releases:
@@ -106,7 +113,7 @@ class Timeline:
         return [label for label, points in self.masks.items() if points & mask]
 
     def describe(self, mask: int) -> str:
-        """The releases as runs, such as "2.4 to 2.6, 2.16"."""
+        """Format the torch versions in `mask` as ranges, such as "2.4 to 2.6, 2.16"."""
         runs: list[list[str]] = [[]]
         for label in self.labels(self.shipped):
             if self.masks[label] & mask:
@@ -117,19 +124,19 @@ class Timeline:
         return ", ".join(shipped + self.labels(mask & self.own))
 
     def after(self, mask: int) -> int:
-        """The shipped points that are newer than every shipped point of `mask`."""
+        """Return the versions in the shipped database that are newer than all of its versions in `mask`."""
         return self.shipped & -(1 << (mask & self.shipped).bit_length())
 
     def before_last(self, mask: int) -> int:
-        """The shipped points up to the newest shipped point of `mask`. Empty if it has none."""
+        """Return the shipped database's versions up to and including the newest of them in `mask`, or 0 if none is."""
         return self.shipped & ~self.after(mask)
 
     def older_than_last(self, mask: int) -> int:
-        """The points before the newest release in `mask`."""
+        """Return a mask of all torch versions that are older than the newest recorded release in `mask`."""
         return self.everything & ~self.from_oldest(self.masks[self.labels(mask)[-1]])
 
     def from_oldest(self, mask: int) -> int:
-        """The oldest point of `mask` and all later ones, also those of releases to come."""
+        """Return a mask of the oldest torch version in `mask` and all later versions, including future ones."""
         return self.everything & -(mask & -mask)
 
     def matching(self, spec: str) -> int:

@@ -1,4 +1,4 @@
-"""Reading the signatures that `_recorder.signatures` writes."""
+"""Parses the function signatures that `_recorder.signatures` writes into the database."""
 
 import functools
 from typing import NamedTuple
@@ -9,10 +9,10 @@ class Signature(NamedTuple):
     """The parameters that can be given by position, in order. None for a C++ function, whose overloads differ."""
     keywords: frozenset[str]
     defaults: dict[str, str]
-    """The defaults that are literals."""
+    """Maps each parameter whose default is a literal to the text of that literal."""
     takes_any_keyword: bool
     is_limited: bool
-    """Whether it certainly takes no positional argument beyond `positional`."""
+    """True if the function certainly accepts no more positional arguments than those in `positional`."""
 
 
 @functools.cache

@@ -1,6 +1,6 @@
-"""Removing statements, and the branches of an ``if`` that never run.
+"""Removes statements, and the branches of an ``if`` that never run.
 
-A `Draft` collects the edits of one fix.
+The functions add their edits to a `Draft`, which collects the edits of one fix.
 """
 
 import ast
@@ -16,7 +16,7 @@ _REMOVABLE = (ast.If, ast.Assert, ast.Import, ast.ImportFrom, ast.Assign, ast.Ex
 
 
 def settle_if(draft: Draft, node: ast.If, holds: bool) -> None:
-    """Keep only the branch that runs."""
+    """Reduce the ``if`` statement `node` to the branch that runs, given that its condition always equals `holds`."""
     draft.claim(node.lineno, node.end_lineno)
     forget(draft, node, [node.test, *(node.orelse if holds else node.body)])
     _note_flags(draft, node)
@@ -55,20 +55,22 @@ def remove_statement(draft: Draft, node: ast.stmt) -> None:
     index = block.index(node)
     _keep_docstring(parent, block, index, block[index + 1 :])
     if isinstance(parent, ast.Module) and (cell := draft.module.text.origin(node.lineno).cell):
-        # A notebook shows the value of a cell's last expression, and a magic such as %%time needs a statement.
+        # Keep the statement if the notebook may need it. A notebook displays the value of a cell's last expression, and
+        # a magic such as %%time needs at least one statement in its cell.
         is_alone = [draft.module.text.origin(each.lineno).cell for each in block].count(cell) == 1
         has_magic = any(at.cell == cell and at.written.startswith("%%") for at in draft.module.text.origins)
         if isinstance(node, ast.Expr) or (is_alone and has_magic):
             raise NoFix
     if not isinstance(parent, ast.Module) and all(isinstance(each, _REMOVABLE) for each in block):
-        draft.claim(block[0].lineno, block[0].lineno)  # Otherwise several fixes together could empty the block.
+        # Allow one removal from this block in each round. Several together could leave the block empty.
+        draft.claim(block[0].lineno, block[0].lineno)
     last = _clause_end(draft, [node], node.lineno) if isinstance(node, ast.If) else draft.end(node)[0]
     rest = draft.lines[draft.end(node)[0] - 1][draft.end(node)[1] :].strip()
     has_own_lines = draft.begins_its_line(node) and (not rest or rest.startswith("#"))
     if not has_own_lines or (len(block) == 1 and not isinstance(parent, ast.Module)):
         draft.replace(draft.start(node), draft.end(node), "pass")
         return
-    # The blank lines above and below the statement would add up, so only the larger gap stays.
+    # The blank lines above and below the removed statement would merge into one gap. Keep only the larger gap.
     above = node.lineno - _after_last_filled(draft, node.lineno)
     below = next((n for n, line in enumerate(draft.lines[last:]) if line.strip()), None)
     if below is None or draft.module.text.origins:
@@ -79,7 +81,10 @@ def remove_statement(draft: Draft, node: ast.stmt) -> None:
 
 
 def forget(draft: Draft, place: ast.stmt | ast.expr, gone: Sequence[ast.stmt | ast.expr]) -> None:
-    """Check that deleting `gone` is harmless. Code that never runs can still matter, as ``yield`` and ``global`` do."""
+    """Prepare to delete the nodes `gone` at `place`: raise `NoFix` or mark the fix unsafe if they still matter.
+
+    Code that never runs can still change a function's meaning, as ``yield``, ``global`` and assignments do.
+    """
     scope = draft.module.scope_at(start(place))
     parts = [part for node in gone for part in _in_same_scope(node)]
     if any(isinstance(part, (ast.Global, ast.Nonlocal)) for part in parts):
@@ -124,7 +129,7 @@ def _bound_by(node: ast.AST) -> Iterator[str]:
 
 
 def _note_flags(draft: Draft, node: ast.If) -> None:
-    """Record in the draft the flags that the branches set, and the function around them if they decide its result."""
+    """Add to `draft.settles` each variable that `node` sets to True or False, and the function if it returns one."""
     for inner in statements_in([node]):
         value = getattr(inner, "value", None)
         if isinstance(value, ast.Constant) and isinstance(value.value, bool):
@@ -152,7 +157,7 @@ def _block_of(draft: Draft, node: ast.stmt) -> tuple[ast.AST, list[ast.stmt]]:
 
 
 def _keep_docstring(parent: ast.AST, block: list[ast.stmt], index: int, following: Sequence[ast.stmt]) -> None:
-    """Raise `NoFix` if a string would move up to the first place in a definition, and become its docstring."""
+    """Raise `NoFix` if removing ``block[index]`` would turn a string after it into the docstring of `parent`."""
     if isinstance(parent, (*DEFINITIONS, ast.Module)) and all(isinstance(each, _REMOVABLE) for each in block[:index]):
         has_one = _is_string(block[0])
         if following and _is_string(following[0]) and not has_one:
@@ -164,14 +169,14 @@ def _is_string(node: ast.stmt) -> bool:
 
 
 def _after_last_filled(draft: Draft, line: int) -> int:
-    """The first of the blank lines directly above a line, or that line itself."""
+    """Return the number of the first blank line in the gap directly above `line`, or `line` if there is no gap."""
     while line > 1 and not draft.lines[line - 2].strip():
         line -= 1
     return line
 
 
 def _clause_end(draft: Draft, body: Sequence[ast.stmt], header: int) -> int:
-    """The last line of a block, with the comments that follow its last statement at its own depth."""
+    """Return the last line of `body`, including trailing comments that are indented more than the line `header`."""
     last, depth = draft.end(body[-1])[0], len(draft.indent(header))
     for line in range(last + 1, len(draft.lines) + 1):
         if text := draft.lines[line - 1].strip():
@@ -182,7 +187,7 @@ def _clause_end(draft: Draft, body: Sequence[ast.stmt], header: int) -> int:
 
 
 def _colon(draft: Draft, after: Position) -> Position:
-    """The colon that ends a header, given the end of the header's last expression or keyword."""
+    """Return the position of the colon that ends an ``if`` or ``else`` header, searching from `after`."""
     line, column = after
     while (found := draft.lines[line - 1][column:].partition("#")[0].find(":")) < 0:
         line, column = line + 1, 0
@@ -190,7 +195,7 @@ def _colon(draft: Draft, after: Position) -> Position:
 
 
 def _unwrap(draft: Draft, node: ast.If, body: list[ast.stmt], keyword: Position, header_end: Position) -> None:
-    """Put a branch in the place of its ``if`` statement. The header's comments get lines of their own."""
+    """Replace the ``if`` statement `node` with its branch `body`. Comments in the header move to their own lines."""
     parent, block = _block_of(draft, node)
     index = block.index(node)
     _keep_docstring(parent, block, index, body)
@@ -217,7 +222,7 @@ def _unwrap(draft: Draft, node: ast.If, body: list[ast.stmt], keyword: Position,
 
 
 def _lines_in_strings(draft: Draft, body: Sequence[ast.stmt]) -> set[int]:
-    """The lines whose leading space may be part of a string's value."""
+    """Return the lines of `body` that may start inside a multi-line string, and so must not be dedented."""
     lines: set[int] = set()
     for node in (part for statement in body for part in ast.walk(statement)):
         if isinstance(node, (ast.Constant, ast.JoinedStr)) and node.end_lineno != node.lineno:

@@ -1,6 +1,6 @@
-"""Repairing a version check that compares text, by writing a comparison of versions that does what the author meant.
+"""Rewrites a version check that compares strings into the comparison of versions that its author meant.
 
-A `Draft` collects the edits of one fix.
+The edits go into a `Draft`, which collects the edits of one fix.
 """
 
 import ast
@@ -21,7 +21,8 @@ def repair(draft: Draft, node: ast.expr, scope: Scope, conditions: Conditions) -
         raise NoFix
     answers = [(point.version, bool(meant.true >> index & 1)) for index, point in enumerate(timeline.points)]
     changes = [version for (_, before), (version, now) in itertools.pairwise(answers) if before != now]
-    # After the next minor the timeline has gaps, so it cannot tell at which release an answer changes.
+    # The checker tries only a few sample versions beyond the next minor release. If the answer changes there, the exact
+    # release to compare with is unknown.
     major, minor = numbers(timeline.points[next(bits(timeline.newest))].version)[:2]
     if any(numbers(version)[:2] > (major, minor + 1) for version in changes):
         raise NoFix

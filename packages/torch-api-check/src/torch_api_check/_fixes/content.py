@@ -1,4 +1,4 @@
-"""Making edits in the content of a Python file or a notebook, and leaving every other byte as it is."""
+"""Applies edits to the content of a Python file or a notebook, and leaves every other byte unchanged."""
 
 import itertools
 import json
@@ -24,7 +24,7 @@ def edited(path: Path, content: bytes, edits: Collection[Edit]) -> bytes:
         raise Unreadable(f"writing it as {text.encoding} would change other lines. Save it as UTF-8")
     source = _edited_text(text.decoded, edits)
     result = source.encode(text.encoding)
-    # A comment that moves up to the first lines could be taken to declare another encoding.
+    # Decode the result again, since a comment that moved to the first two lines could now declare another encoding.
     if decode_python(result).decoded != source or (not _compiles(source) and _compiles(text.decoded)):
         raise Unreadable("the result would not be valid Python. Please report this")
     return result
@@ -55,7 +55,7 @@ def _edited_text(text: str, edits: Collection[Edit]) -> str:
         pieces += [text[done:first], edit.text.replace("\n", line_end[0] if line_end else "\n")]
         done = last
     pieces = list(filter(None, [*pieces, text[done:]]))
-    # Without its first operand, `return(a)or b` must not become `returnb`.
+    # Insert a space where an edit would join two words. Removing `(a)or ` from `return(a)or b` must not give `returnb`.
     for index in range(1, len(pieces)):
         if re.fullmatch(r"""\w[\w"']""", pieces[index - 1][-1] + pieces[index][0]):
             pieces[index] = f" {pieces[index]}"
@@ -63,7 +63,10 @@ def _edited_text(text: str, edits: Collection[Edit]) -> str:
 
 
 def _values(text: str, opening: int) -> Iterator[tuple[object, int, int]]:
-    """The values in the JSON array at `opening`, with their places. In an object, keys and values alternate."""
+    """Yield ``(value, start, end)`` for each item of the JSON array or object that starts at ``text[opening]``.
+
+    For an object, keys and values alternate.
+    """
     decoder, end = json.JSONDecoder(), opening + 1
     while (gap := _BETWEEN_VALUES.match(text, end)) and text[gap.end()] not in "]}":
         value, end = decoder.raw_decode(text, gap.end())
@@ -90,7 +93,7 @@ def _edited_notebook(content: bytes, edits: Collection[Edit]) -> bytes:
 
 
 def _edited_cell(written: str, edits: Collection[Edit]) -> str:
-    """Make the edits in a cell's source, which is given and returned as JSON: one string, or a list of lines."""
+    """Apply `edits` to a cell's source. `written` and the result are JSON text: a string, or a list of lines."""
     before = "".join(json.loads(written))
     after = _edited_text(before, edits)
     after = after if before.endswith("\n") else after.rstrip("\r\n")

@@ -1,6 +1,7 @@
-"""Replacing a dead check with its answer, and then simplifying each construct around it that the answer decides.
+"""Replaces a dead check with its result, and simplifies the code around it.
 
-A `Draft` collects the edits of one fix.
+A *dead check* is a version check that gives the same result on every supported torch release. The edits go into a
+`Draft`, which collects the edits of one fix.
 """
 
 import ast
@@ -24,8 +25,9 @@ class _Simplifier:
         self.draft, self.scope, self.proofs = draft, scope, proofs
 
     def settle(self, node: ast.expr, holds: bool, is_bool: bool, around: Sequence[ast.AST]) -> None:
-        """Rewrite the code around `node`, whose truth is `holds`. `is_bool` says that its value is exactly True or
-        False.
+        """Simplify the code around the condition `node`, whose truth value is always `holds`.
+
+        `is_bool` says that its value is exactly True or False. `around` lists its ancestors, starting with the parent.
         """
         draft, parent = self.draft, around[0]
         if any(isinstance(part, (ast.NamedExpr, ast.Await, ast.Yield, ast.YieldFrom)) for part in ast.walk(node)):
@@ -42,7 +44,8 @@ class _Simplifier:
             self._choose(parent, holds, around[1:])
         elif isinstance(parent, ast.Expr) or (isinstance(parent, ast.Assert) and is_test):
             if isinstance(parent, ast.Assert) and not holds:
-                raise NoFix  # Whether the assertion or the code after it should go is for a person to say.
+                # The assertion always fails. The user must decide whether to delete it or the code after it.
+                raise NoFix
             branches.forget(draft, parent, [parent])
             branches.remove_statement(draft, parent)
         elif marker := self._marker(node, around):
@@ -63,7 +66,8 @@ class _Simplifier:
         statement = next(each for each in around if isinstance(each, ast.stmt))
         if isinstance(statement, (ast.Assign, ast.AnnAssign, ast.Return)) and not isinstance(around[0], ast.keyword):
             branches.note_flag(self.draft, statement)
-        self.draft.settles.add("")  # The answer may also go to a parameter, or anywhere else without a name.
+        # The empty name marks a constant that may flow somewhere without a name, such as into a call's argument.
+        self.draft.settles.add("")
 
     def _operand(
         self, whole: ast.BoolOp, node: ast.expr, holds: bool, is_bool: bool, around: Sequence[ast.AST]
@@ -77,10 +81,10 @@ class _Simplifier:
         starts = [draft.start(whole), *(gap[1] for gap in gaps)]
         only_truth = self._only_truth_matters(whole, around)
         draft.claim(whole.lineno, whole.end_lineno)
-        if holds == is_or:  # This operand ends the evaluation, so those after it never run.
+        if holds == is_or:  # This operand short-circuits the `and` or `or`, so the operands after it never run.
             earlier = values[:index]
             branches.forget(draft, whole, values[index:])
-            # In `(x and False) or y`, the value of the left side is thrown away, whatever it is.
+            # In `(x and False) or y`, the left side is always falsy and is discarded, so its exact value is irrelevant.
             outer = around[0]
             is_passed_over = isinstance(outer, ast.BoolOp) and type(outer.op) is not type(whole.op)
             only_truth |= is_passed_over and whole is not getattr(outer, "values", [whole])[-1]
@@ -117,7 +121,7 @@ class _Simplifier:
             self.settle(node, kept.value, True, around)
             return
         if isinstance(around[0], ast.Expr) and isinstance(kept, ast.Constant):
-            raise NoFix  # What is left of the expression could become a docstring.
+            raise NoFix  # The remaining constant could become a docstring.
         if holds:
             draft.rewrite(draft.around("if", draft.end(node.body), draft.start(node.test))[0], draft.end(node))
         else:
@@ -126,7 +130,7 @@ class _Simplifier:
             self._drop_parentheses(node, around[0])
 
     def _drop_parentheses(self, node: ast.expr, parent: ast.AST) -> None:
-        """Remove the parentheses around a node of one line, now that something simpler takes its place."""
+        """Remove the parentheses around `node`, which is being replaced by something simpler, if it is on one line."""
         (line, first), (last_line, last) = self.draft.start(node), self.draft.end(node)
         text = self.draft.lines[line - 1]
         is_grouping = isinstance(parent, (ast.If, ast.BoolOp, ast.UnaryOp, ast.Assign, ast.Return, ast.IfExp))
@@ -152,7 +156,7 @@ class _Simplifier:
         return not any(isinstance(part, (ast.Global, ast.Nonlocal)) or last_name(part) in words for part in others)
 
     def _marker(self, node: ast.AST, around: Sequence[ast.AST]) -> ast.Call | None:
-        """The call of the skip marker that has `node` as its condition, or None."""
+        """Return the call such as ``pytest.mark.skipif(...)`` whose condition is `node`, or None."""
         by_keyword = isinstance(around[0], ast.keyword) and around[0].arg == "condition"
         call = around[by_keyword]
         if isinstance(call, ast.Call) and (by_keyword or call.args[:1] == [node]) and self._callee(call) in RUNS_IF:
@@ -166,7 +170,7 @@ class _Simplifier:
     def _drop_marker(self, marker: ast.Call, node: ast.expr, holds: bool, around: Sequence[ast.AST]) -> None:
         draft, parent, name = self.draft, around[0], self._callee(marker)
         if holds != RUNS_IF[name]:
-            raise NoFix  # The test never runs. Whether to delete it is for a person to say.
+            raise NoFix  # The marker always applies, so the user must decide whether to delete the test.
         is_alone = name == "unittest.skipIf" or name == "unittest.skipUnless" or len(marker.args) <= 1
         line = draft.lines[marker.lineno - 1]
         if (
@@ -187,7 +191,8 @@ class _Simplifier:
         elif is_alone and isinstance(parent, ast.List) and len(parent.elts) > 1 and _holds_marks(around[1]):
             draft.remove_item(marker, list(parent.elts))
             draft.claim(parent.lineno, parent.end_lineno)
-        else:  # A marker with a name of its own may be imported elsewhere.
+        # Keep the marker and make its condition constant. A marker stored in a variable may be imported elsewhere.
+        else:
             draft.rewrite(draft.start(node), draft.end(node), str(holds))
 
     def _is_the_only_pytestmark(self, node: ast.Assign) -> bool:
@@ -200,7 +205,7 @@ def _holds_marks(node: ast.AST) -> bool:
 
 
 def _binds_tightly(node: ast.expr, parent: ast.AST) -> bool:
-    """Whether an expression needs no parentheses under `parent`."""
+    """Return whether the expression `node` needs no parentheses as a child of `parent`."""
     is_arithmetic = isinstance(parent, ast.UnaryOp) and not isinstance(parent.op, ast.Not)
     atoms = (ast.Name, ast.Attribute, ast.Call, ast.Constant, ast.Subscript)
     return isinstance(node, atoms) or (isinstance(node, (ast.Compare, ast.UnaryOp)) and not is_arithmetic)

@@ -1,4 +1,4 @@
-"""A fix as data, and the `Draft` that collects a fix's edits."""
+"""Defines `Fix`, the text edits that repair one finding, and `Draft`, which builds a `Fix` step by step."""
 
 import ast
 import re
@@ -12,7 +12,7 @@ Position = tuple[int, int]
 """A line, counted from 1, and the index of a character in it."""
 Located = ast.expr | ast.stmt | ast.alias | ast.keyword
 
-#: A comment that tells a tool something about its own line, and means nothing or something else on another.
+#: Matches a directive for a tool, such as a `noqa` comment. It applies to its own line, so it must not be moved.
 _PRAGMA = re.compile(r"#\s*(noqa|type:|pragma:|pylint:|pyright:|fmt: *skip|torch-api:)")
 
 
@@ -22,7 +22,7 @@ class NoFix(Exception):
 
 class Edit(NamedTuple):
     cell: int
-    """As in `Place`. The positions are within this cell."""
+    """The notebook cell, counted from 1, or 0 in a Python file. `start` and `end` are relative to this cell."""
     start: Position
     end: Position
     text: str
@@ -31,13 +31,13 @@ class Edit(NamedTuple):
 class Fix(NamedTuple):
     edits: tuple[Edit, ...]
     claims: frozenset[tuple[int, int]]
-    """The cells and lines that the fix relies on. Of two fixes that claim one line, the second waits for a round."""
+    """The ``(cell, line)`` pairs that the fix relies on. If two fixes share one, the second waits a round."""
     risk: str
-    """How the fix could change behaviour. Empty if it cannot."""
+    """A description of how the fix could change behaviour. Empty for a safe fix."""
     settles: frozenset[str] = frozenset()
-    """The flags and helpers that no longer read torch's version after the fix. An empty name is any value."""
+    """The variables and functions that the fix makes independent of torch's version. "" stands for an unnamed value."""
     local: frozenset[str] = frozenset()
-    """The names in `settles` that are variables of a function."""
+    """The names in `settles` that are local variables."""
     readers: frozenset[Path] = frozenset()
     """The files that mention a name that is in `settles` but not in `local`."""
     mentions: frozenset[str] = frozenset()
@@ -74,7 +74,7 @@ class Draft:
         return self.start(node)[1] == len(self.indent(node.lineno)) and not continues
 
     def ancestors(self, node: ast.AST) -> list[ast.AST]:
-        """The nodes around one, from its parent to the module."""
+        """Return the ancestors of `node` in the syntax tree, from its parent up to the module."""
         assert isinstance(node, Located)
         here = (node.lineno, node.col_offset)
 
@@ -95,7 +95,10 @@ class Draft:
         return found
 
     def around(self, word: str, first: Position, last: Position) -> tuple[Position, Position]:
-        """Find a keyword or sign between two nodes. Gives the end of the code before it and the start of that after."""
+        """Find the keyword or operator `word` between the positions `first` and `last`.
+
+        Returns where the code before `word` ends and where the code after it starts.
+        """
         gap = re.sub(r"#.*|\\$", lambda match: " " * len(match[0]), self.text(first, last), flags=re.MULTILINE)
         match = re.search(rf"\s*{word}\s*", gap)
         if not match:
@@ -122,7 +125,7 @@ class Draft:
             self.replace((first, 0), (last + 1, 0))
 
     def insert_line(self, line: int, text: str) -> None:
-        """Put a line before another. Several fixes may ask for the same one, and it is put in once."""
+        """Insert `text` as a new line above `line`. If several fixes insert the same line, it is added only once."""
         self._edits.append(((line, 0), (line, 0), f"{text}\n"))
 
     def comments(self, first: Position, last: Position) -> Iterator[str]:
@@ -132,8 +135,9 @@ class Draft:
                 yield from () if _PRAGMA.match(comment) else (comment,)
 
     def rewrite(self, first: Position, last: Position, text: str = "") -> None:
-        """Replace a part of a statement. The comments in that part move to lines of their own above the statement."""
-        if "torch-api:" in self.text(first, last):  # The comment may be for code on its line that stays.
+        """Replace the part of a statement from `first` to `last` with `text`. Its comments move above the statement."""
+        # A `# torch-api: ignore` comment may apply to code that stays on its line, so it cannot be moved.
+        if "torch-api:" in self.text(first, last):
             raise NoFix
         self.replace(first, last, text)
         if comments := list(self.comments(first, last)):
@@ -145,7 +149,7 @@ class Draft:
             self.claim(line, line)
 
     def remove_item(self, item: Located, items: list[Located]) -> None:
-        """Take one of at least two items out of a list with commas."""
+        """Remove `item` and its comma from the comma-separated `items`, of which there must be at least two."""
         index = items.index(item)
         rest = self.lines[self.end(item)[0] - 1][self.end(item)[1] :]
         if self.begins_its_line(item) and rest.strip() == ",":
@@ -153,7 +157,7 @@ class Draft:
             return
         left, right = (item, items[index + 1]) if index + 1 < len(items) else (items[index - 1], item)
         if self.around(",", self.end(left), self.start(right)) != (self.end(left), self.start(right)):
-            raise NoFix  # One of the two has parentheses of its own.
+            raise NoFix  # `left` or `right` is in parentheses, which the edit would leave unbalanced.
         self.rewrite(*((self.start(left), self.start(right)) if left is item else (self.end(left), self.end(right))))
 
     def done(self) -> Fix:
@@ -164,7 +168,7 @@ class Draft:
             whole_lines = last[1] == 0 and last > first
             touched = range(first[0], last[0] + (not whole_lines))
             if any(text.origin(line).written != self.lines[line - 1] for line in touched):
-                raise NoFix  # a line of a notebook that has IPython's own syntax
+                raise NoFix  # This notebook line has IPython syntax, so the parsed text differs from the file's.
             head, tail = text.origin(touched[0]), text.origin(touched[-1])
             if head.cell != tail.cell:
                 raise NoFix

@@ -1,6 +1,6 @@
-"""Removing the imports that fixes have left unused. An import that was unused before is left alone.
+"""Removes the imports that other fixes have left unused. An import that was already unused is kept.
 
-A `Draft` collects the edits of one fix.
+The edits go into a `Draft`, which collects the edits of one fix.
 """
 
 import ast
@@ -17,15 +17,15 @@ from .._source.scopes import Module, last_name, own_bindings, start, statements_
 from . import branches
 from .edits import Draft, Fix, NoFix
 
-#: The packages that nobody imports for a side effect.
+#: Packages that nobody imports for a side effect, so removing an unused import of them is safe.
 _QUIET = sys.stdlib_module_names - {"readline", "rlcompleter", "site"}
 _QUIET |= {"packaging", "pkg_resources", "importlib_metadata", "pytest", "lightning_utilities"}
 
 
 def left_unused(module: Module, before: ast.Module, resolver: Resolver) -> Iterator[Fix]:
-    """Yield a fix for each import that other fixes have left unused. `before` is the module without any fix."""
+    """Yield a fix for each import that other fixes have left unused in `module`. `before` is its original tree."""
     tree = module.scope.node
-    if module.path.name in ("__init__.py", "conftest.py"):  # Other files may use what these two import.
+    if module.path.name in ("__init__.py", "conftest.py"):  # Other files may rely on the imports in these two files.
         return
     in_type_comments = re.findall(r"\w+", " ".join(re.findall(r"#\s*type:(.*)", module.text.source)))
     freed = _names_read(before) - _names_read(tree) - set(in_type_comments)
@@ -37,15 +37,16 @@ def left_unused(module: Module, before: ast.Module, resolver: Resolver) -> Itera
 
 
 def _names_read(tree: ast.AST) -> set[str]:
-    """The names that a tree reads, including those in doctests, in quoted annotations and in ``__all__``."""
+    """Return the names that `tree` reads, including those in doctests, in quoted annotations and in ``__all__``."""
     names: set[str] = set()
     quoting: list[ast.AST] = []
     for node in ast.walk(tree):
         if isinstance(node, ast.Name):
             names.add(node.id)
-        elif isinstance(node, ast.arg):  # A test's parameter reads an imported fixture.
+        elif isinstance(node, ast.arg):  # A test's parameter may refer to an imported pytest fixture.
             names.add(node.arg)
-        elif isinstance(node, ast.Subscript):  # as in `List["Name"]` and `globals()["Name"]`
+        # A subscript may quote a name, as in `List["Name"]` and `globals()["Name"]`.
+        elif isinstance(node, ast.Subscript):
             quoting.append(node.slice)
         elif isinstance(node, ast.Constant) and isinstance(node.value, str) and ">>>" in node.value:
             quoting.append(node)
@@ -62,7 +63,7 @@ def _names_read(tree: ast.AST) -> set[str]:
 def _remove(draft: Draft, node: Import, alias: ast.alias, name: str, resolver: Resolver) -> Fix:
     module, around = draft.module, draft.ancestors(node)
     scope = module.scope_at(start(node))
-    # An import under `try` or `with` may be there to see whether it fails.
+    # Keep an import under `try` or `with`, since its purpose may be to test whether the import fails.
     is_probe = any(isinstance(each, ast.With) or hasattr(each, "handlers") for each in around)
     if (
         is_probe
@@ -85,7 +86,7 @@ def _remove(draft: Draft, node: Import, alias: ast.alias, name: str, resolver: R
 
 
 def _is_taken_from(module: Module, name: str, resolver: Resolver) -> bool:
-    """Whether another file of the project gets a name from this module, or patches it there."""
+    """Return whether another file of the project imports, reads or patches `name` through `module`."""
     project, stem = resolver.project, module.path.stem
     dotted_path = re.compile(rb"\b%b\.%b\b" % (re.escape(stem.encode()), name.encode()))
     if any(dotted_path.search(project.content(path)) for path in project.mentioning(stem)):
@@ -94,7 +95,8 @@ def _is_taken_from(module: Module, name: str, resolver: Resolver) -> bool:
         source = (
             resolver.module(other.path, node.module or "", node.level) if isinstance(node, ast.ImportFrom) else None
         )
-        if source != OwnModule(module.path):  # The other file imports the module itself, under any name.
+        # The other file imports the whole module, perhaps under an alias, so search it for `.name` or `"name"`.
+        if source != OwnModule(module.path):
             if re.search(rf"""[."']{name}\b""", other.text.source):
                 return True
         elif any(alias.name == name for alias in node.names) or (
@@ -105,7 +107,7 @@ def _is_taken_from(module: Module, name: str, resolver: Resolver) -> bool:
 
 
 def _may_have_an_effect(module: Module, node: Import, alias: ast.alias, resolver: Resolver) -> bool:
-    """Whether the program may rely on a side effect of loading the module that only this alias loads."""
+    """Return whether the program may rely on a side effect of importing `alias` in the statement `node`."""
     written, level = (alias.name, 0) if isinstance(node, ast.Import) else (node.module or "", node.level)
     source = resolver.module(module.path, written, level)
     package = written.partition(".")[0]
@@ -121,14 +123,18 @@ def _may_have_an_effect(module: Module, node: Import, alias: ast.alias, resolver
         others = (each for each in module.scope.node.body if isinstance(each, ast.ImportFrom))
         stays = any(each.module == written and each.names != [alias] for each in others)
         return package not in _QUIET and not stays
-    # After `import torch.utils.checkpoint`, other modules find it as an attribute without importing it.
+    # `import torch.utils.checkpoint` has an effect: other modules can then use that submodule without importing it.
     return isinstance(node, ast.Import) and not alias.asname and "." in written
 
 
 def _loads_what_is_still_read(
     module: Module, written: str, source: Meaning, alias: ast.alias, resolver: Resolver
 ) -> bool:
-    """Whether the file reads a module that the import loads through its package, as in ``xml.etree.ElementTree``."""
+    """Return whether `module` still reads, as an attribute, a submodule that the import of `alias` loads.
+
+    For example, ``from xml.etree import ElementTree`` is what makes ``xml.etree.ElementTree`` work after ``import
+    xml``.
+    """
     loaded = [source, resolver.member(source, alias.name)]
     for word in {written.rpartition(".")[2], alias.name} - {""}:
         for node in module.nodes_near(word):

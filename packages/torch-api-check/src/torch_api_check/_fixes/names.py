@@ -1,6 +1,7 @@
-"""Replacing a deprecated or moved name. tests/upstream/test_api_fixes.py runs both forms of each row on real torch.
+"""Replaces a deprecated or moved torch name with its successor.
 
-A `Draft` collects the edits of one fix.
+tests/upstream/test_api_fixes.py runs the old and the new form of each item in `REPLACEMENTS` on real torch. The edits
+go into a `Draft`, which collects the edits of one fix.
 """
 
 import ast
@@ -20,17 +21,18 @@ from .edits import Draft, Located, NoFix
 class Replacement(NamedTuple):
     name: str
     device: str = ""
-    """The new first argument."""
+    """The device, such as "cuda", to insert as the first argument of the new call."""
     parameters: tuple[tuple[str, str], ...] = ()
-    """The old parameters in order, if the new order differs. Each has its old default, if the new default differs."""
+    """The old parameters in order, if the new order differs. Each comes with its old default if that changed."""
     keyword: str = ""
-    """A keyword argument to add. The old name may then also be a decorator without a call."""
+    """A keyword argument to add to the call. If the old name is a bare decorator, the call is added too."""
     is_called: bool = False
-    """Whether the old name is a value, and the new one a function that gives it."""
+    """True if the old name is a value and the new name is a function that returns it, so ``()`` must be added."""
 
 
 def _autocast(device: str, dtype: str) -> Replacement:
-    # Without these arguments, the new form would take `dtype` and `cache_enabled` from an autocast around it.
+    # Pass the old defaults explicitly. `torch.amp.autocast` would otherwise inherit `dtype` and `cache_enabled` from an
+    # enclosing autocast.
     parameters = (("enabled", ""), ("dtype", f"torch.{dtype}"), ("cache_enabled", "True"))
     return Replacement("torch.amp.autocast", device, parameters)
 
@@ -62,8 +64,9 @@ REPLACEMENTS = {
 
 
 def replace(draft: Draft, node: Located, name: Name, api: Api, supported: int, resolver: Resolver) -> None:
-    """Rewrite one use of `name`. For an import, rewrite all the code that reads the imported name,
-    leaving it unused.
+    """Rewrite the use of the old torch `name` at `node` to its replacement.
+
+    If `node` is an import, rewrite all code that reads the imported name, which leaves the import unused.
     """
     row = REPLACEMENTS.get(dotted(name))
     if row is None or api.missing(new := tuple(row.name.split("."))) & supported:
@@ -143,8 +146,9 @@ def _rewrite(
 
 
 def need_torch(draft: Draft, node: ast.expr, scope: Scope, resolver: Resolver, beside: ast.stmt | None) -> None:
-    """Make sure that the name ``torch`` is bound to torch at `node`. If need be, import it above
-    the import `beside`.
+    """Make sure that the name ``torch`` refers to the torch package at `node`.
+
+    If necessary, insert ``import torch`` above the import statement `beside`.
     """
     meaning, home = resolver.name("torch", scope), scope.holder("torch")
     if is_shadowed("torch", draft.ancestors(node)):
@@ -181,7 +185,8 @@ def _arguments(draft: Draft, call: ast.Call, row: Replacement) -> None:
     draft.claim(call.lineno, call.end_lineno)
     closing = (draft.end(call)[0], draft.end(call)[1] - 1)
     opening = draft.around(r"\(", draft.end(call.func), draft.start(given[0]) if given else closing)[1]
-    # An argument in parentheses of its own starts before its node does, and a generator shares those of the call.
+    # Locate the arguments by their commas, since a node's position excludes the parentheses around it. Give up on a
+    # generator expression, which may share the call's parentheses, and on a last argument in parentheses.
     gaps = [draft.around(",", draft.end(a), draft.start(b)) for a, b in itertools.pairwise(given)]
     starts = [opening, *(gap[1] for gap in gaps)]
     if given and (isinstance(given[0], ast.GeneratorExp) or ")" in draft.text(draft.end(given[-1]), closing)):

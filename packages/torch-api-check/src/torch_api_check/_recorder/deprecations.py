@@ -1,4 +1,4 @@
-"""Recognising that torch has deprecated something. Only the name of the replacement is kept from the message."""
+"""Detects that torch has deprecated a function, class or module, and extracts the name of its replacement."""
 
 import ast
 import inspect
@@ -11,14 +11,15 @@ _ABOUT_AN_ARGUMENT = re.compile(r"\b(?:arguments?|parameters?|kwargs?|keyword|fl
 
 
 def replacement_in(message: str) -> str:
-    """The torch name that a message recommends, or an empty string."""
+    """Return the torch name that the deprecation `message` recommends, or an empty string."""
     match = _REPLACEMENT.search(message)
     return match[1] if match else ""
 
 
 def from_docstring(name: str, docstring: object) -> str | None:
-    """The name of the replacement, if the docstring deprecates the whole of `name` and not only an
-    argument. Else None.
+    """Return the replacement for `name` if `docstring` deprecates it, or "" if no replacement is named.
+
+    Returns None if the docstring deprecates nothing, or only an argument.
     """
     if not isinstance(docstring, str) or "eprecated" not in docstring:
         return None
@@ -33,7 +34,7 @@ def from_docstring(name: str, docstring: object) -> str | None:
 
 
 def from_body(body: Sequence[ast.stmt]) -> str | None:
-    """The name of the replacement, if these statements always warn of a deprecation. Otherwise None."""
+    """If `body` always warns of a deprecation, return the replacement that it names or "". Otherwise return None."""
     for statement in body:
         found = None
         if isinstance(statement, ast.Expr) and isinstance(call := statement.value, ast.Call):

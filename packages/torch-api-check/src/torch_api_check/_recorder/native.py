@@ -1,4 +1,4 @@
-"""The parts of torch's API that come from C++: the operators under ``torch.ops.aten``, and the headers."""
+"""Lists the parts of torch's API that come from C++: the operators under ``torch.ops.aten``, and the headers."""
 
 import re
 from pathlib import Path
@@ -9,15 +9,15 @@ _ANY_OPERATOR = "torch.ops:operator"
 _HEADERS = "<include>"
 _WORDS = "<cpp>"
 _COMMENT = re.compile(rb"//[^\n]*|/\*.*?\*/", re.DOTALL)
-# The folders that torch.utils.cpp_extension and torch's CMake files give to the compiler.
+# The include directories that torch.utils.cpp_extension and torch's CMake files pass to the compiler.
 _INCLUDE_PATH = ("include", "include/torch/csrc/api/include")
 
 
 def operators(torch: Any) -> dict[str, dict[str, str]]:
-    """A namespace that lists the operators, and for each operator one that lists its overloads."""
+    """List the operators under ``torch.ops.aten`` and the overloads of each, in the format of `_recorder`."""
 
     def ordinary_attributes(value: object) -> dict[str, str]:
-        """The attributes of `value`, apart from the operators and overloads that it has cached."""
+        """Return the attributes of `value`, apart from the operators and overloads that it has cached."""
         own = (name for name, held in vars(value).items() if not type(held).__module__.startswith("torch._ops"))
         return dict.fromkeys(["<self>", *own, *(set(dir(type(value))) - set(dir(object)))], "v")
 
@@ -34,16 +34,16 @@ def operators(torch: Any) -> dict[str, dict[str, str]]:
 
 
 def headers(folder: Path) -> dict[str, dict[str, str]]:
-    """A namespace with a member such as ``<ATen/ATen.h>`` for each header. Empty if this torch came without them."""
+    """List the header files in torch's `folder`, under keys such as ``<ATen/ATen.h>``. Return {} if it has none."""
     roots = [folder / part for part in _INCLUDE_PATH]
     found = {f"<{path.relative_to(root).as_posix()}>": "v" for root in roots for path in root.rglob("*.*")}
     return {_HEADERS: {"<self>": "v", **found}} if found else {}
 
 
 def declarations(folder: Path) -> dict[str, dict[str, str]]:
-    """A namespace with each identifier in torch's own headers. A name that is not among them cannot be declared.
+    """List every identifier in torch's own headers. A name that is not in this list cannot be declared by them.
 
-    Its member ``<standard>`` is ``v`` followed by the year of the oldest C++ that the headers accept, such as 17.
+    The extra key ``<standard>`` holds ``v`` followed by the oldest C++ standard that the headers accept, as in ``v17``.
     """
     words: set[bytes] = set()
     for part in ("ATen", "c10", "caffe2", "torch", "THC"):

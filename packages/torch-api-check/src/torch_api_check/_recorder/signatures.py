@@ -1,10 +1,11 @@
-"""The parameters of torch's functions, written as ``a,/,b=1,!,*,c='x',**``.
+"""Encodes the parameters of torch's functions as strings such as ``a,/,b=1,!,*,c='x',**``.
 
 As in Python, ``/`` ends the positional-only parameters and ``*`` starts the keyword-only ones. ``**`` means that any
 keyword is accepted. A default that is not a short literal is written ``...``. A leading ``~`` marks a C++ function: its
 overloads are merged, so the order of its parameters means nothing.
 
-``!`` says that the function certainly takes no further positional argument. The first recordings never have it.
+``!`` says that the function certainly takes no further positional argument. Files that were recorded by early versions
+of torch-api never contain ``!``.
 """
 
 import ast
@@ -20,7 +21,7 @@ from .sources import statements
 
 UNKNOWN = "?"
 NO_ARGUMENTS = "self,!"
-"""The constructor of a class that inherits it from `object`."""
+"""The signature of a class that inherits its constructor from `object`."""
 # The argument parser of the tensor operators also accepts NumPy's names for these parameters.
 _NUMPY_NAMES = {"dim": ["axis"], "keepdim": ["keepdims"], "input": ["x", "a", "x1"], "other": ["x2"]}
 _PARSER_SIGNATURE = re.compile(rb"\0(\w+)\(((?:[A-Za-z*][ -~]*)?)\)(?:\|\w+)?(?=\0)")
@@ -35,7 +36,10 @@ def _literal(value: object) -> str:
 
 
 def _may_take_more(wrapper: Any) -> bool:
-    """Whether a decorator counts or cuts its ``*args``, and so may accept more of them than the function within."""
+    """Return whether a decorator's `wrapper` may accept more positional arguments than the function it wraps.
+
+    A wrapper that calls ``len`` or takes a slice may be consuming some of its ``*args`` itself.
+    """
     if not isinstance(wrapper, FunctionType):
         return type(wrapper).__module__ != "functools"
     code = wrapper.__code__
@@ -44,7 +48,7 @@ def _may_take_more(wrapper: Any) -> bool:
 
 
 def of_python(function: Any) -> str:
-    """The signature of a Python function, with the keywords that its decorators handle."""
+    """Return the encoded signature of the Python `function`, including keywords that its decorators handle."""
     layers = [function]
     while len(layers) < 20 and hasattr(layers[-1], "__wrapped__"):
         layers.append(layers[-1].__wrapped__)
@@ -75,7 +79,7 @@ def of_python(function: Any) -> str:
     kinds = inspect.Parameter
     positional_only = groups[kinds.POSITIONAL_ONLY]
     keyword_only = groups[kinds.KEYWORD_ONLY] + [f"{name}=..." for name in sorted(extra - parameters.keys())]
-    # Ask the code itself what else it accepts, since torch may have set a `__signature__` that shows less.
+    # Read `*args` and `**kwargs` from the code object, since torch may have set a `__signature__` that hides them.
     flags = function.__code__.co_flags
     return ",".join(
         (positional_only and [*positional_only, "/"])
@@ -87,7 +91,7 @@ def of_python(function: Any) -> str:
 
 
 def of_pybind(function: Any) -> str:
-    """The signature that pybind11 writes at the top of a docstring, once for each overload."""
+    """Return the encoded signature of a pybind11 `function`, parsed from the overloads listed in its docstring."""
     owner = getattr(getattr(function, "__func__", function), "__self__", None)
     if not re.search("PyCapsule|pybind11", type(owner).__name__):
         return UNKNOWN
@@ -99,11 +103,11 @@ def of_pybind(function: Any) -> str:
 
 
 class Operators:
-    """The keywords of the C++ tensor operators, such as ``torch.sum`` and ``Tensor.to``.
+    """Finds the keyword arguments of the C++ tensor operators, such as ``torch.sum`` and ``Tensor.to``.
 
-    Three sources are merged, since each has gaps. The signatures that torch's argument parser uses are plain strings
-    in its library, but the linker drops a string that is the tail of another. The stubs leave out whole modules and
-    some overloads. The ATen schemas lack the functions that are bound by hand.
+    Three sources are merged, since each has gaps. The signatures that torch's argument parser uses are plain strings in
+    its shared library, but the linker drops a string that is a suffix of another. The ``.pyi`` stubs leave out whole
+    modules and some overloads. The ATen schemas lack the functions whose Python bindings are written by hand.
     """
 
     def __init__(self, torch: Any) -> None:

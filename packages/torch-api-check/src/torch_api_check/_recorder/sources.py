@@ -1,4 +1,4 @@
-"""What torch's source files say that the running process cannot: names that exist only in some circumstances."""
+"""Reads torch's source files for what introspection misses, such as names that only some builds define."""
 
 import ast
 import re
@@ -15,22 +15,22 @@ _UNPACKED_INTO = re.compile(r"^ +\(?((?:\s*[\w.]+,)+\s*[\w.]*)\)? = ", re.MULTIL
 
 @dataclass
 class Source:
-    """The facts of one file. Dictionaries are keyed by qualified name, with "" for the module itself."""
+    """What one source file defines. The dictionaries are keyed by qualified name, with "" for the module itself."""
 
     bound: dict[str, set[str]] = field(default_factory=dict)
-    """The names that the module, a class or its instances bind on any branch."""
+    """For the module and each class, the names that any branch of it defines, including instance attributes."""
     constructed: dict[str, set[str]] = field(default_factory=dict)
     """The attributes that a class's ``__init__`` sets."""
     set_from_outside: set[str] = field(default_factory=set)
-    """The attributes that the file sets on an object other than ``self``, which may be of any of its classes."""
+    """The attributes that the file sets on objects other than ``self``. Any class in the file may have them."""
     deprecated: dict[str, str] = field(default_factory=dict)
-    """What always warns of its deprecation, and the replacement."""
+    """The functions, or the module, that always emit a deprecation warning, each with its replacement or ""."""
     star_imports: list[str] = field(default_factory=list)
     """The modules in ``from ... import *``, as written."""
 
 
 def statements(body: Sequence[ast.stmt]) -> Iterator[ast.stmt]:
-    """The statements of one scope on every branch that an import could run."""
+    """Yield the statements of `body`, entering every ``if``, ``try`` and ``with`` block that may run on import."""
     for node in body:
         if not isinstance(node, (ast.If, ast.Try, ast.With)):
             yield node

@@ -1,4 +1,4 @@
-"""Imports every module of torch, torchvision and torchaudio, and writes down what it finds."""
+"""Imports every module of torch, torchvision and torchaudio, and lists their members."""
 
 import contextlib
 import importlib
@@ -18,7 +18,8 @@ from . import deprecations, native, signatures
 from .sources import Source, read_source
 
 _PACKAGES = ("torch", "torchvision", "torchaudio")
-# Scripts, torch's own test suite, generated code and copies of other projects. Importing them is slow or has effects.
+# Do not import scripts, torch's own test suite, generated code or vendored projects. Importing them is slow or has side
+# effects.
 _NOT_IMPORTED = re.compile(
     r"\.(__main__|examples?|_vendor|vendored_templates|serialized_patterns|artifacts|testing\._internal)(\.|$)"
     r"|^torch\.(bin|include|lib|share|test|csrc)(\.|$)"
@@ -46,7 +47,7 @@ def _folder_of(package: str) -> Path:
 
 
 def _has_type(value: object, kind: type) -> bool:
-    """Like isinstance, but does not ask the value: torch has proxies that answer for another class, or raise."""
+    """Like `isinstance`, but ignore ``value.__class__``, which some of torch's proxies fake or raise on."""
     return issubclass(type(value), kind)
 
 
@@ -62,9 +63,12 @@ class Walker:
         self._pending: list[tuple[Callable[[str, Any], dict[str, str]], str, object]] = []
 
     def walk(self, failed: list[str]) -> None:
-        """List the imported modules and all that they lead to. The modules in `failed` exist, with unknown members."""
+        """Fill `self.namespaces` with the members of every imported torch module, and of the classes in those.
+
+        The modules in `failed` could not be imported. They are recorded as existing, with unknown members.
+        """
         loaded = {name: module for name, module in list(sys.modules.items()) if _is_torch(name) and module is not None}
-        # A module with several import names is listed under its own.
+        # If `sys.modules` has a module under several names, list it under its `__name__` and make the others aliases.
         for name, module in sorted(loaded.items(), key=lambda item: getattr(item[1], "__name__", "") != item[0]):
             if id(module) in self._entries:
                 self.namespaces[name] = {"<self>": "v", "<alias>": self._entries[id(module)][1][1:]}
@@ -125,7 +129,7 @@ class Walker:
             ours = _is_torch(value.__name__)
             return self._enqueue("m", value.__name__, value, self._module_members) if ours else "v"
         if _has_type(value, type):
-            if type(value).__name__ == "tensortype":  # torch.FloatTensor and its kind, which copy Tensor's methods
+            if type(value).__name__ == "tensortype":  # Types such as torch.FloatTensor copy Tensor's methods.
                 return self._class_entry(self._torch.Tensor)
             return self._class_entry(value) if _is_torch(value.__module__) else "v"
         if _has_type(value, property):
@@ -141,7 +145,8 @@ class Walker:
         if _has_type(value, FunctionType) or "__wrapped__" in getattr(value, "__dict__", ()):
             if not _is_torch(value.__module__):
                 return "v"
-            # F.max_pool2d and its kind forward to one of two functions that have the same parameters.
+            # Functions such as F.max_pool2d forward to one of two functions with the same parameters. Use that
+            # signature.
             dispatched = getattr(self._torch._jit_internal, "boolean_dispatched", {}).get(value)
             return "f" + signatures.of_python(dispatched["if_true"] if dispatched else value) + self._deprecation(value)
         if inspect.isroutine(value):
@@ -149,7 +154,9 @@ class Walker:
         return "v"
 
     def _class_entry(self, cls: type) -> str:
-        if self._entries.get(id(cls), (None, "v"))[1] != "v":  # A class from outside torch has the entry "v".
+        # "v" means that the class was only noted as a plain value, as classes from outside torch are. Its members are
+        # not listed yet.
+        if self._entries.get(id(cls), (None, "v"))[1] != "v":
             return self._entries[id(cls)][1]
         return self._enqueue("c", f"{cls.__module__}:{cls.__qualname__}", cls, self._class_members)
 
@@ -166,7 +173,8 @@ class Walker:
     def _module_members(self, name: str, module: Any) -> dict[str, str]:
         source = self._source(name)
         members = dict.fromkeys(source.bound.get("", ()), "?")
-        if name.startswith("torch._C"):  # The stubs cover every build, such as those for ROCm and macOS.
+        # Also read the .pyi stubs, which cover every build, such as those for ROCm and macOS.
+        if name.startswith("torch._C"):
             members.update(dict.fromkeys(self._source(name, ".pyi").bound.get("", ()), "?"))
         own = dict(getattr(module, "__dict__", {}))
         if type(module) is not ModuleType:
@@ -193,7 +201,8 @@ class Walker:
         if is_open:
             members["<self>"] = "?"
             return
-        words = {word for word in dir(holder) if isinstance(word, str)}  # torchaudio 2.1 has a `__dir__` that is wrong.
+        # Keep only strings, since the `__dir__` of torchaudio 2.1 is faulty.
+        words = {word for word in dir(holder) if isinstance(word, str)}
         words.update(member for member, entry in members.items() if entry == "?")
         with contextlib.suppress(OSError, TypeError):
             words.update(re.findall(r"[A-Za-z_]\w*", Path(inspect.getfile(hook)).read_text(encoding="utf-8")))
@@ -240,7 +249,8 @@ class Walker:
         if type(cls).__call__ is type.__call__ or type(cls).__name__ == "pybind11_type":
             makers = [self._entry(maker).partition("\t")[0] for maker in (cls.__init__, cls.__new__)]
             known = [maker for maker in makers if maker[0] == "f" and maker != "f?" and not maker.endswith("**")]
-            # A class's own __new__ may return an object of another class, for which __init__ does not run.
+            # A class's own __new__ may return an object of another class, so that __init__ does not run. If both
+            # methods have specific signatures, record one only if they agree.
             if cls.__init__ is object.__init__ and cls.__new__ is object.__new__:
                 members["<call>"] = "f" + signatures.NO_ARGUMENTS
             elif known and (len(known) == 1 or makers[0] == makers[1]):
@@ -256,15 +266,19 @@ def _import(name: str) -> bool:
         parent = vars(importlib.import_module(parent_name or name))
         before = parent.get(child)
         importlib.import_module(name)
-    except (Exception, SystemExit):  # such as a module that needs another package
+    except (Exception, SystemExit):  # for example, the module needs a package that is not installed
         return False
-    if before is not None:  # Importing a submodule would hide a function of the same name.
+    # Importing the submodule may have replaced a function of the same name in the parent. Restore it.
+    if before is not None:
         parent[child] = before
     return True
 
 
 def main(output: str, progress: str, *skipped: str) -> None:
-    """Write a recording to `output`. The file `progress` names the module being imported, in case that crashes."""
+    """Write the API of the installed torch to the file `output` as JSON, without importing the modules `skipped`.
+
+    The file `progress` names the module being imported, so that the parent process can skip it after a crash.
+    """
     warnings.simplefilter("ignore")
     sys.argv[1:] = []
     torch: Any = importlib.import_module("torch")
@@ -291,5 +305,5 @@ def main(output: str, progress: str, *skipped: str) -> None:
         namespaces[package]["<version>"] = f"v{version}"
     recording = {"torch": versions["torch"], "namespaces": namespaces}
     Path(output).write_text(json.dumps(recording), encoding="utf-8")
-    # Some of the modules leave threads and exit handlers that hang or crash.
+    # Skip Python's normal shutdown, since some modules leave threads and exit handlers that hang or crash.
     os._exit(0)

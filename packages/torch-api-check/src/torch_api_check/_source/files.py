@@ -1,4 +1,4 @@
-"""Finding the files of a project."""
+"""Finds the source files of a project."""
 
 import os
 import subprocess
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from .._errors import CheckError
 
-# Every suffix that pre-commit takes for C++ or CUDA, since it passes all such files to our hook.
+# Every suffix that pre-commit classifies as C++ or CUDA, since it passes all such files to our hook.
 CPP_SUFFIXES = (
     ".cpp", ".cc", ".cxx", ".c++", ".cu", ".cuh", ".h", ".hpp", ".hh", ".hxx", ".mm",
     ".cppm", ".ccm", ".cxxm", ".c++m", ".ixx", ".inl", ".ino", ".ipp", ".tpp",
@@ -21,8 +21,8 @@ _NEVER_SOURCE = {
 
 def _git(folder: Path, *arguments: str) -> list[str] | None:
     """Run git in `folder` and return the file names that it prints, or None outside a repository."""
-    # Turn off fsmonitor, by which a repository's configuration could make git start a program. Drop GIT_DIR and
-    # GIT_WORK_TREE, which git sets while it runs a hook.
+    # Turn off fsmonitor, since a repository's configuration could use it to make git run a program. Also remove GIT_DIR
+    # and GIT_WORK_TREE from the environment: git sets them while it runs a hook, and they may not fit `folder`.
     command = ["git", "-c", "core.fsmonitor=false", *arguments]
     variables = {name: value for name, value in os.environ.items() if name not in ("GIT_DIR", "GIT_WORK_TREE")}
     try:
@@ -33,19 +33,19 @@ def _git(folder: Path, *arguments: str) -> list[str] | None:
 
 
 class Listing(NamedTuple):
-    """What a search for source found."""
+    """The result of searching folders for source files."""
 
     files: list[Path]
     unreadable: dict[Path, str]
-    """The folders that could not be listed and the links that lead nowhere, each with the cause."""
+    """The folders that could not be listed and the broken symlinks, each with the cause."""
     links: list[Path]
-    """The links to folders, which are not followed."""
+    """The symlinks to folders, which are not followed."""
 
 
 def list_folder(folder: Path) -> Listing:
-    """The Python files, notebooks and C++ files in a folder, without virtual environments and what git ignores."""
+    """Find the Python files, notebooks and C++ files under `folder`, skipping virtualenvs and what git ignores."""
     ignored: set[str] = set()
-    # A user who names an ignored folder wants it checked.
+    # If git ignores `folder` itself, skip nothing on git's account: the user named it and so wants it checked.
     if _git(folder, "check-ignore", "--quiet", ".") is None:
         listed = _git(folder, "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
         ignored = {str(folder / name) for name in listed or ()}
@@ -68,7 +68,7 @@ def list_folder(folder: Path) -> Listing:
                 inner.append(entry.path)
             elif entry.is_symlink() and os.path.isdir(entry.path):
                 found.links.append(Path(entry.path))
-            elif not entry.name.endswith(SUFFIXES) or entry.name.startswith(".#"):  # Emacs locks a file with `.#NAME`.
+            elif not entry.name.endswith(SUFFIXES) or entry.name.startswith(".#"):  # `.#NAME` is an Emacs lock file.
                 continue
             elif entry.is_file(follow_symlinks=False) or os.path.isfile(entry.path):
                 found.files.append(Path(entry.path))
@@ -79,7 +79,7 @@ def list_folder(folder: Path) -> Listing:
 
 
 def list_paths(paths: Sequence[Path]) -> Listing:
-    """The source in the files and folders that the user named."""
+    """Find the source files in `paths`, the files and folders that the user named."""
     named = [Path(os.path.abspath(given)) for given in paths]
     found = Listing([], {}, [])
     for given, path in zip(paths, named, strict=True):
@@ -92,7 +92,7 @@ def list_paths(paths: Sequence[Path]) -> Listing:
             found.links.extend(inside.links)
         else:
             raise CheckError(f"{given} is not a file or a folder. Check the spelling and the working directory.")
-    # A link to a folder that is being checked anyway hides nothing.
+    # Do not report a symlink as unchecked if its target is inside a folder that is being checked anyway.
     real = [path.resolve() for path in named] if found.links else []
     links = [link for link in found.links if not any(link.resolve().is_relative_to(path) for path in real)]
     return Listing(list(dict.fromkeys(found.files)), found.unreadable, list(dict.fromkeys(links)))

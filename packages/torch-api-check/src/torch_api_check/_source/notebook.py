@@ -1,4 +1,4 @@
-"""Reading a Jupyter notebook as IPython would, line for line, so that each finding has its place in a cell."""
+"""Converts a Jupyter notebook to plain Python, keeping line numbers so that findings can point into its cells."""
 
 import contextlib
 import json
@@ -13,7 +13,8 @@ from .text import MAX_SOURCE_BYTES, TOO_DEEP, Origin, Text, Unreadable, parse, r
 
 MAX_NOTEBOOK_BYTES = 100 * 2**20
 
-#: The magics that run Python in the notebook's own namespace, each with the letters of its options that take a value.
+#: The IPython magics that run Python code in the notebook's namespace. Each maps to the letters of its options that
+#: take a value, such as "n" for `%timeit -n 10`.
 _RUNS_PYTHON = {
     "time": "",
     "timeit": "nrpv",
@@ -26,14 +27,15 @@ _RUNS_PYTHON = {
     "pyinstrument": "",
     "ipytest": "",
 }
-#: The cell magics that are known to hold something other than Python. A cell under any other is left unchecked.
+#: Matches the cell magics that are known to hold something other than Python. A cell with an unknown magic is reported
+#: as unchecked.
 _NOT_PYTHON = re.compile(
     r"%%(?:!|(?:bash|sh|shell|cmd|sx|system|script|html|HTML|javascript|js|latex|markdown|svg|SVG|perl|ruby|R|sql)\b"
     r"|(?:writefile|file) [^${]*$)"
 )
 _RUNS_A_SCRIPT = re.compile(r"%%(?:(?:script +)?python3?\b|(?:writefile|file) +(?:-\S+ +)*\S*\.py['\"]?\s*$)")
 _WRITES = re.compile(r"%%(?:writefile|file) +(?:-\S+ +)*(\S+)")
-#: IPython runs a cell of one line as a magic or a shell command if it starts with one of these, even without a `%`.
+#: IPython runs a one-line cell as a magic or a shell command if it starts with one of these words, even without `%`.
 _AUTOMAGICS = re.compile(
     "alias|autoreload|cat|cd|clear|conda|config|cp|env|hist|history|less|ll|load|load_ext|ls|mamba|man|matplotlib"
     "|micromamba|mkdir|more|mv|pdb|pinfo|pip|precision|prun|pushd|pycat|pylab|reload_ext|reset|rm|rmdir|run|save|set_env"
@@ -46,7 +48,7 @@ _PLACEHOLDER = "_shell()"
 
 class Notebook(NamedTuple):
     texts: list[Text]
-    """The notebook's own code, and then each script that a cell writes or runs, which has variables of its own."""
+    """The notebook's own code, followed by each script that a cell writes or runs. A script has its own variables."""
     skipped: list[tuple[int, str]]
     """The cells that could not be read, each with the cause."""
 
@@ -54,13 +56,13 @@ class Notebook(NamedTuple):
 class _Line(NamedTuple):
     code: str
     shift: int = 0
-    """As in `Origin`."""
+    """How many characters were removed from the start of the line, as in `Origin.shift`."""
 
 
 def read_notebook(path: Path, content: bytes | None = None) -> Notebook:
-    """Read a notebook's code cells. `content`, if given, is read in place of the file's own.
+    """Read the code cells of the notebook `path`. If `content` is given, it is used instead of reading the file.
 
-    Raises `Unreadable` if the file as a whole is no notebook.
+    Raises `Unreadable` if the file is not a valid notebook.
     """
     modules: list[list[tuple[str, Origin]]] = [[]]
     files: dict[str, int] = {}  # the index in `modules` of each script that a cell writes
@@ -110,7 +112,7 @@ def _parses(code: str) -> bool:
 
 
 def _as_python(written: list[str]) -> tuple[list[_Line], bool]:
-    """A cell without IPython's own syntax, and whether it is a script that runs apart from the notebook."""
+    """Convert a cell's lines to plain Python. Also return whether the cell is a separate script (``%%writefile``)."""
     lines = [_Line(line) for line in written]
     if _parses("\n".join(written)) and not _is_automagic(written):
         return lines, False
@@ -127,7 +129,7 @@ def _as_python(written: list[str]) -> tuple[list[_Line], bool]:
             return [], False
         if magic[1] not in _RUNS_PYTHON:
             raise Unreadable(f"it is not known whether this %%{magic[1]} holds Python")
-        # The first line of `%%timeit` may hold a statement that sets up the rest.
+        # The `%%timeit` line itself may hold a setup statement, which must be checked too.
         set_up = _cut(lines[0], _options_end(lines[0].code, 0)) if magic[1] == "timeit" else _Line("")
         head, lines = [*head, set_up], lines[1:]
     if _is_automagic([line.code for line in lines]):
@@ -146,7 +148,7 @@ def _is_automagic(lines: list[str]) -> bool:
 
 
 def _options_end(code: str, start: int) -> int:
-    """Where the Python begins after the magic that starts at `start`, as in ``%timeit -n 10 f(x)``."""
+    """Return the index in `code` after the magic at `start` and its options: that of ``f`` in ``%timeit -n 9 f()``."""
     name = re.compile(r"%%?(\w+)").match(code, start)
     assert name is not None
     with_value = rf"-[a-zA-Z]*[{_RUNS_PYTHON[name[1]]}]\s+\S+|" if _RUNS_PYTHON[name[1]] else ""
@@ -155,9 +157,9 @@ def _options_end(code: str, start: int) -> int:
 
 
 def _without_escapes(lines: list[_Line]) -> Iterator[_Line]:
-    """Remove IPython's escapes, such as `%` and `!`, from the lines.
+    """Remove IPython's escapes, such as `%` and `!`, from `lines`.
 
-    IPython looks for them only where a statement starts, so a `%` that continues a line is Python's.
+    IPython recognises an escape only at the start of a statement. A `%` on a continuation line is Python's operator.
     """
     index = 0
     while index < len(lines):
@@ -175,7 +177,7 @@ def _without_escapes(lines: list[_Line]) -> Iterator[_Line]:
         magic = re.match(r"%(\w+)\s", line.code[escape.end() :])
         if magic and magic[1] in _RUNS_PYTHON and (start := _options_end(line.code, escape.end())) < len(line.code):
             kept = line.code[: escape.end()]
-            # After an assignment's target, spaces keep both it and the value in their columns.
+            # In `x = %time f()`, replace the magic with spaces, so that both `x` and `f()` keep their columns.
             kept = kept.ljust(start) if escape[2] else kept
             lines[index] = _Line(kept + line.code[start:], line.shift + start - len(kept))
             continue
@@ -185,7 +187,7 @@ def _without_escapes(lines: list[_Line]) -> Iterator[_Line]:
 
 
 def _python_statement(lines: list[_Line], first: int) -> tuple[int, bool]:
-    """How many lines the statement at `first` takes, and whether it ends in the ``?`` that asks for help."""
+    """Return the line count of the statement at ``lines[first]``, and whether it ends in IPython's help sign ``?``."""
     if not re.match(r"""[^#]*[(\[{'"\\]""", lines[first].code):
         return 1, lines[first].code.partition("#")[0].rstrip().endswith("?")
     if re.fullmatch(r"[^#]*\?\s*", lines[first].code) and _parses(lines[first].code.strip().rstrip("?")):

@@ -1,4 +1,4 @@
-"""The project's modules, found by import name or by a word that they contain, and parsed on demand."""
+"""Finds the project's modules by import name or by a word that they contain, and parses them on demand."""
 
 import os
 import re
@@ -11,9 +11,9 @@ from .scopes import Module
 from .settings import has_project_files
 from .text import Unreadable, decode_python, read_bytes, read_python
 
-# A syntax tree takes about 30 times the memory of its source.
+# The most source code whose syntax trees are cached. A tree takes about 30 times the memory of its source.
 _MAX_KEPT_SOURCE = 12 * 2**20
-# Searching every file for a word costs about a thirtieth of listing the words of every file.
+# Build a word index after this many searches. Building it costs about as much as 30 searches of every file.
 _SEARCHES_BEFORE_INDEX = 30
 _NEAR_BYTES = 250
 _ONLY_WORDS = bytes(byte if byte > 127 or chr(byte).isalnum() or chr(byte) == "_" else 32 for byte in range(256))
@@ -21,12 +21,12 @@ _ONLY_WORDS = bytes(byte if byte > 127 or chr(byte).isalnum() or chr(byte) == "_
 
 class Project:
     def __init__(self, root: Path, edited: Mapping[Path, bytes] | None = None) -> None:
-        """The contents in `edited` are read in place of those files' own."""
+        """`edited` maps paths to contents that are used instead of the files on disk."""
         self.root, self.edited = root, edited or {}
         self.possible_importers: dict[Path, dict[Path, None]] = {}
-        """For a module, the files that may import it. `_names.importers` strikes off those that do not."""
+        """Maps a module to the files that may import it. `_names.importers` removes those that turn out not to."""
         self.freely_imported: dict[tuple[Path, int], bool] = {}
-        """The answers of `Callers._is_freely_imported`, which stay valid when the parsed modules are forgotten."""
+        """Cached results of `Callers._is_freely_imported`. They stay valid after `release` drops the modules."""
         self._modules: dict[Path, Module | None] = {}
         self._imported: set[Path] = set()
         self._imported_size = 0
@@ -37,7 +37,7 @@ class Project:
         self._matches: dict[re.Pattern[bytes], bool] = {}
 
     def has_match(self, pattern: re.Pattern[bytes], word: str) -> bool:
-        """Whether the pattern matches near the word, where that is an attribute or starts a string, in any file."""
+        """Return whether `pattern` matches near ``.word``, ``"word`` or ``'word`` in any file of the project."""
         if pattern not in self._matches:
             contents = map(self.content, self.mentioning(word))
             self._matches[pattern] = any(
@@ -49,7 +49,7 @@ class Project:
         return self._matches[pattern]
 
     def open(self, path: Path) -> Module:
-        """The Python file to check next. Pass it to `close` afterwards.
+        """Parse the Python file `path` in order to check it. Call `close` on the path afterwards.
 
         Raises:
             Unreadable: If the file cannot be read or parsed.
@@ -61,14 +61,14 @@ class Project:
         return Module(path, decode_python(self.edited[path]) if path in self.edited else read_python(path))
 
     def close(self, path: Path) -> None:
-        """Forget a checked module unless another imports it. Forget all of them once they take too much memory."""
+        """Drop the module `path` from the cache unless another imports it. Empty the cache if it is too large."""
         if path not in self._imported and (module := self._modules.pop(path, None)):
             module.release()
         if self._imported_size > _MAX_KEPT_SOURCE:
             self.release()
 
     def release(self) -> None:
-        """Forget all modules. That is much quicker than leaving their trees to the garbage collector."""
+        """Free all parsed modules. This is much faster than leaving their syntax trees to the garbage collector."""
         for module in filter(None, self._modules.values()):
             module.release()
         self._modules.clear()
@@ -76,9 +76,9 @@ class Project:
         self._imported_size = 0
 
     def load(self, path: Path) -> Module | None:
-        """Parse a module that another refers to. Returns None for a folder or an unreadable file.
+        """Parse the module `path`, which another module refers to. Return None for a folder or an unreadable file.
 
-        An unreadable file is reported when it is checked itself.
+        No error is raised here, since an unreadable file is reported when that file itself is checked.
         """
         if path not in self._modules:
             try:
@@ -92,14 +92,14 @@ class Project:
         return module
 
     def top_package(self, folder: Path) -> Path | None:
-        """The outermost package that a folder is or lies in."""
+        """Return the outermost Python package that is or contains `folder`, or None."""
         if folder not in self._top_packages:
             above = self.top_package(folder.parent) if folder != self.root and folder != folder.parent else None
             self._top_packages[folder] = above or (folder if os.path.isfile(folder / "__init__.py") else None)
         return self._top_packages[folder]
 
     def find(self, importer: Path, name: str, level: int = 0) -> Path | None:
-        """The file, or the folder of a namespace package, that an import in `importer` leads to."""
+        """Resolve an import of `name` in the file `importer` to a project file or a namespace package's folder."""
         here = importer.parent
         if level:
             for _ in range(level - 1):
@@ -131,13 +131,14 @@ class Project:
     def _files(self) -> list[Path]:
         if has_project_files(self.root):
             return [path for path in list_folder(self.root).files if path.suffix == ".py"]
-        # The root may be a folder of unrelated things, such as a home directory, so only its packages are entered.
+        # Without packaging files, the root may be something like a home directory. So search only its top-level files
+        # and its packages.
         packages = (marker.parent for marker in sorted(self.root.glob("*/__init__.py")))
         inside = (path for package in packages for path in list_folder(package).files if path.suffix == ".py")
         return [*sorted(self.root.glob("*.py")), *inside]
 
     def content(self, path: Path) -> bytes:
-        """A file's bytes. Use them only to decide whether the file is worth parsing."""
+        """Return the bytes of `path`, or b"" if it is unreadable. Use them only to decide whether to parse it."""
         if path not in self._contents:
             try:
                 self._contents[path] = read_bytes(path)
@@ -151,11 +152,11 @@ class Project:
 
     @cached_property
     def _vocabularies(self) -> list[bytes]:
-        """The distinct words of each file, which are a tenth of its size and so much quicker to search."""
+        """The distinct words of each file. They take a tenth of the file's size, and so are faster to search."""
         return [b" %b " % b" ".join(set(content.translate(_ONLY_WORDS).split())) for content in self._all_contents]
 
     def mentioning(self, word: str) -> list[Path]:
-        """The files in which `word` occurs as a whole word."""
+        """Return the project's Python files in which `word` occurs as a whole word."""
         if word not in self._searches:
             encoded = word.encode()
             if len(self._searches) < _SEARCHES_BEFORE_INDEX:
@@ -181,7 +182,7 @@ def has_word(content: bytes, word: bytes) -> bool:
 
 
 def lines_with(content: bytes, word: str) -> Iterator[bytes]:
-    """The lines in which a whole word occurs."""
+    """Yield the lines of `content` in which `word` occurs as a whole word."""
     end = 0
     for position in _positions(content, word.encode()):
         if position >= end:

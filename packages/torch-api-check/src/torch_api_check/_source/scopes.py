@@ -1,4 +1,4 @@
-"""Modules and their scopes: where each name is bound, and where each statement stands."""
+"""Parsed modules and their scopes, with queries for where a name is bound and which scope a position is in."""
 
 import ast
 import bisect
@@ -18,7 +18,7 @@ MUTATING_METHODS = {"append", "add", "extend", "update", "insert", "remove", "di
 
 
 def blocks(statement: ast.stmt) -> Iterator[list[ast.stmt]]:
-    """The lists of statements directly inside a compound statement."""
+    """Yield each block directly inside the compound `statement`, such as the two branches of an ``if``."""
     if hasattr(statement, "body"):
         yield statement.body
         yield from (handler.body for handler in getattr(statement, "handlers", ()))
@@ -28,7 +28,7 @@ def blocks(statement: ast.stmt) -> Iterator[list[ast.stmt]]:
 
 
 def last_name(node: ast.AST | None) -> str:
-    """The ``c`` of ``c`` or ``a.b.c``. Empty for any other node."""
+    """Return ``"c"`` for the expression ``c`` or ``a.b.c``, and "" for any other kind of node."""
     return node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else ""
 
 
@@ -44,13 +44,13 @@ def is_main_test(test: ast.expr) -> bool:
 
 
 def start(node: ast.stmt | ast.expr) -> tuple[int, int]:
-    """Where a node begins, counting a definition's decorators."""
+    """Return the line and column at which `node` begins, including the decorators of a function or class."""
     decorators = getattr(node, "decorator_list", None)
     return (decorators[0].lineno, 0) if decorators else (node.lineno, node.col_offset)
 
 
 def index_of(body: Sequence[ast.stmt], position: tuple[int, int]) -> int | None:
-    """The index of the statement of `body` that spans a position, or None."""
+    """Return the index of the statement in `body` that contains `position`, or None."""
     index = bisect.bisect_right(body, position, key=start) - 1
     if index >= 0 and position < (body[index].end_lineno or 0, body[index].end_col_offset or 0):
         return index
@@ -58,7 +58,7 @@ def index_of(body: Sequence[ast.stmt], position: tuple[int, int]) -> int | None:
 
 
 def variable_name(node: ast.AST) -> str | None:
-    """The name under which a scope tracks a variable ``x``, or an attribute ``x.y`` of one."""
+    """Return ``"x"`` for the variable ``x``, ``"x.y"`` for the attribute ``x.y``, and None for any other node."""
     if isinstance(node, ast.Name):
         return node.id
     if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
@@ -67,7 +67,7 @@ def variable_name(node: ast.AST) -> str | None:
 
 
 def statements_in(body: Sequence[ast.stmt]) -> Iterator[ast.stmt]:
-    """The statements of a block and those inside them, without entering a function or a class."""
+    """Yield the statements in `body` at any depth, without entering nested functions or classes."""
     pending = list(reversed(body))
     while pending:
         yield (node := pending.pop())
@@ -86,7 +86,7 @@ def target_names(target: ast.AST | None) -> Iterator[str]:
 
 
 def own_bindings(node: ast.stmt) -> Iterator[str]:
-    """The names that a statement binds or changes, without those of the statements inside it."""
+    """Yield the names that the statement `node` itself binds or mutates, ignoring the statements nested in it."""
     if isinstance(node, ast.Assign):
         for target in node.targets:
             yield from target_names(target)
@@ -110,7 +110,7 @@ def own_bindings(node: ast.stmt) -> Iterator[str]:
 
 
 def is_shadowed(name: str, around: Sequence[ast.AST]) -> bool:
-    """Whether a lambda or a comprehension among these nodes has a variable of this name."""
+    """Return whether a lambda or comprehension among the nodes `around` has its own variable called `name`."""
     for node in around:
         targets = [node.args] if isinstance(node, ast.Lambda) else [g.target for g in getattr(node, "generators", ())]
         for part in (part for target in targets for part in ast.walk(target)):
@@ -126,7 +126,7 @@ class Scope:
         self.module, self.node, self.parent = module, node, parent
         self._children: dict[ast.AST, Scope] = {}
         self.names_bound_in: dict[ast.stmt, set[str]] = {}
-        """For each statement at any depth, what it and the statements inside it bind. Filled by `binders`."""
+        """Maps each statement at any depth to the names that it or its nested statements bind. `binders` fills it."""
 
     def child(self, node: Definition) -> "Scope":
         if node not in self._children:
@@ -135,7 +135,7 @@ class Scope:
 
     @cached_property
     def binders(self) -> dict[str, list[ast.stmt]]:
-        """For each name, the body's outermost statements that bind it, directly or in a nested statement."""
+        """Maps each name to the top-level statements of this scope that bind it, directly or in a nested block."""
 
         def bound_in(statement: ast.stmt) -> set[str]:
             names = set(own_bindings(statement))
@@ -154,7 +154,7 @@ class Scope:
 
     @cached_property
     def parameters(self) -> dict[str, ast.expr | None]:
-        """A function's parameters in order, with their defaults."""
+        """The function's parameters in order, each with its default or None. Empty for a module or a class."""
         if not isinstance(self.node, Function):
             return {}
         given = self.node.args
@@ -167,7 +167,7 @@ class Scope:
 
     @property
     def enclosing(self) -> "Scope | None":
-        """The scope in which Python looks up the names that this scope does not bind. It skips class bodies."""
+        """The next scope that Python searches for a name that this scope does not bind. Class bodies are skipped."""
         scope = self.parent
         while scope and isinstance(scope.node, ast.ClassDef):
             scope = scope.parent
@@ -183,7 +183,7 @@ class Scope:
 
     @cached_property
     def is_private(self) -> bool:
-        """Whether, by Python's convention, only the project's own code calls this function or uses this class."""
+        """True if this function or class is private by convention, so that only the project's own code uses it."""
         name = getattr(self.node, "name", "")
         if self.parent is None or (name.startswith("__") and name.endswith("__")):
             return False
@@ -192,7 +192,7 @@ class Scope:
 
     @cached_property
     def receiver(self) -> str | None:
-        """In a method, the parameter that stands for the object or the class, which is usually ``self``."""
+        """The name of a method's first parameter, usually ``self``. None for a static method or a non-method."""
         in_class = self.parent is not None and isinstance(self.parent.node, ast.ClassDef)
         return (
             next(iter(self.parameters), None) if in_class and "staticmethod" not in decorator_names(self.node) else None
@@ -200,7 +200,7 @@ class Scope:
 
     @cached_property
     def setters(self) -> dict[str, list["Scope"]]:
-        """For each attribute, the methods of this class that assign to it on their own object or class."""
+        """Maps each attribute to the methods of this class that assign it on ``self`` or ``cls``."""
         found: dict[str, list[Scope]] = {}
         for method in self.functions():
             for owner, _, attribute in (name.partition(".") for name in method.binders):
@@ -217,11 +217,11 @@ class Scope:
         return found
 
     def definitions(self, name: str) -> list[ast.stmt]:
-        """The statements at any depth that bind a name themselves. `binders` gives the outermost around each."""
+        """Return the statements at any depth that directly bind `name`. `binders` gives the top-level ones instead."""
         return self._leaves.get(name, [])
 
     def holder(self, name: str) -> "Scope | None":
-        """The scope whose variable a name means here. None for a builtin, or for what ``import *`` brings."""
+        """Return the scope that defines the variable `name` as seen from here. None for a builtin or ``import *``."""
         scope: Scope | None = self
         while scope and name not in scope.parameters and name not in scope.binders:
             scope = scope.enclosing
@@ -236,15 +236,15 @@ class Module:
         self.scope = Scope(self, parse(text.source), None)
         self._calls: dict[str, list[tuple[ast.Call, Scope]]] = {}
         self.cache: dict[object, Any] = {}
-        """What the rest of the checker has worked out about this module, kept here to be freed with the module."""
+        """A cache for other parts of the checker. It lives here so that it is freed together with the module."""
 
     def release(self) -> None:
-        """Break the reference cycles of a finished module, so that its tree is freed without the garbage collector."""
+        """Break this module's reference cycles, so that its syntax tree is freed without the garbage collector."""
         self.scope.release()
         vars(self).clear()
 
     def source_of(self, node: ast.expr) -> str:
-        """The text of an expression, on one line."""
+        """Return the source text of the expression `node`, joined into one line."""
         text, last = self.text, node.end_lineno or node.lineno
         first, end = text.character(node.lineno, node.col_offset), text.character(last, node.end_col_offset or 0)
         if last == node.lineno:
@@ -253,7 +253,7 @@ class Module:
         return " ".join(line.strip() for line in lines)
 
     def scope_at(self, position: tuple[int, int]) -> Scope:
-        """The innermost scope whose body holds a position."""
+        """Return the innermost scope whose body contains `position`, a line and a column."""
         scope, body = self.scope, self.scope.node.body
         while (index := index_of(body, position)) is not None:
             statement = body[index]
@@ -263,7 +263,7 @@ class Module:
         return scope
 
     def statement_at(self, position: tuple[int, int]) -> ast.stmt | None:
-        """The innermost statement that spans a position."""
+        """Return the innermost statement that contains `position`, a line and a column."""
         statement, body = None, self.scope.node.body
         while (index := index_of(body, position)) is not None:
             statement = body[index]
@@ -281,8 +281,9 @@ class Module:
         return numbers
 
     def nodes_near(self, word: str, within: ast.stmt | None = None) -> Iterator[ast.stmt | ast.expr]:
-        """The statements and expressions that span a line with this word in it. This is quicker than walking the whole
-        tree.
+        """Yield the statements and expressions that span a line containing `word`, optionally only in `within`.
+
+        This is faster than walking the whole syntax tree.
         """
         if ("lines", word) not in self.cache:
             self.cache["lines", word] = self._lines_with(word)
@@ -303,7 +304,7 @@ class Module:
             pending += ast.iter_child_nodes(node)
 
     def writers_of(self, attribute: str) -> list[tuple[Scope, str]]:
-        """The scopes that set this attribute on any object or class, each with its target, such as ``self.x``."""
+        """Return the scopes that set `attribute` on any object or class, each with the target, such as ``self.x``."""
         key = ("writers", attribute)
         if key not in self.cache:
             nodes = (node for node in self.nodes_near(attribute) if last_name(node) == attribute)
@@ -318,7 +319,7 @@ class Module:
         return writers
 
     def calls_of(self, name: str) -> list[tuple[ast.Call, Scope]]:
-        """The calls of any function or method of this name."""
+        """Return this module's calls of any function or method called `name`, each with the scope that it is in."""
         if name not in self._calls:
             calls = (node for node in self.nodes_near(name) if isinstance(node, ast.Call))
             self._calls[name] = [(call, self.scope_at(start(call))) for call in calls if last_name(call.func) == name]
@@ -326,7 +327,7 @@ class Module:
 
     @cached_property
     def reassigned_globals(self) -> dict[str, list[Scope]]:
-        """The names in ``global`` statements, each with the functions that declare it."""
+        """Maps each name in a ``global`` statement to the top-level functions that declare it."""
         found: dict[str, list[Scope]] = {}
         if "global " in self.text.source:
             for function in self.scope.functions():

@@ -1,6 +1,6 @@
-"""The project that a file belongs to, and the ``[tool.torch-api]`` tables that hold for it.
+"""Finds the project that a file belongs to, and the ``[tool.torch-api]`` settings that apply to it.
 
-All of it follows from where the file is, and never from which other files are being checked.
+Both depend only on the file's location, never on which other files are being checked.
 """
 
 import os
@@ -20,10 +20,10 @@ _KEYS = ("torch", "exclude", "select", "ignore", "recordings")
 
 @dataclass(frozen=True)
 class Settings:
-    """What holds in one folder. A table's settings replace those of tables above it, but excludes add up."""
+    """The settings for one folder. An inner ``[tool.torch-api]`` overrides outer ones, but excludes accumulate."""
 
     projects: tuple[Path, ...] = ()
-    """The roots of the projects around the folder, nearest first."""
+    """The root folders of the projects that contain the folder, innermost first."""
     torch: str | None = None
     rules: frozenset[str] = frozenset(RULES)
     recordings: tuple[Path, ...] = ()
@@ -34,7 +34,7 @@ class Settings:
 
 
 def has_project_files(folder: Path) -> bool:
-    # A package may have a module of its own that is called setup.py.
+    # Inside a package, a setup.py may be an ordinary module, so it does not mark a project's root.
     markers = ("pyproject.toml", ".git") if os.path.isfile(folder / "__init__.py") else _ROOT_MARKERS
     return any(os.path.exists(folder / marker) for marker in markers)
 
@@ -45,7 +45,7 @@ class SettingsByFolder:
         self._complete: dict[Path, Settings] = {}
 
     def of(self, folder: Path) -> Settings:
-        """The settings for the files directly in a folder, with at least one root in `Settings.projects`."""
+        """Return the settings for the files directly in `folder`. Their `projects` always has at least one root."""
         if folder not in self._complete:
             settings = self._from_above(folder)
             self._complete[folder] = (
@@ -59,7 +59,7 @@ class SettingsByFolder:
             settings = Settings() if is_top else self._from_above(folder.parent)
             if has_project_files(folder):
                 settings = replace(settings, projects=(folder, *settings.projects))
-                # What a project excludes need not be readable, as with a template or a sample of bad input.
+                # Do not read the pyproject.toml of an excluded folder. It may be a template or deliberately invalid.
                 if not settings.is_excluded(folder / "_"):
                     settings = _with_table(settings, folder)
             self._inherited[folder] = settings
@@ -67,8 +67,12 @@ class SettingsByFolder:
 
 
 def _loose_root(folder: Path) -> Path:
-    """The root of code without packaging files: the nearest folder with requirements, or that of the top package."""
-    near = [folder, *folder.parents][:4]  # A folder inside a package need not have an __init__.py.
+    """Choose a project root for `folder` when there are no packaging files.
+
+    The root is the nearest folder with a requirements file, or else the folder that contains the top-level package.
+    """
+    # Look a few levels up, since a folder inside a package need not have an __init__.py.
+    near = [folder, *folder.parents][:4]
     folder = next((each for each in near if os.path.isfile(each / "__init__.py")), folder)
     while os.path.isfile(folder / "__init__.py") and folder != folder.parent:
         folder = folder.parent
@@ -115,8 +119,8 @@ def _validate(table: Any, where: str) -> None:
 
 
 def _matcher(root: Path, patterns: list[str]) -> Callable[[Path], bool]:
-    """The patterns are read like the lines of a .gitignore file in `root`."""
-    from pathspec import GitIgnoreSpec  # slow to import
+    """Return a function that tests a path against `patterns`, read like the lines of a .gitignore in `root`."""
+    from pathspec import GitIgnoreSpec  # imported late, since it is slow
 
     try:
         spec = GitIgnoreSpec.from_lines(re.sub(r"^\./", "/", pattern.replace("\\", "/")) for pattern in patterns)

@@ -1,4 +1,4 @@
-"""Reading one file into Python source, in a way that keeps each place in the file known."""
+"""Decodes and parses a source file, and maps positions in the parsed source back to the file."""
 
 import ast
 import io
@@ -21,10 +21,10 @@ class Unreadable(Exception):
 
 
 class Origin(NamedTuple):
-    """Where one line of source stands in its file."""
+    """The location in the original file or notebook of one line of parsed source."""
 
     cell: int
-    """Counted from 1 over all cells of a notebook. 0 in a Python file."""
+    """The cell's number, counted from 1 over all cells of a notebook. 0 in a Python file."""
     line: int
     shift: int
     """How many characters were taken off the start of the line, such as the six before ``x`` in ``%time x``."""
@@ -40,7 +40,7 @@ class Text:
     """The source with the line ends that it has in the file."""
     encoding: str = "utf-8"
     origins: list[Origin] = field(default_factory=list)
-    """One for each line of a notebook's source. Empty for a Python file."""
+    """The original location of each line of a notebook's source. Empty for a Python file."""
     _characters: dict[int, list[int]] = field(default_factory=dict)
 
     @cached_property
@@ -59,14 +59,14 @@ class Text:
 
     @cached_property
     def comments(self) -> dict[int, str]:
-        """The comment on each line that has one."""
+        """Maps the number of each line that has a comment to that comment."""
         return {token.start[0]: token.string for token in self.tokens if token.type == tokenize.COMMENT}
 
     def origin(self, line: int) -> Origin:
         return self.origins[line - 1] if self.origins else Origin(0, line, 0, self.lines[line - 1])
 
     def character(self, line: int, offset: int) -> int:
-        """The index in a line of what `ast` calls column `offset`, which counts the bytes of UTF-8."""
+        """Convert `offset`, a column from `ast` that counts UTF-8 bytes, to a character index in line `line`."""
         text = self.lines[line - 1]
         if text.isascii():
             return offset
@@ -106,7 +106,8 @@ def read_python(path: Path) -> Text:
 
 def decode_python(data: bytes) -> Text:
     try:
-        # Python ends a line at a lone CR before it looks for the encoding, which `readline` does not.
+        # Normalise line ends before detecting the encoding. Python treats a lone CR as a line end, but `readline` does
+        # not.
         encoding, _ = tokenize.detect_encoding(io.BytesIO(data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")).readline)
         return Text(data.decode(encoding), encoding)
     except (SyntaxError, UnicodeError, LookupError) as error:

@@ -1,6 +1,6 @@
-"""``torch-api wheel``: on which torch releases a compiled wheel loads. Only that command loads the ELF reader.
+"""``torch-api wheel``: predicts on which torch releases a compiled wheel loads.
 
-`elf` reads one shared library and `contents` a whole wheel. `exports` is the database of what each release provides.
-`linking` does the dynamic loader's look-ups against it, `requirement` compares the result with the wheel's metadata,
-and `report` prints both.
+`elf` reads one shared library, and `contents` reads a whole wheel. `exports` is the database of the symbols and
+libraries that each release provides. `linking` simulates the dynamic loader against that database, `requirement`
+compares the result with the wheel's metadata, and `report` prints both. No other command imports the ELF reader.
 """

@@ -1,4 +1,4 @@
-"""The command ``torch-api wheel``, once its arguments are parsed."""
+"""Runs the command ``torch-api wheel`` with its parsed arguments."""
 
 import argparse
 from collections.abc import Callable

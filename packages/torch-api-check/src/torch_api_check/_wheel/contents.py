@@ -1,4 +1,4 @@
-"""The libraries and the metadata in a wheel. A bare library is read as a wheel without metadata."""
+"""Reads the shared libraries and the metadata of a wheel. A lone ``.so`` file counts as a wheel without metadata."""
 
 import email.parser
 import re
@@ -21,9 +21,12 @@ from .._common.requirement_lines import TORCH_PACKAGES, leading_name
 from .elf import MAGIC, Library, NotForLinuxError, UnreadableError, read_library
 
 MAX_BYTES = 16 * 2**30
-"""Of a file, and of all that it unpacks to."""
+"""The limit on an input file's size, both packed and unpacked."""
 MAX_RATIO, ANY_RATIO_BYTES = 50, 512 * 2**20
-"""A wheel may unpack to `ANY_RATIO_BYTES`, or to `MAX_RATIO` times its size. Compiled code shrinks about fourfold."""
+"""A wheel may unpack to `MAX_RATIO` times its size or to `ANY_RATIO_BYTES`, whichever is larger.
+
+For comparison, compiled code compresses to about a quarter of its size.
+"""
 MAX_FILES = 200_000
 MAX_METADATA_BYTES = 8 * 2**20
 ONLY_LINUX = "Only torch's builds for Linux on x86-64 are known"
@@ -40,7 +43,7 @@ class Contents:
     libraries: list[Library]
     tags: frozenset[Tag] = frozenset()
     requirements: list[Requirement] | None = None
-    """None for a bare library."""
+    """The wheel's ``Requires-Dist`` lines. None if the input is a shared library and not a wheel."""
     pythons: SpecifierSet = field(default_factory=SpecifierSet)
 
 
@@ -73,9 +76,9 @@ def _refuse_other_platform(start: bytes) -> None:
 
 
 def _refuse_oversized(archive: zipfile.ZipFile, size: int) -> None:
-    """Refuse a wheel that would unpack to too much.
+    """Raise `UnreadableError` if `archive` has too many files or too much data, or an unusual compression.
 
-    zipfile never unpacks more of a deflated file than the archive declares, so the declared sizes suffice.
+    zipfile never unpacks more of a deflated file than the archive declares, so checking the declared sizes is enough.
     """
     members = archive.infolist()
     if len(members) > MAX_FILES:
@@ -90,7 +93,7 @@ def _refuse_oversized(archive: zipfile.ZipFile, size: int) -> None:
 
 
 def _read_wheel(filename: str, archive: zipfile.ZipFile, exclude: Sequence[str]) -> Contents:
-    # Installers go by the tags in the file's name. The tags inside the wheel are used only if the file was renamed.
+    # Use the tags in the file's name, as installers do. Fall back on the tags inside the wheel if it was renamed.
     named = re.fullmatch(r".+?-\d[^-]*(?:-\d[^-]*)?-([^-]+-[^-]+-[^-]+)\.whl", filename)
     written = [named[1]] if named else _headers(archive, "WHEEL").get_all("Tag", [])
     tags = frozenset(tag for text in written for tag in parse_tag(str(text).strip()))
@@ -100,7 +103,7 @@ def _read_wheel(filename: str, archive: zipfile.ZipFile, exclude: Sequence[str])
     requirements = list(_requirements(metadata.get_all("Requires-Dist", [])))
     try:
         pythons = SpecifierSet(str(metadata.get("Requires-Python", "")))
-    except InvalidSpecifier:  # Installers pass over an invalid one too.
+    except InvalidSpecifier:  # Ignore an invalid Requires-Python, as installers do.
         pythons = SpecifierSet()
 
     members = [each for each in archive.infolist() if not any(fnmatchcase(each.filename, glob) for glob in exclude)]
@@ -111,11 +114,12 @@ def _read_wheel(filename: str, archive: zipfile.ZipFile, exclude: Sequence[str])
 
 
 def _requirements(lines: Sequence[object]) -> Iterator[Requirement]:
-    """Parse the lines. An invalid one is refused only if it is about torch, since older wheels often have some."""
+    """Parse ``Requires-Dist`` lines. Older wheels often have invalid ones, so skip those unless they concern torch."""
     for line in (" ".join(str(each).split()) for each in lines):
         try:
             requirement = Requirement(line)
-            for clause in requirement.specifier:  # A number with thousands of digits fails only when it is used.
+            # Try each clause now, since a version number with thousands of digits raises only when it is compared.
+            for clause in requirement.specifier:
                 clause.contains("1")
         except ValueError:
             if leading_name(line) in TORCH_PACKAGES:
@@ -146,17 +150,18 @@ def _libraries(archive: zipfile.ZipFile, members: Sequence[zipfile.ZipInfo]) -> 
                     _refuse_other_platform(start)
                     raise UnreadableError("is not a shared library. Build it again, or leave it out with --exclude")
             except UnreadableError as error:
-                # An ELF file that is not named like a library may be a program, an object file or GPU code.
+                # Skip an ELF file that is not a Linux library unless it is named like one. It may be a program, an
+                # object file or GPU code.
                 if is_named_so or not isinstance(error, NotForLinuxError):
                     raise type(error)(f"holds {member.filename}, which {error}") from None
-            while stream.read(_CHUNK):  # zipfile compares the checksum at the end
+            while stream.read(_CHUNK):  # Read to the end, which makes zipfile verify the checksum.
                 pass
 
 
 def _unpacked_library(path: str, after_magic: IO[bytes]) -> Library:
-    """Copy a library from the wheel to a temporary file, and read it there.
+    """Copy a library from the wheel to a temporary file, and parse the copy.
 
-    The copy can be read in any order, whereas each seek back in a compressed file would unpack it again.
+    Parsing needs random access, and each backward seek in a compressed file would decompress it again.
     """
     with tempfile.TemporaryFile() as copy:
         copy.write(MAGIC)

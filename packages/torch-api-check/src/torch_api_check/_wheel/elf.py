@@ -1,4 +1,4 @@
-"""What a shared library for Linux on x86-64 needs and provides."""
+"""Reads the symbols and libraries that a shared library for Linux on x86-64 needs, and the symbols it defines."""
 
 import itertools
 import os
@@ -14,12 +14,12 @@ from elftools.elf.elffile import ELFFile
 MAGIC = b"\x7fELF"
 MAX_TABLE_BYTES = 256 * 2**20
 _MAX_ENTRIES = 10_000
-"""Of sections, of needed libraries and of symbol versions. Real libraries have dozens."""
+"""The limit on the number of sections, needed libraries and symbol versions. Real libraries have dozens."""
 _SYMBOL = struct.Struct("<IBxH16x")  # Elf64_Sym: the name's offset, the binding and type, and the section
 _LOCAL, _WEAK = 0, 2
 _LINUX_ABIS = ("ELFOSABI_SYSV", "ELFOSABI_LINUX")
 _PARSER_ERRORS = (ELFError, ConstructError, struct.error, ValueError, LookupError, TypeError, AttributeError)
-"""On damaged input, pyelftools raises more than its own error."""
+"""The exceptions that pyelftools raises on damaged input, which are not limited to its own `ELFError`."""
 
 
 class UnreadableError(Exception):
@@ -27,7 +27,7 @@ class UnreadableError(Exception):
 
 
 class NotForLinuxError(UnreadableError):
-    """The file is sound, but it is no shared library for Linux on x86-64."""
+    """The file is not damaged, but it is not a shared library for Linux on x86-64."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +37,7 @@ class Library:
     needed: tuple[str, ...]
     defined: frozenset[str]
     undefined: dict[str, str | None]
-    """The symbols that the library needs, except weak ones. A versioned symbol maps to the library that has it."""
+    """The non-weak symbols that the library needs. A versioned symbol maps to its library, any other to None."""
 
     @property
     def names(self) -> set[str]:
@@ -73,7 +73,8 @@ def _read(path: str, elf: Any) -> Library:
         library_of_version = dict(_limited(pairs))
     versions = _bytes_of(sections["SHT_GNU_versym"]) if library_of_version else b""
 
-    # pyelftools takes 50 times as long for each symbol, and libraries have up to a few hundred thousand.
+    # Unpack the symbol table directly. pyelftools takes 50 times as long for each symbol, and a library can have a few
+    # hundred thousand.
     defined, undefined, length = set(), {}, 0
     for index, (offset, info, section) in enumerate(_SYMBOL.iter_unpack(table)):
         if info >> 4 == _LOCAL:
@@ -102,7 +103,7 @@ def _limited(entries: Iterator[Any]) -> Iterator[Any]:
 
 
 def _bytes_of(section: Any) -> bytes:
-    """A section's bytes. Unlike `section.data()`, this checks the size first and never decompresses."""
+    """Return the bytes of `section`. Unlike `section.data()`, check the size first and never decompress."""
     start, size, stream = section["sh_offset"], section["sh_size"], section.stream
     if start + size > stream.seek(0, os.SEEK_END):
         raise ValueError("it is cut short")

@@ -27,12 +27,12 @@ SHIPPED = Path(__file__).with_name("torch-exports.json.xz")
 
 @dataclass(frozen=True)
 class Build:
-    """PyPI's build of a minor's last patch."""
+    """One torch minor release, as PyPI's build of its last patch."""
 
     version: str
     cxx11_abi: bool
     libraries: dict[str, list[str]]
-    """Each library in torch/lib, with those that it needs."""
+    """Maps each library in torch/lib to the libraries that it links to."""
 
     @property
     def minor(self) -> str:
@@ -41,7 +41,7 @@ class Build:
 
 class Exports:
     def __init__(self, path: Path | None = SHIPPED) -> None:
-        """Read a database. Without a path, it is empty."""
+        """Read the database at `path`, or start an empty database if `path` is None."""
         self.builds: list[Build] = []
         self._masks: dict[str, dict[str, int]] = {}
         if path is None:
@@ -64,13 +64,13 @@ class Exports:
         return {library for library, masks in self._masks.items() if masks.get(symbol, 0) >> bit & 1}
 
     def record(self, version: str, libraries: Iterable[Library]) -> None:
-        """Add a build from the libraries in its torch/lib. It replaces an earlier one of the same minor."""
+        """Add torch `version`, given the `libraries` in its torch/lib. Replace any build of the same minor."""
         needed: dict[str, list[str]] = {}
         symbols: dict[str, list[str]] = {}
         for library in libraries:
             needed |= dict.fromkeys(library.names, sorted(library.needed))
             if TORCH_LIBRARY.fullmatch(library.path):
-                # nvcc exports names from anonymous namespaces, to which no other library can refer.
+                # Skip the names that nvcc exports from anonymous namespaces, since no other library can refer to them.
                 usable = (name for name in library.defined if "_GLOBAL__N_" not in name)
                 symbols[library.path] = [name for name in usable if not RUNTIME_SYMBOL.match(name)]
         build = Build(version, any(map(CXX11_STRING.search, symbols["libc10.so"])), needed)

@@ -1,7 +1,7 @@
-"""What the dynamic loader would not find, if a wheel's libraries were loaded after ``import torch``.
+"""Predicts which libraries and symbols would be missing if a wheel were loaded after ``import torch``.
 
-Python loads an extension with all its symbols at once, and torch keeps its own out of the global scope. So a symbol
-must come from a library that the extension needs, directly or through others.
+Python resolves all of an extension's symbols when it loads the extension, and torch does not load its libraries with
+``RTLD_GLOBAL``. So each symbol must come from a library that the extension links to, directly or indirectly.
 """
 
 import posixpath
@@ -27,12 +27,12 @@ class Missing(NamedTuple):
     name: str
     needed_by: str
     instead: str | None = None
-    """For a library, the release's own version of it. For a symbol, the library that has it but is not linked."""
+    """For a missing library, the version that torch has instead. For a symbol, an unlinked library that has it."""
 
 
 @dataclass
 class Outcome:
-    """Whether a wheel loads on one release, and what it is missing there."""
+    """The result of simulating the load of a wheel on one torch release, with everything that is missing."""
 
     build: Build
     missing_libraries: list[Missing] = field(default_factory=list)
@@ -42,9 +42,9 @@ class Outcome:
     other_libraries: set[str] = field(default_factory=set)
     """The libraries needed from the system or from another package, which are not checked."""
     other_symbols: set[str] = field(default_factory=set)
-    """The needed symbols that are not torch's by their names, and for which no library could be found."""
+    """The needed symbols that do not look like torch's, and that no known library defines."""
     unlinked: set[str] = field(default_factory=set)
-    """The wheel's libraries that use torch's symbols, but link to none of its libraries."""
+    """The wheel's libraries that use torch's symbols without linking to any torch library."""
 
     @property
     def loads(self) -> bool:
@@ -57,12 +57,12 @@ class _Scope:
 
     own: set[Library] = field(default_factory=set)
     outside: set[str] = field(default_factory=set)
-    """The names that the wheel's libraries ask for, and that the wheel does not provide."""
+    """The names of the libraries that the wheel links to but does not provide."""
 
 
 class Linker:
     def __init__(self, libraries: Sequence[Library], exports: Exports, *, brings_cuda: bool) -> None:
-        """`brings_cuda` says that the wheel requires NVIDIA's packages itself, so that it does not rely on torch's."""
+        """`brings_cuda` says that the wheel requires NVIDIA's packages itself instead of relying on torch's."""
         self._libraries, self._exports, self._brings_cuda = libraries, exports, brings_cuda
         self._by_name: dict[str, list[Library]] = defaultdict(list)
         for library in libraries:
@@ -77,9 +77,9 @@ class Linker:
         self._known = set(filter(exports.knows, wanted))
 
     def _wanted_by(self, library: Library) -> Iterator[str]:
-        """The symbols that a library may need from torch or the wheel.
+        """Yield the undefined symbols of `library` that may have to come from torch or from the wheel.
 
-        These are its undefined symbols, except the runtimes' and those whose version shows them to be a third party's.
+        That excludes the symbols of runtimes such as libstdc++, and versioned symbols of a third party's library.
         """
         for symbol, source in library.undefined.items():
             is_third_party = source and source not in self._by_name and not TORCH_LIBRARY.match(source)
@@ -88,12 +88,12 @@ class Linker:
 
     def outcome(self, build: Build) -> Outcome:
         outcome = Outcome(build)
-        # A library that torch has loaded hides the wheel's copy of the same name.
+        # Skip the wheel's copy of a library that torch has too. The loader reuses the one that torch already loaded.
         libraries = [each for each in self._libraries if not each.names & build.libraries.keys()]
         closures = {library: self._closure(library, build) for library in libraries}
         for library in libraries:
-            # A library that another one pulls in also sees that one's dependencies. An extension module is loaded
-            # directly, by Python.
+            # A library that is loaded as another's dependency can also use that other library's dependencies. An
+            # extension module cannot rely on this, since Python loads it directly.
             is_module = f"PyInit_{posixpath.basename(library.path).partition('.')[0]}" in library.defined
             loaders = [closures[library]] if is_module else [each for each in closures.values() if library in each.own]
             scope = _Scope(
@@ -142,10 +142,12 @@ class Linker:
         for symbol in self._wanted[library]:
             definers = self._definers.get(symbol, set())
             is_known, is_stable = symbol in self._known, STABLE_SYMBOL.match(symbol)
-            # A package may load one of its libraries globally, for the others to use without linking to it.
+            # Accept a symbol from a linked library of the wheel. If torch never had the symbol, also accept it from an
+            # unlinked one, since the package may load that library with RTLD_GLOBAL.
             if definers & scope.own or (definers and not is_known):
                 continue
-            # A third party may have a name that torch exports too, such as BLAS's sgemm_.
+            # Decide whether the symbol must come from torch. That torch exports it is not enough if the wheel links to
+            # a third party's library, which may define the same name, such as BLAS's sgemm_.
             if (
                 TORCH_SYMBOL.match(symbol)
                 or (is_stable and (is_known or linked))
@@ -159,7 +161,8 @@ class Linker:
                     outcome.missing_symbols.append(Missing(symbol, library.path, min(exporters, default=None)))
             elif has_third_party:
                 continue
-            elif linked and symbol.startswith("_Z"):  # as when a source file was left out of the build
+            # No library can define this C++ symbol. A source file may have been left out of the build.
+            elif linked and symbol.startswith("_Z"):
                 outcome.missing_symbols.append(Missing(symbol, library.path))
             else:
                 outcome.other_symbols.add(symbol)

@@ -1,10 +1,11 @@
-"""Telling from its name whether a library or symbol is torch's, a runtime's or a third party's. C++
-names are mangled.
+"""Patterns that tell from a library's or symbol's name whether it belongs to torch, a runtime or a third party.
+
+The patterns for C++ symbols match mangled names.
 """
 
 import re
 
-# What may come before a C++ name: the mark of a vtable, a thunk or a local variable, and a method's qualifiers.
+# The prefix of a mangled C++ name: an optional marker for a vtable, thunk or local variable, and a method's qualifiers.
 _CXX = r"_Z(?:T[VTISCHW]|T[hv][n\d_]+_|G[VR]|GTt)?Z?(?:N[VK]*[RO]?)?"
 
 TORCH_LIBRARY = re.compile(r"lib(?:(?:torch|c10|caffe2)(?:[-_][-\w]+)?|shm|nvfuser_codegen)\.so")
@@ -13,7 +14,7 @@ RUNTIME_LIBRARY = re.compile(
     r"(?:ld-linux-x86-64|lib(?:c|m|mvec|dl|rt|util|pthread|gcc_s|stdc\+\+|gomp|python[\d.]+t?))\.so"
 )
 RENAMED_LIBRARY = re.compile(r".+-[0-9a-f]{8}\.so")
-"""A copy that was made for one wheel, with a hash in its name. No system has it."""
+"""Matches a library that was bundled into one wheel and given a hash in its name. No system provides it."""
 
 STABLE_SYMBOL = re.compile(r"(?:aoti_)?torch_")
 TORCH_SYMBOL = re.compile(
@@ -24,6 +25,9 @@ RUNTIME_SYMBOL = re.compile(
     r"|__cxa_|__gxx_|_Unwind_|GOMP_|omp_|_?Py|(?:_init|_fini|_end|_edata|__bss_start)$"
     r"|(?:cu(?:da|blas|dnn|fft|pti|rand|solver|sparse)?|__cuda|nccl|nvrtc|nvtx)[A-Z]"
 )
-"""The symbols of the C++ runtime, OpenMP, CUDA, Python and the linker. Some releases export them by accident."""
+"""Matches the symbols of the C++ runtime, OpenMP, CUDA, Python and the linker.
+
+Some torch releases export these by accident.
+"""
 CXX11_STRING = re.compile(r"St7__cxx11|B5cxx11")
-"""Marks a symbol that has the C++11 ABI's `std::string` in its signature."""
+"""Matches a symbol that has the C++11 ABI's `std::string` in its signature."""

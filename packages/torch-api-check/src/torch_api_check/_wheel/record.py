@@ -1,4 +1,4 @@
-"""Adding a build of torch to a database of exported symbols."""
+"""Adds a build of torch to a database of exported symbols."""
 
 import os
 import re

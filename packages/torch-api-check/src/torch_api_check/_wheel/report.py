@@ -1,4 +1,4 @@
-"""Verdicts as text or JSON."""
+"""Formats the results of ``torch-api wheel`` as text or JSON."""
 
 import functools
 import itertools
@@ -28,7 +28,7 @@ def _demangled(symbol: str) -> str:
 
 
 def _runs(minors: Collection[str], verdict: Verdict) -> str:
-    """Describe the minors as runs, such as "2.4 to 2.6, 2.16"."""
+    """Format the torch releases `minors` as ranges, such as "2.4 to 2.6, 2.16"."""
     known = [each.build.minor for each in verdict.outcomes]
     runs = [list(run) for is_in, run in itertools.groupby(known, minors.__contains__) if is_in]
     return ", ".join(run[0] if len(run) == 1 else f"{run[0]} to {run[-1]}" for run in runs)
@@ -40,13 +40,14 @@ def _some(names: Collection[str]) -> str:
 
 
 def _distinct(missing: Sequence[Missing]) -> list[Missing]:
-    """Each name once, with the first library that needs it."""
+    """Keep only the first item for each name in the sorted list `missing`."""
     return [next(same) for _, same in itertools.groupby(missing, lambda each: each.name)]
 
 
 def _has_other_abi(outcome: Outcome) -> bool:
     names = [each.name for each in outcome.missing_symbols if each.name in outcome.torch_symbols]
-    if outcome.build.cxx11_abi:  # "Ss" is the old ABI's std::string, unless it is part of a word
+    # "Ss" is the old ABI's mangling of std::string. Demangle to confirm, since an identifier may contain it too.
+    if outcome.build.cxx11_abi:
         return any("Ss" in name and "std::string" in _demangled(name) for name in names)
     return any(map(CXX11_STRING.search, names))
 

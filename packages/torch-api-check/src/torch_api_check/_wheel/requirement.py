@@ -1,4 +1,4 @@
-"""Which releases an installer may put beside a wheel, and the requirement that allows only those that load it."""
+"""Works out which torch releases a wheel's metadata allows, and writes a requirement for those that load it."""
 
 import functools
 import re
@@ -30,12 +30,12 @@ _LINUX = {
 
 
 def on_torch(contents: Contents) -> list[Requirement]:
-    """The requirements on torch, and those on torchvision and torchaudio, which pin it."""
+    """Return the wheel's requirements on torch, and on torchvision and torchaudio, which imply a torch version."""
     return [each for each in contents.requirements or () if each.name.lower() in TORCH_PACKAGES]
 
 
 def brings_cuda(contents: Contents) -> bool:
-    """Whether the wheel always installs one of the packages that hold CUDA's libraries."""
+    """Return whether the wheel requires, without any extra, one of the packages that hold CUDA's libraries."""
     packages = re.compile(r"nvidia[-_.](cu(da[-_.](runtime|nvrtc)|blas|dnn|fft|solver|sparse)|nccl)|cuda[-_.]toolkit")
     required = [each for each in contents.requirements or () if not _extras(each)]
     return any(packages.match(each.name.lower()) for each in required)
@@ -46,7 +46,7 @@ def patches_of(minor: Release) -> list[Release]:
 
 
 def allowed_patches(contents: Contents, minors: Sequence[Release]) -> list[Release]:
-    """The patches that meet the wheel's requirement, on some Python that both the wheel and the patch are built for."""
+    """Return the torch patch releases in `minors` that the wheel allows, and that share a Python version with it."""
     pythons = {python for minor in minors for python in MINORS[minor].pythons[LINUX]}
     choices = {python: _choices(on_torch(contents), python) for python in pythons if _is_for(contents, python)}
     return [
@@ -84,7 +84,10 @@ def _extras(requirement: Requirement) -> list[str]:
 
 
 def _choices(requirements: Sequence[Requirement], python: int) -> list[list[Requirement]]:
-    """The requirement that holds without extras. If only extras name torch, the requirement with each of those."""
+    """Return the alternative lists of `requirements` that can apply on Python 3.`python`.
+
+    If some apply without extras, they are the only alternative. Otherwise each extra that requires torch gives one.
+    """
 
     def applying(extra: str) -> list[Requirement]:
         values = _LINUX | {"python_version": f"3.{python}", "python_full_version": f"3.{python}.99", "extra": extra}
@@ -98,7 +101,7 @@ def _choices(requirements: Sequence[Requirement], python: int) -> list[list[Requ
 
 
 def _admits(requirement: Requirement, patch: Release) -> bool:
-    """Whether a requirement allows a patch of torch. A pin on one build, as in ``==2.4.1+cu121``, is on its release."""
+    """Return whether `requirement` allows the torch release `patch`. ``==2.4.1+cu121`` counts as ``==2.4.1``."""
     if requirement.name.lower() != "torch":
         return _torch_for(f"{requirement.name}{requirement.specifier}").matches(patch)
     texts = (str(each) if each.operator == "!=" else str(each).partition("+")[0] for each in requirement.specifier)
@@ -107,12 +110,12 @@ def _admits(requirement: Requirement, patch: Release) -> bool:
 
 @functools.cache
 def _torch_for(requirement: str) -> Ranges:
-    """The releases of torch that go with a requirement on torchvision or torchaudio."""
+    """Return the torch releases that go with `requirement`, which is on torchvision or torchaudio."""
     return limits_in([requirement], Path())[0].ranges
 
 
 def requirement_for(patches: Sequence[Release], minors: Sequence[Release], *, is_open: bool) -> str:
-    """Write a requirement that allows just `patches`, and with `is_open` all later releases."""
+    """Return a torch requirement that allows exactly `patches`, and also all later releases if `is_open`."""
     first, last = patches[0], patches[-1]
     clauses = [f">={dotted(first if first[2] else first[:2])}"]
     if not is_open:

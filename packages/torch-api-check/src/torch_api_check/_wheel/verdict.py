@@ -1,4 +1,4 @@
-"""The result for one file."""
+"""Checks one wheel or shared library against every known torch release, and holds the result."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,14 +18,14 @@ class Verdict:
     path: str
     libraries: list[str]
     outcomes: list[Outcome]
-    """One for each known minor, oldest first."""
+    """The result on each known torch minor release, oldest first."""
     stable_abi: bool
     requirements: list[str]
-    """The wheel's own lines on torch, or the range that was given in their place."""
+    """The wheel's requirements on torch, or the ``--torch`` range that replaces them."""
     allowed: list[str] | None
-    """The known minors that `requirements` allow. None for a bare library, which promises nothing."""
+    """The known torch minors that `requirements` allow. None for a lone library that was checked without a range."""
     suggestion: str | None
-    """The requirement to write instead, if it needs to change and some release loads the file."""
+    """A corrected torch requirement. None if no change is needed, or if no suitable release loads the file."""
 
     @property
     def loads_on(self) -> list[str]:
@@ -41,7 +41,7 @@ class Verdict:
 
     @property
     def is_beyond_database(self) -> bool:
-        """Whether the file is meant only for releases that the database does not have."""
+        """True if the file uses torch but allows none of the releases in the database."""
         return self.uses_torch and self.allowed == []
 
     @property
