@@ -120,3 +120,19 @@ def test_a_marker_that_may_be_for_a_removal(expect):
         def test_new():
             torch.jit.trace  # missing-name 2.16
     """)
+
+
+def test_an_option_that_is_switched_off_is_no_guard(expect):
+    expect("""
+        import pytest
+        from unittest import mock
+        @pytest.fixture(autouse=False)
+        def new():
+            if torch.__version__ < "2.5":
+                pytest.skip()
+        def test_without_the_fixture():
+            nn.Buffer  # missing-name 2.4
+        def patched():
+            with mock.patch("torch.nn.Buffer", create=False):  # missing-name 2.4
+                nn.Buffer  # missing-name 2.4
+    """)

@@ -23,6 +23,7 @@ from .._source.scopes import (
     decorator_names,
     index_of,
     last_name,
+    may_switch,
     start,
     statements_in,
 )
@@ -181,7 +182,7 @@ class Reach:
     def _into_context(self, route: Route, manager: ast.expr) -> Route:
         if not isinstance(manager, ast.Call):
             return route
-        if any(keyword.arg == "create" for keyword in manager.keywords):
+        if may_switch(manager, "create", default=False):
             texts = (each.value for each in manager.args if isinstance(each, ast.Constant))
             route = route._replace(supplied=route.supplied.union(str(text).rpartition(".")[2] for text in texts))
         route = route._replace(caught=route.caught | caught_in(manager, route.scope, self._resolver))
@@ -338,7 +339,7 @@ class Reach:
         for function in top.functions():
             for mark in getattr(function.node, "decorator_list", ()):
                 if self._resolver.expression(getattr(mark, "func", mark), top) == Foreign("pytest.fixture"):
-                    is_automatic = any(keyword.arg == "autouse" for keyword in getattr(mark, "keywords", ()))
+                    is_automatic = may_switch(mark, "autouse", default=False)
                     found += [function] if is_automatic or getattr(function.node, "name", "") in wanted else []
         return found
 

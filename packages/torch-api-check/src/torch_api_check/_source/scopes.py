@@ -32,6 +32,12 @@ def last_name(node: ast.AST | None) -> str:
     return node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else ""
 
 
+def may_switch(call: ast.AST, option: str, *, default: bool) -> bool:
+    """Return whether `call` passes the keyword `option`, with anything but the literal value `default`."""
+    values = (keyword.value for keyword in getattr(call, "keywords", ()) if keyword.arg == option)
+    return any(not isinstance(value, ast.Constant) or bool(value.value) != default for value in values)
+
+
 def decorator_names(node: ast.AST) -> set[str]:
     return set(map(last_name, getattr(node, "decorator_list", ())))
 

@@ -11,6 +11,7 @@ from .._data.api import INSTANCE, PACKAGES
 from .._names.meanings import OwnModule, TorchName
 from .._names.other_packages import RUNS_IF
 from .._names.resolver import IMPORTING_FUNCTIONS, module_named_in
+from .._source.scopes import may_switch
 from .bindings import ARGUMENT, IMPORTED, PLACEHOLDER, VERSION, Bindings, Class, Instance, Other, Value, agreed
 from .lookups import Lookups
 from .records import Check, Kind, Use
@@ -243,7 +244,8 @@ class ExpressionWalk:
 
     def _patched(self, node: ast.Call, called: str, owner: Value) -> None:
         """Record the name in ``patch("torch.x")`` or ``patch.object(torch, "x")``. Both fail if the name is missing."""
-        if any(keyword.arg in ("create", "raising", None) for keyword in node.keywords):
+        may_be_missing = may_switch(node, "create", default=False) or may_switch(node, "raising", default=True)
+        if may_be_missing or any(keyword.arg is None for keyword in node.keywords):
             return
         match called, node.args:
             case "patch", [ast.Constant(value=str(text)) as written, *_] if _DOTTED_NAME.fullmatch(text):
