@@ -136,7 +136,9 @@ class Slot:
                 return self.unpack(backward)
         region = self._lease.region
         if region.buffers.keys:
-            region.buffers.take_witnesses()  # needed if backward runs while the scope is still open
+            # If the scope is still open, this slot may not have its `_witness` yet, which the check for in-place
+            # writes below needs.
+            region.buffers.take_witnesses()
             if backward != NO_BACKWARD:
                 region.end_recipes()
         if (witness := self._witness) is not None and (version := version_of(witness)) != self._version:

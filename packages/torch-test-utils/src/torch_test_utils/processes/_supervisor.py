@@ -107,8 +107,8 @@ class Supervisor:
             self._watchdog.stdin.close()
 
     def _shut_down(self) -> None:
-        # On Ctrl-C, end_families kills the children and re-raises. Suppress that, so that the rest of the shutdown
-        # runs.
+        # On Ctrl-C, `end_children` kills the children at once and raises KeyboardInterrupt again. Suppress that, so
+        # that Python goes on with its other exit handlers.
         with suppress(KeyboardInterrupt, subprocess.TimeoutExpired):
             self.end_children()
             self._close_pipe()

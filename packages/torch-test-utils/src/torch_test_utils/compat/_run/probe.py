@@ -26,8 +26,9 @@ def run_without_gates(
     device: str | None = None,
     timeout: float | None = None,
 ) -> tuple[Run, Notes]:
-    """Run the tests in ``selection`` in a temporary environment, ignoring version markers and the registry.
+    """Run the tests in ``selection`` in a temporary environment.
 
+    Tests run even if a marker such as ``torch_skip``, or the project's file of known torch issues, would skip them.
     No results file is kept. Raise NoResult if the torch release cannot be installed.
     """
     with scratch_folder() as scratch:
@@ -44,7 +45,9 @@ def probe(
     python: str | None = None,
     device: str | None = None,
 ) -> Run:
-    """Run ``tests`` on one torch ``release`` for ``suggest --narrow``, ignoring version markers and the registry.
+    """Run ``tests`` on one torch ``release`` for ``suggest --narrow``.
+
+    Tests run even if a marker such as ``torch_skip``, or the project's file of known torch issues, would skip them.
 
     Args:
         options: The parsed command line of ``torch-compat suggest``.
