@@ -45,7 +45,7 @@ def assert_same_with_less_memory(
 
     Args:
         a, b: Functions that run forward and backward. Each returns its outputs: tensors and plain values, which may be
-        nested in containers.
+            nested in containers.
         params: The modules and leaf tensors whose gradients and values to compare. Pass `()` if there is no backward.
         fraction: The peak of `b` must be below this fraction of the peak of `a`.
         params_b: The counterparts of `params`, in the same order, if `b` has its own.
