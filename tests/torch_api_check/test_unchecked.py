@@ -350,3 +350,21 @@ def test_code_that_runs_before_a_guard_or_despite_it(expect):
         script="nn.Buffer\nif __name__ == '__main__':\n    nn.Buffer  # missing-name 2.4",
         early="def make():\n    nn.Buffer  # missing-name 2.4\nmake()\nassert torch.__version__ >= '2.5'",
     )
+
+
+def test_the_default_of_a_field_decides_no_condition(expect):
+    expect("""
+        from dataclasses import dataclass
+        @dataclass
+        class Config:
+            layers: int = 0
+            mode: str = "eager"
+            minimum: str = "2.5"
+        def build(config: Config):
+            if config.layers > 0 or torch.__version__ >= "2.5":
+                nn.Buffer  # unchecked
+            if config.mode == "fused" or torch.__version__ >= "2.5":
+                nn.Buffer  # unchecked
+            if torch.__version__ >= config.minimum:
+                nn.Buffer
+    """)

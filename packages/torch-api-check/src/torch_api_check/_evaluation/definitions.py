@@ -6,6 +6,7 @@
 import ast
 import dataclasses
 import functools
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -111,16 +112,25 @@ def _member(ev: Evaluation, owner: OwnClass, name: str) -> Any:
         if not isinstance(value, OwnFunction) or setters:
             if len(values) > 1 and from_version and isinstance(value, Unknown) and all(map(is_plain, values)):
                 return UNSURE
-            # Any code may assign to an attribute, so a True, False or None is trusted only if it was computed from
-            # torch's version.
-            is_constant = isinstance(value, (bool, type(None))) and not from_version
-            return set_elsewhere(ev, scope.module, name) if is_constant else value
+            is_setting = not from_version and _may_be_a_default(value, of_instance=owner.is_instance)
+            return set_elsewhere(ev, scope.module, name) if is_setting else value
         decorators = decorator_names(value.scope.node)
         if decorators & {"property", "cached_property"}:
             return expressions.call(ev, value, [owner], {})
         takes_owner = "classmethod" in decorators or (owner.is_instance and "staticmethod" not in decorators)
         return dataclasses.replace(value, arguments=(owner,)) if takes_owner else value
     return UNKNOWN
+
+
+def _may_be_a_default(value: Any, *, of_instance: bool) -> bool:
+    """Return whether an attribute's `value` may be only its first one, which a caller or a constructor replaces.
+
+    That goes for any flag, and for an instance's numbers and words, such as the field ``layers: int = 0`` of a
+    dataclass. A text that holds a version, such as ``minimum = "2.4"``, is taken to be a constant.
+    """
+    if isinstance(value, (bool, type(None))):
+        return True
+    return of_instance and (isinstance(value, int) or (isinstance(value, str) and not re.search(r"\d\.\d", value)))
 
 
 def set_elsewhere(ev: Evaluation, module: Module, attribute: str) -> Unknown:
