@@ -142,6 +142,7 @@ class _Planner:
                 # error has another cause, the layouts without second calls raise it too.
                 if not layout.called_again:
                     raise
+                trials.state.check_parameters()  # a write that cannot be undone must be reported in any case
                 layouts += layout.fallbacks
                 continue
             if found is None:
