@@ -5,5 +5,6 @@ from pathlib import Path
 _source = Path(__file__).resolve().parents[2]
 _repository = _source.parent.parent.parent
 if _source.name == "src" and (_repository / "tools" / "common_code.py").is_file():
-    # In a checkout, as under an editable install, the copies may be missing or old.
+    # We are running from a git checkout, as with an editable install. The copies in this folder may be missing or out
+    # of date, so import the originals from common/.
     __path__ = [str(_repository / "common")]
