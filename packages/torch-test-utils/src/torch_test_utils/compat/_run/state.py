@@ -15,6 +15,7 @@ from typing import TypedDict
 from filelock import FileLock, Timeout
 
 from ..._common.files import MIB, read_json, write_atomically
+from ..._core.results import is_own_file
 from ..._core.sources import HAND_WRITTEN_SUFFIXES, MAX_IGNORED_FILES, ignored_stamps, stamps, tracked_files
 from .._cleanup import SCRATCH_PREFIX, remove_folder, uninterrupted
 from .._command import say
@@ -69,7 +70,11 @@ class State:
             and not left.is_symlink()
         ):
             remove_folder(left)
-        changed = _first_change(saved["sources"] | (saved["ignored"] or {}), self._sources | (self._ignored or {}))
+        earlier, now = saved["sources"] | (saved["ignored"] or {}), self._sources | (self._ignored or {})
+        # A file that the last run replaced with its report, such as an empty page, is not a changed source file.
+        root = self._installation.project.root
+        kept = {name: text for name, text in earlier.items() if name in now or not is_own_file(root / name)}
+        changed = _first_change(kept, now)
         if changed is None:
             self.finished, self.interrupted = dict(saved["finished"]), list(saved["interrupted"])
         elif saved["interrupted"]:
