@@ -44,7 +44,7 @@ def layouts_to_try(survey: Survey, fine: Sequence[Block], outer: Sequence[Block]
     if not survey.results:
         return [Layout(fine)]
     names = {block.name for block in fine}
-    in_fine = [next((place for place in places if place.block in names), None) for places in survey.ops]
+    in_fine = _places_in(names, survey)
     cutter = Cutter(survey.results, in_fine, call_ends(in_fine))
 
     # Plans come out best if each layer is one segment. So split layers only if that at least halves the estimated peak.
@@ -77,22 +77,29 @@ def _with_second_calls(
     # Calling the whole model again would save no memory. So if that is the only block, take the modules that it calls.
     layers = as_called(fine, set(survey.calls) - {""})
     names = {block.name for block in layers}
-    places = [next((place for place in nested if place.block in names), None) for nested in survey.ops]
-    whole = Cutter(survey.results, places, call_ends(places)).best(within=set()).estimate
+    places = _places_in(names, survey)
     starts = [index for index, name in enumerate(survey.calls) if name in names]
-    stored = _stored_by_call(survey, starts)
+    stored, copied = _stored_by_call(survey, starts), _copied_by_call(survey, places)
+    if not stored and not copied:
+        return layouts
+    whole = Cutter(survey.results, places, call_ends(places)).best(within=set()).estimate
     with_scopes, with_second_calls = lowest + stored.total(), whole + max(stored.values(), default=0)
     calls = set(stored) if with_second_calls <= 0.98 * with_scopes else set()
     # Second calls run the user's Python code twice, so they come last. They are measured first only if the other
     # layouts may be far from the budget, since even measuring those would then need too much memory.
     comes_first = bool(calls) and with_scopes > max(budget / 2, 1.1 * with_second_calls)
-    calls |= {call for call, size in _copied_by_call(survey, places).items() if size > 0.05 * whole}
+    calls |= {call for call, size in copied.items() if size > 0.05 * whole}
     if not (called_again := {survey.calls[call] for call in calls} - _never_called_again(survey, starts)):
         return layouts
     again = Layout([replace(block, joints=()) for block in layers], called_again=called_again)
     if comes_first:
         return [replace(again, fallbacks=layouts, saving=with_scopes - with_second_calls)]
     return [*layouts, again]
+
+
+def _places_in(names: Set[str], survey: Survey) -> list[Place | None]:
+    """Return, for each op of `survey`, its place in the outermost of the submodules `names` that runs it, or None."""
+    return [next((place for place in places if place.block in names), None) for places in survey.ops]
 
 
 def _layer_at(calls: int, starts: Sequence[int]) -> int | None:
