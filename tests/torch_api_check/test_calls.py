@@ -143,3 +143,87 @@ def test_a_flag_that_is_handed_down_from_a_test_for_the_keyword(expect):
     """,
         torch=">=2.5,<=2.16",
     )
+
+
+def test_keywords_in_a_dictionary(expect):
+    expect("""
+        NEW = torch.__version__ >= "2.5"
+        attend = F.scaled_dot_product_attention
+        def written_out(q):
+            attend(q, q, q, **{"enable_gqa": True})  # missing-argument 2.4
+            attend(q, q, q, **dict(enable_gqa=True))  # missing-argument 2.4
+            attend(q, q, q, **({"enable_gqa": True} if NEW else {}))
+        def collected(q, grouped):
+            options = {"scale": 1}
+            if grouped:
+                options["enable_gqa"] = True  # missing-argument 2.4
+            attend(q, q, q, **options)
+        def added_under_a_guard(q, **options):
+            if NEW:
+                options.update(enable_gqa=True)
+            attend(q, q, q, **options)
+        def passed_under_a_guard(q):
+            options = {"enable_gqa": True}
+            return NEW and attend(q, q, q, **options)
+        def removed_again(q):
+            options = {"enable_gqa": True}
+            if not NEW:
+                del options["enable_gqa"]
+            attend(q, q, q, **options)
+    """)
+
+
+def test_a_function_that_the_project_replaces(expect, write):
+    write({"tests/test_load.py": "import torch\ntorch.manual_seed = print"})
+    expect(
+        """
+        torch.save(1, "path", use_dill=True)  # unchecked
+        torch.manual_seed(1, use_dill=True)  # missing-argument
+        """,
+        patches="""
+        original = torch.save
+        def save(*arguments, use_dill=False): original(*arguments)
+        torch.save = save
+        """,
+    )
+
+
+def test_a_constructor_call_that_a_subclass_sends_elsewhere(expect):
+    expect(
+        """
+        class Shared(torch.utils.data.Dataset):
+            def __init__(self, root):
+                super().__init__(root)  # unchecked
+        class Alone(torch.utils.data.Dataset):
+            def __init__(self, root):
+                super().__init__(root)  # missing-argument
+        """,
+        final="""
+        from .main import Alone, Shared
+        class Folder:
+            def __init__(self, root): ...
+        class Images(Shared, Folder): ...
+        class Sounds(Folder, Alone): ...
+        """,
+    )
+
+
+def test_an_override_through_a_base_in_another_file(expect):
+    expect(
+        """
+        from . import base
+        from .base import Encoder, Own
+        class First(Encoder):
+            def forward(self, src, src_mask=None, src_key_padding_mask=None): ...  # changed-override
+        class Second(base.Encoder):
+            def forward(self, src, src_mask=None, src_key_padding_mask=None): ...  # changed-override
+        class Third(Own):
+            def forward(self, src): ...
+        """,
+        base="""
+        class Encoder(nn.TransformerEncoderLayer): ...
+        class Own(Encoder):
+            def forward(self, *arguments, **keywords): ...
+        """,
+        torch=">=1.13",
+    )

@@ -379,3 +379,25 @@ def test_other_ways_to_write_an_assertion(expect, statement):
             nn.Buffer
             torch.accelerator  # missing-name 2.5
     """)
+
+
+def test_a_generator_runs_where_it_is_consumed(expect):
+    expect("""
+        def later(rows):
+            try:
+                buffers = (nn.Buffer(row) for row in rows)  # missing-name 2.4
+            except AttributeError:
+                return []
+            return list(buffers)
+        def returned(rows):
+            try:
+                return (nn.Buffer(row) for row in rows)  # missing-name 2.4
+            except AttributeError:
+                return []
+        def at_once(rows):
+            try:
+                buffers = (nn.Buffer(row) for row in rows)
+                return list(buffers), list(nn.Buffer(row) for row in rows)
+            except AttributeError:
+                return []
+    """)

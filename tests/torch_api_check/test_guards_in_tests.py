@@ -136,3 +136,19 @@ def test_an_option_that_is_switched_off_is_no_guard(expect):
             with mock.patch("torch.nn.Buffer", create=False):  # missing-name 2.4
                 nn.Buffer  # missing-name 2.4
     """)
+
+
+def test_an_expected_failure_covers_only_its_own_exceptions(expect):
+    expect("""
+        import pytest
+        OLD = torch.__version__ < "2.5"
+        wrong_type = pytest.mark.xfail(OLD, raises=TypeError)
+        @pytest.mark.xfail(OLD, raises=(AttributeError, ValueError))
+        def test_expected():
+            nn.Buffer
+            torch.accelerator  # missing-name 2.5
+        @wrong_type
+        def test_another():
+            F.scaled_dot_product_attention(1, 2, 3, enable_gqa=True)
+            nn.Buffer  # missing-name 2.4
+    """)

@@ -1,5 +1,9 @@
 """missing-name: which spellings of a name are followed, and which names are not torch's to answer for."""
 
+import pytest
+
+from torch_api_check import check
+
 
 def test_added_removed_and_never_there(expect):
     expect("""
@@ -151,7 +155,7 @@ def test_annotations(expect):
         def evaluated(x: nn.Buffer): ...  # missing-name 2.4
         def quoted(x: "DTensor", y: "nn.Buffer"):
             local: nn.Buffer = x
-        def misspelled(x: "nn.module"): ...  # missing-name 2.4 to 2.16
+        def misspelled(x: "nn.module"): ...  # unchecked 2.4 to 2.16
         """
     )
 
@@ -160,8 +164,8 @@ def test_postponed_annotations(project, cli):
     project(
         {"a.py": "from __future__ import annotations\nfrom torch import nn\ndef f(a: nn.Buffer, b: nn.module): ..."}
     )
-    out = cli("check").out
-    assert "Did you mean `torch.nn.Module`?" in out and "Found 1 error" in out
+    status, out, _ = cli("check", "--show-unchecked")
+    assert status == 0 and "Did you mean `torch.nn.Module`?" in out and "Left unchecked: 1 use" in out
 
 
 def test_names_that_others_supply(expect):
@@ -198,4 +202,64 @@ def test_assignment_fails_only_on_a_setting(expect):
     expect("""
         torch.my_flag = True
         torch._dynamo.config.recompile_limit = 64  # missing-name
+    """)
+
+
+def test_torch_from_a_function_that_imports_it(expect):
+    expect(
+        """
+        from .framework import backend, load
+        from . import framework
+        th, layers = load()
+        def first():
+            th.jit.trace  # missing-name 2.16
+            layers.Buffer  # missing-name 2.4
+            if th.__version__ >= "2.5":
+                layers.Buffer
+        def second():
+            lazy = framework.backend()
+            lazy.nn.Buffer  # missing-name 2.4
+            pair = load()
+            pair.count(None)
+        """,
+        framework="""
+        def load(error=False):
+            try:
+                import torch
+                import torch.nn as nn
+                return torch, nn
+            except ImportError:
+                return None, None
+        def backend():
+            import torch
+            return torch
+        """,
+    )
+
+
+@pytest.mark.parametrize("line", ["torch, nn = try_import_torch()", "torch = LazyLoader('torch')"])
+def test_torch_from_another_packages_loader(project, line):
+    project({"a.py": f"from ray import *\nfrom ray import try_import_torch\n{line}\ndef f(): torch.nn.Buffer"})
+    assert [finding.name for finding in check().findings] == ["torch.nn.Buffer"]
+
+
+def test_a_type_that_isinstance_shows(expect):
+    expect("""
+        def branch(x):
+            if isinstance(x, torch.Tensor):
+                x.hash_tensor()  # missing-name 2.4 to 2.8
+            else:
+                x.hash_tensor()
+            x.hash_tensor()
+        def early_exit(x, y):
+            if not isinstance(x, nn.Module):
+                return
+            x.set_submodule("a", None)  # missing-name 2.4
+            assert isinstance(y, nn.Module)
+            y.set_submodule("a", None)  # missing-name 2.4
+        def expressions(x):
+            isinstance(x, torch.Tensor) and x.hash_tensor()  # missing-name 2.4 to 2.8
+            isinstance(x, torch.Tensor) or x.hash_tensor()
+            x.hash_tensor() if isinstance(x, torch.Tensor) else 0  # missing-name 2.4 to 2.8
+            x.hash_tensor()
     """)

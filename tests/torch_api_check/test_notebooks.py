@@ -96,3 +96,16 @@ def test_a_cell_under_an_unknown_magic_is_counted(project):
 def test_a_file_that_two_cells_write(project):
     project({"a.ipynb": notebook("%%writefile a.py\nimport torch", "1", "%%writefile -a a.py\ntorch.char")})
     assert [finding.place.cell for finding in check().findings] == [3]
+
+
+def test_a_line_under_an_unknown_magic_is_counted_if_it_may_be_python(project):
+    cells = ["import torch", "%px torch.char\ntorch.char", "%tensorboard --logdir runs", "%run train.py f(1)"]
+    project({"a.ipynb": notebook(*cells)})
+    report = check()
+    assert [(item.place.cell, item.place.line) for item in (*report.unchecked, *report.findings)] == [(2, 0), (2, 2)]
+
+
+def test_a_later_cell_may_reuse_the_name_of_an_import(project):
+    cells = ["import torch.nn.functional as F", "def f(): return F.char()", "f()", "F = 3", "def g(): F.real"]
+    project({"a.ipynb": notebook(*cells)})
+    assert [finding.place.cell for finding in check().findings] == [2]

@@ -368,3 +368,92 @@ def test_the_default_of_a_field_decides_no_condition(expect):
             if torch.__version__ >= config.minimum:
                 nn.Buffer
     """)
+
+
+def test_an_option_that_a_check_in_another_file_switches_off(expect):
+    expect(
+        """
+        def save(config, backend):
+            if config.is_async:
+                nn.Buffer  # unchecked
+                torch.accelerator  # missing-name 2.5, unchecked 2.4
+                torch.jit.trace  # missing-name 2.16
+            else:
+                nn.Buffer  # missing-name 2.4
+            if config.is_fused:
+                fused()
+            if config.verbose:
+                nn.Buffer  # missing-name 2.4
+            if backend == "flex":
+                nn.Buffer  # unchecked
+            elif backend == "flash":
+                nn.Buffer  # unchecked
+            elif backend == "paged":
+                nn.Buffer  # unchecked
+            elif backend == "eager":
+                nn.Buffer  # missing-name 2.4
+        def fused():
+            nn.Buffer  # unchecked
+        """,
+        config="""
+        NEW = torch.__version__ >= "2.5"
+        class Config:
+            def __init__(self, fused, backend):
+                self.verbose = False
+                self.is_fused = fused and NEW
+                if self.is_async and not NEW:
+                    self.is_async = False
+                if backend == "flex" and not NEW:
+                    backend = "eager"
+                if backend == "paged" and not NEW:
+                    raise ValueError
+        def best():
+            return "flash" if NEW else "eager"
+        """,
+    )
+
+
+def test_a_test_for_the_name_in_another_file(expect):
+    expect(
+        """
+        def modern():
+            nn.Buffer  # unchecked
+        modern.is_modern = True
+        def run(level):
+            if level > 1:
+                modern()
+        """,
+        detect="""
+        def level():
+            return 1 + hasattr(nn, "Buffer")
+        """,
+    )
+
+
+def test_a_test_of_an_attribute_that_torch_gives_its_objects_in_some_releases(expect):
+    expect("""
+        from torch.profiler import profile
+        def tested(profiler):
+            if getattr(profiler, "toggle_collection_dynamic", None) is None:
+                return
+            nn.Buffer  # unchecked
+            torch.jit.trace  # missing-name 2.16
+        def our_own(profiler):
+            if hasattr(profiler, "label"):
+                nn.Buffer  # missing-name 2.4
+    """)
+
+
+def test_a_helper_that_reads_a_name_whose_import_failed(expect):
+    expect("""
+        try:
+            from torch.compiler import is_exporting
+        except ImportError:
+            pass
+        def tracing(forced):
+            return forced or is_exporting()  # unchecked
+        def check(forced):
+            if not tracing(forced):
+                return
+            nn.Buffer  # unchecked
+    """)

@@ -5,7 +5,7 @@ value is *unsure* if it is not known but may depend on torch's version.
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -261,14 +261,14 @@ class Evaluation:
             if (rejects := self.api.keyword(name, keyword)[1]) and self._is_among(self.api.timeline.extended(rejects)):
                 raise Raised("TypeError")
 
-    def any_object_has(self, member: str) -> Any:
+    def any_object_has(self, member: str, classes: Sequence[Name] = _COMMON_CLASSES) -> Any:
         """Return the result of ``hasattr(obj, member)`` for an object of unknown type.
 
-        The object may be a tensor, a module or an optimizer. If only some releases give one of those classes the
+        The object may be of one of the torch `classes`. If only some releases that have such a class give it the
         member, the result may depend on torch's version, and is `UNSURE`.
         """
-        found = (self.api.lookup((*owner, INSTANCE, member)) for owner in _COMMON_CLASSES)
-        return UNSURE if any(each.present and each.missing for each in found) else UNKNOWN
+        found = ((self.api.lookup(owner), self.api.lookup((*owner, INSTANCE, member))) for owner in classes)
+        return UNSURE if any(each.present and each.missing & owner.present for owner, each in found) else UNKNOWN
 
 
 Computation = Callable[[Evaluation], Any]

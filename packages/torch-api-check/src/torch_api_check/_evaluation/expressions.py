@@ -7,12 +7,11 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from .._data.api import PACKAGES, Name
 from .._data.releases import numbers
 from .._names.meanings import Foreign, OwnClass, OwnModule, TorchName
 from .._names.other_packages import NOT_TORCH
-from .._source.scopes import (
-    variable_name,
-)
+from .._source.scopes import Function, Scope, last_name, statements_in, variable_name
 from . import definitions, library, operations, strict, variables
 from .evaluation import (
     ACTS,
@@ -48,6 +47,7 @@ DECORATED = Foreign("<decorated function>")
 CALLED = "<called>"
 _BUILD = Unknown()
 """The result of a test such as ``"+cu" in torch.__version__``, which depends on the build and not on the release."""
+_TESTS_AN_ATTRIBUTE = (Foreign("hasattr"), Foreign("getattr"))
 _MARKS_A_NIGHTLY = re.compile(r"[.+]?(dev\d*|a0?|b|rc|git|nightly)\+?")
 
 
@@ -270,10 +270,33 @@ def _call(ev: Evaluation, node: ast.Call, frame: Frame) -> Any:
     if any(isinstance(argument, ast.Starred) for argument in node.args) and isinstance(function, OwnFunction):
         return Unknown(unsure or is_unsure(call(ev, function, [UNKNOWN] * len(function.scope.parameters), {})))
     result = call(ev, function, arguments, keywords)
+    if result == UNKNOWN and function in _TESTS_AN_ATTRIBUTE and len(values) >= 2 and isinstance(values[1], str):
+        return ev.any_object_has(values[1], _torch_classes_near(ev, frame.scope))
     # The class may be the project's own version class, constructed from torch's version.
     if isinstance(function, OwnClass) and unsure and is_plain(values):
         return UNSURE
     return _derived(result, unsure) if _hands_on(function, values) else result
+
+
+def _torch_classes_near(ev: Evaluation, scope: Scope) -> list[Name]:
+    """Return the torch classes that an object in `scope` is likely to have.
+
+    Those are the classes that the file imports by name, the function's annotations, and the bases of its class.
+    """
+    top, resolver = scope.module.scope, ev.resolver
+    imports = (node for node in statements_in(top.node.body) if isinstance(node, ast.ImportFrom) and not node.level)
+    names = [
+        (*node.module.split("."), alias.name)
+        for node in imports
+        for alias in node.names
+        if node.module and node.module.partition(".")[0] in PACKAGES
+    ]
+    if scope.parent and isinstance(scope.node, Function):
+        parts = (part for part in ast.walk(scope.node.args) if isinstance(part, ast.Attribute))
+        meanings = [resolver.expression(part, top) for part in parts if last_name(part.value)]
+        meanings += resolver.ancestry(scope.parent) if scope.receiver else []
+        names += [meaning.name for meaning in meanings if isinstance(meaning, TorchName)]
+    return [name for name in names if ev.api.lookup(name).is_class]
 
 
 def _hands_on(function: Any, arguments: list[Any]) -> bool:

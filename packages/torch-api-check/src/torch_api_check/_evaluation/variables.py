@@ -5,6 +5,7 @@ bind it. It finds each variable that those statements read in the same way.
 """
 
 import ast
+import builtins
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -34,6 +35,7 @@ from .values import (
 )
 
 _MAX_BINDERS = 50
+_BUILTINS = vars(builtins)
 
 
 def variable(ev: Evaluation, name: str, frame: Frame) -> Any:
@@ -59,6 +61,9 @@ def variable(ev: Evaluation, name: str, frame: Frame) -> Any:
             return value if scope.parent else _global(ev, scope, name, value, frame.scope)
         if not scope.parent and (value := _star_imported(ev, scope, name)) is not NOT_KNOWN:
             return value
+        # The variable is defined only on other torch versions, such as by an import that fails on this one.
+        if scope is not frame.scope and name in scope.binders and ev.traits & READ_VERSION and name not in _BUILTINS:
+            return UNSURE
         scope = scope.enclosing
     return Foreign(name)
 
@@ -76,7 +81,7 @@ def module_variable(ev: Evaluation, path: Path, name: str) -> Any:
 def _global(ev: Evaluation, scope: Scope, name: str, value: Any, reader: Scope | None) -> Any:
     """Return `value`, the value of the global variable `name`, or an `Unknown` if a function may reassign it."""
     writers = [function for function in scope.module.reassigned_globals.get(name, ()) if function is not reader]
-    is_open = writers or (isinstance(value, (Unknown, OwnClass)) and len(scope.definitions(name)) > 1)
+    is_open = writers or isinstance(value, (Unknown, OwnClass))
     if is_open and not ev.strict and ev.resolver.name(name, scope) == TorchName(("torch",)):
         # Other values of the variable, such as None or a mock, are only placeholders until torch is imported.
         return TorchName(("torch",))

@@ -20,7 +20,7 @@ from .._names.meanings import Foreign, TorchName, Variable
 from .._source.scopes import DEFINITIONS, Function, Module, Scope, is_main_test, last_name
 from .conditions import Conditions
 from .doubts import Doubt, Lack, Question
-from .reach import Reach, Route
+from .reach import Passage, Reach, Route
 
 # Limits on the search: the length of a chain of unguarded callers, the same for importers, and the number of references
 # to one function or module. Code that exceeds a limit counts as reachable on every release.
@@ -71,7 +71,7 @@ class Callers:
 
     def verdict(self, route: Route, wanted: int, question: Question) -> Verdict:
         """Return which of the `wanted` torch versions reach the end of `route`, given the guards of its callers too."""
-        passage = self._reach.passage(route, question)
+        passage = self._passage(route, question)
         wanted &= passage.points & ~self._not_collected(route.scope.module.path)
         if not wanted:
             return Verdict()
@@ -87,6 +87,9 @@ class Callers:
         unchecked = possible & ~reached
         reasons = (doubt.reason for doubt in (*reversed(passage.doubts), *inherited) if doubt.points & unchecked)
         return Verdict(reached, unchecked, next(reasons, ""))
+
+    def _passage(self, route: Route, question: Question) -> Passage:
+        return self._reach.passage(route, question)
 
     def _search(self, first: Entrance, wanted: int, question: Question, doubts: list[Doubt] | None) -> int:
         """Return the `wanted` torch versions that can reach `first` from code that a user can run.
@@ -138,7 +141,7 @@ class Callers:
         route = way.route
         if singles_out(route.caught, question.exception):
             return 0
-        passage = self._reach.passage(route, question._replace(exception=""))
+        passage = self._passage(route, question._replace(exception=""))
         points, found = passage.points & ~way.failing, passage.doubts
         if question.exception and catches(route.caught, question.exception) and question.lack is Lack.TOO_OLD:
             reason = f"code in {route.scope.module.path.name} that leads here catches every exception"

@@ -65,9 +65,12 @@ def doubt_at(
 ) -> Doubt:
     text = scope.module.source_of(node) if isinstance(node, ast.expr) else "try"
     quoted = text if len(text) <= _MAX_QUOTED else f"{text[:_MAX_QUOTED]}..."
+    return Doubt(points, covers, f"`{quoted}` ({where(node, scope)}) may guard it, but could not be worked out", words)
+
+
+def where(node: ast.expr | ast.stmt, scope: Scope) -> str:
     origin = scope.module.text.origin(node.lineno)
-    where = f"cell {origin.cell}, line {origin.line}" if origin.cell else f"{scope.module.path.name}:{origin.line}"
-    return Doubt(points, covers, f"`{quoted}` ({where}) may guard it, but could not be worked out", words)
+    return f"cell {origin.cell}, line {origin.line}" if origin.cell else f"{scope.module.path.name}:{origin.line}"
 
 
 def parts_of(test: ast.expr, holds: bool) -> Iterator[tuple[ast.expr, bool]]:

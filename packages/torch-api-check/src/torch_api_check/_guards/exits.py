@@ -13,10 +13,10 @@ from typing import NamedTuple
 from .._evaluation.evaluation import UNSURE_EXIT
 from .._names.exceptions import CATCH_ALL, caught_by, caught_in, is_probe
 from .._names.meanings import Foreign, Variable
-from .._source.scopes import Scope, statements_in
+from .._source.scopes import Scope, implied, statements_in
 from .conditions import Answers, Conditions
 from .doubts import Doubt, Lack, doubt_at, doubts_of
-from .options import Refusal, implied, option_of, refusal
+from .options import Refusal, option_of, refusal
 
 _MAX_KEPT = 30
 """Each tuple in `Exits` keeps only this many of its latest items, so that a long function takes linear time."""

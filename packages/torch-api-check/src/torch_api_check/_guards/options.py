@@ -8,7 +8,6 @@ A *point* is one version of torch, and a set of points is an integer with one bi
 
 import ast
 import copy
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from .._source.scopes import Scope, statements_in, variable_name
@@ -47,20 +46,6 @@ class Refusal(NamedTuple):
 
 def refusal(options: frozenset[Option], doubt: Doubt, *, is_certain: bool) -> Refusal:
     return Refusal(options, doubt.points, doubt._replace(covers=Lack.TOO_OLD), is_certain)
-
-
-def implied(test: ast.expr, holds: bool) -> Iterator[tuple[ast.expr, bool]]:
-    """Yield the conditions, each with its truth value, that must hold if `test` evaluates to `holds`.
-
-    For example, if ``a and not b`` is true, this yields ``(a, True)`` and ``(b, False)``.
-    """
-    if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
-        yield from implied(test.operand, not holds)
-    elif isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And) == holds:
-        for operand in test.values:
-            yield from implied(operand, holds)
-    else:
-        yield test, holds
 
 
 def option_of(condition: ast.expr, holds: bool, scope: Scope) -> Option:

@@ -19,7 +19,8 @@ from .._source.scopes import DEFINITIONS, Function, Module, Scope, last_name, st
 from .callers import Callers, Target, WayIn, refers_to
 from .conditions import Conditions
 from .doubts import Doubt, Lack, Question
-from .reach import Reach, Route, parents_of
+from .reach import Passage, Reach, Route, parents_of
+from .switches import Switches
 
 _MAX_FILES = 20
 """If more files than this mention a name, the search cannot tell which mentions refer to a given definition."""
@@ -83,7 +84,11 @@ class OwnCalls(Callers):
         for module in self._modules_with(name, outer):
             for node in module.nodes_near(name):
                 is_inside = isinstance(target, Scope) and module is home and _spans(target.node, node)
-                if not is_inside and refers_to(node, name, exports=self._is_top(module)):
+                if (
+                    not is_inside
+                    and refers_to(node, name, exports=self._is_top(module))
+                    and not _is_local(node, module, outer)
+                ):
                     yield from self._way_through(node, module, home)
         if isinstance(target, Scope):
             for key in _keys_in(getattr(target.node, "decorator_list", [])):
@@ -109,13 +114,14 @@ class OwnCalls(Callers):
     def _way_through(self, node: ast.stmt | ast.expr, module: Module, home: Module) -> Iterator[WayIn]:
         """Yield the ways in which the reference `node` can lead to running the code that it names.
 
-        An annotation, an ``isinstance`` test, or a string outside ``getattr`` runs nothing, and yields none.
+        An annotation, an ``isinstance`` test, an assignment to an attribute, or a string outside ``getattr`` runs
+        nothing, and yields none.
         """
         statement = module.statement_at(start(node))
         assert statement is not None
         around = parents_of(node, statement, module)
         is_only_text = isinstance(node, ast.Constant) and last_name(getattr(around[0], "func", None)) != "getattr"
-        if is_only_text or _only_names_a_type([node, *around]):
+        if is_only_text or _only_names_a_type([node, *around]) or _is_only_changed([node, *around]):
             return
         route = self._reach.route(module, node)
         if route.only_for_typing:
@@ -147,10 +153,22 @@ class OwnCalls(Callers):
                         return
 
 
+class SwitchedCalls(OwnCalls):
+    """A search for callers that also counts a branch as a guard if a check elsewhere may switch off its option."""
+
+    def __init__(self, conditions: Conditions, reach: Reach) -> None:
+        super().__init__(conditions, reach, by_member=True)
+        self._switches = Switches(conditions, reach)
+
+    def _passage(self, route: Route, question: Question) -> Passage:
+        points, doubts = super()._passage(route, question)
+        return Passage(points, [*doubts, *self._switches.doubts(route)])
+
+
 class ConditionalCalls(OwnCalls):
     """A search for callers in which any condition with an unknown result is a guard, like ``backend == "flex"``.
 
-    It is used when the file tests whether torch has the missing name. The result of that test often gets to the call
+    It is used when the project tests whether torch has the missing name. The result of that test often gets to the call
     only indirectly, as data such as `backend`.
     """
 
@@ -164,6 +182,17 @@ class ConditionalCalls(OwnCalls):
 
 def _spans(outer: ast.AST, node: ast.stmt | ast.expr) -> bool:
     return isinstance(outer, DEFINITIONS) and start(outer)[0] <= node.lineno <= (outer.end_lineno or 0)
+
+
+def _is_local(node: ast.stmt | ast.expr, module: Module, outer: Scope) -> bool:
+    """Return whether `node` is some function's own variable, and not the name that the scope `outer` defines."""
+    if not isinstance(node, ast.Name):
+        return False
+    holder = module.scope_at(start(node)).holder(node.id)
+    if holder is None or holder is outer or not isinstance(holder.node, Function):
+        return False
+    is_imported = any(isinstance(each, ast.ImportFrom) for each in holder.definitions(node.id))
+    return not is_imported and not any(isinstance(each, ast.Global) for each in holder.node.body)
 
 
 def _keys_in(nodes: list[ast.expr | None]) -> list[str]:
@@ -184,6 +213,12 @@ def _only_names_a_type(chain: list[ast.AST]) -> bool:
         if isinstance(outer, ast.Call):
             return last_name(outer.func) in ("isinstance", "issubclass") and inner in outer.args[1:]
     return False
+
+
+def _is_only_changed(chain: list[ast.AST]) -> bool:
+    """Return whether the node ``chain[0]`` is the ``f`` in ``f.x = ...``. The rest of `chain` lists its ancestors."""
+    owners = itertools.takewhile(lambda node: isinstance(node, (ast.Attribute, ast.Subscript)), chain[1:])
+    return any(isinstance(getattr(node, "ctx", None), ast.Store) for node in owners)
 
 
 def _holder(node: ast.AST, around: list[ast.AST], scope: Scope, *, by_member: bool) -> Target | None:

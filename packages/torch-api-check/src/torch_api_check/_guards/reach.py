@@ -6,7 +6,6 @@ A *point* is one version of torch, and a set of points is an integer with one bi
 
 import ast
 import re
-from collections.abc import Iterator
 from typing import NamedTuple, cast
 
 from .._data.api import COMPANIONS, PACKAGES
@@ -16,11 +15,10 @@ from .._names.other_packages import EXITING, RUNS_IF
 from .._source.scopes import (
     DEFINITIONS,
     Definition,
-    Function,
     Module,
     Scope,
     blocks,
-    decorator_names,
+    implied,
     index_of,
     last_name,
     may_switch,
@@ -32,12 +30,9 @@ from .declared import stated_minimum
 from .doubts import Doubt, Lack, Question, asks_for, doubt_at, doubts_of
 from .exits import NEVER, ExitFinder, Exits
 from .gated import GatedTests
-from .options import Refusal, implied, option_of
+from .markers import GATES, Markers
+from .options import Refusal, option_of
 
-# If one of these methods raises, the other methods of its class never run.
-_SET_UP = {"__init__", "__new__", "__post_init__", "setUp", "setUpClass", "setup_method", "setup_class"}
-# The markers of torch-test-utils. They declare that a test fails because of torch, so they may protect any use.
-_GATES = {"pytest.mark.upstream", "pytest.mark.torch_skip", "pytest.mark.torch_xfail"}
 _ABOUT_A_VERSION = re.compile(r"\d\.\d|version|upgrade|newer|nightly", re.IGNORECASE)
 _MAX_TESTS = 60
 
@@ -58,6 +53,8 @@ class Route(NamedTuple):
     """The exceptions that are caught around the place, within its function."""
     supplied: frozenset[str] = frozenset()
     """The names that a ``mock.patch(..., create=True)`` around the place creates."""
+    tolerated: tuple[tuple[Caught, int], ...] = ()
+    """The exceptions that each ``xfail(raises=...)`` marker expects, with the versions on which it may apply."""
     only_for_typing: bool = False
     """True if the place is under ``if TYPE_CHECKING``."""
 
@@ -91,6 +88,7 @@ class Reach:
         self._conditions, self._resolver = conditions, conditions.world.resolver
         self._timeline = conditions.timeline
         self._exits = ExitFinder(conditions)
+        self._markers = Markers(conditions.world)
         self._gated = GatedTests(self._resolver.project.root, conditions.timeline)
 
     def route(self, module: Module, target: ast.stmt | ast.expr) -> Route:
@@ -117,6 +115,8 @@ class Reach:
         if is_caught or question.word in route.supplied:
             return Passage(0, [])
         points, doubts = route.points, [doubt for doubt in route.doubts if doubt.excused(question)]
+        for expected, versions in route.tolerated:
+            points &= ~versions if not question.exception or catches(expected, question.exception) else points
         if route.refusals:
             parts = ((part, scope) for test, holds, scope in route.branches for part in implied(test, holds))
             assumed = frozenset(option_of(*part, scope) for part, scope in parts)
@@ -239,46 +239,35 @@ class Reach:
         callee = self._resolver.expression(getattr(marker, "func", marker), route.scope)
         name = callee.name if isinstance(callee, Foreign) else ""
         runs = self._conditions.skips(marker, route.scope).opposite
+        if expected := self._markers.expected_errors(marker, route.scope):
+            return route._replace(tolerated=(*route.tolerated, (expected, runs.false | runs.unsure)))
         if runs.unsure and name in RUNS_IF and (arguments := getattr(marker, "args", None)):
             doubts = doubts_of(arguments[0], RUNS_IF[name], route.scope, self._conditions, Lack.REMOVED)
             route = route._replace(doubts=(*route.doubts, *doubts))
-        return route.where(runs, marker, Lack.NEVER_THERE if name in _GATES else Lack.TOO_OLD)
+        return route.where(runs, marker, Lack.NEVER_THERE if name in GATES else Lack.TOO_OLD)
 
     def _into_definition(self, route: Route, node: Definition) -> Route:
         outer, top = route.scope, route.scope.module.scope
         if isinstance(node, ast.ClassDef):  # A class's body runs on import, even if a test marker skips the class.
             for decorator in node.decorator_list:
-                route = route if self._marks_a_test(decorator, outer) else self._unless_skipped(route, decorator)
+                route = (
+                    route if self._markers.marks_a_test(decorator, outer) else self._unless_skipped(route, decorator)
+                )
             return route._replace(scope=outer.child(node))
         # A function is normally called after its whole module has run, so all top-level exits guard it. If the module
         # itself calls the function, only the exits before that call do.
         calls = (call for call, caller in top.module.calls_of(node.name) if caller is top) if outer is top else ()
         early = [index_of(top.node.body, start(call)) or 0 for call in calls if isinstance(call.func, ast.Name)]
-        for marker, scope in self._markers(node, outer, with_module=not early):
+        for marker, scope in self._markers.of(node, outer, with_module=not early):
             route = self._unless_skipped(route._replace(scope=scope), marker)
         function = outer.child(node)
         route = route._replace(scope=function, caught=frozenset(), doubts=route.doubts + self._stated_minimum(function))
         ending = self._exits.before(top.node.body, min(early, default=len(top.node.body)), top)
         if self._timeline.recorded & ~ending.proved and not top.module.text.origins:
             route = route.after(ending)
-        for earlier in (*self._fixtures(function), *self._set_up_methods(function)):
+        for earlier in (*self._markers.fixtures(function), *self._markers.set_up_methods(function)):
             route = route.after(self._raising(earlier))
         return route
-
-    def _marks_a_test(self, decorator: ast.expr, scope: Scope) -> bool:
-        return self._conditions.world.dependence.of(decorator, scope).marks_a_test
-
-    def _markers(self, function: Function, outer: Scope, *, with_module: bool) -> Iterator[tuple[ast.expr, Scope]]:
-        """Yield the decorators of `function`, and the test markers of its classes and module, each with its scope."""
-        yield from ((decorator, outer) for decorator in function.decorator_list)
-        scope: Scope | None = outer
-        while scope and not isinstance(scope.node, Function) and (scope.parent or with_module):
-            marks = scope.binders.get("pytestmark", ())
-            yield from ((each.value, scope) for each in marks if isinstance(each, ast.Assign))
-            for decorator in getattr(scope.node, "decorator_list", ()):
-                if scope.parent and self._marks_a_test(decorator, scope.parent):
-                    yield decorator, scope.parent
-            scope = scope.parent
 
     def _raising(self, function: Scope) -> Exits:
         """Return the exits through which `function` raises.
@@ -310,39 +299,6 @@ class Reach:
         ]
         return (min(filter(None, stated)),) if stated and all(stated) else ()
 
-    def _set_up_methods(self, function: Scope) -> list[Scope]:
-        cls, node = function.parent, function.node
-        if (
-            not (cls and function.receiver)
-            or getattr(node, "name", "") in _SET_UP
-            or "classmethod" in decorator_names(node)
-        ):
-            return []
-        found: list[Scope] = []
-        for name in sorted(_SET_UP):
-            for scope in self._resolver.own_ancestry(cls):
-                methods = [each for each in scope.binders.get(name, ()) if isinstance(each, Function)]
-                found += map(scope.child, methods)
-                # A base class's method of the same name runs only if the override calls it.
-                if methods and name not in map(last_name, scope.module.nodes_near(name, methods[-1])):
-                    break
-        return found
-
-    def _fixtures(self, test: Scope) -> list[Scope]:
-        """Return the pytest fixtures that run before `test` and are defined in the same module."""
-        if not getattr(test.node, "name", "").startswith("test"):
-            return []
-        marks = [mark for mark in getattr(test.node, "decorator_list", ()) if isinstance(mark, ast.Call)]
-        used = [name for mark in marks if last_name(mark.func) == "usefixtures" for name in mark.args]
-        wanted = {*test.parameters, *(name.value for name in used if isinstance(name, ast.Constant))}
-        top, found = test.module.scope, []
-        for function in top.functions():
-            for mark in getattr(function.node, "decorator_list", ()):
-                if self._resolver.expression(getattr(mark, "func", mark), top) == Foreign("pytest.fixture"):
-                    is_automatic = may_switch(mark, "autouse", default=False)
-                    found += [function] if is_automatic or getattr(function.node, "name", "") in wanted else []
-        return found
-
     def _into_expression(self, route: Route, statement: ast.stmt, target: ast.AST) -> Route:
         if target is statement:
             return route
@@ -361,6 +317,22 @@ class Reach:
             return bool(self._resolver.functions(self._resolver.name(node.id, scope)))
         return isinstance(node, ast.Lambda)
 
+    def _caught_when_consumed(self, statement: ast.stmt, route: Route) -> Caught:
+        """Return the exceptions that are caught wherever the generator that `statement` makes is consumed.
+
+        A generator's code runs only then, which may be after the ``try`` in which it was made.
+        """
+        match statement:
+            case ast.Assign(targets=[ast.Name(id=name)]) | ast.AnnAssign(target=ast.Name(id=name)):
+                module, after = route.scope.module, (statement.end_lineno or 0, statement.end_col_offset or 0)
+                reads = (node for node in module.nodes_near(name) if getattr(node, "id", None) == name)
+                later = (node for node in reads if start(node) >= after and module.scope_at(start(node)) is route.scope)
+                first = min(later, key=start, default=None)
+                return self.route(module, first).caught if first else frozenset()
+            case ast.For():
+                return route.caught
+        return frozenset()
+
     def _step(self, route: Route, child: ast.AST, earlier: ast.AST, parent: ast.AST) -> Route:
         """Extend `route`, which leads to the node `earlier`, to the node `child`.
 
@@ -372,6 +344,8 @@ class Reach:
             return self._into_branch(route, parent.test, child is parent.body)
         if isinstance(parent, ast.Lambda):
             return route._replace(caught=frozenset())
+        if isinstance(child, ast.GeneratorExp) and isinstance(parent, ast.stmt) and route.caught:
+            return route._replace(caught=route.caught & self._caught_when_consumed(parent, route))
         if isinstance(parent, ast.Call) and parent.keywords and self._is_a_function(child, route.scope):
             # In `pytest.param(function, marks=...)`, only the marked test case calls the function.
             for keyword in parent.keywords:

@@ -4,11 +4,13 @@ The source of other packages is not read, so the spelling of the name is the onl
 nothing. It makes a condition a possible guard, and the uses of torch under it are listed as unchecked.
 """
 
+import ast
 import functools
 import re
 from collections.abc import Iterable
 
-from .._data.api import PACKAGES
+from .._data.api import PACKAGES, Name
+from .._source.scopes import last_name
 
 # Matches names such as is_torch_version, TORCH_GREATER_EQUAL_2_5, is_torch_flex_attn_available and is_xpu_available.
 _TELLS_OF_TORCH = re.compile(
@@ -42,6 +44,18 @@ LEAVING = EXITING | {"pytest.skip", "pytest.xfail", "pytest.fail", "pytest.exit"
 @functools.cache
 def tells_of_torch(name: str) -> bool:
     return bool(_TELLS_OF_TORCH.search(name.rpartition(".")[2]))
+
+
+def imported_by(call: ast.Call, variable: str) -> list[Name]:
+    """Guess which torch modules `call` imports and returns. Its first result is assigned to `variable`.
+
+    This recognises Ray's ``torch, nn = try_import_torch()``, and calls such as ``torch = LazyLoader("torch")``.
+    """
+    if variable != "torch":
+        return []
+    if last_name(call.func) == "try_import_torch":
+        return [("torch",), ("torch", "nn")]
+    return [("torch",)] if any(getattr(argument, "value", None) == "torch" for argument in call.args) else []
 
 
 def names_torch(text: str) -> bool:

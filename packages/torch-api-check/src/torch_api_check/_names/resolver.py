@@ -4,36 +4,52 @@ import ast
 import builtins
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
-from .._data.api import COMPANIONS, PACKAGES, Name
+from .._data.api import COMPANIONS, Name
 from .._source.project import Project, has_word
-from .._source.scopes import Function, Module, Scope, decorator_names, last_name, own_bindings, statements_in
+from .._source.scopes import (
+    Function,
+    Module,
+    Scope,
+    decorator_names,
+    index_of,
+    last_name,
+    own_bindings,
+    start,
+    statements_in,
+)
+from .loaders import WHOLE_PACKAGES, loaded_by, module_named_in
 from .meanings import Foreign, Meaning, OwnClass, OwnModule, TorchName, Variable
 
 Import = ast.Import | ast.ImportFrom
 
 _MAX_ANCESTORS = 50
-_WHOLE_PACKAGES = {TorchName((package,)) for package in PACKAGES}
 _STAR_IMPORT = re.compile(rb"import[\s\\]*\*")
-IMPORTING_FUNCTIONS = ("import_module", "importorskip", "__import__")
+_NEXT_DEFINITION = re.compile(rb"\n(?:def|class) |\Z")
+_PLAIN_BASE = re.compile(rb"class \w+(?:\((?:(?:torch\.)?nn\.Module|object)?\))?:")
 
 
-def module_named_in(call: ast.expr) -> TorchName | None:
-    """Return the torch module that `call` imports, as ``pytest.importorskip("torch")`` does, or None."""
-    match call:
-        case ast.Call(args=[ast.Constant(value=str(text))]) if last_name(call.func) in IMPORTING_FUNCTIONS:
-            name = tuple(text.split("."))
-            is_exact = last_name(call.func) != "__import__" or len(name) == 1
-            return TorchName(name) if name[0] in PACKAGES and is_exact and all(name) else None
-    return None
+class Definition(NamedTuple):
+    """A top-level function or class in a module of the project, found by a text search."""
+
+    module: OwnModule
+    name: str
+    text: memoryview
+    """The source from ``def`` or ``class`` up to the next top-level definition."""
 
 
-def _is_tried(node: Import, scope: Scope, name: str) -> bool:
-    """Return whether the import `node` is in the body of a ``try``, and nothing outside the ``try`` binds `name`."""
-    binders = scope.binders[name]
-    return len(binders) == 1 and isinstance(binders[0], ast.Try) and node in binders[0].body
+def _original(node: ast.ImportFrom, variable: str) -> str:
+    """Return the name that `node` imports as `variable`."""
+    return next(alias.name for alias in node.names if (alias.asname or alias.name) == variable)
+
+
+def _is_passed_on(module: Module, name: str) -> bool:
+    """Return whether `module` can have `name` only from a single ``from ... import``."""
+    definitions = module.scope.definitions(name)
+    return len(definitions) < 2 and all(isinstance(node, ast.ImportFrom) for node in definitions)
 
 
 def _merged(lines: list[list[Meaning]]) -> Iterator[Meaning]:
@@ -48,7 +64,8 @@ class Resolver:
     def __init__(self, project: Project) -> None:
         self.project = project
         self._submodules: dict[tuple[OwnModule, str], OwnModule | None] = {}
-        self._torch_exports: dict[tuple[Path, str], Name | None] = {}
+        self._origins: dict[tuple[Path, str], TorchName | Definition | None] = {}
+        self._torch_bases: dict[tuple[Path, str], Name | None] = {}
 
     def module(self, importer: Path, name: str, level: int = 0) -> TorchName | OwnModule | Foreign:
         """Return what ``import name`` finds in the file `importer`. `level` counts the dots of a relative import."""
@@ -131,32 +148,49 @@ class Resolver:
         variable, definitions = Variable(scope, name), scope.definitions(name)
         writers = () if scope.parent else scope.module.reassigned_globals.get(name, ())
         definitions = [*definitions, *(node for function in writers for node in function.definitions(name))]
-        imported, others = set[Meaning](), set[Meaning]()
+        found, loaded = set[Meaning](), set[Meaning]()
         for node in definitions:
             if isinstance(node, Import):
-                aliases = zip(node.names, own_bindings(node), strict=True)
-                imported.update(self.imported(scope.module, node, alias) for alias, bound in aliases if bound == name)
+                found.add(self._bound_by(node, name, scope.module))
             elif isinstance(node, ast.ClassDef):
-                others.add(OwnClass(scope.child(node)))
+                found.add(OwnClass(scope.child(node)))
+            elif isinstance(node, ast.Assign) and name in (modules := loaded_by(node, scope, self)):
+                loaded.add(modules[name])
             elif not (isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name)):
-                others.add(variable)
+                found.add(variable)
             elif not (isinstance(node.value, ast.Constant) and node.value.value is None):
                 alias_of = module_named_in(node.value) or self.expression(node.value, scope)
-                others.add(variable if alias_of is None or isinstance(alias_of, Variable) else alias_of)
-        first, is_torch = (
-            next(iter(definitions), None),
-            not others and all(isinstance(each, TorchName) for each in imported),
-        )
-        if len(imported) > 1 and is_torch and isinstance(first, Import) and _is_tried(first, scope, name):
-            return self.imported(scope.module, first, first.names[list(own_bindings(first)).index(name)])
-        # If one branch imports torch, a mock or a lazy loader in another branch is only a substitute, and is ignored.
-        if len(imported) == 1 and imported <= _WHOLE_PACKAGES and not scope.parent:
-            return imported.pop()
-        # If another definition sets the variable to None, only a torch name is still resolved. Anything else stays a
-        # `Variable`, because a later test for None may be a version guard.
-        found = imported | others
+                found.add(variable if alias_of is None or isinstance(alias_of, Variable) else alias_of)
+        found |= loaded
+        # A variable that has a substitute stays a `Variable`, because a later test of it may be a version guard. That
+        # cannot be so for a whole package.
+        if len(found) > 1 and (preferred := self.torch_import(name, definitions, scope.module)):
+            is_package = preferred in WHOLE_PACKAGES and not scope.parent
+            if is_package or all(isinstance(each, TorchName) for each in found):
+                return TorchName(preferred.name)
+        # If another definition sets the variable to None, only a torch name is still resolved, for the same reason.
         only = found.pop() if len(found) == 1 else variable
         return only if isinstance(only, TorchName) or len(definitions) == 1 else variable
+
+    def _bound_by(self, node: Import, name: str, module: Module) -> Meaning:
+        aliases = dict(zip(own_bindings(node), node.names, strict=True))
+        return self.imported(module, node, aliases[name])
+
+    def torch_import(self, name: str, statements: Iterable[ast.stmt], module: Module) -> TorchName | None:
+        """Return the torch name that the variable `name` stands for, if only some of its definitions import that.
+
+        The definitions are those among `statements`. Any that is not an import, such as a mock or a lazy loader, is
+        only a substitute, and is ignored. So is another import from torch in the ``except`` of a tried import.
+        """
+        imports = [node for node in statements if isinstance(node, Import) and name in own_bindings(node)]
+        meanings = [self._bound_by(node, name, module) for node in imports]
+        if not (imports and isinstance(first := meanings[0], TorchName) and set(map(type, meanings)) == {TorchName}):
+            return None
+        if len(set(meanings)) == 1:
+            return TorchName(first.name, imports[0] if len(imports) == 1 else None)
+        tries = (node for node in module.nodes_near(name) if isinstance(node, ast.Try) and imports[0] in node.body)
+        is_tried = any(index_of([node], start(imports[-1])) is not None for node in tries)
+        return TorchName(first.name, imports[0]) if is_tried else None
 
     def star_source(self, module: Module, name: str) -> OwnModule | None:
         """Return the project's module from which an ``import *`` in `module` brings `name`, or None."""
@@ -189,32 +223,74 @@ class Resolver:
         module = self.project.load(source.path)
         return module is not None and (name in module.scope.binders or bool(self.star_source(module, name)))
 
-    def torch_export(self, source: OwnModule, name: str) -> Name | None:
-        """Return the torch name that the project's module `source` re-exports as `name`, or None."""
-        key = (source.path, name)
-        if key not in self._torch_exports:
-            self._torch_exports[key] = None
-            # Most imported names are defined by a top-level `def` or `class`. A text search shows that without parsing
-            # the module.
-            content, word = self.project.content(source.path), name.encode()
-            is_defined = any(form % word in content for form in (b"\ndef %b(", b"\nclass %b(", b"\nclass %b:"))
-            if not is_defined and (has_word(content, word) or _STAR_IMPORT.search(content)):
-                self._torch_exports[key] = self._exported(source, name)
-        return self._torch_exports[key]
+    def origin(self, source: OwnModule, name: str) -> TorchName | Definition | None:
+        """Follow `name` in the project's module `source` through re-exports, to a torch name or to its definition.
 
-    def _exported(self, source: OwnModule, name: str) -> Name | None:
-        module = self.project.load(source.path)
-        match module.scope.definitions(name) if module else []:
-            case [ast.ImportFrom() as node] if module:
-                further = self.module(module.path, node.module or "", node.level)
-                if isinstance(further, OwnModule):
-                    original = next(alias.name for alias in node.names if (alias.asname or alias.name) == name)
-                    return self.torch_export(further, original)
-            case []:
-                starred = module and self.star_source(module, name)
-                return self.torch_export(starred, name) if starred else None
-        meaning = self.member(source, name)
-        return meaning.name if isinstance(meaning, TorchName) else None
+        Unlike `member`, this does not parse the module that defines a function or class.
+        """
+        key = (source.path, name)
+        if key not in self._origins:
+            self._origins[key] = None
+            content, word = self.project.content(source.path), name.encode()
+            begin = max(content.find(form % word) for form in (b"\ndef %b(", b"\nclass %b(", b"\nclass %b:")) + 1
+            if begin and (end := _NEXT_DEFINITION.search(content, begin)):
+                self._origins[key] = Definition(source, name, memoryview(content)[begin : end.start()])
+            elif (has_word(content, word) or _STAR_IMPORT.search(content)) and (
+                module := self.project.load(source.path)
+            ):
+                found = (
+                    self._imported_origin(module, name) if _is_passed_on(module, name) else self.member(source, name)
+                )
+                self._origins[key] = found if isinstance(found, (TorchName, Definition)) else None
+        return self._origins[key]
+
+    def _imported_origin(self, module: Module, name: str) -> TorchName | Definition | None:
+        """Return the `origin` of `name`, if one ``from ... import`` at the top level of `module` binds it."""
+        match module.scope.definitions(name):
+            case [ast.ImportFrom() as node]:
+                source = self.module(module.path, node.module or "", node.level)
+                original = _original(node, name)
+                if isinstance(source, TorchName):
+                    return TorchName((*source.name, original))
+                return self.origin(source, original) if isinstance(source, OwnModule) else None
+            case [] if starred := self.star_source(module, name):
+                return self.origin(starred, name)
+        return None
+
+    def imported_definition(self, node: ast.expr, module: Module) -> Definition | None:
+        """Return the function or class that the name `node` refers to, if `module` imports it from the project."""
+        name = last_name(node)
+        if isinstance(node, ast.Attribute):
+            owner = self._imported_module(node.value, module)
+            found = self.origin(owner, name) if isinstance(owner, OwnModule) else None
+        else:
+            found = self._imported_origin(module, name)
+        return found if isinstance(found, Definition) else None
+
+    def _imported_module(self, node: ast.expr, module: Module) -> OwnModule | None:
+        """Return the project's module that `node`, such as ``models.base``, names. This parses no other file."""
+        if isinstance(node, ast.Attribute):
+            package = self._imported_module(node.value, module)
+            return package and self.submodule(package, node.attr)
+        name = last_name(node)
+        match module.scope.definitions(name):
+            case [ast.ImportFrom() as statement]:
+                source = self.module(module.path, statement.module or "", statement.level)
+                return self.submodule(source, _original(statement, name)) if isinstance(source, OwnModule) else None
+            case [ast.Import() as statement, *_] if isinstance(
+                found := self._bound_by(statement, name, module), OwnModule
+            ):
+                return found
+        return None
+
+    def torch_base(self, cls: Definition) -> Name | None:
+        """Return the first torch class among the ancestors of `cls`. To save parsing, nn.Module may give None."""
+        key = (cls.module.path, cls.name)
+        if key not in self._torch_bases:
+            meaning = None if _PLAIN_BASE.match(cls.text) else self.member(cls.module, cls.name)
+            ancestors = self.ancestry(meaning.scope) if isinstance(meaning, OwnClass) else []
+            self._torch_bases[key] = next((each.name for each in ancestors if isinstance(each, TorchName)), None)
+        return self._torch_bases[key]
 
     def functions(self, meaning: Meaning) -> list[Scope]:
         """Return the project's functions that the resolved name `meaning` may refer to."""

@@ -16,7 +16,7 @@ from .._fixes.edits import Fix
 from .._fixes.imports import left_unused
 from .._guards.callers import Callers
 from .._guards.conditions import Conditions
-from .._guards.own_calls import ConditionalCalls, OwnCalls
+from .._guards.own_calls import ConditionalCalls, OwnCalls, SwitchedCalls
 from .._guards.reach import Reach
 from .._names.dependence import Dependence
 from .._names.patches import Patches
@@ -62,7 +62,10 @@ class Checker:
         own_calls = [OwnCalls(conditions, reach, by_member=each) for each in (True, False)]
         conditional = ConditionalCalls(conditions, reach, by_member=True)
         patches = Patches(resolver)
-        self._analysis = Analysis(api, conditions, reach, callers, patches, for_minimum, own_calls, conditional)
+        switched = SwitchedCalls(conditions, reach)
+        self._analysis = Analysis(
+            api, conditions, reach, callers, patches, for_minimum, own_calls, conditional, switched
+        )
 
     def release(self) -> None:
         self._project.release()

@@ -7,8 +7,11 @@ import ast
 import difflib
 
 from .._data.api import Api, Name, dotted
-from .._data.calls import Rejection, most_positional, rejected_arguments
+from .._data.calls import Rejection, Shape, most_positional, rejected_arguments
+from .._guards.callers import Verdict
 from .._source.scopes import Module, index_of, start, statements_in
+from .._uses.keywords import unpacked_keywords
+from .._uses.lookups import ADDS_NO_METHODS, lacks_a_constructor
 from .._uses.records import Use, shape_of
 from .sheet import Located, Sheet
 from .wording import lifetime, remedy
@@ -24,15 +27,67 @@ def check(use: Use, sheet: Sheet) -> None:
         argument, parameter, has, rejects = rejection
         keywords = (keyword for keyword in use.call.keywords if keyword.arg == argument)
         node: Located = use.call.args[argument] if isinstance(argument, int) else next(keywords)
-        failing, unchecked, reason = sheet.failing(use, rejects, has, "TypeError", parameter)
-        if failing and has and _is_passed_the_answer(use.call, parameter, sheet.module):
-            failing, unchecked = 0, failing | unchecked
-            reason = f"this file tests for `{parameter}`, and the flag that its function is given may hold the answer"
-        label = f"{dotted(name)}({parameter}=)" if parameter else f"{dotted(name)}()"
-        sheet.add_unchecked(node, RULE, label, unchecked, reason)
-        sheet.add_need(node, RULE, label, failing, has)
-        if failing := failing & sheet.supported:
-            sheet.add(node, RULE, dotted(name), failing, *_words(sheet.api, name, rejection, failing))
+        _report(use, node, rejection, sheet.failing(use, rejects, has, "TypeError", parameter), sheet)
+    for word, key in unpacked_keywords(use.call, sheet.module) if use.call.keywords else ():
+        for rejection in rejected_arguments(sheet.api, name, Shape(0, (word,), True)):
+            # A release fails only if it reaches both the call and the place that adds the keyword.
+            call = sheet.failing(use, rejection.rejects, rejection.has, "TypeError", word)
+            added = sheet.failing(use._replace(node=key), call.reached | call.unchecked, rejection.has, "", word)
+            reached = call.reached & added.reached
+            verdict = Verdict(reached, (added.reached | added.unchecked) & ~reached, call.reason or added.reason)
+            _report(use, key, rejection, verdict, sheet)
+
+
+def _report(use: Use, node: Located, rejection: Rejection, verdict: Verdict, sheet: Sheet) -> None:
+    name, parameter = use.callee, rejection.parameter
+    failing, unchecked, reason = verdict
+    if failing and (excuse := _excuse(use, rejection, failing, sheet)):
+        failing, unchecked, reason = 0, failing | unchecked, excuse
+    label = f"{dotted(name)}({parameter}=)" if parameter else f"{dotted(name)}()"
+    sheet.add_unchecked(node, RULE, label, unchecked, reason)
+    sheet.add_need(node, RULE, label, failing, rejection.has)
+    if failing := failing & sheet.supported:
+        sheet.add(node, RULE, dotted(name), failing, *_words(sheet.api, name, rejection, failing))
+
+
+def _excuse(use: Use, rejection: Rejection, failing: int, sheet: Sheet) -> str:
+    """Return why the call in `use` may work on the torch versions `failing` after all, or "" if it cannot."""
+    assert use.call is not None
+    if rejection.has and _is_passed_the_answer(use.call, rejection.parameter, sheet.module):
+        return (
+            f"this file tests for `{rejection.parameter}`, and the flag that its function is given may hold the answer"
+        )
+    if not failing & sheet.supported:
+        return ""
+    if sheet.analysis.patches.replaces(use.callee, sheet.module):
+        return f"the project replaces `{dotted(use.callee)}`, and its own function may take the argument"
+    if use.callee != use.name and (subclass := _mixed_in_by(use, sheet)):
+        return f"`{subclass}` has a further base class, whose constructor may receive this call of `super()`"
+    return ""
+
+
+def _mixed_in_by(use: Use, sheet: Sheet) -> str:
+    """Return the name of a class of the project in which the ``super().__init__`` call `use` may go to another class.
+
+    Python passes the call to the next class in the method resolution order of the object's class. A subclass with
+    several bases can put another class there.
+    """
+    resolver = sheet.conditions.world.resolver
+    cls = sheet.module.scope_at((use.node.lineno, use.node.col_offset)).parent
+    if not (cls and isinstance(cls.node, ast.ClassDef)):
+        return ""
+    own, name = resolver.ancestry(cls), cls.node.name
+    # A class without a constructor of its own, such as Dataset, passes the call on to the classes after it.
+    passes_it_on = lacks_a_constructor(sheet.api, use.callee)
+    others = (resolver.project.load(path) for path in resolver.project.mentioning(name) if path != sheet.module.path)
+    for module in (sheet.module, *filter(None, others)):
+        for node in module.nodes_near(name):
+            if isinstance(node, ast.ClassDef) and len(node.bases) > 1:
+                order = resolver.ancestry(module.scope_at(start(node)).child(node))
+                after = order[order.index(own[0]) :] if own[0] in order else own
+                if after[:2] != own[:2] or (passes_it_on and not ADDS_NO_METHODS.issuperset(set(after) - set(own))):
+                    return node.name
+    return ""
 
 
 def _is_passed_the_answer(call: ast.Call, keyword: str, module: Module) -> bool:

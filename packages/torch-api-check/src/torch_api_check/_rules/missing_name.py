@@ -50,19 +50,23 @@ def check(use: Use, sheet: Sheet) -> None:
     if failing and use.kind is not Kind.ASSIGNED and (supplier := _supplier(name, failing, sheet)):
         failing, unchecked, reason = 0, failing | unchecked, supplier
     in_range = failing & sheet.supported
-    is_tested = (
+    if (
         in_range
         and use.is_evaluated
-        and sheet.analysis.patches.tests_for(api.first_absent(name, in_range), sheet.module)
-    )
-    if is_tested and not sheet.called_unconditionally(use, in_range):
+        and _is_called_by_a_test_for(use, api.first_absent(name, in_range), in_range, sheet)
+    ):
         failing, unchecked = 0, failing | unchecked
-        reason = "this file tests for the name, and the answer may decide whether this function is called"
+        reason = "the project tests for the name, and the answer may decide whether this function is called"
     sheet.add_unchecked(use.node, RULE, dotted(name), unchecked, reason)
     sheet.add_need(use.node, RULE, dotted(name), failing, present)
     if failing := failing & sheet.supported:
         message = f"`{dotted(name)}` {lifetime(api, present, failing, name[0])}"
         sheet.add(use.node, RULE, dotted(name), failing, message, _advice(api, name, failing), sheet.replacement(use))
+
+
+def _is_called_by_a_test_for(use: Use, absent: Name, failing: int, sheet: Sheet) -> bool:
+    """Return whether the project tests for the name `absent`, and calls the function with `use` only conditionally."""
+    return not sheet.called_unconditionally(use, failing) and sheet.analysis.patches.tests_for(absent, sheet.module)
 
 
 def _check_guarded_import(use: Use, origin: ast.stmt, lacking: int, sheet: Sheet) -> None:
@@ -92,7 +96,10 @@ def _check_guarded_import(use: Use, origin: ast.stmt, lacking: int, sheet: Sheet
 def _verdict(use: Use, name: Name, missing: int, word: str, sheet: Sheet) -> Verdict:
     api, present = sheet.api, sheet.api.lookup(name).present
     if use.kind is Kind.NEVER_EVALUATED:
-        return Verdict(0 if present else missing)
+        if present:
+            return Verdict()
+        reason = "no release has it, but Python evaluates this annotation only if a library asks for it"
+        return Verdict(0, missing, f"{reason}. {_advice(api, name, missing)}")
     if use.kind is Kind.ASSIGNED and not (present and api.rejects_assignment(name)):
         return Verdict()
     if use.kind is not Kind.FROM_IMPORT:

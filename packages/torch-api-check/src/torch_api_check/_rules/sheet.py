@@ -60,6 +60,8 @@ class Analysis:
     """The searches for callers that assume that only the project itself calls its functions, even the public ones."""
     conditional_calls: Callers
     """The search for callers that treats any condition with an unknown result as a guard."""
+    switched_calls: Callers
+    """The search for callers that treats a branch as a guard if a check elsewhere may switch off its option."""
     settled: int = 0
     """The torch versions that can no longer affect the project's minimum, since a newer one is known to be too old."""
 
@@ -110,10 +112,13 @@ class Sheet:
         for search in self.analysis.own_calls:
             if reached & self.supported:
                 reached = search.verdict(self._route(use), reached, question).reached
-        if excused := verdict.reached & ~reached:
-            reason = "the project guards each of its own calls, but a user could call this code"
-            return Verdict(reached, verdict.unchecked | excused, verdict.reason or reason)
-        return verdict
+        reason = verdict.reason
+        if reached != verdict.reached:
+            reason = reason or "the project guards each of its own calls, but a user could call this code"
+        if reached & self.supported and question.lack is Lack.TOO_OLD:
+            reached, _, switched_off = self.analysis.switched_calls.verdict(self._route(use), reached, question)
+            reason = reason or switched_off
+        return Verdict(reached, verdict.unchecked | verdict.reached & ~reached, reason)
 
     def failing(self, use: Use, absent: int, present: int, exception: str, word: str) -> Verdict:
         """Return which of the `absent` torch versions, those that lack a name or keyword, reach `use` and fail there.

@@ -41,6 +41,7 @@ _AUTOMAGICS = re.compile(
     "|micromamba|mkdir|more|mv|pdb|pinfo|pip|precision|prun|pushd|pycat|pylab|reload_ext|reset|rm|rmdir|run|save|set_env"
     "|store|sx|system|time|timeit|uv|who|whos|xmode"
 )
+_LIKE_CODE = re.compile(r"\w\(|\btorch\w*\.\w")
 _PROMPT = re.compile(r"(?:>>>|\.\.\.|In \[\d+\]:|\s*\.{3,}:)(?: |$)")
 _ESCAPE = re.compile(r"(\s*)(?:((?:[^=#'\"!%]|\[['\"]\w*['\"])+=\s*)(?=!|%\w)|(?=[!%?,;/]))")
 _PLACEHOLDER = "_shell()"
@@ -50,13 +51,15 @@ class Notebook(NamedTuple):
     texts: list[Text]
     """The notebook's own code, followed by each script that a cell writes or runs. A script has its own variables."""
     skipped: list[tuple[int, str]]
-    """The cells that could not be read, each with the cause."""
+    """The cells that could not be read in full, each with the cause."""
 
 
 class _Line(NamedTuple):
     code: str
     shift: int = 0
     """How many characters were removed from the start of the line, as in `Origin.shift`."""
+    unknown_magic: str = ""
+    """The name of the line's magic, if the magic is not known and what follows it may be Python code."""
 
 
 def read_notebook(path: Path, content: bytes | None = None) -> Notebook:
@@ -75,6 +78,8 @@ def read_notebook(path: Path, content: bytes | None = None) -> Notebook:
         except Unreadable as error:
             skipped.append((number, str(error)))
             continue
+        if magic := next(filter(None, (line.unknown_magic for line in lines)), ""):
+            skipped.append((number, f"it is not known whether %{magic} runs the rest of its line as Python"))
         script = _WRITES.match(source.lstrip()) if is_script else None
         is_appended = script and re.search(r"\s(-a|--append)\s", script[0]) and script[1] in files
         if is_script and not is_appended:
@@ -181,7 +186,8 @@ def _without_escapes(lines: list[_Line]) -> Iterator[_Line]:
             kept = kept.ljust(start) if escape[2] else kept
             lines[index] = _Line(kept + line.code[start:], line.shift + start - len(kept))
             continue
-        yield _Line(line.code[: escape.end()] + _PLACEHOLDER, line.shift)
+        is_unknown = magic and not _AUTOMAGICS.fullmatch(magic[1]) and _LIKE_CODE.search(line.code, escape.end())
+        yield _Line(line.code[: escape.end()] + _PLACEHOLDER, line.shift, magic[1] if magic and is_unknown else "")
         yield from [_Line("")] * (end - index)
         index = end + 1
 

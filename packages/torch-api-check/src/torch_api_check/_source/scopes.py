@@ -49,6 +49,20 @@ def is_main_test(test: ast.expr) -> bool:
     return False
 
 
+def implied(test: ast.expr, holds: bool) -> Iterator[tuple[ast.expr, bool]]:
+    """Yield the conditions, each with its truth value, that must hold if `test` evaluates to `holds`.
+
+    For example, if ``a and not b`` is true, this yields ``(a, True)`` and ``(b, False)``.
+    """
+    if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
+        yield from implied(test.operand, not holds)
+    elif isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And) == holds:
+        for operand in test.values:
+            yield from implied(operand, holds)
+    else:
+        yield test, holds
+
+
 def start(node: ast.stmt | ast.expr) -> tuple[int, int]:
     """Return the line and column at which `node` begins, including the decorators of a function or class."""
     decorators = getattr(node, "decorator_list", None)

@@ -5,5 +5,6 @@ variables and their types, and asks `_names` about anything that comes from anot
 
 - `records` defines the results. `bindings` holds what is known about each variable during the walk.
 - `expressions`, `annotations` and `statements` hold the visitors. Each module's class extends the previous one's.
+- `keywords` reads the keywords that a call passes with ``**``.
 - `lookups` queries `_names` and the database of torch releases for the visitors.
 """

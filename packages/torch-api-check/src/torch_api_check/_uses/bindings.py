@@ -6,9 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from .._data.api import Name
+from .._data.api import INSTANCE, Name
 from .._names.meanings import OwnModule, TorchName
-from .._source.scopes import own_bindings
 
 
 @dataclass(eq=False)
@@ -70,6 +69,15 @@ class Bindings:
             self.history.append((name, before))
             self.values[name] = value
 
+    def restore(self, values: dict[str, Value]) -> None:
+        for name, value in values.items():
+            self.bind(name, value)
+
+    def torch_names(self) -> dict[str, Value]:
+        """Return the variables that hold a module, class or function of torch."""
+        values = self.values.items()
+        return {name: value for name, value in values if isinstance(value, TorchName) and value.name[-1] != INSTANCE}
+
     def undo(self, length: int) -> dict[str, Value]:
         """Undo the assignments made since `history` had `length` entries, and return their names and values."""
         changed: dict[str, Value] = {}
@@ -78,18 +86,3 @@ class Bindings:
             changed.setdefault(name, self.values[name])
             self.values[name] = before
         return changed
-
-    def merge(self, branches: list[dict[str, Value]]) -> None:
-        """Bind each variable that `branches` assign to what is known about it whichever branch ran."""
-        for name in {name for branch in branches for name in branch}:
-            before = self.values[name]
-            values = [branch.get(name, before) for branch in branches]
-            if TorchName in map(type, values) and any(is_imported_as(branch.get(name), name) for branch in branches):
-                # If one branch imports the name from torch, a mock or a lazy loader in another branch is only a
-                # substitute, and is ignored.
-                values = [value for value in values if isinstance(value, (TorchName, OwnModule)) or value is IMPORTED]
-            self.bind(name, agreed(values))
-
-
-def is_imported_as(value: Value, name: str) -> bool:
-    return isinstance(value, TorchName) and value.origin is not None and name in own_bindings(value.origin)

@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from .._data.api import INSTANCE, PACKAGES
+from .._names.loaders import IMPORTING_FUNCTIONS, module_named_in
 from .._names.meanings import OwnModule, TorchName
 from .._names.other_packages import RUNS_IF
-from .._names.resolver import IMPORTING_FUNCTIONS, module_named_in
-from .._source.scopes import may_switch
+from .._source.scopes import implied, may_switch
 from .bindings import ARGUMENT, IMPORTED, PLACEHOLDER, VERSION, Bindings, Class, Instance, Other, Value, agreed
 from .lookups import Lookups
 from .records import Check, Kind, Use
@@ -32,7 +32,7 @@ _DOTTED_NAME = re.compile(rf"({'|'.join(PACKAGES)})(\.\w+)+")
 _MAX_NAME_PARTS = 16
 _TAKE_A_NAME = {"hasattr", "getattr", *IMPORTING_FUNCTIONS}
 _SKIP_MARKERS = {name.rpartition(".")[2] for name in RUNS_IF}
-_SPECIAL = {"partial", "patch", "object", *_TAKE_A_NAME, *_SKIP_MARKERS}
+_SPECIAL = {"isinstance", "partial", "patch", "object", *_TAKE_A_NAME, *_SKIP_MARKERS}
 _NO_NODES = {"ctx", "op", "ops", "kind", "type_comment", "conversion", "is_async", "str"}
 
 
@@ -60,6 +60,13 @@ def _may_be_a_release(node: ast.expr) -> bool:
     return isinstance(first, ast.Constant) and bool(_RELEASE.match(str(first.value)))
 
 
+class _Narrowing(ast.AST):
+    """A made-up node at the start of a branch, which gives a variable the type that ``isinstance`` tested for."""
+
+    name: str
+    value: TorchName
+
+
 class ExpressionWalk:
     def __init__(self, lookups: Lookups) -> None:
         self.uses: list[Use] = []
@@ -69,6 +76,8 @@ class ExpressionWalk:
         self._class: Class | None = None
         """The class whose body or method is being visited."""
         self._kind = Kind.READ
+        self._narrowings: dict[ast.expr, _Narrowing] = {}
+        """The calls of ``isinstance`` that test a variable for a torch class."""
         self._has_star_import = False
         """True if the file has ``import *`` from a module of the project."""
         self._hints = 0
@@ -227,6 +236,8 @@ class ExpressionWalk:
                 # arguments.
                 call = ast.Call(node.args[0], node.args[1:], [*node.keywords, ast.keyword(None, node)])
                 self.uses.append(Use(later.name, len(later.name), node.args[0], self._kind, call, later.origin))
+            elif called == "isinstance":
+                self._note_type_test(node, values)
             elif called in ("patch", "object"):
                 self._patched(node, called, values[0])
             elif called in _TAKE_A_NAME and (named := self._named_by_a_string(node, called, values[0])):
@@ -241,6 +252,30 @@ class ExpressionWalk:
         if isinstance(callee, TorchName) and callee.name[:-1] == _TENSOR.name and _KEEPS_A_TENSOR.fullmatch(called):
             return _TENSOR
         return callee and self._instance_of(callee, function, VERSION if is_fixed else None)
+
+    def _note_type_test(self, node: ast.Call, values: list[Value]) -> None:
+        match node.args, values:
+            case [ast.Name(id=name), _], [None | Other.ARGUMENT, TorchName() as cls]:
+                if isinstance(instance := self._instance_of(cls, node), TorchName):
+                    narrowing = self._narrowings[node] = _Narrowing()
+                    narrowing.name, narrowing.value = name, instance
+
+    def _narrowed(self, test: ast.expr, holds: bool) -> list[_Narrowing]:
+        """Return a `_Narrowing` for each variable whose type is known if `test` evaluates to `holds`."""
+        if not self._narrowings:
+            return []
+        return [self._narrowings[part] for part, truth in implied(test, holds) if truth and part in self._narrowings]
+
+    @visits(_Narrowing)
+    def _narrow(self, node: _Narrowing) -> None:
+        self._scope.bind(node.name, node.value)
+
+    def _assume(self, test: ast.expr, holds: bool) -> dict[str, Value]:
+        """Narrow the variables that `test` tests, and return their previous values."""
+        narrowings = self._narrowed(test, holds)
+        before = {each.name: self._scope.values.get(each.name) for each in narrowings}
+        self._block(narrowings)
+        return before
 
     def _patched(self, node: ast.Call, called: str, owner: Value) -> None:
         """Record the name in ``patch("torch.x")`` or ``patch.object(torch, "x")``. Both fail if the name is missing."""
@@ -300,8 +335,11 @@ class ExpressionWalk:
     @visits(ast.BoolOp)
     def _boolean(self, node: ast.BoolOp, decides: ast.AST | None = None) -> None:
         hints, arguments = self._hints, self._arguments
+        before: dict[str, Value] = {}
         for operand in node.values:
             self._test(operand, decides)
+            before = self._assume(operand, isinstance(node.op, ast.And)) | before
+        self._scope.restore(before)
         if self._may_be_a_check(hints, arguments):
             self.checks.append(Check(node, decides))
 
@@ -316,7 +354,12 @@ class ExpressionWalk:
     @visits(ast.IfExp)
     def _conditional(self, node: ast.IfExp) -> Value:
         self._test(node.test, node)
-        return agreed([self._value(node.body), self._value(node.orelse)])
+        values = []
+        for holds, branch in ((True, node.body), (False, node.orelse)):
+            before = self._assume(node.test, holds)
+            values.append(self._value(branch))
+            self._scope.restore(before)
+        return agreed(values)
 
     @visits(ast.NamedExpr)
     def _named(self, node: ast.NamedExpr) -> Value:

@@ -2,13 +2,15 @@
 
 import ast
 import functools
+import re
 
 from .._data.api import INSTANCE, Api, Name
 from .._data.calls import added_parameters
+from .._names.loaders import loaded_by
 from .._names.meanings import Foreign, OwnClass, OwnModule, TorchName
 from .._names.resolver import Resolver
-from .._source.scopes import Function, Module, Scope, last_name, start
-from .bindings import IMPORTED, Class, Value
+from .._source.scopes import Function, Module, Scope, last_name, start, statements_in
+from .bindings import IMPORTED, VERSION, Class, Value
 from .records import shape_of
 
 _COMMON_BASES: list[Name] = [
@@ -18,7 +20,8 @@ _COMMON_BASES: list[Name] = [
     ("torch", "optim", "lr_scheduler", "LRScheduler"),
     ("torch", "utils", "data", "DataLoader"),
 ]
-_ADDS_NO_METHODS = {Foreign(name) for name in ("object", "abc.ABC", "typing.Generic", "typing.Protocol")}
+_CONSTRUCTOR = re.compile(rb"\n    def __init__\(")
+ADDS_NO_METHODS = {Foreign(name) for name in ("object", "abc.ABC", "typing.Generic", "typing.Protocol")}
 
 
 @functools.lru_cache(maxsize=2**16)
@@ -41,13 +44,13 @@ class Lookups:
     def __init__(self, api: Api, resolver: Resolver, module: Module) -> None:
         self._api, self._resolver, self._module = api, resolver, module
 
-    def module(self, name: str, level: int = 0) -> TorchName | OwnModule | Foreign:
-        return self._resolver.module(self._module.path, name, level)
+    def source_of(self, node: ast.ImportFrom) -> TorchName | OwnModule | Foreign:
+        return self._resolver.module(self._module.path, node.module or "", node.level)
 
     def member(self, source: OwnModule, name: str, origin: ast.stmt | None = None) -> Value:
         """Return the torch name or submodule that `name` refers to in the project's module `source`, or `IMPORTED`."""
-        if exported := self._resolver.torch_export(source, name):
-            return TorchName(exported, origin)
+        if isinstance(exported := self._resolver.origin(source, name), TorchName):
+            return TorchName(exported.name, origin)
         return self._resolver.submodule(source, name) or IMPORTED
 
     def starred(self, name: str) -> Value:
@@ -58,6 +61,28 @@ class Lookups:
     def global_from_torch(self, name: str) -> TorchName | None:
         meaning = self._resolver.name(name, self._module.scope)
         return meaning if isinstance(meaning, TorchName) else None
+
+    def imported(self, node: ast.Import | ast.ImportFrom, alias: ast.alias) -> Value:
+        """Return what `alias` in the import `node` refers to: a torch name, a module of the project, or `IMPORTED`."""
+        if isinstance(node, ast.ImportFrom) and isinstance(source := self.source_of(node), OwnModule):
+            return self.member(source, alias.name, node)
+        meaning = self._resolver.imported(self._module, node, alias)
+        if isinstance(meaning, TorchName):
+            return VERSION if alias.name == "__version__" else TorchName(meaning.name, node)
+        return meaning if isinstance(meaning, OwnModule) else IMPORTED
+
+    def torch_import(self, name: str, node: ast.stmt) -> TorchName | None:
+        """Return the torch name that `name` stands for after `node`, if only some branches of `node` import that."""
+        return self._resolver.torch_import(name, statements_in([node]), self._module)
+
+    def loaded_by(self, node: ast.Assign) -> dict[str, TorchName]:
+        return loaded_by(node, self._module.scope_at(start(node)), self._resolver)
+
+    def imported_base(self, node: ast.expr) -> Name | None:
+        """Return the torch class that the imported class `node` inherits from, unless `_COMMON_BASES` covers it."""
+        definition = self._resolver.imported_definition(node, self._module)
+        base = definition and self._resolver.torch_base(definition)
+        return None if base in _COMMON_BASES else base
 
     def is_class(self, name: Name) -> bool:
         return self._api.lookup(name).is_class
@@ -92,8 +117,8 @@ class Lookups:
         for ancestor in ancestors:
             if isinstance(ancestor, TorchName):
                 # A class without a constructor of its own, such as Dataset, passes the call on to the next base.
-                is_followed = not _ADDS_NO_METHODS.issuperset(ancestors[ancestors.index(ancestor) + 1 :])
-                if member == "__init__" and is_followed and self._may_lack_a_constructor(ancestor.name):
+                is_followed = not ADDS_NO_METHODS.issuperset(ancestors[ancestors.index(ancestor) + 1 :])
+                if member == "__init__" and is_followed and lacks_a_constructor(self._api, ancestor.name):
                     return None
                 found = found or ancestor.name
                 if self._api.lookup((*found, INSTANCE, member)).missing == 0:
@@ -101,7 +126,7 @@ class Lookups:
             elif isinstance(ancestor, OwnClass):
                 if _defines(ancestor.scope, member):
                     return None
-            elif not (found or ancestor in _ADDS_NO_METHODS):
+            elif not (found or ancestor in ADDS_NO_METHODS):
                 return None
         return found
 
@@ -113,19 +138,18 @@ class Lookups:
         """
         if not any(shape_of(call)[:2]):
             return False
-        base = last_name(next(iter(getattr(cls.node, "bases", ())), None))
-        for node in self._module.scope.definitions(base):
-            if isinstance(node, ast.ImportFrom):
-                source = self.module(node.module or "", node.level)
-                content = self._resolver.project.content(source.path) if isinstance(source, OwnModule) else b""
-                body = content.partition(b"\nclass %b(" % base.encode())[2].partition(b"\nclass ")[0]
-                return isinstance(source, OwnModule) and b"\n    def __init__(" not in body
+        base = next(iter(getattr(cls.node, "bases", ())), None)
+        if definition := base and self._resolver.imported_definition(base, self._module):
+            return not _CONSTRUCTOR.search(definition.text)
+        for node in self._module.scope.definitions(last_name(base)):
             if isinstance(node, ast.ClassDef):
                 return "__init__" not in self._module.scope.child(node).binders
         return True
 
-    def _may_lack_a_constructor(self, cls: Name) -> bool:
-        return bool(self._api.lookup(cls).present & ~self._api.lookup((*cls, "__init__")).present)
+
+def lacks_a_constructor(api: Api, cls: Name) -> bool:
+    """Return whether the torch class `cls` has no ``__init__`` in some release."""
+    return bool(api.lookup(cls).present & ~api.lookup((*cls, "__init__")).present)
 
 
 def _defines(cls: Scope, member: str) -> bool:

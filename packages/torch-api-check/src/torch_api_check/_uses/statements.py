@@ -6,11 +6,11 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple, TypeGuard
 
-from .._data.api import INSTANCE, PACKAGES
-from .._names.meanings import OwnModule, TorchName
+from .._data.api import INSTANCE
+from .._names.meanings import Meaning, OwnModule, TorchName
 from .._source.scopes import Function, Module, decorator_names, is_main_test
 from .annotations import AnnotationWalk
-from .bindings import ARGUMENT, IMPORTED, VERSION, Bindings, Class, Instance, Value, is_imported_as
+from .bindings import ARGUMENT, IMPORTED, VERSION, Bindings, Class, Instance, Value, agreed
 from .expressions import visits
 from .lookups import Lookups
 from .records import Kind, Use
@@ -35,6 +35,8 @@ class _Postponed(NamedTuple):
     outer: Bindings
     cls: Class | None
     parameters: dict[str, Value]
+    imports: dict[str, Value]
+    """In a notebook, the torch names at the time of the definition. A later cell may reuse their variables."""
 
 
 class Walk(AnnotationWalk):
@@ -47,6 +49,7 @@ class Walk(AnnotationWalk):
         self.overrides: list[Use] = []
         """The methods that override a torch method that gained a parameter. Each `Use.node` is the method's ``def``."""
         self._in_function = False
+        self._is_notebook = bool(module.text.origins)
         self._functions: deque[_Postponed] = deque()
 
         self._block(module.scope.node.body)
@@ -56,15 +59,15 @@ class Walk(AnnotationWalk):
                 self._scope.bind(name, meaning)
         self._in_function = True
         while self._functions:
-            node, outer, self._class, parameters = self._functions.popleft()
-            self._scope = Bindings(outer.values)
+            node, outer, self._class, parameters, imports = self._functions.popleft()
+            self._scope = Bindings(outer.values | imports if imports else outer.values)
             self._scope.values.update(parameters)
             self._block(node.body)
 
-    def _branches(self, *blocks: Sequence[ast.AST]) -> list[dict[str, Value]]:
-        """Visit `blocks`, of which only one runs, and return the variables that each one binds.
+    def _branches(self, node: ast.stmt, *blocks: Sequence[ast.AST]) -> None:
+        """Visit the `blocks` of `node`, of which only one runs, and merge the variables that they bind.
 
-        A block that ends in ``return``, ``raise``, ``continue`` or ``break`` is left out of the result.
+        A block that ends in ``return``, ``raise``, ``continue`` or ``break`` is left out of the merge.
         """
         scope, outcomes = self._scope, []
         length = len(scope.history)
@@ -73,20 +76,25 @@ class Walk(AnnotationWalk):
             changed = scope.undo(length)
             if not (block and isinstance(block[-1], _LEAVES_THE_BLOCK)):
                 outcomes.append(changed)
-        if any(outcomes):
-            scope.merge(outcomes)
-        return outcomes
+        for name in {name for changed in outcomes for name in changed}:
+            values = [changed.get(name, scope.values[name]) for changed in outcomes]
+            value = agreed(values)
+            if type(value) is not TorchName and TorchName in map(type, values):
+                value = self._lookups.torch_import(name, node) or value
+            scope.bind(name, value)
 
     @visits(ast.If, ast.While)
     def _if(self, node: ast.If | ast.While) -> None:
         self._test(node.test, node)
         if not is_main_test(node.test):
-            self._branches(node.body, node.orelse)
+            self._branches(
+                node, [*self._narrowed(node.test, True), *node.body], [*self._narrowed(node.test, False), *node.orelse]
+            )
             return
         # The `__main__` block may reassign a name that was imported from torch. Restore such names afterwards, because
         # the module's functions still see them when the module is imported.
-        imports = {name: value for name, value in self._scope.values.items() if isinstance(value, TorchName)}
-        self._branches(node.body, node.orelse)
+        imports = self._scope.torch_names()
+        self._branches(node, node.body, node.orelse)
         self._scope.values.update(imports)
 
     @visits(ast.Assert)
@@ -94,21 +102,17 @@ class Walk(AnnotationWalk):
         self._test(node.test, node)
         if node.msg:
             self._value(node.msg)
+        self._assume(node.test, True)
 
     @visits(ast.For, ast.AsyncFor)
     def _for(self, node: ast.For | ast.AsyncFor) -> None:
         self._bind(node.target, ARGUMENT if self._computed(node.iter) is ARGUMENT else None)
-        self._branches(node.body, node.orelse)
+        self._branches(node, node.body, node.orelse)
 
     @visits(ast.Try, getattr(ast, "TryStar", None))
     def _try(self, node: ast.Try) -> None:
         handlers = ([handler, *handler.body] for handler in node.handlers)
-        tried, *others = self._branches([*node.body, *node.orelse], *handlers) or [{}]
-        # If every handler imports the same variable from another place in torch, bind it to the import in the `try`
-        # body. Its uses are then checked on the releases where that import works.
-        for name, value in tried.items():
-            if is_imported_as(value, name) and all(is_imported_as(other.get(name), name) for other in others):
-                self._scope.bind(name, value)
+        self._branches(node, [*node.body, *node.orelse], *handlers)
         self._block(node.finalbody)
 
     @visits(ast.ExceptHandler)
@@ -123,7 +127,7 @@ class Walk(AnnotationWalk):
     @visits(ast.Match)
     def _match(self, node: ast.Match) -> None:
         self._value(node.subject)
-        self._branches([], *([case.pattern, *filter(None, [case.guard]), *case.body] for case in node.cases))
+        self._branches(node, [], *([case.pattern, *filter(None, [case.guard]), *case.body] for case in node.cases))
 
     @visits(ast.MatchAs, ast.MatchStar)
     def _capture(self, node: ast.MatchAs | ast.MatchStar) -> None:
@@ -150,6 +154,17 @@ class Walk(AnnotationWalk):
             self._bind(target, value)
             if value is VERSION and self._around_class and self._class and type(target) is ast.Name:
                 self._class.attributes[target.id] = value
+        if type(given) is ast.Call and type(value) is not TorchName and self._may_import_torch(given):
+            for name, module in self._lookups.loaded_by(node).items():
+                self._scope.bind(name, module)
+
+    def _may_import_torch(self, call: ast.Call) -> bool:
+        """Return whether `call` may import torch for its caller. This quick test spares most calls a lookup."""
+        if call.args:
+            return any(type(each) is ast.Constant and each.value == "torch" for each in call.args)
+        first = call.func.value if type(call.func) is ast.Attribute else call.func
+        owner = self._scope.values.get(first.id) if type(first) is ast.Name else None
+        return type(owner) is OwnModule or (owner in (IMPORTED, VERSION) and (first is call.func or owner is IMPORTED))
 
     @visits(ast.AnnAssign)
     def _annotated_assign(self, node: ast.AnnAssign) -> None:
@@ -163,37 +178,30 @@ class Walk(AnnotationWalk):
     @visits(ast.Import)
     def _import(self, node: ast.Import) -> None:
         for alias in node.names:
-            name = tuple(alias.name.split("."))
-            if name[0] in PACKAGES and isinstance(self._lookups.module(name[0]), TorchName):
-                self.uses.append(Use(name, 1, alias, Kind.IMPORT))
-                self._scope.bind(alias.asname or name[0], TorchName(name if alias.asname else name[:1], node))
-            else:
-                found = self._lookups.module(alias.name if alias.asname else name[0])
-                self._scope.bind(alias.asname or name[0], found if isinstance(found, OwnModule) else IMPORTED)
+            if isinstance(value := self._lookups.imported(node, alias), TorchName):
+                self.uses.append(Use(tuple(alias.name.split(".")), 1, alias, Kind.IMPORT))
+            self._scope.bind(alias.asname or alias.name.partition(".")[0], value)
 
     @visits(ast.ImportFrom)
     def _import_from(self, node: ast.ImportFrom) -> None:
-        module = tuple((node.module or "").split("."))
-        source = self._lookups.module(node.module or "", node.level)
-        is_torch = isinstance(source, TorchName)
+        source = self._lookups.source_of(node)
         for alias in node.names:
-            value: Value = IMPORTED
-            if is_torch and alias.name == "*":
-                self.uses.append(Use(module, 1, alias, Kind.IMPORT))
-                # The database does not record `__all__`, so the import may not bind every public name. Leave builtins
-                # and existing variables as they are.
-                for member in self._lookups.public_members(module) - self._scope.values.keys() - set(dir(builtins)):
-                    self._scope.bind(member, TorchName((*module, member), node))
-            elif is_torch:
-                self.uses.append(Use((*module, alias.name), 1, alias, Kind.FROM_IMPORT))
-                value = VERSION if alias.name == "__version__" else TorchName((*module, alias.name), node)
-            elif module == ("__future__",):
-                self._lazy_annotations |= alias.name == "annotations"
-            elif isinstance(source, OwnModule) and alias.name == "*":
-                self._has_star_import = True
-            elif isinstance(source, OwnModule):
-                value = self._lookups.member(source, alias.name, node)
-            self._scope.bind(alias.asname or alias.name, value)
+            if alias.name == "*":
+                self._import_everything(node, source)
+                continue
+            if isinstance(source, TorchName):
+                self.uses.append(Use((*source.name, alias.name), 1, alias, Kind.FROM_IMPORT))
+            self._lazy_annotations |= node.module == "__future__" and alias.name == "annotations"
+            self._scope.bind(alias.asname or alias.name, self._lookups.imported(node, alias))
+
+    def _import_everything(self, node: ast.ImportFrom, source: Meaning) -> None:
+        self._has_star_import |= isinstance(source, OwnModule)
+        if isinstance(source, TorchName):
+            self.uses.append(Use(source.name, 1, node.names[0], Kind.IMPORT))
+            # The database does not record `__all__`, so the import may not bind every public name. Leave builtins and
+            # existing variables as they are.
+            for member in self._lookups.public_members(source.name) - self._scope.values.keys() - set(dir(builtins)):
+                self._scope.bind(member, TorchName((*source.name, member), node))
 
     @visits(ast.FunctionDef, ast.AsyncFunctionDef)
     def _function(self, node: Function) -> None:
@@ -219,7 +227,9 @@ class Walk(AnnotationWalk):
             parameters[next(iter(parameters))] = Instance(self._class)
             if base := self._lookups.overridden(self._class, node.name):
                 self.overrides.append(Use((*base, INSTANCE, node.name), len(base), node))
-        self._functions.append(_Postponed(node, self._around_class or self._scope, self._class, parameters))
+        outer = self._around_class or self._scope
+        imports = outer.torch_names() if self._is_notebook and not self._in_function else {}
+        self._functions.append(_Postponed(node, outer, self._class, parameters, imports))
         self._scope.bind(node.name, VERSION)
 
     @visits(ast.ClassDef)
@@ -229,10 +239,12 @@ class Walk(AnnotationWalk):
         for written in node.bases:
             if isinstance(written, ast.Subscript):  # as in Sampler[int]
                 self._value(written.slice)
-            base = self._value(written.value if isinstance(written, ast.Subscript) else written)
-            cls.base = cls.base or (
-                base.name if isinstance(base, TorchName) else base.base if isinstance(base, Class) else None
-            )
+                written = written.value
+            base = self._value(written)
+            if base is IMPORTED:
+                cls.base = cls.base or self._lookups.imported_base(written)
+            elif isinstance(base, (TorchName, Class)):
+                cls.base = cls.base or (base.name if isinstance(base, TorchName) else base.base)
         outer = self._scope, self._class, self._around_class
         self._scope, self._class, self._around_class = (
             Bindings(self._scope.values),
