@@ -129,3 +129,21 @@ def test_a_test_for_the_very_name_whose_answer_travels_as_data(expect):
                 modern()
                 nn.Buffer  # missing-name 2.4
     """)
+
+
+def test_another_function_of_the_same_name_is_no_caller(expect):
+    expect(
+        """
+        def fused():
+            nn.Buffer  # unchecked
+        def run():
+            return torch.__version__ >= "2.5" and fused()
+        """,
+        other="""
+        def fused(): ...
+        class Layer:
+            def run(self):
+                return fused(), self.fused
+        """,
+        third="def build(fused): return fused",
+    )

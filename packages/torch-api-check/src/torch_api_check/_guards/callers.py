@@ -17,7 +17,8 @@ from typing import NamedTuple
 from .._names.exceptions import catches, singles_out
 from .._names.importers import importers, is_inside
 from .._names.meanings import Foreign, TorchName, Variable
-from .._source.scopes import DEFINITIONS, Function, Module, Scope, is_main_test, last_name
+from .._source.project import has_word
+from .._source.scopes import DEFINITIONS, Function, Module, Scope, is_main_test, last_name, start
 from .conditions import Conditions
 from .doubts import Doubt, Lack, Question
 from .reach import Passage, Reach, Route
@@ -253,11 +254,13 @@ class Callers:
     def _references(self, scope: Scope) -> Iterator[WayIn]:
         node, home = scope.node, scope.module
         assert isinstance(node, DEFINITIONS)
+        assert scope.parent is not None
         for module in self._modules_that_may_refer_to(scope):
             for reference in module.nodes_near(node.name):
                 if module is home and node.lineno <= reference.lineno <= (node.end_lineno or 0):
                     continue
-                if refers_to(reference, node.name, exports=module.path.stem == "__init__"):
+                is_named = refers_to(reference, node.name, exports=module.path.stem == "__init__")
+                if is_named and not is_a_namesake(reference, module, scope.parent):
                     route = self._reach.route(module, reference)
                     if not route.only_for_typing:
                         yield WayIn(route, self._can_guard(module.path, home.path))
@@ -274,7 +277,7 @@ class Callers:
             owner = getattr(
                 scope.parent.node, "name", home.path.parent.name if home.path.stem == "__init__" else home.path.stem
             )
-            paths = sorted(set(paths) & set(self._project.mentioning(owner)))
+            paths = sorted(path for path in paths if has_word(self._project.content(path), owner.encode()))
         yield from filter(None, map(self._project.load, paths))
 
     def _imports(self, path: Path) -> Iterator[WayIn]:
@@ -318,3 +321,18 @@ def refers_to(node: ast.AST, name: str, *, exports: bool) -> bool:
     if isinstance(node, ast.Constant):
         return node.value == name
     return name == last_name(node) and isinstance(getattr(node, "ctx", None), ast.Load)
+
+
+def is_a_namesake(node: ast.stmt | ast.expr, module: Module, outer: Scope) -> bool:
+    """Return whether `node` refers to something else than the definition of the same name in the scope `outer`.
+
+    That is so for another scope's own variable, and for ``self.name`` unless `outer` is a class.
+    """
+    scope = module.scope_at(start(node))
+    if isinstance(node, ast.Attribute):
+        return not isinstance(outer.node, ast.ClassDef) and getattr(node.value, "id", "") == scope.receiver
+    if not isinstance(node, ast.Name) or (holder := scope.holder(node.id)) in (None, outer):
+        return False
+    assert holder is not None
+    is_imported = any(isinstance(each, ast.ImportFrom) for each in holder.definitions(node.id))
+    return not is_imported and not any(isinstance(each, ast.Global) for each in holder.node.body)

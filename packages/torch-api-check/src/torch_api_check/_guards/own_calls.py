@@ -16,7 +16,7 @@ from pathlib import Path
 from .._names.exceptions import CATCH_ALL
 from .._names.meanings import Variable
 from .._source.scopes import DEFINITIONS, Function, Module, Scope, last_name, start
-from .callers import Callers, Target, WayIn, refers_to
+from .callers import Callers, Target, WayIn, is_a_namesake, refers_to
 from .conditions import Conditions
 from .doubts import Doubt, Lack, Question
 from .reach import Passage, Reach, Route, parents_of
@@ -87,7 +87,7 @@ class OwnCalls(Callers):
                 if (
                     not is_inside
                     and refers_to(node, name, exports=self._is_top(module))
-                    and not _is_local(node, module, outer)
+                    and not is_a_namesake(node, module, outer)
                 ):
                     yield from self._way_through(node, module, home)
         if isinstance(target, Scope):
@@ -182,17 +182,6 @@ class ConditionalCalls(OwnCalls):
 
 def _spans(outer: ast.AST, node: ast.stmt | ast.expr) -> bool:
     return isinstance(outer, DEFINITIONS) and start(outer)[0] <= node.lineno <= (outer.end_lineno or 0)
-
-
-def _is_local(node: ast.stmt | ast.expr, module: Module, outer: Scope) -> bool:
-    """Return whether `node` is some function's own variable, and not the name that the scope `outer` defines."""
-    if not isinstance(node, ast.Name):
-        return False
-    holder = module.scope_at(start(node)).holder(node.id)
-    if holder is None or holder is outer or not isinstance(holder.node, Function):
-        return False
-    is_imported = any(isinstance(each, ast.ImportFrom) for each in holder.definitions(node.id))
-    return not is_imported and not any(isinstance(each, ast.Global) for each in holder.node.body)
 
 
 def _keys_in(nodes: list[ast.expr | None]) -> list[str]:

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 IMPORTING_FUNCTIONS = ("import_module", "importorskip", "__import__")
 WHOLE_PACKAGES = {TorchName((package,)) for package in PACKAGES}
+# A function that returns any other torch name is likely to test for it, and is left to `_evaluation`.
+_IN_EVERY_RELEASE = {*WHOLE_PACKAGES, TorchName(("torch", "nn")), TorchName(("torch", "nn", "functional"))}
 _IMPORTS_TORCH = re.compile(rb"""\s(?:import|from) torch\b|\(["']torch[."']""")
 
 
@@ -44,12 +46,14 @@ def loaded_by(node: ast.Assign, scope: Scope, resolver: "Resolver") -> dict[str,
 
 
 def _own_function(callee: ast.expr, scope: Scope, resolver: "Resolver") -> Scope | None:
-    """Return the project's top-level function `callee`. One in another file is parsed only if it imports torch."""
+    """Return the project's top-level function `callee`. Return None unless its text shows an import of torch."""
     if definition := resolver.imported_definition(callee, scope.module):
-        may_import = bool(_IMPORTS_TORCH.search(definition.text))
+        may_import = definition.has_match(_IMPORTS_TORCH)
     else:
         here = scope.module.scope.binders.get(callee.id, ()) if isinstance(callee, ast.Name) else ()
-        may_import = any(isinstance(node, Function) for node in here)
+        lines = scope.module.text.lines
+        texts = ("\n".join(lines[node.lineno : node.end_lineno]) for node in here if isinstance(node, Function))
+        may_import = any(_IMPORTS_TORCH.search(text.encode(errors="replace")) for text in texts)
     functions = resolver.functions(resolver.expression(callee, scope)) if may_import else []
     return functions[0] if len(functions) == 1 else None
 
@@ -72,11 +76,7 @@ def _returned(function: Scope, resolver: "Resolver") -> list[TorchName | None]:
 
 
 def _module(node: ast.expr, function: Scope, resolver: "Resolver") -> TorchName | None:
-    """Return what `node` refers to, if that is a whole package such as torch, or something `function` imports."""
-    if not isinstance(node, ast.Name):
-        is_nn = last_name(node) == "nn" and resolver.expression(node, function) == TorchName(("torch", "nn"))
-        return TorchName(("torch", "nn")) if is_nn else module_named_in(node)
-    is_imported = any(isinstance(each, (ast.Import, ast.ImportFrom)) for each in function.definitions(node.id))
-    meaning = resolver.name(node.id, function) if is_imported or node.id not in function.binders else None
-    is_module = is_imported or meaning in WHOLE_PACKAGES
-    return meaning if is_module and isinstance(meaning, TorchName) and "__version__" not in meaning.name else None
+    """Return what `node` refers to, if that is one of `_IN_EVERY_RELEASE`."""
+    first = node.value if isinstance(node, ast.Attribute) else node
+    meaning = resolver.expression(node, function) if isinstance(first, ast.Name) else module_named_in(node)
+    return meaning if isinstance(meaning, TorchName) and meaning in _IN_EVERY_RELEASE else None

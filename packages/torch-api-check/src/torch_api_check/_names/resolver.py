@@ -6,7 +6,6 @@ import re
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 from .._data.api import COMPANIONS, Name
 from .._source.project import Project, has_word
@@ -23,22 +22,13 @@ from .._source.scopes import (
 )
 from .loaders import WHOLE_PACKAGES, loaded_by, module_named_in
 from .meanings import Foreign, Meaning, OwnClass, OwnModule, TorchName, Variable
+from .outline import Definition, find_definition
 
 Import = ast.Import | ast.ImportFrom
 
 _MAX_ANCESTORS = 50
+_PLAIN_BASES = {"nn.Module", "torch.nn.Module", "object"}
 _STAR_IMPORT = re.compile(rb"import[\s\\]*\*")
-_NEXT_DEFINITION = re.compile(rb"\n(?:def|class) |\Z")
-_PLAIN_BASE = re.compile(rb"class \w+(?:\((?:(?:torch\.)?nn\.Module|object)?\))?:")
-
-
-class Definition(NamedTuple):
-    """A top-level function or class in a module of the project, found by a text search."""
-
-    module: OwnModule
-    name: str
-    text: memoryview
-    """The source from ``def`` or ``class`` up to the next top-level definition."""
 
 
 def _original(node: ast.ImportFrom, variable: str) -> str:
@@ -232,9 +222,8 @@ class Resolver:
         if key not in self._origins:
             self._origins[key] = None
             content, word = self.project.content(source.path), name.encode()
-            begin = max(content.find(form % word) for form in (b"\ndef %b(", b"\nclass %b(", b"\nclass %b:")) + 1
-            if begin and (end := _NEXT_DEFINITION.search(content, begin)):
-                self._origins[key] = Definition(source, name, memoryview(content)[begin : end.start()])
+            if definition := find_definition(source, content, name):
+                self._origins[key] = definition
             elif (has_word(content, word) or _STAR_IMPORT.search(content)) and (
                 module := self.project.load(source.path)
             ):
@@ -287,10 +276,26 @@ class Resolver:
         """Return the first torch class among the ancestors of `cls`. To save parsing, nn.Module may give None."""
         key = (cls.module.path, cls.name)
         if key not in self._torch_bases:
-            meaning = None if _PLAIN_BASE.match(cls.text) else self.member(cls.module, cls.name)
+            self._torch_bases[key] = None
+            meaning = None if self._has_only_plain_bases(cls) else self.member(cls.module, cls.name)
             ancestors = self.ancestry(meaning.scope) if isinstance(meaning, OwnClass) else []
             self._torch_bases[key] = next((each.name for each in ancestors if isinstance(each, TorchName)), None)
         return self._torch_bases[key]
+
+    def _has_only_plain_bases(self, cls: Definition) -> bool:
+        """Return whether text searches show that `cls` inherits from no torch class other than nn.Module."""
+        if (bases := cls.bases()) is None:
+            return False
+        for name in set(bases) - _PLAIN_BASES:
+            base: TorchName | Definition | None = find_definition(cls.module, cls.content, name)
+            if not base and (imported := cls.import_of(name)):
+                source = self.module(cls.module.path, *imported)
+                if isinstance(source, Foreign):
+                    continue
+                base = self.origin(source, name) if isinstance(source, OwnModule) else None
+            if not isinstance(base, Definition) or self.torch_base(base) not in (None, ("torch", "nn", "Module")):
+                return False
+        return True
 
     def functions(self, meaning: Meaning) -> list[Scope]:
         """Return the project's functions that the resolved name `meaning` may refer to."""

@@ -291,6 +291,12 @@ class Module:
         return statement
 
     def _lines_with(self, word: str) -> list[int]:
+        if ("lines", word) not in self.cache:
+            self.cache["lines", word] = self._find_lines(word)
+        numbers: list[int] = self.cache["lines", word]
+        return numbers
+
+    def _find_lines(self, word: str) -> list[int]:
         source, numbers, line, done = self.text.source, [], 1, 0
         position = source.find(word)
         while position >= 0:
@@ -300,15 +306,17 @@ class Module:
             position = source.find(word, end)
         return numbers
 
-    def nodes_near(self, word: str, within: ast.stmt | None = None) -> Iterator[ast.stmt | ast.expr]:
-        """Yield the statements and expressions that span a line containing `word`, optionally only in `within`.
+    def nodes_near(self, word: str, within: ast.stmt | None = None) -> Sequence[ast.stmt | ast.expr]:
+        """Return the statements and expressions that span a line containing `word`, optionally only in `within`.
 
         This is faster than walking the whole syntax tree.
         """
-        if ("lines", word) not in self.cache:
-            self.cache["lines", word] = self._lines_with(word)
-        numbers: list[int] = self.cache["lines", word]
+        if ("near", word, within) not in self.cache:
+            self.cache["near", word, within] = list(self._find_near(self._lines_with(word), within))
+        found: list[ast.stmt | ast.expr] = self.cache["near", word, within]
+        return found
 
+    def _find_near(self, numbers: list[int], within: ast.stmt | None) -> Iterator[ast.stmt | ast.expr]:
         if not numbers:
             return
         top = [within] if within else self.scope.node.body

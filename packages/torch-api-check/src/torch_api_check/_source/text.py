@@ -2,6 +2,7 @@
 
 import ast
 import io
+import os
 import sys
 import tokenize
 import warnings
@@ -93,9 +94,10 @@ def parse(source: str) -> ast.Module:
 
 def read_bytes(path: Path, limit: int = MAX_SOURCE_BYTES) -> bytes:
     try:
-        if path.stat().st_size > limit:
-            raise Unreadable(f"it is too large: the limit is {limit >> 20} MB. Split it or exclude it")
-        return path.read_bytes()
+        with open(path, "rb", buffering=0) as file:  # Without a buffer, thousands of files are read twice as fast.
+            if os.fstat(file.fileno()).st_size > limit:
+                raise Unreadable(f"it is too large: the limit is {limit >> 20} MB. Split it or exclude it")
+            return file.readall()
     except OSError as error:
         raise Unreadable(f"it cannot be read: {error.strerror}") from None
 

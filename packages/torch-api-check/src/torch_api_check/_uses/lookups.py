@@ -47,8 +47,12 @@ class Lookups:
     def source_of(self, node: ast.ImportFrom) -> TorchName | OwnModule | Foreign:
         return self._resolver.module(self._module.path, node.module or "", node.level)
 
-    def member(self, source: OwnModule, name: str, origin: ast.stmt | None = None) -> Value:
-        """Return the torch name or submodule that `name` refers to in the project's module `source`, or `IMPORTED`."""
+    def member(self, source: TorchName | OwnModule | Foreign, name: str, origin: ast.stmt | None = None) -> Value:
+        """Return the torch name or the project's module that `name` refers to in the module `source`, or `IMPORTED`."""
+        if isinstance(source, Foreign):
+            return IMPORTED
+        if isinstance(source, TorchName):
+            return VERSION if name == "__version__" else TorchName((*source.name, name), origin)
         if isinstance(exported := self._resolver.origin(source, name), TorchName):
             return TorchName(exported.name, origin)
         return self._resolver.submodule(source, name) or IMPORTED
@@ -62,13 +66,11 @@ class Lookups:
         meaning = self._resolver.name(name, self._module.scope)
         return meaning if isinstance(meaning, TorchName) else None
 
-    def imported(self, node: ast.Import | ast.ImportFrom, alias: ast.alias) -> Value:
+    def imported(self, node: ast.Import, alias: ast.alias) -> Value:
         """Return what `alias` in the import `node` refers to: a torch name, a module of the project, or `IMPORTED`."""
-        if isinstance(node, ast.ImportFrom) and isinstance(source := self.source_of(node), OwnModule):
-            return self.member(source, alias.name, node)
         meaning = self._resolver.imported(self._module, node, alias)
         if isinstance(meaning, TorchName):
-            return VERSION if alias.name == "__version__" else TorchName(meaning.name, node)
+            return TorchName(meaning.name, node)
         return meaning if isinstance(meaning, OwnModule) else IMPORTED
 
     def torch_import(self, name: str, node: ast.stmt) -> TorchName | None:
@@ -140,7 +142,7 @@ class Lookups:
             return False
         base = next(iter(getattr(cls.node, "bases", ())), None)
         if definition := base and self._resolver.imported_definition(base, self._module):
-            return not _CONSTRUCTOR.search(definition.text)
+            return not definition.has_match(_CONSTRUCTOR)
         for node in self._module.scope.definitions(last_name(base)):
             if isinstance(node, ast.ClassDef):
                 return "__init__" not in self._module.scope.child(node).binders

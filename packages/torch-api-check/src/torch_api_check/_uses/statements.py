@@ -192,7 +192,7 @@ class Walk(AnnotationWalk):
             if isinstance(source, TorchName):
                 self.uses.append(Use((*source.name, alias.name), 1, alias, Kind.FROM_IMPORT))
             self._lazy_annotations |= node.module == "__future__" and alias.name == "annotations"
-            self._scope.bind(alias.asname or alias.name, self._lookups.imported(node, alias))
+            self._scope.bind(alias.asname or alias.name, self._lookups.member(source, alias.name, node))
 
     def _import_everything(self, node: ast.ImportFrom, source: Meaning) -> None:
         self._has_star_import |= isinstance(source, OwnModule)
