@@ -116,3 +116,9 @@ def changed_defaults(api: Api, name: Name, shape: Shape) -> list[tuple[str, dict
         if len({_SAME_VALUE.get(default, default) for default in values}) > 1 and parameter not in given:
             found.append((parameter, values))
     return found
+
+
+@functools.lru_cache(maxsize=2**16)
+def has_changed_defaults(api: Api, name: Name) -> bool:
+    """Return whether any default of `name` differs between torch releases. For most names, none does."""
+    return any(len(defaults) > 1 for defaults in api.defaults(name).values())

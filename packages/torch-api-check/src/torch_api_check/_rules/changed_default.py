@@ -4,7 +4,7 @@ A `Sheet` holds what a rule may ask about the file being checked, and collects t
 """
 
 from .._data.api import dotted
-from .._data.calls import changed_defaults
+from .._data.calls import changed_defaults, has_changed_defaults
 from .._guards.doubts import Lack, Question
 from .._uses.records import Use, shape_of
 from .sheet import Sheet
@@ -16,6 +16,8 @@ def check(use: Use, sheet: Sheet) -> None:
     if not (use.call and use.is_evaluated and RULE in sheet.rules):
         return
     name, timeline = use.callee, sheet.timeline
+    if not has_changed_defaults(sheet.api, name):
+        return
     for parameter, defaults in changed_defaults(sheet.api, name, shape_of(use.call)):
         if sum(bool(points & sheet.supported) for points in defaults.values()) < 2:
             continue

@@ -22,13 +22,13 @@ RULE = "missing-argument"
 def check(use: Use, sheet: Sheet) -> None:
     if not (use.call and use.is_evaluated):
         return
-    name = use.callee
-    for rejection in rejected_arguments(sheet.api, name, shape_of(use.call)):
+    name, shape = use.callee, shape_of(use.call)
+    for rejection in rejected_arguments(sheet.api, name, shape):
         argument, parameter, has, rejects = rejection
         keywords = (keyword for keyword in use.call.keywords if keyword.arg == argument)
         node: Located = use.call.args[argument] if isinstance(argument, int) else next(keywords)
         _report(use, node, rejection, sheet.failing(use, rejects, has, "TypeError", parameter), sheet)
-    for word, key in unpacked_keywords(use.call, sheet.module) if use.call.keywords else ():
+    for word, key in unpacked_keywords(use.call, sheet.module) if shape.unpacks else ():
         for rejection in rejected_arguments(sheet.api, name, Shape(0, (word,), True)):
             # A release fails only if it reaches both the call and the place that adds the keyword.
             call = sheet.failing(use, rejection.rejects, rejection.has, "TypeError", word)

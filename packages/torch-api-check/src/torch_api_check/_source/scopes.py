@@ -14,6 +14,7 @@ Function = ast.FunctionDef | ast.AsyncFunctionDef
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _WORD = re.compile(r"\w+")
+_ASSIGNS = re.compile(r"[^=(]*(?<![!<>])=(?!=)")
 MUTATING_METHODS = {"append", "add", "extend", "update", "insert", "remove", "discard", "pop", "setdefault", "clear"}
 
 
@@ -335,7 +336,12 @@ class Module:
         """Return the scopes that set `attribute` on any object or class, each with the target, such as ``self.x``."""
         key = ("writers", attribute)
         if key not in self.cache:
-            nodes = (node for node in self.nodes_near(attribute) if last_name(node) == attribute)
+            # Most lines only read the attribute. Skip those on which no `=` follows it.
+            after = (
+                (number, self.text.lines[number - 1].partition(attribute)[2]) for number in self._lines_with(attribute)
+            )
+            numbers = [number for number, rest in after if _ASSIGNS.match(rest)]
+            nodes = (node for node in self._find_near(numbers, None) if last_name(node) == attribute)
             stores = (node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store))
             found = ((self.scope_at(start(node)), variable_name(node)) for node in stores)
             self.cache[key] = [

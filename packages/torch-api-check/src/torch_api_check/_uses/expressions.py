@@ -179,7 +179,7 @@ class ExpressionWalk:
             return None
         # For an instance, the counters are updated below, according to where the attribute's value came from.
         if type(owner) is not Instance:
-            owner = self._value(first)
+            owner = _VISITORS[type(first)](self, first)
         through_super = type(first) is ast.Call and self._is_own_super(first)
         if through_super and self._class:
             owner = Instance(self._class)
@@ -222,12 +222,12 @@ class ExpressionWalk:
             callee, called = self._value(function), getattr(function, "id", "")
             if isinstance(callee, TorchName):
                 self.uses.append(Use(callee.name, len(callee.name), function, self._kind, node, callee.origin))
-        values = list(map(self._value, node.args))
+        values = [_VISITORS[type(argument)](self, argument) for argument in node.args]
         for keyword in node.keywords:
             if keyword.arg == "condition":
                 self._test(keyword.value, None)
             else:
-                self._value(keyword.value)
+                _VISITORS[type(keyword.value)](self, keyword.value)
         if called in _SPECIAL and values:
             if called in _SKIP_MARKERS and self._may_be_a_check(hints, arguments):
                 self.checks.append(Check(node.args[0], None))

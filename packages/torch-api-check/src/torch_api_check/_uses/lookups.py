@@ -24,10 +24,20 @@ _CONSTRUCTOR = re.compile(rb"\n    def __init__\(")
 ADDS_NO_METHODS = {Foreign(name) for name in ("object", "abc.ABC", "typing.Generic", "typing.Protocol")}
 
 
+@functools.lru_cache(maxsize=2**10)
+def _members(api: Api, cls: Name) -> set[str]:
+    return api.attributes(cls, api.timeline.recorded)
+
+
+def _owners(api: Api, bases: Name | None, member: str) -> list[Name]:
+    """Return the torch class `bases` if some release gives it `member`. None tries `_COMMON_BASES`."""
+    return [base for base in ([bases] if bases else _COMMON_BASES) if member in _members(api, base)]
+
+
 @functools.lru_cache(maxsize=2**16)
 def _differs(api: Api, bases: Name | None, member: str) -> bool:
     """Return whether `member` of the torch class `bases` differs between releases. None tries `_COMMON_BASES`."""
-    for base in [bases] if bases else _COMMON_BASES:
+    for base in _owners(api, bases, member):
         found = api.lookup((*base, INSTANCE, member))
         if found.present and (found.missing & api.lookup(base).present or found.varies):
             return True
@@ -37,7 +47,7 @@ def _differs(api: Api, bases: Name | None, member: str) -> bool:
 @functools.lru_cache(maxsize=2**16)
 def _has_grown(api: Api, bases: Name | None, method: str) -> bool:
     """Return whether torch added a parameter to `method` of the class `bases`. None tries `_COMMON_BASES`."""
-    return any(added_parameters(api, (*base, INSTANCE, method)) for base in ([bases] if bases else _COMMON_BASES))
+    return any(added_parameters(api, (*base, INSTANCE, method)) for base in _owners(api, bases, method))
 
 
 class Lookups:
