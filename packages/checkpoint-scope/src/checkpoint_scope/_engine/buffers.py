@@ -282,6 +282,8 @@ class BufferTable:
         # `MethodType` binds `key` as `partial` would, but allocates one object instead of three.
         buffer = Buffer(storage, MethodType(_forget, key))
         buffer.start(self, nbytes, value)
+        if value is not None:
+            value.nbytes = nbytes
         _BUFFERS[key] = buffer
         return buffer
 

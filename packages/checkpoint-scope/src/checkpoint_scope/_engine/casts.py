@@ -18,7 +18,7 @@ from torch import Tensor, UntypedStorage
 
 from .. import _ops, _tensors
 from .._graph import settings
-from .._graph.recipes import Scratch, Source, Step, Value
+from .._graph.recipes import Scratch, Source, Value
 from .._torch import nodes
 from .._torch.dispatch import unobserved
 from .._torch.nodes import saved_integer
@@ -175,8 +175,8 @@ def track_cast(tensor: Tensor, storage: UntypedStorage, regions: _Regions) -> Bu
         buffer.value.turn[0].history.has_casts = True
     copy = _ops.describe(torch.ops.aten.copy_.default)
     sources: list[Source] = [(0, Scratch.like(cast), None), (1, buffer.value, _tensors.geometry_of(source))]
-    step = Step(copy, [None, None], {}, sources, settings.current(copy.flags), buffer.table.site, None, target=0)
-    return buffer.table.track(storage, storage.nbytes(), Value(step, storage.nbytes()))
+    value = Value(copy, [None, None], {}, sources, settings.current(copy.flags), buffer.table.site, None, target=0)
+    return buffer.table.track(storage, storage.nbytes(), value)
 
 
 def _find_by_contents(cast: Tensor, regions: _Regions) -> _Origin | None:

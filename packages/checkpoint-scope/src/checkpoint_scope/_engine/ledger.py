@@ -12,7 +12,7 @@ from torch import Tensor, UntypedStorage
 
 from .. import _reasons
 from .._errors import Site
-from .._graph.recipes import Step, Value, inputs_of
+from .._graph.recipes import Value, inputs_of
 from .._torch.nodes import saves_own_result
 from .._torch.tensors import revive
 from .observer import Dropped, Observer
@@ -88,7 +88,7 @@ class Ledger(Observer):
     def add_up(self) -> None:
         """Add the events so far to `tallies`. Call this before backward, which discards the ops that it replays."""
         all_dropped, self._dropped = self._dropped, []
-        visited: set[Step] = set()
+        visited: set[Value] = set()
         for dropped, memory in all_dropped:
             if (value := dropped.value()) is None:
                 self._hold(memory)
@@ -110,7 +110,7 @@ class Ledger(Observer):
                 site, reason = memory.why_stored
                 self.tallies[site].stored[reason] += memory.nbytes
 
-    def _pin_inputs(self, value: Value, tally: Tally, visited: set[Step]) -> None:
+    def _pin_inputs(self, value: Value, tally: Tally, visited: set[Value]) -> None:
         for source in inputs_of([value], visited):
             if not source.is_weight and (storage := revive(source.storage)) is not None:
                 memory = self._memory(storage)

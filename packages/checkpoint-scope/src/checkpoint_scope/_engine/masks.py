@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from .. import _ops, _tensors
-from .._graph.recipes import Scratch, Step
+from .._graph.recipes import Scratch, Value
 from .._torch.dispatch import no_torch_function, unobserved
 from .region import Region
 
@@ -23,23 +23,23 @@ _FEWEST_ELEMENTS = 1 << 12
 _GATHER = 0x0102040810204080
 
 
-def step_from_bits(step: Step, mask: Tensor, storage: UntypedStorage, region: Region) -> Step:
-    """Return a `Step` that rebuilds `mask` from packed bits, or `step` itself if the mask is not suited to packing.
+def from_bits(drawn: Value, mask: Tensor, storage: UntypedStorage, region: Region) -> Value:
+    """Return a `Value` that rebuilds `mask` from packed bits, or `drawn` itself if the mask is not suited to packing.
 
-    `step` is the recorded call of `bernoulli_` that has just filled `mask`.
+    `drawn` is the recorded call of `bernoulli_` that has just filled `mask`.
     """
     count = mask.numel()
     is_plain = mask.is_cpu and not mask.is_neg() and _tensors.covers(mask, storage)
     if not is_plain or count < _FEWEST_ELEMENTS or count % 8:
-        return step
+        return drawn
     with unobserved(), no_torch_function():
         words = _flat(mask).to(torch.bool, copy=True).view(torch.int64)
         bits = words.mul_(_GATHER).bitwise_right_shift_(56).to(torch.uint8)
     held = region.input_for(bits, bits.untyped_storage())
     if held is None:
-        return step
+        return drawn
     sources: Any = [(0, Scratch.like(mask), None), (1, held, None)]
-    return Step(_unpacking(step.op), [None, None], {}, sources, step.settings, step.site, step.turn, target=0)
+    return Value(_unpacking(drawn.op), [None, None], {}, sources, drawn.settings, drawn.site, drawn.turn, target=0)
 
 
 @functools.cache

@@ -20,7 +20,7 @@ from torch import UntypedStorage
 from .. import _reasons
 from .._graph import replay
 from .._graph.inputs import Input
-from .._graph.recipes import Step, Value, ancestors
+from .._graph.recipes import Value, ancestors
 from .._torch.tensors import revive, tensors_on
 from .buffers import BufferTable
 
@@ -59,21 +59,17 @@ class _Recipes:
         #: The newest result, which is most likely the scope's output. The next scope will store that anyway.
         self._last = max(self._wanted, key=attrgetter("order"), default=None)
         self._kept = {id(storage): storage for storage in kept}
-        self._results: dict[Step, list[Value]] = defaultdict(list)
         #: The recorded ops that read each tensor. The key is a `Value`, or for a kept result the id of its storage.
-        self._readers: dict[Value | int, set[Step]] = defaultdict(set)
+        self._readers: dict[Value | int, set[Value]] = defaultdict(set)
         self._inputs_on: dict[int, set[Input]] = defaultdict(set)
         #: The recorded ops that we have so far decided not to leave for backward.
-        self._chosen: set[Step] = set()
+        self._chosen: set[Value] = set()
         for value in ancestors(self._wanted):
-            step = value.step
-            assert step is not None
-            self._results[step].append(value)
-            for _, source, _ in step.sources or ():
+            for _, source, _ in value.sources or ():
                 if type(source) is Value:
-                    self._readers[source].add(step)
+                    self._readers[source].add(value)
                 elif type(source) is Input and (key := id(source.storage())) in self._kept:
-                    self._readers[key].add(step)
+                    self._readers[key].add(value)
                     self._inputs_on[key].add(source)
 
     def not_worth_having(self) -> tuple[list[Value], list[Value]]:
@@ -99,28 +95,29 @@ class _Recipes:
     def _nearest_saved(self, key: int) -> set[Value]:
         """Walk forward from the kept result with storage id `key`, and return the first saved `Value` on each path."""
         seen: set[Value] = set()
-        steps = list(self._readers[key])
-        while steps and len(seen) < _FARTHEST:
-            for value in self._results[steps.pop()]:
-                if value not in seen:
-                    seen.add(value)
-                    steps += () if value in self._saved else self._readers[value]
+        unvisited = list(self._readers[key])
+        while unvisited and len(seen) < _FARTHEST:
+            if (value := unvisited.pop()) not in seen:
+                seen.add(value)
+                unvisited += () if value in self._saved else self._readers[value]
         return seen & self._saved
 
-    def _steps_for(self, values: set[Value]) -> set[Step]:
+    def _steps_for(self, values: set[Value]) -> set[Value]:
         """Return the recorded ops that are needed to compute `values` and are not yet in `_chosen`.
 
         Return an empty set if there are more than `_FARTHEST`, or if one of them cannot run now.
         """
-        steps: set[Step] = set()
+        steps: set[Value] = set()
         unvisited = list(values)
         while unvisited:
-            step = unvisited.pop().step
-            if step is None or step in steps or step in self._chosen:
+            step = unvisited.pop()
+            if step.data is not None or step in steps or step in self._chosen:
                 continue
             if step.sources is None or len(steps) == _FARTHEST:
                 return set()
             steps.add(step)
+            if step.parts is not None:  # the op computes all its results at once
+                unvisited += self._readers[step]
             for _, source, _ in step.sources:
                 if type(source) is Value:
                     unvisited.append(source)
@@ -128,17 +125,16 @@ class _Recipes:
                     return set()
         return steps
 
-    def _unpinned_by(self, steps: set[Step]) -> list[int]:
+    def _unpinned_by(self, steps: set[Value]) -> list[int]:
         """Return the storage ids of the kept results that are freed once `steps` and the ops in `_chosen` have run."""
         read = {id(source.storage()) for step in steps for _, source, _ in step.sources or () if type(source) is Input}
         return [key for key in read if key in self._kept and not self._is_read_later(key, steps)]
 
-    def _left_by(self, steps: set[Step]) -> set[Value]:
+    def _left_by(self, steps: set[Value]) -> set[Value]:
         """Return the results of `steps` that must stay in memory, because autograd, the program or an op needs them."""
-        results = (value for step in steps for value in self._results[step])
-        return {value for value in results if value in self._wanted or self._is_read_later(value, steps)}
+        return {value for value in steps if value in self._wanted or self._is_read_later(value, steps)}
 
-    def _is_read_later(self, source: Value | int, steps: set[Step]) -> bool:
+    def _is_read_later(self, source: Value | int, steps: set[Value]) -> bool:
         return any(step not in steps and step not in self._chosen for step in self._readers[source])
 
     def _program_has(self, key: int) -> bool:

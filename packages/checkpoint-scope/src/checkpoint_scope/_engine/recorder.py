@@ -1,6 +1,6 @@
 """Recording the ATen ops of an open scope. If an op may not be safe to repeat, its results are left to be stored.
 
-A recorded call is a *step*, and the steps that recompute a tensor are its *recipe*. A *region* is one run of an
+Each recorded call is a `Value`, and the calls that recompute a tensor are its *recipe*. A *region* is one run of an
 outermost scope.
 """
 
@@ -16,7 +16,7 @@ from .. import _hashes, _ops, _reasons, _tensors
 from .._errors import Site
 from .._graph import inputs, rng
 from .._graph.inputs import Input
-from .._graph.recipes import Step, Value
+from .._graph.recipes import Value
 from .._history import Run
 from .._ops import Op
 from .._options import Options, caller_location
@@ -30,7 +30,7 @@ from . import casts, masks
 from .buffers import Buffer, find
 from .observer import Call, Observer
 from .region import Region
-from .sources import StepMaker, Unrecordable, scratch_for
+from .sources import Unrecordable, ValueMaker, scratch_for
 
 _NO_KEYWORDS: dict[str, Any] = {}
 _known_op = _ops.KNOWN.get
@@ -45,8 +45,8 @@ class OpenScope:
         self.run: Run | None = None
 
 
-def _reads(step: Step, storage: UntypedStorage) -> bool:
-    return any(type(source) is Input and source.storage() is storage for _, source, _ in step.sources or ())
+def _reads(value: Value, storage: UntypedStorage) -> bool:
+    return any(type(source) is Input and source.storage() is storage for _, source, _ in value.sources or ())
 
 
 def _must_store(observers: list[Observer], site: Site, name: str, occurrence: int) -> bool:
@@ -61,7 +61,7 @@ class Recorder(DispatchMode):
         self.region = region
         #: The open scopes, outermost first. Change them through `set_scopes`.
         self.scopes: tuple[OpenScope, ...] = ()
-        self._steps = StepMaker(region)
+        self._values = ValueMaker(region)
         self._results = casts.Results(region.buffers)
         self._backward = backward_id()
         self._plans: list[Callable[[Op], bool]] = []
@@ -80,8 +80,8 @@ class Recorder(DispatchMode):
             if counting.run is None:
                 tell = partial(_must_store, self.region.observers)
                 counting.run = Run(counting.options.history, counting.options.site, tell)
-            self._run, self._steps.to_copy = counting.run, ()
-            self._steps.site = scopes[-1].options.site
+            self._run, self._values.to_copy = counting.run, ()
+            self._values.site = scopes[-1].options.site
             self.region.verify |= scopes[-1].options.verify
             self.region.buffers.is_careful |= self.region.verify
             if any_autocast_enabled():
@@ -129,10 +129,10 @@ class Recorder(DispatchMode):
         kwargs = kwargs or _NO_KEYWORDS
         if op.writes:
             region.buffers.take_witnesses()
-        step, reason = None, self._why_unrecorded(op, args, kwargs)
+        value, reason = None, self._why_unrecorded(op, args, kwargs)
         if reason is None:
             try:
-                step = self._steps.for_call(op, args, kwargs) if op.is_simple else self._step_for(op, args, kwargs)
+                value = self._values.for_call(op, args, kwargs) if op.is_simple else self._value_for(op, args, kwargs)
             # Only note the reason here. If the op ran inside this handler, its own errors would be chained to
             # `refusal`.
             except Unrecordable as refusal:
@@ -144,11 +144,11 @@ class Recorder(DispatchMode):
             result = self._run_unrecorded(op, args, kwargs, reason)
         elif op.is_simple:
             region.latest_result = result = op.call(*args, **kwargs) if kwargs else op.call(*args)
-            buffer = self._track(op, step, result)
+            buffer = self._track(op, value, result)
             if not region.buffers.is_careful:
                 region.latest_buffer = buffer
         else:
-            region.latest_result = result = self._record(op, args, kwargs, step)
+            region.latest_result = result = self._record(op, args, kwargs, value)
         for observer in region.observers:
             observer.op_ran(Call(region.site, op, args, kwargs, result, reason))
         return result
@@ -179,9 +179,9 @@ class Recorder(DispatchMode):
         if occurrence >= history.familiar.get(name, 0) and history.begin_careful_op(run, name, occurrence + 1):
             self.region.buffers.is_careful = True
             self._results.mark_all()
-        self._steps.turn = run, name, occurrence
+        self._values.turn = run, name, occurrence
         if history.copied:
-            self._steps.to_copy = history.copied.get((name, occurrence), ())
+            self._values.to_copy = history.copied.get((name, occurrence), ())
         return _reasons.CHANGED_BEFORE if history.stored and (name, occurrence) in history.stored else None
 
     # The next three methods are apart from `_why_unrecorded` because their comprehensions would slow each call of it.
@@ -200,30 +200,30 @@ class Recorder(DispatchMode):
             return True
         return bool(self._keeping) and any(options.keeps(op, args, kwargs) for options in self._keeping)
 
-    def _step_for(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Step | None:
-        """Return the `Step` that records a call of an op for which `Op.is_simple` is False.
+    def _value_for(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Value | None:
+        """Return the `Value` that records a call of an op for which `Op.is_simple` is False.
 
         Return None if the op reads no tensor's data, like `empty_like` and `zeros_like`, or changes only a tensor's
         shape, like `t_`.
         """
         if op.is_batch_norm:
             statistics = {op.place(position, args): op.argument(position, args, kwargs) for position in op.writes}
-            step = self._steps.for_call(op, args, kwargs, scratch_for(statistics) if op.written(args, kwargs) else {})
+            value = self._values.for_call(op, args, kwargs, scratch_for(statistics) if op.written(args, kwargs) else {})
             # Make recorded ops use a copy of the running statistics, even in eval mode. A later update of the
             # statistics advances no version counter, so we could not detect it.
             self._before_unrecorded_write(op, list(_ops.tensors_in([*statistics.values()])), _reasons.SIDE_EFFECTS)
-            return step
+            return value
         if op.workspace is not None:
-            return self._steps.for_call(op.with_gradients, args, kwargs)
+            return self._values.for_call(op.with_gradients, args, kwargs)
         if op.writes:
-            return self._steps.for_write(op, args, kwargs)
-        return None if op.is_uninitialised or op.fill is not None else self._steps.for_call(op, args, kwargs)
+            return self._values.for_write(op, args, kwargs)
+        return None if op.is_uninitialised or op.fill is not None else self._values.for_call(op, args, kwargs)
 
     # ---- running the op and tracking its results ----
 
-    def _record(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], step: Step | None) -> Any:
+    def _record(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], value: Value | None) -> Any:
         if op.writes and not op.is_batch_norm:
-            return self._record_write(op, args, kwargs, step)
+            return self._record_write(op, args, kwargs, value)
         draw = None
         if op.is_random and rng.draws(op, args, kwargs):
             result, draw = rng.run(op, args, kwargs)
@@ -232,26 +232,25 @@ class Recorder(DispatchMode):
         else:
             result = op.call(*args, **kwargs)
         if op.fill is not None:
-            step = self._steps.for_fill(op, args, kwargs, result)
-            if step is None:
+            value = self._values.for_fill(op, args, kwargs, result)
+            if value is None:
                 return self._note_stored(result, _reasons.NOT_PLAIN)
-        if step is not None:
-            step.draw = draw
+        if value is not None:
+            value.draw = draw
         if isinstance(result, Tensor):
-            self._track(op, step, result)
-        elif step is not None and isinstance(result, (tuple, list)):
-            step.siblings = {}
+            self._track(op, value, result)
+        elif value is not None and isinstance(result, (tuple, list)):
+            value.parts = {}
             for position, output in enumerate(result[: op.droppable]):
-                is_opaque = position == op.workspace
-                if isinstance(output, Tensor) and (buffer := self._track(op, step, output, is_opaque)) and buffer.value:
-                    step.siblings[position] = weakref.ref(buffer.value)
+                if isinstance(output, Tensor):
+                    self._track(op, value, output, position)
             self._note_stored(result[op.droppable :], _reasons.NOT_REPEATABLE)
         return result
 
-    def _track(self, op: Op, step: Step | None, output: Tensor, is_opaque: bool = False) -> Buffer | None:
-        """Start tracking `output`, which `step` recomputes. Return its `Buffer`, or None if it cannot be tracked.
+    def _track(self, op: Op, value: Value | None, output: Tensor, position: int | None = None) -> Buffer | None:
+        """Start tracking `output`, which `value` recomputes. Return its `Buffer`, or None if it cannot be tracked.
 
-        If `step` is None, the memory is tracked as uninitialised. If `is_opaque` is set, it is never hashed.
+        If `value` is None, the memory is tracked as uninitialised. `position` is given for one of several results.
         """
         storage, region = storage_of(output), self.region
         key, table = id(storage), region.buffers
@@ -262,19 +261,20 @@ class Recorder(DispatchMode):
         if not nbytes or not ((op.is_simple and output.is_cpu) or is_ordinary(output)) or output.nbytes != nbytes:
             table.note_stored(storage, _reasons.NOT_PLAIN)
             return None
-        if step is None:
+        if value is None:
             return table.track(storage, nbytes, None)
-        if key in region.input_storages and _reads(step, storage):  # the op returned a view of an input
+        if key in region.input_storages and _reads(value, storage):  # the op returned a view of an input
             return None
-        value = Value(step, nbytes)
+        if position is not None:
+            value = value.add_part(position)
         buffer = table.track(storage, nbytes, value)
-        if is_opaque:
+        if position is not None and position == op.workspace:
             buffer.hashed = 0
         elif op.prepares_memory or table.is_careful:
             self._hash(op, buffer, value, storage)
         return buffer
 
-    def _record_write(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], step: Step | None) -> Any:
+    def _record_write(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], value: Value | None) -> Any:
         (target,) = op.written(args, kwargs)
         storage, geometry = target.untyped_storage(), _tensors.geometry_of(target)
         buffer = find(id(storage))
@@ -282,21 +282,21 @@ class Recorder(DispatchMode):
         counter = buffer.before_write(target)
         try:
             reason = None
-            if step is not None and op.is_random:
-                result, step.draw = rng.run(op, args, kwargs)
-                reason = _reasons.UNKNOWN_DRAW if step.draw is None else None
+            if value is not None and op.is_random:
+                result, value.draw = rng.run(op, args, kwargs)
+                reason = _reasons.UNKNOWN_DRAW if value.draw is None else None
             else:
                 result = op.call(*args, **kwargs)
-            if step is not None and geometry != _tensors.geometry_of(target):  # an op with out= can resize its target
+            if value is not None and geometry != _tensors.geometry_of(target):  # an op with out= can resize its target
                 reason = _reasons.SIDE_EFFECTS
             if reason is not None:
                 buffer.store(storage, reason)
-            elif step is None:
+            elif value is None:
                 buffer.note_write(counter, None, storage)
             else:
                 if op.name == "bernoulli_" and any(options.keeps_expensive for options in self._keeping):
-                    step = masks.step_from_bits(step, target, storage, self.region)
-                value, gaps = Value(step, buffer.nbytes), buffer.gaps
+                    value = masks.from_bits(value, target, storage, self.region)
+                value.nbytes, gaps = buffer.nbytes, buffer.gaps
                 if gaps is None or gaps.closed_by(value, args, target):
                     buffer.note_write(counter, value, storage)
                     self._hash(op, buffer, value, storage)
@@ -332,7 +332,7 @@ class Recorder(DispatchMode):
             if (buffer := find(id(storage))) is not None:
                 buffer.store(storage, reason)
             if op.gathers:
-                self._steps.gathered.add(id(storage))
+                self._values.gathered.add(id(storage))
             else:
                 inputs.before_write(storage)
 

@@ -1,4 +1,4 @@
-"""Building the `Step` that records a call of an op, by finding out where each tensor argument comes from.
+"""Building the `Value` that records a call of an op, by finding out where each tensor argument comes from.
 
 The *place* of an argument is its index or keyword in the call.
 """
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .. import _reasons, _tensors
 from .._errors import Site
-from .._graph.recipes import Place, Scratch, Source, Step, Value
+from .._graph.recipes import Place, Scratch, Source, Value
 from .._graph.settings import current
 from .._history import Turn
 from .._ops import Op, describe, tensors_in
@@ -39,8 +39,8 @@ class Unrecordable(Exception):
     """Raised when a call cannot be recorded, so its results must be stored. The argument is the reason."""
 
 
-class StepMaker:
-    """Builds the `Step` that records each call in a scope. Its methods raise `Unrecordable` if that is impossible."""
+class ValueMaker:
+    """Builds the `Value` that records each call in a scope. Its methods raise `Unrecordable` if that is impossible."""
 
     def __init__(self, region: Region) -> None:
         self._region = region
@@ -61,8 +61,8 @@ class StepMaker:
         kwargs: Mapping[str, Any],
         given: Mapping[Any, Source] = _NOTHING,
         target: Place | None = None,
-    ) -> Step:
-        """Return the `Step` that records this call of `op`.
+    ) -> Value:
+        """Return the `Value` that records this call of `op`.
 
         `given` supplies ready-made sources, by index or keyword, for arguments that should not be looked up, such as
         the target of a fill. `target` is the index or keyword of the argument that an in-place op writes.
@@ -108,10 +108,10 @@ class StepMaker:
             if place in self.to_copy:
                 held.preserve(storage)
             sources.append((place, held, None))
-        return Step(op, gapped, kwargs, sources, current(op.flags), self.site, self.turn, target)
+        return Value(op, gapped, kwargs, sources, current(op.flags), self.site, self.turn, target)
 
-    def for_write(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Step | None:
-        """Return the `Step` for an op that writes one tensor, or None if the op changes only the shape or strides."""
+    def for_write(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Value | None:
+        """Return the `Value` for an op that writes one tensor, or None if the op changes only the shape or strides."""
         (target,) = op.written(args, kwargs)
         storage = _tensors.storage_of(target)
         buffer = find(id(storage))
@@ -123,33 +123,33 @@ class StepMaker:
         if replaces:
             replaces = sum(_tensors.storage_of(t) is storage for t in tensors_in([args, *kwargs.values()])) == 1
         if buffer.value is None and not replaces and fills_a_part(op, args, target):
-            step: Step | None = self._for_part(op, args, kwargs, place, buffer, target)
+            written: Value | None = self._for_part(op, args, kwargs, place, buffer, target)
         elif reason := buffer.doubt(target, storage, needs_value=not replaces):
             raise Unrecordable(reason)
         else:
             buffer.gaps = None
             given = scratch_for({place: target}) if replaces else _NOTHING
-            step = None if op.reshapes else self.for_call(op, args, kwargs, given, place)
+            written = None if op.reshapes else self.for_call(op, args, kwargs, given, place)
         # `for_call` may have found an unrecorded change through another argument on the target's storage. The target is
         # then stored, and the write must not be recorded.
         if buffer.is_stored:
             raise Unrecordable(_reasons.CHANGED)
-        return step
+        return written
 
-    def for_fill(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], result: Tensor) -> Step | None:
-        """Return the `Step` for an op such as `zeros_like` that has just run, or None if `result` is not plain."""
+    def for_fill(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], result: Tensor) -> Value | None:
+        """Return the `Value` for an op such as `zeros_like` that has just run, or None if `result` is not plain."""
         storage = _tensors.storage_of(result)
         if storage is None or not _tensors.is_ordinary(result) or result.is_conj() or result.is_neg():
             return None
         fill, fill_args, fill_kwargs = op.as_fill(args, kwargs)
         sources: list[Source] = [(0, Scratch.like(result), None)]
         now = current(fill.flags)
-        return Step(fill, fill_args, fill_kwargs, sources, now, self.site, self.turn, target=0)
+        return Value(fill, fill_args, fill_kwargs, sources, now, self.site, self.turn, target=0)
 
     def _for_part(
         self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], place: Place, buffer: Buffer, target: Tensor
-    ) -> Step:
-        """Return the `Step` for an op that writes part of an uninitialised storage.
+    ) -> Value:
+        """Return the `Value` for an op that writes part of an uninitialised storage.
 
         For the first such write, also record a `torch.empty` call that allocates the storage during recomputation.
         """
@@ -159,8 +159,9 @@ class StepMaker:
             empty = describe(torch.ops.aten.empty.memory_format)
             options = {"dtype": torch.uint8, "device": target.device}
             now = current(empty.flags)
-            allocate = Step(empty, [(buffer.nbytes,)], options, [], now, self.site, None, None)
-            buffer.gaps = Gaps(Value(allocate, buffer.nbytes), target.itemsize)
+            allocate = Value(empty, [(buffer.nbytes,)], options, [], now, self.site, None, None)
+            allocate.nbytes = buffer.nbytes
+            buffer.gaps = Gaps(allocate, target.itemsize)
         if buffer.gaps.itemsize != target.itemsize or buffer.nbytes % target.itemsize:
             raise Unrecordable(_reasons.UNINITIALISED)
         return self.for_call(op, args, kwargs, {place: (place, buffer.gaps.value, _tensors.geometry_of(target))}, place)

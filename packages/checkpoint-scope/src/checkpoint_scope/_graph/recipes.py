@@ -1,13 +1,12 @@
 """Recipes: the graph of recorded ops from which dropped tensors are recomputed.
 
-A `Value` is what a storage holds at one time, and a `Step` is the call that produced it. References point only from a
-result to what it was made of. So Python's reference counts free each part, and each recomputed tensor, at the moment
-when no saved tensor can need it any more.
+Each recorded call is one `Value`, which also stands for the call's result. References point only from a result to what
+it was made of. So Python's reference counts free each recorded call, and each recomputed tensor, at the moment when no
+saved tensor can need it any more.
 
 This module is the only one that changes `Value.readers`, the count that says whether memory may be overwritten.
 """
 
-import copy
 import itertools
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -34,8 +33,9 @@ Place = int | str | tuple[int | str, int]
 Source = tuple[Place, "Value | Input | Scratch", Geometry | None]
 
 _order = itertools.count()
-#: Python frees a chain of `Step` objects recursively, which could overflow the stack. So after this many steps in a
-#: row, a step holds its sources in a `Link`, which frees them in a loop.
+_order_of = attrgetter("order")
+#: Python frees a chain of `Value` objects recursively, which could overflow the stack. So after this many in a row, one
+#: holds its sources in a `Link`, which frees them in a loop.
 _LONGEST_STRETCH = 32
 
 
@@ -54,25 +54,37 @@ class Scratch(NamedTuple):
         return torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
 
 
-class Step:
-    """One recorded call of an op. It can be replayed only once.
+class Value:
+    """The contents that one storage had between two writes, and the recorded call of an op that recomputes them.
 
-    `args` and `kwargs` have None in place of each tensor, and `sources` says where to get those tensors.
+    `args` and `kwargs` have None in place of each tensor, and `sources` says where to get those tensors. The call can
+    be replayed only once, which clears `sources` and sets `data`.
+
+    A call with several results has no data of its own. Each result is a further `Value`, made by `add_part`.
     """
 
     __slots__ = (
+        "__weakref__",
         "args",
+        "checksum",
         "claim",
+        "data",
         "draw",
+        "is_checked",
         "kwargs",
+        "lent",
+        "nbytes",
         "op",
+        "order",
+        "parts",
+        "readers",
         "settings",
-        "siblings",
         "site",
         "sources",
         "stretch",
         "target",
         "turn",
+        "viewed",
     )
 
     def __init__(
@@ -99,67 +111,18 @@ class Step:
         #: For a random op, the state that the random generator had before the call. Otherwise None.
         self.draw: Draw | None = None
         #: For an op with several results, maps the position of each recomputable result to its `Value`.
-        self.siblings: dict[int, weakref.ref[Value]] | None = None
+        self.parts: dict[int, weakref.ref[Value]] | None = None
         #: The cached answer of `claim_inputs`: the `Region.epoch` at its last visit, and whether all inputs that this
         #: call depends on were still alive and unchanged.
         self.claim = (-1, False)
-        stretch = 0
-        for _, source, _ in sources:
-            if type(source) is Value:
-                source.readers += 1
-                if source.stretch > stretch:
-                    stretch = source.stretch
-        #: Where each tensor argument comes from. None once a replay has called `take_sources`.
-        self.sources: list[Source] | None = sources
-        if stretch == _LONGEST_STRETCH:
-            self.sources, stretch = Link(sources), 0
-        #: The length of the longest chain of steps, ending in this one, that Python would free recursively.
-        self.stretch: int = stretch + 1
-
-    def take_sources(self) -> list[Source] | None:
-        """Remove and return `sources`, for the replay of this call, and decrement the `readers` count of each."""
-        sources, self.sources = self.sources, None
-        for _, source, _ in sources or ():
-            if type(source) is Value:
-                source.readers -= 1
-        return sources
-
-
-class Value:
-    """The contents that one storage had between two writes, and how to recompute them.
-
-    Invariant: exactly one of `step` and `data` is set. `step` is the recorded call that produces the contents.
-    Replaying that call sets `data` and clears `step`.
-    """
-
-    __slots__ = (
-        "__weakref__",
-        "checksum",
-        "data",
-        "is_checked",
-        "lent",
-        "nbytes",
-        "op",
-        "order",
-        "readers",
-        "step",
-        "stretch",
-        "turn",
-        "viewed",
-    )
-
-    def __init__(self, step: Step, nbytes: int) -> None:
-        self.step: Step | None = step
-        self.nbytes = nbytes
+        #: A sequence number from forward. Recomputation follows the same order.
+        self.order = next(_order)
+        #: The size of the storage. It is set once the op has run.
+        self.nbytes = 0
         #: The recomputed tensor, or None if it has not been recomputed yet.
         self.data: Tensor | None = None
         #: A cache for `view`: the layout that it was last asked for, and the tensor that it returned.
         self.viewed: tuple[Geometry, Tensor] | None = None
-        self.stretch = step.stretch
-        self.op = step.op
-        self.turn = step.turn
-        #: A sequence number from forward. Recomputation follows the same order.
-        self.order = next(_order)
         #: How many uses of these contents are still to come. Each argument of a recorded call that has not been
         #: replayed counts one, and so does each call of `freeze`. The count may be too high, as when a recorded call is
         #: freed without running. It is never too low.
@@ -170,6 +133,33 @@ class Value:
         self.lent: Tensor | None = None
         #: Set only with verify=True: the checksum of the contents in forward, and the source line that made them.
         self.checksum: tuple[int, str] | None = None
+        stretch = 0
+        for _, source, _ in sources:
+            if type(source) is Value:
+                source.readers += 1
+                if source.stretch > stretch:
+                    stretch = source.stretch
+        #: Where each tensor argument comes from. None once a replay has called `take_sources`.
+        self.sources: list[Source] | None = sources
+        if stretch == _LONGEST_STRETCH:
+            self.sources, stretch = Link(sources), 0
+        #: The length of the longest chain of values, ending in this one, that Python would free recursively.
+        self.stretch: int = stretch + 1
+
+    def add_part(self, position: int) -> "Value":
+        """Return a new `Value` for the result at `position` of this call. Its only source is this call."""
+        part = Value(self.op, [], {}, [(0, self, None)], self.settings, self.site, self.turn, None)
+        assert self.parts is not None
+        self.parts[position] = weakref.ref(part)
+        return part
+
+    def take_sources(self) -> list[Source] | None:
+        """Remove and return `sources`, for the replay of this call, and decrement the `readers` count of each."""
+        sources, self.sources = self.sources, None
+        for _, source, _ in sources or ():
+            if type(source) is Value:
+                source.readers -= 1
+        return sources
 
     def view(self, geometry: Geometry) -> Tensor:
         """Return the view of `data` that has this `geometry`. The last view is cached, as most requests repeat it."""
@@ -196,53 +186,49 @@ class Value:
         return self.lent
 
 
-def ancestors(values: Iterable[Value], skip: Callable[[Step], bool] | None = None) -> list[Value]:
+def ancestors(values: Iterable[Value], skip: Callable[[Value], bool] | None = None) -> list[Value]:
     """Return `values` and every `Value` that they depend on, in forward order, except those already recomputed."""
     found: set[Value] = set()
-    stack = list(values)
-    while stack:
-        value = stack.pop()
-        if value not in found and (step := value.step) is not None and (skip is None or not skip(step)):
+    unvisited = list(values)
+    for value in unvisited:  # the list grows during the loop
+        if value not in found and value.data is None and (skip is None or not skip(value)):
             found.add(value)
-            for _, source, _ in step.sources or ():
+            for _, source, _ in value.sources or ():
                 if type(source) is Value:
-                    stack.append(source)
-    return sorted(found, key=attrgetter("order"))
+                    unvisited.append(source)
+    return sorted(found, key=_order_of)
 
 
-def inputs_of(values: Iterable[Value], visited: set[Step] | None = None) -> Iterator[Input]:
-    """Yield each `Input` that is needed to recompute `values`. Skip the steps in `visited`, and add the rest to it."""
+def inputs_of(values: Iterable[Value], visited: set[Value] | None = None) -> Iterator[Input]:
+    """Yield each `Input` that is needed to recompute `values`. Skip the calls in `visited`, and add the rest to it."""
     visited = set() if visited is None else visited
     for ancestor in ancestors(values, visited.__contains__):
-        if (step := ancestor.step) is not None:
-            visited.add(step)
-            yield from (source for _, source, _ in step.sources or () if type(source) is Input)
+        visited.add(ancestor)
+        yield from (source for _, source, _ in ancestor.sources or () if type(source) is Input)
 
 
 def claim_inputs(value: Value, epoch: int, on_claim: Callable[[Input], None] | None = None) -> bool:
     """Keep alive all inputs that are needed to recompute `value`. Return False if one was changed or freed.
 
-    Each `Step` caches the answer for as long as `epoch` stays the same. Otherwise, saving many results of one long
+    Each `Value` caches the answer for as long as `epoch` stays the same. Otherwise, saving many results of one long
     chain of ops would walk that chain many times.
     """
-    for ancestor in ancestors([value], lambda step: step.claim[0] == epoch):
-        step = ancestor.step
-        assert step is not None
-        intact = step.sources is not None
-        for place, source, _ in step.sources or ():
+    for ancestor in ancestors([value], lambda other: other.claim[0] == epoch):
+        intact = ancestor.sources is not None
+        for place, source, _ in ancestor.sources or ():
             if type(source) is Input:
                 # `on_claim` hands the input to another hook, which may copy it. Recomputation does not check such a
                 # copy against our hash, so check now whether the input has changed.
-                if on_claim is not None and source.differs_from_spare() and step.turn is not None:
-                    step.turn[0].input_changed(*step.turn[1:], place)
+                if on_claim is not None and source.differs_from_spare() and (turn := ancestor.turn) is not None:
+                    turn[0].input_changed(*turn[1:], place)
                     intact = False
                 intact = intact and source.claim()
                 if intact and on_claim is not None:
                     on_claim(source)
-            elif type(source) is Value and source.step is not None:
-                intact = intact and source.step.claim[1]
-        step.claim = (epoch, intact)
-    return value.step is None or value.step.claim[1]
+            elif type(source) is Value and source.data is None:
+                intact = intact and source.claim[1]
+        ancestor.claim = (epoch, intact)
+    return value.data is not None or value.claim[1]
 
 
 def duplicate(values: Iterable[Value]) -> dict[Value, Value]:
@@ -251,29 +237,19 @@ def duplicate(values: Iterable[Value]) -> dict[Value, Value]:
     Replaying an op discards its record. If the ops will be needed again, as with retain_graph=True, we replay a copy.
     """
     copies: dict[Any, Any] = {}
-    for value in ancestors(values):
-        twin = copies[value] = copy.copy(value)
-        twin.readers = 0
-        step = value.step
-        assert step is not None
-        if step not in copies:
-            copies[step] = _duplicate_step(step, copies)
-        twin.step = copies[step]
-        for position, sibling in (step.siblings or {}).items():
-            if sibling() is value:
-                copies[step].siblings[position] = weakref.ref(twin)
-    return copies
-
-
-def _duplicate_step(step: Step, copies: dict[Any, Any]) -> Step:
-    if step.sources is None:  # replaying this step failed earlier, so the copy must fail too
-        twin = copy.copy(step)
-    else:
-        for _, source, _ in step.sources:
+    originals = ancestors(values)
+    for value in originals:
+        for _, source, _ in value.sources or ():
             if type(source) is Input and source not in copies:
                 copies[source] = source.for_one_pass()
-        sources = [(place, copies.get(source, source), geometry) for place, source, geometry in step.sources]
-        twin = Step(step.op, step.args, step.kwargs, sources, step.settings, step.site, step.turn, step.target)
-        twin.draw = step.draw
-    twin.siblings = None if step.siblings is None else {}
-    return twin
+        sources = [(place, copies.get(source, source), geometry) for place, source, geometry in value.sources or ()]
+        twin = Value(value.op, value.args, value.kwargs, sources, value.settings, value.site, value.turn, value.target)
+        twin.draw, twin.nbytes, twin.checksum, twin.order = value.draw, value.nbytes, value.checksum, value.order
+        if value.sources is None:  # replaying this call failed earlier, so the copy must fail too
+            twin.sources = None
+        copies[value] = twin
+    for value in originals:
+        if value.parts is not None:
+            parts = {position: copies.get(reference()) for position, reference in value.parts.items()}
+            copies[value].parts = {position: weakref.ref(part) for position, part in parts.items() if part is not None}
+    return copies

@@ -10,7 +10,7 @@ from .._ops import tensors_in
 from .._torch.dispatch import below_autograd, no_torch_function
 from . import settings
 from .inputs import Input
-from .recipes import Place, Scratch, Source, Step, Value, ancestors
+from .recipes import Place, Scratch, Source, Value, ancestors
 from .settings import Settings
 
 
@@ -28,17 +28,16 @@ def compute(value: Value) -> None:
 
 
 def _run(value: Value, settings_now: list[Settings]) -> None:
-    step = value.step
-    if step is None:  # the op has several results, and was already replayed for another of them
+    if value.data is not None:  # one of several results of a call that has just been replayed
         return
-    sources = step.take_sources()
+    sources = value.take_sources()
     if sources is None:
-        raise _errors.failed_before(step.site, str(step.op))
-    op, args = step.op, step.args.copy()
-    kwargs: Any = step.kwargs and {**step.kwargs}
+        raise _errors.failed_before(value.site, str(value.op))
+    op, args = value.op, value.args.copy()
+    kwargs: Any = value.kwargs and {**value.kwargs}
     overwritten = target = None
-    if step.target is not None:
-        overwritten, target = _old_value(sources, step.target)
+    if value.target is not None:
+        overwritten, target = _old_value(sources, value.target)
     for place, source, geometry in sources:
         if source is overwritten:
             assert target is not None
@@ -46,32 +45,34 @@ def _run(value: Value, settings_now: list[Settings]) -> None:
         elif type(source) is Value:
             tensor = source.data if geometry is None else source.view(geometry)
         elif type(source) is Input:
-            tensor = source.read(step.site, op, step.turn, place)
+            tensor = source.read(value.site, op, value.turn, place)
         else:
             assert type(source) is Scratch
             tensor = source.allocate()
-            if place == step.target:
+            if place == value.target:
                 target = tensor
         if type(place) is int:
             args[place] = tensor
         else:
             _put(tensor, place, args, kwargs)
 
-    wanted, now = step.settings, settings_now[op.flags]
-    if wanted == now and step.draw is None:
+    wanted, now = value.settings, settings_now[op.flags]
+    if wanted == now and value.draw is None:
         result = op.call(*args, **kwargs) if kwargs else op.call(*args)
     else:
-        call = partial(op.call, *args, **kwargs) if step.draw is None else partial(step.draw.repeat, op, args, kwargs)
+        draw, value.draw = value.draw, None
+        call = partial(op.call, *args, **kwargs) if draw is None else partial(draw.repeat, op, args, kwargs)
         result = settings.call_under(
             wanted if _runs_on_cpu(args, kwargs) else settings.for_device(wanted, now), now, call
         )
 
-    if step.siblings is None:
-        _finish(value, step, result if target is None else target)
+    if value.parts is None:
+        _finish(value, result if target is None else target)
     else:
-        for position, reference in step.siblings.items():
-            if (sibling := reference()) is not None:
-                _finish(sibling, step, result[position])
+        for position, reference in value.parts.items():
+            if (part := reference()) is not None:
+                _finish(part, result[position])
+                part.take_sources()
 
 
 def _runs_on_cpu(args: list[Any], kwargs: dict[str, Any]) -> bool:
@@ -88,11 +89,11 @@ def _old_value(sources: list[Source], target: Place) -> tuple[Value | None, Tens
     return (old, old.writable()) if type(old) is Value else (None, None)
 
 
-def _finish(value: Value, step: Step, data: Tensor) -> None:
+def _finish(value: Value, data: Tensor) -> None:
     if value.checksum is not None and value.checksum[0] != _hashes.checksum(data.untyped_storage()):
-        op = f"{step.op} (called at {value.checksum[1]}; the first op that differs)"
-        raise _errors.result_differs(step.site, op, _tensors.describe(_tensors.geometry_of(data)), verified=True)
-    value.data, value.step = data, None
+        op = f"{value.op} (called at {value.checksum[1]}; the first op that differs)"
+        raise _errors.result_differs(value.site, op, _tensors.describe(_tensors.geometry_of(data)), verified=True)
+    value.data = data
 
 
 def _put(tensor: Tensor, place: Place, args: list[Any], kwargs: dict[str, Any]) -> None:
