@@ -11,6 +11,7 @@ from torch import nn
 import checkpoint_scope
 from benchmarks.fit.measure import matmul_flops_of, peak_of
 from checkpoint_scope import BudgetError, fit
+from tests.checkpoint_scope.oracle import CountOps
 from tests.checkpoint_scope.planner import jobs
 
 
@@ -127,6 +128,21 @@ def test_cheap_ops_have_a_cost_so_few_blocks_get_a_scope():
     plan = fit(job.model, job.step, peak=0.97 * plain)
     assert (plan.extra_flops, len(plan.names)) == (0, 1)
     assert "KiB moved" in str(plan) and "0 FLOP" not in str(plan)
+
+
+def test_a_little_spare_memory_goes_to_the_small_result_of_a_reduction():
+    class Normed(jobs.Layer):
+        def activation(self, x):
+            return x * x.square().mean(-1, keepdim=True).rsqrt()
+
+    job = jobs.job(jobs.stack(Normed), shape=(8, 64, jobs.WIDTH))
+    _, gradients = jobs.plain_run(job)
+    plan = fit(job.model, job.step, peak=1.02 * job.floor())
+    with CountOps() as ops:
+        job.step()
+    assert plan.extra_flops > 0 and ops.counts["rsqrt"] == len(job.model)
+    peak, again = job.run()
+    assert peak <= plan.budget and jobs.same(again, gradients)
 
 
 def test_a_second_plan_replaces_the_first_and_a_refusal_keeps_it():

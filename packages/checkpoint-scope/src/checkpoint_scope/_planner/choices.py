@@ -50,6 +50,19 @@ def ops_under(rule: Rule, graph: Graph) -> frozenset[int]:
     return frozenset(recorded)
 
 
+def with_fewer_cheap_ops(rule: Rule, graph: Graph, price: int) -> Rule:
+    """Return a rule like `rule` that stores the results of cheap ops wherever that saves much work for few bytes.
+
+    `price` is the work, in the unit of `cost_of`, that each further stored byte must save.
+    """
+    chooser, ops = _Chooser(graph), ops_under(rule, graph)
+    never = price * sum(chooser.sizes) + sum(chooser.costs) + 1
+    costs = [never if index not in ops else 0 if op.flops else cost_of(op) for index, op in enumerate(graph.ops)]
+    chosen = mincut.cheapest(graph, [price * size for size in chooser.sizes], costs)
+    dropped = [graph.ops[index] for index in needed(graph, ops)[0] - chosen]
+    return rule.keeping((op.name, op.occurrence) for op in dropped)
+
+
 class _Chooser:
     def __init__(self, graph: Graph) -> None:
         self.graph, turn = graph, graph.turn

@@ -11,10 +11,10 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from operator import add, itemgetter
+from operator import add, attrgetter, itemgetter
 from typing import Any, NamedTuple, TypeVar
 
-from .choices import ops_under, rules_for
+from .choices import ops_under, rules_for, with_fewer_cheap_ops
 from .records import Allocation, Call, Graph, Occupant, Operation, Role, Trace, levels_of
 from .rule import Rule
 from .simulate import Outcome, simulate
@@ -22,6 +22,8 @@ from .simulate import Outcome, simulate
 #: The approximate maximum number of plans that `Solver.curve` returns.
 _POINTS = 160
 _NOTHING = Rule({})
+#: `Solver.quickened` tries these in turn. Each is the bytes of reading and writing that one stored byte must save.
+_PRICES = (256, 32, 8)
 #: `BudgetError` does not blame the user's code for keeping a tensor under this many bytes.
 _SMALLEST_CACHE = 1 << 8
 #: Any tuple whose first two items are a peak and a cost.
@@ -104,6 +106,28 @@ class Solver:
         chosen = [(block, rule, self._simulate(block, rule)) for block, rule in rules.items()]
         return self._point(chosen)
 
+    def quickened(self, point: Point, budget: int) -> Point:
+        """Return a plan like `point` that uses the rest of `budget` to store the results of some cheap ops.
+
+        `curve` ranks plans by FLOPs first, so a plan that recomputes a matmul also recomputes every cheap op. It then
+        repeats a whole reduction, for example, although the few bytes of its result would fit into the budget.
+        """
+        best = point
+        for price in _PRICES:
+            found: dict[tuple[int, int], Rule] = {}
+            rules = {}
+            for block, rule in point.rules.items():
+                call = self._longest_call(block)
+                if (key := (self._graph_of[id(call)], id(rule))) not in found:
+                    found[key] = with_fewer_cheap_ops(rule, call.graph, price)
+                if self.replayed(block, found[key]):
+                    rules[block] = found[key]
+            other = self.predict(rules)
+            if other.peak > budget:
+                break
+            best = min(best, other, key=attrgetter("cost"))
+        return best
+
     def replayed(self, block: str, rule: Rule) -> list[Operation]:
         """Return the ops that backward recomputes in the submodule named `block` if it follows `rule`."""
         return [op for outcome in self._simulate(block, rule) for op in outcome.replayed]
@@ -144,6 +168,9 @@ class Solver:
                 yield Occupant(Role.SAVED, None, allocation.size, allocation)
 
     # ---- the candidate rules for one submodule ----
+
+    def _longest_call(self, block: str) -> Call:
+        return max(self._calls[block], key=lambda call: len(call.graph.ops))
 
     def _simulate(self, block: str, rule: Rule) -> list[Outcome]:
         outcomes = []
@@ -186,7 +213,7 @@ class Solver:
         for block, own in calls.items():
             options = []
             turns = [call.graph.turn for call in own]
-            for rule in self._rules_for(max((call.graph for call in own), key=lambda graph: len(graph.ops))):
+            for rule in self._rules_for(self._longest_call(block).graph):
                 outcomes = self._simulate(block, rule)
                 held: Counter[int] = Counter()
                 own_peak = 0
