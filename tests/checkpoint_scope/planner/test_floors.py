@@ -47,6 +47,25 @@ def test_recurrent_layers_are_recomputed_and_their_flops_counted():
     assert plan.extra_flops == len(plan.names) * 2 * 50 * 8 * weights > 0
 
 
+@pytest.mark.parametrize("mode", ["sum", "mean"])
+def test_layers_that_look_up_bags_of_embeddings(mode):
+    class Lookup(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.bag, self.down = nn.EmbeddingBag(8, 128, mode=mode), nn.Linear(128, 16)
+
+        def forward(self, x):
+            return x + self.down(F.gelu(self.bag(bags)))
+
+    model, batch, bags = jobs.stack(Lookup, 6), torch.randn(512, 16), torch.randint(8, (512, 2))
+
+    def loss(call=lambda layer, x: layer(x)):
+        return functools.reduce(lambda x, layer: call(layer, x), model, batch).square().mean()
+
+    floor = jobs.check_budgets(Workload(model, loss), (0,))
+    assert floor <= 1.03 * peak_of(lambda: loss(functools.partial(checkpoint, use_reentrant=False)).backward())
+
+
 @pytest.fixture
 def long_run():
     return jobs.job(nn.Sequential(*(Narrow() for _ in range(36))), shape=(1024, 16))

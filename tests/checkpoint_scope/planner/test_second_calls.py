@@ -156,6 +156,17 @@ class InPlace(Block):
         return super().forward(x.mul_(0.5) if x.requires_grad else x)
 
 
+class LookingUp(Block):
+    """The op of an EmbeddingBag leaves parts of what it saves unwritten, so two calls would have different hashes."""
+
+    def __init__(self):
+        super().__init__()
+        self.bag = nn.EmbeddingBag(2, 64)
+
+    def middle(self, x):
+        return super().middle(x + self.bag((x[:, :2] > 0).long()))
+
+
 def job(kind=Block, device="cpu"):
     return jobs.job(jobs.stack(kind, 6), shape=SHAPE, device=device)
 
@@ -219,7 +230,7 @@ def test_buffers_attributes_hooks_and_random_numbers_are_as_without_a_plan(kind,
 
 
 @pytest.mark.parametrize(
-    "kind", [Logging, Counted, Noisy, Borrowing, Averaging, Binary, Drawing, Deterministic, InPlace]
+    "kind", [Logging, Counted, Noisy, Borrowing, Averaging, Binary, Drawing, Deterministic, InPlace, LookingUp]
 )
 def test_a_block_that_is_unsafe_to_call_twice_gets_a_scope_instead(kind):
     workload = job(kind)

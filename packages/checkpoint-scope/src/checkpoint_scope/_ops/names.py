@@ -62,8 +62,10 @@ UNDECLARED_WRITES = {
 #: Ops that are never recomputed, because their results have hidden state, no memory, or bytes that are left unwritten.
 UNREPEATABLE = _names(
     "_cudnn_rnn miopen_rnn _lstm_mps _cudnn_init_dropout_state _ctc_loss _cudnn_ctc_loss "
-    "miopen_ctc_loss _embedding_bag _embedding_bag_forward_only _efficientzerotensor _pin_memory linalg_lstsq"
+    "miopen_ctc_loss _efficientzerotensor _pin_memory linalg_lstsq"
 )
+#: Ops whose first result can be recomputed. Their other results are tables of indices with bytes that stay unwritten.
+EMBEDDING_BAGS = _names("_embedding_bag _embedding_bag_forward_only")
 #: Fused recurrent layers, each with the position of the result that is a workspace for its backward kernel. Parts of
 #: the workspace stay unwritten, so it cannot be hashed. A changed input is still detected, through the hashes of the
 #: op's other results, which autograd saves too.

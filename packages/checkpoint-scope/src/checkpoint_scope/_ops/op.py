@@ -92,8 +92,12 @@ class Op:
         self.fill = names.FILLS.get(name) if not self.writes and "names" not in self._argument_names else None
         #: How many of the op's results, counted from the first, may be recomputed. The remaining ones hold random seeds
         #: or padding, which running the op again would not reproduce.
-        self.droppable = 1 if name in names.ATTENTIONS and "cpu" not in name else 3 if self.is_batch_norm else 1 << 30
+        self.droppable = 3 if self.is_batch_norm else 1 << 30
+        if name in names.EMBEDDING_BAGS or (name in names.ATTENTIONS and "cpu" not in name):
+            self.droppable = 1
         self.workspace = names.WORKSPACES.get(name)
+        #: True if some bytes of a result stay unwritten, so that its hash differs from call to call.
+        self.leaves_garbage = name in names.EMBEDDING_BAGS or name in names.WORKSPACES
         special = self.writes or self.is_random or self.is_uninitialised or self.fill or self.prepares_memory
         exotic = not self.is_aten or re.search("quant|nested|jagged", name)
         #: True if the op is a pure function that returns one new ordinary tensor, as most ops are.

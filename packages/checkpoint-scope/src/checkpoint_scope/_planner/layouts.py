@@ -79,7 +79,8 @@ def _with_second_calls(
     names = {block.name for block in layers}
     places = _places_in(names, survey)
     starts = [index for index, name in enumerate(survey.calls) if name in names]
-    stored, copied = _stored_by_call(survey, starts), _copied_by_call(survey, places)
+    excluded = _never_called_again(survey, starts)
+    stored, copied = _stored_by_call(survey, starts, excluded), _copied_by_call(survey, places)
     if not stored and not copied:
         return layouts
     whole = Cutter(survey.results, places, call_ends(places)).best(within=set()).estimate
@@ -89,7 +90,7 @@ def _with_second_calls(
     # layouts may be far from the budget, since even measuring those would then need too much memory.
     comes_first = bool(calls) and with_scopes > max(budget / 2, 1.1 * with_second_calls)
     calls |= {call for call, size in copied.items() if size > 0.05 * whole}
-    if not (called_again := {survey.calls[call] for call in calls} - _never_called_again(survey, starts)):
+    if not (called_again := {survey.calls[call] for call in calls} - excluded):
         return layouts
     again = Layout([replace(block, joints=()) for block in layers], called_again=called_again)
     if comes_first:
@@ -117,13 +118,12 @@ def _never_called_again(survey: Survey, starts: Sequence[int]) -> set[str]:
     return {"", *(survey.calls[call] for call in calls if call is not None)}
 
 
-def _stored_by_call(survey: Survey, starts: Sequence[int]) -> Counter[int]:
+def _stored_by_call(survey: Survey, starts: Sequence[int], excluded: Set[str]) -> Counter[int]:
     """Sum the bytes that a scope would have to store for backward and that a second call of a layer would not.
 
     Return the sums by the index of the layer's call in `survey.calls`. A layer's output is stored in either case, so a
-    tensor that a later layer needs does not count.
+    tensor that a later layer needs does not count. Nor do the layers named in `excluded`.
     """
-    excluded = _never_called_again(survey, starts)
     sums: Counter[int] = Counter()
     for each in survey.stored_results:
         call = _layer_at(each.made, starts)

@@ -90,7 +90,7 @@ class Survey(Observer):
 
     def op_ran(self, call: Call) -> None:
         places, self._places, op = self._places, [], call.op
-        if call.reason in _NEVER_REPEATED:
+        if call.reason in _NEVER_REPEATED or op.leaves_garbage:
             self.unrepeatable.append(len(self.calls))
         if call.reason is not None or not places:
             return
