@@ -26,13 +26,6 @@ OWN_KERNELS = _names(
     "_to_copy copy_ cat stack mean sum amax native_layer_norm _softmax _log_softmax embedding empty bernoulli_ "
     "native_dropout fill_ zero_ uniform_ normal_"
 )
-#: Common overloads for which the function `torch.<name>` takes exactly the same arguments. We call that function,
-#: because it is faster than calling the overload.
-BOUND = _names(
-    "t.default transpose.int permute.default unsqueeze.default select.int mm.default addmm.default bmm.default "
-    "add.Tensor sub.Tensor mul.Tensor div.Tensor neg.default pow.Tensor_Scalar rsqrt.default sqrt.default exp.default "
-    "sin.default cos.default tanh.default sigmoid.default relu.default mean.dim cat.default native_layer_norm.default"
-)
 #: Matches the names of ops whose kernels may make conjugate views and pass them to other ops.
 CALLS_OPS = re.compile("linalg|cholesky|lu_|ormqr|geqrf|_solve|fft|conv|trilinear|_backward|sparse")
 #: Ops whose kernels call other ops that autocast affects. Each maps to the public ops that are implemented with it.

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .. import _reasons
 from .._torch import autocast, dispatch
+from .._torch.bindings import BINDINGS
 from . import names
 
 
@@ -131,10 +132,7 @@ class Op:
         call: Callable[..., Any] = dispatch.kernel_of(self.func) if self.is_aten else self.func
         if self._schema is None:
             return call
-        if self.label.removeprefix("aten.") in names.BOUND:
-            call = getattr(torch, self.name)
-        elif self.label == "aten.view.default":
-            call = _view
+        call = BINDINGS.get(self.label, call)
         if not self.is_aten or (self.writes and not self._returns) or names.CALLS_OPS.search(self.name):
             call = dispatch.with_keys_restored(call, for_writes=bool(self._declared) and not self._returns)
         return dispatch.whole_if_composite(self.func, call)
@@ -196,11 +194,6 @@ class Op:
         if name == "fill_":
             return describe(torch.ops.aten.fill_.Scalar), [None, 1 if position is None else args[position]], {}
         return describe(getattr(torch.ops.aten, name).default), [None], {}
-
-
-def _view(tensor: Tensor, size: Sequence[int]) -> Tensor:
-    # Passing `size` by keyword is faster: torch then need not try the overload `view(dtype)` first.
-    return Tensor.view(tensor, size=size)
 
 
 def tensors_in(nest: Any) -> Iterator[Tensor]:
