@@ -401,3 +401,30 @@ def test_a_generator_runs_where_it_is_consumed(expect):
             except AttributeError:
                 return []
     """)
+
+
+def test_a_tried_import_with_functions_that_use_it(expect):
+    expect("""
+        try:
+            from torch.fft import rfft
+            def spectrum(x):
+                return rfft(x)
+        except ImportError:
+            def spectrum(x):
+                return torch.rfft(x, 1)
+    """)
+
+
+def test_a_try_does_not_guard_a_callback_that_it_registers(expect):
+    expect("""
+        def _called():
+            torch.jit.trace
+        def _registered():
+            torch.jit.trace  # missing-name 2.16
+        def install(hooks):
+            try:
+                _called()
+                hooks.append(_registered)
+            except AttributeError:
+                pass
+    """)

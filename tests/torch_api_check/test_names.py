@@ -263,3 +263,17 @@ def test_a_type_that_isinstance_shows(expect):
             x.hash_tensor() if isinstance(x, torch.Tensor) else 0  # missing-name 2.4 to 2.8
             x.hash_tensor()
     """)
+
+
+def test_a_submodule_hides_a_name_from_a_star_import(project):
+    files = {"__init__": "from .layers import *", "layers": "from torch import nn", "nn": "Own = 1"}
+    project({f"demo/{name}.py": text for name, text in {**files, "main": "from . import nn\nnn.Own"}.items()})
+    assert check().findings == []
+
+
+def test_an_annotation_that_stands_for_another_class(expect):
+    expect("""
+        def symbolic(g: torch.Graph, x: torch.Tensor):
+            g.op("Relu", x)
+            x.hash_tensor()  # missing-name
+    """)

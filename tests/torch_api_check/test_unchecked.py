@@ -457,3 +457,33 @@ def test_a_helper_that_reads_a_name_whose_import_failed(expect):
                 return
             nn.Buffer  # unchecked
     """)
+
+
+def test_a_class_that_says_on_which_releases_it_applies(expect):
+    expect("""
+        NEW = torch.__version__ >= "2.5"
+        def load():
+            nn.Buffer  # unchecked
+        class Backend:
+            def applies(self, path):
+                return path and NEW
+            def read(self):
+                load()
+                torch.accelerator  # missing-name 2.5, unchecked 2.4
+                torch.jit.trace  # missing-name 2.16
+        class Layer:
+            def is_fused(self):
+                return NEW
+            def run(self):
+                self.is_fused()
+                nn.Buffer  # missing-name 2.4
+    """)
+
+
+def test_a_private_name_that_the_project_may_add(expect):
+    expect("""
+        def wrap(module, name):
+            setattr(module, "_" + name, getattr(module, name))
+        torch._matmul  # unchecked
+        torch.matmull  # missing-name
+    """)

@@ -9,19 +9,20 @@ A *point* is one version of torch, and a set of points is an integer with one bi
 
 import ast
 import builtins
+import itertools
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from .._names.exceptions import catches, singles_out
+from .._names.exceptions import CATCH_ALL, catches, singles_out
 from .._names.importers import importers, is_inside
 from .._names.meanings import Foreign, TorchName, Variable
 from .._source.project import has_word
 from .._source.scopes import DEFINITIONS, Function, Module, Scope, is_main_test, last_name, start
 from .conditions import Conditions
 from .doubts import Doubt, Lack, Question
-from .reach import Passage, Reach, Route
+from .reach import Passage, Reach, Route, parents_of
 
 # Limits on the search: the length of a chain of unguarded callers, the same for importers, and the number of references
 # to one function or module. Code that exceeds a limit counts as reachable on every release.
@@ -142,7 +143,7 @@ class Callers:
         route = way.route
         if singles_out(route.caught, question.exception):
             return 0
-        passage = self._passage(route, question._replace(exception=""))
+        passage = self._reach.passage(route, question._replace(exception=""))
         points, found = passage.points & ~way.failing, passage.doubts
         if question.exception and catches(route.caught, question.exception) and question.lack is Lack.TOO_OLD:
             reason = f"code in {route.scope.module.path.name} that leads here catches every exception"
@@ -261,9 +262,23 @@ class Callers:
                     continue
                 is_named = refers_to(reference, node.name, exports=module.path.stem == "__init__")
                 if is_named and not is_a_namesake(reference, module, scope.parent):
-                    route = self._reach.route(module, reference)
+                    route = self._route_to_a_reference(reference, module)
                     if not route.only_for_typing:
                         yield WayIn(route, self._can_guard(module.path, home.path))
+
+    def _route_to_a_reference(self, node: ast.stmt | ast.expr, module: Module) -> Route:
+        """Return the route to `node`, which names a function.
+
+        A ``try`` that only passes the function on may have ended by the time of the call. It then counts for no more
+        than one that catches every exception.
+        """
+        route = self._reach.route(module, node)
+        if route.caught and isinstance(node, ast.expr) and (statement := module.statement_at(start(node))):
+            chain = [node, *parents_of(node, statement, module)]
+            inner, outer = next(pair for pair in itertools.pairwise(chain) if not isinstance(pair[1], ast.Attribute))
+            if inner is not getattr(outer, "func", None):
+                return route._replace(caught=CATCH_ALL)
+        return route
 
     def _modules_that_may_refer_to(self, scope: Scope) -> Iterator[Module]:
         home, name = scope.module, getattr(scope.node, "name", "")

@@ -38,7 +38,7 @@ from .._evaluation.values import (
 )
 from .._names.exceptions import catches, caught_by, is_probe
 from .._names.meanings import Foreign, TorchName
-from .._source.scopes import Scope, last_name, start
+from .._source.scopes import Function, Scope, last_name, start
 
 # Matches a decorator such as `@RunIf(min_torch="2.5")`, which may skip the test even if its code cannot be evaluated.
 _NAMES_A_TORCH_VERSION = re.compile(r"""torch\w*[ =(,"']*[<>=!]* *["'(]?\d+[.,] ?\d""", re.IGNORECASE)
@@ -221,8 +221,12 @@ def _value(ev: Evaluation, node: ast.expr, scope: Scope) -> Any:
     return expressions.evaluate(ev, node, Frame(scope, start(node)))
 
 
-def only_looks_up(node: ast.stmt) -> bool:
-    """Return whether the statement `node` only looks up names, so that it can fail only if a name is missing."""
+def only_looks_up(node: ast.stmt | ast.expr) -> bool:
+    """Return whether `node` only looks up names, so that it can fail only if a name is missing."""
+    if isinstance(node, Function):  # Its body does not run yet.
+        return all(map(only_looks_up, (*node.decorator_list, *node.args.defaults)))
+    if isinstance(node, ast.ClassDef):
+        return all(map(only_looks_up, (*node.decorator_list, *node.bases, *node.body)))
     return not any(isinstance(part, (ast.Call, ast.Subscript, ast.BinOp)) for part in ast.walk(node))
 
 

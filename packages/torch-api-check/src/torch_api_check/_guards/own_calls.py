@@ -123,7 +123,7 @@ class OwnCalls(Callers):
         is_only_text = isinstance(node, ast.Constant) and last_name(getattr(around[0], "func", None)) != "getattr"
         if is_only_text or _only_names_a_type([node, *around]) or _is_only_changed([node, *around]):
             return
-        route = self._reach.route(module, node)
+        route = self._route_to_a_reference(node, module)
         if route.only_for_typing:
             return
         # A reference that no torch version reaches is in dead code, so it does not count as a guarded call.
@@ -162,7 +162,15 @@ class SwitchedCalls(OwnCalls):
 
     def _passage(self, route: Route, question: Question) -> Passage:
         points, doubts = super()._passage(route, question)
-        return Passage(points, [*doubts, *self._switches.doubts(route)])
+        return Passage(points, [*doubts, *self._switches.doubts(route, question)])
+
+    def _passing(self, way: WayIn, question: Question, doubts: list[Doubt] | None) -> int:
+        points = super()._passing(way, question, doubts)
+        if doubts is not None:
+            for doubt in self._switches.doubts(way.route, question):
+                points &= ~doubt.points
+                doubts.append(doubt)
+        return points
 
 
 class ConditionalCalls(OwnCalls):

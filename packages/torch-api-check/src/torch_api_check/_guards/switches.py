@@ -1,4 +1,4 @@
-"""Finds the options that a check of torch's version switches off, in any file of the project.
+"""Finds the options and classes that a check of torch's version switches off, in any file of the project.
 
 An *option* here is an attribute that a branch tests, as in ``if config.is_async``, or a word that a branch compares
 with, as in ``if backend == "flex"``. Other code may switch it off on old releases::
@@ -6,7 +6,8 @@ with, as in ``if backend == "flex"``. Other code may switch it off on old releas
     if self.is_async and OLD_TORCH:
         self.is_async = False
 
-The two places are matched by the option's name alone. So a match proves nothing, and only leaves a use unchecked.
+The two places are matched by the option's name alone. A class may also switch itself off, with a method such as
+``is_available`` that the code which picks a backend calls. Neither proves anything, so they only leave a use unchecked.
 """
 
 import ast
@@ -15,13 +16,16 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from .._source.project import lines_with
-from .._source.scopes import Module, Scope, implied, last_name, start, statements_in
+from .._source.scopes import Function, Module, Scope, implied, last_name, start, statements_in
 from .conditions import Answers, Conditions
-from .doubts import Doubt, Lack, where
+from .doubts import Doubt, Lack, Question, where
 from .reach import Reach, Route
 
 _MAX_FILES = 12
 """If more other files than this may set an option, its name is too common to tell which of them mean the same one."""
+
+
+_MAX_PREDICATE_LINES = 25
 
 
 class Switch(NamedTuple):
@@ -52,14 +56,65 @@ def _choice(node: ast.AST | None) -> str:
     return node.attr if isinstance(node, ast.Attribute) and node.attr.isupper() else ""
 
 
+def _may_be_an_answer(node: ast.expr | None) -> bool:
+    """Return whether the returned value `node` may be a plain yes or no."""
+    if isinstance(node, ast.Constant):
+        return isinstance(node.value, bool)
+    return isinstance(node, (ast.BoolOp, ast.Compare, ast.UnaryOp, ast.Call, ast.Name))
+
+
 class Switches:
     def __init__(self, conditions: Conditions, reach: Reach) -> None:
         self._conditions, self._reach, self._timeline = conditions, reach, conditions.timeline
         self._project = conditions.world.resolver.project
         self._elsewhere: dict[Switch, list[Doubt]] = {}
 
-    def doubts(self, route: Route) -> Iterator[Doubt]:
-        """Yield a `Doubt` for each check that may switch off an option that a branch on `route` depends on."""
+    def doubts(self, route: Route, question: Question) -> list[Doubt]:
+        """Return a `Doubt` for each check that may switch off the class at the end of `route`, or an option on it."""
+        options = self._of_options(route) if question.lack is Lack.TOO_OLD else ()
+        return [doubt for doubt in (*self._of_class(route.scope), *options) if doubt.excused(question)]
+
+    def _of_class(self, method: Scope) -> list[Doubt]:
+        """Return a `Doubt` for each method like ``is_available`` through which the class of `method` declines to run.
+
+        That is a public method that returns false on some torch versions, and that only other code calls.
+        """
+        cls = method.parent
+        if not (cls and isinstance(cls.node, ast.ClassDef)):
+            return []
+        if (Switches, cls) not in cls.module.cache:
+            found: dict[str, Doubt] = {}
+            for owner in reversed(self._conditions.world.resolver.own_ancestry(cls)):
+                for function in owner.functions():
+                    assert isinstance(function.node, Function)
+                    name, check = function.node.name, where(function.node, function)
+                    reason = f"`{name}` ({check}) returns false there, so the class may never be used"
+                    found[name] = Doubt(self._declined(function), Lack.REMOVED, reason)
+            cls.module.cache[Switches, cls] = [doubt for doubt in found.values() if doubt.points]
+        doubts: list[Doubt] = cls.module.cache[Switches, cls]
+        return doubts
+
+    def _declined(self, method: Scope) -> int:
+        """Return the torch versions on which `method` returns false because of torch, if it only answers yes or no."""
+        node = method.node
+        assert isinstance(node, Function)
+        if method.is_private or (node.end_lineno or 0) - node.body[-1].lineno + len(node.body) > _MAX_PREDICATE_LINES:
+            return 0
+        values = [each.value for each in statements_in(node.body) if isinstance(each, ast.Return)]
+        if not values or not all(map(_may_be_an_answer, values)):
+            return 0
+        if not self._conditions.world.dependence.nearby(node, method).depends_on_torch:
+            return 0
+        uses = (each for each in method.module.nodes_near(node.name) if last_name(each) == node.name)
+        if any(getattr(getattr(each, "value", None), "id", "") in ("self", "cls") for each in uses):
+            return 0
+        points = 0
+        for value in filter(None, values):
+            declined = self._running(value, method) & self._conditions.of(value, method).false
+            points |= declined if self._timeline.recorded & ~declined else 0
+        return points
+
+    def _of_options(self, route: Route) -> Iterator[Doubt]:
         passed = ((test, False) for test, _ in route.passed)
         for test, holds in (*((test, holds) for test, holds, _ in route.branches), *passed):
             for switch in _switches(test, holds):

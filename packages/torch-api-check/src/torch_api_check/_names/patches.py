@@ -15,6 +15,8 @@ from .importers import is_inside
 from .meanings import Foreign, Meaning, TorchName
 from .resolver import Import, Resolver
 
+_COMPUTED_SETATTR = re.compile(rb"""\bsetattr\(\s*(?!self\b|cls\b)[\w.]+,\s*(?!["']\w+["']\s*,)""")
+
 
 class Patches:
     def __init__(self, resolver: Resolver) -> None:
@@ -84,6 +86,11 @@ class Patches:
                 case ast.Try(body=body, handlers=[_, *_]) if any(_imports(each, name) for each in body):
                     return True
         return False
+
+    def sets_computed_names(self) -> bool:
+        """Return whether the project calls ``setattr`` with a name that it computes, such as ``"_" + name``."""
+        project = self._resolver.project
+        return any(_COMPUTED_SETATTR.search(project.content(path)) for path in project.mentioning("setattr"))
 
     def defines_operator(self, operator: str) -> bool:
         """Return whether the project has a `torch.library` schema for `operator`, like ``"op(Tensor x) -> Tensor"``."""

@@ -242,7 +242,7 @@ class Resolver:
                 if isinstance(source, TorchName):
                     return TorchName((*source.name, original))
                 return self.origin(source, original) if isinstance(source, OwnModule) else None
-            case [] if starred := self.star_source(module, name):
+            case [] if not self.submodule(OwnModule(module.path), name) and (starred := self.star_source(module, name)):
                 return self.origin(starred, name)
         return None
 

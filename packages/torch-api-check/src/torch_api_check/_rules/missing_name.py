@@ -126,7 +126,20 @@ def _supplier(name: Name, failing: int, sheet: Sheet) -> str:
     anywhere = bool(failing & sheet.supported) or analysis.callers_for_minimum is analysis.callers
     if not api.rejects_assignment(name) and analysis.patches.adds(absent, sheet.module, anywhere=anywhere):
         return "the project adds this name to torch itself"
+    if _may_hold_an_original(api, absent) and analysis.patches.sets_computed_names():
+        return "no release has this private name, but the project may add it with `setattr`"
     return ""
+
+
+def _may_hold_an_original(api: Api, name: Name) -> bool:
+    """Return whether `name` is in no release, and is a prefix before a name that is, like ``torch._old_matmul``.
+
+    Code that wraps a function of torch often keeps the original under such a name.
+    """
+    words = name[-1].split("_")
+    endings = ("_".join(words[first:]) for first in range(1, len(words)))
+    is_unknown = name[-1].startswith("_") and not api.lookup(name).present
+    return is_unknown and any(api.lookup((*name[:-1], ending)).present for ending in endings if ending)
 
 
 def _advice(api: Api, name: Name, failing: int) -> str:

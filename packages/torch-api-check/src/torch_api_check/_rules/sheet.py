@@ -115,7 +115,7 @@ class Sheet:
         reason = verdict.reason
         if reached != verdict.reached:
             reason = reason or "the project guards each of its own calls, but a user could call this code"
-        if reached & self.supported and question.lack is Lack.TOO_OLD:
+        if reached & self.supported and question.lack is not Lack.NEVER_THERE:
             reached, _, switched_off = self.analysis.switched_calls.verdict(self._route(use), reached, question)
             reason = reason or switched_off
         return Verdict(reached, verdict.unchecked | verdict.reached & ~reached, reason)

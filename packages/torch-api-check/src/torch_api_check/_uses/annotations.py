@@ -12,6 +12,12 @@ from .expressions import ExpressionWalk, visits
 from .records import Kind, Use
 
 _TYPE_IN_A_STRING = re.compile(r"(?:Optional\[)?([A-Za-z_]\w*(?:\.\w+)*)\]?(?: *\| *None)?")
+_LOOSE_TYPES = {("torch", "Graph"), ("torch", "_C", "Graph"), ("torch", "Stream"), ("torch", "Event")}
+"""Classes whose name in an annotation usually stands for another class, which has more methods.
+
+An ONNX symbolic function is given a ``GraphContext`` and not a ``Graph``. A stream or an event is that of a device,
+such as ``torch.cuda.Stream``.
+"""
 
 
 class AnnotationWalk(ExpressionWalk):
@@ -23,7 +29,8 @@ class AnnotationWalk(ExpressionWalk):
         self._kind = Kind.READ if evaluated and not self._lazy_annotations else Kind.NEVER_EVALUATED
         value = self._type(node)
         self._kind = Kind.READ
-        return None if value is PLACEHOLDER else value
+        is_loose = isinstance(value, TorchName) and value.name[:-1] in _LOOSE_TYPES
+        return None if value is PLACEHOLDER or is_loose else value
 
     def _type(self, node: ast.expr) -> Value:
         if isinstance(node, ast.BinOp):
