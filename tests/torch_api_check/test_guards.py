@@ -428,3 +428,31 @@ def test_a_try_does_not_guard_a_callback_that_it_registers(expect):
             except AttributeError:
                 pass
     """)
+
+
+def test_a_try_does_not_guard_a_function_that_a_helper_installs(expect):
+    expect("""
+        def _patch(cls):
+            def forward(self):
+                torch.jit.trace  # missing-name 2.16
+            cls.forward = forward
+        def install(cls):
+            try:
+                _patch(cls)
+            except AttributeError:
+                pass
+    """)
+
+
+def test_isinstance_of_a_stand_in_for_a_missing_class(expect):
+    expect("""
+        try:
+            from torch.distributed.tensor import DTensor
+        except ImportError:
+            class DTensor: ...
+        def gather(x):
+            if isinstance(x, DTensor):
+                nn.Buffer
+            else:
+                nn.Buffer  # missing-name 2.4
+    """)

@@ -1,5 +1,6 @@
 """Evaluates calls of functions from outside the project: builtins, packaging, importlib and test tools."""
 
+import ast
 import dataclasses
 import re
 from collections.abc import Callable
@@ -188,6 +189,8 @@ def _builtin(ev: Evaluation, name: str, arguments: list[Any], keywords: dict[str
             return negated(any_of([negated(value) for value in values]))
         case ["map"], [function, list(values) | tuple(values)]:
             return [expressions.call(ev, function, [value], {}) for value in values]
+        case ["isinstance"], [Unknown(), kind] if ev.traits & READ_VERSION and _is_a_stand_in(kind):
+            return False
         case ["isinstance"], [value, kinds] if is_plain(value):
             kinds = kinds if isinstance(kinds, tuple) else (kinds,)
             types = [_TYPES.get(kind.name.rpartition(".")[2]) if isinstance(kind, Foreign) else None for kind in kinds]
@@ -197,6 +200,15 @@ def _builtin(ev: Evaluation, name: str, arguments: list[Any], keywords: dict[str
     if name in _PURE and is_plain(arguments) and is_plain(keywords):
         return operations.run(_PURE[name], *arguments, **keywords)
     return NOT_KNOWN
+
+
+def _is_a_stand_in(kind: Any) -> bool:
+    """Return whether `kind` only takes the place of a class that torch lacks: None, ``()`` or an empty class."""
+    if not isinstance(kind, OwnClass):
+        return kind is None or kind == ()
+    node = kind.scope.node
+    is_empty = all(isinstance(statement, (ast.Pass, ast.Expr)) for statement in node.body)
+    return is_empty and not getattr(node, "bases", ()) and node not in kind.scope.module.scope.node.body
 
 
 def asks_about_torch(function: Any, arguments: list[Any]) -> bool:

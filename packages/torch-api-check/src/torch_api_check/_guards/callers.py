@@ -62,6 +62,8 @@ class WayIn(NamedTuple):
     """The torch versions on which the import fails inside a ``try``, so that nothing in the module is ever called."""
     holder: Target | None = None
     """The subclass or variable that only stores the reference, if there is one. The search continues with its users."""
+    is_kept: bool = False
+    """True if the function is returned or stored, so that it runs after any ``try`` in the callers has ended."""
 
 
 class Callers:
@@ -116,7 +118,8 @@ class Callers:
                 passing = points & self._passing(way, question._replace(exception=entrance.exception), doubts)
                 if way.can_guard:
                     has_way_in, guarded[entrance] = True, guarded.get(entrance, 0) | points & ~passing
-                outer = Entrance(way.holder, "") if way.holder else self._start_of(way.route, entrance.exception)
+                raised = "" if way.is_kept else entrance.exception
+                outer = Entrance(way.holder, "") if way.holder else self._start_of(way.route, raised)
                 edges.append((outer, entrance))
                 visit(outer, passing, callers + (not is_module), modules + is_module)
                 reached |= points if count > _MAX_WAYS_IN else 0
@@ -264,7 +267,7 @@ class Callers:
                 if is_named and not is_a_namesake(reference, module, scope.parent):
                     route = self._route_to_a_reference(reference, module)
                     if not route.only_for_typing:
-                        yield WayIn(route, self._can_guard(module.path, home.path))
+                        yield WayIn(route, self._can_guard(module.path, home.path), is_kept=is_kept(reference, module))
 
     def _route_to_a_reference(self, node: ast.stmt | ast.expr, module: Module) -> Route:
         """Return the route to `node`, which names a function.
@@ -336,6 +339,14 @@ def refers_to(node: ast.AST, name: str, *, exports: bool) -> bool:
     if isinstance(node, ast.Constant):
         return node.value == name
     return name == last_name(node) and isinstance(getattr(node, "ctx", None), ast.Load)
+
+
+def is_kept(node: ast.stmt | ast.expr, module: Module) -> bool:
+    """Return whether the reference `node` is returned as it is, or is assigned to an attribute or an item."""
+    match module.statement_at(start(node)):
+        case ast.Return(value=value) | ast.Assign(targets=[ast.Attribute() | ast.Subscript()], value=value):
+            return value is node
+    return False
 
 
 def is_a_namesake(node: ast.stmt | ast.expr, module: Module, outer: Scope) -> bool:

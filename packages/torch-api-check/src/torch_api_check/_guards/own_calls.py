@@ -16,7 +16,7 @@ from pathlib import Path
 from .._names.exceptions import CATCH_ALL
 from .._names.meanings import Variable
 from .._source.scopes import DEFINITIONS, Function, Module, Scope, last_name, start
-from .callers import Callers, Target, WayIn, is_a_namesake, refers_to
+from .callers import Callers, Target, WayIn, is_a_namesake, is_kept, refers_to
 from .conditions import Conditions
 from .doubts import Doubt, Lack, Question
 from .reach import Passage, Reach, Route, parents_of
@@ -135,7 +135,7 @@ class OwnCalls(Callers):
             if choices := [choice for key in keys for choice in self._choices_of(key, module)]:
                 yield from choices
                 return
-        yield way._replace(holder=holder)
+        yield way._replace(holder=holder, is_kept=is_kept(node, module))
 
     def _choices_of(self, key: str, home: Module) -> Iterator[WayIn]:
         """Yield a guarded `WayIn` for the registry entry `key`, if the project rejects that key on some torch versions.
