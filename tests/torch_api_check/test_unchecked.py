@@ -416,12 +416,20 @@ def test_an_option_that_a_check_in_another_file_switches_off(expect):
 def test_a_test_for_the_name_in_another_file(expect):
     expect(
         """
+        from .detect import level
         def modern():
             nn.Buffer  # unchecked
         modern.is_modern = True
-        def run(level):
-            if level > 1:
+        def run(settings):
+            if settings.get("level", level) > 1:
                 modern()
+        """,
+        unrelated="""
+        def average():
+            nn.Buffer  # missing-name 2.4
+        def report(verbose):
+            if verbose:
+                average()
         """,
         detect="""
         def level():

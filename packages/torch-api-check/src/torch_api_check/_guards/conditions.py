@@ -221,7 +221,7 @@ def _value(ev: Evaluation, node: ast.expr, scope: Scope) -> Any:
     return expressions.evaluate(ev, node, Frame(scope, start(node)))
 
 
-def only_looks_up(node: ast.stmt | ast.expr) -> bool:
+def only_looks_up(node: ast.AST) -> bool:
     """Return whether `node` only looks up names, so that it can fail only if a name is missing."""
     if isinstance(node, Function):  # Its body does not run yet.
         return all(map(only_looks_up, (*node.decorator_list, *node.args.defaults)))

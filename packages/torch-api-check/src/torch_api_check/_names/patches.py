@@ -9,8 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from .._data.api import INSTANCE, Name
-from .._source.project import lines_with
-from .._source.scopes import Module, last_name, start
+from .._source.project import has_word, lines_with
+from .._source.scopes import Module, Scope, last_name, start
 from .importers import is_inside
 from .meanings import Foreign, Meaning, TorchName
 from .resolver import Import, Resolver
@@ -63,12 +63,24 @@ class Patches:
             user, self._files(name, may_assign, self._module_assigns)
         )
 
-    def tests_for(self, name: Name, user: Module) -> bool:
-        """Return whether the package of `user` tests for `name`, with ``hasattr``, ``find_spec`` or a ``try``."""
+    def tests_for(self, name: Name, place: Scope) -> bool:
+        """Return whether code related to `place` tests for `name`, with ``hasattr``, ``find_spec`` or a ``try``.
+
+        That is the file of `place`, a module that this file names, or a file that names the function or class.
+        """
+        user, project = place.module, self._resolver.project
+        if self._holds(name, user, self._module_tests):
+            return True
+        while place.parent and place.parent.parent:
+            place = place.parent
         may_test = rb"""[."']%b["']|^\s+(from|import) +torch""" % name[-1].encode()
-        return self._holds(name, user, self._module_tests) or self._shares_a_package(
-            user, self._files(name, may_test, self._module_tests)
-        )
+        definition, source = getattr(place.node, "name", user.path.stem).encode(), project.content(user.path)
+        related = [
+            path
+            for path in self._files(name, may_test, self._module_tests)
+            if has_word(project.content(path), definition) or has_word(source, path.stem.encode())
+        ]
+        return self._shares_a_package(user, related)
 
     def _module_tests(self, module: Module, name: Name) -> bool:
         for node in module.nodes_near(name[-1]):

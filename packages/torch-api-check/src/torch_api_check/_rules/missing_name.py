@@ -66,7 +66,8 @@ def check(use: Use, sheet: Sheet) -> None:
 
 def _is_called_by_a_test_for(use: Use, absent: Name, failing: int, sheet: Sheet) -> bool:
     """Return whether the project tests for the name `absent`, and calls the function with `use` only conditionally."""
-    return not sheet.called_unconditionally(use, failing) and sheet.analysis.patches.tests_for(absent, sheet.module)
+    place = sheet.module.scope_at((use.node.lineno, use.node.col_offset))
+    return sheet.analysis.patches.tests_for(absent, place) and not sheet.called_unconditionally(use, failing)
 
 
 def _check_guarded_import(use: Use, origin: ast.stmt, lacking: int, sheet: Sheet) -> None:
