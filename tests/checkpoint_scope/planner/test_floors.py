@@ -26,6 +26,13 @@ def stages():
     return nn.Sequential(*(nn.Sequential(*(Narrow() for _ in range(6))) for _ in range(6)))
 
 
+def check_floor(model, batch):
+    """Check that the floor of `model`, an nn.Sequential, is that of torch's checkpoint on each member, or lower."""
+    floor = jobs.check_budgets(Workload(model, lambda: model(batch).square().mean()), (0,))
+    with_torch = functools.partial(functools.reduce, lambda x, layer: checkpoint(layer, x, use_reentrant=False), model)
+    assert floor <= 1.03 * peak_of(lambda: with_torch(batch).square().mean().backward())
+
+
 def test_stages_that_the_step_calls_itself():
     model, batch = stages(), torch.randn(1024, 16)
 
@@ -44,7 +51,7 @@ def test_recurrent_layers_are_recomputed_and_their_flops_counted():
     workload = Workload(model, lambda: functools.reduce(lambda x, layer: layer(x)[0], model, batch).square().mean())
     jobs.check_budgets(workload, (0,), floor_below=0.5)
     plan, weights = jobs.at_floor(workload), 2 * 16 * 64
-    assert plan.extra_flops == len(plan.names) * 2 * 50 * 8 * weights > 0
+    assert plan.extra_flops == 3 * 2 * 50 * 8 * weights  # the last layer is stored, since the loss needs its output
 
 
 @pytest.mark.parametrize("mode", ["sum", "mean"])
@@ -57,13 +64,30 @@ def test_layers_that_look_up_bags_of_embeddings(mode):
         def forward(self, x):
             return x + self.down(F.gelu(self.bag(bags)))
 
-    model, batch, bags = jobs.stack(Lookup, 6), torch.randn(512, 16), torch.randint(8, (512, 2))
+    bags = torch.randint(8, (512, 2))
+    check_floor(jobs.stack(Lookup, 6), torch.randn(512, 16))
 
-    def loss(call=lambda layer, x: layer(x)):
-        return functools.reduce(lambda x, layer: call(layer, x), model, batch).square().mean()
 
-    floor = jobs.check_budgets(Workload(model, loss), (0,))
-    assert floor <= 1.03 * peak_of(lambda: loss(functools.partial(checkpoint, use_reentrant=False)).backward())
+def test_a_loss_that_saves_the_output_of_the_last_layer():
+    class Filter(Narrow):
+        def forward(self, x):
+            return super().forward(x + torch.fft.irfft(torch.fft.rfft(F.layer_norm(x, (16,))) * self.first.bias[:9]))
+
+    check_floor(jobs.stack(Filter, 4), torch.randn(2048, 16))
+
+
+def test_layers_with_a_single_weight_matrix():
+    class EdgeConvolution(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.unit = nn.Sequential(nn.Conv2d(48, 24, 1), nn.BatchNorm2d(24), nn.LeakyReLU(0.2, inplace=True))
+
+        def forward(self, x):
+            nearest = x[torch.arange(4)[:, None, None], torch.cdist(x, x).topk(8, largest=False).indices]
+            edges = torch.cat([nearest - x[:, :, None], x[:, :, None].expand_as(nearest)], -1)
+            return self.unit(edges.permute(0, 3, 1, 2)).max(-1).values.mT
+
+    check_floor(jobs.stack(EdgeConvolution, 4), torch.randn(4, 128, 24))
 
 
 @pytest.fixture

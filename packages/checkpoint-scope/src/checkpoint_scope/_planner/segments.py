@@ -42,11 +42,18 @@ class Cutter:
     def __init__(self, results: Sequence[Result], places: Sequence[Place | None], promising: Sequence[int]) -> None:
         self._places = places
         self._results: list[_Span] = []
+        end = max((index + 1 for index, place in enumerate(places) if place), default=0)
+        #: The ops in the last submodule call whose results are saved after that call, as by the loss.
+        self._saved_by_loss = [
+            place
+            for result in results
+            if result.saved_at >= end and (place := places[result.maker]) and place.call == _call_of(places[end - 1])
+        ]
         saved, crossing, blocked = ([0] * (len(places) + 1) for _ in range(3))
         for result in results:
             last_reader = max((reader for reader in result.readers if places[reader]), default=result.maker)
             self._results.append(_Span(result.size, result.maker, last_reader))
-            saved[result.maker + 1] += result.size * result.is_saved
+            saved[result.maker + 1] += result.size if result.saved_at else 0
             changes, amount = (crossing, result.size) if result.keepable else (blocked, 1)
             changes[result.maker + 1] += amount
             changes[last_reader + 1] -= amount
@@ -102,13 +109,21 @@ class Cutter:
         return crossing
 
     def kept(self, cutting: Cutting) -> dict[str, set[tuple[str, int]]]:
+        """Return the ops whose results `cutting` stores, by the name of their submodule.
+
+        They include any output of the last submodule that the loss saves. Otherwise backward would recompute that whole
+        submodule while the loss's own temporaries are alive.
+        """
         places = self._places
         inner = sorted(set(cutting.cuts).difference(call_ends(places)))
-        kept: dict[str, set[tuple[str, int]]] = {}
+        makers = list(self._saved_by_loss)
         for result in self._results:
             place = places[result.maker]
             if place is not None and any(_call_of(places[at]) == place.call for at in inner[_crossed(result, inner)]):
-                kept.setdefault(place.block, set()).add((place.name, place.occurrence))
+                makers.append(place)
+        kept: dict[str, set[tuple[str, int]]] = {}
+        for place in makers:
+            kept.setdefault(place.block, set()).add((place.name, place.occurrence))
         return kept
 
 

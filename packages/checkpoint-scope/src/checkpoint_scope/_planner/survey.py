@@ -37,7 +37,8 @@ class Result:
     size: int
     maker: int
     readers: list[int] = field(default_factory=list)
-    is_saved: bool = False
+    #: How many ops had run when autograd last saved the tensor, or 0 if it never did.
+    saved_at: int = 0
     #: False if a later in-place op overwrites the tensor, so that it cannot simply be stored.
     keepable: bool = True
 
@@ -110,14 +111,14 @@ class Survey(Observer):
 
     def saved(self, storage: UntypedStorage | None, dropped: Dropped | None) -> None:
         if storage is not None and (result := self._result_in(storage)) is not None:
-            result.is_saved = True
+            result.saved_at = len(self.ops)
         if storage is not None and (stored := self._stored.get(storage)) is not None:
             stored.needed = len(self.calls)
 
     def stored(self, site: Site, storage: UntypedStorage, reason: str) -> None:
         if reason not in (*_NEVER_REPEATED, _reasons.LATER_SCOPE) and storage not in self._stored:
             result = self._result_in(storage)
-            was_needed = result is not None and (result.is_saved or bool(result.readers))
+            was_needed = result is not None and bool(result.saved_at or result.readers)
             self._stored[storage] = Stored(storage.nbytes(), len(self.calls), len(self.calls) if was_needed else None)
             self.stored_results.append(self._stored[storage])
 
