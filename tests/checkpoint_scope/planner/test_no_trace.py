@@ -167,8 +167,13 @@ def test_an_update_that_only_a_later_call_makes_is_undone_or_refused(job):
     with unchanged(job.model):
         update_every_other_call(subtract)
     job.model[0].linear.weight.requires_grad_(False)
-    with pytest.raises(ValueError, match="wrote to 0.linear.weight, which could not be undone"):
+    with unchanged(job.model):
         update_every_other_call(subtract)
+    # `fit` copies only small frozen parameters in advance.
+    job.model[0].large = large = nn.Parameter(torch.zeros(256, 256), requires_grad=False)
+    for write in (lambda model: large.add_(1), lambda model: large.data.add_(1)):
+        with pytest.raises(ValueError, match="wrote to 0.large, which could not be undone"):
+            update_every_other_call(write)
 
 
 def test_planning_prints_nothing_and_hides_nothing_that_the_step_prints(capfd):

@@ -1,8 +1,11 @@
 """A block with much that a scope cannot recompute is called a second time in backward, if that is safe."""
 
 import copy
+import gc
+import itertools
 import pickle
 import random
+import threading
 from functools import partial, reduce
 
 import numpy as np
@@ -10,13 +13,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from benchmarks.fit.measure import Workload, peak_of
 from checkpoint_scope import Plan, RecomputeError, fit
-from tests.checkpoint_scope.planner import jobs
+from tests.checkpoint_scope.planner import collector, jobs
 
 SHAPE = (1024, 16)
+CALLS = 0
 SETTINGS = {"scale": 1.0}
 LOG = []
 BORROWED = nn.BatchNorm1d(64, affine=False)
@@ -126,14 +132,6 @@ class Drawing(Block):
         return super().middle(x)
 
 
-class Deterministic(Block):
-    def forward(self, x):
-        torch._C._set_deterministic_algorithms(True)
-        x = super().forward(x)
-        torch._C._set_deterministic_algorithms(False)
-        return x
-
-
 class Hooking(Block):
     def forward(self, x):
         if x.requires_grad:
@@ -154,6 +152,116 @@ class Scaling(Block):
 class InPlace(Block):
     def forward(self, x):
         return super().forward(x.mul_(0.5) if x.requires_grad else x)
+
+
+class Registry:
+    losses = 0
+
+    @classmethod
+    def add(cls):
+        cls.losses += 1
+
+
+class Registering(Block):
+    def middle(self, x):
+        Registry.add()
+        return super().middle(x)
+
+
+class Collecting(Block):
+    def middle(self, x):
+        collector.add(x.detach().mean())
+        return super().middle(x)
+
+
+class Decorated(Block):
+    @staticmethod
+    @torch.no_grad()
+    def count():
+        global CALLS
+        CALLS += 1
+
+    def middle(self, x):
+        self.count()
+        return super().middle(x)
+
+
+class Iterating(Block):
+    def __init__(self):
+        super().__init__()
+        self.numbers = itertools.count()
+
+    def middle(self, x):
+        next(self.numbers)
+        return super().middle(x)
+
+
+class LockedMeter:
+    def __init__(self):
+        self.count, self.lock = 0, threading.Lock()
+
+
+class Metered(Block):
+    def __init__(self):
+        super().__init__()
+        self.meter = LockedMeter()
+
+    def middle(self, x):
+        self.meter.count += 1
+        return super().middle(x)
+
+
+class AveragingLater(Averaging):
+    def middle(self, x):
+        return Averaging.middle(self, x) if self.calls > 1 else Block.middle(self, x)
+
+
+class Reassigning(Averaging):
+    def middle(self, x):
+        self.average.data = self.average.data.lerp(x.detach().mean(0), 0.1)
+        return Block.middle(self, x)
+
+
+class Swapping(Block):
+    """Its second call stops within the last matmul, before the layer has put the weight and the setting back."""
+
+    def __init__(self):
+        super().__init__()
+        self.down.requires_grad_(False)
+
+    def forward(self, x):
+        hidden = self.middle(self.up(x)) * 2
+        full, self.down.weight.data = self.down.weight.data, self.down.weight.data.sign()
+        torch.set_default_dtype(torch.float64)
+        y = hidden * self.up.bias @ self.down.weight.t()
+        torch.set_default_dtype(torch.float32)
+        self.down.weight.data = full
+        return x + y / 100
+
+
+class HookingNode(Block):
+    def forward(self, x):
+        if x.requires_grad:
+            x.grad_fn.register_prehook(lambda grads: (grads[0] / 2,))
+        return super().forward(x)
+
+
+class ScaledGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return x * weight
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, weight = ctx.saved_tensors
+        return grad * weight, (grad * x).sum(0) * weight.multiplier
+
+
+class WithWeightAttribute(Block):
+    def middle(self, x):
+        self.up.bias.multiplier = 10
+        return ScaledGradient.apply(super().middle(x), self.up.bias)
 
 
 class LookingUp(Block):
@@ -217,7 +325,7 @@ def test_a_budget_that_scopes_meet_runs_no_python_code_twice():
     assert plan.names and not calls_again(plan)
 
 
-@pytest.mark.parametrize("kind", [Hooking, Scaling])
+@pytest.mark.parametrize("kind", [Hooking, HookingNode, Scaling, Reassigning, Swapping, WithWeightAttribute])
 def test_buffers_attributes_hooks_and_random_numbers_are_as_without_a_plan(kind, torch_device):
     def make():
         workload = job(kind, torch_device)
@@ -227,17 +335,21 @@ def test_buffers_attributes_hooks_and_random_numbers_are_as_without_a_plan(kind,
         assert calls_again(jobs.fit_at_floor(model, step))
 
     jobs.check_trains_as_without_a_plan(make, prepare)
+    assert torch.get_default_dtype() is torch.float32
 
 
 @pytest.mark.parametrize(
-    "kind", [Logging, Counted, Noisy, Borrowing, Averaging, Binary, Drawing, Deterministic, InPlace, LookingUp]
+    "kind",
+    [
+        *(Logging, Counted, Noisy, Borrowing, Averaging, AveragingLater, Binary, Drawing, InPlace, LookingUp),
+        *(Registering, Collecting, Decorated, Iterating, Metered),
+    ],
 )
 def test_a_block_that_is_unsafe_to_call_twice_gets_a_scope_instead(kind):
     workload = job(kind)
     plain, plan = jobs.plain_run(workload)[0], jobs.at_floor(workload)
     assert plan.names and not calls_again(plan)
     assert peak_of(workload.step) <= plan.budget < plain
-    assert not torch.are_deterministic_algorithms_enabled()
 
 
 def test_a_block_that_fails_in_its_second_call_gets_a_scope_instead():
@@ -330,3 +442,109 @@ def test_removing_the_plan_leaves_nothing_behind():
     jobs.at_floor(workload).remove()
     assert b"checkpoint_scope._" not in pickle.dumps(workload.model)
     assert not any("forward" in vars(block) for block in workload.model)
+
+
+def test_a_shallow_copy_of_a_block_is_refused_with_and_without_gradients():
+    workload = job()
+    jobs.at_floor(workload)
+    for context in (torch.enable_grad, torch.no_grad):
+        with context(), pytest.raises(RuntimeError, match=r"copy\.deepcopy"):
+            copy.copy(workload.model[1])(torch.randn(SHAPE))
+
+
+def test_a_forward_that_the_class_gets_after_planning_is_used(monkeypatch):
+    workload, x = job(), torch.randn(SHAPE)
+    assert calls_again(jobs.at_floor(workload))
+    monkeypatch.setattr(Block, "forward", lambda self, x: x + 1)
+    assert torch.equal(workload.model(x), reduce(lambda x, _: x + 1, workload.model, x))
+
+
+def test_a_metric_that_a_hook_holds_counts_once():
+    class Recorder:
+        def __init__(self):
+            self.metric = nn.BatchNorm1d(64, affine=False)
+
+        def hook(self, module, args, output):
+            self.metric(output.detach())
+
+    workload, recorder = job(), Recorder()
+    assert calls_again(jobs.at_floor(workload))
+    workload.model[1].up.register_forward_hook(recorder.hook)
+    workload.step()
+    assert recorder.metric.num_batches_tracked == 1
+
+
+def test_the_second_call_uses_the_attention_kernel_of_the_first():
+    class Attending(Block):
+        def middle(self, x):
+            heads = x.view(32, 2, 32, 32)
+            return super().middle(F.scaled_dot_product_attention(heads, heads, heads).reshape(x.shape))
+
+    def make():
+        workload = job(Attending)
+
+        def step():
+            with sdpa_kernel(SDPBackend.MATH):
+                loss = workload.loss()
+            loss.backward()
+
+        return workload.model, step, list
+
+    def prepare(model, step):
+        assert calls_again(jobs.fit_at_floor(model, step))
+
+    jobs.check_trains_as_without_a_plan(make, prepare, steps=1)
+
+
+def test_two_backward_passes_through_one_graph_need_no_more_than_torchs_checkpoint():
+    model, batch = jobs.stack(Block, 6), torch.randn(SHAPE)
+
+    def step(call=lambda block, x: block(x)):
+        y = reduce(lambda x, block: call(block, x), model, batch)
+        y.mean().backward(retain_graph=True)
+        y.square().mean().backward()
+
+    step()
+    theirs = peak_of(lambda: step(partial(checkpoint, use_reentrant=False)))
+    assert calls_again(plan := jobs.fit_at_floor(model, step))
+    assert peak_of(step) <= plan.budget <= 1.03 * theirs
+
+
+def test_a_retained_graph_and_a_second_derivative_after_planning():
+    def make():
+        workload = job(Scaling)
+
+        def step():
+            loss = workload.loss()
+            (gradient,) = torch.autograd.grad(loss, workload.model[1].up.weight, create_graph=True)
+            loss.backward(retain_graph=True)
+            (loss + gradient.square().sum()).backward()
+
+        return workload.model, step, list
+
+    def prepare(model, step):
+        assert calls_again(jobs.at_floor(jobs.job(model, shape=SHAPE)))
+
+    jobs.check_trains_as_without_a_plan(make, prepare, steps=2)
+
+
+class Remembering(Block):
+    def forward(self, x, cache):
+        self.latest = (y := super().forward(x)).mean(), self.calls
+        cache.append(y * 2)
+        return y
+
+
+def test_steps_whose_backward_does_not_reach_the_blocks_leak_nothing():
+    model, batches = jobs.stack(Remembering, 6), []
+
+    def forward():
+        cache, x = [], torch.randn(SHAPE)
+        batches.append(StorageWeakRef(x.untyped_storage()))
+        return reduce(lambda x, block: block(x, cache), model, x)
+
+    assert calls_again(jobs.fit_at_floor(model, lambda: forward().square().mean().backward()))
+    for _ in range(4):
+        forward()
+    gc.collect()
+    assert [each.expired() for each in batches[-4:]] == [True, True, True, False]  # `latest` has the last graph

@@ -165,12 +165,13 @@ class _Hook(partial[None]):
 
 @never_compiled
 def _before_forward(options: Options, module: nn.Module, args: object, rule: _calls.RuleForCall | None = None) -> None:
-    if not torch.is_grad_enabled():
-        return
     if torch.compiler.is_dynamo_compiling():
-        if rule is not None:
+        if rule is not None and torch.is_grad_enabled():
             _compiled.note_traced()
-    elif rule is None or _compiled.needs_scope(module):
+        return
+    if rule is not None:
+        _compiled.refuse_shallow_copy(module)
+    if torch.is_grad_enabled() and (rule is None or _compiled.needs_scope(module)):
         _calls.begin_call(options, module, rule)
 
 

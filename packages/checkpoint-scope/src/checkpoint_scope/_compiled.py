@@ -12,16 +12,16 @@ import threading
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
 from ._engine.saved_hooks import in_transform
-from ._rerun import Watcher, call_for_rerun
+from ._rerun import Call, Watcher
+from ._rerun_state import ForwardState
 from ._torch.dynamo import at_trace_time, compiled_attribute, hidden_from_dynamo, uncompiled, wrapped_module
-from ._torch.modules import find_submodule, is_replica, pre_hooks_of
+from ._torch.modules import find_submodule, pre_hooks_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,15 +91,22 @@ def is_compiled(module: nn.Module) -> bool:
 def needs_scope(module: nn.Module) -> bool:
     """Return whether a plan's hook should open a scope for `module`. It should not if a `_Detour` recomputes it."""
     if (detour := _detour_of(module)) is not None:
-        if is_replica(module):  # its wrapper is that of the original module, and would use the original's weights
-            raise RuntimeError(
-                "a plan of checkpoint_scope.fit that calls blocks a second time does not work with nn.DataParallel. "
-                "Use DistributedDataParallel, or plan uncompiled blocks and pass `to=` to fit"
-            )
         return type(detour) is _CompiledDetour and not detour.blocks.fit_whole
     if not _local.is_in_detour and compiled_attribute(module) is not None:
         warn_of_idle_plan()
     return not _local.is_in_detour
+
+
+@hidden_from_dynamo
+def refuse_shallow_copy(module: nn.Module) -> None:
+    """Raise an error if `module` has the `_Detour` of the module that it was copied from, which would run that one."""
+    detour = _detour_of(module)
+    if detour is not None and detour.module is not module and (type(detour) is _Detour or torch.is_grad_enabled()):
+        raise RuntimeError(
+            "a plan of checkpoint_scope.fit that calls blocks a second time does not work with nn.DataParallel or "
+            "copy.copy of a block. Use DistributedDataParallel or copy.deepcopy, or plan uncompiled blocks and pass "
+            "`to=` to fit"
+        )
 
 
 @at_trace_time
@@ -131,22 +138,27 @@ class _Detour:
     """Wraps a module's uncompiled `forward`, so that backward recomputes the module by calling it again."""
 
     def __init__(self, module: nn.Module, attribute: str = "forward") -> None:
-        self._module, self._attribute = module, attribute
+        self.module, self._attribute = module, attribute
         self._was_own = attribute in vars(module)
         self.__wrapped__: Callable[..., Any] = getattr(module, attribute)
+
+    def _original(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._was_own:
+            return self.__wrapped__(*args, **kwargs)
+        return type(self.module).forward(self.module, *args, **kwargs)  # the class may have got another `forward`
 
     def is_current(self) -> bool:
         """Return whether the plan that added this wrapper is still installed."""
         return self._rule() is not None
 
     def leave(self) -> None:
-        attributes = vars(self._module)
+        attributes = vars(self.module)
         if attributes.get(self._attribute) is self:
             attributes.update({self._attribute: self.__wrapped__}) if self._was_own else attributes.pop(self._attribute)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() or not torch.is_grad_enabled():
-            return self.__wrapped__(*args, **kwargs)
+            return self._original(*args, **kwargs)
         return self._train(args, kwargs)
 
     @hidden_from_dynamo
@@ -155,26 +167,26 @@ class _Detour:
             self.leave()
         elif not in_transform():  # torch.func forbids saved-tensor hooks
             return self._recomputed(args, kwargs)
-        return self.__wrapped__(*args, **kwargs)
+        return self._original(*args, **kwargs)
 
     def _recomputed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (rule := self._rule()) is None:
             return self._run(*args, **kwargs)
         watcher = rule()  # while `fit` is measuring, this returns a `Watcher` that follows the block's two calls
         watcher = watcher if isinstance(watcher, Watcher) else Watcher()
-        call = partial(self._run, *args, **kwargs)
-        return call_for_rerun(self._module, call, [args, kwargs], watcher, is_compiled=type(self) is _CompiledDetour)
+        state = ForwardState(self.module, args, kwargs)
+        return Call(self.module, self._run, state, watcher, is_compiled=type(self) is _CompiledDetour).run()
 
-    def _run(self, *args: Any, **kwargs: Any) -> Any:
+    def _run(self, /, *args: Any, **kwargs: Any) -> Any:
         was_inside = _local.is_in_detour
         try:
             _local.is_in_detour = True
-            return self.__wrapped__(*args, **kwargs)
+            return self._original(*args, **kwargs)
         finally:
             _local.is_in_detour = was_inside
 
     def _rule(self) -> Any:
-        hooks = [*pre_hooks_of(self._module).values(), *pre_hooks_of(wrapped_module(self._module)).values()]
+        hooks = [*pre_hooks_of(self.module).values(), *pre_hooks_of(wrapped_module(self.module)).values()]
         return next((hook.keywords["rule"] for hook in hooks if _is_ours(hook) and "rule" in hook.keywords), None)
 
 
@@ -191,7 +203,7 @@ class _CompiledDetour(_Detour):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Copy or pickle the wrapped function instead of this wrapper. The copied plan adds its own wrapper later."""
-        return (_same, (self.__wrapped__,)) if self._was_own else (getattr, (self._module, self._attribute))
+        return (_same, (self.__wrapped__,)) if self._was_own else (getattr, (self.module, self._attribute))
 
     def _recomputed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.blocks.fit_whole:

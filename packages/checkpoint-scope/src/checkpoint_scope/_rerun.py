@@ -15,13 +15,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, UntypedStorage, nn
 
+from ._engine.saved_hooks import WholeCallHooks, before_function_saves
 from ._errors import RecomputeError, modified_after_saving
 from ._rerun_checks import SameBits, SimilarNorms, is_plain, may_agree
 from ._rerun_state import ForwardState
 from ._snapshot import Snapshot
 from ._tensors import storage_of
+from ._torch.autograd import NO_BACKWARD, PerBackward, backward_id, retains_graph
 from ._torch.dynamo import hidden_from_dynamo
+from ._torch.functions import keep_saved_objects
 from ._torch.modes import is_tracing
+from ._torch.nodes import running_node
 from ._torch.tensors import tensors_on, version_of
 
 #: A saved tensor below this many bytes, such as a seed or a scale, is kept for backward instead of being recomputed.
@@ -68,38 +72,65 @@ class _Enough(Exception):
 class _Saved:
     """The object that autograd holds in place of a saved tensor. `tensor` is None while that tensor is freed."""
 
-    __slots__ = ("__weakref__", "call", "tensor", "version")
+    __slots__ = ("__weakref__", "call", "is_lent", "tensor", "version")
 
-    def __init__(self, call: "_Call", tensor: Tensor) -> None:
+    def __init__(self, call: "Call", tensor: Tensor) -> None:
         self.call = call
         self.tensor: Tensor | None = tensor.detach()
         self.version = version_of(tensor)
+        #: True while `tensor` was recomputed for a backward pass with retain_graph=True, which frees it again.
+        self.is_lent = False
 
 
-def call_for_rerun(
-    module: nn.Module, call: Callable[[], Any], arguments: object, watcher: Watcher, *, is_compiled: bool
-) -> Any:
-    """Return `call()`, which runs `module` on `arguments`, and free the tensors that it saves for backward.
+class _RetainedPass(PerBackward):
+    """Frees the tensors that one backward pass with retain_graph=True recomputed, since autograd does not free them."""
 
-    Backward runs `call` again to recompute those tensors.
-    """
-    return _Call(module, call, arguments, watcher, is_compiled).run()
+    def __init__(self) -> None:
+        self.lent: weakref.WeakSet[_Saved] = weakref.WeakSet()
+        self._node: Any = None
+        #: The tensors that the current autograd node, `_node`, has unpacked.
+        self._in_use: weakref.WeakSet[_Saved] = weakref.WeakSet()
+
+    def note_use(self, saved: _Saved) -> None:
+        """Note that the running node needs `saved`, and free what the previous node has used."""
+        if (node := running_node()) is not self._node:
+            self._node = node
+            self._free(self._in_use)
+        self._in_use.add(saved)
+
+    @hidden_from_dynamo
+    def finish(self) -> None:
+        self._node = None
+        self._free(self.lent)
+
+    def _free(self, tensors: weakref.WeakSet[_Saved]) -> None:
+        while tensors:
+            if (saved := tensors.pop()).is_lent:
+                saved.tensor, saved.is_lent = None, False
 
 
-class _Call:
+class Call(WholeCallHooks):
+    """One call of `function`, which runs `module`. Backward runs it again to recompute the tensors that it saved."""
+
     def __init__(
-        self, module: nn.Module, call: Callable[[], Any], arguments: object, watcher: Watcher, is_compiled: bool
+        self,
+        module: nn.Module,
+        function: Callable[..., Any],
+        state: ForwardState,
+        watcher: Watcher,
+        *,
+        is_compiled: bool,
     ) -> None:
         self._name, self._watcher, self._is_compiled = type(module).__name__, watcher, is_compiled
-        self._repeat: Callable[[], Any] | None = call
-        self._state: ForwardState | None = ForwardState(module, arguments)
+        self._repeat: Callable[..., Any] | None = function
+        self._state: ForwardState | None = state
         #: Only if the watcher `is_strict`: each saved tensor, with the storage that it had when it was saved.
         self._originals: list[tuple[Tensor, UntypedStorage | None]] = []
         #: The placeholder and the shape and dtype of each tensor that the block saved, in the order of saving.
         self._saved: list[tuple[weakref.ref[_Saved], _Kind]] = []
         #: The storage ids of the block's arguments, parameters and buffers. We never free a saved tensor that is on one
         #: of these storages, since the storage would stay alive anyway.
-        self._outside = {id(storage_of(tensor)) for tensor in self._state.tensors}
+        self._outside = {id(storage_of(tensor)) for tensor in state.tensors}
         #: The saved tensors that we have yet to free. Maps each storage to the positions in `_saved` of the tensors on
         #: it. Tensors that are not plain, such as subclasses, are listed under None.
         self._to_drop: dict[UntypedStorage | None, list[int]] = {}
@@ -108,10 +139,12 @@ class _Call:
         self._bits, self._norms = SameBits(), SimilarNorms([])
 
     def run(self) -> Any:
-        assert self._repeat is not None
+        """Make the first call, return its result, and free the tensors that it saves for backward."""
+        assert self._repeat is not None and self._state is not None
+        keep_saved_objects(before_function_saves)
         try:
             with torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack):
-                output = self._repeat()
+                output = self._repeat(*self._state.args, **self._state.kwargs)
             has_new_data = any(storage_of(tensor) is not storage for tensor, storage in self._originals)
         finally:
             self._originals = []
@@ -129,7 +162,9 @@ class _Call:
                 self._drop(next(iter(self._to_drop)))
             self._norms = SimilarNorms(outputs if self._is_compiled else [])
             self._watcher.returned()
-        elif not self._dropped:
+        if self._dropped:
+            self._state.copy_filled_arguments()
+        else:
             self._release()
         self._to_drop = {}
         return output
@@ -179,17 +214,22 @@ class _Call:
                 f"Change that tensor after backward, or {self._other_remedy()}"
             )
         self._watcher.rerun_began()
+        backward = backward_id()
+        is_last = backward == NO_BACKWARD or not retains_graph()
         try:
-            again = self._run_again(self._repeat, self._state)
+            again = self._run_again(self._repeat, self._state, is_last)
             for position, tensor in again.items():
                 if (saved := self._saved[position][0]()) is not None:
-                    saved.tensor, saved.version = tensor, version_of(tensor)
+                    saved.tensor, saved.version, saved.is_lent = tensor, version_of(tensor), not is_last
+                    if not is_last:
+                        _RetainedPass.of(backward).lent.add(saved)
             again.clear()
         finally:
-            self._release()
+            if is_last:
+                self._release()
         self._watcher.rerun_ended()
 
-    def _run_again(self, repeat: Callable[[], Any], state: ForwardState) -> dict[int, Tensor]:
+    def _run_again(self, repeat: Callable[..., Any], state: ForwardState, is_last: bool) -> dict[int, Tensor]:
         """Call the block again, and return the recomputed saved tensors, keyed by their position in `_saved`."""
         kinds: list[_Kind] = []
         again: dict[int, Tensor] = {}
@@ -210,10 +250,10 @@ class _Call:
 
         outputs: list[Tensor] = []
         was_running = second_call.is_running
-        with state.restored(), torch.autograd.graph.saved_tensors_hooks(collect, _unpack):
+        with state.restored(is_last=is_last), torch.autograd.graph.saved_tensors_hooks(collect, _unpack):
             try:
                 second_call.is_running = True
-                outputs = _tensors_in(repeat())
+                outputs = _tensors_in(repeat(*state.args, **state.kwargs))
             # We cannot catch just `_Enough`, because TorchScript turns it into a RuntimeError. So check below whether
             # `collect` had reached the point where it raises.
             except Exception:
@@ -253,6 +293,8 @@ def _unpack(saved: _Saved | Tensor | None) -> Tensor:
         raise RecomputeError("a block that runs a backward pass inside its forward cannot be recomputed as a whole")
     if isinstance(saved, Tensor):
         return saved
+    if (backward := backward_id()) != NO_BACKWARD and retains_graph():
+        _RetainedPass.of(backward).note_use(saved)
     if saved.tensor is None:
         saved.call.bring_back()
     assert saved.tensor is not None

@@ -29,11 +29,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
+from ._variables import is_library
+
 #: A container with more members than this is likely a data set. It is restored, but its members are not searched for
 #: further state.
 _MOST_MEMBERS = 10_000
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
-_NOT_ENTERED = {*sys.stdlib_module_names, "torch", "numpy", "accelerate", "frontend_hooks", __package__}
 _PLAIN_RECORDS = {"SimpleNamespace", "Namespace", "UserDict", "UserList"}
 _RESOURCES = {
     "_thread",
@@ -60,6 +61,8 @@ class Snapshot:
 
     def __init__(self, roots: Iterable[object], others: Iterable[object] = (), left_out: Iterable[object] = ()) -> None:
         self.tensors: list[Tensor] = []
+        #: The other objects that the snapshot met and did not look inside, such as modules and iterators.
+        self.closed: list[object] = []
         #: Each container that was found, with a list of its members. For a dict, that is its keys followed by its
         #: values.
         self._containers: list[tuple[Any, list[Any]]] = []
@@ -85,6 +88,21 @@ class Snapshot:
                 _refill(container, members)
         for _, write, state in self._states:
             write(state)
+
+    def detach_tensors(self) -> None:
+        """Replace each saved tensor that has an autograd graph with a detached alias, so the graph can be freed."""
+        attached = (each for each in self.tensors if type(each) is Tensor and not each.is_leaf)
+        aliases = {id(tensor): tensor.detach().requires_grad_() for tensor in attached}
+
+        def replaced(member: Any) -> Any:
+            if type(member) is tuple and not _are_same(items := [*map(replaced, member)], [*member]):
+                return tuple(items)
+            return aliases.get(id(member), member)
+
+        if aliases:
+            self.tensors = [*map(replaced, self.tensors)]
+            self._containers = [(container, [*map(replaced, members)]) for container, members in self._containers]
+            self._states = [(read, write, replaced(state)) for read, write, state in self._states]
 
     def holds_numbers(self) -> bool:
         """Return whether the snapshot found a tensor, a numpy array or a random generator."""
@@ -121,19 +139,22 @@ class Snapshot:
         if issubclass(kind, (dict, list, set, deque)):
             members = _members(found)
             self._containers.append((found, members))
-            return members if len(members) <= _MOST_MEMBERS else ()
-        if issubclass(kind, tuple):
-            return found if len(found) <= _MOST_MEMBERS else ()
-        if issubclass(kind, Tensor):
+            if len(members) <= _MOST_MEMBERS:
+                return members
+        elif issubclass(kind, tuple):
+            if len(found) <= _MOST_MEMBERS:
+                return list(found)
+        elif issubclass(kind, Tensor):
             self.tensors.append(found)
             return [vars(found)] if kind in (Tensor, nn.Parameter) else ()
-        if kind is MethodType:
+        elif kind is MethodType:
             return [found.__self__]
-        if (access := _access_to_state(found)) is not None:
+        elif (access := _access_to_state(found)) is not None:
             self._states.append((*access, access[0]()))
             self._has_arrays_or_generators = True
         elif _may_enter(kind) and not any(map(_is_resource, map(type, getattr(found, "__dict__", {}).values()))):
             return self._enter(found)
+        self.closed.append(found)
         return ()
 
     def _enter(self, instance: Any) -> list[object]:
@@ -144,6 +165,12 @@ class Snapshot:
             self._states.append((read, partial(_write_slot, slot, instance), read()))
             held.append(read())
         return held
+
+
+def is_plain_holder(found: object) -> bool:
+    """Return whether a `Snapshot` would look inside `found` if `found` held no file, lock or iterator."""
+    kind: Any = type(found)
+    return _may_enter(kind)
 
 
 def random_states() -> Callable[[], None]:
@@ -222,7 +249,7 @@ def _package_of(kind: type) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def _may_enter(kind: Any) -> bool:
-    is_record = kind.__name__ in _PLAIN_RECORDS or _package_of(kind) not in _NOT_ENTERED or issubclass(kind, Dataset)
+    is_record = kind.__name__ in _PLAIN_RECORDS or not is_library(kind.__module__) or issubclass(kind, Dataset)
     return is_record and not issubclass(kind, (nn.Module, type)) and not _is_resource(kind)
 
 

@@ -28,16 +28,20 @@ def in_transform() -> bool:
     return modes.is_tracing() or not saved_hooks.hooks_allowed()
 
 
+class WholeCallHooks:
+    """The base class that identifies the saved-tensor hooks of a block that backward calls again (see _rerun.py)."""
+
+
 def before_function_saves() -> bool:
     """Prepare for a custom Function to save tensors, and return whether our hooks, and no others, will get them."""
     tracker = this_thread()
-    top = saved_hooks.top_hooks() if tracker.hooks.installed else None
+    top = saved_hooks.top_hooks()
     hooks = None if top is None else getattr(top[0], "__self__", None)
     # The Function's backward may write to the tensors that it saved. Other nodes that saved the same tensors must
     # detect that, so from now on each `Slot` holds its tensor's version counter.
     if tracker.open_region is not None:
         tracker.open_region.buffers.stop_putting_off_witnesses()
-    return isinstance(hooks, Hooks) and hooks.outer is None
+    return isinstance(hooks, WholeCallHooks) or (isinstance(hooks, Hooks) and hooks.outer is None)
 
 
 class Hooks(OwnHooks):

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import get_default_dtype, get_num_threads
 
-from .._torch.flags import matmul_settings, other_settings
+from .._torch.flags import Setting, matmul_settings, other_settings
 
 _T = TypeVar("_T")
 #: The values of the global settings, in the order of `_WRITERS`. The tuple ends early if the rest do not affect the op.
@@ -15,21 +15,22 @@ Settings = tuple[Any, ...]
 
 _SMALLEST_NORMAL = sys.float_info.min
 _MATMUL = matmul_settings()
-_ALL = _MATMUL + other_settings()
-_WRITERS: tuple[Any, ...] = (
-    torch.set_default_dtype,
-    torch.set_num_threads,
-    torch.set_flush_denormal,
-    *[write for _, write in _ALL],
-)
+_FLAGS = _MATMUL + other_settings()
+#: The getter and the setter of each global setting. torch has no getter for `set_flush_denormal`. But the mode also
+#: applies to Python floats, so we test whether a denormal number becomes zero.
+ALL: list[Setting] = [
+    (get_default_dtype, torch.set_default_dtype),
+    (get_num_threads, torch.set_num_threads),
+    (lambda: not _SMALLEST_NORMAL / 2, torch.set_flush_denormal),
+    *_FLAGS,
+]
+_WRITERS = [write for _, write in ALL]
 #: `_READERS[op.flags]` lists the getters of the backend flags that affect `op`: none, those of matmuls, or all.
-_READERS = [[read for read, _ in settings] for settings in ([], _MATMUL, _ALL)]
+_READERS = [[read for read, _ in settings] for settings in ([], _MATMUL, _FLAGS)]
 
 
 def current(flags: int) -> Settings:
     """Return the current values of the global settings that affect an op. `flags` is the op's `Op.flags`."""
-    # torch has no getter for `set_flush_denormal`. But the mode also applies to Python floats, so we test whether a
-    # denormal number becomes zero.
     found: Settings = (get_default_dtype(), get_num_threads(), not _SMALLEST_NORMAL / 2)
     return found + tuple([read() for read in _READERS[flags]]) if flags else found
 

@@ -67,7 +67,7 @@ class _Digest:
             # Remove the remaining copies made for in-place ops. They belong to calls that have nothing to drop, so no
             # plan gives those calls a scope.
             self.take_copies(marks)
-        reruns = [rerun for rerun in self.tracer.reruns if len(rerun.marks) == 4]
+        reruns = [rerun for rerun in self.tracer.reruns if len(rerun.marks) >= 4]
         calls = sorted([*calls, *map(self._whole_call, reruns)], key=lambda call: call.moments[0])
         in_backward = [
             mark for mark in (self.tracer.backward, *(rerun.marks[2] for rerun in reruns)) if mark is not None
@@ -85,14 +85,15 @@ class _Digest:
         first call until the second call would begin. The graph has a second value of size 0, which only marks when
         backward is done with the submodule.
         """
-        began, returned, rerun_began, rerun_ended = map(self.at, rerun.marks)
+        began, returned, rerun_began, rerun_ended = map(self.at, rerun.marks[:2] + rerun.marks[-2:])
+        count = len(rerun.marks) // 2 - 1  # with retain_graph=True, each backward pass calls the submodule again
         made = [self.recording.allocations[index] for index in self.made_between(rerun_began, rerun_ended)]
         saved = [allocation for allocation in made if allocation.end > rerun_ended]
         size, done = sum(each.size for each in saved), max((each.end for each in saved), default=rerun_ended)
         graph = Graph(
             (Memory(size, let_go=1, shared=False), Memory(0, let_go=1, shared=False)),
             (Value(0, maker=0, keepable=True), Value(1, maker=None, keepable=True)),
-            (Operation(rerun.op_name, 0, (), (0,), None, high=0, flops=rerun.flops, moved=2 * size),),
+            (Operation(rerun.op_name, 0, (), (0,), None, high=0, flops=count * rerun.flops, moved=2 * count * size),),
             (Use(2, 2, value=0), Use(2, None, value=0), Use(3, None, value=1)),
             ticks=4,
         )

@@ -159,6 +159,9 @@ class _Planner:
         # warm up twice if distributed: DDP reallocates its buckets in its second step
         for _ in range(2 if trials.in_lockstep else 1):
             trials.warm_up(layout)
+        # A layer that has just set itself up, such as a codebook, may have side effects only from its next call on.
+        if layout.called_again and trials.state.is_changed():
+            trials.warm_up(layout)
         if self.iteration is not None and _has_sparse_gradients(self.iteration.parameters(self.model)):
             # A sparse gradient grows with each micro-batch, so each measurement has to run all the micro-batches.
             trials.steps_per_trial = self.iteration.micro_batches

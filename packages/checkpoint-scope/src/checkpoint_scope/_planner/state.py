@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from .._snapshot import Snapshot, random_states
+from .._tensors import PLAIN_TYPES
 from .._torch import modules
 from .._torch.tensors import identity_of
 from .._variables import reach_of
@@ -54,6 +55,10 @@ class State:
         self._tensors.add([*self.parameters.values(), *model.buffers(), *self._snapshot.tensors])
         self.protect([*model.buffers(), *(each for each in self.parameters.values() if each.requires_grad)])
         self.protect(_smallest(self._snapshot.tensors))
+        for parameter in self.parameters.values():
+            # A copy of another tensor on the same storage, such as a trained parameter, covers this parameter too.
+            if not any(state.has_copy for storage in storages_in(parameter) for state in self._tensors.on(storage)):
+                self._tensors.by_id[id(parameter)].note_hash()
         #: Backups of the objects that `step` refers to, such as those in its closure, if they hold a tensor, an array
         #: or a random generator. Each entry has the object's `Snapshot` and the `TensorState`s of its tensors.
         self._holders = [
@@ -140,7 +145,7 @@ class State:
 
 
 def _smallest(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
-    plain = [tensor for tensor in tensors if type(tensor) is Tensor]
+    plain = [tensor for tensor in tensors if type(tensor) in PLAIN_TYPES]
     sizes = sorted((sum(storage.nbytes() for storage in storages_in(each)), at) for at, each in enumerate(plain))
     totals = accumulate(size for size, _ in sizes)
     return (

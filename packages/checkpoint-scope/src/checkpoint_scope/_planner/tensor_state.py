@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, UntypedStorage, nn
 
+from .._hashes import fingerprint, on_host
 from .._tensors import storage_of, view_of
 from .._torch.dispatch import no_torch_function, unobserved
 from .._torch.tensors import version_of
@@ -23,14 +24,32 @@ class TensorState:
             self.gradient = tensor.grad if self._is_leaf else None
         self._version = self.version()
         self._copy: Tensor | None = None
+        #: The size and hash of the storage, if `note_hash` was called.
+        self._hash: tuple[int, int] | None = None
 
     def version(self) -> int:
         with no_torch_function():
             return 0 if self.tensor.is_inference() else version_of(self.tensor)
 
+    @property
+    def has_copy(self) -> bool:
+        return self._copy is not None
+
+    def note_hash(self) -> None:
+        """Hash the tensor's storage, so that `is_lost` also sees a write through `.data`."""
+        self._hash = self._current_hash()
+
+    def _current_hash(self) -> tuple[int, int] | None:
+        if self._storage is None:
+            return None
+        size = self._storage.nbytes()
+        return size, on_host(fingerprint(self._storage, size))
+
     def is_lost(self) -> bool:
         """Return whether the tensor was modified without a copy having been made, so that it cannot be restored."""
-        return self._copy is None and self.version() != self._version
+        if self.has_copy:
+            return False
+        return self.version() != self._version or (self._hash is not None and self._current_hash() != self._hash)
 
     def protect(self) -> None:
         """Copy the tensor's data for `restore_contents`, unless that was done already."""

@@ -104,7 +104,7 @@ class SeenRerun(Watcher):
 
     def __init__(self, block: str, op_name: str, flops: int, meter: Meter) -> None:
         self.block, self.op_name, self.flops, self._meter = block, op_name, flops, meter
-        #: The start and end time of the forward call, followed by those of the second call if backward made one.
+        #: The start and end time of the forward call, followed by those of each call that backward made.
         self.marks = [meter.mark()]
 
     def returned(self) -> None:

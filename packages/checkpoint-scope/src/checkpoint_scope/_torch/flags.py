@@ -61,3 +61,9 @@ def other_settings() -> list[Setting]:
     """Return the getter and setter of each further flag that affects ops such as convolutions and recurrent layers."""
     cudnn = _flags("cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic") if _HAS_CUDA else []
     return [*_precisions("conv", "cudnn_allow_tf32"), *_flags("nnpack_enabled"), *cudnn]
+
+
+def attention_settings() -> list[Setting]:
+    """Return the getter and setter of each flag that `sdpa_kernel` sets. They decide which ops attention runs."""
+    kernels = ("flash", "mem_efficient", "math", "cudnn")
+    return [(getattr(_C, f"_get_{name}_sdp_enabled"), getattr(_C, f"_set_sdp_use_{name}")) for name in kernels]

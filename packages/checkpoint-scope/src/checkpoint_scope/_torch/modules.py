@@ -24,11 +24,6 @@ def is_built(module: torch.nn.Module) -> bool:
     return "_modules" in vars(module) and "_initialize_hook" not in vars(module)
 
 
-def is_replica(module: torch.nn.Module) -> bool:
-    """Return whether `module` is one of the shallow copies that nn.DataParallel makes for each forward pass."""
-    return bool(vars(module).get("_is_replica"))
-
-
 def find_submodule(module: torch.nn.Module, name: str) -> torch.nn.Module | None:
     """Return the submodule called `name`, or None. This is several times as fast as `module.get_submodule`."""
     found: Any = module

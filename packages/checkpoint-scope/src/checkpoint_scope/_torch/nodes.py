@@ -69,6 +69,18 @@ def running_node() -> Any:
     return _made_safe_to_free(_C._current_autograd_node())
 
 
+def gradient_hooks_of(tensor: Any) -> list[dict[int, Any]]:
+    """Return the dicts that hold the backward hooks of `tensor` and of its autograd node, keyed by handle id."""
+    found = [tensor._backward_hooks, tensor._post_accumulate_grad_hooks]
+    # Only the handle of a hook leads to a node's dicts, so add a hook for a moment.
+    if not tensor.is_leaf:
+        node = node_of_view(tensor)
+        for handle in (node.register_prehook(print), node.register_hook(print)):
+            found.append(handle.hooks_dict_ref())
+            handle.remove()
+    return [hooks for hooks in found if hooks is not None]
+
+
 def saves_own_result(tensor: Tensor) -> bool:
     """Return whether the op that made `tensor` saved it for backward, as `exp` and `softmax` do."""
     return hasattr(node_of(root_of(tensor)), "_raw_saved_result")

@@ -28,11 +28,6 @@ def root_of(tensor: Tensor) -> Tensor:
     return tensor if base is None else base
 
 
-def gradient_hooks_of(tensor: Tensor) -> dict[int, Any]:
-    """Return the dict in which `tensor.register_hook` keeps its hooks, or an empty dict if the tensor has none."""
-    return tensor._backward_hooks or {}
-
-
 def is_lazy_zero(tensor: Tensor) -> bool:
     return bool(tensor._is_zerotensor())
 
