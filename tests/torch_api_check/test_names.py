@@ -277,3 +277,15 @@ def test_an_annotation_that_stands_for_another_class(expect):
             g.op("Relu", x)
             x.hash_tensor()  # missing-name
     """)
+
+
+def test_a_base_that_is_no_name_beside_a_star_import(expect):
+    expect(
+        """
+        from .layers import *
+        class Typed(Base[int]):
+            def __init__(self):
+                super().__init__(1)
+        """,
+        layers="class Base: ...",
+    )

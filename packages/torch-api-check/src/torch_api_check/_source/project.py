@@ -169,7 +169,7 @@ class Project:
 
 
 def _positions(content: bytes, word: bytes) -> Iterator[int]:
-    position = content.find(word)
+    position = content.find(word) if word else -1
     while position >= 0:
         end = position + len(word)
         if not (content[max(position - 1, 0) : position] + content[end : end + 1]).translate(_ONLY_WORDS).strip():

@@ -299,7 +299,7 @@ class Module:
 
     def _find_lines(self, word: str) -> list[int]:
         source, numbers, line, done = self.text.source, [], 1, 0
-        position = source.find(word)
+        position = source.find(word) if word else -1
         while position >= 0:
             line, done, end = line + source.count("\n", done, position), position, position + len(word)
             if not _WORD.search(source[position - 1 : position] + source[end : end + 1]):

@@ -151,6 +151,7 @@ class Lookups:
         if not any(shape_of(call)[:2]):
             return False
         base = next(iter(getattr(cls.node, "bases", ())), None)
+        base = base.value if isinstance(base, ast.Subscript) else base
         if definition := base and self._resolver.imported_definition(base, self._module):
             return not definition.has_match(_CONSTRUCTOR)
         for node in self._module.scope.definitions(last_name(base)):
