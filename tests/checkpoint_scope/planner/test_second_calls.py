@@ -548,3 +548,18 @@ def test_steps_whose_backward_does_not_reach_the_blocks_leak_nothing():
         forward()
     gc.collect()
     assert [each.expired() for each in batches[-4:]] == [True, True, True, False]  # `latest` has the last graph
+
+
+def test_a_backward_pass_within_a_block_that_begins_after_planning_is_an_error():
+    class Forces(Block):
+        is_on = False
+
+        def forward(self, x):
+            y = super().forward(x)
+            return y + torch.autograd.grad(y.sum(), self.up.bias, create_graph=True)[0].sum() if self.is_on else y
+
+    workload = job(Forces)
+    assert calls_again(jobs.at_floor(workload))
+    Forces.is_on = True
+    with pytest.raises(RecomputeError, match="backward pass inside its forward"):
+        workload.step()

@@ -16,16 +16,15 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from ._engine.saved_hooks import WholeCallHooks, before_function_saves
-from ._errors import RecomputeError, modified_after_saving
+from ._errors import RecomputeError
 from ._rerun_checks import SameBits, SimilarNorms, is_plain, may_agree
+from ._rerun_saved import Saved, in_retained_pass, unpack
 from ._rerun_state import ForwardState
 from ._snapshot import Snapshot
 from ._tensors import storage_of
-from ._torch.autograd import NO_BACKWARD, PerBackward, backward_id, retains_graph
 from ._torch.dynamo import hidden_from_dynamo
 from ._torch.functions import keep_saved_objects
 from ._torch.modes import is_tracing
-from ._torch.nodes import running_node
 from ._torch.tensors import tensors_on, version_of
 
 #: A saved tensor below this many bytes, such as a seed or a scale, is kept for backward instead of being recomputed.
@@ -69,46 +68,6 @@ class _Enough(Exception):
     """Raised from the pack hook to stop a block's second call once it has recomputed all the tensors that we need."""
 
 
-class _Saved:
-    """The object that autograd holds in place of a saved tensor. `tensor` is None while that tensor is freed."""
-
-    __slots__ = ("__weakref__", "call", "is_lent", "tensor", "version")
-
-    def __init__(self, call: "Call", tensor: Tensor) -> None:
-        self.call = call
-        self.tensor: Tensor | None = tensor.detach()
-        self.version = version_of(tensor)
-        #: True while `tensor` was recomputed for a backward pass with retain_graph=True, which frees it again.
-        self.is_lent = False
-
-
-class _RetainedPass(PerBackward):
-    """Frees the tensors that one backward pass with retain_graph=True recomputed, since autograd does not free them."""
-
-    def __init__(self) -> None:
-        self.lent: weakref.WeakSet[_Saved] = weakref.WeakSet()
-        self._node: Any = None
-        #: The tensors that the current autograd node, `_node`, has unpacked.
-        self._in_use: weakref.WeakSet[_Saved] = weakref.WeakSet()
-
-    def note_use(self, saved: _Saved) -> None:
-        """Note that the running node needs `saved`, and free what the previous node has used."""
-        if (node := running_node()) is not self._node:
-            self._node = node
-            self._free(self._in_use)
-        self._in_use.add(saved)
-
-    @hidden_from_dynamo
-    def finish(self) -> None:
-        self._node = None
-        self._free(self.lent)
-
-    def _free(self, tensors: weakref.WeakSet[_Saved]) -> None:
-        while tensors:
-            if (saved := tensors.pop()).is_lent:
-                saved.tensor, saved.is_lent = None, False
-
-
 class Call(WholeCallHooks):
     """One call of `function`, which runs `module`. Backward runs it again to recompute the tensors that it saved."""
 
@@ -127,7 +86,7 @@ class Call(WholeCallHooks):
         #: Only if the watcher `is_strict`: each saved tensor, with the storage that it had when it was saved.
         self._originals: list[tuple[Tensor, UntypedStorage | None]] = []
         #: The placeholder and the shape and dtype of each tensor that the block saved, in the order of saving.
-        self._saved: list[tuple[weakref.ref[_Saved], _Kind]] = []
+        self._saved: list[tuple[weakref.ref[Saved], _Kind]] = []
         #: The storage ids of the block's arguments, parameters and buffers. We never free a saved tensor that is on one
         #: of these storages, since the storage would stay alive anyway.
         self._outside = {id(storage_of(tensor)) for tensor in state.tensors}
@@ -143,7 +102,7 @@ class Call(WholeCallHooks):
         assert self._repeat is not None and self._state is not None
         keep_saved_objects(before_function_saves)
         try:
-            with torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack):
+            with torch.autograd.graph.saved_tensors_hooks(self._pack, unpack):
                 output = self._repeat(*self._state.args, **self._state.kwargs)
             has_new_data = any(storage_of(tensor) is not storage for tensor, storage in self._originals)
         finally:
@@ -162,7 +121,7 @@ class Call(WholeCallHooks):
                 self._drop(next(iter(self._to_drop)))
             self._norms = SimilarNorms(outputs if self._is_compiled else [])
             self._watcher.returned()
-        if self._dropped:
+        if self._dropped and self._state is not None:  # a backward pass within the block has released the state
             self._state.copy_filled_arguments()
         else:
             self._release()
@@ -170,7 +129,7 @@ class Call(WholeCallHooks):
         return output
 
     @hidden_from_dynamo
-    def _pack(self, tensor: Tensor) -> _Saved | Tensor:
+    def _pack(self, tensor: Tensor) -> Saved | Tensor:
         # Up to torch 2.4, this hook also gets the fake tensors with which the compiler traces. Leave those alone.
         if is_tracing():
             return tensor
@@ -185,7 +144,7 @@ class Call(WholeCallHooks):
             self._bits.largest = max(self._bits.largest, 0 if storage is None else storage.nbytes())
         if self._watcher.is_strict:
             self._originals.append((tensor, storage_of(tensor)))
-        saved = _Saved(self, tensor)
+        saved = Saved(self._bring_back, tensor)
         self._saved.append((weakref.ref(saved), _kind_of(tensor)))
         return saved
 
@@ -194,7 +153,7 @@ class Call(WholeCallHooks):
         is_hashed = storage is None or self._is_compiled
         for position in self._to_drop.pop(storage):
             reference, kind = self._saved[position]
-            # Keep a tensor that was modified after it was saved, so that `_unpack` raises autograd's usual error.
+            # Keep a tensor that was modified after it was saved, so that `unpack` raises autograd's usual error.
             if (saved := reference()) is None or saved.tensor is None or version_of(saved.tensor) != saved.version:
                 continue
             if not is_hashed:
@@ -205,7 +164,7 @@ class Call(WholeCallHooks):
     def _changed_input(self) -> Tensor | None:
         return None if self._state is None else self._state.changed_tensor()
 
-    def bring_back(self) -> None:
+    def _bring_back(self) -> None:
         if self._repeat is None or self._state is None:
             raise self._error("an earlier attempt failed, or the block ran a backward pass inside its forward")
         if (changed := self._changed_input()) is not None:
@@ -214,15 +173,12 @@ class Call(WholeCallHooks):
                 f"Change that tensor after backward, or {self._other_remedy()}"
             )
         self._watcher.rerun_began()
-        backward = backward_id()
-        is_last = backward == NO_BACKWARD or not retains_graph()
+        is_last = not in_retained_pass()
         try:
             again = self._run_again(self._repeat, self._state, is_last)
             for position, tensor in again.items():
                 if (saved := self._saved[position][0]()) is not None:
-                    saved.tensor, saved.version, saved.is_lent = tensor, version_of(tensor), not is_last
-                    if not is_last:
-                        _RetainedPass.of(backward).lent.add(saved)
+                    saved.refill(tensor)
             again.clear()
         finally:
             if is_last:
@@ -250,7 +206,7 @@ class Call(WholeCallHooks):
 
         outputs: list[Tensor] = []
         was_running = second_call.is_running
-        with state.restored(is_last=is_last), torch.autograd.graph.saved_tensors_hooks(collect, _unpack):
+        with state.restored(is_last=is_last), torch.autograd.graph.saved_tensors_hooks(collect, unpack):
             try:
                 second_call.is_running = True
                 outputs = _tensors_in(repeat(*state.args, **state.kwargs))
@@ -285,23 +241,6 @@ class Call(WholeCallHooks):
         if self._is_compiled:
             return "leave the block uncompiled"
         return "pass `to=` to fit, which then calls no uncompiled block again"
-
-
-@hidden_from_dynamo
-def _unpack(saved: _Saved | Tensor | None) -> Tensor:
-    if saved is None:
-        raise RecomputeError("a block that runs a backward pass inside its forward cannot be recomputed as a whole")
-    if isinstance(saved, Tensor):
-        return saved
-    if (backward := backward_id()) != NO_BACKWARD and retains_graph():
-        _RetainedPass.of(backward).note_use(saved)
-    if saved.tensor is None:
-        saved.call.bring_back()
-    assert saved.tensor is not None
-    # Saved-tensor hooks switch off autograd's check for in-place changes, so make that check here.
-    if (version := version_of(saved.tensor)) != saved.version:
-        raise RuntimeError(modified_after_saving(f"[{list(saved.tensor.shape)}]", version, saved.version))
-    return saved.tensor
 
 
 def _tensors_in(output: object) -> list[Tensor]:
