@@ -172,9 +172,9 @@ class _Detour:
     def _recomputed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (rule := self._rule()) is None:
             return self._run(*args, **kwargs)
+        state = ForwardState(self.module, args, kwargs)
         watcher = rule()  # while `fit` is measuring, this returns a `Watcher` that follows the block's two calls
         watcher = watcher if isinstance(watcher, Watcher) else Watcher()
-        state = ForwardState(self.module, args, kwargs)
         return Call(self.module, self._run, state, watcher, is_compiled=type(self) is _CompiledDetour).run()
 
     def _run(self, /, *args: Any, **kwargs: Any) -> Any:
