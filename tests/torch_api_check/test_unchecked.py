@@ -495,3 +495,32 @@ def test_a_private_name_that_the_project_may_add(expect):
         torch._matmul  # unchecked
         torch.matmull  # missing-name
     """)
+
+
+def test_a_name_in_code_for_a_vendors_device(expect):
+    expect("""
+        def forward_musa(x):
+            nn.SwishGLU  # unchecked
+            nn.Buffer  # missing-name 2.4
+        def forward(x, is_npu):
+            if is_npu:
+                nn.SwishGLU  # unchecked
+            else:
+                nn.SwishGLU  # missing-name
+    """)
+
+
+def test_an_attention_that_transformers_refuses_on_old_releases(expect):
+    expect("""
+        class Flex:
+            def forward(self):
+                nn.Buffer  # unchecked
+        class Eager:
+            def forward(self):
+                nn.Buffer  # missing-name 2.4
+        ATTENTION = {"eager": Eager, "flex_attention": Flex}
+        def build(config):
+            if config._attn_implementation == "flex_attention":
+                nn.Buffer  # unchecked
+            return ATTENTION[config._attn_implementation]()
+    """)

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from .._names.exceptions import CATCH_ALL
 from .._names.meanings import Variable
+from .._names.other_packages import refused_elsewhere
 from .._source.scopes import DEFINITIONS, Function, Module, Scope, last_name, start
 from .callers import Callers, Target, WayIn, is_a_namesake, is_kept, refers_to
 from .conditions import Conditions
@@ -142,6 +143,10 @@ class OwnCalls(Callers):
 
         An example is ``if backend == "flex" and OLD_TORCH: raise``, for a function that is registered as "flex".
         """
+        timeline = self._conditions.timeline
+        if releases := refused_elsewhere(key, home.text.source):
+            yield WayIn(Route(home.scope, timeline.everything & ~timeline.matching(releases)))
+            return
         paths = self._project.mentioning(key)
         for module in filter(None, map(self._project.load, paths if len(paths) <= _MAX_FILES else [home.path])):
             for node in module.nodes_near(key):
@@ -149,7 +154,7 @@ class OwnCalls(Callers):
                     refused = self._reach.refused_by(node, key, module.scope_at(start(node)))
                     if refused and self._can_guard(module.path, home.path):
                         route = self._reach.route(module, node)._replace(scope=module.scope, doubts=())
-                        yield WayIn(route._replace(points=self._conditions.timeline.everything & ~refused))
+                        yield WayIn(route._replace(points=timeline.everything & ~refused))
                         return
 
 

@@ -15,6 +15,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from .._names.other_packages import refused_elsewhere
 from .._source.project import lines_with
 from .._source.scopes import Function, Module, Scope, implied, last_name, start, statements_in
 from .conditions import Answers, Conditions
@@ -141,6 +142,9 @@ class Switches:
     def _in_module(self, switch: Switch, module: Module) -> list[Doubt]:
         if switch not in module.cache:
             module.cache[switch] = []
+            if releases := refused_elsewhere(switch.word, module.text.source):
+                reason = f"it depends on the option `{switch.word}`, which transformers refuses on torch{releases}"
+                module.cache[switch].append(Doubt(self._timeline.matching(releases), Lack.TOO_OLD, reason))
             for node in module.nodes_near(switch.word):
                 if isinstance(node, (ast.If, ast.Assign, ast.AnnAssign, ast.Return)):
                     scope = module.scope_at(start(node))

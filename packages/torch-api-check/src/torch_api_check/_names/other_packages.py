@@ -36,6 +36,8 @@ RUNS_IF = {
 # SenseTime's Parrots framework imitates torch, and sets `torch.__version__` to this word. OpenMMLab's libraries test
 # for it.
 NOT_TORCH = "parrots"
+# The values of transformers' setting `_attn_implementation` that it refuses on old releases, with those releases.
+_REFUSED_BY_TRANSFORMERS = {"sdpa": "<2.1", "flex_attention": "<2.5"}
 EXITING = frozenset({"sys.exit", "exit", "quit", "os._exit"})
 #: The functions that end the program or the test.
 LEAVING = EXITING | {"pytest.skip", "pytest.xfail", "pytest.fail", "pytest.exit"}
@@ -56,6 +58,15 @@ def imported_by(call: ast.Call, variable: str) -> list[Name]:
     if last_name(call.func) == "try_import_torch":
         return [("torch",), ("torch", "nn")]
     return [("torch",)] if any(getattr(argument, "value", None) == "torch" for argument in call.args) else []
+
+
+def refused_elsewhere(choice: str, source: str) -> str:
+    """Return the torch releases, such as "<2.5", on which another package refuses the word `choice`, or "".
+
+    `source` is the text of the file that looks the word up.
+    """
+    releases = _REFUSED_BY_TRANSFORMERS.get(choice, "")
+    return releases if releases and "_attn_implementation" in source else ""
 
 
 def names_torch(text: str) -> bool:

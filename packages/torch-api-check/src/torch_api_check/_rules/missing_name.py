@@ -7,10 +7,10 @@ import ast
 import functools
 from typing import NamedTuple
 
-from .._data.api import INSTANCE, Api, Name, dotted
+from .._data.api import INSTANCE, Api, Name, dotted, names_a_device
 from .._guards.callers import Verdict
 from .._guards.doubts import Lack, Question
-from .._source.scopes import start
+from .._source.scopes import implied, start
 from .._uses.lookups import sets
 from .._uses.records import Kind, Use
 from . import shadowing
@@ -49,6 +49,9 @@ def check(use: Use, sheet: Sheet) -> None:
     failing, unchecked, reason = _verdict(use, name, missing, first_absent[-1], sheet)
     if failing and use.kind is not Kind.ASSIGNED and (supplier := _supplier(name, failing, sheet)):
         failing, unchecked, reason = 0, failing | unchecked, supplier
+    if failing and not present and _is_for_a_vendors_device(use, sheet):
+        failing, unchecked = 0, failing | unchecked
+        reason = "no release has it, but this code is for a vendor's device, whose package may add it"
     in_range = failing & sheet.supported
     if (
         in_range
@@ -62,6 +65,14 @@ def check(use: Use, sheet: Sheet) -> None:
     if failing := failing & sheet.supported:
         message = f"`{dotted(name)}` {lifetime(api, present, failing, name[0])}"
         sheet.add(use.node, RULE, dotted(name), failing, message, _advice(api, name, failing), sheet.replacement(use))
+
+
+def _is_for_a_vendors_device(use: Use, sheet: Sheet) -> bool:
+    """Return whether `use` is in a function like ``forward_musa``, or under a condition like ``if is_npu``."""
+    route = sheet.route(use)
+    parts = (part for test, holds, _ in route.branches for part, truth in implied(test, holds) if truth)
+    texts = (getattr(route.scope.node, "name", ""), *map(sheet.module.source_of, parts))
+    return any(map(names_a_device, texts))
 
 
 def _is_called_by_a_test_for(use: Use, absent: Name, failing: int, sheet: Sheet) -> bool:

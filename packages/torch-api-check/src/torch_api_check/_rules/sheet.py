@@ -90,9 +90,9 @@ class Sheet:
         if not wanted:
             return Verdict()
         callers = self.analysis.callers if wanted & self.supported else self.analysis.callers_for_minimum
-        return callers.verdict(self._route(use), wanted, question)
+        return callers.verdict(self.route(use), wanted, question)
 
-    def _route(self, use: Use) -> Route:
+    def route(self, use: Use) -> Route:
         reach, node = self.analysis.reach, use.node
         place = self.module.statement_at((node.lineno, node.col_offset)) if isinstance(node, ast.alias) else node
         assert place is not None
@@ -103,7 +103,7 @@ class Sheet:
 
     def called_unconditionally(self, use: Use, wanted: int) -> int:
         """Return the `wanted` torch versions that reach `use` through calls that are under no undecided condition."""
-        return self.analysis.conditional_calls.verdict(self._route(use), wanted, Question(Lack.REMOVED)).reached
+        return self.analysis.conditional_calls.verdict(self.route(use), wanted, Question(Lack.REMOVED)).reached
 
     def _failing(self, use: Use, wanted: int, question: Question) -> Verdict:
         """Like `reaching`, but mark a version as unchecked if only a call from outside the project can reach `use`."""
@@ -111,12 +111,12 @@ class Sheet:
         reached = verdict.reached
         for search in self.analysis.own_calls:
             if reached & self.supported:
-                reached = search.verdict(self._route(use), reached, question).reached
+                reached = search.verdict(self.route(use), reached, question).reached
         reason = verdict.reason
         if reached != verdict.reached:
             reason = reason or "the project guards each of its own calls, but a user could call this code"
         if reached & self.supported and question.lack is not Lack.NEVER_THERE:
-            reached, _, switched_off = self.analysis.switched_calls.verdict(self._route(use), reached, question)
+            reached, _, switched_off = self.analysis.switched_calls.verdict(self.route(use), reached, question)
             reason = reason or switched_off
         return Verdict(reached, verdict.unchecked | verdict.reached & ~reached, reason)
 
