@@ -227,3 +227,17 @@ def test_an_override_through_a_base_in_another_file(expect):
         """,
         torch=">=1.13",
     )
+
+
+def test_a_later_base_that_inherits_from_the_same_torch_class(expect):
+    expect("""
+        import transformers
+        class Registered(torch.optim.Optimizer): ...
+        class Adam(Registered, torch.optim.Adam):
+            def __init__(self, groups):
+                super().__init__(groups, lr=1)
+                super().__init__(groups, rate=1)  # missing-argument
+        class Adafactor(Registered, transformers.Adafactor):
+            def __init__(self, groups):
+                super().__init__(groups, lr=1)  # unchecked
+    """)

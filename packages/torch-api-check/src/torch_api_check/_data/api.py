@@ -234,6 +234,13 @@ class Api:
         entries = self.lookup(name).entries.items()
         return sum(points & own.get(entry, 0) for entry, points in entries if entry[0] in "fv")
 
+    def is_subclass(self, cls: Name, base: Name) -> bool:
+        """Return whether the class `cls` is `base`, or inherits from it, in any torch release."""
+        recorded = self.timeline.recorded
+        wanted = {each.name for each in self.lookup(base).namespaces(recorded)}
+        orders = (self._search_order(each.name, recorded) for each in self.lookup(cls).namespaces(recorded))
+        return any(not wanted.isdisjoint(order) for found in orders for order, _ in found)
+
     def not_callable(self, name: Name) -> int:
         """Return a bit mask of the torch versions in which `name` is a module that cannot be called."""
         if not (modules := self.lookup(name).as_module):

@@ -9,6 +9,7 @@ import difflib
 from .._data.api import Api, Name, dotted
 from .._data.calls import Rejection, Shape, most_positional, rejected_arguments
 from .._guards.callers import Verdict
+from .._names.meanings import OwnClass, TorchName
 from .._source.scopes import Module, index_of, start, statements_in
 from .._uses.keywords import unpacked_keywords
 from .._uses.lookups import ADDS_NO_METHODS, lacks_a_constructor
@@ -77,6 +78,11 @@ def _mixed_in_by(use: Use, sheet: Sheet) -> str:
     if not (cls and isinstance(cls.node, ast.ClassDef)):
         return ""
     own, name = resolver.ancestry(cls), cls.node.name
+    # A base from another package may inherit from the torch class too, and then comes before it.
+    if len(cls.node.bases) > 1 and isinstance(own[1], OwnClass):
+        outside = (each for each in own if not isinstance(each, (OwnClass, TorchName)))
+        if not ADDS_NO_METHODS.issuperset(outside):
+            return name
     # A class without a constructor of its own, such as Dataset, passes the call on to the classes after it.
     passes_it_on = lacks_a_constructor(sheet.api, use.callee)
     others = (resolver.project.load(path) for path in resolver.project.mentioning(name) if path != sheet.module.path)

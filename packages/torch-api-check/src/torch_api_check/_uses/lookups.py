@@ -128,8 +128,12 @@ class Lookups:
         ancestors = self._resolver.ancestry(meaning.scope)[through_super:] if isinstance(meaning, OwnClass) else []
         for ancestor in ancestors:
             if isinstance(ancestor, TorchName):
+                # The resolver does not know the bases of torch's classes. Python puts a class after its subclasses.
+                later = ancestors[ancestors.index(ancestor) + 1 :]
+                if any(type(each) is TorchName and self._api.is_subclass(each.name, ancestor.name) for each in later):
+                    continue
                 # A class without a constructor of its own, such as Dataset, passes the call on to the next base.
-                is_followed = not ADDS_NO_METHODS.issuperset(ancestors[ancestors.index(ancestor) + 1 :])
+                is_followed = not ADDS_NO_METHODS.issuperset(later)
                 if member == "__init__" and is_followed and lacks_a_constructor(self._api, ancestor.name):
                     return None
                 found = found or ancestor.name
