@@ -456,3 +456,17 @@ def test_isinstance_of_a_stand_in_for_a_missing_class(expect):
             else:
                 nn.Buffer  # missing-name 2.4
     """)
+
+
+def test_a_call_that_refuses_old_releases_and_returns_a_value(expect):
+    expect("""
+        class Model:
+            def capture(self):
+                if torch.__version__ < "2.5":
+                    raise RuntimeError
+                return self.graph
+            def export(self):
+                graph = self.capture()
+                nn.Buffer
+                torch.accelerator  # missing-name 2.5
+    """)

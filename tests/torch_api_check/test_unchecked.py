@@ -524,3 +524,38 @@ def test_an_attention_that_transformers_refuses_on_old_releases(expect):
                 nn.Buffer  # unchecked
             return ATTENTION[config._attn_implementation]()
     """)
+
+
+def test_a_version_that_is_looked_up_by_the_modules_own_name(expect):
+    expect("""
+        import importlib.metadata
+        from packaging.version import Version
+        NEW = Version(importlib.metadata.version(torch.__name__)) >= Version("2.5")
+        if NEW:
+            nn.Buffer
+            torch.accelerator  # missing-name 2.5
+    """)
+
+
+def test_a_flag_whose_evaluation_loses_track_of_the_version(expect):
+    expect("""
+        import importlib.metadata
+        DISTRIBUTIONS = importlib.metadata.packages_distributions()
+        def version_of(module):
+            return importlib.metadata.version(DISTRIBUTIONS[module][0])
+        NEW = tuple(map(int, version_of(torch.__name__).split(".")[:2])) >= (2, 5)
+        def require():
+            assert NEW
+        if NEW:
+            nn.Buffer  # unchecked
+        def run():
+            require()
+            nn.Buffer  # unchecked
+    """)
+
+
+def test_an_attribute_of_a_function_that_hides_a_module(expect):
+    expect("""
+        from torch.distributed._composable import replicate
+        replicate.state  # unchecked
+    """)

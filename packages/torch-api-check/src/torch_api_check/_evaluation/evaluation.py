@@ -234,6 +234,8 @@ class Evaluation:
         """Return the value of the torch name `name`, or raise `exception` in the evaluated code if it is missing."""
         if name in (("torch", "__version__"), ("torch", "torch_version", "__version__")):
             return TorchVersion(self.version())
+        if name[1:] == ("__name__",):  # as in `importlib.metadata.version(torch.__name__)`
+            return name[0]
         if name == ("torch", "version", "__version__"):
             return self.version()
         if name[0] != "torch" and name[1:] in (("__version__",), ("version", "__version__")):

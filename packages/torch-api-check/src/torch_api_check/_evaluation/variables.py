@@ -86,9 +86,18 @@ def _global(ev: Evaluation, scope: Scope, name: str, value: Any, reader: Scope |
         # Other values of the variable, such as None or a mock, are only placeholders until torch is imported.
         return TorchName(("torch",))
     if not writers:
-        return value
+        return UNSURE if value == UNKNOWN and _compares_the_version(ev, scope, name) else value
     written, traits = ev.traced(lambda: [bound(ev, function, name, None) for function in writers])
     return Unknown(bool(traits & READ_VERSION) or is_unsure([value, written]))
+
+
+def _compares_the_version(ev: Evaluation, scope: Scope, name: str) -> bool:
+    """Return whether the global `name` is set to a comparison that depends on torch's version.
+
+    Such a flag may be a guard even if the evaluation lost track of the version on the way, as it does in a table.
+    """
+    values = (getattr(node, "value", None) for node in scope.definitions(name))
+    return any(isinstance(value, ast.Compare) and ev.dependence.of(value, scope).version for value in values)
 
 
 def _star_imported(ev: Evaluation, scope: Scope, name: str) -> Any:

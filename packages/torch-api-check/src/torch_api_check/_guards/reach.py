@@ -9,6 +9,7 @@ import re
 from typing import NamedTuple, cast
 
 from .._data.api import COMPANIONS, PACKAGES
+from .._evaluation.evaluation import READ_VERSION
 from .._names.exceptions import Caught, catches, caught_by, caught_in, singles_out
 from .._names.meanings import Foreign
 from .._names.other_packages import EXITING, RUNS_IF
@@ -142,6 +143,18 @@ class Reach:
         for each in self._exits.of_block([node], scope).refusals:
             if any(option.holds and word in option.text for option in each.options):
                 refused |= each.points
+        return refused
+
+    def refused_in_assignments(self, module: Module, position: tuple[int, int]) -> int:
+        """Return the torch versions on which an assignment before `position` raises, like ``graph = self.capture()``.
+
+        `route` leaves these calls out, since they are many and seldom check the version.
+        """
+        scope, refused = module.scope_at(position), 0
+        for node in scope.node.body[: index_of(scope.node.body, position)] if scope.parent else ():
+            if isinstance(node, (ast.Assign, ast.AnnAssign)) and isinstance(node.value, ast.Call):
+                answers = self._conditions.refuses(node.value, scope)
+                refused |= answers.true if answers.traits & READ_VERSION else 0
         return refused
 
     def _past_imports(self, route: Route, body: list[ast.stmt], index: int) -> Route:

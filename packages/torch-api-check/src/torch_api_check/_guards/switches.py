@@ -26,7 +26,8 @@ _MAX_FILES = 12
 """If more other files than this may set an option, its name is too common to tell which of them mean the same one."""
 
 
-_MAX_PREDICATE_LINES = 25
+_MAX_STATEMENTS = 15
+"""A longer method is assumed to do more than answer whether its class can be used."""
 
 
 class Switch(NamedTuple):
@@ -99,15 +100,20 @@ class Switches:
         """Return the torch versions on which `method` returns false because of torch, if it only answers yes or no."""
         node = method.node
         assert isinstance(node, Function)
-        if method.is_private or (node.end_lineno or 0) - node.body[-1].lineno + len(node.body) > _MAX_PREDICATE_LINES:
+        statements = list(statements_in(node.body))
+        values = [each.value for each in statements if isinstance(each, ast.Return)]
+        if method.is_private or len(statements) > _MAX_STATEMENTS or not all(map(_may_be_an_answer, values)):
             return 0
-        values = [each.value for each in statements_in(node.body) if isinstance(each, ast.Return)]
-        if not values or not all(map(_may_be_an_answer, values)):
-            return 0
-        if not self._conditions.world.dependence.nearby(node, method).depends_on_torch:
+        # A call or a variable may be anything. It is taken for an answer if the method does nothing else.
+        is_unclear = last_name(node.returns) != "bool" and all(
+            isinstance(each, (ast.Call, ast.Name)) for each in values
+        )
+        if not values or (is_unclear and len(statements) > 1 + bool(ast.get_docstring(node))):
             return 0
         uses = (each for each in method.module.nodes_near(node.name) if last_name(each) == node.name)
         if any(getattr(getattr(each, "value", None), "id", "") in ("self", "cls") for each in uses):
+            return 0
+        if not self._conditions.world.dependence.nearby(node, method).depends_on_torch:
             return 0
         points = 0
         for value in filter(None, values):

@@ -208,7 +208,7 @@ def _add(meaning: Meaning, found: Inputs) -> None:
     if isinstance(meaning, Variable):
         found.variables.add(meaning)
     elif isinstance(meaning, TorchName):
-        found.version |= "__version__" in meaning.name
+        found.version |= "__version__" in meaning.name or meaning.name[1:] == ("__name__",)
         found.features |= (
             meaning.name[-1].startswith("__") and meaning.name[-1] != "__version__"
         )  # The code may be testing for a name, as in `"x" in torch.nn.__dict__`.

@@ -49,6 +49,9 @@ def check(use: Use, sheet: Sheet) -> None:
     failing, unchecked, reason = _verdict(use, name, missing, first_absent[-1], sheet)
     if failing and use.kind is not Kind.ASSIGNED and (supplier := _supplier(name, failing, sheet)):
         failing, unchecked, reason = 0, failing | unchecked, supplier
+    if failing and use.kind is Kind.READ and (shadowed := failing & api.hidden_by_a_function(first_absent[:-1])):
+        failing, unchecked = failing & ~shadowed, unchecked | shadowed
+        reason = f"`{dotted(first_absent[:-1])}` is a function, whose attributes are not in the database"
     if failing and not present and _is_for_a_vendors_device(use, sheet):
         failing, unchecked = 0, failing | unchecked
         reason = "no release has it, but this code is for a vendor's device, whose package may add it"

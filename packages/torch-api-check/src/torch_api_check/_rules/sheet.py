@@ -108,6 +108,9 @@ class Sheet:
     def _failing(self, use: Use, wanted: int, question: Question) -> Verdict:
         """Like `reaching`, but mark a version as unchecked if only a call from outside the project can reach `use`."""
         verdict = self.reaching(use, wanted, question)
+        if verdict.reached & self.supported:
+            refused = self.analysis.reach.refused_in_assignments(self.module, (use.node.lineno, use.node.col_offset))
+            verdict = verdict._replace(reached=verdict.reached & ~refused)
         reached = verdict.reached
         for search in self.analysis.own_calls:
             if reached & self.supported:

@@ -198,7 +198,7 @@ class ExpressionWalk:
                 base = self._lookups.inherited(owner.cls, members[-1], through_super=through_super, call=call)
                 owner = TorchName((*base, INSTANCE)) if base else None
         if isinstance(owner, TorchName):
-            if "__version__" in members:
+            if "__version__" in members or (members == ["__name__"] and len(owner.name) == 1):
                 self._hints += 1
                 return VERSION
             name = (*owner.name, *reversed(members))
