@@ -470,3 +470,27 @@ def test_a_call_that_refuses_old_releases_and_returns_a_value(expect):
                 nn.Buffer
                 torch.accelerator  # missing-name 2.5
     """)
+
+
+def test_a_call_in_dead_code_is_no_guarded_call(expect):
+    expect("""
+        def _score():
+            nn.Buffer  # missing-name 2.4
+        def evaluate():
+            raise NotImplementedError
+            _score()
+    """)
+
+
+def test_a_context_manager_may_swallow_what_keeps_its_body_from_returning(expect):
+    expect("""
+        def retry(work, ignoring):
+            with ignoring():
+                return work()
+            nn.Buffer  # missing-name 2.4
+        def guarded(work):
+            if torch.__version__ < "2.5":
+                with torch.no_grad():
+                    return work()
+            nn.Buffer
+    """)

@@ -267,7 +267,9 @@ class Callers:
                 if is_named and not is_a_namesake(reference, module, scope.parent):
                     route = self._route_to_a_reference(reference, module)
                     if not route.only_for_typing:
-                        yield WayIn(route, self._can_guard(module.path, home.path), is_kept=is_kept(reference, module))
+                        # A call that no torch version reaches is dead code, and not a guarded call.
+                        can_guard = bool(route.points) and self._can_guard(module.path, home.path)
+                        yield WayIn(route, can_guard, is_kept=is_kept(reference, module))
 
     def _route_to_a_reference(self, node: ast.stmt | ast.expr, module: Module) -> Route:
         """Return the route to `node`, which names a function.

@@ -54,7 +54,7 @@ class ExitFinder:
         """Return the early exits in the first `index` statements of `body`."""
         totals: list[Exits] = scope.module.cache.setdefault(("before", body[0]), [NEVER])
         while len(totals) <= index:
-            exits = self._of(body[len(totals) - 1], scope)
+            exits = self._in_block(body[len(totals) - 1], body, scope)
             # In a notebook, a user can still run the cells after one that raises. A top-level exit therefore counts
             # only if it enforces a minimum version, which the newest torch passes.
             stops = exits.proved & self._timeline.newest and body is scope.module.scope.node.body
@@ -64,12 +64,18 @@ class ExitFinder:
     def of_block(self, body: Sequence[ast.stmt], scope: Scope) -> Exits:
         total = NEVER
         for statement in body:
-            total = total.then(self._of(statement, scope))
+            total = total.then(self._in_block(statement, body, scope))
         return total
 
     def of_call(self, call: ast.Call, scope: Scope) -> Exits:
         answers = self._conditions.refuses(call, scope)
         return Exits(answers.true, (doubt_at(call, scope, answers.unsure, Lack.TOO_OLD),) if answers.unsure else ())
+
+    def _in_block(self, node: ast.stmt, body: Sequence[ast.stmt], scope: Scope) -> Exits:
+        exits = self._of(node, scope)
+        # If code follows a `with` that always returns, its context manager is there to swallow an exception.
+        goes_on = isinstance(node, (ast.With, ast.AsyncWith)) and node is not body[-1]
+        return NEVER if goes_on and exits.proved == self._always.proved else exits
 
     def _of(self, node: ast.stmt, scope: Scope) -> Exits:
         key = (Exits, node)
