@@ -30,7 +30,7 @@ UNINITIALISED = ["empty*", "new_empty*", "resize_", "resize_as_"]
 #: docs/checkpoint-scope-limits.md). In a scope, they must match their results under a dispatch mode that changes
 #: nothing.
 KNOWN = ["linalg.svdvals", "linalg.eigvalsh", "linalg.cond", "linalg.norm*", "linalg.matrix_norm", "norm.nuc"]
-KNOWN += ["nn.functional.cross_entropy", "nn.CrossEntropyLoss", "matmul", "__rmatmul__"]
+KNOWN += ["nn.functional.cross_entropy", "nn.CrossEntropyLoss", "nn.LinearCrossEntropyLoss", "matmul", "__rmatmul__"]
 
 
 class ReadInBackward(torch.autograd.Function):

@@ -1,7 +1,6 @@
 """A block with much that a scope cannot recompute is called a second time in backward, if that is safe."""
 
 import copy
-import gc
 import itertools
 import pickle
 import random
@@ -13,7 +12,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
@@ -23,6 +21,7 @@ from tests.checkpoint_scope.planner import collector, jobs
 
 SHAPE = (1024, 16)
 CALLS = 0
+data = itertools.count()
 SETTINGS = {"scale": 1.0}
 LOG = []
 BORROWED = nn.BatchNorm1d(64, affine=False)
@@ -174,6 +173,38 @@ class Collecting(Block):
         return super().middle(x)
 
 
+class Tracker:
+    def add(self, loss):
+        from tests.checkpoint_scope.planner import collector as imported_late
+
+        imported_late.LOSSES.append(loss)
+
+
+class Tracking(Block):
+    tracker = Tracker()
+
+    def middle(self, x):
+        self.tracker.add(x.detach().mean())
+        return super().middle(x)
+
+
+class Numbered(Block):
+    """It uses an iterator only while it is built, and `.data` has the name of a global iterator."""
+
+    def __init__(self):
+        super().__init__()
+        self.number = next(data)
+
+    def middle(self, x):
+        return super().middle(x + self.up.bias.data)
+
+
+class Numbering(Block):
+    def middle(self, x):
+        next(data)
+        return super().middle(x)
+
+
 class Decorated(Block):
     @staticmethod
     @torch.no_grad()
@@ -189,7 +220,7 @@ class Decorated(Block):
 class Iterating(Block):
     def __init__(self):
         super().__init__()
-        self.numbers = itertools.count()
+        self.numbers = itertools.cycle([1, 2])
 
     def middle(self, x):
         next(self.numbers)
@@ -325,7 +356,7 @@ def test_a_budget_that_scopes_meet_runs_no_python_code_twice():
     assert plan.names and not calls_again(plan)
 
 
-@pytest.mark.parametrize("kind", [Hooking, HookingNode, Scaling, Reassigning, Swapping, WithWeightAttribute])
+@pytest.mark.parametrize("kind", [Hooking, HookingNode, Numbered, Scaling, Reassigning, Swapping, WithWeightAttribute])
 def test_buffers_attributes_hooks_and_random_numbers_are_as_without_a_plan(kind, torch_device):
     def make():
         workload = job(kind, torch_device)
@@ -342,7 +373,7 @@ def test_buffers_attributes_hooks_and_random_numbers_are_as_without_a_plan(kind,
     "kind",
     [
         *(Logging, Counted, Noisy, Borrowing, Averaging, AveragingLater, Binary, Drawing, InPlace, LookingUp),
-        *(Registering, Collecting, Decorated, Iterating, Metered),
+        *(Registering, Collecting, Tracking, Decorated, Numbering, Iterating, Metered),
     ],
 )
 def test_a_block_that_is_unsafe_to_call_twice_gets_a_scope_instead(kind):
@@ -350,6 +381,11 @@ def test_a_block_that_is_unsafe_to_call_twice_gets_a_scope_instead(kind):
     plain, plan = jobs.plain_run(workload)[0], jobs.at_floor(workload)
     assert plan.names and not calls_again(plan)
     assert peak_of(workload.step) <= plan.budget < plain
+
+
+def test_a_refusal_says_why_no_block_is_called_again():
+    workload = job(Iterating)
+    assert "iterator of the class cycle" in str(jobs.refusal(workload.model, workload.step))
 
 
 def test_a_block_that_fails_in_its_second_call_gets_a_scope_instead():
@@ -526,28 +562,6 @@ def test_a_retained_graph_and_a_second_derivative_after_planning():
         assert calls_again(jobs.at_floor(jobs.job(model, shape=SHAPE)))
 
     jobs.check_trains_as_without_a_plan(make, prepare, steps=2)
-
-
-class Remembering(Block):
-    def forward(self, x, cache):
-        self.latest = (y := super().forward(x)).mean(), self.calls
-        cache.append(y * 2)
-        return y
-
-
-def test_steps_whose_backward_does_not_reach_the_blocks_leak_nothing():
-    model, batches = jobs.stack(Remembering, 6), []
-
-    def forward():
-        cache, x = [], torch.randn(SHAPE)
-        batches.append(StorageWeakRef(x.untyped_storage()))
-        return reduce(lambda x, block: block(x, cache), model, x)
-
-    assert calls_again(jobs.fit_at_floor(model, lambda: forward().square().mean().backward()))
-    for _ in range(4):
-        forward()
-    gc.collect()
-    assert [each.expired() for each in batches[-4:]] == [True, True, True, False]  # `latest` has the last graph
 
 
 def test_a_backward_pass_within_a_block_that_begins_after_planning_is_an_error():

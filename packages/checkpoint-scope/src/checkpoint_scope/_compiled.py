@@ -104,8 +104,8 @@ def refuse_shallow_copy(module: nn.Module) -> None:
     if detour is not None and detour.module is not module and (type(detour) is _Detour or torch.is_grad_enabled()):
         raise RuntimeError(
             "a plan of checkpoint_scope.fit that calls blocks a second time does not work with nn.DataParallel or "
-            "copy.copy of a block. Use DistributedDataParallel or copy.deepcopy, or plan uncompiled blocks and pass "
-            "`to=` to fit"
+            "copy.copy of a block. Use DistributedDataParallel or copy.deepcopy. For uncompiled blocks, you can also "
+            "pass `to=` to fit, which then calls no block a second time"
         )
 
 
@@ -172,10 +172,10 @@ class _Detour:
     def _recomputed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (rule := self._rule()) is None:
             return self._run(*args, **kwargs)
-        state = ForwardState(self.module, args, kwargs)
+        state = ForwardState(self.module, (args, kwargs))
         watcher = rule()  # while `fit` is measuring, this returns a `Watcher` that follows the block's two calls
         watcher = watcher if isinstance(watcher, Watcher) else Watcher()
-        return Call(self.module, self._run, state, watcher, is_compiled=type(self) is _CompiledDetour).run()
+        return Call(self.module, self._run, state, watcher, is_compiled=type(self) is _CompiledDetour).run(args, kwargs)
 
     def _run(self, /, *args: Any, **kwargs: Any) -> Any:
         was_inside = _local.is_in_detour

@@ -97,13 +97,13 @@ class Call(WholeCallHooks):
         self._dropped: set[int] = set()
         self._bits, self._norms = SameBits(), SimilarNorms([])
 
-    def run(self) -> Any:
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Make the first call, return its result, and free the tensors that it saves for backward."""
-        assert self._repeat is not None and self._state is not None
+        assert self._repeat is not None
         keep_saved_objects(before_function_saves)
         try:
             with torch.autograd.graph.saved_tensors_hooks(self._pack, unpack):
-                output = self._repeat(*self._state.args, **self._state.kwargs)
+                output = self._repeat(*args, **kwargs)
             has_new_data = any(storage_of(tensor) is not storage for tensor, storage in self._originals)
         finally:
             self._originals = []
@@ -121,9 +121,7 @@ class Call(WholeCallHooks):
                 self._drop(next(iter(self._to_drop)))
             self._norms = SimilarNorms(outputs if self._is_compiled else [])
             self._watcher.returned()
-        if self._dropped and self._state is not None:  # a backward pass within the block has released the state
-            self._state.copy_filled_arguments()
-        else:
+        if not self._dropped:
             self._release()
         self._to_drop = {}
         return output
@@ -206,10 +204,13 @@ class Call(WholeCallHooks):
 
         outputs: list[Tensor] = []
         was_running = second_call.is_running
-        with state.restored(is_last=is_last), torch.autograd.graph.saved_tensors_hooks(collect, unpack):
+        with (
+            state.restored(is_last=is_last) as (args, kwargs),
+            torch.autograd.graph.saved_tensors_hooks(collect, unpack),
+        ):
             try:
                 second_call.is_running = True
-                outputs = _tensors_in(repeat(*state.args, **state.kwargs))
+                outputs = _tensors_in(repeat(*args, **kwargs))
             # We cannot catch just `_Enough`, because TorchScript turns it into a RuntimeError. So check below whether
             # `collect` had reached the point where it raises.
             except Exception:

@@ -21,7 +21,7 @@ def in_retained_pass() -> bool:
 class Saved:
     """The object that autograd holds in place of a saved tensor. `tensor` is None while that tensor is freed."""
 
-    __slots__ = ("__weakref__", "bring_back", "is_lent", "tensor", "version")
+    __slots__ = ("__weakref__", "bring_back", "is_temporary", "tensor", "version")
 
     def __init__(self, bring_back: Callable[[], None], tensor: Tensor) -> None:
         #: Calls the block again, and calls `refill` for each tensor that was freed.
@@ -29,19 +29,19 @@ class Saved:
         self.tensor: Tensor | None = tensor.detach()
         self.version = version_of(tensor)
         #: True while `tensor` was recomputed for a backward pass with retain_graph=True, which frees it again.
-        self.is_lent = False
+        self.is_temporary = False
 
     def refill(self, tensor: Tensor) -> None:
-        self.tensor, self.version, self.is_lent = tensor, version_of(tensor), in_retained_pass()
-        if self.is_lent:
-            _RetainedPass.of(backward_id()).lent.add(self)
+        self.tensor, self.version, self.is_temporary = tensor, version_of(tensor), in_retained_pass()
+        if self.is_temporary:
+            _RetainedPass.of(backward_id()).temporary.add(self)
 
 
 class _RetainedPass(PerBackward):
     """Frees the tensors that one backward pass with retain_graph=True recomputed, since autograd does not free them."""
 
     def __init__(self) -> None:
-        self.lent: weakref.WeakSet[Saved] = weakref.WeakSet()
+        self.temporary: weakref.WeakSet[Saved] = weakref.WeakSet()
         self._node: Any = None
         #: The tensors that the current autograd node, `_node`, has unpacked.
         self._in_use: weakref.WeakSet[Saved] = weakref.WeakSet()
@@ -56,12 +56,12 @@ class _RetainedPass(PerBackward):
     @hidden_from_dynamo
     def finish(self) -> None:
         self._node = None
-        self._free(self.lent)
+        self._free(self.temporary)
 
     def _free(self, tensors: weakref.WeakSet[Saved]) -> None:
         while tensors:
-            if (saved := tensors.pop()).is_lent:
-                saved.tensor, saved.is_lent = None, False
+            if (saved := tensors.pop()).is_temporary:
+                saved.tensor, saved.is_temporary = None, False
 
 
 @hidden_from_dynamo

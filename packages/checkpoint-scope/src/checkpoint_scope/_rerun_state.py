@@ -3,26 +3,31 @@
 The second call must see the same state as the first, and must leave no trace. So it gets the random generator states,
 torch's global settings, the Python attributes and the small tensors that the first call had, and the current ones are
 restored afterwards.
+
+The block's autograd graph holds this state, so the state must not lead to the graph of this step or an earlier one.
+Python cannot collect a cycle through autograd's nodes, and every step that does not run a final backward pass would
+leak.
 """
 
 import contextlib
-import copy
-from collections.abc import Iterable, Iterator
+import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ._copies import Contents, Copier
 from ._graph import settings
 from ._rerun_checks import is_plain
-from ._snapshot import Snapshot, random_states
+from ._snapshot import Snapshot, is_record, random_states
 from ._tensors import geometry_of
 from ._torch.dynamo import autocast_like_now
 from ._torch.flags import attention_settings
 from ._torch.modules import forward_hooks_of
 from ._torch.nodes import gradient_hooks_of
 from ._torch.tensors import keeping_version, version_of
-from ._variables import reach_of
+from ._variables import Variable, entries, reach_of
 
 #: A block's buffers and other tensors below this many bytes, such as batch norm statistics, are copied before each
 #: forward call, so that the second call in backward can start from the same values.
@@ -30,24 +35,43 @@ _SMALL = 1 << 20
 _SETTINGS = [*settings.ALL, *attention_settings()]
 
 
+_Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class _OldArguments:
+    """The positional and keyword arguments of a call, as they were when the call began.
+
+    The program may later put results of the call into an argument, such as a cache. So we keep copies of the containers
+    and objects among the arguments, and only weak references to the originals.
+    """
+
+    def __init__(self, arguments: _Arguments) -> None:
+        copier = Copier()
+        self._copy = copier.copy(arguments)
+        pairs = copier.copied.values()
+        self._originals = {id(made): weakref.ref(found) for found, made in pairs if type(found).__weakrefoffset__}
+        #: The tensors among the arguments, and the state of the objects that could not be copied.
+        self.rest = Snapshot((), copier.shared)
+
+    def for_call(self, stack: contextlib.ExitStack) -> _Arguments:
+        """Return the arguments for one more call. `stack` undoes what that call changes in the program's objects."""
+        # An object that the program still has may be compared by identity, so pass the object itself.
+        alive = {key: found for key, reference in self._originals.items() if (found := reference()) is not None}
+        for found in alive.values():
+            stack.callback(Contents.of(found).put_into, found)
+        _restore_for_now(self.rest, stack)
+        arguments: _Arguments = Copier(targets=alive).copy(self._copy)
+        return arguments
+
+
 class ForwardState:
     """A record of `module`, of its arguments and of torch's global state, made just before the module is called."""
 
-    def __init__(self, module: nn.Module, args: Iterable[Any], kwargs: dict[str, Any]) -> None:
-        #: The arguments for the second call, by position or keyword.
-        self._arguments: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
-        self._given = {place: Snapshot((), [argument]) for place, argument in self._arguments.items()}
-        # The hooks of the submodules also run twice, so record the objects and variables that those hooks refer to.
-        parts = list(module.modules())
-        reaches = [reach_of(hook) for part in parts for hook in forward_hooks_of(part)]
-        named = [each for objects, _ in reaches for each in objects]
-        self._variables = [variable for _, variables in reaches for variable in variables]
-        self._own = Snapshot(dict.fromkeys([*parts, *_modules_of_hooks(named)]), named)
-        # An attribute may hold a tensor from the previous step. That tensor's graph holds the previous `ForwardState`,
-        # and so on, so keeping the tensor itself would keep every step alive that had no backward pass.
-        self._own.detach_tensors()
+    def __init__(self, module: nn.Module, arguments: _Arguments) -> None:
+        self._arguments = _OldArguments(arguments)
+        self._own, self._variables = _record_of(module)
         #: The module's parameters, buffers and other tensors, and the tensors among the arguments.
-        self.tensors = [*self._own.tensors, *(each for given in self._given.values() for each in given.tensors)]
+        self.tensors = [*self._own.tensors, *self._arguments.rest.tensors]
         self._rewind_generators = random_states()
         self._settings = [read() for read, _ in _SETTINGS]
         devices = {"cpu", *(tensor.device.type for tensor in self.tensors)} - {"meta"}
@@ -63,46 +87,24 @@ class ForwardState:
         self._versions = [(tensor, version_of(tensor)) for tensor in read]
         self._trained = [(parameter, parameter.requires_grad) for parameter in module.parameters()]
 
-    @property
-    def args(self) -> list[Any]:
-        return [argument for place, argument in self._arguments.items() if type(place) is int]
-
-    @property
-    def kwargs(self) -> dict[str, Any]:
-        return {place: argument for place, argument in self._arguments.items() if type(place) is str}
-
     def changed_tensor(self) -> Tensor | None:
         """Return a tensor that has been modified in place since the record was made, and of which there is no copy."""
         return next((tensor for tensor, version in self._versions if version_of(tensor) != version), None)
 
-    def copy_filled_arguments(self) -> None:
-        """Replace each argument in which the module has put a result, such as a cache, with a copy of its old state.
-
-        The result's autograd graph holds this object, which holds the argument. Python cannot collect that cycle, so
-        without a backward pass it would never be freed. The copy shares its tensors with the original.
-        """
-        for place, given in self._given.items():
-            shared = {id(each): each for each in (*given.tensors, *given.closed)}
-            now = Snapshot((), [self._arguments[place]]).tensors if given.is_changed() else []
-            if any(tensor.requires_grad and id(tensor) not in shared for tensor in now):
-                with contextlib.ExitStack() as stack:
-                    _restore_for_now(given, stack)
-                    self._arguments[place] = copy.deepcopy(self._arguments[place], shared)
-                    self._given[place] = Snapshot((), [self._arguments[place]])
-
     @contextlib.contextmanager
-    def restored(self, *, is_last: bool) -> Iterator[None]:
+    def restored(self, *, is_last: bool) -> Iterator[_Arguments]:
         """Put the recorded state in place for the body of a `with` statement, and then undo what that body changes.
 
-        With `is_last`, the body may use up the record.
+        The statement gets the arguments for the call. `is_last` means that no further call will follow, so the body
+        may write to the saved copies of buffers.
         """
         with contextlib.ExitStack() as stack:
             stack.callback(random_states())
             self._rewind_generators()
             stack.callback(_write_settings, [read() for read, _ in _SETTINGS])
             _write_settings(self._settings)
-            for snapshot in (self._own, *self._given.values()):
-                _restore_for_now(snapshot, stack)
+            _restore_for_now(self._own, stack)
+            arguments = self._arguments.for_call(stack)
             for value, read, write in self._variables:
                 stack.callback(write, read())
                 write(value)
@@ -120,15 +122,47 @@ class ForwardState:
             stack.callback(_remove_other_hooks, self.tensors, known)
             for context in (torch.inference_mode(False), torch.enable_grad(), *self._autocasts):
                 stack.enter_context(context)  # type: ignore[arg-type]
-            yield
+            yield arguments
 
 
-def _modules_of_hooks(named: list[Any]) -> list[nn.Module]:
-    """Return the modules among `named`, those without weights that `named` holds, such as metrics, and their parts."""
-    held: list[Any] = [each for each in Snapshot((), named).closed if issubclass(type(each), nn.Module)]
-    direct = set(map(id, named))
-    found = (each for each in held if id(each) in direct or next(each.parameters(), None) is None)
-    return [part for module in found for part in module.modules()]
+def _record_of(module: nn.Module) -> tuple[Snapshot, list[Variable]]:
+    """Record `module`, and the objects and variables that its submodules' hooks refer to, since those run twice too."""
+    reaches = [reach_of(hook) for part in module.modules() for hook in forward_hooks_of(part)]
+    named = [each for objects, _ in reaches for each in objects]
+    variables = [variable for _, found in reaches for variable in found]
+    # A hook's object may hold a metric, which is a module that the hook updates. It may also hold the whole model,
+    # which would be slow to record for each block. So take only those of its modules that have no weights.
+    held = (each for each in Snapshot((), named).not_entered if issubclass(type(each), nn.Module))
+    modules = [each for each in held if any(each is other for other in named) or not list(each.parameters())]
+    parts = list(dict.fromkeys(part for each in (module, *modules) for part in each.modules()))
+    snapshot = Snapshot(parts, named)
+    if not _has_graph(snapshot):
+        return snapshot, variables
+
+    # An attribute or a variable holds a result, perhaps of the previous step. Record a detached copy in its place.
+    owners = [*parts, *(each for each in named if is_record(each) and type(each).__dictoffset__)]
+    places = [*variables, *(entry for owner in owners for entry in entries(vars(owner)))]
+    copier = Copier(_detached)
+    with contextlib.ExitStack() as stack:
+        for value, _, write in places:
+            if _has_graph(Snapshot((), [value])):
+                stack.callback(write, value)
+                write(copier.copy(value))
+        now = [variable._replace(value=variable.read()) for variable in variables]
+        replaced = {id(old.value): new.value for old, new in zip(variables, now, strict=True)}
+        return Snapshot(parts, [replaced.get(id(each), each) for each in named]), now
+
+
+def _has_graph(snapshot: Snapshot) -> bool:
+    return not all(tensor.is_leaf for tensor in snapshot.tensors)
+
+
+def _detached(tensor: Tensor) -> Tensor:
+    if tensor.is_leaf:
+        return tensor
+    alias = tensor.detach().requires_grad_()
+    vars(alias).update(vars(tensor))
+    return alias
 
 
 def _is_small_buffer(tensor: Tensor) -> bool:

@@ -9,8 +9,8 @@ A snapshot does not look inside these objects, unless they are roots:
 - Modules. The caller passes each module that it wants as a root.
 - Iterators, and objects that hold a file, lock, thread or the like. Their attributes describe state outside Python, and
   restoring the attributes would not restore that state.
-- Objects from torch and the standard library, other than containers, data sets and random generators. They are caches
-  and bookkeeping, often for state in C++.
+- Objects from torch and the standard library, other than containers, data sets, distributions and random generators.
+  They are caches and bookkeeping, often for state in C++.
 """
 
 import functools
@@ -22,19 +22,20 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
 from operator import is_
-from types import MemberDescriptorType, MethodType
+from types import MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributions import Distribution
 from torch.utils.data import Dataset
 
 from ._variables import is_library
 
 #: A container with more members than this is likely a data set. It is restored, but its members are not searched for
 #: further state.
-_MOST_MEMBERS = 10_000
-_ATOMS = frozenset({type(None), bool, int, float, str, bytes})
+MOST_MEMBERS = 10_000
+ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 _PLAIN_RECORDS = {"SimpleNamespace", "Namespace", "UserDict", "UserList"}
 _RESOURCES = {
     "_thread",
@@ -61,8 +62,10 @@ class Snapshot:
 
     def __init__(self, roots: Iterable[object], others: Iterable[object] = (), left_out: Iterable[object] = ()) -> None:
         self.tensors: list[Tensor] = []
-        #: The other objects that the snapshot met and did not look inside, such as modules and iterators.
-        self.closed: list[object] = []
+        #: The classes of the objects whose attributes were saved.
+        self.classes: set[type] = set()
+        #: The objects that the snapshot met and did not look inside, such as modules, functions and iterators.
+        self.not_entered: list[Any] = []
         #: Each container that was found, with a list of its members. For a dict, that is its keys followed by its
         #: values.
         self._containers: list[tuple[Any, list[Any]]] = []
@@ -74,7 +77,7 @@ class Snapshot:
         pending = [*others, *(member for root in roots for member in self._enter(root))]
         while pending:
             found = pending.pop()
-            if type(found) not in _ATOMS and id(found) not in seen:
+            if type(found) not in ATOMS and id(found) not in seen:
                 seen.add(id(found))
                 pending += self._visit(found)
 
@@ -88,21 +91,6 @@ class Snapshot:
                 _refill(container, members)
         for _, write, state in self._states:
             write(state)
-
-    def detach_tensors(self) -> None:
-        """Replace each saved tensor that has an autograd graph with a detached alias, so the graph can be freed."""
-        attached = (each for each in self.tensors if type(each) is Tensor and not each.is_leaf)
-        aliases = {id(tensor): tensor.detach().requires_grad_() for tensor in attached}
-
-        def replaced(member: Any) -> Any:
-            if type(member) is tuple and not _are_same(items := [*map(replaced, member)], [*member]):
-                return tuple(items)
-            return aliases.get(id(member), member)
-
-        if aliases:
-            self.tensors = [*map(replaced, self.tensors)]
-            self._containers = [(container, [*map(replaced, members)]) for container, members in self._containers]
-            self._states = [(read, write, replaced(state)) for read, write, state in self._states]
 
     def holds_numbers(self) -> bool:
         """Return whether the snapshot found a tensor, a numpy array or a random generator."""
@@ -139,10 +127,10 @@ class Snapshot:
         if issubclass(kind, (dict, list, set, deque)):
             members = _members(found)
             self._containers.append((found, members))
-            if len(members) <= _MOST_MEMBERS:
+            if len(members) <= MOST_MEMBERS:
                 return members
         elif issubclass(kind, tuple):
-            if len(found) <= _MOST_MEMBERS:
+            if len(found) <= MOST_MEMBERS:
                 return list(found)
         elif issubclass(kind, Tensor):
             self.tensors.append(found)
@@ -152,25 +140,25 @@ class Snapshot:
         elif (access := _access_to_state(found)) is not None:
             self._states.append((*access, access[0]()))
             self._has_arrays_or_generators = True
-        elif _may_enter(kind) and not any(map(_is_resource, map(type, getattr(found, "__dict__", {}).values()))):
+        elif is_record(found) and not holds_resource(found):
             return self._enter(found)
-        self.closed.append(found)
+        self.not_entered.append(found)
         return ()
 
     def _enter(self, instance: Any) -> list[object]:
         kind: Any = type(instance)
+        self.classes.add(kind)
         held: list[object] = [vars(instance)] if kind.__dictoffset__ else []
-        for slot in _slots_of(kind):
-            read = partial(_read_slot, slot, instance)
-            self._states.append((read, partial(_write_slot, slot, instance), read()))
+        for slot in slots_of(kind):
+            read = partial(read_slot, slot, instance)
+            self._states.append((read, partial(write_slot, slot, instance), read()))
             held.append(read())
         return held
 
 
-def is_plain_holder(found: object) -> bool:
-    """Return whether a `Snapshot` would look inside `found` if `found` held no file, lock or iterator."""
-    kind: Any = type(found)
-    return _may_enter(kind)
+def holds_resource(found: object) -> bool:
+    """Return whether an attribute of `found` is an iterator, a file, a lock or the like."""
+    return any(map(_is_resource, map(type, vars(found).values()))) if type(found).__dictoffset__ else False
 
 
 def random_states() -> Callable[[], None]:
@@ -211,7 +199,7 @@ def _are_same(members: list[Any], others: list[Any]) -> bool:
 
 def _is_same_state(read: Callable[[], Any], state: object) -> bool:
     now = read()
-    if getattr(read, "func", None) is _read_slot:
+    if getattr(read, "func", None) is read_slot:
         return now is state
     # The state of a numpy generator is a dict with arrays in it, which `==` cannot compare.
     return torch.equal(now, state) if isinstance(state, Tensor) else pickle.dumps(now) == pickle.dumps(state)
@@ -247,10 +235,17 @@ def _package_of(kind: type) -> str:
     return str(kind.__module__).partition(".")[0]
 
 
+def is_record(found: object) -> bool:
+    """Return whether a `Snapshot` looks inside the object `found`, provided that it holds no lock or the like."""
+    kind: Any = type(found)
+    return _is_record_class(kind)
+
+
 @functools.lru_cache(maxsize=1024)
-def _may_enter(kind: Any) -> bool:
-    is_record = kind.__name__ in _PLAIN_RECORDS or not is_library(kind.__module__) or issubclass(kind, Dataset)
-    return is_record and not issubclass(kind, (nn.Module, type)) and not _is_resource(kind)
+def _is_record_class(kind: Any) -> bool:
+    is_plain = kind.__name__ in _PLAIN_RECORDS or issubclass(kind, (Dataset, Distribution))
+    is_excluded = issubclass(kind, (nn.Module, type, ModuleType)) or _is_resource(kind)
+    return (is_plain or not is_library(kind.__module__)) and not is_excluded
 
 
 @functools.lru_cache(maxsize=1024)
@@ -260,18 +255,18 @@ def _is_resource(kind: type) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _slots_of(kind: type) -> list[MemberDescriptorType]:
+def slots_of(kind: type) -> list[MemberDescriptorType]:
     declaring = (vars(base) for base in kind.__mro__ if "__slots__" in vars(base))
     return [slot for members in declaring for slot in members.values() if type(slot) is MemberDescriptorType]
 
 
-def _read_slot(slot: MemberDescriptorType, instance: object) -> object:
+def read_slot(slot: MemberDescriptorType, instance: object) -> object:
     try:
         return slot.__get__(instance)
     except AttributeError:
         return _UNSET
 
 
-def _write_slot(slot: MemberDescriptorType, instance: object, value: object) -> None:
-    if value is not _read_slot(slot, instance):
+def write_slot(slot: MemberDescriptorType, instance: object, value: object) -> None:
+    if value is not read_slot(slot, instance):
         slot.__delete__(instance) if value is _UNSET else slot.__set__(instance, value)

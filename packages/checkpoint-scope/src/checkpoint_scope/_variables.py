@@ -1,10 +1,12 @@
 """Finding the objects that a function, such as a training step or a hook, refers to through its variables."""
 
 import contextlib
+import dis
+import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 _LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy", "accelerate", "frontend_hooks", __package__}
@@ -26,43 +28,77 @@ def is_library(module_name: object) -> bool:
     return str(module_name).partition(".")[0] in _LIBRARIES
 
 
-def reach_of(*functions: object, across_files: bool = False) -> tuple[list[object], list[Variable]]:
-    """Find the objects that `functions` refer to, directly or through the functions that they name.
+def reach_of(function: object) -> tuple[list[object], list[Variable]]:
+    """Find the objects that `function` refers to, directly or through the functions that it names.
 
-    Global variables are followed only in the file of the first function found. With `across_files`, they are followed
-    in every file outside the libraries, and so are the members of modules and classes, as in `utils.record(x)`.
+    Global variables are followed only in the file that defines `function`.
 
     Returns:
         All those objects, and the variables through which some of them were found.
     """
     found: dict[int, object] = {}
     variables: list[Variable] = []
-    pending, namespace = list(functions), None
+    pending, namespace = [function], None
     while pending:
         value: Any = pending.pop()
         if id(value) in found:
             continue
         found[id(value)] = value
-        if type(value) is partial:
-            pending += [*value.args, *value.keywords.values(), value.func]
-        elif type(value) is MethodType:
-            pending += [value.__self__, value.__func__]
-        elif type(value) in (staticmethod, classmethod):
-            pending.append(value.__func__)
-        elif type(value) is property:
-            pending += [value.fget, value.fset]
-        elif type(value) is FunctionType:
-            own, names = list(_closed_over(value.__closure__ or ())), set(_names_in(value.__code__))
+        pending += parts_of_callable(value)
+        if type(value) is FunctionType:
             # A library's function may be a decorator's wrapper, such as that of `torch.no_grad()`.
-            if not is_library(value.__globals__.get("__name__")):
-                namespace = value.__globals__ if namespace is None else namespace
-                if across_files or value.__globals__ is namespace:
-                    own += _entries(value.__globals__, names)
-                if across_files:
-                    pending += _members_named(own, names)
+            if namespace is None and not is_library(value.__globals__.get("__name__")):
+                namespace = value.__globals__
+            own = variables_of(value, with_globals=value.__globals__ is namespace)
             variables += own
-            pending += [*(value.__defaults__ or ()), *(variable.value for variable in own)]
+            pending += [variable.value for variable in own]
     return list(found.values()), variables
+
+
+def parts_of_callable(found: Any) -> list[object]:
+    """Return the functions and arguments that a method, a `partial` or the like binds, or else an empty list."""
+    kind = type(found)
+    if kind is partial:
+        return [*found.args, *found.keywords.values(), found.func]
+    if kind is MethodType:
+        return [found.__self__, found.__func__]
+    if kind in (staticmethod, classmethod):
+        return [found.__func__]
+    if kind is property:
+        return [found.fget, found.fset]
+    return list(found.__defaults__ or ()) if kind is FunctionType else []
+
+
+def variables_of(function: FunctionType, *, with_globals: bool) -> list[Variable]:
+    """Return the closure variables of `function` and, if asked, the global variables that its code uses."""
+    names = names_in(function.__code__).variables if with_globals else ()
+    return [*_closed_over(function.__closure__ or ()), *entries(function.__globals__, names)]
+
+
+def entries(namespace: dict[str, Any], names: Iterable[str] | None = None) -> Iterator[Variable]:
+    """Yield a `Variable` for each of `names` that is in `namespace`, or by default for each of its entries."""
+    for name in list(namespace) if names is None else namespace.keys() & names:
+        yield Variable(namespace[name], partial(namespace.get, name), partial(namespace.__setitem__, name))
+
+
+class Names(NamedTuple):
+    """The names that a function uses, including those in the functions within it."""
+
+    variables: set[str]
+    #: The names of attributes, and those that the function imports.
+    others: set[str]
+
+
+@functools.lru_cache(maxsize=4096)
+def names_in(code: CodeType) -> Names:
+    names = Names(set(), set())
+    for instruction in dis.get_instructions(code):
+        if instruction.opcode in dis.hasname:
+            (names.variables if "GLOBAL" in instruction.opname else names.others).add(instruction.argval)
+    for inner in (names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType)):
+        names.variables.update(inner.variables)
+        names.others.update(inner.others)
+    return names
 
 
 def _closed_over(cells: tuple[CellType, ...]) -> Iterator[Variable]:
@@ -70,34 +106,3 @@ def _closed_over(cells: tuple[CellType, ...]) -> Iterator[Variable]:
         with contextlib.suppress(ValueError):  # raised if the closure variable has not been assigned yet
             read = partial(getattr, cell, "cell_contents")
             yield Variable(read(), read, partial(setattr, cell, "cell_contents"))
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    """Yield the names of the global variables and attributes that `code` or a function within it uses."""
-    yield from code.co_names
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _names_in(inner)
-
-
-def _entries(namespace: dict[str, Any], names: set[str]) -> Iterator[Variable]:
-    for name in namespace.keys() & names:
-        yield Variable(namespace[name], partial(namespace.get, name), partial(namespace.__setitem__, name))
-
-
-def _members_named(variables: list[Variable], names: set[str]) -> list[object]:
-    """Look up `names` in the modules and classes among `variables`.
-
-    The members of a module are variables too, and are appended to `variables`. Those of classes are returned.
-    """
-    members: list[object] = []
-    modules: set[object] = set()
-    owner: Any
-    for owner, _, _ in variables:  # the list grows during the loop, which reaches `package.module.name`
-        if type(owner) is ModuleType and owner not in modules and not is_library(owner.__name__):
-            modules.add(owner)
-            variables += _entries(vars(owner), names)
-        elif issubclass(type(owner), type):
-            bases = (vars(base) for base in owner.__mro__ if not is_library(base.__module__))
-            members += [attributes[name] for attributes in bases for name in attributes.keys() & names]
-    return members

@@ -78,17 +78,17 @@ class _Recipes:
         to_compute: list[Value] = []
         for key in self._kept:
             nearest = self._nearest_saved(key)
-            steps = self._steps_for(nearest)
-            if not steps:
+            calls = self._calls_for(nearest)
+            if not calls:
                 continue
-            unpinned, left = self._unpinned_by(steps), self._left_by(steps)
+            unpinned, left = self._unpinned_by(calls), self._left_by(calls)
             gain = sum(self._kept[key].nbytes() for key in unpinned) - sum(value.nbytes for value in left)
             can_store = left <= self._alive and not any(self._readers[value] for value in left)
             # With no gain, we switch to storing only if the program no longer has the kept results. Otherwise autograd
             # may still save one of them later, and the switch would then cost memory.
             is_even = gain == 0 and can_store and not any(map(self._program_has, unpinned))
             if gain > 0 or (is_even and self._last not in left):
-                self._chosen |= steps
+                self._chosen |= calls
                 (to_store if can_store else to_compute).extend(left if can_store else nearest)
         return to_store, sorted(to_compute, key=attrgetter("order"))
 
@@ -102,40 +102,40 @@ class _Recipes:
                 unvisited += () if value in self._saved else self._readers[value]
         return seen & self._saved
 
-    def _steps_for(self, values: set[Value]) -> set[Value]:
+    def _calls_for(self, values: set[Value]) -> set[Value]:
         """Return the recorded ops that are needed to compute `values` and are not yet in `_chosen`.
 
         Return an empty set if there are more than `_FARTHEST`, or if one of them cannot run now.
         """
-        steps: set[Value] = set()
+        calls: set[Value] = set()
         unvisited = list(values)
         while unvisited:
-            step = unvisited.pop()
-            if step.data is not None or step in steps or step in self._chosen:
+            call = unvisited.pop()
+            if call.data is not None or call in calls or call in self._chosen:
                 continue
-            if step.sources is None or len(steps) == _FARTHEST:
+            if call.sources is None or len(calls) == _FARTHEST:
                 return set()
-            steps.add(step)
-            if step.parts is not None:  # the op computes all its results at once
-                unvisited += self._readers[step]
-            for _, source, _ in step.sources:
+            calls.add(call)
+            if call.parts is not None:  # the op computes all its results at once
+                unvisited += self._readers[call]
+            for _, source, _ in call.sources:
                 if type(source) is Value:
                     unvisited.append(source)
                 elif type(source) is Input and (source.is_offloaded or not source.claim()):
                     return set()
-        return steps
+        return calls
 
-    def _unpinned_by(self, steps: set[Value]) -> list[int]:
-        """Return the storage ids of the kept results that are freed once `steps` and the ops in `_chosen` have run."""
-        read = {id(source.storage()) for step in steps for _, source, _ in step.sources or () if type(source) is Input}
-        return [key for key in read if key in self._kept and not self._is_read_later(key, steps)]
+    def _unpinned_by(self, calls: set[Value]) -> list[int]:
+        """Return the storage ids of the kept results that are freed once `calls` and the ops in `_chosen` have run."""
+        read = {id(source.storage()) for call in calls for _, source, _ in call.sources or () if type(source) is Input}
+        return [key for key in read if key in self._kept and not self._is_read_later(key, calls)]
 
-    def _left_by(self, steps: set[Value]) -> set[Value]:
-        """Return the results of `steps` that must stay in memory, because autograd, the program or an op needs them."""
-        return {value for value in steps if value in self._wanted or self._is_read_later(value, steps)}
+    def _left_by(self, calls: set[Value]) -> set[Value]:
+        """Return the results of `calls` that must stay in memory, because autograd, the program or an op needs them."""
+        return {value for value in calls if value in self._wanted or self._is_read_later(value, calls)}
 
-    def _is_read_later(self, source: Value | int, steps: set[Value]) -> bool:
-        return any(step not in steps and step not in self._chosen for step in self._readers[source])
+    def _is_read_later(self, source: Value | int, calls: set[Value]) -> bool:
+        return any(call not in calls and call not in self._chosen for call in self._readers[source])
 
     def _program_has(self, key: int) -> bool:
         return tensors_on(self._kept[key]) > len(self._inputs_on[key])

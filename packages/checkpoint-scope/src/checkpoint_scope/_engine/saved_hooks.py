@@ -29,7 +29,10 @@ def in_transform() -> bool:
 
 
 class WholeCallHooks:
-    """The base class that identifies the saved-tensor hooks of a block that backward calls again (see _rerun.py)."""
+    """The base class of the object whose saved-tensor hooks are on in a block that backward will call again.
+
+    It lets `before_function_saves` recognise those hooks without importing _rerun.py, which defines them.
+    """
 
 
 def before_function_saves() -> bool:

@@ -60,7 +60,8 @@ class Value:
     `args` and `kwargs` have None in place of each tensor, and `sources` says where to get those tensors. The call can
     be replayed only once, which clears `sources` and sets `data`.
 
-    A call with several results has no data of its own. Each result is a further `Value`, made by `add_part`.
+    A call with several results, such as `topk`, is a `Value` that never gets `data`. `add_part` makes a further `Value`
+    for each result, such as the indices. Replaying the call sets the `data` of those.
     """
 
     __slots__ = (

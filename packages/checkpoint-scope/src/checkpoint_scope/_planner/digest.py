@@ -67,10 +67,10 @@ class _Digest:
             # Remove the remaining copies made for in-place ops. They belong to calls that have nothing to drop, so no
             # plan gives those calls a scope.
             self.take_copies(marks)
-        reruns = [rerun for rerun in self.tracer.reruns if len(rerun.marks) >= 4]
+        reruns = [rerun for rerun in self.tracer.reruns if rerun.repeats and rerun.ended != rerun.began]
         calls = sorted([*calls, *map(self._whole_call, reruns)], key=lambda call: call.moments[0])
         in_backward = [
-            mark for mark in (self.tracer.backward, *(rerun.marks[2] for rerun in reruns)) if mark is not None
+            mark for mark in (self.tracer.backward, *(rerun.repeats[0][0] for rerun in reruns)) if mark is not None
         ]
         backward = self.at(min(in_backward)) if in_backward else self.recording.length
         stored = frozenset(self.starts[index] for storage, index in self.index.items() if storage.is_opaque)
@@ -85,8 +85,8 @@ class _Digest:
         first call until the second call would begin. The graph has a second value of size 0, which only marks when
         backward is done with the submodule.
         """
-        began, returned, rerun_began, rerun_ended = map(self.at, rerun.marks[:2] + rerun.marks[-2:])
-        count = len(rerun.marks) // 2 - 1  # with retain_graph=True, each backward pass calls the submodule again
+        began, returned, rerun_began, rerun_ended = map(self.at, (rerun.began, rerun.ended, *rerun.repeats[-1]))
+        count = len(rerun.repeats)
         made = [self.recording.allocations[index] for index in self.made_between(rerun_began, rerun_ended)]
         saved = [allocation for allocation in made if allocation.end > rerun_ended]
         size, done = sum(each.size for each in saved), max((each.end for each in saved), default=rerun_ended)

@@ -137,12 +137,13 @@ class _Planner:
                     layouts += [*layout.fallbacks, replace(layout, fallbacks=())]  # second calls may not be needed
                     continue
                 found = search.find(budget)
-            except Exception:
+            except Exception as error:
                 # A second call can fail in any way, for example on an iterator that the first call has used up. If the
                 # error has another cause, the layouts without second calls raise it too.
                 if not layout.called_again:
                     raise
                 trials.state.check_parameters()  # a write that cannot be undone must be reported in any case
+                trials.no_second_calls = f"{type(error).__name__}: {error}"
                 layouts += layout.fallbacks
                 continue
             if found is None:

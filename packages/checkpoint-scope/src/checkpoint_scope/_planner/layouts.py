@@ -3,8 +3,8 @@
 - The *fine* layout has a checkpoint scope on each layer, so no segment is longer than a layer.
 - The *coarse* layout has scopes on the outermost modules that the step calls, so a segment can span several layers and
   the ops between them.
-- If the fine layout has a long module, such as a model without clear layers, a further layout has a scope on each
-  of its members instead.
+- If a model has no clear layers, the fine layout has one scope around many members. A further layout then has a scope
+  on each of those members instead.
 - The layout with *second calls* is like the fine one, except for the layers in which a scope would have to store much,
   as after a custom kernel. Backward recomputes each of those layers by calling it again.
 """
@@ -17,6 +17,10 @@ from dataclasses import dataclass, field, replace
 from .blocks import Block, as_called
 from .segments import Cutter, call_ends
 from .survey import Place, Survey
+
+#: Estimated peaks leave out the temporaries of backward. So a layout may be the best although its estimate is this many
+#: times that of another.
+_ESTIMATE_ERROR = 1.3
 
 
 @dataclass(frozen=True)
@@ -70,14 +74,13 @@ def layouts_to_try(survey: Survey, fine: Sequence[Block], outer: Sequence[Block]
             layouts = [coarse] if used.estimate > max(budget, 1.25 * coarsest.estimate) else [*layouts, coarse]
             lowest = coarsest.estimate
 
-    # So far, a long module has only been split at estimated points. Those estimates leave out the temporaries of
-    # backward, so a scope on each of the module's members may do better even if its estimate is somewhat higher.
-    called = set(survey.calls) - {block.name for block in fine if block.joints}
-    members = [replace(block, joints=()) for block in as_called(fine, called)]
+    # A module with `joints` has many members that do not look like layers. Try a scope on each member too.
+    undivided = {block.name for block in fine if block.joints}
+    members = [replace(block, joints=()) for block in as_called(fine, set(survey.calls) - undivided)]
     if (member_names := {block.name for block in members}) != names:
         places = _places_in(member_names, survey)
         cutter = Cutter(survey.results, places, call_ends(places))
-        if (each_whole := cutter.best(within=set())).estimate <= 1.3 * lowest:
+        if (each_whole := cutter.best(within=set())).estimate <= _ESTIMATE_ERROR * lowest:
             layouts.append(Layout(members, cutter.kept(each_whole)))
     return _with_second_calls(layouts, lowest, survey, fine, budget)
 

@@ -110,6 +110,8 @@ def refusal(budget: int, floor: int, found: Mapping[str, int], trials: Trials) -
     ]
     if trials.idle is not None:
         lines.append(f"Nothing could be recomputed in some blocks, which ran {trials.idle}.")
+    if trials.no_second_calls is not None:
+        lines.append(f"Calling layers a second time could save more, but failed with {trials.no_second_calls}")
     if not trials.called and not trials.facts.runs_compiled_code:
         lines.append(
             "No block of the model ran in a scope. Check that the step calls this very model, as model(...) and not "

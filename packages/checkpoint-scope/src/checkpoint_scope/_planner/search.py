@@ -110,9 +110,9 @@ class Search:
             fitting = [point for point in self.curve if point.peak + error <= budget and self._is_new(point)]
             if not fitting:
                 break
-            # A quickened plan comes closer to the budget, so try one only while there are attempts to spare.
+            # Storing more brings a plan closer to the budget, so risk that only in the first attempt.
             is_first = not self.measured and fitting[-1] is not self.traced
-            yield self.solver.quickened(fitting[-1], budget) if is_first else fitting[-1]
+            yield self.solver.with_cheap_results_stored(fitting[-1], budget) if is_first else fitting[-1]
         is_last_attempt = len(self.measured) == _ATTEMPTS - 1
         if self._is_new(lowest) and not (is_last_attempt and self.traced.peak <= budget):
             yield lowest

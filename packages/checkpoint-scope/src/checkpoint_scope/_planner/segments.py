@@ -6,7 +6,7 @@ estimate of peak memory in this module counts only those two things. It serves o
 """
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -42,13 +42,7 @@ class Cutter:
     def __init__(self, results: Sequence[Result], places: Sequence[Place | None], promising: Sequence[int]) -> None:
         self._places = places
         self._results: list[_Span] = []
-        end = max((index + 1 for index, place in enumerate(places) if place), default=0)
-        #: The ops in the last submodule call whose results are saved after that call, as by the loss.
-        self._saved_by_loss = [
-            place
-            for result in results
-            if result.saved_at >= end and (place := places[result.maker]) and place.call == _call_of(places[end - 1])
-        ]
+        self._saved_by_loss = list(_saved_after_last_call(results, places))
         saved, crossing, blocked = ([0] * (len(places) + 1) for _ in range(3))
         for result in results:
             last_reader = max((reader for reader in result.readers if places[reader]), default=result.maker)
@@ -125,6 +119,15 @@ class Cutter:
         for place in makers:
             kept.setdefault(place.block, set()).add((place.name, place.occurrence))
         return kept
+
+
+def _saved_after_last_call(results: Sequence[Result], places: Sequence[Place | None]) -> Iterator[Place]:
+    """Yield the ops in the last submodule call whose results autograd saves after that call, as the loss does."""
+    end = max((index + 1 for index, place in enumerate(places) if place), default=0)
+    for result in results:
+        place = places[result.maker]
+        if place is not None and place.call == _call_of(places[end - 1]) and result.saved_at >= end:
+            yield place
 
 
 def _cut_within(limit: int, segments: Sequence[Iterable[tuple[int, int, int]]]) -> list[int] | None:

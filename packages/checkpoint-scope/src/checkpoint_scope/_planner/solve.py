@@ -22,7 +22,8 @@ from .simulate import Outcome, simulate
 #: The approximate maximum number of plans that `Solver.curve` returns.
 _POINTS = 160
 _NOTHING = Rule({})
-#: `Solver.quickened` tries these in turn. Each is the bytes of reading and writing that one stored byte must save.
+#: `Solver.with_cheap_results_stored` tries these prices in turn. Each is the bytes of reading and writing that one more
+#: stored byte must save.
 _PRICES = (256, 32, 8)
 #: `BudgetError` does not blame the user's code for keeping a tensor under this many bytes.
 _SMALLEST_CACHE = 1 << 8
@@ -106,7 +107,7 @@ class Solver:
         chosen = [(block, rule, self._simulate(block, rule)) for block, rule in rules.items()]
         return self._point(chosen)
 
-    def quickened(self, point: Point, budget: int) -> Point:
+    def with_cheap_results_stored(self, point: Point, budget: int) -> Point:
         """Return a plan like `point` that uses the rest of `budget` to store the results of some cheap ops.
 
         `curve` ranks plans by FLOPs first, so a plan that recomputes a matmul also recomputes every cheap op. It then

@@ -104,13 +104,20 @@ class SeenRerun(Watcher):
 
     def __init__(self, block: str, op_name: str, flops: int, meter: Meter) -> None:
         self.block, self.op_name, self.flops, self._meter = block, op_name, flops, meter
-        #: The start and end time of the forward call, followed by those of each call that backward made.
-        self.marks = [meter.mark()]
+        #: The start and end time of the forward call.
+        self.began = self.ended = meter.mark()
+        #: The start and end time of each call that backward made. With retain_graph=True, each pass makes one.
+        self.repeats: list[tuple[int, int]] = []
+        self._repeat_began = 0
 
     def returned(self) -> None:
-        self.marks.append(self._meter.mark())
+        self.ended = self._meter.mark()
 
-    rerun_began = rerun_ended = returned
+    def rerun_began(self) -> None:
+        self._repeat_began = self._meter.mark()
+
+    def rerun_ended(self) -> None:
+        self.repeats.append((self._repeat_began, self._meter.mark()))
 
 
 class _Token:

@@ -28,9 +28,10 @@ from .hooks import install
 from .layouts import Layout
 from .lessons import FlopCounter, Lessons
 from .meter import Meter, Recording, TensorMeter
+from .named_state import NamedState
 from .records import Trace
 from .rule import COMPILED, SECOND_CALL, WHOLE, Rule, called_again
-from .side_effects import NamedState, SideEffectCheck
+from .side_effects import SideEffectCheck
 from .splitter import Cuts, Splitter
 from .state import State, changes_parameters
 from .survey import Survey
@@ -80,6 +81,8 @@ class Trials:
         self.bypasses_model = False
         #: If some scope was inactive and so recomputed nothing, this is the reason, as text for the error message.
         self.idle: str | None = None
+        #: If recomputing layers by a second call proved unsafe, this is the reason, as text for the error message.
+        self.no_second_calls: str | None = None
         #: The names of the submodules with a scope that the step called.
         self.called: set[str] = set()
         #: The bytes that the model's first step allocates and never frees, such as caches. The method `trace` sets

@@ -1,0 +1,103 @@
+"""Finding the state outside a submodule that the submodule's code could change, such as a global list of losses."""
+
+import itertools
+import sys
+from collections.abc import Callable, Iterable
+from io import IOBase
+from operator import is_not
+from types import FunctionType, ModuleType
+from typing import Any
+
+from torch import nn
+
+from .._errors import RecomputeError
+from .._snapshot import Snapshot, is_record
+from .._variables import Variable, entries, is_library, names_in, parts_of_callable, variables_of
+
+#: The methods that code can call without naming them.
+_IMPLICIT = ("forward", "__call__", "__enter__", "__exit__", "__getattr__", "__getitem__", "__setitem__", "__iadd__")
+
+
+class NamedState:
+    """The variables, objects and classes that the `forward` of `modules` or of their submodules can reach by name.
+
+    The search follows each function's variables. It cannot tell whose attribute `x.add` is, so it follows the member
+    `add` of every class and Python module that it has met. It does not enter torch or the standard library.
+
+    Raises:
+        RecomputeError: If a module holds an iterator, whose position we can neither compare nor restore.
+    """
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        self._variables: list[Variable] = []
+        self._classes: set[type] = set()
+        self._python_modules: set[ModuleType] = set()
+        self._names = set(_IMPLICIT)
+        #: Each object that the search has met, by its id.
+        self._met: dict[int, Any] = {}
+        parts = [part for module in modules for part in module.modules()]
+        pending = self._inside(Snapshot(parts))
+        for kind in map(type, pending):
+            if hasattr(kind, "__next__") and not issubclass(kind, (IOBase, itertools.count)):
+                raise RecomputeError(f"a layer holds an iterator of the class {kind.__name__}")
+        while pending := [each for each in [*pending, *self._named_members()] if id(each) not in self._met]:
+            self._met.update((id(each), each) for each in pending)
+            pending = [*self._inside(Snapshot((), pending)), *(found for each in pending for found in self._used(each))]
+        met = list(self._met.values())
+        #: The one kind of iterator whose position can be read, through its `repr`.
+        self._counters = [each for each in met if type(each) is itertools.count]
+        for module in self._python_modules:
+            self._variables += entries(vars(module), self._names)
+        # As roots, the snapshot also looks inside those objects that hold a lock or a file.
+        self._snapshot = Snapshot(filter(is_record, met), met)
+
+    def watch(self) -> Callable[[], bool]:
+        """Return a function that says whether any of this state has changed since this call."""
+        values, counts, snapshot = self._values(), repr(self._counters), self._snapshot.again()
+
+        def has_changed() -> bool:
+            now = self._values()
+            is_replaced = len(now) != len(values) or any(map(is_not, now, values))
+            return is_replaced or repr(self._counters) != counts or snapshot.differs()
+
+        return has_changed
+
+    def _values(self) -> list[object]:
+        attributes = (value for kind in self._classes for value in vars(kind).values())
+        return [*attributes, *(variable.read() for variable in self._variables)]
+
+    def _inside(self, snapshot: Snapshot) -> list[object]:
+        """Note the classes of the objects in `snapshot`, and return the objects that it did not look inside."""
+        for kind in snapshot.classes:
+            self._note_class(kind)
+        return snapshot.not_entered
+
+    def _note_class(self, kind: type) -> None:
+        self._classes.update(base for base in kind.__mro__ if not is_library(base.__module__))
+
+    def _named_members(self) -> list[object]:
+        owners = (vars(owner) for owner in (*self._classes, *self._python_modules))
+        return [members[name] for members in owners for name in members.keys() & self._names]
+
+    def _used(self, found: Any) -> list[object]:
+        """Note what `found` contributes to the search, and return the objects that it uses if it is a function."""
+        used, kind = parts_of_callable(found), type(found)
+        if issubclass(kind, type):
+            self._note_class(found)
+        elif issubclass(kind, ModuleType):
+            if not is_library(vars(found).get("__name__")):
+                self._python_modules.add(found)
+        elif kind is FunctionType:
+            is_own = not is_library(found.__globals__.get("__name__"))
+            variables = variables_of(found, with_globals=is_own)
+            self._variables += variables
+            used += [variable.value for variable in variables]
+            if is_own:
+                names = names_in(found.__code__).others
+                self._names |= names
+                # The function may import a module, by its full name or from its own package.
+                imported = [*names, *(f"{found.__globals__.get('__package__')}.{name}" for name in names)]
+                used += filter(None, map(sys.modules.get, imported))
+        else:
+            self._note_class(kind)
+        return used
