@@ -144,7 +144,8 @@ def judge_run(source, scope, number):
         if want.leaked:
             return Verdict("leaked by torch too")
         return Verdict("leak", f"{got.leaked - want.leaked} more storages outlive the program")
-    if got.hooks_left:
+    # The hooks may be on from an earlier run whose backward raised, since the engine's queue keeps its tensors alive.
+    if got.hooks_left and not want.hooks_left:
         return Verdict("hooks left", "saved-tensor hooks are still on after the program")
     if want.error:
         return Verdict("same error")
