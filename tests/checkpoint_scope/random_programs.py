@@ -134,7 +134,9 @@ def judge_run(source, scope, number):
         return Verdict("refused") if may_be_refused(source, number) else Verdict("needless refusal", detail)
     if want.in_backward:
         # Backward raised in both runs. Nothing else can be compared: the gradients are incomplete, and the autograd
-        # engine keeps the rest of the failed pass in its queue.
+        # engine keeps the rest of the failed pass in its queue. Another pass empties that queue, so that its tensors do
+        # not count against the next run.
+        torch.ones(1, requires_grad=True).sin().backward()
         return Verdict("same error")
     if different := [name for name in want.state if want.state[name] != got.state[name]]:
         return Verdict("different value", f"{', '.join(different)}: value or gradient differs")
@@ -144,8 +146,7 @@ def judge_run(source, scope, number):
         if want.leaked:
             return Verdict("leaked by torch too")
         return Verdict("leak", f"{got.leaked - want.leaked} more storages outlive the program")
-    # The hooks may be on from an earlier run whose backward raised, since the engine's queue keeps its tensors alive.
-    if got.hooks_left and not want.hooks_left:
+    if got.hooks_left:
         return Verdict("hooks left", "saved-tensor hooks are still on after the program")
     if want.error:
         return Verdict("same error")
