@@ -14,7 +14,7 @@ from benchmarks.fit.curves import llama
 from benchmarks.fit.measure import seconds_of
 from benchmarks.pages import MIB, Verdict, table
 
-ROUNDS = 11
+ROUNDS = 41
 
 
 class Timing(NamedTuple):
@@ -44,7 +44,7 @@ def results(timings: Sequence[Timing]) -> str:
     rows = []
     for blocks, peak, ratios in timings:
         low, median, high = statistics.quantiles(ratios)
-        rows.append([str(blocks), f"{peak / MIB:.1f}", f"{median:.2f}", f"{low:.2f} to {high:.2f}"])
+        rows.append([str(blocks), f"{peak / MIB:.1f}", f"{median:.3f}", f"{low:.3f} to {high:.3f}"])
     return table(header, rows)
 
 
@@ -52,5 +52,5 @@ def verdicts(timings: Sequence[Timing]) -> Iterator[Verdict]:
     for blocks, _, ratios in timings:
         ratio = statistics.median(ratios)
         yield Verdict(
-            "Llama", f"Faster than torch's checkpoint on {blocks} blocks, at its peak", f"{ratio:.2f}", ratio < 1
+            "Llama", f"Faster than torch's checkpoint on {blocks} blocks, at its peak", f"{ratio:.3f}", ratio < 1
         )
