@@ -82,6 +82,9 @@ class OwnCalls(Callers):
         name = getattr(target.node, "name", "") if isinstance(target, Scope) else target.name
         outer = target.parent if isinstance(target, Scope) else target.scope
         assert outer is not None
+        # An export comes first, since it usually ends the search before any other file is read.
+        if outer is home.scope and self._is_exported(name, home):
+            yield WayIn(Route(home.scope, self._conditions.timeline.everything))
         for module in self._modules_with(name, outer):
             for node in module.nodes_near(name):
                 is_inside = isinstance(target, Scope) and module is home and _spans(target.node, node)
@@ -94,8 +97,6 @@ class OwnCalls(Callers):
         if isinstance(target, Scope):
             for key in _keys_in(getattr(target.node, "decorator_list", [])):
                 yield from self._choices_of(key, home)
-        if outer is home.scope and self._is_exported(name, home):
-            yield WayIn(Route(home.scope, self._conditions.timeline.everything))
 
     def _is_exported(self, name: str, home: Module) -> bool:
         """Return whether the top-level package exports `name`, through ``import *`` or a string as in `__all__`."""
