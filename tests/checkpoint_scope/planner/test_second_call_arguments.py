@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import gc
 import types
-from functools import reduce
+from functools import partial, reduce
 
 import pytest
 import torch
@@ -138,5 +138,24 @@ def test_a_hook_on_a_result_in_an_attribute_runs_once():
             return block(x)
 
         return model, lambda: reduce(call, model, batch).square().mean().backward(), list
+
+    jobs.check_trains_as_without_a_plan(make, prepare, steps=1)
+
+
+def test_a_view_of_a_weight_that_only_inference_uses():
+    """After an update of the weight, autograd raises if anything asks for the node of such a view."""
+
+    class Caching(Block):
+        def forward(self, x, unused):
+            return super().forward(x)
+
+    def make():
+        model, batch = jobs.stack(Caching, 5), torch.randn(SHAPE)
+        with torch.no_grad():
+            for block in model:
+                block.transposed = block.up.weight.t()
+                block.up.weight.mul_(0.5)
+        forward = partial(reduce, lambda x, block: block(x, block.transposed), model, batch)
+        return model, lambda: forward().square().mean().backward(), list
 
     jobs.check_trains_as_without_a_plan(make, prepare, steps=1)

@@ -26,7 +26,7 @@ from ._torch.dynamo import autocast_like_now
 from ._torch.flags import attention_settings
 from ._torch.modules import forward_hooks_of
 from ._torch.nodes import gradient_hooks_of
-from ._torch.tensors import keeping_version, version_of
+from ._torch.tensors import is_leaf, keeping_version, version_of
 from ._variables import Variable, entries, reach_of
 
 #: A block's buffers and other tensors below this many bytes, such as batch norm statistics, are copied before each
@@ -154,11 +154,11 @@ def _record_of(module: nn.Module) -> tuple[Snapshot, list[Variable]]:
 
 
 def _has_graph(snapshot: Snapshot) -> bool:
-    return not all(tensor.is_leaf for tensor in snapshot.tensors)
+    return not all(map(is_leaf, snapshot.tensors))
 
 
 def _detached(tensor: Tensor) -> Tensor:
-    if tensor.is_leaf:
+    if is_leaf(tensor):
         return tensor
     alias = tensor.detach().requires_grad_()
     vars(alias).update(vars(tensor))

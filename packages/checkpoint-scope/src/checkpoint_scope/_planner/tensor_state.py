@@ -8,7 +8,7 @@ from torch import Tensor, UntypedStorage, nn
 from .._hashes import fingerprint, on_host
 from .._tensors import storage_of, view_of
 from .._torch.dispatch import no_torch_function, unobserved
-from .._torch.tensors import version_of
+from .._torch.tensors import is_leaf, version_of
 from .meter import storages_in
 
 
@@ -20,7 +20,7 @@ class TensorState:
         with no_torch_function():
             self._storage = None if tensor.is_meta else storage_of(tensor)
             self._data = None if self._storage is None else tensor.data
-            self._requires_grad, self._is_leaf = tensor.requires_grad, tensor.is_leaf
+            self._requires_grad, self._is_leaf = tensor.requires_grad, is_leaf(tensor)
             self.gradient = tensor.grad if self._is_leaf else None
         self._version = self.version()
         self._copy: Tensor | None = None
@@ -82,7 +82,7 @@ class TensorState:
 
     def restore_gradient(self) -> None:
         with no_torch_function():
-            if self._is_leaf and self.tensor.is_leaf:
+            if self._is_leaf and is_leaf(self.tensor):
                 if self.tensor.requires_grad != self._requires_grad:
                     self.tensor.requires_grad_(self._requires_grad)
                 if self.tensor.grad is not self.gradient:

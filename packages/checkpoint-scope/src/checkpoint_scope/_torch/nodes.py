@@ -8,6 +8,7 @@ This module therefore lets at most `_MOST_COUNTED` live nodes be freed recursive
 node a `Link` to the nodes of its inputs, and the `Link` frees them in a loop.
 """
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable
@@ -72,12 +73,13 @@ def running_node() -> Any:
 def gradient_hooks_of(tensor: Any) -> list[dict[int, Any]]:
     """Return the dicts that hold the backward hooks of `tensor` and of its autograd node, keyed by handle id."""
     found = [tensor._backward_hooks, tensor._post_accumulate_grad_hooks]
-    # Only the handle of a hook leads to a node's dicts, so add a hook for a moment.
-    if not tensor.is_leaf:
+    node = None
+    with contextlib.suppress(RuntimeError):  # autograd rejects this view, and will raise its own error if it is used
         node = node_of_view(tensor)
-        for handle in (node.register_prehook(print), node.register_hook(print)):
-            found.append(handle.hooks_dict_ref())
-            handle.remove()
+    # Only the handle of a hook leads to a node's dicts, so add a hook for a moment.
+    for handle in () if node is None else (node.register_prehook(print), node.register_hook(print)):
+        found.append(handle.hooks_dict_ref())
+        handle.remove()
     return [hooks for hooks in found if hooks is not None]
 
 

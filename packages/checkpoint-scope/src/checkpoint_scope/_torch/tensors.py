@@ -28,6 +28,17 @@ def root_of(tensor: Tensor) -> Tensor:
     return tensor if base is None else base
 
 
+def is_leaf(tensor: Tensor) -> bool:
+    """Return `tensor.is_leaf`, or False if reading that raises.
+
+    It raises for a view that autograd rejects, such as one of a weight that was made under no_grad before an update.
+    """
+    try:
+        return tensor.is_leaf
+    except RuntimeError:
+        return False
+
+
 def is_lazy_zero(tensor: Tensor) -> bool:
     return bool(tensor._is_zerotensor())
 
