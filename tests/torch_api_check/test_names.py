@@ -1,7 +1,5 @@
 """missing-name: which spellings of a name are followed, and which names are not torch's to answer for."""
 
-import pytest
-
 from torch_api_check import check
 
 
@@ -235,12 +233,6 @@ def test_torch_from_a_function_that_imports_it(expect):
             return torch
         """,
     )
-
-
-@pytest.mark.parametrize("line", ["torch, nn = try_import_torch()", "torch = LazyLoader('torch')"])
-def test_torch_from_another_packages_loader(project, line):
-    project({"a.py": f"from ray import *\nfrom ray import try_import_torch\n{line}\ndef f(): torch.nn.Buffer"})
-    assert [finding.name for finding in check().findings] == ["torch.nn.Buffer"]
 
 
 def test_a_type_that_isinstance_shows(expect):

@@ -479,6 +479,19 @@ def test_a_class_that_says_on_which_releases_it_applies(expect):
                 load()
                 torch.accelerator  # missing-name 2.5, unchecked 2.4
                 torch.jit.trace  # missing-name 2.16
+        def read(backends, path):
+            for backend in backends:
+                if not backend.applies(path):
+                    continue
+                backend.read()
+            backends[0].read()
+        from lightning import Accelerator
+        class Device(Accelerator):
+            @staticmethod
+            def is_available():
+                return NEW
+            def setup(self):
+                nn.Buffer  # unchecked
         class Layer:
             def is_fused(self):
                 return NEW
@@ -494,19 +507,6 @@ def test_a_private_name_that_the_project_may_add(expect):
             setattr(module, "_" + name, getattr(module, name))
         torch._matmul  # unchecked
         torch.matmull  # missing-name
-    """)
-
-
-def test_a_name_in_code_for_a_vendors_device(expect):
-    expect("""
-        def forward_musa(x):
-            nn.SwishGLU  # unchecked
-            nn.Buffer  # missing-name 2.4
-        def forward(x, is_npu):
-            if is_npu:
-                nn.SwishGLU  # unchecked
-            else:
-                nn.SwishGLU  # missing-name
     """)
 
 

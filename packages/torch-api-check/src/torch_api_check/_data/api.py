@@ -29,7 +29,6 @@ PACKAGES = ("torch", *COMPANIONS)
 
 _DEVICE_WORDS = "npu|hpu|mlu|neuron|musa|xla|tpu|sdaa|supa|gcu|maca|ipu|dml|xpu|hccl|cncl|mccl|privateuseone"
 _ADDED_BY_A_VENDOR = re.compile(rf"(?i:(?:^|[._]|(?<=Group))(?:{_DEVICE_WORDS})(?:$|[._]))|^torch\.(?:_C|version)\.")
-_A_DEVICE = re.compile(rf"(?i)(?<![a-z])(?:{_DEVICE_WORDS})(?![a-z])")
 # These folders of torch hold no Python module, so the database lacks them. Python can still import them.
 _DATA_FOLDERS = {("torch", name) for name in ("bin", "include", "lib", "share")}
 _DEVICE_FUNCTIONS = {
@@ -46,11 +45,6 @@ _HEADERS = "<include>"
 _CPP = "<cpp>"
 # The __getattr__ of nn.Module answers only for parameters, buffers and submodules, never for a method.
 _MODULE_CLASS = "torch.nn.modules.module:Module"
-
-
-def names_a_device(text: str) -> bool:
-    """Return whether `text`, such as ``forward_musa``, names a device that a vendor's package adds to torch."""
-    return bool(_A_DEVICE.search(text))
 
 
 def dotted(name: Name) -> str:

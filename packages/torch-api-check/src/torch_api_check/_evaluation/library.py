@@ -203,7 +203,7 @@ def _builtin(ev: Evaluation, name: str, arguments: list[Any], keywords: dict[str
 
 
 def _is_a_stand_in(kind: Any) -> bool:
-    """Return whether `kind` only takes the place of a class that torch lacks: None, ``()`` or an empty class."""
+    """Return whether `kind` is a placeholder for a class that torch lacks: None, ``()`` or an empty class."""
     if not isinstance(kind, OwnClass):
         return kind is None or kind == ()
     node = kind.scope.node

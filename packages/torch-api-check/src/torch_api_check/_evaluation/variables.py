@@ -94,7 +94,8 @@ def _global(ev: Evaluation, scope: Scope, name: str, value: Any, reader: Scope |
 def _compares_the_version(ev: Evaluation, scope: Scope, name: str) -> bool:
     """Return whether the global `name` is set to a comparison that depends on torch's version.
 
-    Such a flag may be a guard even if the evaluation lost track of the version on the way, as it does in a table.
+    Such a flag may be a guard even if its value came out as plainly unknown. That happens when the version passes
+    through code that is not evaluated, such as a lookup in another package's dictionary.
     """
     values = (getattr(node, "value", None) for node in scope.definitions(name))
     return any(isinstance(value, ast.Compare) and ev.dependence.of(value, scope).version for value in values)

@@ -267,15 +267,29 @@ class Callers:
                 if is_named and not is_a_namesake(reference, module, scope.parent):
                     route = self._route_to_a_reference(reference, module)
                     if not route.only_for_typing:
-                        # A call that no torch version reaches is dead code, and not a guarded call.
-                        can_guard = bool(route.points) and self._can_guard(module.path, home.path)
+                        can_guard = not self._is_dead_code(route) and self._can_guard(module.path, home.path)
                         yield WayIn(route, can_guard, is_kept=is_kept(reference, module))
+
+    def _is_dead_code(self, route: Route) -> bool:
+        """Return whether `route` leads to code that cannot run whatever torch's version is, as after a ``return``.
+
+        A call in such code says nothing about the releases that its function is for. A call in a branch for releases
+        that are older than the database does, although no known release reaches it either.
+        """
+        if route.points:
+            return False
+        conditions = self._conditions
+        return not any(
+            conditions.of(test, scope).given(holds).false
+            and conditions.world.dependence.nearby(test, scope).depends_on_torch
+            for test, holds, scope in route.tests()
+        )
 
     def _route_to_a_reference(self, node: ast.stmt | ast.expr, module: Module) -> Route:
         """Return the route to `node`, which names a function.
 
-        A ``try`` that only passes the function on may have ended by the time of the call. It then counts for no more
-        than one that catches every exception.
+        If `node` hands the function to other code instead of calling it, the function may run after a ``try`` around
+        `node` has ended. Such a ``try`` is treated like ``except Exception``, which may be a guard but proves nothing.
         """
         route = self._reach.route(module, node)
         if route.caught and isinstance(node, ast.expr) and (statement := module.statement_at(start(node))):
@@ -352,9 +366,9 @@ def is_kept(node: ast.stmt | ast.expr, module: Module) -> bool:
 
 
 def is_a_namesake(node: ast.stmt | ast.expr, module: Module, outer: Scope) -> bool:
-    """Return whether `node` refers to something else than the definition of the same name in the scope `outer`.
+    """Return whether `node` only shares its name with a definition in the scope `outer`, and means something else.
 
-    That is so for another scope's own variable, and for ``self.name`` unless `outer` is a class.
+    Examples are a local variable of another function, and ``self.name`` where the definition is not a method.
     """
     scope = module.scope_at(start(node))
     if isinstance(node, ast.Attribute):

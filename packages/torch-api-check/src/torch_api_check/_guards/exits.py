@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from .._evaluation.evaluation import UNSURE_EXIT
 from .._names.exceptions import CATCH_ALL, caught_by, caught_in, is_probe
-from .._names.meanings import Foreign, Variable
+from .._names.meanings import Foreign, TorchName, Variable
 from .._source.scopes import Scope, implied, statements_in
 from .conditions import Answers, Conditions
 from .doubts import Doubt, Lack, doubt_at, doubts_of
@@ -72,10 +72,17 @@ class ExitFinder:
         return Exits(answers.true, (doubt_at(call, scope, answers.unsure, Lack.TOO_OLD),) if answers.unsure else ())
 
     def _in_block(self, node: ast.stmt, body: Sequence[ast.stmt], scope: Scope) -> Exits:
-        exits = self._of(node, scope)
-        # If code follows a `with` that always returns, its context manager is there to swallow an exception.
-        goes_on = isinstance(node, (ast.With, ast.AsyncWith)) and node is not body[-1]
-        return NEVER if goes_on and exits.proved == self._always.proved else exits
+        # Code after a `with` that ends in `return` is not dead: it runs if the context manager suppresses an exception.
+        # torch's context managers never do.
+        if (
+            isinstance(node, (ast.With, ast.AsyncWith))
+            and node is not body[-1]
+            and isinstance(node.body[-1], (ast.Return, ast.Raise))
+        ):
+            managers = (getattr(item.context_expr, "func", item.context_expr) for item in node.items)
+            if not all(isinstance(self._resolver.expression(each, scope), TorchName) for each in managers):
+                return NEVER
+        return self._of(node, scope)
 
     def _of(self, node: ast.stmt, scope: Scope) -> Exits:
         key = (Exits, node)

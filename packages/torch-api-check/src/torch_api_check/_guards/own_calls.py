@@ -82,7 +82,7 @@ class OwnCalls(Callers):
         name = getattr(target.node, "name", "") if isinstance(target, Scope) else target.name
         outer = target.parent if isinstance(target, Scope) else target.scope
         assert outer is not None
-        # An export comes first, since it usually ends the search before any other file is read.
+        # Yield the package's export of the name first, since that ends the search before other files are parsed.
         if outer is home.scope and self._is_exported(name, home):
             yield WayIn(Route(home.scope, self._conditions.timeline.everything))
         for module in self._modules_with(name, outer):
@@ -128,8 +128,7 @@ class OwnCalls(Callers):
         route = self._route_to_a_reference(node, module)
         if route.only_for_typing:
             return
-        # A reference that no torch version reaches is in dead code, so it does not count as a guarded call.
-        way = WayIn(route, bool(route.points) and self._can_guard(module.path, home.path))
+        way = WayIn(route, not self._is_dead_code(route) and self._can_guard(module.path, home.path))
         holder = _holder(node, around, route.scope, by_member=self._by_member)
         table = around[0] if around else None
         if isinstance(holder, Variable) and isinstance(table, ast.Dict) and node in table.values:
@@ -186,11 +185,18 @@ class ConditionalCalls(OwnCalls):
     only indirectly, as data such as `backend`.
     """
 
+    def __init__(self, conditions: Conditions, reach: Reach, *, only_feature_tests: bool) -> None:
+        """With `only_feature_tests`, a condition counts only if it is computed from a test for the missing name."""
+        super().__init__(conditions, reach, by_member=True)
+        self._only_feature_tests = only_feature_tests
+
     def _passing(self, way: WayIn, question: Question, doubts: list[Doubt] | None) -> int:
         points, route = super()._passing(way, question, doubts), way.route
-        tests = (*route.passed, *((test, scope) for test, _, scope in route.branches))
-        for answers in (self._conditions.of(test, scope) for test, scope in tests if scope.parent):
-            points &= answers.true | answers.false
+        dependence = self._conditions.world.dependence
+        for test, _, scope in route.tests():
+            if scope.parent and (not self._only_feature_tests or dependence.tests_for(test, scope, question.word)):
+                answers = self._conditions.of(test, scope)
+                points &= answers.true | answers.false
         return points
 
 

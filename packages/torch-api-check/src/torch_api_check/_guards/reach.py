@@ -5,6 +5,7 @@ A *point* is one version of torch, and a set of points is an integer with one bi
 """
 
 import ast
+import bisect
 import re
 from typing import NamedTuple, cast
 
@@ -58,6 +59,10 @@ class Route(NamedTuple):
     """The exceptions that each ``xfail(raises=...)`` marker expects, with the versions on which it may apply."""
     only_for_typing: bool = False
     """True if the place is under ``if TYPE_CHECKING``."""
+
+    def tests(self) -> list[tuple[ast.expr, bool, Scope]]:
+        """Return the conditions of branches and early exits on the way, each with its needed value and its scope."""
+        return [*self.branches, *((test, False, scope) for test, scope in self.passed)]
 
     def after(self, exits: Exits) -> "Route":
         if exits == NEVER:
@@ -126,9 +131,7 @@ class Reach:
                     points &= ~refusal.points
                 elif refusal.doubt.excused(question) and refusal.may_apply(assumed):
                     doubts.append(refusal.doubt._replace(points=refusal.points))
-        for test, scope in (
-            (*route.passed, *((test, scope) for test, _, scope in route.branches)) if question.word else ()
-        ):
+        for test, _, scope in route.tests() if question.word else ():
             if asks_for(test, question.word):
                 answers = self._conditions.of(test, scope)
                 doubts.append(doubt_at(test, scope, points & ~(answers.true | answers.false), Lack.NEVER_THERE))
@@ -146,16 +149,20 @@ class Reach:
         return refused
 
     def refused_in_assignments(self, module: Module, position: tuple[int, int]) -> int:
-        """Return the torch versions on which an assignment before `position` raises, like ``graph = self.capture()``.
+        """Return the torch versions on which an earlier line of the function, like ``graph = self.capture()``, raises.
 
-        `route` leaves these calls out, since they are many and seldom check the version.
+        `route` ignores calls whose result is assigned, since there are many and they seldom check the version.
         """
-        scope, refused = module.scope_at(position), 0
-        for node in scope.node.body[: index_of(scope.node.body, position)] if scope.parent else ():
+        scope = module.scope_at(position)
+        index = (index_of(scope.node.body, position) or 0) if scope.parent else 0
+        totals: list[int] = module.cache.setdefault(("refused in assignments", scope), [0])
+        for node in scope.node.body[len(totals) - 1 : index]:
+            refused = 0
             if isinstance(node, (ast.Assign, ast.AnnAssign)) and isinstance(node.value, ast.Call):
                 answers = self._conditions.refuses(node.value, scope)
-                refused |= answers.true if answers.traits & READ_VERSION else 0
-        return refused
+                refused = answers.true if answers.traits & READ_VERSION else 0
+            totals.append(totals[-1] | refused)
+        return totals[index]
 
     def _past_imports(self, route: Route, body: list[ast.stmt], index: int) -> Route:
         """Inside a ``try``, remove from `route` the torch versions on which an import before ``body[index]`` fails."""
@@ -333,14 +340,18 @@ class Reach:
     def _caught_when_consumed(self, statement: ast.stmt, route: Route) -> Caught:
         """Return the exceptions that are caught wherever the generator that `statement` makes is consumed.
 
-        A generator's code runs only then, which may be after the ``try`` in which it was made.
+        A generator's code runs when it is consumed, which may be after the ``try`` that created it has ended.
         """
         match statement:
             case ast.Assign(targets=[ast.Name(id=name)]) | ast.AnnAssign(target=ast.Name(id=name)):
-                module, after = route.scope.module, (statement.end_lineno or 0, statement.end_col_offset or 0)
-                reads = (node for node in module.nodes_near(name) if getattr(node, "id", None) == name)
-                later = (node for node in reads if start(node) >= after and module.scope_at(start(node)) is route.scope)
-                first = min(later, key=start, default=None)
+                module, key = route.scope.module, ("reads", route.scope, name)
+                if key not in module.cache:
+                    reads = (node for node in module.nodes_near(name) if getattr(node, "id", None) == name)
+                    own = (node for node in reads if module.scope_at(start(node)) is route.scope)
+                    module.cache[key] = sorted(own, key=start)
+                after = (statement.end_lineno or 0, statement.end_col_offset or 0)
+                index = bisect.bisect_left(module.cache[key], after, key=start)
+                first = module.cache[key][index] if index < len(module.cache[key]) else None
                 return self.route(module, first).caught if first else frozenset()
             case ast.For():
                 return route.caught

@@ -61,6 +61,19 @@ class Dependence:
         """
         return self.of(node, scope, _NEARBY_STEPS)
 
+    def tests_for(self, node: ast.AST, scope: Scope, word: str) -> bool:
+        """Return whether `node` reads a variable or function that tests whether torch has the name `word`."""
+        pending, seen = self.of(node, scope, 0).variables, set[Variable]()
+        for _ in range(_MAX_STEPS):
+            seen |= pending
+            for variable in pending:
+                if (inputs := self._of_variable(variable, 0)).features:
+                    module, binders = variable.scope.module, variable.scope.binders.get(variable.name, ())
+                    if word in inputs.words or any(module.nodes_near(word, each) for each in binders):
+                        return True
+            pending = {further for each in pending for further in self._of_variable(each, 0).variables} - seen
+        return False
+
     def _followed(self, direct: Inputs, steps: int) -> Inputs:
         total = replace(direct)
         for variable in direct.variables if steps else ():

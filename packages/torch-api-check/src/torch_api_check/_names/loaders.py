@@ -3,20 +3,24 @@
 import ast
 import itertools
 import re
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from .._data.api import PACKAGES
 from .._source.scopes import Function, Scope, last_name, statements_in
-from .meanings import TorchName
-from .other_packages import imported_by
+from .meanings import Foreign, Meaning, OwnClass, TorchName
+from .other_packages import imports_lazily
 
 if TYPE_CHECKING:
     from .resolver import Resolver
 
 IMPORTING_FUNCTIONS = ("import_module", "importorskip", "__import__")
 WHOLE_PACKAGES = {TorchName((package,)) for package in PACKAGES}
-# A function that returns any other torch name is likely to test for it, and is left to `_evaluation`.
-_IN_EVERY_RELEASE = {*WHOLE_PACKAGES, TorchName(("torch", "nn")), TorchName(("torch", "nn", "functional"))}
+_RETURN_A_MODULE = {"importlib.import_module", "importlib.util.module_from_spec", "pytest.importorskip", "__import__"}
+_TORCH, _NN = TorchName(("torch",)), TorchName(("torch", "nn"))
+# Only these modules are followed out of a function. A function that returns a name which some releases lack is likely
+# to be a test for that name, so `_evaluation` handles it.
+_IN_EVERY_RELEASE = {*WHOLE_PACKAGES, _NN, TorchName(("torch", "nn", "functional"))}
 _IMPORTS_TORCH = re.compile(rb"""\s(?:import|from) torch\b|\(["']torch[."']""")
 
 
@@ -37,12 +41,40 @@ def loaded_by(node: ast.Assign, scope: Scope, resolver: "Resolver") -> dict[str,
     names = [each.id if isinstance(each, ast.Name) else "" for each in targets]
     if not (isinstance(call, ast.Call) and any(names)):
         return {}
-    guessed = [TorchName(each) for each in imported_by(call, names[0])]
-    function = None if call.args else _own_function(call.func, scope, resolver)
-    returned = _returned(function, resolver) if function else []
-    # A tuple that is not unpacked is no module.
-    modules = returned if any(returned) and len(returned) == len(names) else guessed
-    return {name: module for name, module in zip(names, modules, strict=False) if name and module}
+    modules: Sequence[TorchName | None] = []
+    if call.args:
+        if any(getattr(each, "value", None) == "torch" for each in call.args):
+            modules = [_TORCH] if _returns_a_module(resolver.expression(call.func, scope), resolver) else []
+    elif function := _own_function(call.func, scope, resolver):
+        modules = _returned(function, resolver)
+    if not any(modules) and last_name(call.func) == "try_import_torch":
+        callee = resolver.expression(call.func, scope)
+        modules = [_TORCH, _NN] if isinstance(callee, Foreign) and callee.name.startswith("ray.") else []
+    # The lengths differ if a tuple is assigned to one variable, which then holds no module.
+    pairs = zip(names, modules, strict=True) if len(modules) == len(names) else ()
+    return {name: module for name, module in pairs if name and module}
+
+
+def _returns_a_module(callee: Meaning, resolver: "Resolver", depth: int = 2) -> bool:
+    """Return whether `callee` returns the module whose name it is given, or a lazy proxy for that module.
+
+    `depth` is the number of the project's functions to follow, if one returns the result of the next.
+    """
+    if isinstance(callee, Foreign):
+        return callee.name in _RETURN_A_MODULE or imports_lazily(callee.name)
+    if isinstance(callee, OwnClass):
+        calls = (last_name(node.func) for node in ast.walk(callee.scope.node) if isinstance(node, ast.Call))
+        return "__getattr__" in callee.scope.binders and not set(calls).isdisjoint(IMPORTING_FUNCTIONS)
+    for function in resolver.functions(callee) if depth else ():
+        returned = [node.value for node in statements_in(function.node.body) if isinstance(node, ast.Return)]
+        assignments = (
+            node for each in returned if isinstance(each, ast.Name) for node in function.definitions(each.id)
+        )
+        for value in (*returned, *(getattr(node, "value", None) for node in assignments)):
+            inner = resolver.expression(value.func, function) if isinstance(value, ast.Call) else None
+            if _returns_a_module(inner, resolver, depth - 1):
+                return True
+    return False
 
 
 def _own_function(callee: ast.expr, scope: Scope, resolver: "Resolver") -> Scope | None:

@@ -4,13 +4,11 @@ The source of other packages is not read, so the spelling of the name is the onl
 nothing. It makes a condition a possible guard, and the uses of torch under it are listed as unchecked.
 """
 
-import ast
 import functools
 import re
 from collections.abc import Iterable
 
-from .._data.api import PACKAGES, Name
-from .._source.scopes import last_name
+from .._data.api import PACKAGES
 
 # Matches names such as is_torch_version, TORCH_GREATER_EQUAL_2_5, is_torch_flex_attn_available and is_xpu_available.
 _TELLS_OF_TORCH = re.compile(
@@ -38,6 +36,7 @@ RUNS_IF = {
 NOT_TORCH = "parrots"
 # The values of transformers' setting `_attn_implementation` that it refuses on old releases, with those releases.
 _REFUSED_BY_TRANSFORMERS = {"sdpa": "<2.1", "flex_attention": "<2.5"}
+_IMPORTS_LAZILY = re.compile(r"(?i)lazy_?(loader|module|import)(\.load)?$|\.(try_import|import_optional_dependency)$")
 EXITING = frozenset({"sys.exit", "exit", "quit", "os._exit"})
 #: The functions that end the program or the test.
 LEAVING = EXITING | {"pytest.skip", "pytest.xfail", "pytest.fail", "pytest.exit"}
@@ -48,16 +47,9 @@ def tells_of_torch(name: str) -> bool:
     return bool(_TELLS_OF_TORCH.search(name.rpartition(".")[2]))
 
 
-def imported_by(call: ast.Call, variable: str) -> list[Name]:
-    """Guess which torch modules `call` imports and returns. Its first result is assigned to `variable`.
-
-    This recognises Ray's ``torch, nn = try_import_torch()``, and calls such as ``torch = LazyLoader("torch")``.
-    """
-    if variable != "torch":
-        return []
-    if last_name(call.func) == "try_import_torch":
-        return [("torch",), ("torch", "nn")]
-    return [("torch",)] if any(getattr(argument, "value", None) == "torch" for argument in call.args) else []
+def imports_lazily(name: str) -> bool:
+    """Guess whether another package's function or class `name` returns the module whose name it is given."""
+    return bool(_IMPORTS_LAZILY.search(name))
 
 
 def refused_elsewhere(choice: str, source: str) -> str:

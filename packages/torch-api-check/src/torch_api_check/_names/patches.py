@@ -5,17 +5,14 @@
 
 import ast
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from .._data.api import INSTANCE, Name
-from .._source.project import has_word, lines_with
-from .._source.scopes import Module, Scope, last_name, start
-from .importers import is_inside
+from .._source.project import lines_with
+from .._source.scopes import Module, last_name, start
 from .meanings import Foreign, Meaning, TorchName
 from .resolver import Import, Resolver
-
-_COMPUTED_SETATTR = re.compile(rb"""\bsetattr\(\s*(?!self\b|cls\b)[\w.]+,\s*(?!["']\w+["']\s*,)""")
 
 
 class Patches:
@@ -37,15 +34,11 @@ class Patches:
         return self._found[key]
 
     def _holds(self, name: Name, module: Module, confirms: Callable[[Module, Name], bool]) -> bool:
+        """Return ``confirms(module, name)``, from a cache."""
         key = (confirms.__name__, name)
         if key not in module.cache:
             module.cache[key] = confirms(module, name)
         return bool(module.cache[key])
-
-    def _shares_a_package(self, user: Module, paths: list[Path]) -> bool:
-        """Return whether any of `paths` is in the package of `user`. Any file counts if `user` is in no package."""
-        package = self._resolver.project.top_package(user.path.parent)
-        return any(package is None or is_inside(path, package) for path in paths)
 
     def adds(self, name: Name, user: Module, *, anywhere: bool) -> bool:
         """Return whether the module `user` adds `name` to torch. With `anywhere`, every file of the project counts."""
@@ -55,32 +48,62 @@ class Patches:
             anywhere and bool(self._files(name, may_assign, self._module_adds))
         )
 
-    def replaces(self, name: Name, user: Module) -> bool:
-        """Return whether the package of the module `user` assigns to `name`, as in ``torch.save = our_save``."""
-        name = tuple(part for part in name if part != INSTANCE)
-        may_assign = rb"\.%b\s*=(?!=)|setattr" % name[-1].encode()
-        return self._holds(name, user, self._module_assigns) or self._shares_a_package(
-            user, self._files(name, may_assign, self._module_assigns)
-        )
+    def replacement_takes(self, name: Name, argument: str | int, user: Module) -> bool:
+        """Return whether the package of the module `user` replaces `name` with a function that may take `argument`.
 
-    def tests_for(self, name: Name, place: Scope) -> bool:
-        """Return whether code related to `place` tests for `name`, with ``hasattr``, ``find_spec`` or a ``try``.
-
-        That is the file of `place`, a module that this file names, or a file that names the function or class.
+        An example is ``torch.save = our_save``. `argument` is a keyword, or the index of a positional argument.
         """
-        user, project = place.module, self._resolver.project
-        if self._holds(name, user, self._module_tests):
+        name, project = tuple(part for part in name if part != INSTANCE), self._resolver.project
+        paths = self._files(name, rb"\.%b\s*=(?!=)|setattr" % name[-1].encode(), self._module_assigns)
+        others = (project.load(path) for path in paths if path != user.path and project.may_affect(path, user.path))
+        for module in (user, *filter(None, others)):
+            key = ("replacement takes", name, argument)
+            if key not in module.cache:
+                values = self._assigned_values(module, name)
+                module.cache[key] = any(self._may_take(value, module, argument) for value in values)
+            if module.cache[key]:
+                return True
+        return False
+
+    def _assigned_values(self, module: Module, name: Name) -> Iterator[ast.expr]:
+        for node in module.nodes_near(name[-1]):
+            match node:
+                case ast.Assign() if any(self._means(target, module, TorchName(name)) for target in node.targets):
+                    yield node.value
+                case ast.Call(func=ast.Name(id="setattr"), args=[owner, ast.Constant(value=member), value]):
+                    if member == name[-1] and self._means(owner, module, TorchName(name[:-1])):
+                        yield value
+
+    def _may_take(self, value: ast.expr, module: Module, argument: str | int) -> bool:
+        """Return whether the function `value` names `argument` itself, or comes from another package.
+
+        A wrapper that only has ``*args, **kwargs`` passes the argument on to torch, which still rejects it.
+        """
+        scope = module.scope_at(start(value))
+        if isinstance(self._resolver.expression(value, scope), Foreign):
             return True
-        while place.parent and place.parent.parent:
-            place = place.parent
+        names = (node for node in ast.walk(value) if isinstance(node, (ast.Name, ast.Attribute)))
+        functions = (
+            each.node for node in names for each in self._resolver.functions(self._resolver.expression(node, scope))
+        )
+        for node in (node for code in (value, *functions) for node in ast.walk(code)):
+            match node:
+                case ast.arguments() if isinstance(argument, int):
+                    if argument < len(node.posonlyargs + node.args):
+                        return True
+                case ast.arg(arg=word) | ast.Constant(value=str(word)) if word == argument:
+                    return True
+        return False
+
+    def tests_for(self, name: Name, module: Module) -> bool:
+        """Return whether `module` tests for `name` with ``hasattr``, ``find_spec`` or an import in a ``try``."""
+        return self._holds(name, module, self._module_tests)
+
+    def package_tests_for(self, name: Name, user: Module) -> bool:
+        """Like `tests_for`, but for all files in the package of the module `user`."""
         may_test = rb"""[."']%b["']|^\s+(from|import) +torch""" % name[-1].encode()
-        definition, source = getattr(place.node, "name", user.path.stem).encode(), project.content(user.path)
-        related = [
-            path
-            for path in self._files(name, may_test, self._module_tests)
-            if has_word(project.content(path), definition) or has_word(source, path.stem.encode())
-        ]
-        return self._shares_a_package(user, related)
+        paths = self._files(name, may_test, self._module_tests)
+        return any(self._resolver.project.may_affect(path, user.path) for path in paths)
 
     def _module_tests(self, module: Module, name: Name) -> bool:
         for node in module.nodes_near(name[-1]):
@@ -99,10 +122,12 @@ class Patches:
                     return True
         return False
 
-    def sets_computed_names(self) -> bool:
-        """Return whether the project calls ``setattr`` with a name that it computes, such as ``"_" + name``."""
+    def sets_names_with(self, prefix: str, user: Module) -> bool:
+        """Return whether a file in the package of `user` calls ``setattr``, and builds names like ``prefix + name``."""
         project = self._resolver.project
-        return any(_COMPUTED_SETATTR.search(project.content(path)) for path in project.mentioning("setattr"))
+        builds = re.compile(rb"""["']%b(["']\s*\+|\{|%%s)""" % prefix.encode())
+        paths = (path for path in project.mentioning("setattr") if project.may_affect(path, user.path))
+        return any(builds.search(project.content(path)) for path in paths)
 
     def defines_operator(self, operator: str) -> bool:
         """Return whether the project has a `torch.library` schema for `operator`, like ``"op(Tensor x) -> Tensor"``."""

@@ -152,8 +152,8 @@ class Resolver:
                 alias_of = module_named_in(node.value) or self.expression(node.value, scope)
                 found.add(variable if alias_of is None or isinstance(alias_of, Variable) else alias_of)
         found |= loaded
-        # A variable that has a substitute stays a `Variable`, because a later test of it may be a version guard. That
-        # cannot be so for a whole package.
+        # If a failed import falls back to a substitute, such as a mock, the name stays a `Variable`, because a later
+        # test of it may be a version guard. A whole package, such as `torch`, is in every release and is resolved.
         if len(found) > 1 and (preferred := self.torch_import(name, definitions, scope.module)):
             is_package = preferred in WHOLE_PACKAGES and not scope.parent
             if is_package or all(isinstance(each, TorchName) for each in found):
@@ -273,7 +273,10 @@ class Resolver:
         return None
 
     def torch_base(self, cls: Definition) -> Name | None:
-        """Return the first torch class among the ancestors of `cls`. To save parsing, nn.Module may give None."""
+        """Return the first torch class among the ancestors of `cls`, or None.
+
+        If that class is nn.Module, the result may be None too, which saves parsing the modules of the ancestors.
+        """
         key = (cls.module.path, cls.name)
         if key not in self._torch_bases:
             self._torch_bases[key] = None

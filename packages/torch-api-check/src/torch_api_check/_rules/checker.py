@@ -60,11 +60,17 @@ class Checker:
         callers = Callers(conditions, reach, across_files=True)
         for_minimum = Callers(conditions, reach, across_files=False) if only_files else callers
         own_calls = [OwnCalls(conditions, reach, by_member=each) for each in (True, False)]
-        conditional = ConditionalCalls(conditions, reach, by_member=True)
-        patches = Patches(resolver)
-        switched = SwitchedCalls(conditions, reach)
         self._analysis = Analysis(
-            api, conditions, reach, callers, patches, for_minimum, own_calls, conditional, switched
+            api,
+            conditions,
+            reach,
+            callers,
+            Patches(resolver),
+            for_minimum,
+            own_calls,
+            conditional_calls=ConditionalCalls(conditions, reach, only_feature_tests=False),
+            feature_calls=ConditionalCalls(conditions, reach, only_feature_tests=True),
+            switched_calls=SwitchedCalls(conditions, reach),
         )
 
     def release(self) -> None:

@@ -9,8 +9,8 @@ import difflib
 from .._data.api import Api, Name, dotted
 from .._data.calls import Rejection, Shape, most_positional, rejected_arguments
 from .._guards.callers import Verdict
-from .._names.meanings import OwnClass, TorchName
-from .._source.scopes import Module, index_of, start, statements_in
+from .._names.meanings import Meaning, OwnClass, TorchName
+from .._source.scopes import Module, Scope, index_of, start, statements_in
 from .._uses.keywords import unpacked_keywords
 from .._uses.lookups import ADDS_NO_METHODS, lacks_a_constructor
 from .._uses.records import Use, shape_of
@@ -60,22 +60,26 @@ def _excuse(use: Use, rejection: Rejection, failing: int, sheet: Sheet) -> str:
         )
     if not failing & sheet.supported:
         return ""
-    if sheet.analysis.patches.replaces(use.callee, sheet.module):
+    if sheet.analysis.patches.replacement_takes(use.callee, rejection.argument, sheet.module):
         return f"the project replaces `{dotted(use.callee)}`, and its own function may take the argument"
-    if use.callee != use.name and (subclass := _mixed_in_by(use, sheet)):
-        return f"`{subclass}` has a further base class, whose constructor may receive this call of `super()`"
+    cls = sheet.module.scope_at((use.node.lineno, use.node.col_offset)).parent
+    if cls and use.callee != use.name:
+        if (key := (_mixed_in_by, cls)) not in sheet.module.cache:
+            sheet.module.cache[key] = _mixed_in_by(cls, sheet)
+        if subclass := sheet.module.cache[key]:
+            return f"`{subclass}` has a further base class, whose constructor may receive this call of `super()`"
     return ""
 
 
-def _mixed_in_by(use: Use, sheet: Sheet) -> str:
-    """Return the name of a class of the project in which the ``super().__init__`` call `use` may go to another class.
+def _mixed_in_by(cls: Scope, sheet: Sheet) -> str:
+    """Return the name of a class of the project that may send the ``super().__init__`` of `cls` to another class.
 
     Python passes the call to the next class in the method resolution order of the object's class. A subclass with
     several bases can put another class there.
     """
     resolver = sheet.conditions.world.resolver
-    cls = sheet.module.scope_at((use.node.lineno, use.node.col_offset)).parent
-    if not (cls and isinstance(cls.node, ast.ClassDef)):
+    project, here = resolver.project, sheet.module.path
+    if not isinstance(cls.node, ast.ClassDef):
         return ""
     own, name = resolver.ancestry(cls), cls.node.name
     # A base from another package may inherit from the torch class too, and then comes before it.
@@ -83,17 +87,26 @@ def _mixed_in_by(use: Use, sheet: Sheet) -> str:
         outside = (each for each in own if not isinstance(each, (OwnClass, TorchName)))
         if not ADDS_NO_METHODS.issuperset(outside):
             return name
-    # A class without a constructor of its own, such as Dataset, passes the call on to the classes after it.
-    passes_it_on = lacks_a_constructor(sheet.api, use.callee)
-    others = (resolver.project.load(path) for path in resolver.project.mentioning(name) if path != sheet.module.path)
-    for module in (sheet.module, *filter(None, others)):
+    paths = (path for path in project.mentioning(name) if path != here and project.may_affect(path, here))
+    for module in (sheet.module, *filter(None, map(project.load, paths))):
         for node in module.nodes_near(name):
             if isinstance(node, ast.ClassDef) and len(node.bases) > 1:
                 order = resolver.ancestry(module.scope_at(start(node)).child(node))
-                after = order[order.index(own[0]) :] if own[0] in order else own
-                if after[:2] != own[:2] or (passes_it_on and not ADDS_NO_METHODS.issuperset(set(after) - set(own))):
+                after = order[order.index(own[0]) + 1 :] if own[0] in order else own[1:]
+                if _first_constructor(after, sheet.api) != _first_constructor(own[1:], sheet.api):
                     return node.name
     return ""
+
+
+def _first_constructor(classes: list[Meaning], api: Api) -> Meaning:
+    """Return the first of `classes` that may have a constructor of its own. Some, such as Dataset, have none."""
+    for each in classes:
+        if isinstance(each, OwnClass):
+            if "__init__" in each.scope.binders or getattr(each.scope.node, "decorator_list", None):
+                return each
+        elif not (lacks_a_constructor(api, each.name) if isinstance(each, TorchName) else each in ADDS_NO_METHODS):
+            return each
+    return None
 
 
 def _is_passed_the_answer(call: ast.Call, keyword: str, module: Module) -> bool:

@@ -7,10 +7,10 @@ import ast
 import functools
 from typing import NamedTuple
 
-from .._data.api import INSTANCE, Api, Name, dotted, names_a_device
+from .._data.api import INSTANCE, Api, Name, dotted
 from .._guards.callers import Verdict
 from .._guards.doubts import Lack, Question
-from .._source.scopes import implied, start
+from .._source.scopes import start
 from .._uses.lookups import sets
 from .._uses.records import Kind, Use
 from . import shadowing
@@ -52,9 +52,6 @@ def check(use: Use, sheet: Sheet) -> None:
     if failing and use.kind is Kind.READ and (shadowed := failing & api.hidden_by_a_function(first_absent[:-1])):
         failing, unchecked = failing & ~shadowed, unchecked | shadowed
         reason = f"`{dotted(first_absent[:-1])}` is a function, whose attributes are not in the database"
-    if failing and not present and _is_for_a_vendors_device(use, sheet):
-        failing, unchecked = 0, failing | unchecked
-        reason = "no release has it, but this code is for a vendor's device, whose package may add it"
     in_range = failing & sheet.supported
     if (
         in_range
@@ -70,18 +67,20 @@ def check(use: Use, sheet: Sheet) -> None:
         sheet.add(use.node, RULE, dotted(name), failing, message, _advice(api, name, failing), sheet.replacement(use))
 
 
-def _is_for_a_vendors_device(use: Use, sheet: Sheet) -> bool:
-    """Return whether `use` is in a function like ``forward_musa``, or under a condition like ``if is_npu``."""
-    route = sheet.route(use)
-    parts = (part for test, holds, _ in route.branches for part, truth in implied(test, holds) if truth)
-    texts = (getattr(route.scope.node, "name", ""), *map(sheet.module.source_of, parts))
-    return any(map(names_a_device, texts))
-
-
 def _is_called_by_a_test_for(use: Use, absent: Name, failing: int, sheet: Sheet) -> bool:
-    """Return whether the project tests for the name `absent`, and calls the function with `use` only conditionally."""
-    place = sheet.module.scope_at((use.node.lineno, use.node.col_offset))
-    return sheet.analysis.patches.tests_for(absent, place) and not sheet.called_unconditionally(use, failing)
+    """Return whether the result of a test for the name `absent` may decide whether the function with `use` is called.
+
+    If the test is in the same file, any condition around the call may hold its result. If the test is in another file,
+    the condition must be computed from it, through the project's variables and functions.
+    """
+    analysis = sheet.analysis
+    if analysis.patches.tests_for(absent, sheet.module):
+        search, word = analysis.conditional_calls, ""
+    elif analysis.patches.package_tests_for(absent, sheet.module):
+        search, word = analysis.feature_calls, absent[-1]
+    else:
+        return False
+    return not search.verdict(sheet.route(use), failing, Question(Lack.REMOVED, word=word)).reached
 
 
 def _check_guarded_import(use: Use, origin: ast.stmt, lacking: int, sheet: Sheet) -> None:
@@ -141,20 +140,22 @@ def _supplier(name: Name, failing: int, sheet: Sheet) -> str:
     anywhere = bool(failing & sheet.supported) or analysis.callers_for_minimum is analysis.callers
     if not api.rejects_assignment(name) and analysis.patches.adds(absent, sheet.module, anywhere=anywhere):
         return "the project adds this name to torch itself"
-    if _may_hold_an_original(api, absent) and analysis.patches.sets_computed_names():
+    if any(analysis.patches.sets_names_with(prefix, sheet.module) for prefix in _unknown_prefixes(api, absent)):
         return "no release has this private name, but the project may add it with `setattr`"
     return ""
 
 
-def _may_hold_an_original(api: Api, name: Name) -> bool:
-    """Return whether `name` is in no release, and is a prefix before a name that is, like ``torch._old_matmul``.
+def _unknown_prefixes(api: Api, name: Name) -> list[str]:
+    """Return each prefix that turns a name of torch into the private `name`, such as "_old_" for ``torch._old_matmul``.
 
-    Code that wraps a function of torch often keeps the original under such a name.
+    Code that wraps a function of torch often keeps the original under such a name. The result is empty if any release
+    has `name` itself.
     """
-    words = name[-1].split("_")
-    endings = ("_".join(words[first:]) for first in range(1, len(words)))
-    is_unknown = name[-1].startswith("_") and not api.lookup(name).present
-    return is_unknown and any(api.lookup((*name[:-1], ending)).present for ending in endings if ending)
+    *owner, word = name
+    if not word.startswith("_") or api.lookup(name).present:
+        return []
+    cuts = (index + 1 for index, letter in enumerate(word[:-1]) if letter == "_")
+    return [word[:cut] for cut in cuts if api.lookup((*owner, word[cut:])).present]
 
 
 def _advice(api: Api, name: Name, failing: int) -> str:

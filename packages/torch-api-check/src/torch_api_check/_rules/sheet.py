@@ -60,6 +60,8 @@ class Analysis:
     """The searches for callers that assume that only the project itself calls its functions, even the public ones."""
     conditional_calls: Callers
     """The search for callers that treats any condition with an unknown result as a guard."""
+    feature_calls: Callers
+    """Like `conditional_calls`, but only for a condition that is computed from a test for the missing name."""
     switched_calls: Callers
     """The search for callers that treats a branch as a guard if a check elsewhere may switch off its option."""
     settled: int = 0
@@ -100,10 +102,6 @@ class Sheet:
         if use.origin and route.points and not (imported := reach.route(self.module, use.origin)).only_for_typing:
             route = route._replace(points=route.points & imported.points, doubts=imported.doubts + route.doubts)
         return route
-
-    def called_unconditionally(self, use: Use, wanted: int) -> int:
-        """Return the `wanted` torch versions that reach `use` through calls that are under no undecided condition."""
-        return self.analysis.conditional_calls.verdict(self.route(use), wanted, Question(Lack.REMOVED)).reached
 
     def _failing(self, use: Use, wanted: int, question: Question) -> Verdict:
         """Like `reaching`, but mark a version as unchecked if only a call from outside the project can reach `use`."""

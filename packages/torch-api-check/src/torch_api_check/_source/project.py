@@ -98,6 +98,20 @@ class Project:
             self._top_packages[folder] = above or (folder if os.path.isfile(folder / "__init__.py") else None)
         return self._top_packages[folder]
 
+    def may_affect(self, path: Path, user: Path) -> bool:
+        """Return whether the code in the file `path` may set things up for the code in the file `user`.
+
+        That excludes other packages, and the files that pytest collects, since those do not run in normal use.
+        """
+        if path == user:
+            return True
+        if path.name.startswith("test_") or path.name.endswith("_test.py"):
+            return False
+        if path.name == "conftest.py":
+            return user.is_relative_to(path.parent) and user.name.startswith("test_")
+        package = self.top_package(user.parent)
+        return package is None or package == self.top_package(path.parent)
+
     def find(self, importer: Path, name: str, level: int = 0) -> Path | None:
         """Resolve an import of `name` in the file `importer` to a project file or a namespace package's folder."""
         here = importer.parent

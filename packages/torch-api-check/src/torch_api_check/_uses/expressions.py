@@ -271,7 +271,7 @@ class ExpressionWalk:
         self._scope.bind(node.name, node.value)
 
     def _assume(self, test: ast.expr, holds: bool) -> dict[str, Value]:
-        """Narrow the variables that `test` tests, and return their previous values."""
+        """Give variables the types that they have if `test` evaluates to `holds`. Return their previous values."""
         narrowings = self._narrowed(test, holds)
         before = {each.name: self._scope.values.get(each.name) for each in narrowings}
         self._block(narrowings)

@@ -2,8 +2,9 @@
 
 import ast
 from collections.abc import Iterator
+from typing import cast
 
-from .._source.scopes import Function, Module, last_name, start
+from .._source.scopes import Function, Module, Scope, last_name, start
 
 Key = tuple[str, ast.expr]
 """A keyword, and a node that runs only if the keyword is passed."""
@@ -46,10 +47,20 @@ def _of_variable(read: ast.Name, module: Module) -> list[Key]:
     scope = module.scope_at(start(read))
     if not isinstance(scope.node, Function):
         return []
+    if (key := (_stored_in, scope, read.id)) not in module.cache:
+        module.cache[key] = _stored_in(read.id, scope)
+    keys, others = module.cache[key]
+    return [each for each in keys if start(each[1]) < start(read)] if others == {read} else []
+
+
+def _stored_in(variable: str, scope: Scope) -> tuple[list[Key], set[ast.AST]]:
+    """Return the keywords that a function stores in its dictionary `variable`, and the other mentions of `variable`."""
     keys: list[Key] = []
-    explained: set[ast.AST] = {read}
-    assignments = int(read.id in scope.parameters)
-    for statement in scope.definitions(read.id):
+    others: set[ast.AST] = {
+        node for node in scope.module.nodes_near(variable, cast(Function, scope.node)) if last_name(node) == variable
+    }
+    assignments = int(variable in scope.parameters)
+    for statement in scope.definitions(variable):
         match statement:
             case (
                 ast.Assign(targets=[ast.Name() as name], value=value)
@@ -62,8 +73,7 @@ def _of_variable(read: ast.Name, module: Module) -> list[Key]:
             case ast.Expr(value=ast.Call(func=ast.Attribute(value=ast.Name() as name, attr="update")) as update):
                 found = list(_passed_to(update))
             case _:
-                return []
-        explained.add(name)
-        keys += found if start(statement) < start(read) else []
-    mentions = (node for node in module.nodes_near(read.id, scope.node) if last_name(node) == read.id)
-    return keys if assignments == 1 and explained.issuperset(mentions) else []
+                return [], others
+        others.discard(name)
+        keys += found
+    return keys if assignments == 1 else [], others

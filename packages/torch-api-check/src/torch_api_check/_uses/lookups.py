@@ -30,7 +30,7 @@ def _members(api: Api, cls: Name) -> set[str]:
 
 
 def _owners(api: Api, bases: Name | None, member: str) -> list[Name]:
-    """Return the torch class `bases` if some release gives it `member`. None tries `_COMMON_BASES`."""
+    """Return the torch classes that have `member` in some release, out of `bases` or else `_COMMON_BASES`."""
     return [base for base in ([bases] if bases else _COMMON_BASES) if member in _members(api, base)]
 
 
@@ -91,7 +91,7 @@ class Lookups:
         return loaded_by(node, self._module.scope_at(start(node)), self._resolver)
 
     def imported_base(self, node: ast.expr) -> Name | None:
-        """Return the torch class that the imported class `node` inherits from, unless `_COMMON_BASES` covers it."""
+        """Return the torch class that the imported class `node` inherits from, or None for `_COMMON_BASES`."""
         definition = self._resolver.imported_definition(node, self._module)
         base = definition and self._resolver.torch_base(definition)
         return None if base in _COMMON_BASES else base
@@ -128,7 +128,8 @@ class Lookups:
         ancestors = self._resolver.ancestry(meaning.scope)[through_super:] if isinstance(meaning, OwnClass) else []
         for ancestor in ancestors:
             if isinstance(ancestor, TorchName):
-                # The resolver does not know the bases of torch's classes. Python puts a class after its subclasses.
+                # Python searches a class only after its subclasses. The resolver cannot order torch's classes that
+                # way, since it does not know their bases, so skip a class whose subclass is still to come.
                 later = ancestors[ancestors.index(ancestor) + 1 :]
                 if any(type(each) is TorchName and self._api.is_subclass(each.name, ancestor.name) for each in later):
                     continue

@@ -1,0 +1,211 @@
+"""Each reason to leave a use unchecked has look-alikes, which must not hide an error.
+
+nn.Buffer and the keyword `enable_gqa` came in 2.5, and torch.jit.trace went in 2.16.
+"""
+
+import pytest
+
+from torch_api_check import check
+
+NEW = 'NEW = torch.__version__ >= "2.5"\n'
+
+
+def test_a_test_for_the_name_that_no_condition_reads(expect):
+    expect(
+        """
+        from . import compat
+        def step():
+            nn.Buffer  # missing-name 2.4
+        def train(batch):
+            if batch and not compat.HAS_CLIP:
+                step()
+        """,
+        compat="HAS_BUFFER = hasattr(nn, 'Buffer')  # see step\nHAS_CLIP = hasattr(nn.utils, 'get_total_norm')",
+    )
+
+
+@pytest.mark.parametrize(
+    "replacement",
+    ["functools.partial(torch.save, pickle_protocol=4)", "forwarding", "torch.save.__wrapped__", "lambda *a, **k: 0"],
+)
+def test_a_replacement_that_does_not_name_the_argument(expect, replacement):
+    expect(
+        "torch.save(1, 'path', use_dill=True)  # missing-argument",
+        patches=f"""
+        import functools
+        def forwarding(*arguments, **keywords): original(*arguments, **keywords)
+        torch.save = {replacement}
+        """,
+    )
+
+
+@pytest.mark.parametrize("replacement", ["popping", "wrap(torch.save)", "other_package.save"])
+def test_a_replacement_that_may_take_the_argument(expect, replacement):
+    expect(
+        "torch.save(1, 'path', use_dill=True)  # unchecked",
+        patches=f"""
+        import other_package
+        def popping(*arguments, **keywords): keywords.pop("use_dill")
+        def wrap(original): return lambda *arguments, use_dill: original(*arguments)
+        setattr(torch, "save", {replacement})
+        """,
+    )
+
+
+def test_what_tests_set_up_excuses_no_other_code(expect):
+    expect(
+        """
+        def attend(q, config):
+            F.scaled_dot_product_attention(q, q, q, enable_gqa=True)  # missing-argument 2.4
+            if config.fused:
+                nn.Buffer  # missing-name 2.4
+        """,
+        test_main="""
+        def test_attend(config):
+            F.scaled_dot_product_attention = lambda q, k, v, enable_gqa: q
+            config.fused = torch.__version__ >= "2.5"
+        """,
+    )
+
+
+OTHER_OPTIONS = {
+    "in an unrelated class": ("self.enabled", "class Compiler:\n    def __init__(self, on): self.enabled = on and NEW"),
+    "torch's own flag": ("self.training", "def export(model):\n    if not NEW: model.training = False"),
+    "torch's own attribute": ("x.grad is not None", "def clear(x):\n    if not NEW: x.grad = None"),
+    "only ever switched on": ("x.fused", "def tune(config):\n    if NEW: config.fused = True"),
+    "a word with another source": (
+        "x == 'cuda'",
+        "def best(): return 'cuda' if NEW else 'cpu'\ndef run(x='cuda'): ...",
+    ),
+    "a word from torch": ("x.device.type == 'cuda'", "def best(): return 'cuda' if NEW else 'cpu'"),
+}
+
+
+@pytest.mark.parametrize(("test", "other"), OTHER_OPTIONS.values(), ids=OTHER_OPTIONS)
+def test_an_option_that_stays_on(expect, test, other):
+    source = f"""
+        class Average(nn.Module):
+            def update(self, x):
+                if {test}:
+                    nn.Buffer  # missing-name 2.4
+    """
+    expect(source, other=NEW + other)
+
+
+def test_an_option_that_starts_off_and_is_switched_on_for_new_releases(expect):
+    expect(
+        "def run(config):\n    if config.fused:\n        nn.Buffer  # unchecked",
+        config=NEW
+        + "class Config:\n    def __init__(self):\n        self.fused = False\n        if NEW: self.fused = True",
+    )
+
+
+def test_a_method_that_answers_for_one_feature_only(expect):
+    expect("""
+        NEW = torch.__version__ >= "2.5"
+        class Model(nn.Module):
+            def __init__(self):
+                nn.Buffer  # missing-name 2.4
+            def can_export(self): return NEW
+            def needs_a_workaround(self): return not NEW
+            @staticmethod
+            def can_compile(): return NEW
+            def export(self):
+                nn.Buffer  # unchecked
+            def fit(self):
+                nn.Buffer  # missing-name 2.4
+                torch.jit.trace  # missing-name 2.16
+        def main(model):
+            if model.can_export():
+                model.export()
+            if not model.needs_a_workaround():
+                model.fit()
+    """)
+
+
+def test_a_name_in_a_function_that_is_named_after_a_device(expect):
+    expect("""
+        def to_cpu_or_tpu(without_xla):
+            if without_xla:
+                torch.matmull  # missing-name
+    """)
+
+
+def test_a_private_name_beside_an_unrelated_setattr(expect):
+    expect("""
+        def configure(target, key, value):
+            setattr(target, "_" + key, value)
+        torch._scaled_matmul  # missing-name
+    """)
+
+
+def test_a_mixin_without_a_constructor_takes_no_arguments(expect):
+    expect("""
+        class Logging: ...
+        class Data(torch.utils.data.Dataset):
+            def __init__(self, root):
+                super().__init__(root)  # missing-argument
+        class Logged(Data, Logging): ...
+    """)
+
+
+LOADERS = """
+import importlib, logging
+from ray.rllib.utils.framework import try_import_torch as try_import_torch
+from tensorflow.python.util.lazy_loader import LazyLoader as Late
+class Proxy:
+    def __getattr__(self, name): return getattr(importlib.import_module(self.name), name)
+def load(name):
+    module = importlib.import_module(name)
+    return module
+def has(name):
+    importlib.import_module(name)
+    return True
+"""
+
+
+@pytest.mark.parametrize(
+    ("line", "is_torch"),
+    [
+        ("{}, _ = try_import_torch()", True),
+        ("{} = Late('torch')", True),
+        ("{} = Proxy('torch')", True),
+        ("{} = load('torch')", True),
+        ("{} = has('torch')", False),
+        ("{} = logging.getLogger('torch')", False),
+    ],
+)
+def test_a_loader_is_known_by_what_it_does_and_not_by_the_variable(project, line, is_torch):
+    project({f"{name}_user.py": f"{LOADERS}{line.format(name)}\n{name}.nn.Buffer" for name in ("torch", "backend")})
+    assert [finding.name for finding in check().findings] == ["torch.nn.Buffer"] * 2 * is_torch
+
+
+@pytest.mark.parametrize("test", ["torch.__version__ < '1.8'", "hasattr(torch, 'rfft')"])
+def test_a_call_for_releases_older_than_the_database_is_no_dead_code(project, test):
+    project({"a.py": f"import torch\ndef _old(x): return torch.rfft(x)\ndef f(x):\n    if {test}: return _old(x)"})
+    assert [finding for finding in check().findings if finding.is_error] == []
+
+
+def test_code_after_a_with_block_that_does_return(project):
+    source = """
+        import torch
+        def without_gradients(x):
+            with torch.no_grad():
+                return x
+            return torch.rfft(x)
+        def with_a_fallback(x, lock):
+            with lock:
+                if not hasattr(torch, "rfft"):
+                    return x
+            return torch.rfft(x)
+    """
+    project({"a.py": source})
+    assert [finding for finding in check().findings if finding.is_error] == []
+
+
+def test_a_guard_on_torch_from_a_loader(project):
+    guarded = "if th.__version__ >= '2.5':\n    layers.Buffer\n    th.accelerator"
+    project({"a.py": f"{LOADERS}th, layers = try_import_torch()\n{guarded}"})
+    report = check()
+    assert [(finding.name, finding.versions) for finding in report.findings] == [("torch.accelerator", ("2.5",))]
+    assert not report.unchecked
