@@ -220,6 +220,19 @@ def test_kernel_changes_one_element_of_a_large_result(make):
     check(program)
 
 
+@pytest.mark.parametrize("has_threads", [False, True])
+def test_either_hash_of_a_result_over_a_megabyte_shows_a_write(has_threads, monkeypatch):
+    def program(scope, probe):
+        (a,) = leaves(1, (513, 513))
+        with scope():
+            poke(x := a.detach() + 1)
+            y = (a * x).sin()
+        return finish(y, a)
+
+    monkeypatch.setattr("checkpoint_scope._hashes._has_threads", lambda: has_threads)
+    check_refused_if_new(program, "differ")
+
+
 def test_assigning_to_data_of_a_result_before_the_next_op():
     """No op lies between the assignment and the use, so the tensor object is still that of the latest result."""
 

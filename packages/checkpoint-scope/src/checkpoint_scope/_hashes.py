@@ -1,6 +1,7 @@
 """Hashing storages, to detect writes that advance no version counter, such as those through numpy or a pointer."""
 
 import ctypes
+import functools
 import math
 import sys
 
@@ -15,7 +16,7 @@ from ._torch.dispatch import no_torch_function, unobserved
 Fingerprint = int | Tensor
 
 #: A CPU storage up to this size is hashed with xxHash, in one thread. A larger one is hashed by summing its words with
-#: torch, which uses all threads.
+#: torch, if torch has several threads for that.
 _SMALL_BYTES = 1 << 20
 _SAMPLED_WORDS = 1 << 8
 #: On an accelerator, we split the storage into at most this many parts, and the hash is the tensor of their sums. That
@@ -43,7 +44,7 @@ def fingerprint(storage: UntypedStorage, size: int, start: int = 0) -> Fingerpri
             return words.set_(storage, start // word, (parts, length), (length, 1)).sum(1, dtype=words.dtype)
     start += storage.data_ptr() - _FIRST
     memory = _MEMORY[start : start + size]
-    if size <= _SMALL_BYTES:
+    if size <= _SMALL_BYTES or not _has_threads():
         return xxh3_64_intdigest(memory)
     whole_words = memory[: size & ~7]
     with unobserved():
@@ -52,6 +53,12 @@ def fingerprint(storage: UntypedStorage, size: int, start: int = 0) -> Fingerpri
     # that it does not hit only a few columns of a matrix.
     sample = whole_words.cast("Q")[:: size // 8 // _SAMPLED_WORDS | 1]
     return hash((total, sample.tobytes(), memory[size & ~7 :].tobytes()))
+
+
+@functools.cache
+def _has_threads() -> bool:
+    """Return whether torch uses several threads. The first answer is kept, so that all hashes stay comparable."""
+    return torch.get_num_threads() > 1
 
 
 def on_host(found: Fingerprint) -> int:
