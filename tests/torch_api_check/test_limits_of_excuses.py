@@ -209,3 +209,35 @@ def test_a_guard_on_torch_from_a_loader(project):
     report = check()
     assert [(finding.name, finding.versions) for finding in report.findings] == [("torch.accelerator", ("2.5",))]
     assert not report.unchecked
+
+
+def test_a_try_that_returns_an_attribute_of_an_argument(expect):
+    expect(
+        """
+        def logits_of(output):
+            try:
+                return output.logits
+            except AttributeError:
+                pass
+            return nn.Buffer(output)  # missing-name 2.4
+        """
+    )
+
+
+@pytest.mark.parametrize("filler", ["captured", "lambda value: captured.update(x=value)"])
+def test_an_early_exit_that_reads_a_dictionary_which_other_code_fills(expect, filler):
+    expect(
+        f"""
+        def probe(model):
+            captured = {{}}
+            try:
+                with torch.no_grad():
+                    model({filler}, torch.ones(1))
+                    value = captured.get("x")
+            except Exception:
+                return None
+            if value is None:
+                return None
+            return nn.Buffer(value)  # missing-name 2.4
+        """
+    )

@@ -6,7 +6,7 @@ bind it. It finds each variable that those statements read in the same way.
 
 import ast
 import builtins
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -129,11 +129,28 @@ def bound(ev: Evaluation, scope: Scope, name: str, position: tuple[int, int] | N
         finally:
             ev.traits &= ~(RAISING | ACTS)
         value = frame.variables.get(name, (NOT_KNOWN,))[0]
+        if isinstance(value, (list, dict, set)) and not value and _may_be_filled_elsewhere(scope, name):
+            return UNSURE if len(binders) > 1 and ev.traits & READ_VERSION else UNKNOWN
         if ev.strict and binders and strict.may_be_replaced(scope, name, value, ev.resolver):
             ev.traits |= CHANGEABLE
         return value
 
     return ev.remembered(scope.module, (scope, name, position), run)
+
+
+def _may_be_filled_elsewhere(scope: Scope, name: str) -> bool:
+    """Return whether the function `scope` passes its variable `name` to a call, or uses it in an inner function."""
+    if not isinstance(scope.node, Function):
+        return False
+    for node in ast.walk(scope.node):
+        users: Iterable[ast.AST] = ()
+        if isinstance(node, ast.Call) and variable_name(node.func) not in _BUILTINS:
+            users = [*node.args, *(keyword.value for keyword in node.keywords)]
+        elif isinstance(node, (Function, ast.Lambda)) and node is not scope.node:
+            users = ast.walk(node)
+        if any(isinstance(user, ast.Name) and user.id == name for user in users):
+            return True
+    return False
 
 
 def _run_until(ev: Evaluation, body: Sequence[ast.stmt], position: tuple[int, int] | None, frame: Frame) -> None:

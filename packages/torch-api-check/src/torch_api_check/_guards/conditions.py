@@ -174,8 +174,10 @@ class Conditions:
                 is_known = ev.traits & (READ_VERSION | USED_TORCH)
                 return bool(is_known and catches(caught, raised.name)) or UNKNOWN
             # The evaluation misses many causes of exceptions. Conclude that the body does not raise only if it checks
-            # torch's version or does nothing but look up names.
-            if not ev.traits & MAY_RAISE and (ev.traits & READ_VERSION or all(map(only_looks_up, body))):
+            # torch's version or does nothing but look up names. An attribute of the user's own object may be missing.
+            reads_attribute = any(isinstance(part, ast.Attribute) for node in body for part in ast.walk(node))
+            is_lookup = all(map(only_looks_up, body)) and (ev.traits & USED_TORCH or not reads_attribute)
+            if not ev.traits & MAY_RAISE and (ev.traits & READ_VERSION or is_lookup):
                 return False if ev.traits & READ_VERSION or is_probe(caught) else UNKNOWN
             return Unknown(bool(ev.traits & UNSURE_EXIT or (is_probe(caught) and ev.traits & UNSURE_RAISE)))
 
