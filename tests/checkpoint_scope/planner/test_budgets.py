@@ -137,7 +137,7 @@ def test_a_little_spare_memory_goes_to_the_small_result_of_a_reduction():
 
     job = jobs.job(jobs.stack(Normed), shape=(8, 64, jobs.WIDTH))
     _, gradients = jobs.plain_run(job)
-    plan = fit(job.model, job.step, peak=1.02 * job.floor())
+    plan = fit(job.model, job.step, peak=job.floor() + 16 * 1024)  # too little to store another activation
     with CountOps() as ops:
         job.step()
     assert plan.extra_flops > 0 and ops.counts["rsqrt"] == len(job.model)

@@ -71,7 +71,7 @@ class Model(nn.Module):
 
 
 def prepare(model, step):
-    assert calls_again(jobs.fit_at_floor(model, step)), jobs.refusal(model, step)
+    assert calls_again(jobs.fit_at_floor(model, step))
 
 
 def alive_after_unfinished_steps(forward, batches):
@@ -159,3 +159,13 @@ def test_a_view_of_a_weight_that_only_inference_uses():
         return model, lambda: forward().square().mean().backward(), list
 
     jobs.check_trains_as_without_a_plan(make, prepare, steps=1)
+
+
+def test_planning_loads_no_value_of_a_lazy_dict():
+    class Lazy(dict):
+        def values(self):
+            raise ImportError
+
+    model = jobs.stack(Block, 4)
+    model[0].table = Lazy()
+    prepare(model, jobs.job(model, shape=SHAPE).step)

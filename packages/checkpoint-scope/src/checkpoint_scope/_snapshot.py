@@ -18,7 +18,7 @@ import io
 import pickle
 import random
 import sys
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
 from functools import partial
 from operator import is_
@@ -185,7 +185,11 @@ def random_states() -> Callable[[], None]:
 
 
 def _members(container: Any) -> list[Any]:
-    return [*container.keys(), *container.values()] if isinstance(container, dict) else [*container]
+    if not isinstance(container, dict):
+        return [*container]
+    # Bypass a subclass's methods. A lazy dict, such as transformers' table of models, would load all its values.
+    base: Any = OrderedDict if isinstance(container, OrderedDict) else dict
+    return [*base.keys(container), *base.values(container)]
 
 
 def _as_dict(members: list[Any]) -> dict[Any, Any]:
