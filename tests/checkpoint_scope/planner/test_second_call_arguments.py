@@ -12,7 +12,7 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from tests.checkpoint_scope.planner import jobs
-from tests.checkpoint_scope.planner.test_second_calls import SHAPE, Block, calls_again
+from tests.checkpoint_scope.planner.kernel_blocks import SHAPE, Block, calls_again
 
 Pair = collections.namedtuple("Pair", "first second")
 

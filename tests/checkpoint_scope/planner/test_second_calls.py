@@ -1,13 +1,9 @@
 """A block with much that a scope cannot recompute is called a second time in backward, if that is safe."""
 
 import copy
-import itertools
 import pickle
-import random
-import threading
 from functools import partial, reduce
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -17,304 +13,12 @@ from torch.utils.checkpoint import checkpoint
 
 from benchmarks.fit.measure import Workload, peak_of
 from checkpoint_scope import Plan, RecomputeError, fit
-from tests.checkpoint_scope.planner import collector, jobs
+from tests.checkpoint_scope.planner import jobs
+from tests.checkpoint_scope.planner import kernel_blocks as blocks
+from tests.checkpoint_scope.planner.kernel_blocks import SHAPE, Block, calls_again, job
 
-SHAPE = (1024, 16)
-CALLS = 0
-data = itertools.count()
-SETTINGS = {"scale": 1.0}
-LOG = []
-BORROWED = nn.BatchNorm1d(64, affine=False)
-GENERATOR = random.Random(0)
-NOISE = np.random.default_rng(0).random  # a method written in C, whose generator no snapshot can reach
-ADJACENCY = (torch.eye(1024) + torch.eye(1024).roll(1, 0)).to_sparse()
 
-
-class Kernel(torch.autograd.Function):
-    """Stands for a hand-written kernel: it touches a pointer, so `fit` cannot tell that it is plain torch code."""
-
-    @staticmethod
-    def forward(ctx, x):
-        x.data_ptr()
-        ctx.save_for_backward(y := x.tanh())
-        return y
-
-    @staticmethod
-    def backward(ctx, grad):
-        (y,) = ctx.saved_tensors
-        return grad * (1 - y.square())
-
-
-class Counting(Kernel):
-    calls = 0
-
-    @staticmethod
-    def forward(ctx, x):
-        Counting.calls += 1
-        return Kernel.forward(ctx, x)
-
-
-class NoisyGradient(Kernel):
-    """Its result is the same in each call. What it saves is not."""
-
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x.tanh() * NOISE())
-        return x.tanh()
-
-
-class Block(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.norm, self.up, self.down = nn.BatchNorm1d(16), nn.Linear(16, 64), nn.Linear(64, 16)
-        self.calls = 0
-
-    def middle(self, x):
-        return Kernel.apply(x) * SETTINGS["scale"]
-
-    def forward(self, x):
-        self.calls += 1
-        return x + F.dropout(self.down(self.middle(self.up(self.norm(x)))), 0.1)
-
-
-class Leaky(Block):
-    def middle(self, x):
-        return F.rrelu(x, training=True)
-
-
-class Sparse(Block):
-    def middle(self, x):
-        return torch.sparse.mm(ADJACENCY, x).relu()
-
-
-class Logging(Block):
-    def middle(self, x):
-        LOG.append(x.detach().mean())
-        return super().middle(x)
-
-
-class Counted(Block):
-    def middle(self, x):
-        return Counting.apply(x)
-
-
-class Noisy(Block):
-    def middle(self, x):
-        return NoisyGradient.apply(x)
-
-
-class Borrowing(Block):
-    def middle(self, x):
-        return super().middle(BORROWED(x))
-
-
-class Averaging(Block):
-    def __init__(self):
-        super().__init__()
-        self.average = nn.Parameter(torch.zeros(64), requires_grad=False)
-
-    def middle(self, x):
-        self.average.data.lerp_(x.detach().mean(0), 0.1)
-        return super().middle(x)
-
-
-class Binary(Block):
-    def middle(self, x):
-        full, self.up.bias.data = self.up.bias.data, self.up.bias.data.sign()
-        x, self.up.bias.data = x * self.up.bias, full
-        return super().middle(x)
-
-
-class Drawing(Block):
-    def middle(self, x):
-        GENERATOR.random()
-        return super().middle(x)
-
-
-class Hooking(Block):
-    def forward(self, x):
-        if x.requires_grad:
-            x.register_hook(lambda grad: grad / 2)
-        return super().forward(x)
-
-
-class Scaling(Block):
-    def __init__(self):
-        super().__init__()
-        self.register_buffer("scale", torch.ones(64))
-
-    def middle(self, x):
-        self.scale.lerp_(x.detach().std(0), 0.1)
-        return super().middle(x / self.scale)
-
-
-class InPlace(Block):
-    def forward(self, x):
-        return super().forward(x.mul_(0.5) if x.requires_grad else x)
-
-
-class Registry:
-    losses = 0
-
-    @classmethod
-    def add(cls):
-        cls.losses += 1
-
-
-class Registering(Block):
-    def middle(self, x):
-        Registry.add()
-        return super().middle(x)
-
-
-class Collecting(Block):
-    def middle(self, x):
-        collector.add(x.detach().mean())
-        return super().middle(x)
-
-
-class Tracker:
-    def add(self, loss):
-        from tests.checkpoint_scope.planner import collector as imported_late
-
-        imported_late.LOSSES.append(loss)
-
-
-class Tracking(Block):
-    tracker = Tracker()
-
-    def middle(self, x):
-        self.tracker.add(x.detach().mean())
-        return super().middle(x)
-
-
-class Numbered(Block):
-    """It uses an iterator only while it is built, and `.data` has the name of a global iterator."""
-
-    def __init__(self):
-        super().__init__()
-        self.number = next(data)
-
-    def middle(self, x):
-        return super().middle(x + self.up.bias.data)
-
-
-class Numbering(Block):
-    def middle(self, x):
-        next(data)
-        return super().middle(x)
-
-
-class Decorated(Block):
-    @staticmethod
-    @torch.no_grad()
-    def count():
-        global CALLS
-        CALLS += 1
-
-    def middle(self, x):
-        self.count()
-        return super().middle(x)
-
-
-class Iterating(Block):
-    def __init__(self):
-        super().__init__()
-        self.numbers = itertools.cycle([1, 2])
-
-    def middle(self, x):
-        next(self.numbers)
-        return super().middle(x)
-
-
-class LockedMeter:
-    def __init__(self):
-        self.count, self.lock = 0, threading.Lock()
-
-
-class Metered(Block):
-    def __init__(self):
-        super().__init__()
-        self.meter = LockedMeter()
-
-    def middle(self, x):
-        self.meter.count += 1
-        return super().middle(x)
-
-
-class AveragingLater(Averaging):
-    def middle(self, x):
-        return Averaging.middle(self, x) if self.calls > 1 else Block.middle(self, x)
-
-
-class Reassigning(Averaging):
-    def middle(self, x):
-        self.average.data = self.average.data.lerp(x.detach().mean(0), 0.1)
-        return Block.middle(self, x)
-
-
-class Swapping(Block):
-    """Its second call stops within the last matmul, before the layer has put the weight and the setting back."""
-
-    def __init__(self):
-        super().__init__()
-        self.down.requires_grad_(False)
-
-    def forward(self, x):
-        hidden = self.middle(self.up(x)) * 2
-        full, self.down.weight.data = self.down.weight.data, self.down.weight.data.sign()
-        torch.set_default_dtype(torch.float64)
-        y = hidden * self.up.bias @ self.down.weight.t()
-        torch.set_default_dtype(torch.float32)
-        self.down.weight.data = full
-        return x + y / 100
-
-
-class HookingNode(Block):
-    def forward(self, x):
-        if x.requires_grad:
-            x.grad_fn.register_prehook(lambda grads: (grads[0] / 2,))
-        return super().forward(x)
-
-
-class ScaledGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, weight):
-        ctx.save_for_backward(x, weight)
-        return x * weight
-
-    @staticmethod
-    def backward(ctx, grad):
-        x, weight = ctx.saved_tensors
-        return grad * weight, (grad * x).sum(0) * weight.multiplier
-
-
-class WithWeightAttribute(Block):
-    def middle(self, x):
-        self.up.bias.multiplier = 10
-        return ScaledGradient.apply(super().middle(x), self.up.bias)
-
-
-class LookingUp(Block):
-    """The op of an EmbeddingBag leaves parts of what it saves unwritten, so two calls would have different hashes."""
-
-    def __init__(self):
-        super().__init__()
-        self.bag = nn.EmbeddingBag(2, 64)
-
-    def middle(self, x):
-        return super().middle(x + self.bag((x[:, :2] > 0).long()))
-
-
-def job(kind=Block, device="cpu"):
-    return jobs.job(jobs.stack(kind, 6), shape=SHAPE, device=device)
-
-
-def calls_again(plan):
-    return "running its forward again" in str(plan)
-
-
-@pytest.mark.parametrize("kind", [Block, Leaky, Sparse])
+@pytest.mark.parametrize("kind", [Block, blocks.Leaky, blocks.Sparse])
 def test_the_floor_is_that_of_torchs_checkpoint(kind):
     workload, x = job(kind), torch.randn(SHAPE)
     floor = jobs.check_budgets(workload, (0, 0.1))
@@ -356,7 +60,18 @@ def test_a_budget_that_scopes_meet_runs_no_python_code_twice():
     assert plan.names and not calls_again(plan)
 
 
-@pytest.mark.parametrize("kind", [Hooking, HookingNode, Numbered, Scaling, Reassigning, Swapping, WithWeightAttribute])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        blocks.Hooking,
+        blocks.HookingNode,
+        blocks.Numbered,
+        blocks.Scaling,
+        blocks.Reassigning,
+        blocks.Swapping,
+        blocks.WithWeightAttribute,
+    ],
+)
 def test_buffers_attributes_hooks_and_random_numbers_are_as_without_a_plan(kind, torch_device):
     def make():
         workload = job(kind, torch_device)
@@ -372,8 +87,27 @@ def test_buffers_attributes_hooks_and_random_numbers_are_as_without_a_plan(kind,
 @pytest.mark.parametrize(
     "kind",
     [
-        *(Logging, Counted, Noisy, Borrowing, Averaging, AveragingLater, Binary, Drawing, InPlace, LookingUp),
-        *(Registering, Collecting, Tracking, Decorated, Numbering, Iterating, Metered),
+        *(
+            blocks.Logging,
+            blocks.Counted,
+            blocks.Noisy,
+            blocks.Borrowing,
+            blocks.Averaging,
+            blocks.AveragingLater,
+            blocks.Binary,
+            blocks.Drawing,
+            blocks.InPlace,
+            blocks.LookingUp,
+        ),
+        *(
+            blocks.Registering,
+            blocks.Collecting,
+            blocks.Tracking,
+            blocks.Decorated,
+            blocks.Numbering,
+            blocks.Iterating,
+            blocks.Metered,
+        ),
     ],
 )
 def test_a_block_that_is_unsafe_to_call_twice_gets_a_scope_instead(kind):
@@ -384,8 +118,19 @@ def test_a_block_that_is_unsafe_to_call_twice_gets_a_scope_instead(kind):
 
 
 def test_a_refusal_says_why_no_block_is_called_again():
-    workload = job(Iterating)
+    workload = job(blocks.Iterating)
     assert "iterator of the class cycle" in str(jobs.refusal(workload.model, workload.step))
+
+
+def test_a_block_that_can_reach_too_many_objects_to_watch_gets_a_scope_instead():
+    tables = [[[] for _ in range(400)] for _ in range(400)]
+
+    class Reaching(Block):
+        def middle(self, x):
+            return super().middle(x / len(tables))
+
+    workload = job(Reaching)
+    assert "too many objects" in str(jobs.refusal(workload.model, workload.step))
 
 
 def test_a_block_that_fails_in_its_second_call_gets_a_scope_instead():
@@ -433,7 +178,7 @@ def test_a_hook_that_is_added_after_planning_counts_once():
 
 
 def test_torch_func_runs_the_blocks_as_usual():
-    model = jobs.stack(Leaky, 6)
+    model = jobs.stack(blocks.Leaky, 6)
     assert calls_again(jobs.at_floor(jobs.job(model, shape=SHAPE)))
     x = torch.randn(SHAPE, requires_grad=True)
     torch.manual_seed(0)
@@ -453,7 +198,7 @@ def test_a_setting_that_changes_before_backward_is_an_error(monkeypatch):
     workload = job()
     jobs.at_floor(workload)
     loss = workload.loss()
-    monkeypatch.setitem(SETTINGS, "scale", 1.0000002)
+    monkeypatch.setitem(blocks.SETTINGS, "scale", 1.0000002)
     with pytest.raises(RecomputeError, match=r"Block by calling it again: its second call gave another result"):
         loss.backward()
 
@@ -548,7 +293,7 @@ def test_two_backward_passes_through_one_graph_need_no_more_than_torchs_checkpoi
 
 def test_a_retained_graph_and_a_second_derivative_after_planning():
     def make():
-        workload = job(Scaling)
+        workload = job(blocks.Scaling)
 
         def step():
             loss = workload.loss()

@@ -80,6 +80,8 @@ class Snapshot:
             if type(found) not in ATOMS and id(found) not in seen:
                 seen.add(id(found))
                 pending += self._visit(found)
+        #: The number of objects that the snapshot met.
+        self.size = len(seen)
 
     def restore(self, *, logs: bool = True) -> None:
         """Restore the saved state. With `logs=False`, lists and deques keep their current contents.

@@ -9,7 +9,8 @@ from functools import partial
 from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
-_LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy", "accelerate", "frontend_hooks", __package__}
+#: `_pytest` is here because pytest rewrites each `assert` in a test file into calls of that package.
+_LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy", "accelerate", "_pytest", "frontend_hooks", __package__}
 
 
 class Variable(NamedTuple):

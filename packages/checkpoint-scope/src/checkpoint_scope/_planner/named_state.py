@@ -16,6 +16,9 @@ from .._variables import Variable, entries, is_library, names_in, parts_of_calla
 
 #: The methods that code can call without naming them.
 _IMPLICIT = ("forward", "__call__", "__enter__", "__exit__", "__getattr__", "__getitem__", "__setitem__", "__iadd__")
+#: The search gives up after this many visits to objects outside the modules. A layer of transformers needs under a
+#: tenth of that. Code that needs more can often reach every object in the process, which would take minutes to watch.
+_MOST_VISITS = 100_000
 
 
 class NamedState:
@@ -25,7 +28,8 @@ class NamedState:
     `add` of every class and Python module that it has met. It does not enter torch or the standard library.
 
     Raises:
-        RecomputeError: If a module holds an iterator, whose position we can neither compare nor restore.
+        RecomputeError: If a module holds an iterator, whose position we can neither compare nor restore, or if the code
+            can reach too many objects to watch.
     """
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
@@ -40,9 +44,13 @@ class NamedState:
         for kind in map(type, pending):
             if hasattr(kind, "__next__") and not issubclass(kind, (IOBase, itertools.count)):
                 raise RecomputeError(f"a layer holds an iterator of the class {kind.__name__}")
+        visits = 0
         while pending := [each for each in [*pending, *self._named_members()] if id(each) not in self._met]:
             self._met.update((id(each), each) for each in pending)
-            pending = [*self._inside(Snapshot((), pending)), *(found for each in pending for found in self._used(each))]
+            held = Snapshot((), pending)
+            if (visits := visits + held.size) > _MOST_VISITS:
+                raise RecomputeError("the layers' code can reach too many objects to check that it changes none")
+            pending = [*self._inside(held), *(found for each in pending for found in self._used(each))]
         met = list(self._met.values())
         #: The one kind of iterator whose position can be read, through its `repr`.
         self._counters = [each for each in met if type(each) is itertools.count]

@@ -218,7 +218,8 @@ class Trials:
         Return a `Survey` of the ops. It is filled only if `layout` has scopes within scopes (`layout.inner`).
         """
         cuts, splitter, survey = Cuts(layout.kept, tracer), Splitter(layout.blocks, tracer), Survey()
-        named = NamedState(block.module for block in layout.blocks if block.name in layout.called_again)
+        checked = [block.module for block in layout.blocks if block.name in layout.called_again and tracer is None]
+        named = NamedState(checked)
 
         def begin_call(block: Block, is_inner: bool) -> Any:
             name = block.name
