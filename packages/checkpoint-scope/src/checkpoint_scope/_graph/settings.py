@@ -16,12 +16,18 @@ Settings = tuple[Any, ...]
 _SMALLEST_NORMAL = sys.float_info.min
 _MATMUL = matmul_settings()
 _FLAGS = _MATMUL + other_settings()
-#: The getter and the setter of each global setting. torch has no getter for `set_flush_denormal`. But the mode also
-#: applies to Python floats, so we test whether a denormal number becomes zero.
+
+
+def _flushes_denormals() -> bool:
+    """Return the mode of `set_flush_denormal`, which has no getter. The mode also applies to Python's floats."""
+    return not _SMALLEST_NORMAL / 2
+
+
+#: The getter and the setter of each global setting.
 ALL: list[Setting] = [
     (get_default_dtype, torch.set_default_dtype),
     (get_num_threads, torch.set_num_threads),
-    (lambda: not _SMALLEST_NORMAL / 2, torch.set_flush_denormal),
+    (_flushes_denormals, torch.set_flush_denormal),
     *_FLAGS,
 ]
 _WRITERS = [write for _, write in ALL]
@@ -31,7 +37,7 @@ _READERS = [[read for read, _ in settings] for settings in ([], _MATMUL, _FLAGS)
 
 def current(flags: int) -> Settings:
     """Return the current values of the global settings that affect an op. `flags` is the op's `Op.flags`."""
-    found: Settings = (get_default_dtype(), get_num_threads(), not _SMALLEST_NORMAL / 2)
+    found: Settings = (get_default_dtype(), get_num_threads(), _flushes_denormals())
     return found + tuple([read() for read in _READERS[flags]]) if flags else found
 
 

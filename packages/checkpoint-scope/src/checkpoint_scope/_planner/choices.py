@@ -59,7 +59,9 @@ def with_fewer_cheap_ops(rule: Rule, graph: Graph, price: int) -> Rule:
     # The ops that `rule` stores stay stored, so recomputing them gets a prohibitive cost. The matmuls that it
     # recomputes stay recomputed, so they cost nothing. That leaves only the cheap ops to decide.
     never = price * sum(chooser.sizes) + sum(chooser.costs) + 1
-    costs = [never if index not in ops else 0 if op.flops else cost_of(op) for index, op in enumerate(graph.ops)]
+    costs = [
+        never if index not in ops else 0 if op.flops else chooser.costs[index] for index, op in enumerate(graph.ops)
+    ]
     chosen = mincut.cheapest(graph, [price * size for size in chooser.sizes], costs)
     dropped = [graph.ops[index] for index in needed(graph, ops)[0] - chosen]
     return rule.keeping((op.name, op.occurrence) for op in dropped)
