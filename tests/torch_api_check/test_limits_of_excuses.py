@@ -3,6 +3,8 @@
 nn.Buffer and the keyword `enable_gqa` came in 2.5, and torch.jit.trace went in 2.16.
 """
 
+import textwrap
+
 import pytest
 
 from torch_api_check import check
@@ -73,6 +75,7 @@ OTHER_OPTIONS = {
     "torch's own flag": ("self.training", "def export(model):\n    if not NEW: model.training = False"),
     "torch's own attribute": ("x.grad is not None", "def clear(x):\n    if not NEW: x.grad = None"),
     "only ever switched on": ("x.fused", "def tune(config):\n    if NEW: config.fused = True"),
+    "of the same name in another file": ("x.fused", "def tune(config): config.fused = NEW"),
     "a word with another source": (
         "x == 'cuda'",
         "def best(): return 'cuda' if NEW else 'cpu'\ndef run(x='cuda'): ...",
@@ -82,7 +85,7 @@ OTHER_OPTIONS = {
 
 
 @pytest.mark.parametrize(("test", "other"), OTHER_OPTIONS.values(), ids=OTHER_OPTIONS)
-def test_an_option_that_stays_on(expect, test, other):
+def test_an_option_is_not_matched_by_its_name(expect, test, other):
     source = f"""
         class Average(nn.Module):
             def update(self, x):
@@ -90,14 +93,6 @@ def test_an_option_that_stays_on(expect, test, other):
                     nn.Buffer  # missing-name 2.4
     """
     expect(source, other=NEW + other)
-
-
-def test_an_option_that_starts_off_and_is_switched_on_for_new_releases(expect):
-    expect(
-        "def run(config):\n    if config.fused:\n        nn.Buffer  # unchecked",
-        config=NEW
-        + "class Config:\n    def __init__(self):\n        self.fused = False\n        if NEW: self.fused = True",
-    )
 
 
 def test_a_method_that_answers_for_one_feature_only(expect):
@@ -241,3 +236,92 @@ def test_an_early_exit_that_reads_a_dictionary_which_other_code_fills(expect, fi
             return nn.Buffer(value)  # missing-name 2.4
         """
     )
+
+
+@pytest.mark.parametrize(
+    "statements",
+    [
+        "try: return torch.ops.fbgemm.run(x)\nexcept AttributeError: pass",
+        "if hasattr(torch.ops.fbgemm, 'run'): return",
+        "if has_musa(): return",
+        "try: return download(x)\nexcept Exception: pass",
+    ],
+)
+def test_a_try_or_test_of_something_else_is_no_fallback_for_older_releases(project, statements):
+    source = f"""
+import torch
+def has_musa():
+    try: return hasattr(torch, "musa") and torch.musa.is_available()
+    except ModuleNotFoundError: return False
+def download(x):
+    return torch.hub.load(x, x)
+def run(x):
+{textwrap.indent(statements, "    ")}
+    torch.jit.trace
+"""
+    project({"a.py": source})
+    assert [finding.name for finding in check().findings] == ["torch.jit.trace"]
+
+
+def test_a_short_try_of_torch_may_have_a_fallback_for_older_releases(expect):
+    expect("""
+        def solve(a, b):
+            try:
+                return torch.linalg.solve(a, b)
+            except Exception:
+                return torch.jit.trace(a, b)  # unchecked
+    """)
+
+
+def test_a_flag_or_helper_that_cannot_be_evaluated_has_the_direction_of_its_comparison(expect):
+    expect("""
+        from another_project import parse
+        NEW = parse(torch.__version__) >= parse("2.5")
+        def is_old():
+            return not NEW
+        torch.jit.trace if NEW else None  # missing-name 2.16
+        None if NEW else torch.jit.trace  # unchecked
+        torch.jit.trace if is_old() else None  # unchecked
+        None if is_old() else torch.jit.trace  # missing-name 2.16
+    """)
+
+
+def test_a_word_in_a_list_that_a_decorator_takes_is_no_registry_key(expect):
+    expect("""
+        from another_project import modifier
+        @modifier(modes=["flex", "eager"])
+        def enable():
+            nn.Buffer  # missing-name 2.4
+        def choose(mode):
+            if mode == "flex" and torch.__version__ < "2.5":
+                raise ValueError
+    """)
+
+
+def test_a_try_does_not_guard_a_function_that_is_returned_in_a_wrapper(expect):
+    expect("""
+        import types
+        def _bind(owner):
+            def method(self):
+                torch.jit.trace  # missing-name 2.16
+            return types.MethodType(method, owner)
+        def install(owner):
+            try:
+                owner.method = _bind(owner)
+            except AttributeError:
+                pass
+    """)
+
+
+def test_an_abstract_method_that_is_called_on_some_releases_refuses_none(expect):
+    expect("""
+        class Base:
+            def compute(self):
+                raise NotImplementedError
+            def prepare(self):
+                if torch.__version__ >= "2.5":
+                    return self.compute()
+            def run(self):
+                prepared = self.prepare()
+                torch.jit.trace  # missing-name 2.16
+    """)

@@ -266,8 +266,12 @@ def test_a_submodule_hides_a_name_from_a_star_import(project):
 def test_an_annotation_that_stands_for_another_class(expect):
     expect("""
         def symbolic(g: torch.Graph, x: torch.Tensor):
-            g.op("Relu", x)
+            g.op("Relu", x)  # unchecked
             x.hash_tensor()  # missing-name
+        def wait(stream: torch.Stream | None):
+            stream.synchronize()
+            stream.is_capturing()  # unchecked
+            torch.Stream().is_capturing()  # missing-name
     """)
 
 

@@ -147,3 +147,19 @@ def test_another_function_of_the_same_name_is_no_caller(expect):
         """,
         third="def build(fused): return fused",
     )
+
+
+def test_a_registry_key_that_is_refused_by_a_check_that_cannot_be_followed(expect):
+    expect("""
+        import enum
+        from another_project import is_torch_version, register
+        class Backend(enum.Enum):
+            flex = 1
+        @register(Backend.flex)
+        def attend():
+            nn.Buffer  # unchecked
+            torch.jit.trace  # missing-name 2.16
+        def choose(backend):
+            if backend is Backend.flex and is_torch_version("<", "2.5"):
+                raise ValueError
+    """)

@@ -21,6 +21,11 @@ NO_GUARDS = {
     "a name that sounds like a version": "torch_version_ok = x\nif not torch_version_ok: return",
     "a helper that ends in raise": "def validate():\n    if x: return\n    raise ValueError\nvalidate()",
     "a name that the caller chooses": "if not hasattr(torch, x): raise ValueError",
+    "a long catch-all try": "try:\n    y = torch.relu(x)\n    y = y.to(x)\n    return log(y)\nexcept: ...",
+    "a stub whose result is assigned in a try": (
+        "try:\n    y = Base.stub(torch.float32)\nexcept Exception:\n    return\nif y is None: return"
+    ),
+    "whether torchvision is installed": "if not HAS_VISION: return",
     "a logger": "logger.error('failed')",
     "data that passed by a version check": "size = len(load(x, new=torch.__version__ >= '2.5'))\nassert size > 0",
 }
@@ -29,11 +34,14 @@ NO_GUARDS = {
 @pytest.mark.parametrize("statements", NO_GUARDS.values(), ids=NO_GUARDS)
 def test_what_is_no_guard_hides_nothing(expect, statements):
     source = f"""
-import logging
+import importlib.util, logging
 from another_project import load, log
 logger = logging.getLogger()
 CACHE = {{}}
+HAS_VISION = importlib.util.find_spec("torchvision") is not None
 class Base:
+    @staticmethod
+    def stub(x): ...
     def run(self):
         raise NotImplementedError
 def use(x):
@@ -368,49 +376,6 @@ def test_the_default_of_a_field_decides_no_condition(expect):
             if torch.__version__ >= config.minimum:
                 nn.Buffer
     """)
-
-
-def test_an_option_that_a_check_in_another_file_switches_off(expect):
-    expect(
-        """
-        def save(config, backend):
-            if config.is_async:
-                nn.Buffer  # unchecked
-                torch.accelerator  # missing-name 2.5, unchecked 2.4
-                torch.jit.trace  # missing-name 2.16
-            else:
-                nn.Buffer  # missing-name 2.4
-            if config.is_fused:
-                fused()
-            if config.verbose:
-                nn.Buffer  # missing-name 2.4
-            if backend == "flex":
-                nn.Buffer  # unchecked
-            elif backend == "flash":
-                nn.Buffer  # unchecked
-            elif backend == "paged":
-                nn.Buffer  # unchecked
-            elif backend == "eager":
-                nn.Buffer  # missing-name 2.4
-        def fused():
-            nn.Buffer  # unchecked
-        """,
-        config="""
-        NEW = torch.__version__ >= "2.5"
-        class Config:
-            def __init__(self, fused, backend):
-                self.verbose = False
-                self.is_fused = fused and NEW
-                if self.is_async and not NEW:
-                    self.is_async = False
-                if backend == "flex" and not NEW:
-                    backend = "eager"
-                if backend == "paged" and not NEW:
-                    raise ValueError
-        def best():
-            return "flash" if NEW else "eager"
-        """,
-    )
 
 
 def test_a_test_for_the_name_in_another_file(expect):

@@ -11,10 +11,13 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from .._names.exceptions import only_looks_up
 from .._names.meanings import Foreign, OwnClass, OwnModule, TorchName
 from .._source.scopes import (
     Module,
+    Scope,
     decorator_names,
+    last_name,
     own_bindings,
     start,
 )
@@ -156,7 +159,8 @@ def call_own(ev: Evaluation, function: OwnFunction, arguments: list[Any], keywor
     scope, arguments = function.scope, [*function.arguments, *arguments]
     node = function.lambda_ or scope.node
     assert isinstance(node, (ast.Lambda, ast.FunctionDef, ast.AsyncFunctionDef))
-    if ev.call_depth >= _MAX_CALL_DEPTH or (node.end_lineno or 0) - node.lineno > _MAX_FUNCTION_LINES:
+    is_too_much = ev.call_depth >= _MAX_CALL_DEPTH or (node.end_lineno or 0) - node.lineno > _MAX_FUNCTION_LINES
+    if is_too_much or (not function.lambda_ and _is_a_stub(scope)):
         ev.traits |= MAY_RAISE | ACTS * ev.strict
         return Unknown(is_unsure(arguments))
     if ev.strict and not function.lambda_ and strict.is_wrapped(scope, ev.resolver):
@@ -191,6 +195,16 @@ def call_own(ev: Evaluation, function: OwnFunction, arguments: list[Any], keywor
         return run(ev) if function.outer else ev.remembered(scope.module, key, run)
     finally:
         ev.call_depth -= 1
+
+
+def _is_a_stub(function: Scope) -> bool:
+    """Return whether `function` is an abstract or empty method, in whose place another one runs."""
+    *others, last = function.node.body
+    raised = getattr(last, "exc", None)
+    is_abstract = last_name(getattr(raised, "func", raised)) == "NotImplementedError"
+    is_method = function.parent is not None and isinstance(function.parent.node, ast.ClassDef)
+    idle = others if is_abstract else function.node.body
+    return is_method and all(isinstance(node, (ast.Expr, ast.Pass)) and only_looks_up(node) for node in idle)
 
 
 def _bind_arguments(

@@ -44,6 +44,10 @@ READ_LOADED = 2048
 """The evaluated code asked for a submodule that is an attribute of its package only after something has imported it."""
 READ_COMPANION = 4096
 """The evaluated code read the version of torchvision or torchaudio. Ordinary evaluations set this bit too."""
+USED_CHANGED = 8192
+"""The evaluated code looked up a name that some releases have and others lack."""
+USED_FOREIGN = 16384
+"""The evaluated code looked up a name that no release has but that other code may add, such as ``torch.ops.fbgemm``."""
 RAISING = MAY_RAISE | UNSURE_RAISE | UNSURE_EXIT
 
 _MAX_STEPS = 20_000
@@ -208,7 +212,12 @@ class Evaluation:
         found = self.api.lookup(name)
         if found.present == self.api.timeline.recorded:
             return True
-        if self.api.is_foreign(name):
+        is_foreign = self.api.is_foreign(name)
+        if found.present:
+            self.traits |= USED_CHANGED if found.missing else 0
+        elif is_foreign or not found.missing:
+            self.traits |= USED_FOREIGN
+        if is_foreign:
             return UNKNOWN
         if self._is_among(self.api.timeline.extended(found.present)):
             return True
@@ -246,8 +255,7 @@ class Evaluation:
             self.traits |= MAY_RAISE  # torchvision or torchaudio may not be installed.
             if len(name) == 1:
                 return TorchName(name)
-        found = self.api.lookup(name)
-        exists = self._exists(name) if found.present or found.missing else UNKNOWN
+        found, exists = self.api.lookup(name), self._exists(name)
         self.traits |= USED_TORCH if len(name) > 1 else 0
         if exists is False:
             raise Raised(exception)

@@ -10,7 +10,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .._names.exceptions import Caught, catches, caught_by, caught_in, is_probe
+from .._names.exceptions import Caught, catches, caught_by, caught_in, is_aimed, is_probe
 from .._names.meanings import Foreign, OwnClass
 from .._source.scopes import (
     DEFINITIONS,
@@ -22,7 +22,18 @@ from .._source.scopes import (
     variable_name,
 )
 from . import definitions, expressions, operations, strict, variables
-from .evaluation import ACTS, MAY_RAISE, RAISING, READ_INSTALL, READ_VERSION, UNSURE_RAISE, USED_TORCH, Evaluation
+from .evaluation import (
+    ACTS,
+    MAY_RAISE,
+    RAISING,
+    READ_INSTALL,
+    READ_VERSION,
+    UNSURE_EXIT,
+    UNSURE_RAISE,
+    USED_CHANGED,
+    USED_TORCH,
+    Evaluation,
+)
 from .values import (
     UNKNOWN,
     UNSURE,
@@ -201,7 +212,7 @@ def _try(
     frame: Frame,
 ) -> bool:
     before, earlier = dict(frame.variables), ev.traits
-    ev.traits &= ~(RAISING | USED_TORCH)
+    ev.traits &= ~(RAISING | USED_TORCH | USED_CHANGED)
     frame.depth_of_try += 1
     failure, goes_on = None, False
     try:
@@ -212,7 +223,8 @@ def _try(
         frame.depth_of_try -= 1
     traits, ev.traits = ev.traits, ev.traits & ~RAISING | earlier
     probes = any(is_probe(caught) for caught, _ in handlers)
-    if probes and traits & USED_TORCH:
+    is_a_test = (probes and traits & USED_CHANGED) or any(is_aimed(caught, body) for caught, _ in handlers)
+    if is_a_test and traits & USED_TORCH:
         # A `try` that catches a missing torch name is a version check, even if all known releases have the name.
         ev.traits |= READ_VERSION
     if ev.strict and probes and any(strict.needs_torch(node) for node in statements_in(body)):
@@ -232,5 +244,5 @@ def _try(
 
     if not traits & MAY_RAISE:
         return succeed()
-    unsure = bool(traits & UNSURE_RAISE) and probes
+    unsure = bool(traits & UNSURE_RAISE and is_a_test) or bool(traits & UNSURE_EXIT and probes)
     return _either(ev, [succeed, *(functools.partial(fail, block) for _, block in handlers)], unsure, frame)

@@ -98,7 +98,11 @@ def _compares_the_version(ev: Evaluation, scope: Scope, name: str) -> bool:
     through code that is not evaluated, such as a lookup in another package's dictionary.
     """
     values = (getattr(node, "value", None) for node in scope.definitions(name))
-    return any(isinstance(value, ast.Compare) and ev.dependence.of(value, scope).version for value in values)
+    # A test such as `find_spec("torchvision") is not None` names a package, but does not compare its version.
+    compared = (
+        each for each in values if isinstance(each, ast.Compare) and type(each.ops[0]) in operations.COMPARISONS
+    )
+    return any(ev.dependence.of(value, scope).version for value in compared)
 
 
 def _star_imported(ev: Evaluation, scope: Scope, name: str) -> Any:

@@ -292,12 +292,7 @@ class Callers:
         `node` has ended. Such a ``try`` is treated like ``except Exception``, which may be a guard but proves nothing.
         """
         route = self._reach.route(module, node)
-        if route.caught and isinstance(node, ast.expr) and (statement := module.statement_at(start(node))):
-            chain = [node, *parents_of(node, statement, module)]
-            inner, outer = next(pair for pair in itertools.pairwise(chain) if not isinstance(pair[1], ast.Attribute))
-            if inner is not getattr(outer, "func", None):
-                return route._replace(caught=CATCH_ALL)
-        return route
+        return route._replace(caught=CATCH_ALL) if route.caught and _is_handed_on(node, module) else route
 
     def _modules_that_may_refer_to(self, scope: Scope) -> Iterator[Module]:
         home, name = scope.module, getattr(scope.node, "name", "")
@@ -357,11 +352,20 @@ def refers_to(node: ast.AST, name: str, *, exports: bool) -> bool:
     return name == last_name(node) and isinstance(getattr(node, "ctx", None), ast.Load)
 
 
+def _is_handed_on(node: ast.stmt | ast.expr, module: Module) -> bool:
+    """Return whether the reference `node` is used as a value, instead of being called where it stands."""
+    if not (isinstance(node, ast.expr) and (statement := module.statement_at(start(node)))):
+        return False
+    chain = [node, *parents_of(node, statement, module)]
+    inner, outer = next(pair for pair in itertools.pairwise(chain) if not isinstance(pair[1], ast.Attribute))
+    return inner is not getattr(outer, "func", None)
+
+
 def is_kept(node: ast.stmt | ast.expr, module: Module) -> bool:
-    """Return whether the reference `node` is returned as it is, or is assigned to an attribute or an item."""
+    """Return whether the reference `node` is returned or stored in an attribute or an item, even inside a wrapper."""
     match module.statement_at(start(node)):
         case ast.Return(value=value) | ast.Assign(targets=[ast.Attribute() | ast.Subscript()], value=value):
-            return value is node
+            return value is node or (isinstance(node, ast.Name) and _is_handed_on(node, module))
     return False
 
 

@@ -16,6 +16,7 @@ from .._evaluation.evaluation import (
     READ_VERSION,
     UNSURE_EXIT,
     UNSURE_RAISE,
+    USED_CHANGED,
     USED_TORCH,
     Computation,
     Evaluation,
@@ -36,9 +37,9 @@ from .._evaluation.values import (
     negated,
     truth,
 )
-from .._names.exceptions import catches, caught_by, is_probe
+from .._names.exceptions import catches, caught_by, is_aimed, is_probe, only_looks_up
 from .._names.meanings import Foreign, TorchName
-from .._source.scopes import Function, Scope, last_name, start
+from .._source.scopes import Scope, last_name, start
 
 # Matches a decorator such as `@RunIf(min_torch="2.5")`, which may skip the test even if its code cannot be evaluated.
 _NAMES_A_TORCH_VERSION = re.compile(r"""torch\w*[ =(,"']*[<>=!]* *["'(]?\d+[.,] ?\d""", re.IGNORECASE)
@@ -91,12 +92,9 @@ class Conditions:
 
         Type checkers recognise ``TYPE_CHECKING`` by its name, so a project's own constant of that name counts too.
         """
-        if last_name(test) in ("TYPE_CHECKING", "MYPY"):
-            return True
-        holder = scope.holder(test.id) if isinstance(test, ast.Name) else None
-        imports = (node for node in holder.definitions(last_name(test))) if holder else ()
-        aliases = (alias for node in imports if isinstance(node, ast.ImportFrom) for alias in node.names)
-        return any(alias.name == "TYPE_CHECKING" and alias.asname == last_name(test) for alias in aliases)
+        meaning = self.world.resolver.name(test.id, scope) if isinstance(test, ast.Name) else None
+        name = meaning.name.rpartition(".")[2] if isinstance(meaning, Foreign) else last_name(test)
+        return name in ("TYPE_CHECKING", "MYPY")
 
     def of(self, test: ast.expr, scope: Scope, *, meant: bool = False) -> Answers:
         """Return the torch versions on which the expression `test` is true, and those on which it is false.
@@ -171,7 +169,7 @@ class Conditions:
             try:
                 statements.run(ev, body, Frame(scope, depth_of_try=1))
             except Raised as raised:
-                is_known = ev.traits & (READ_VERSION | USED_TORCH)
+                is_known = ev.traits & READ_VERSION or (ev.traits & USED_TORCH and not raised.on_purpose)
                 return bool(is_known and catches(caught, raised.name)) or UNKNOWN
             # The evaluation misses many causes of exceptions. Conclude that the body does not raise only if it checks
             # torch's version or does nothing but look up names. An attribute of the user's own object may be missing.
@@ -179,7 +177,8 @@ class Conditions:
             is_lookup = all(map(only_looks_up, body)) and (ev.traits & USED_TORCH or not reads_attribute)
             if not ev.traits & MAY_RAISE and (ev.traits & READ_VERSION or is_lookup):
                 return False if ev.traits & READ_VERSION or is_probe(caught) else UNKNOWN
-            return Unknown(bool(ev.traits & UNSURE_EXIT or (is_probe(caught) and ev.traits & UNSURE_RAISE)))
+            is_a_test = is_aimed(caught, body) or (is_probe(caught) and ev.traits & USED_CHANGED)
+            return Unknown(bool(ev.traits & UNSURE_EXIT or (is_a_test and ev.traits & UNSURE_RAISE)))
 
         return self._ask(body[0], scope, handler, compute)
 
@@ -221,15 +220,6 @@ class Conditions:
 
 def _value(ev: Evaluation, node: ast.expr, scope: Scope) -> Any:
     return expressions.evaluate(ev, node, Frame(scope, start(node)))
-
-
-def only_looks_up(node: ast.AST) -> bool:
-    """Return whether `node` only looks up names, so that it can fail only if a name is missing."""
-    if isinstance(node, Function):  # Its body does not run yet.
-        return all(map(only_looks_up, (*node.decorator_list, *node.args.defaults)))
-    if isinstance(node, ast.ClassDef):
-        return all(map(only_looks_up, (*node.decorator_list, *node.bases, *node.body)))
-    return not any(isinstance(part, (ast.Call, ast.Subscript, ast.BinOp)) for part in ast.walk(node))
 
 
 def _fits(ev: Evaluation, value: Any, pattern: ast.pattern) -> Any:

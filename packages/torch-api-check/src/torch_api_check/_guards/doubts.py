@@ -10,12 +10,11 @@ import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .._evaluation.evaluation import READ_VERSION
+from .._evaluation.evaluation import READ_VERSION, UNSURE_EXIT, USED_FOREIGN
 from .._names import other_packages
-from .._names.dependence import Inputs
-from .._names.meanings import Foreign
-from .._source.scopes import Scope
-from .conditions import Conditions
+from .._names.meanings import Foreign, Variable
+from .._source.scopes import Function, Scope, statements_in
+from .conditions import Answers, Conditions
 
 _MAX_QUOTED = 60
 _STEPS_TO_THE_VERSION = 3
@@ -102,8 +101,8 @@ def doubts_of(test: ast.expr, holds: bool, scope: Scope, conditions: Conditions,
         if unsure := answers.unsure & open_points:
             inputs = conditions.world.dependence.nearby(part, scope)
             if inputs.depends_on_torch:
-                is_close = _is_close_to_torch(part, scope, conditions)
-                may_be_for_older = is_close and _direction(part, inputs, scope, conditions) != (1 if wanted else -1)
+                is_close = _is_close_to_torch(part, answers, scope, conditions)
+                may_be_for_older = is_close and _direction(part, scope, conditions) != (1 if wanted else -1)
                 found.append(
                     doubt_at(part, scope, unsure, covers if may_be_for_older else Lack.TOO_OLD, frozenset(inputs.words))
                 )
@@ -116,9 +115,24 @@ def doubts_of(test: ast.expr, holds: bool, scope: Scope, conditions: Conditions,
     for part, wanted in parts_of(test, holds) if open_points and covers is Lack.NEVER_THERE else ():
         if wanted and _is_inherited_from_outside(part, scope, conditions):
             found.append(doubt_at(part, scope, open_points, Lack.TOO_OLD))
+        match part:
+            case ast.Compare(ops=[ast.Eq() | ast.NotEq() as sign], comparators=[ast.Constant(value=str(word))]):
+                releases = other_packages.refused_elsewhere(word, scope.module.text.source)
+                if releases and isinstance(sign, ast.Eq) == wanted:
+                    reason = f"it depends on the option `{word}`, which transformers refuses on torch{releases}"
+                    found.append(Doubt(timeline.matching(releases), Lack.TOO_OLD, reason))
     if whole.unsure and not any(conditions.of(part, scope).unsure for part, _ in parts_of(test, holds)):
         found.append(doubt_at(test, scope, whole.unsure, Lack.TOO_OLD))
     return found
+
+
+def covered_by(node: ast.Try, fails: Answers, scope: Scope, conditions: Conditions) -> Lack:
+    """Return the highest `Lack` against which `node` may protect its fallback. `fails` says when its body raises.
+
+    The fallback can be meant for older releases only if the body checks the version, or itself tries torch's own names.
+    """
+    tries_torch = not fails.traits & USED_FOREIGN and conditions.world.dependence.tries_torch(node, scope)
+    return Lack.NEVER_THERE if tries_torch or fails.traits & UNSURE_EXIT else Lack.TOO_OLD
 
 
 def _is_inherited_from_outside(part: ast.expr, scope: Scope, conditions: Conditions) -> bool:
@@ -133,10 +147,14 @@ def _is_inherited_from_outside(part: ast.expr, scope: Scope, conditions: Conditi
     return False
 
 
-def _is_close_to_torch(part: ast.expr, scope: Scope, conditions: Conditions) -> bool:
-    """Return whether the condition `part` tests torch directly, and not data that a version check once influenced."""
+def _is_close_to_torch(part: ast.expr, answers: Answers, scope: Scope, conditions: Conditions) -> bool:
+    """Return whether the condition `part`, whose results are `answers`, tests torch's release directly.
+
+    It does not if it tests data that a version check once influenced, or a name that another package adds to torch.
+    """
     dependence = conditions.world.dependence
-    return dependence.of(part, scope, _STEPS_TO_THE_VERSION).version or dependence.of(part, scope, 1).features
+    tests_a_feature = not answers.traits & USED_FOREIGN and dependence.of(part, scope, 1).features
+    return tests_a_feature or dependence.of(part, scope, _STEPS_TO_THE_VERSION).version
 
 
 def _is_about_data(part: ast.expr) -> bool:
@@ -146,9 +164,10 @@ def _is_about_data(part: ast.expr) -> bool:
     return not isinstance(getattr(part.comparators[0], "value", None), (str, bool))
 
 
-def _direction(part: ast.expr, inputs: Inputs, scope: Scope, conditions: Conditions) -> int:
+def _direction(part: ast.expr, scope: Scope, conditions: Conditions, steps: int = _STEPS_TO_THE_VERSION) -> int:
     """Guess on which releases the condition `part` is true: 1 for newer ones, -1 for older ones, 0 if unclear."""
     resolver, dependence = conditions.world.resolver, conditions.world.dependence
+    inputs, meaning = dependence.nearby(part, scope), resolver.expression(getattr(part, "func", part), scope)
     if isinstance(part, ast.Compare) and len(part.ops) == 1:
         sign = {ast.Gt: 1, ast.GtE: 1, ast.Lt: -1, ast.LtE: -1}.get(type(part.ops[0]), 0)
         if sign:
@@ -157,8 +176,26 @@ def _direction(part: ast.expr, inputs: Inputs, scope: Scope, conditions: Conditi
             )
     if inputs.features and not inputs.version:
         return -1 if isinstance(part, ast.Compare) and isinstance(part.ops[0], (ast.NotIn, ast.Is)) else 1
-    is_foreign = isinstance(resolver.expression(getattr(part, "func", part), scope), Foreign)
-    return other_packages.direction(inputs.words) if is_foreign else 0
+    if (
+        isinstance(meaning, Variable) and steps
+    ):  # A flag or a helper has the direction of the checks that give its value.
+        directions = {
+            _direction(inner, home, conditions, steps - 1) * (1 if truth else -1)
+            for value, home in _values_of(meaning)
+            for inner, truth in parts_of(value, True)
+        }
+        return directions.pop() if len(directions) == 1 else 0
+    return other_packages.direction(inputs.words) if isinstance(meaning, Foreign) else 0
+
+
+def _values_of(variable: Variable) -> Iterator[tuple[ast.expr, Scope]]:
+    """Yield each expression that is assigned to `variable` or that it returns, with the expression's scope."""
+    for node in variable.scope.definitions(variable.name):
+        if isinstance(node, Function):
+            returns = (each for each in statements_in(node.body) if isinstance(each, ast.Return))
+            yield from ((each.value, variable.scope.child(node)) for each in returns if each.value)
+        elif isinstance(node, (ast.Assign, ast.AnnAssign)) and node.value:
+            yield node.value, variable.scope
 
 
 def asks_for(test: ast.expr, word: str) -> bool:

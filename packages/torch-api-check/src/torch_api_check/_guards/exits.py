@@ -15,7 +15,7 @@ from .._names.exceptions import CATCH_ALL, caught_by, caught_in, is_probe
 from .._names.meanings import Foreign, TorchName, Variable
 from .._source.scopes import Scope, implied, statements_in
 from .conditions import Answers, Conditions
-from .doubts import Doubt, Lack, doubt_at, doubts_of
+from .doubts import Doubt, Lack, covered_by, doubt_at, doubts_of
 from .options import Refusal, option_of, refusal
 
 _MAX_KEPT = 30
@@ -195,7 +195,10 @@ class ExitFinder:
             caught = caught_by(handler.type, scope, self._resolver)
             is_a_test = success.proved or fails.traits & UNSURE_EXIT or is_probe(caught - CATCH_ALL)
             if is_a_test and (unsure := fails.unsure & (exits.proved ^ success.proved)):
-                doubts.append(doubt_at(node, scope, unsure, Lack.REMOVED if success.proved else Lack.TOO_OLD))
+                most = Lack.REMOVED if success.proved else Lack.TOO_OLD
+                doubts.append(
+                    doubt_at(node, scope, unsure, min(most, covered_by(node, fails, scope, self._conditions)))
+                )
         return Exits(proved | failed, tuple(doubts), success.refusals, success.tests)
 
 

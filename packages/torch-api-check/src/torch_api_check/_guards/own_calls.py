@@ -14,14 +14,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from .._names.exceptions import CATCH_ALL
-from .._names.meanings import Variable
+from .._names.meanings import OwnClass, OwnModule, Variable
 from .._names.other_packages import refused_elsewhere
 from .._source.scopes import DEFINITIONS, Function, Module, Scope, last_name, start
+from .availability import Availability
 from .callers import Callers, Target, WayIn, is_a_namesake, is_kept, refers_to
 from .conditions import Conditions
 from .doubts import Doubt, Lack, Question
 from .reach import Passage, Reach, Route, parents_of
-from .switches import Switches
 
 _MAX_FILES = 20
 """If more files than this mention a name, the search cannot tell which mentions refer to a given definition."""
@@ -95,7 +95,9 @@ class OwnCalls(Callers):
                 ):
                     yield from self._way_through(node, module, home)
         if isinstance(target, Scope):
-            for key in _keys_in(getattr(target.node, "decorator_list", [])):
+            calls = (each for each in getattr(target.node, "decorator_list", ()) if isinstance(each, ast.Call))
+            given = (value for call in calls for value in (*call.args, *(each.value for each in call.keywords)))
+            for key in filter(None, (self._key(value, outer) for value in given)):
                 yield from self._choices_of(key, home)
 
     def _is_exported(self, name: str, home: Module) -> bool:
@@ -132,11 +134,22 @@ class OwnCalls(Callers):
         holder = _holder(node, around, route.scope, by_member=self._by_member)
         table = around[0] if around else None
         if isinstance(holder, Variable) and isinstance(table, ast.Dict) and node in table.values:
-            keys = _keys_in([table.keys[table.values.index(node)]])
-            if choices := [choice for key in keys for choice in self._choices_of(key, module)]:
+            key = self._key(table.keys[table.values.index(node)], route.scope)
+            if key and (choices := list(self._choices_of(key, module))):
                 yield from choices
                 return
         yield way._replace(holder=holder, is_kept=is_kept(node, module))
+
+    def _key(self, node: ast.AST | None, scope: Scope) -> str:
+        """Return the registry key that `node` spells, as ``"flex"`` and ``Backend.FLEX`` do, or else ""."""
+        match node:
+            case ast.Constant(value=str(word)) if word.isidentifier():
+                return word
+            case ast.Attribute():
+                owner = self._resolver.expression(node.value, scope)
+                if isinstance(owner, OwnModule) or (isinstance(owner, OwnClass) and not owner.is_instance):
+                    return node.attr
+        return ""
 
     def _choices_of(self, key: str, home: Module) -> Iterator[WayIn]:
         """Yield a guarded `WayIn` for the registry entry `key`, if the project rejects that key on some torch versions.
@@ -150,29 +163,33 @@ class OwnCalls(Callers):
         paths = self._project.mentioning(key)
         for module in filter(None, map(self._project.load, paths if len(paths) <= _MAX_FILES else [home.path])):
             for node in module.nodes_near(key):
-                if isinstance(node, ast.If) and key in _keys_in([node.test]):
-                    refused = self._reach.refused_by(node, key, module.scope_at(start(node)))
-                    if refused and self._can_guard(module.path, home.path):
-                        route = self._reach.route(module, node)._replace(scope=module.scope, doubts=())
-                        yield WayIn(route._replace(points=timeline.everything & ~refused))
+                if isinstance(node, ast.If) and self._can_guard(module.path, home.path):
+                    scope = module.scope_at(start(node))
+                    is_tested = any(self._key(part, scope) == key for part in ast.walk(node.test))
+                    if is_tested and (refusals := self._reach.refusals_of(node, key, scope)):
+                        points = timeline.everything
+                        for each in refusals:
+                            points &= ~each.points if each.is_certain else points
+                        doubts = tuple(each.doubt._replace(points=each.points) for each in refusals)
+                        yield WayIn(Route(module.scope, points, doubts))
                         return
 
 
-class SwitchedCalls(OwnCalls):
-    """A search for callers that also counts a branch as a guard if a check elsewhere may switch off its option."""
+class BackendCalls(OwnCalls):
+    """A search for callers that also counts a class as a guard on the versions where it says that it is unusable."""
 
     def __init__(self, conditions: Conditions, reach: Reach) -> None:
         super().__init__(conditions, reach, by_member=True)
-        self._switches = Switches(conditions, reach)
+        self._availability = Availability(conditions, reach)
 
     def _passage(self, route: Route, question: Question) -> Passage:
         points, doubts = super()._passage(route, question)
-        return Passage(points, [*doubts, *self._switches.doubts(route, question)])
+        return Passage(points, [*doubts, *self._availability.doubts(route.scope, question)])
 
     def _passing(self, way: WayIn, question: Question, doubts: list[Doubt] | None) -> int:
         points = super()._passing(way, question, doubts)
         if doubts is not None:
-            for doubt in self._switches.doubts(way.route, question):
+            for doubt in self._availability.doubts(way.route.scope, question):
                 points &= ~doubt.points
                 doubts.append(doubt)
         return points
@@ -202,13 +219,6 @@ class ConditionalCalls(OwnCalls):
 
 def _spans(outer: ast.AST, node: ast.stmt | ast.expr) -> bool:
     return isinstance(outer, DEFINITIONS) and start(outer)[0] <= node.lineno <= (outer.end_lineno or 0)
-
-
-def _keys_in(nodes: list[ast.expr | None]) -> list[str]:
-    """Return the possible registry keys in `nodes`: strings such as "flex", and enum members like ``Backend.FLEX``."""
-    parts = (part for node in nodes if node for part in ast.walk(node))
-    words = (getattr(part, "attr", "") if last_name(part).isupper() else getattr(part, "value", "") for part in parts)
-    return [word for word in words if isinstance(word, str) and word.isidentifier()]
 
 
 def _only_names_a_type(chain: list[ast.AST]) -> bool:

@@ -11,7 +11,7 @@ from typing import NamedTuple, cast
 
 from .._data.api import COMPANIONS, PACKAGES
 from .._evaluation.evaluation import READ_VERSION
-from .._names.exceptions import Caught, catches, caught_by, caught_in, singles_out
+from .._names.exceptions import Caught, catches, caught_by, caught_in, only_looks_up, singles_out
 from .._names.meanings import Foreign
 from .._names.other_packages import EXITING, RUNS_IF
 from .._source.scopes import (
@@ -27,9 +27,9 @@ from .._source.scopes import (
     start,
     statements_in,
 )
-from .conditions import Answers, Conditions, only_looks_up
+from .conditions import Answers, Conditions
 from .declared import stated_minimum
-from .doubts import Doubt, Lack, Question, asks_for, doubt_at, doubts_of
+from .doubts import Doubt, Lack, Question, asks_for, covered_by, doubt_at, doubts_of
 from .exits import NEVER, ExitFinder, Exits
 from .gated import GatedTests
 from .markers import GATES, Markers
@@ -137,16 +137,13 @@ class Reach:
                 doubts.append(doubt_at(test, scope, points & ~(answers.true | answers.false), Lack.NEVER_THERE))
         return Passage(points, doubts)
 
-    def refused_by(self, node: ast.If, word: str, scope: Scope) -> int:
-        """Return the torch versions on which the ``if`` statement `node` exits when an option containing `word` is set.
+    def refusals_of(self, node: ast.If, word: str, scope: Scope) -> list[Refusal]:
+        """Return the exits that the ``if`` statement `node` takes on some versions, if an option with `word` is set.
 
-        For ``if backend == "flex" and OLD_TORCH: raise`` and the word "flex", those are the old versions.
+        An example is ``if backend == "flex" and OLD_TORCH: raise``, for the word "flex".
         """
-        refused = 0
-        for each in self._exits.of_block([node], scope).refusals:
-            if any(option.holds and word in option.text for option in each.options):
-                refused |= each.points
-        return refused
+        refusals = self._exits.of_block([node], scope).refusals
+        return [each for each in refusals if any(option.holds and word in option.text for option in each.options)]
 
     def refused_in_assignments(self, module: Module, position: tuple[int, int]) -> int:
         """Return the torch versions on which an earlier line of the function, like ``graph = self.capture()``, raises.
@@ -229,9 +226,8 @@ class Reach:
                 failing = self._conditions.import_fails(node.body[0], route.scope)
                 route = route._replace(points=route.points & failing)
             elif block is handler.body:
-                route = route.where(
-                    self._conditions.fails_with(node.body, handler, route.scope), node, Lack.NEVER_THERE
-                )
+                fails = self._conditions.fails_with(node.body, handler, route.scope)
+                route = route.where(fails, node, covered_by(node, fails, route.scope, self._conditions))
             elif block is node.orelse:
                 route = route.where(
                     self._conditions.fails_with(node.body, handler, route.scope).opposite, node, Lack.TOO_OLD

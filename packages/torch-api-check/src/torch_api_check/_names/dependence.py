@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from .._data.api import PACKAGES
 from .._source.scopes import DEFINITIONS, Function, Scope, blocks, last_name, own_bindings
 from . import other_packages
+from .exceptions import caught_by, is_aimed
 from .meanings import Foreign, Meaning, TorchName, Variable
 from .resolver import Import, Resolver
 
@@ -119,7 +120,7 @@ class Dependence:
         elif not hasattr(node, "body") and not isinstance(node, ast.Match):
             self._scan(getattr(node, "value", None) or node, scope, found)
         elif not isinstance(node, ast.ClassDef):
-            found.features |= isinstance(node, ast.Try) and self._tries_torch(node, scope)
+            found.features |= isinstance(node, ast.Try) and self.tries_torch(node, scope)
             for heading in filter(None, (getattr(node, part, None) for part in ("test", "iter", "subject"))):
                 self._scan(heading, scope, found)
             for inner in (inner for block in blocks(node) for inner in block):
@@ -161,7 +162,7 @@ class Dependence:
                 if isinstance(node, ast.Call):
                     self._scan_call(node, scope, found)
                 elif isinstance(node, ast.Try):
-                    found.features |= self._tries_torch(node, scope)
+                    found.features |= self.tries_torch(node, scope)
                 pending += ast.iter_child_nodes(node)
 
     def _scan_call(self, node: ast.Call, scope: Scope, found: Inputs) -> None:
@@ -170,8 +171,11 @@ class Dependence:
             found.version |= other_packages.asks_about_torch(callee.name, _strings(node))
             found.features |= callee.name.partition(".")[0] in _LOOKS_INSIDE and self._uses_torch(node.args[0], scope)
 
-    def _tries_torch(self, node: ast.Try, scope: Scope) -> bool:
-        return bool(node.handlers) and any(self._uses_torch(statement, scope) for statement in node.body)
+    def tries_torch(self, node: ast.Try, scope: Scope) -> bool:
+        """Return whether the body of `node` itself uses torch, under a handler that may be there for a missing name."""
+        handled = (caught_by(handler.type, scope, self._resolver) for handler in node.handlers)
+        is_a_test = any(is_aimed(caught, node.body) for caught in handled)
+        return is_a_test and any(self._uses_torch(statement, scope) for statement in node.body)
 
     def _uses_torch(self, root: ast.AST, scope: Scope) -> bool:
         for node in ast.walk(root):

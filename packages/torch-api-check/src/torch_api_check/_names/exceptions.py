@@ -1,8 +1,8 @@
-"""Finds which exceptions an ``except`` clause or a context manager catches."""
+"""Finds which exceptions an ``except`` clause or a context manager catches, and whether it may be a test of torch."""
 
 import ast
 
-from .._source.scopes import Scope, last_name
+from .._source.scopes import Function, Scope, blocks, last_name, statements_in
 from .meanings import Foreign, Variable
 from .resolver import Resolver
 
@@ -10,6 +10,8 @@ Caught = frozenset[str]
 """The names of the exception classes that are caught."""
 
 CATCH_ALL = frozenset({"Exception", "BaseException"})
+_MAX_TRIED = 2
+"""The most statements that may do real work under ``except Exception``, if it is to count as a test of torch."""
 _PARENTS = {
     "ModuleNotFoundError": "ImportError",
     "InvalidVersion": "ValueError",
@@ -43,6 +45,26 @@ def catches(caught: Caught, exception: str) -> bool:
 def is_probe(caught: Caught) -> bool:
     """Return whether `caught` covers an exception that a missing module, attribute or keyword argument raises."""
     return any(catches(caught, name) for name in ("ModuleNotFoundError", "AttributeError", "TypeError"))
+
+
+def only_looks_up(node: ast.AST) -> bool:
+    """Return whether `node` only looks up names, so that it can fail only if a name is missing."""
+    if isinstance(node, Function):  # Its body does not run yet.
+        return all(map(only_looks_up, (*node.decorator_list, *node.args.defaults)))
+    if isinstance(node, ast.ClassDef):
+        return all(map(only_looks_up, (*node.decorator_list, *node.bases, *node.body)))
+    return not any(isinstance(part, (ast.Call, ast.Subscript, ast.BinOp)) for part in ast.walk(node))
+
+
+def is_aimed(caught: Caught, body: list[ast.stmt]) -> bool:
+    """Return whether a handler of `caught` around `body` may have been written to find out if torch has something.
+
+    Programs put ``except Exception`` around long stretches of work to survive any failure, whatever torch's version.
+    Such a handler therefore counts only if `body` does little besides looking up names.
+    """
+    if CATCH_ALL.isdisjoint(caught) or is_probe(caught - CATCH_ALL):
+        return is_probe(caught)
+    return sum(not (any(blocks(node)) or only_looks_up(node)) for node in statements_in(body)) <= _MAX_TRIED
 
 
 def caught_in(manager: ast.expr, scope: Scope, resolver: Resolver) -> Caught:

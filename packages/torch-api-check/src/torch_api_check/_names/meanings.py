@@ -16,6 +16,8 @@ class TorchName:
     name: Name
     origin: ast.stmt | None = field(default=None, repr=False, compare=False)
     """The import that brought the name into the file. A release that never runs this import cannot use the name."""
+    is_loose: bool = field(default=False, repr=False, compare=False)
+    """True for an object whose annotation names this class, but which is usually of a class with more methods."""
 
 
 @dataclass(frozen=True)

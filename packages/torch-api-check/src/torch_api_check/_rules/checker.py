@@ -16,7 +16,7 @@ from .._fixes.edits import Fix
 from .._fixes.imports import left_unused
 from .._guards.callers import Callers
 from .._guards.conditions import Conditions
-from .._guards.own_calls import ConditionalCalls, OwnCalls, SwitchedCalls
+from .._guards.own_calls import BackendCalls, ConditionalCalls, OwnCalls
 from .._guards.reach import Reach
 from .._names.dependence import Dependence
 from .._names.patches import Patches
@@ -70,7 +70,7 @@ class Checker:
             own_calls,
             conditional_calls=ConditionalCalls(conditions, reach, only_feature_tests=False),
             feature_calls=ConditionalCalls(conditions, reach, only_feature_tests=True),
-            switched_calls=SwitchedCalls(conditions, reach),
+            backend_calls=BackendCalls(conditions, reach),
         )
 
     def release(self) -> None:

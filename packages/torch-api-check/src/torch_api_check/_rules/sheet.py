@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
-from .._data.api import Api
+from .._data.api import Api, dotted
 from .._findings import RULES, Finding, Need, Place, Unchecked
 from .._fixes import names
 from .._fixes.edits import Draft, Fix, NoFix
@@ -62,8 +62,8 @@ class Analysis:
     """The search for callers that treats any condition with an unknown result as a guard."""
     feature_calls: Callers
     """Like `conditional_calls`, but only for a condition that is computed from a test for the missing name."""
-    switched_calls: Callers
-    """The search for callers that treats a branch as a guard if a check elsewhere may switch off its option."""
+    backend_calls: Callers
+    """The search for callers that treats a class as a guard on the versions where it says that it is unusable."""
     settled: int = 0
     """The torch versions that can no longer affect the project's minimum, since a newer one is known to be too old."""
 
@@ -106,6 +106,9 @@ class Sheet:
     def _failing(self, use: Use, wanted: int, question: Question) -> Verdict:
         """Like `reaching`, but mark a version as unchecked if only a call from outside the project can reach `use`."""
         verdict = self.reaching(use, wanted, question)
+        if use.is_loose:
+            reason = f"an object that is annotated as `{dotted(use.name[: use.known])}` is usually of another class"
+            return Verdict(0, verdict.reached | verdict.unchecked, reason)
         if verdict.reached & self.supported:
             refused = self.analysis.reach.refused_in_assignments(self.module, (use.node.lineno, use.node.col_offset))
             verdict = verdict._replace(reached=verdict.reached & ~refused)
@@ -117,8 +120,8 @@ class Sheet:
         if reached != verdict.reached:
             reason = reason or "the project guards each of its own calls, but a user could call this code"
         if reached & self.supported and question.lack is not Lack.NEVER_THERE:
-            reached, _, switched_off = self.analysis.switched_calls.verdict(self.route(use), reached, question)
-            reason = reason or switched_off
+            reached, _, unusable = self.analysis.backend_calls.verdict(self.route(use), reached, question)
+            reason = reason or unusable
         return Verdict(reached, verdict.unchecked | verdict.reached & ~reached, reason)
 
     def failing(self, use: Use, absent: int, present: int, exception: str, word: str) -> Verdict:

@@ -16,7 +16,7 @@ _LOOSE_TYPES = {("torch", "Graph"), ("torch", "_C", "Graph"), ("torch", "Stream"
 """Classes whose name in an annotation usually stands for another class, which has more methods.
 
 An ONNX symbolic function is given a ``GraphContext`` and not a ``Graph``. A stream or an event is that of a device,
-such as ``torch.cuda.Stream``.
+such as ``torch.cuda.Stream``. A method that the annotated class lacks is therefore listed as unchecked.
 """
 
 
@@ -29,8 +29,9 @@ class AnnotationWalk(ExpressionWalk):
         self._kind = Kind.READ if evaluated and not self._lazy_annotations else Kind.NEVER_EVALUATED
         value = self._type(node)
         self._kind = Kind.READ
-        is_loose = isinstance(value, TorchName) and value.name[:-1] in _LOOSE_TYPES
-        return None if value is PLACEHOLDER or is_loose else value
+        if isinstance(value, TorchName) and value.name[:-1] in _LOOSE_TYPES:
+            return TorchName(value.name, is_loose=True)
+        return None if value is PLACEHOLDER else value
 
     def _type(self, node: ast.expr) -> Value:
         if isinstance(node, ast.BinOp):

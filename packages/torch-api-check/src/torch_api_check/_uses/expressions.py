@@ -203,8 +203,8 @@ class ExpressionWalk:
                 return VERSION
             name = (*owner.name, *reversed(members))
             if members or call:
-                self.uses.append(Use(name, len(owner.name), node, self._kind, call, owner.origin))
-            return TorchName(name, owner.origin) if len(name) < _MAX_NAME_PARTS else None
+                self.uses.append(Use(name, len(owner.name), node, self._kind, call, owner.origin, owner.is_loose))
+            return TorchName(name, owner.origin, owner.is_loose) if len(name) < _MAX_NAME_PARTS else None
         return owner if owner is IMPORTED or owner is VERSION or not members else None
 
     def _is_own_super(self, call: ast.Call) -> bool:

@@ -29,6 +29,8 @@ class Use(NamedTuple):
     call: ast.Call | None = None
     origin: ast.stmt | None = None
     """The import that the name comes from."""
+    is_loose: bool = False
+    """True for a member of an object that may be of another class than its annotation says. See `TorchName`."""
 
     @property
     def is_evaluated(self) -> bool:
