@@ -241,3 +241,12 @@ def test_a_later_base_that_inherits_from_the_same_torch_class(expect):
             def __init__(self, groups):
                 super().__init__(groups, lr=1)  # unchecked
     """)
+
+
+def test_a_call_of_new_passes_the_class_itself(expect):
+    expect("""
+        class Weight(nn.Parameter):
+            def __new__(cls, data):
+                nn.Parameter.__new__(cls, data, True, 1)  # missing-argument
+                return nn.Parameter.__new__(cls, data, True), super().__new__(cls, data, True)
+    """)

@@ -1,5 +1,7 @@
 """missing-name: which spellings of a name are followed, and which names are not torch's to answer for."""
 
+import pytest
+
 from torch_api_check import check
 
 
@@ -284,4 +286,26 @@ def test_a_base_that_is_no_name_beside_a_star_import(expect):
                 super().__init__(1)
         """,
         layers="class Base: ...",
+    )
+
+
+@pytest.mark.parametrize("exports", ["__all__ = ['Other']", "__all__ = ()\n__all__ += ['Other']"])
+def test_a_star_import_brings_only_the_names_in_all(expect, exports):
+    expect(
+        "from .layers import ReLU, Other\nReLU(channels=1)\nOther(channels=1)  # missing-argument",
+        layers="from .ours import *\nfrom .other import *",
+        ours="class ReLU(nn.ReLU):\n    def __init__(self, channels): ...",
+        other=f"from torch.nn import ReLU, ReLU as Other\n{exports}",
+    )
+
+
+def test_a_star_import_replaces_an_earlier_import_from_torch(expect):
+    expect(
+        """
+        from torch.nn import ReLU, Dropout
+        from .ours import *
+        ReLU(channels=1)
+        Dropout(channels=1)  # missing-argument
+        """,
+        ours="class ReLU(nn.ReLU):\n    def __init__(self, channels): ...",
     )

@@ -37,6 +37,8 @@ class Rejection(NamedTuple):
 def _by_position(api: Api, name: Name, signature: Signature) -> tuple[str, ...]:
     """Return the parameters of `signature` that receive positional arguments, without a bound ``self`` or ``cls``."""
     parameters = signature.positional or ()
+    if name[-1] == "__new__":  # This is a static method, so its caller passes the class too.
+        return parameters
     found = api.lookup(name)
     is_bound = INSTANCE in name[-2:] or found.is_class
     receivers = ("self", "cls") if is_bound else ("cls",) if found.in_class else ()

@@ -189,7 +189,7 @@ class Resolver:
         key = ("*", name)
         if key not in module.cache:
             module.cache[key] = None
-            module.cache[key] = next((each for each in self._starred(module) if self._offers(each, name)), None)
+            module.cache[key] = next((each for each in self._starred(module) if self.offers(each, name)), None)
         source: OwnModule | None = module.cache[key]
         return source
 
@@ -206,12 +206,15 @@ class Resolver:
         starred: list[OwnModule] = module.cache["*"]
         return starred
 
-    def _offers(self, source: OwnModule, name: str) -> bool:
+    def offers(self, source: OwnModule, name: str) -> bool:
+        """Return whether ``from source import *`` binds `name`."""
         content = self.project.content(source.path)
         if hasattr(builtins, name) or not (has_word(content, name.encode()) or _STAR_IMPORT.search(content)):
             return False
         module = self.project.load(source.path)
-        return module is not None and (name in module.scope.binders or bool(self.star_source(module, name)))
+        if module is None or (module.exported is not None and name not in module.exported):
+            return False
+        return name in module.scope.binders or bool(self.star_source(module, name))
 
     def origin(self, source: OwnModule, name: str) -> TorchName | Definition | None:
         """Follow `name` in the project's module `source` through re-exports, to a torch name or to its definition.

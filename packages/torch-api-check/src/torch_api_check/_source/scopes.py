@@ -360,6 +360,17 @@ class Module:
         return self._calls[name]
 
     @cached_property
+    def exported(self) -> set[object] | None:
+        """The names in ``__all__``. None if the module has no such list, or computes it."""
+        names: set[object] = set()
+        for node in self.scope.definitions("__all__"):
+            items = getattr(getattr(node, "value", None), "elts", None)
+            if items is None or not all(isinstance(item, ast.Constant) for item in items):
+                return None
+            names.update(item.value for item in items)
+        return names if "__all__" in self.scope.binders else None
+
+    @cached_property
     def reassigned_globals(self) -> dict[str, list[Scope]]:
         """Maps each name in a ``global`` statement to the top-level functions that declare it."""
         found: dict[str, list[Scope]] = {}

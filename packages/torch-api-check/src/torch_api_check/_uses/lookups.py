@@ -3,11 +3,13 @@
 import ast
 import functools
 import re
+from collections.abc import Iterable
 
 from .._data.api import INSTANCE, Api, Name
 from .._data.calls import added_parameters
 from .._names.loaders import loaded_by
 from .._names.meanings import Foreign, OwnClass, OwnModule, TorchName
+from .._names.outline import Definition
 from .._names.resolver import Resolver
 from .._source.scopes import Function, Module, Scope, last_name, start, statements_in
 from .bindings import IMPORTED, VERSION, Class, Value
@@ -71,6 +73,11 @@ class Lookups:
         """Return what `name` refers to if an ``import *`` from a module of the project provides it."""
         source = self._resolver.star_source(self._module, name)
         return source and self.member(source, name)
+
+    def replaced_by(self, source: OwnModule, names: Iterable[str]) -> dict[str, Value]:
+        """Return those of the variables `names` that ``from source import *`` binds to the project's own code."""
+        own = (name for name in names if isinstance(self._resolver.origin(source, name), Definition))
+        return {name: IMPORTED for name in own if self._resolver.offers(source, name)}
 
     def global_from_torch(self, name: str) -> TorchName | None:
         meaning = self._resolver.name(name, self._module.scope)

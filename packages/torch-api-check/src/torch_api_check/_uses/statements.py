@@ -195,8 +195,10 @@ class Walk(AnnotationWalk):
             self._scope.bind(alias.asname or alias.name, self._lookups.member(source, alias.name, node))
 
     def _import_everything(self, node: ast.ImportFrom, source: Meaning) -> None:
-        self._has_star_import |= isinstance(source, OwnModule)
-        if isinstance(source, TorchName):
+        if isinstance(source, OwnModule):
+            self._has_star_import = True
+            self._scope.restore(self._lookups.replaced_by(source, self._scope.torch_names()))
+        elif isinstance(source, TorchName):
             self.uses.append(Use(source.name, 1, node.names[0], Kind.IMPORT))
             # The database does not record `__all__`, so the import may not bind every public name. Leave builtins and
             # existing variables as they are.
