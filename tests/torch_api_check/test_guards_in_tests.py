@@ -152,3 +152,11 @@ def test_an_expected_failure_covers_only_its_own_exceptions(expect):
             F.scaled_dot_product_attention(1, 2, 3, enable_gqa=True)
             nn.Buffer  # missing-name 2.4
     """)
+
+
+def test_pytest_collects_a_file_that_another_imports_under_a_guard(expect):
+    expect(
+        test_first="if torch.__version__ >= '2.5':\n    from . import helpers, test_second",
+        test_second="nn.Buffer  # missing-name 2.4",
+        helpers="nn.Buffer",
+    )

@@ -1,5 +1,7 @@
 """Breaks other than a missing function or keyword: positions, operators, attributes, overrides and hidden modules."""
 
+from torch_api_check._recorder.sources import read_source
+
 
 def test_too_many_positional_arguments(expect):
     report = expect("""
@@ -187,3 +189,10 @@ def test_bases_are_searched_in_pythons_order(expect):
             def __init__(self):
                 super().__init__(tables=1)
     """)
+
+
+def test_an_attribute_that_a_constructor_sets_under_a_long_annotation(expect, tmp_path):
+    expect("torch.ao.quantization.QConfigMapping().object_type_qconfigs")
+    path = tmp_path / "source.py"
+    path.write_text("class A:\n  def __init__(self):\n    self.table: dict[\n      str, int\n    ] = {}\n")
+    assert read_source(path).constructed == {"A": {"table"}}

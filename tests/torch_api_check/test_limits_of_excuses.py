@@ -325,3 +325,14 @@ def test_an_abstract_method_that_is_called_on_some_releases_refuses_none(expect)
                 prepared = self.prepare()
                 torch.jit.trace  # missing-name 2.16
     """)
+
+
+def test_a_setting_beside_a_version_check_may_have_either_value(expect):
+    expect("""
+        DIRECT = False
+        def export():
+            if torch.__version__ < "2.5" or not DIRECT:
+                return
+            nn.Buffer
+            torch.jit.trace  # missing-name 2.16
+    """)

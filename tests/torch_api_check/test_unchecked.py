@@ -491,6 +491,19 @@ def test_an_attention_that_transformers_refuses_on_old_releases(expect):
     """)
 
 
+def test_a_subclass_of_an_attention_that_transformers_refuses(expect):
+    source = """
+        from transformers.models.bert.modeling_bert import BertSdpaSelfAttention, BertSelfAttention
+        class Fused(BertSdpaSelfAttention):
+            def forward(self, q):
+                F.scaled_dot_product_attention(q, q, q, scale=1)  # unchecked
+        class Eager(BertSelfAttention):
+            def forward(self, q):
+                F.scaled_dot_product_attention(q, q, q, scale=1)  # missing-argument 2.0
+    """
+    expect(source, torch=">=2.0")
+
+
 def test_a_version_that_is_looked_up_by_the_modules_own_name(expect):
     expect("""
         import importlib.metadata

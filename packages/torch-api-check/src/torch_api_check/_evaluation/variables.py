@@ -86,9 +86,19 @@ def _global(ev: Evaluation, scope: Scope, name: str, value: Any, reader: Scope |
         # Other values of the variable, such as None or a mock, are only placeholders until torch is imported.
         return TorchName(("torch",))
     if not writers:
+        if isinstance(value, bool) and _is_a_setting(scope, name):
+            return UNKNOWN
         return UNSURE if value == UNKNOWN and _compares_the_version(ev, scope, name) else value
     written, traits = ev.traced(lambda: [bound(ev, function, name, None) for function in writers])
     return Unknown(bool(traits & READ_VERSION) or is_unsure([value, written]))
+
+
+def _is_a_setting(scope: Scope, name: str) -> bool:
+    """Return whether the global `name` is only ever set to a literal, as in ``DEBUG = False``. Users may change it."""
+    match scope.binders.get(name):
+        case [ast.Assign(value=ast.Constant()) | ast.AnnAssign(value=ast.Constant())]:
+            return True
+    return False
 
 
 def _compares_the_version(ev: Evaluation, scope: Scope, name: str) -> bool:

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Iterator
 
 from .._names.meanings import Foreign
+from .._names.other_packages import unused_on
 from .._source.scopes import Function, Module, Scope, decorator_names, implied, last_name, statements_in
 from .conditions import Answers, Conditions
 from .doubts import Doubt, Lack, Question, where
@@ -41,7 +42,11 @@ class Availability:
         if (Availability, cls) not in cls.module.cache:
             owners = reversed(self._resolver.own_ancestry(cls))
             functions = {getattr(each.node, "name", ""): each for owner in owners for each in owner.functions()}
-            cls.module.cache[Availability, cls] = checks = []
+            cls.module.cache[Availability, cls] = checks = list[tuple[Doubt, set[str] | None]]()
+            for base in self._resolver.ancestry(cls):
+                if isinstance(base, Foreign) and (releases := unused_on(base.name)):
+                    reason = f"the class derives from `{base.name}`, which is never used on torch{releases}"
+                    checks.append((Doubt(self._timeline.matching(releases), Lack.TOO_OLD, reason), None))
             for name, function in functions.items():
                 if points := self._declined(function):
                     assert isinstance(function.node, Function)

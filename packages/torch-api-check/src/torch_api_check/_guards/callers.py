@@ -18,7 +18,7 @@ from typing import NamedTuple
 from .._names.exceptions import CATCH_ALL, catches, singles_out
 from .._names.importers import importers, is_inside
 from .._names.meanings import Foreign, TorchName, Variable
-from .._source.project import has_word
+from .._source.project import has_word, is_a_test_file
 from .._source.scopes import DEFINITIONS, Function, Module, Scope, is_main_test, last_name, start
 from .conditions import Conditions
 from .doubts import Doubt, Lack, Question
@@ -243,7 +243,8 @@ class Callers:
         """Return whether a user can run or import `target` directly, bypassing any guards on the project's imports."""
         if not isinstance(target, Path):
             return False
-        if not self._across_files or target.suffix != ".py" or target.stem == "__main__" or not target.is_file():
+        is_run_by_name = target.stem == "__main__" or is_a_test_file(target)
+        if not self._across_files or target.suffix != ".py" or is_run_by_name or not target.is_file():
             return True
         return target.stem == "__init__" and self._project.top_package(target.parent) == target.parent
 

@@ -61,6 +61,11 @@ def refused_elsewhere(choice: str, source: str) -> str:
     return releases if releases and "_attn_implementation" in source else ""
 
 
+def unused_on(cls: str) -> str:
+    """Return the torch releases, such as "<2.1", on which another package never creates its class `cls`, or ""."""
+    return _REFUSED_BY_TRANSFORMERS["sdpa"] if cls.startswith("transformers.") and "Sdpa" in cls else ""
+
+
 def names_torch(text: str) -> bool:
     """Return whether `text` is a requirement such as "torch>=2.5", or a dotted name such as "torch.nn.RMSNorm"."""
     return text.startswith("torch") and bool(_REQUIREMENT.fullmatch(text) or _TORCH_NAME.fullmatch(text))

@@ -8,7 +8,10 @@ from pathlib import Path
 
 from . import deprecations
 
-_INSTANCE_ATTRIBUTE = re.compile(r"""\bself\.(\w+)\s*(?::[^=\n]+)?=(?!=)|(?:setattr__|register_\w+)\(\s*["'](\w+)""")
+# An annotation may go on over several lines, so an opening bracket at the end of its first line counts like the `=`.
+_INSTANCE_ATTRIBUTE = re.compile(
+    r"""\bself\.(\w+)\s*(?:(?::[^=\n]+)?=(?!=)|: [^=\n]*[(\[]\n)|(?:setattr__|register_\w+)\(\s*["'](\w+)"""
+)
 _SET_FROM_OUTSIDE = re.compile(r"^ +(?!self\.\w+ = )\w[\w.]*\.(\w+) = ", re.MULTILINE)
 _UNPACKED_INTO = re.compile(r"^ +\(?((?:\s*[\w.]+,)+\s*[\w.]*)\)? = ", re.MULTILINE)
 

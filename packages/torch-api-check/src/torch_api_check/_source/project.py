@@ -105,7 +105,7 @@ class Project:
         """
         if path == user:
             return True
-        if path.name.startswith("test_") or path.name.endswith("_test.py"):
+        if is_a_test_file(path):
             return False
         if path.name == "conftest.py":
             return user.is_relative_to(path.parent) and user.name.startswith("test_")
@@ -180,6 +180,11 @@ class Project:
                 hits = (spaced in words for words in self._vocabularies)
             self._searches[word] = [path for path, is_hit in zip(self._files, hits, strict=True) if is_hit]
         return self._searches[word]
+
+
+def is_a_test_file(path: Path) -> bool:
+    """Return whether pytest collects the file `path` by default."""
+    return path.name.startswith("test_") or path.name.endswith("_test.py")
 
 
 def _positions(content: bytes, word: bytes) -> Iterator[int]:
