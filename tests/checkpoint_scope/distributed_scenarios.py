@@ -23,7 +23,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 import checkpoint_scope
 from benchmarks.fit.measure import peak_of
 from tests.checkpoint_scope.oracle import hooks_are_on
-from tests.checkpoint_scope.planner import jobs
+from tests.checkpoint_scope.planner import jobs, kernel_blocks
 from tests.checkpoint_scope.program_runtime import describe
 
 WIDTH = 8
@@ -77,15 +77,17 @@ def blocks(trial, **options):
     return nn.Sequential(*(Block(trial, **options) for _ in range(3)))
 
 
-def scenario(function=None, *, saves=True, **variants):
+def scenario(function=None, *, saves=True, repeats_collectives=False, **variants):
     """Register `function` as a scenario, once for each named dict of arguments in `variants`.
 
-    If `saves` is true, the scope must have freed every tensor passed to `trial.watch` before backward starts.
+    If `saves` is true, the scope must have freed every tensor passed to `trial.watch` before backward starts. If
+    `repeats_collectives` is true, backward calls a block again and so may run more collectives than plain autograd.
     """
     if function is None:
-        return functools.partial(scenario, saves=saves, **variants)
+        return functools.partial(scenario, saves=saves, repeats_collectives=repeats_collectives, **variants)
     for name, arguments in (variants or {"": {}}).items():
-        SCENARIOS[f"{function.__name__}_{name}".rstrip("_")] = functools.partial(function, **arguments), saves
+        variant = functools.partial(function, **arguments)
+        SCENARIOS[f"{function.__name__}_{name}".rstrip("_")] = variant, saves, repeats_collectives
     return function
 
 
@@ -350,6 +352,62 @@ def fsdp_fit_after_evaluation(trial):
     trial.train(model)
 
 
+class Compilable(nn.Module):
+    def __init__(self, communicates):
+        super().__init__()
+        self.up, self.down, self.communicates = nn.Linear(WIDTH, 4 * WIDTH), nn.Linear(4 * WIDTH, WIDTH), communicates
+        self.register_buffer("load", torch.zeros(4 * WIDTH))
+
+    def forward(self, x):
+        hidden = F.gelu(self.up(x))
+        if self.communicates:
+            self.load += hidden.detach().mean(0)
+            dist.all_reduce(self.load)
+        return x + self.down(hidden)
+
+
+def fit_compiled_blocks(trial, communicates, wrap):
+    """Rank 0 plans near its floor, and rank 1 with a budget that needs no recomputation. Return the plan."""
+    model, batch = nn.Sequential(*(Compilable(communicates) for _ in range(3))), torch.randn(512, WIDTH)
+    for block in model:
+        block.compile(backend="aot_eager")
+    wrap(model)
+
+    def step():
+        model(batch).square().mean().backward()
+
+    step()
+    floor = jobs.refusal(model, step).floor
+    plan = checkpoint_scope.fit(model, step, peak=floor * (1.05 + 2 * dist.get_rank()))
+    if not trial.enabled:
+        plan.remove()
+    step()
+    trial.note(*(parameter.grad for parameter in model.parameters()), *model.buffers())
+    return plan
+
+
+@scenario(saves=False, repeats_collectives=True)
+def compiled_blocks_with_a_collective_are_recomputed_on_every_rank(trial):
+    assert len(fit_compiled_blocks(trial, True, lambda model: None).names) == 3
+
+
+@scenario(saves=False)
+def fsdp_fit_compiled_blocks(trial):
+    assert bool(fit_compiled_blocks(trial, False, shard).names) == (dist.get_rank() == 0)
+
+
+@scenario(saves=False, repeats_collectives=True)
+def fsdp_unit_within_a_block_that_is_called_again(trial):
+    model = jobs.stack(kernel_blocks.Block, 3)
+    if trial.enabled:
+        checkpoint_scope.Plan.load(Path(sys.argv[2], "second-calls.json"), model)
+    mesh = importlib.import_module("torch.distributed.device_mesh").init_device_mesh("cpu", (2,))
+    for module in [*(block.up for block in model), *model, model]:
+        fsdp().fully_shard(module, mesh=mesh)
+    trial.backward(model(torch.randn(kernel_blocks.SHAPE)))
+    trial.note(*(parameter.grad for parameter in model.parameters()), *model.buffers())
+
+
 def observe(function, enabled):
     torch.manual_seed(0)
     trial, start = Trial(enabled), dist.group.WORLD._get_sequence_number_for_group()
@@ -358,10 +416,11 @@ def observe(function, enabled):
     return trial, dist.group.WORLD._get_sequence_number_for_group() - start
 
 
-def check(function, saves):
+def check(function, saves, repeats_collectives):
     plain, collectives = observe(function, enabled=False)
     scoped, scoped_collectives = observe(function, enabled=True)
-    assert scoped_collectives == collectives > 0, f"{scoped_collectives} collectives against {collectives}"
+    counts = f"{scoped_collectives} collectives against {collectives}"
+    assert scoped_collectives >= collectives > 0 and (repeats_collectives or scoped_collectives == collectives), counts
     assert scoped.seen == plain.seen, "outputs, gradients, buffers or RNG state differ"
     if saves:
         assert plain.stored and all(plain.stored), "plain autograd must store what the scenario watches"

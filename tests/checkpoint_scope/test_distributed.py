@@ -10,6 +10,8 @@ import pytest
 import torch.distributed as dist
 
 from tests.checkpoint_scope import distributed_scenarios
+from tests.checkpoint_scope.planner import jobs, kernel_blocks
+from tests.dynamo import require_dynamo
 from torch_test_utils import torch_matches
 
 pytestmark = [
@@ -26,6 +28,10 @@ OTHERS = [name for name in distributed_scenarios.SCENARIOS if name not in FSDP]
 def check_on_both_ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     names = OTHERS if torch_matches(NO_FSDP2_ON_CPU) else OTHERS + FSDP
+    # `fit` plans no second calls of uncompiled blocks in a distributed job, so one scenario loads this plan.
+    plan = jobs.at_floor(jobs.job(jobs.stack(kernel_blocks.Block, 3), shape=kernel_blocks.SHAPE))
+    assert kernel_blocks.calls_again(plan)
+    plan.save(folder / "second-calls.json")
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     with (folder / "log").open("w") as log:
         ranks = [
@@ -63,6 +69,8 @@ def check_on_both_ranks(tmp_path_factory):
 @pytest.mark.parametrize("name", OTHERS)
 def test_ddp_and_collectives(check_on_both_ranks, name):
     """Each rank gets plain autograd's bits, from the same number of collectives."""
+    if "compiled" in name:
+        require_dynamo()
     check_on_both_ranks(name)
 
 

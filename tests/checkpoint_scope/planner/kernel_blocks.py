@@ -265,6 +265,23 @@ class Swapping(Block):
         return x + y / 100
 
 
+class Freezing(Block):
+    """Its second call stops before the layer has unfrozen its weights."""
+
+    def forward(self, x):
+        hidden = self.middle(self.up(x))
+        y = self.down(hidden)
+        self.down.requires_grad_(False)
+        z = self.down(hidden.sin()).tanh()
+        self.down.requires_grad_(True)
+        return x + y + z
+
+
+class DrawingGlobally(Block):
+    def middle(self, x):
+        return super().middle(x * random.random() * np.random.rand())
+
+
 class HookingNode(Block):
     def forward(self, x):
         if x.requires_grad:

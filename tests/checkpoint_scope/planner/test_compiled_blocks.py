@@ -4,6 +4,7 @@ import copy
 import pickle
 import random
 import warnings
+from functools import reduce
 
 import pytest
 import torch
@@ -242,3 +243,19 @@ def test_a_copy_loses_the_compilation_and_keeps_the_plan():
     job.step()
     for copied in (copy.deepcopy(job.model), pickle.loads(pickle.dumps(job.model))):
         assert jobs.plain_run(jobs.job(copied))[0] < 0.8 * plain
+
+
+def test_a_module_that_is_passed_to_the_blocks_is_updated_once():
+    class Borrowing(Block):
+        def forward(self, x, norm):
+            return super().forward(norm(x))
+
+    def make():
+        model, norm, batch = jobs.stack(Borrowing), nn.BatchNorm1d(WIDTH), torch.randn(512, WIDTH)
+        in_place(model, backend="aot_eager")
+        return model, lambda: reduce(lambda x, block: block(x, norm), model, batch).sum().backward(), norm.state_dict
+
+    def prepare(model, step):
+        assert jobs.fit_at_floor(model, step).names
+
+    jobs.check_trains_as_without_a_plan(make, prepare, steps=1)

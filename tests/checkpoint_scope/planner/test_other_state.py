@@ -14,7 +14,7 @@ from torch import nn
 
 from benchmarks.fit.measure import peak_of
 from checkpoint_scope import fit
-from tests.checkpoint_scope.planner import jobs
+from tests.checkpoint_scope.planner import collector, jobs, kernel_blocks
 from tests.checkpoint_scope.planner.jobs import WIDTH, check_trains_as_without_a_plan, training
 
 
@@ -254,3 +254,40 @@ def test_the_budget_covers_what_only_the_first_step_allocates(layer, place):
     plan = jobs.at_floor(job)
     assert job.model[place].table is None
     assert 0.97 * plan.peak <= peak_of(lambda: (job.step(), job.step())) <= plan.budget
+
+
+def test_a_gradient_hook_that_a_layer_adds_in_its_first_call_runs_once():
+    class Halving(jobs.Layer):
+        has_hook = False
+
+        def activation(self, x):
+            if not self.has_hook:
+                self.up.weight.register_hook(lambda gradient: gradient / 2)
+                self.has_hook = True
+            return super().activation(x)
+
+    check_trains_as_without_a_plan(lambda: training(jobs.stack(Halving)))
+
+
+@pytest.mark.parametrize("activate", [torch.tanh, kernel_blocks.Kernel.apply], ids=["plain", "custom kernel"])
+def test_a_global_list_of_losses_that_the_step_empties_after_backward(activate, monkeypatch):
+    """`fit` aborts some runs of the step, which then leave their losses in the list."""
+
+    class Balanced(kernel_blocks.Block):
+        def middle(self, x):
+            collector.add(("balance", x.square().mean()))
+            return activate(x)
+
+    def make():
+        workload = kernel_blocks.job(Balanced)
+        monkeypatch.setattr(collector, "LOSSES", [])  # a new list, since the fixture `few_objects` hides the old one
+
+        def step():
+            loss = workload.loss()
+            assert len(collector.LOSSES) == len(workload.model)
+            (loss + sum(each for _, each in collector.LOSSES)).backward()
+            collector.LOSSES.clear()
+
+        return workload.model, step, list
+
+    check_trains_as_without_a_plan(make, steps=1)

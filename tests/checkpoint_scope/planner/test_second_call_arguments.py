@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import gc
+import threading
 import types
 from functools import partial, reduce
 
@@ -11,7 +12,7 @@ import torch
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from tests.checkpoint_scope.planner import jobs
+from tests.checkpoint_scope.planner import collector, jobs
 from tests.checkpoint_scope.planner.kernel_blocks import SHAPE, Block, calls_again
 
 Pair = collections.namedtuple("Pair", "first second")
@@ -93,6 +94,63 @@ def test_a_cache_that_fills_after_the_call(make_cache):
 
     jobs.check_trains_as_without_a_plan(make, prepare, steps=1)
     assert alive_after_unfinished_steps(lambda: models[-1](torch.randn(SHAPE)), models[-1].batches) == [False] * 4
+
+
+class Reporting(Block):
+    def __init__(self, report):
+        super().__init__()
+        self.report = report
+
+    def forward(self, x, target):
+        self.report(target, (x * self.down.bias).mean())
+        return super().forward(x)
+
+
+class Locked:
+    def __init__(self):
+        self.lock, self.results = threading.Lock(), []
+
+
+def reporting_model(make_target, report):
+    """Return a model, a function that runs it with a new argument that gains results, and its batches so far."""
+    model, batches = jobs.stack(partial(Reporting, report), 4), []
+
+    def forward():
+        target, x = make_target(), torch.randn(SHAPE)
+        batches.append(StorageWeakRef(x.untyped_storage()))
+        return reduce(lambda x, block: block(x, target), model, x)
+
+    return model, forward, batches
+
+
+@pytest.mark.parametrize(("kind", "report"), [(set, set.add), (collections.deque, collections.deque.append)])
+def test_a_set_or_a_deque_that_gains_results(kind, report):
+    model, forward, batches = reporting_model(kind, report)
+    prepare(model, lambda: forward().sum().backward())
+    assert alive_after_unfinished_steps(forward, batches) == [False] * 4
+
+
+@pytest.mark.parametrize(
+    ("make_target", "report"),
+    [
+        pytest.param(Locked, lambda target, loss: target.results.append(loss), id="object with a lock"),
+        pytest.param(lambda: [].append, lambda target, loss: target(loss), id="method of a list"),
+        pytest.param(lambda: collector.add, lambda target, loss: target(loss.detach()), id="function"),
+    ],
+)
+def test_an_argument_whose_changes_cannot_be_undone_rules_out_second_calls(make_target, report):
+    model, forward, _ = reporting_model(make_target, report)
+    assert "has a side effect" in str(jobs.refusal(model, lambda: forward().sum().backward()))
+
+
+def test_a_partial_hook_that_keeps_results_holds_only_the_latest_step():
+    def keep(results, module, args, output):
+        results["latest"] = output.mean()
+
+    model, forward, batches = reporting_model(list, lambda *_: None)
+    model[1].up.register_forward_hook(partial(keep, {}))
+    prepare(model, lambda: forward().sum().backward())
+    assert alive_after_unfinished_steps(forward, batches) == [False, False, False, True]
 
 
 KEPT = {

@@ -2,6 +2,9 @@
 
 import copy
 import pickle
+import queue
+import random
+import threading
 from functools import partial, reduce
 
 import pytest
@@ -63,6 +66,8 @@ def test_a_budget_that_scopes_meet_runs_no_python_code_twice():
 @pytest.mark.parametrize(
     "kind",
     [
+        blocks.DrawingGlobally,
+        blocks.Freezing,
         blocks.Hooking,
         blocks.HookingNode,
         blocks.Numbered,
@@ -87,27 +92,23 @@ def test_buffers_attributes_hooks_and_random_numbers_are_as_without_a_plan(kind,
 @pytest.mark.parametrize(
     "kind",
     [
-        *(
-            blocks.Logging,
-            blocks.Counted,
-            blocks.Noisy,
-            blocks.Borrowing,
-            blocks.Averaging,
-            blocks.AveragingLater,
-            blocks.Binary,
-            blocks.Drawing,
-            blocks.InPlace,
-            blocks.LookingUp,
-        ),
-        *(
-            blocks.Registering,
-            blocks.Collecting,
-            blocks.Tracking,
-            blocks.Decorated,
-            blocks.Numbering,
-            blocks.Iterating,
-            blocks.Metered,
-        ),
+        blocks.Logging,
+        blocks.Counted,
+        blocks.Noisy,
+        blocks.Borrowing,
+        blocks.Averaging,
+        blocks.AveragingLater,
+        blocks.Binary,
+        blocks.Drawing,
+        blocks.InPlace,
+        blocks.LookingUp,
+        blocks.Registering,
+        blocks.Collecting,
+        blocks.Tracking,
+        blocks.Decorated,
+        blocks.Numbering,
+        blocks.Iterating,
+        blocks.Metered,
     ],
 )
 def test_a_block_that_is_unsafe_to_call_twice_gets_a_scope_instead(kind):
@@ -175,6 +176,44 @@ def test_a_hook_that_is_added_after_planning_counts_once():
     workload.model[1].up.register_forward_hook(count)
     workload.step()
     assert calls == 1
+
+
+def test_a_hook_for_all_modules_that_the_step_adds_rules_out_second_calls():
+    workload = job()
+
+    def step():
+        with nn.modules.module.register_module_forward_hook(lambda *_: blocks.Registry.add()):
+            workload.step()
+
+    assert not calls_again(jobs.fit_at_floor(workload.model, step))
+
+
+@pytest.mark.parametrize("length", [20, 2000])
+def test_a_hook_that_logs_tensors_does_not_raise_the_peak(length):
+    workload, log = job(), []
+    workload.model[1].up.register_forward_hook(lambda module, args, output: log.append((1, output.detach().mean(0))))
+    workload.step()
+    plan = jobs.at_floor(workload)
+    log[:] = [(1, torch.zeros(1024)) for _ in range(length)]
+    assert calls_again(plan) and peak_of(workload.step) <= plan.budget
+    assert len(log) == length + 1
+
+
+def test_a_thread_that_draws_during_a_second_call_gets_no_number_twice():
+    class Interrupted(Block):
+        def middle(self, x):
+            if is_in_backward.is_set():
+                loader = threading.Thread(target=lambda: drawn.put(random.random()))
+                loader.start(), loader.join()
+            return super().middle(x)
+
+    workload, drawn, is_in_backward = job(Interrupted), queue.SimpleQueue(), threading.Event()
+    assert calls_again(jobs.at_floor(workload))
+    loss = workload.loss()
+    is_in_backward.set()
+    loss.backward()
+    numbers = [drawn.get() for _ in range(drawn.qsize())]
+    assert len(set(numbers)) == len(numbers) > 1
 
 
 def test_torch_func_runs_the_blocks_as_usual():

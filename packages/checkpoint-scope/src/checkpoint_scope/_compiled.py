@@ -175,6 +175,7 @@ class _Detour:
         state = ForwardState(self.module, (args, kwargs))
         watcher = rule()  # while `fit` is measuring, this returns a `Watcher` that follows the block's two calls
         watcher = watcher if isinstance(watcher, Watcher) else Watcher()
+        watcher.called(self.module, (args, kwargs))
         return Call(self.module, self._run, state, watcher, is_compiled=type(self) is _CompiledDetour).run(args, kwargs)
 
     def _run(self, /, *args: Any, **kwargs: Any) -> Any:

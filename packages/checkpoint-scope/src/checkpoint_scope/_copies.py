@@ -4,7 +4,7 @@
 """
 
 import functools
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -15,31 +15,40 @@ from ._snapshot import ATOMS, MOST_MEMBERS, holds_resource, is_record, read_slot
 
 #: Objects that are nested more deeply than this are shared instead of copied.
 _DEEPEST = 32
+_CONTAINERS = (OrderedDict, dict, list, set, deque)
 
 
 class Contents(NamedTuple):
     """What one container or object holds, without what its members hold in turn."""
 
-    #: The members of a list, or the values of a dict.
+    #: The members of a list or a deque, or the values of a dict.
     members: list[Any]
     attributes: dict[str, Any]
     slots: list[Any]
+    #: The keys of a dict, or the members of a set. They are never copied, since that could change their hashes.
     keys: list[Any]
+    maxlen: int | None
 
     @classmethod
     def of(cls, found: Any) -> "Contents":
         kind: Any = type(found)
         base = _base_of(kind)
-        keys = [*base.keys(found)] if isinstance(found, dict) else []
-        members = [*base.values(found)] if keys else list.copy(found) if base is list else []
+        keys = [*base.__iter__(found)] if issubclass(base, (dict, set)) else []
+        members = [*base.__iter__(found)] if base in (list, deque) else []
+        members += base.values(found) if issubclass(base, dict) else ()
         attributes = {**vars(found)} if kind.__dictoffset__ else {}
-        return cls(members, attributes, [read_slot(slot, found) for slot in _slots_in(kind)], keys)
+        slots = [read_slot(slot, found) for slot in _slots_in(kind)]
+        return cls(members, attributes, slots, keys, found.maxlen if base is deque else None)
 
     def put_into(self, target: Any) -> None:
         kind: Any = type(target)
         base = _base_of(kind)
         if base is list:
             list.__init__(target, self.members)
+        elif base is deque:
+            deque.__init__(target, self.members, self.maxlen)
+        elif base is set:
+            set.__init__(target, self.keys)
         elif issubclass(base, dict):
             base.clear(target)
             for key, member in zip(self.keys, self.members, strict=True):
@@ -53,11 +62,12 @@ class Contents(NamedTuple):
 
 
 class Copier:
-    """Copies nested lists, dicts, tuples and ordinary objects. An object that occurs twice is copied once.
+    """Copies nested containers, tuples and ordinary objects. An object that occurs twice is copied once.
 
     Args:
         for_tensor: Returns what the copy should hold in place of a tensor. By default that is the tensor itself.
-        targets: Existing objects to fill instead of making new ones, by the id of the object that each is a copy of.
+        targets: Maps the id of an object that will be copied to an existing object, which is then filled with the
+            copied contents in place of a new one.
     """
 
     def __init__(
@@ -83,19 +93,20 @@ class Copier:
             return tuple.__new__(kind, map(inner, found))
         made = self._targets[id(found)] if id(found) in self._targets else kind.__new__(kind)
         self.copied[id(found)] = found, made
-        members, attributes, slots, keys = Contents.of(found)
-        attributes = {name: inner(value) for name, value in attributes.items()}
-        Contents([*map(inner, members)], attributes, [*map(inner, slots)], keys).put_into(made)
+        contents = Contents.of(found)
+        members, slots = [*map(inner, contents.members)], [*map(inner, contents.slots)]
+        attributes = {name: inner(value) for name, value in contents.attributes.items()}
+        contents._replace(members=members, attributes=attributes, slots=slots).put_into(made)
         return made
 
 
 def _can_copy(found: Any) -> bool:
     kind: Any = type(found)
-    if issubclass(kind, (tuple, list, dict)) and len(found) > MOST_MEMBERS:
+    if issubclass(kind, (tuple, *_CONTAINERS)) and len(found) > MOST_MEMBERS:
         return False
     if issubclass(kind, tuple):
         return kind is tuple or (hasattr(kind, "_fields") and not kind.__dictoffset__)
-    if not _is_rebuildable(kind) or not (issubclass(kind, (list, dict)) or is_record(found)) or holds_resource(found):
+    if not _is_rebuildable(kind) or not (issubclass(kind, _CONTAINERS) or is_record(found)) or holds_resource(found):
         return False
     # Some dicts with attribute access are their own `__dict__`, which their copy would not be.
     return not (kind.__dictoffset__ and vars(found) is found)
@@ -111,7 +122,7 @@ def _is_rebuildable(kind: Any) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _base_of(kind: Any) -> Any:
-    return next(base for base in (OrderedDict, dict, list, SimpleNamespace, object) if issubclass(kind, base))
+    return next(base for base in (*_CONTAINERS, SimpleNamespace, object) if issubclass(kind, base))
 
 
 def _slots_in(kind: Any) -> list[Any]:

@@ -25,9 +25,9 @@ from ._tensors import storage_of
 from ._torch.dynamo import hidden_from_dynamo
 from ._torch.functions import keep_saved_objects
 from ._torch.modes import is_tracing
-from ._torch.tensors import tensors_on, version_of
+from ._torch.tensors import root_of, tensors_on, version_of
 
-#: A saved tensor below this many bytes, such as a seed or a scale, is kept for backward instead of being recomputed.
+#: A saved tensor below this many bytes, such as a seed or a scale, is kept for backward. Freeing it would save little.
 _TINY = 1 << 8
 
 
@@ -48,6 +48,9 @@ class Watcher:
     #: Checking for that keeps the block's saved tensors in memory until the block returns.
     is_strict = False
 
+    def called(self, module: nn.Module, arguments: object) -> None:
+        """Called just before the block's forward call."""
+
     def returned(self) -> None:
         """Called when the block's forward call has returned and its saved tensors have been freed."""
 
@@ -59,6 +62,8 @@ class Watcher:
 
 
 class _Kind(NamedTuple):
+    """What we remember of a saved tensor. Both calls must save the same shapes and dtypes, in the same order."""
+
     shape: torch.Size | None
     dtype: torch.dtype
     requires_grad: bool
@@ -91,7 +96,7 @@ class Call(WholeCallHooks):
         #: of these storages, since the storage would stay alive anyway.
         self._outside = {id(storage_of(tensor)) for tensor in state.tensors}
         #: The saved tensors that we have yet to free. Maps each storage to the positions in `_saved` of the tensors on
-        #: it. Tensors that are not plain, such as subclasses, are listed under None.
+        #: it. Tensors without an ordinary storage, such as sparse ones, are listed under None.
         self._to_drop: dict[UntypedStorage | None, list[int]] = {}
         #: The positions in `_saved` of the tensors that were freed, and that the second call must therefore bring back.
         self._dropped: set[int] = set()
@@ -99,19 +104,22 @@ class Call(WholeCallHooks):
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Make the first call, return its result, and free the tensors that it saves for backward."""
-        assert self._repeat is not None
+        repeat, state = self._repeat, self._state
+        assert repeat is not None and state is not None
         keep_saved_objects(before_function_saves)
         try:
             with torch.autograd.graph.saved_tensors_hooks(self._pack, unpack):
-                output = self._repeat(*args, **kwargs)
+                output = repeat(*args, **kwargs)
             has_new_data = any(storage_of(tensor) is not storage for tensor, storage in self._originals)
         finally:
             self._originals = []
-        if self._watcher.is_strict and (has_new_data or self._changed_input() is not None):
+        state.note_return()
+        has_changed_input = state.changed_tensor() is not None
+        if self._watcher.is_strict and (has_new_data or has_changed_input):
             raise self._error("it modifies an argument, or assigns to the .data of a tensor that it has saved")
         # Free the remaining saved tensors only if the block did not write to its arguments or weights. If it did, a
         # second call could not reproduce the first.
-        if self._changed_input() is None:
+        if not has_changed_input:
             outputs = _tensors_in(output)
             # Keep the saved tensors that share memory with an output. The program still has that memory, and backward
             # must see what the program writes to it.
@@ -137,7 +145,9 @@ class Call(WholeCallHooks):
                 if earlier is not None and tensors_on(earlier) <= len(positions):
                     self._drop(earlier)
         storage = storage_of(tensor) if is_plain(tensor) else None
-        if storage is None or (id(storage) not in self._outside and storage.nbytes() >= _TINY):
+        # A weight that FSDP has gathered during the call is not in `_outside`. FSDP frees it and gathers it again.
+        is_outside = id(storage) in self._outside or isinstance(root_of(tensor), nn.Parameter)
+        if storage is None or (not is_outside and storage.nbytes() >= _TINY):
             self._to_drop.setdefault(storage, []).append(len(self._saved))
             self._bits.largest = max(self._bits.largest, 0 if storage is None else storage.nbytes())
         if self._watcher.is_strict:
@@ -148,24 +158,21 @@ class Call(WholeCallHooks):
 
     def _drop(self, storage: UntypedStorage | None) -> None:
         """Free the saved tensors that are on `storage`."""
-        is_hashed = storage is None or self._is_compiled
+        needs_hash = storage is not None and not self._is_compiled
         for position in self._to_drop.pop(storage):
             reference, kind = self._saved[position]
             # Keep a tensor that was modified after it was saved, so that `unpack` raises autograd's usual error.
             if (saved := reference()) is None or saved.tensor is None or version_of(saved.tensor) != saved.version:
                 continue
-            if not is_hashed:
+            if needs_hash:
                 self._bits.note(position, saved.tensor, needs_grad=kind.requires_grad)
-            saved.tensor, is_hashed = None, True
+            saved.tensor, needs_hash = None, False  # one hash covers the whole storage
             self._dropped.add(position)
-
-    def _changed_input(self) -> Tensor | None:
-        return None if self._state is None else self._state.changed_tensor()
 
     def _bring_back(self) -> None:
         if self._repeat is None or self._state is None:
             raise self._error("an earlier attempt failed, or the block ran a backward pass inside its forward")
-        if (changed := self._changed_input()) is not None:
+        if (changed := self._state.changed_tensor()) is not None:
             raise self._error(
                 f"a tensor of shape {list(changed.shape)} that it reads was modified in-place after its forward pass. "
                 f"Change that tensor after backward, or {self._other_remedy()}"
@@ -200,7 +207,7 @@ class Call(WholeCallHooks):
             kinds.append(_kind_of(tensor))
             if len(kinds) >= count and not self._is_compiled:
                 raise _Enough
-            return None
+            return None  # no backward pass should reach the graph of this call
 
         outputs: list[Tensor] = []
         was_running = second_call.is_running
@@ -220,7 +227,7 @@ class Call(WholeCallHooks):
             finally:
                 second_call.is_running = was_running
         answers: list[bool | Tensor] = [False]
-        if [kind[:2] for _, kind in self._saved[:count]] == [kind[:2] for kind in kinds]:
+        if [(kind.shape, kind.dtype) for _, kind in self._saved[:count]] == [(k.shape, k.dtype) for k in kinds]:
             answers = [*self._norms.agreement(outputs), *self._bits.agreement(again)]
         if not may_agree(answers, self._name, wait=self._watcher.waits):
             raise self._error(

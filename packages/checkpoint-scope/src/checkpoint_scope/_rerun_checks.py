@@ -75,6 +75,7 @@ def may_agree(answers: Sequence[bool | Tensor], block: str, *, wait: bool) -> bo
 
 
 def is_plain(tensor: Tensor) -> bool:
+    """Return whether `tensor` has one ordinary storage and a version counter, unlike a sparse tensor, for example."""
     return storage_of(tensor) is not None and not (tensor.is_nested or tensor.is_inference())
 
 

@@ -66,8 +66,12 @@ class _RetainedPass(PerBackward):
 
 @hidden_from_dynamo
 def unpack(saved: Saved | Tensor | None) -> Tensor:
-    if saved is None:
-        raise RecomputeError("a block that runs a backward pass inside its forward cannot be recomputed as a whole")
+    if saved is None:  # a block's second call saves None in place of each tensor
+        raise RecomputeError(
+            "backward reached a tensor that a plan of checkpoint_scope.fit made when it called a block a second time. "
+            "Either the block runs a backward pass inside its forward, or it or one of its hooks puts results into a "
+            "global collection. Run fit again with the model as it is now, and with that block uncompiled"
+        )
     if isinstance(saved, Tensor):
         return saved
     if in_retained_pass():

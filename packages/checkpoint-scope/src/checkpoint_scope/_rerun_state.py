@@ -4,36 +4,39 @@ The second call must see the same state as the first, and must leave no trace. S
 torch's global settings, the Python attributes and the small tensors that the first call had, and the current ones are
 restored afterwards.
 
-The block's autograd graph holds this state, so the state must not lead to the graph of this step or an earlier one.
-Python cannot collect a cycle through autograd's nodes, and every step that does not run a final backward pass would
-leak.
+The block's autograd graph holds this state until a final backward pass has run. If the state in turn leads to the graph
+of this step or an earlier one, every step without such a pass leaks, because Python cannot collect a cycle through
+autograd's nodes. So the state holds copies and detached tensors where it can.
 """
 
 import contextlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ._copies import Contents, Copier
+from ._generators import RandomStates
 from ._graph import settings
 from ._rerun_checks import is_plain
-from ._snapshot import Snapshot, is_record, random_states
+from ._snapshot import Snapshot, is_record
 from ._tensors import geometry_of
 from ._torch.dynamo import autocast_like_now
 from ._torch.flags import attention_settings
-from ._torch.modules import forward_hooks_of
-from ._torch.nodes import gradient_hooks_of
+from ._torch.modules import forward_hooks_of, sharded_parameters
+from ._torch.nodes import GradientHooks
 from ._torch.tensors import is_leaf, keeping_version, version_of
 from ._variables import Variable, entries, reach_of
 
 #: A block's buffers and other tensors below this many bytes, such as batch norm statistics, are copied before each
 #: forward call, so that the second call in backward can start from the same values.
 _SMALL = 1 << 20
+#: A longer list is likely a log. It is restored for the second call, but the tensors in it are not, since finding them
+#: before each call would take longer with every step.
+_LONGEST_LIST = 128
 _SETTINGS = [*settings.ALL, *attention_settings()]
-
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -49,9 +52,10 @@ class _OldArguments:
         copier = Copier()
         self._copy = copier.copy(arguments)
         pairs = copier.copied.values()
+        #: Maps the id of each copy to its original, if the original's class allows weak references.
         self._originals = {id(made): weakref.ref(found) for found, made in pairs if type(found).__weakrefoffset__}
         #: The tensors among the arguments, and the state of the objects that could not be copied.
-        self.rest = Snapshot((), copier.shared)
+        self.uncopied = Snapshot((), copier.shared)
 
     def for_call(self, stack: contextlib.ExitStack) -> _Arguments:
         """Return the arguments for one more call. `stack` undoes what that call changes in the program's objects."""
@@ -59,25 +63,25 @@ class _OldArguments:
         alive = {key: found for key, reference in self._originals.items() if (found := reference()) is not None}
         for found in alive.values():
             stack.callback(Contents.of(found).put_into, found)
-        _restore_for_now(self.rest, stack)
+        _restore_for_now(self.uncopied, stack)
         arguments: _Arguments = Copier(targets=alive).copy(self._copy)
         return arguments
 
 
 class ForwardState:
-    """A record of `module`, of its arguments and of torch's global state, made just before the module is called."""
+    """The state of `module`, of its arguments and of torch, saved just before the module is called."""
 
     def __init__(self, module: nn.Module, arguments: _Arguments) -> None:
-        self._arguments = _OldArguments(arguments)
-        self._own, self._variables = _record_of(module)
+        self._module, self._arguments = module, _OldArguments(arguments)
+        self._own, self._variables = _saved_state([module, *_modules_in(self._arguments.uncopied)])
         #: The module's parameters, buffers and other tensors, and the tensors among the arguments.
-        self.tensors = [*self._own.tensors, *self._arguments.rest.tensors]
-        self._rewind_generators = random_states()
+        self.tensors = [*self._own.tensors, *self._arguments.uncopied.tensors]
+        self._generators = RandomStates()
         self._settings = [read() for read, _ in _SETTINGS]
         devices = {"cpu", *(tensor.device.type for tensor in self.tensors)} - {"meta"}
         self._autocasts = [autocast_like_now(device) for device in devices]
         self._copied = {id(each) for each in self._own.tensors if _is_small_buffer(each)}
-        #: Each plain tensor, with the data that it should have in the second call: a copy, or else an alias.
+        #: Each tensor with a storage, and the data that it should have in the second call: a copy, or else an alias.
         self._data = [
             (tensor, tensor.detach().clone() if id(tensor) in self._copied else tensor.data)
             for tensor in self.tensors
@@ -85,22 +89,32 @@ class ForwardState:
         ]
         read = (each for each in self.tensors if id(each) not in self._copied and not each.is_inference())
         self._versions = [(tensor, version_of(tensor)) for tensor in read]
-        self._trained = [(parameter, parameter.requires_grad) for parameter in module.parameters()]
+        self._trained = [(each, each.requires_grad) for each in self.tensors if isinstance(each, nn.Parameter)]
+
+    def note_return(self) -> None:
+        """Drop the saved state that the first call, which has just returned, has shown to be needless."""
+        self._generators.forget_unused()
+        # Do not keep copies of the entries of a log, or each step would need more memory than the one before. But keep
+        # those of buffers, and of tensors that have ever been written in place.
+        if logs := self._own.logs():
+            logged = {id(each) for each in _snapshot_of((), logs).tensors if id(each) in self._copied}
+            logged -= {id(buffer) for buffer in self._module.buffers()}
+            self._data = [(each, data) for each, data in self._data if id(each) not in logged or version_of(each)]
 
     def changed_tensor(self) -> Tensor | None:
-        """Return a tensor that has been modified in place since the record was made, and of which there is no copy."""
+        """Return a tensor that has been modified in place since the state was saved, and of which there is no copy."""
         return next((tensor for tensor, version in self._versions if version_of(tensor) != version), None)
 
     @contextlib.contextmanager
     def restored(self, *, is_last: bool) -> Iterator[_Arguments]:
-        """Put the recorded state in place for the body of a `with` statement, and then undo what that body changes.
+        """Put the saved state in place for the body of a `with` statement, and then undo what that body changes.
 
         The statement gets the arguments for the call. `is_last` means that no further call will follow, so the body
         may write to the saved copies of buffers.
         """
         with contextlib.ExitStack() as stack:
-            stack.callback(random_states())
-            self._rewind_generators()
+            stack.callback(self._generators.again().rewind)
+            self._generators.rewind()
             stack.callback(_write_settings, [read() for read, _ in _SETTINGS])
             _write_settings(self._settings)
             _restore_for_now(self._own, stack)
@@ -115,42 +129,64 @@ class ForwardState:
                 stack.callback(_set_data, tensor, tensor.data)
                 _set_data(tensor, data.clone() if is_copy and not is_last else data)
             for parameter, was_trained in self._trained:
-                if parameter.requires_grad != was_trained:
-                    stack.callback(parameter.requires_grad_, not was_trained)
-                    parameter.requires_grad_(was_trained)
-            known = {key for each in self.tensors for hooks in gradient_hooks_of(each) for key in hooks}
-            stack.callback(_remove_other_hooks, self.tensors, known)
+                stack.callback(_set_trained, parameter, parameter.requires_grad)
+                _set_trained(parameter, was_trained)
+            for tensor in self.tensors:
+                if tensor.requires_grad:  # a hook that both calls add would run twice
+                    stack.callback(GradientHooks(tensor).restore)
             for context in (torch.inference_mode(False), torch.enable_grad(), *self._autocasts):
                 stack.enter_context(context)  # type: ignore[arg-type]
             yield arguments
 
 
-def _record_of(module: nn.Module) -> tuple[Snapshot, list[Variable]]:
-    """Record `module`, and the objects and variables that its submodules' hooks refer to, since those run twice too."""
-    reaches = [reach_of(hook) for part in module.modules() for hook in forward_hooks_of(part)]
+def _saved_state(modules: list[nn.Module]) -> tuple[Snapshot, list[Variable]]:
+    """Save the state of `modules`, and of the objects and variables that their hooks use, since hooks run twice too."""
+    reaches = [reach_of(hook) for part in _parts_of(modules) for hook in forward_hooks_of(part)]
     named = [each for objects, _ in reaches for each in objects]
     variables = [variable for _, found in reaches for variable in found]
     # A hook's object may hold a metric, which is a module that the hook updates. It may also hold the whole model,
-    # which would be slow to record for each block. So take only those of its modules that have no weights.
-    held = (each for each in Snapshot((), named).not_entered if issubclass(type(each), nn.Module))
-    modules = [each for each in held if any(each is other for other in named) or not list(each.parameters())]
-    parts = list(dict.fromkeys(part for each in (module, *modules) for part in each.modules()))
-    snapshot = Snapshot(parts, named)
-    if not _has_graph(snapshot):
-        return snapshot, variables
+    # which would be slow to save for each block. So take only those of its modules that have no weights.
+    held = _modules_in(Snapshot((), named, longest_list=_LONGEST_LIST))
+    metrics = [each for each in held if any(each is other for other in named) or not list(each.parameters())]
+    parts = _parts_of([*modules, *metrics])
+    snapshot = _snapshot_of(parts, named)
+    return _without_graphs(parts, named, variables) if _has_graph(snapshot) else (snapshot, variables)
 
-    # An attribute or a variable holds a result, perhaps of the previous step. Record a detached copy in its place.
+
+def _without_graphs(
+    parts: list[nn.Module], named: list[object], variables: list[Variable]
+) -> tuple[Snapshot, list[Variable]]:
+    """Do the work of `_saved_state` if an attribute or a variable holds a result, perhaps one of the previous step.
+
+    Such a value is replaced by a copy with detached tensors just while the state is saved, and then put back.
+    """
     owners = [*parts, *(each for each in named if is_record(each) and type(each).__dictoffset__)]
     places = [*variables, *(entry for owner in owners for entry in entries(vars(owner)))]
     copier = Copier(_detached)
     with contextlib.ExitStack() as stack:
         for value, _, write in places:
-            if _has_graph(Snapshot((), [value])):
+            if _has_graph(_snapshot_of((), [value])):
                 stack.callback(write, value)
                 write(copier.copy(value))
         now = [variable._replace(value=variable.read()) for variable in variables]
-        replaced = {id(old.value): new.value for old, new in zip(variables, now, strict=True)}
-        return Snapshot(parts, [replaced.get(id(each), each) for each in named]), now
+        copies = {id(old.value): new.value for old, new in zip(variables, now, strict=True)}
+        snapshot = _snapshot_of(parts, [copies.get(id(each), each) for each in named])
+    snapshot.replace_tensors(
+        _detached
+    )  # for the containers that cannot be replaced, such as an argument of a `partial`
+    return snapshot, now
+
+
+def _snapshot_of(parts: Sequence[nn.Module], others: Iterable[object]) -> Snapshot:
+    return Snapshot(parts, others, [table for part in parts for table in sharded_parameters(part)], _LONGEST_LIST)
+
+
+def _parts_of(modules: Iterable[nn.Module]) -> list[nn.Module]:
+    return list(dict.fromkeys(part for module in modules for part in module.modules()))
+
+
+def _modules_in(snapshot: Snapshot) -> list[nn.Module]:
+    return [each for each in snapshot.not_entered if issubclass(type(each), nn.Module)]
 
 
 def _has_graph(snapshot: Snapshot) -> bool:
@@ -185,8 +221,6 @@ def _set_data(tensor: Tensor, data: Tensor) -> None:
         tensor.data = data
 
 
-def _remove_other_hooks(tensors: list[Tensor], known: set[int]) -> None:
-    """Remove the gradient hooks of `tensors` whose keys are not `known`. A hook that is added twice runs twice."""
-    for hooks in (hooks for tensor in tensors for hooks in gradient_hooks_of(tensor)):
-        for key in hooks.keys() - known:
-            del hooks[key]
+def _set_trained(parameter: Tensor, is_trained: bool) -> None:
+    if parameter.requires_grad != is_trained:
+        parameter.requires_grad_(is_trained)

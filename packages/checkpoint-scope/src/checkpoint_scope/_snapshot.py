@@ -15,7 +15,6 @@ A snapshot does not look inside these objects, unless they are roots:
 
 import functools
 import io
-import pickle
 import random
 import sys
 from collections import OrderedDict, deque
@@ -30,6 +29,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 from torch.utils.data import Dataset
 
+from ._generators import are_equal
 from ._variables import is_library
 
 #: A container with more members than this is likely a data set. It is restored, but its members are not searched for
@@ -58,9 +58,17 @@ class Snapshot:
         roots: Objects whose state is always saved.
         others: Objects whose state is saved unless they are of a kind that this module's docstring excludes.
         left_out: Objects whose state is never saved, even if another object holds them.
+        longest_list: The members of a longer list are not searched for further state.
     """
 
-    def __init__(self, roots: Iterable[object], others: Iterable[object] = (), left_out: Iterable[object] = ()) -> None:
+    def __init__(
+        self,
+        roots: Iterable[object],
+        others: Iterable[object] = (),
+        left_out: Iterable[object] = (),
+        longest_list: int = MOST_MEMBERS,
+    ) -> None:
+        self._longest_list = longest_list
         self.tensors: list[Tensor] = []
         #: The classes of the objects whose attributes were saved.
         self.classes: set[type] = set()
@@ -113,6 +121,18 @@ class Snapshot:
         """Like `is_changed`, but also return True if a slot, a numpy array or a random generator has changed."""
         return self.is_changed() or not all(_is_same_state(read, state) for read, _, state in self._states)
 
+    def logs(self) -> list[list[Any]]:
+        """Return the saved members of the containers that look like logs: deques, and lists that have grown since."""
+        lists = ((now, members) for now, members in self._containers if members and isinstance(now, (list, deque)))
+        return [members for now, members in lists if len(now) > len(members) or isinstance(now, deque)]
+
+    def replace_tensors(self, replacement: Callable[[Tensor], Tensor]) -> None:
+        """Have `restore` put `replacement(tensor)` into the containers, in place of each tensor that they held."""
+        new = {id(tensor): replacement(tensor) for tensor in self.tensors}
+        self.tensors = list(new.values())
+        for _, members in self._containers:
+            members[:] = [new.get(id(member), member) for member in members]
+
     def has_replaced_tensor(self) -> bool:
         """Return whether a tensor in an attribute or a dict has been added, removed or replaced since the snapshot."""
         for container, members in self._containers:
@@ -129,7 +149,7 @@ class Snapshot:
         if issubclass(kind, (dict, list, set, deque)):
             members = _members(found)
             self._containers.append((found, members))
-            if len(members) <= MOST_MEMBERS:
+            if len(members) <= (self._longest_list if issubclass(kind, (list, deque)) else MOST_MEMBERS):
                 return members
         elif issubclass(kind, tuple):
             if len(found) <= MOST_MEMBERS:
@@ -138,6 +158,7 @@ class Snapshot:
             self.tensors.append(found)
             return [vars(found)] if kind in (Tensor, nn.Parameter) else ()
         elif kind is MethodType:
+            self.not_entered.append(found)
             return [found.__self__]
         elif (access := _access_to_state(found)) is not None:
             self._states.append((*access, access[0]()))
@@ -163,29 +184,6 @@ def holds_resource(found: object) -> bool:
     return any(map(_is_resource, map(type, vars(found).values()))) if type(found).__dictoffset__ else False
 
 
-def random_states() -> Callable[[], None]:
-    """Save the states of the global generators of torch, Python and numpy, and return a function that restores them."""
-    rewinds: list[Callable[[], object]] = [
-        partial(torch.set_rng_state, torch.get_rng_state()),
-        partial(random.setstate, random.getstate()),
-    ]
-    if (numpy := sys.modules.get("numpy")) is not None:
-        rewinds.append(partial(numpy.random.set_state, numpy.random.get_state()))
-    for name in ("cuda", "xpu", torch._C._get_privateuse1_backend_name()):
-        backend: Any = getattr(torch, name, None)
-        if hasattr(backend, "get_rng_state") and getattr(backend, "is_initialized", lambda: True)():
-            states = ((index, backend.get_rng_state(index)) for index in range(backend.device_count()))
-            rewinds += [partial(backend.set_rng_state, state, index) for index, state in states]
-    if torch.backends.mps.is_available():
-        rewinds.append(partial(torch.mps.set_rng_state, torch.mps.get_rng_state()))
-
-    def rewind() -> None:
-        for each in rewinds:
-            each()
-
-    return rewind
-
-
 def _members(container: Any) -> list[Any]:
     if not isinstance(container, dict):
         return [*container]
@@ -204,11 +202,7 @@ def _are_same(members: list[Any], others: list[Any]) -> bool:
 
 
 def _is_same_state(read: Callable[[], Any], state: object) -> bool:
-    now = read()
-    if getattr(read, "func", None) is read_slot:
-        return now is state
-    # The state of a numpy generator is a dict with arrays in it, which `==` cannot compare.
-    return torch.equal(now, state) if isinstance(state, Tensor) else pickle.dumps(now) == pickle.dumps(state)
+    return read() is state if getattr(read, "func", None) is read_slot else are_equal(read(), state)
 
 
 def _refill(container: Any, members: list[Any]) -> None:
@@ -249,9 +243,9 @@ def is_record(found: object) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _is_record_class(kind: Any) -> bool:
-    is_plain = kind.__name__ in _PLAIN_RECORDS or issubclass(kind, (Dataset, Distribution))
+    is_data = kind.__name__ in _PLAIN_RECORDS or issubclass(kind, (Dataset, Distribution))
     is_excluded = issubclass(kind, (nn.Module, type, ModuleType)) or _is_resource(kind)
-    return (is_plain or not is_library(kind.__module__)) and not is_excluded
+    return (is_data or not is_library(kind.__module__)) and not is_excluded
 
 
 @functools.lru_cache(maxsize=1024)

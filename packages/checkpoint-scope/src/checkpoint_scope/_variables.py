@@ -6,7 +6,7 @@ import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from types import CellType, CodeType, FunctionType, MethodType
+from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 #: `_pytest` is here because pytest rewrites each `assert` in a test file into calls of that package.
@@ -63,6 +63,8 @@ def parts_of_callable(found: Any) -> list[object]:
         return [*found.args, *found.keywords.values(), found.func]
     if kind is MethodType:
         return [found.__self__, found.__func__]
+    if kind is BuiltinMethodType:  # such as `losses.append`
+        return [found.__self__]
     if kind in (staticmethod, classmethod):
         return [found.__func__]
     if kind is property:

@@ -45,6 +45,7 @@ class Op:
         is_custom = not self.is_aten and schema is not None and not self.is_inert
         #: True if the op's kernel may call other ops that autocast affects.
         self.obeys_autocast = is_custom or self.name in names.OBEY_AUTOCAST
+        self.is_collective = "c10d" in self._namespace
         self._under_autocast: dict[autocast.State, Op] = {(): self}
 
     def _learn_arguments(self) -> None:

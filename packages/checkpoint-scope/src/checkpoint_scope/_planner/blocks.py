@@ -13,7 +13,8 @@ from torch import nn
 
 from .._compiled import is_compiled
 from .._select import Selector, choose, has_forward
-from .libraries import holds_parallel_members, is_adapted_linear, is_declared_layer, is_sharded, unwrapped
+from .._torch.modules import is_sharded
+from .libraries import holds_parallel_members, is_adapted_linear, is_declared_layer, unwrapped
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 

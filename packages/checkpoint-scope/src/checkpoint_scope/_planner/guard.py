@@ -20,10 +20,10 @@ from .._torch.autograd import NO_BACKWARD, backward_id
 from .._torch.dispatch import unobserved
 from .._torch.dynamo import hidden_from_dynamo, in_compiled_backward
 from .._torch.modes import DispatchMode
+from .._torch.modules import is_sharded
 from .._torch.tensors import root_of
 from .flops import flops_of
 from .gradients import Gradients
-from .libraries import is_sharded
 from .meter import storages_in
 from .state import State
 
@@ -38,6 +38,10 @@ class Facts:
     differentiates_backward: bool = False
     #: Set when a submodule's second call in backward writes to a tensor that the forward pass has written to as well.
     repeats_a_write: bool = False
+    #: The number of collective ops that ran within second calls.
+    repeated_collectives: int = 0
+    #: The names of the submodules whose second call ran a collective op.
+    communicating: set[str] = field(default_factory=set)
     forward_flops: int = 0
     #: The devices on which ops made tensors.
     devices: set[torch.device] = field(default_factory=set)
@@ -93,6 +97,7 @@ class Guard(DispatchMode):
         op, kwargs, backward = describe(func), kwargs or {}, backward_id()
         if backward != NO_BACKWARD:
             self._note_backward(backward)
+            self._facts.repeated_collectives += second_call.is_running and op.is_collective
         else:
             for tensor in tensors_in(args):
                 if tensor.requires_grad and root_of(tensor) is tensor and tensor.is_leaf:

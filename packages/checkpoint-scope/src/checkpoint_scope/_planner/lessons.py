@@ -24,13 +24,24 @@ class Lessons(Observer):
         return sum(map(len, self.kept.values()))
 
 
-class FlopCounter(Watcher):
-    """Records in `flops[block]` the forward FLOPs of one call of a submodule that is recomputed as a whole."""
+class CallFollower(Watcher):
+    """Follows one call of a submodule that is recomputed as a whole.
+
+    It records the call's forward FLOPs in `flops[block]`, and notes in `facts` if the second call runs a collective.
+    """
 
     waits = True
 
     def __init__(self, facts: Facts, flops: dict[str, int], block: str) -> None:
         self._facts, self._before, self._flops, self._block = facts, facts.forward_flops, flops, block
+        self._collectives = 0
 
     def returned(self) -> None:
         self._flops[self._block] = self._facts.forward_flops - self._before
+
+    def rerun_began(self) -> None:
+        self._collectives = self._facts.repeated_collectives
+
+    def rerun_ended(self) -> None:
+        if self._facts.repeated_collectives > self._collectives:
+            self._facts.communicating.add(self._block)

@@ -8,18 +8,16 @@ from typing import Any
 
 from torch import nn
 
+from .._torch.modules import derives_from
+
 #: If a container's name has one of these words, its members are assumed to run side by side on the same input, as
 #: experts do, and not one after the other.
 _PARALLEL = ("expert", "head", "branch", "moe")
 
 
-def _derives_from(module: nn.Module, *names: str) -> bool:
-    return any(base.__name__ in names for base in type(module).__mro__)
-
-
 def is_declared_layer(module: nn.Module) -> bool:
     """Return whether transformers' own gradient checkpointing would treat `module` as one layer."""
-    return _derives_from(module, "GradientCheckpointingLayer")
+    return derives_from(module, "GradientCheckpointingLayer")
 
 
 def is_adapted_linear(module: nn.Module) -> bool:
@@ -64,11 +62,6 @@ def has_bucket_views(model: nn.Module) -> bool:
     return getattr(model, "gradient_as_bucket_view", False) is True
 
 
-def is_sharded(module: nn.Module) -> bool:
-    """Return whether FSDP gathers the weights of `module`, in a hook that must run outside any checkpoint scope."""
-    return _derives_from(module, "FSDPModule", "FullyShardedDataParallel")
-
-
 def unsharded_class_name(module: nn.Module) -> str:
     """Return the module's original class name. FSDP2 swaps in a subclass whose name has the prefix "FSDP"."""
     return type(module).__name__.removeprefix("FSDP")
@@ -84,7 +77,7 @@ def reshard(model: nn.Module) -> None:
     Until then, `model.parameters()` returns the gathered copies instead of the sharded parameters.
     """
     for module in model.modules():
-        if _derives_from(module, "FSDPModule"):
+        if derives_from(module, "FSDPModule"):
             module.reshard()  # type: ignore[operator]
 
 
@@ -94,7 +87,7 @@ def is_distributed_wrapper(module: nn.Module) -> bool:
     A wrapper's attributes mirror state in C++ and on other ranks. So `fit` must not restore them after running the
     step, as it does for other modules.
     """
-    return _derives_from(module, "DistributedDataParallel", "FullyShardedDataParallel", "DeepSpeedEngine")
+    return derives_from(module, "DistributedDataParallel", "FullyShardedDataParallel", "DeepSpeedEngine")
 
 
 def communication_states(wrapper: nn.Module) -> Iterator[object]:

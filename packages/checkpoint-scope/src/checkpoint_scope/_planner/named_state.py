@@ -2,7 +2,7 @@
 
 import itertools
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from io import IOBase
 from operator import is_not
 from types import FunctionType, ModuleType
@@ -12,7 +12,8 @@ from torch import nn
 
 from .._errors import RecomputeError
 from .._snapshot import Snapshot, is_record
-from .._variables import Variable, entries, is_library, names_in, parts_of_callable, variables_of
+from .._torch.modules import global_forward_hooks
+from .._variables import Variable, is_library, names_in, parts_of_callable, variables_of
 
 #: The methods that code can call without naming them.
 _IMPLICIT = ("forward", "__call__", "__enter__", "__exit__", "__getattr__", "__getitem__", "__setitem__", "__iadd__")
@@ -22,57 +23,63 @@ _MOST_VISITS = 100_000
 
 
 class NamedState:
-    """The variables, objects and classes that the `forward` of `modules` or of their submodules can reach by name.
+    """The variables, objects and classes that some calls of modules can reach by name.
 
     The search follows each function's variables. It cannot tell whose attribute `x.add` is, so it follows the member
     `add` of every class and Python module that it has met. It does not enter torch or the standard library.
-
-    Raises:
-        RecomputeError: If a module holds an iterator, whose position we can neither compare nor restore, or if the code
-            can reach too many objects to watch.
     """
 
-    def __init__(self, modules: Iterable[nn.Module]) -> None:
+    def __init__(self) -> None:
         self._variables: list[Variable] = []
         self._classes: set[type] = set()
         self._python_modules: set[ModuleType] = set()
         self._names = set(_IMPLICIT)
         #: Each object that the search has met, by its id.
         self._met: dict[int, Any] = {}
-        parts = [part for module in modules for part in module.modules()]
-        pending = self._inside(Snapshot(parts))
+        self._visits = 0
+        #: A snapshot of the objects in `_met`, or None if the search has met more since it was taken.
+        self._snapshot: Snapshot | None = None
+
+    def add_call(self, module: nn.Module, arguments: object) -> None:
+        """Extend the search to whatever a call of `module` with `arguments` can reach.
+
+        Raises:
+            RecomputeError: If the module holds an iterator, whose position we can neither compare nor restore, or if
+                the call can reach too many objects to watch.
+        """
+        pending = self._inside(Snapshot(module.modules()))
         for kind in map(type, pending):
             if hasattr(kind, "__next__") and not issubclass(kind, (IOBase, itertools.count)):
                 raise RecomputeError(f"a layer holds an iterator of the class {kind.__name__}")
-        visits = 0
-        while pending := [each for each in [*pending, *self._named_members()] if id(each) not in self._met]:
-            self._met.update((id(each), each) for each in pending)
-            held = Snapshot((), pending)
-            if (visits := visits + held.size) > _MOST_VISITS:
+        pending += self._inside(Snapshot((), [arguments, *global_forward_hooks()]))
+        # Each round can add classes and names, which lead to further objects. Stop when a round finds nothing new.
+        while new := {id(each): each for each in [*pending, *self._named_members()] if id(each) not in self._met}:
+            self._met.update(new)
+            self._snapshot, held = None, Snapshot((), new.values())
+            self._visits += held.size
+            if self._visits > _MOST_VISITS:
                 raise RecomputeError("the layers' code can reach too many objects to check that it changes none")
-            pending = [*self._inside(held), *(found for each in pending for found in self._used(each))]
-        met = list(self._met.values())
-        #: The one kind of iterator whose position can be read, through its `repr`.
-        self._counters = [each for each in met if type(each) is itertools.count]
-        for module in self._python_modules:
-            self._variables += entries(vars(module), self._names)
-        # As roots, the snapshot also looks inside those objects that hold a lock or a file.
-        self._snapshot = Snapshot(filter(is_record, met), met)
+            pending = [*self._inside(held), *(found for each in new.values() for found in self._used(each))]
 
     def watch(self) -> Callable[[], bool]:
         """Return a function that says whether any of this state has changed since this call."""
-        values, counts, snapshot = self._values(), repr(self._counters), self._snapshot.again()
+        met = list(self._met.values())
+        # As roots, the snapshot also looks inside those objects that hold a lock or a file.
+        self._snapshot = self._snapshot or Snapshot(filter(is_record, met), met)
+        # `itertools.count` is the one kind of iterator whose position can be read, through its `repr`.
+        counters = [each for each in met if type(each) is itertools.count]
+        values, counts, snapshot = self._values(), repr(counters), self._snapshot.again()
 
         def has_changed() -> bool:
             now = self._values()
             is_replaced = len(now) != len(values) or any(map(is_not, now, values))
-            return is_replaced or repr(self._counters) != counts or snapshot.differs()
+            return is_replaced or repr(counters) != counts or snapshot.differs()
 
         return has_changed
 
     def _values(self) -> list[object]:
         attributes = (value for kind in self._classes for value in vars(kind).values())
-        return [*attributes, *(variable.read() for variable in self._variables)]
+        return [*attributes, *self._named_members(), *(variable.read() for variable in self._variables)]
 
     def _inside(self, snapshot: Snapshot) -> list[object]:
         """Note the classes of the objects in `snapshot`, and return the objects that it did not look inside."""

@@ -80,6 +80,15 @@ class Search:
             self.trials.measure(self.installed(min(self.measured, key=lambda each: each.peak).point))
         return found
 
+    def _candidates(self) -> list[Point]:
+        """Return the plans of `curve` that may be chosen.
+
+        Each rank of a distributed job chooses its own plan. So if a second call runs a collective, every plan must make
+        that call, or the ranks would get out of step.
+        """
+        needed = self.trials.facts.communicating
+        return [point for point in self.curve if needed <= point.rules.keys()] or [self.traced]
+
     def installed(self, point: Point) -> dict[str, Rule]:
         """Return the rule to install on each submodule, by name, to put the candidate plan `point` into effect."""
         return self.trials.allowed(self.anchors.rules_for(point.rules))
@@ -91,13 +100,14 @@ class Search:
         """
         # Users pass this budget to a second `fit`, which must succeed. So consider only the plans that every search
         # falls back on: the lowest predicted peak, the recorded run's plan, and recomputing nothing.
-        certain = [self.curve[0].rules, self.traced.rules, {}]
+        certain = [self._candidates()[0].rules, self.traced.rules, {}]
         point, peak = min((each for each in self.measured if each.point.rules in certain), key=lambda each: each.peak)
         return max(peak.at_most, self.least.at_most if point.rules else 0), point.rules
 
     def _worth_measuring(self, budget: int) -> Iterator[Point]:
         """Yield the plans to try, in order. The caller must add each to `self.measured` before it asks for the next."""
-        lowest, plain = self.curve[0], self.curve[-1]
+        candidates = self._candidates()
+        lowest, plain = candidates[0], candidates[-1]
         is_rough = self.trials.facts.differentiates_backward
         has_second_calls = WHOLE in self.traced.rules.values() or called_again(self.traced.rules)
         nearly = _NEARLY_WITH_SECOND_CALLS if has_second_calls else _NEARLY
@@ -107,11 +117,11 @@ class Search:
         # attempt for the fallbacks below.
         while len(self.measured) < _ATTEMPTS - 1 and budget >= self.least.bytes:
             error = max((peak.bytes - point.peak for point, peak in self.measured), default=0)
-            fitting = [point for point in self.curve if point.peak + error <= budget and self._is_new(point)]
+            fitting = [point for point in candidates if point.peak + error <= budget and self._is_new(point)]
             if not fitting:
                 break
             # Storing more brings a plan closer to the budget, so risk that only in the first attempt.
-            is_first = not self.measured and fitting[-1] is not self.traced
+            is_first = not self.measured and fitting[-1] is not self.traced and not self.trials.facts.communicating
             yield self.solver.with_cheap_results_stored(fitting[-1], budget) if is_first else fitting[-1]
         is_last_attempt = len(self.measured) == _ATTEMPTS - 1
         if self._is_new(lowest) and not (is_last_attempt and self.traced.peak <= budget):

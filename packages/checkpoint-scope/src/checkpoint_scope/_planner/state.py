@@ -12,7 +12,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-from .._snapshot import Snapshot, random_states
+from .._generators import RandomStates
+from .._snapshot import Snapshot
 from .._tensors import PLAIN_TYPES
 from .._torch import modules
 from .._torch.tensors import identity_of
@@ -67,7 +68,7 @@ class State:
             if snapshot.holds_numbers()
         ]
         self._written: set[TensorState] = set()
-        self._generators: list[Callable[[], object]] = [random_states()]
+        self._generators: list[Callable[[], object]] = [RandomStates().rewind]
         self._private_generators: set[int] = set()
 
     def is_changed(self) -> bool:
@@ -75,8 +76,9 @@ class State:
         return bool(self._written) or self._snapshot.is_changed()
 
     def watch(self) -> Callable[[], bool]:
-        """Return a function that says whether an attribute of a backed-up object has changed since this call."""
-        return self._snapshot.again().differs
+        """Return a function that says whether a backed-up attribute or a global generator has changed since now."""
+        snapshot, generators = self._snapshot.again(), RandomStates()
+        return lambda: snapshot.differs() or generators.is_changed()
 
     def new_storages(self) -> dict[int, UntypedStorage]:
         """Return, by id, the storages that the model's modules have acquired since the backup, such as caches."""
@@ -135,6 +137,7 @@ class State:
         self._snapshot.restore()
         for state in self._tensors.by_id.values():
             state.restore_contents()
+            state.restore_hooks()
         self.rewind_generators()
 
     def restore(self) -> None:
@@ -164,7 +167,6 @@ def _snapshot_of(owners: dict[int, object]) -> Snapshot:
             roots += [state for state in libraries.communication_states(owner) if state is not None]
         elif modules.is_built(owner):
             roots.append(owner)
-        if isinstance(owner, nn.Module) and modules.is_built(owner) and libraries.is_sharded(owner):
-            # Do not restore the parameters of a sharded module: FSDP swaps them whenever it gathers or frees weights.
-            left_out += map(modules.parameters_of, owner.modules())
+        if isinstance(owner, nn.Module) and modules.is_built(owner):
+            left_out += modules.sharded_parameters(owner)
     return Snapshot(roots, left_out=left_out)

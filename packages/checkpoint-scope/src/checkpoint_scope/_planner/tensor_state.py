@@ -8,12 +8,13 @@ from torch import Tensor, UntypedStorage, nn
 from .._hashes import fingerprint, on_host
 from .._tensors import storage_of, view_of
 from .._torch.dispatch import no_torch_function, unobserved
+from .._torch.nodes import GradientHooks
 from .._torch.tensors import is_leaf, version_of
 from .meter import storages_in
 
 
 class TensorState:
-    """A backup of one tensor's storage, gradient and `requires_grad`. The data itself is copied only by `protect`."""
+    """A backup of one tensor's storage, gradient, hooks and `requires_grad`. Only `protect` copies the data."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
@@ -22,6 +23,7 @@ class TensorState:
             self._data = None if self._storage is None else tensor.data
             self._requires_grad, self._is_leaf = tensor.requires_grad, is_leaf(tensor)
             self.gradient = tensor.grad if self._is_leaf else None
+            self._hooks = GradientHooks(tensor) if self._is_leaf else None
         self._version = self.version()
         self._copy: Tensor | None = None
         #: The size and hash of the storage, if `note_hash` was called.
@@ -79,6 +81,11 @@ class TensorState:
             # Skip the write if nothing changed, because the tensor may be memory-mapped read-only.
             if not (now.is_cpu and torch.equal(now, copy)):
                 now.copy_(copy)
+
+    def restore_hooks(self) -> None:
+        with no_torch_function():
+            if self._hooks is not None and is_leaf(self.tensor):
+                self._hooks.restore()
 
     def restore_gradient(self) -> None:
         with no_torch_function():

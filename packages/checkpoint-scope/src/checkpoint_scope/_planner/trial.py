@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from .._engine.observer import BackwardReached, Observer
 from .._engine.tracker import this_thread
 from .._snapshot import Snapshot
 from .._torch import profiler
-from . import libraries
+from . import leftovers, libraries
 from .allocator import Allocator
 from .anchors import Anchors
 from .blocks import Block
@@ -26,7 +27,7 @@ from .gradients import Gradients
 from .guard import Facts, Guard
 from .hooks import install
 from .layouts import Layout
-from .lessons import FlopCounter, Lessons
+from .lessons import CallFollower, Lessons
 from .meter import Meter, Recording, TensorMeter
 from .named_state import NamedState
 from .records import Trace
@@ -96,6 +97,8 @@ class Trials:
         self._call_flops: dict[str, int] = {}
         #: The ids of the optimizers that the step runs before its last backward pass, as a GAN's does for its critic.
         self._own_optimizers: set[int] = set()
+        #: If the latest run of the step was aborted, these are the tensors with a graph that it made.
+        self._leftovers: list[weakref.ref[Tensor]] = []
         self._collector_was_on = gc.isenabled()
         #: The cleanup functions for the current run of the step. Each is added before the action that it undoes, and is
         #: safe to call twice, so cleanup works wherever Ctrl-C interrupts.
@@ -218,17 +221,18 @@ class Trials:
         Return a `Survey` of the ops. It is filled only if `layout` has scopes within scopes (`layout.inner`).
         """
         cuts, splitter, survey = Cuts(layout.kept, tracer), Splitter(layout.blocks, tracer), Survey()
-        checked = [block.module for block in layout.blocks if block.name in layout.called_again and tracer is None]
-        named = NamedState(checked)
+        named = NamedState()
 
         def begin_call(block: Block, is_inner: bool) -> Any:
             name = block.name
             if name in layout.called_again:
                 if tracer is not None:
                     return tracer.begin_rerun(name, SECOND_CALL)
-                return SideEffectCheck(self.facts, self._call_flops, name, [self.state, named])
+                return SideEffectCheck(self.facts, self._call_flops, name, self.state, named)
             if _compiled.is_compiled(block.module):
-                return tracer.begin_rerun(name, COMPILED) if tracer else FlopCounter(self.facts, self._call_flops, name)
+                return (
+                    tracer.begin_rerun(name, COMPILED) if tracer else CallFollower(self.facts, self._call_flops, name)
+                )
             asked = [WHOLE.keeping(self._kept_in(name))(), cuts.begin_call(name)]
             asked += [tracer.begin_call(name)] if tracer and not is_inner else []
             asked += [survey.begin_call(name)] if layout.inner else []
@@ -253,6 +257,8 @@ class Trials:
         tracer: Tracer | None = None,
     ) -> None:
         self._end_trial()  # the previous run may have ended in an error
+        leftovers.discard(self._leftovers)
+        self._leftovers, earlier = [], leftovers.recent_results()
         undo, guard = self._undo, watcher if isinstance(watcher, Guard) else None
         self.gradients.free(self.without_gradients)
         self.state.rewind_generators()  # so that every run has the same dropout masks and picks the same experts
@@ -272,8 +278,12 @@ class Trials:
             undo.append(tracer.finish)
         undo.append(close_abandoned)
         watcher.start()
-        for _ in range(self.steps_per_trial):
-            self._step()
+        try:
+            for _ in range(self.steps_per_trial):
+                self._step()
+        except (BackwardReached, Exception):
+            self._leftovers = [each for key, each in leftovers.recent_results().items() if key not in earlier]
+            raise
         self._end_trial()
         if guard is not None and (update := guard.update_after_backward()):
             raise changes_parameters(update)

@@ -70,7 +70,21 @@ def running_node() -> Any:
     return _made_safe_to_free(_C._current_autograd_node())
 
 
-def gradient_hooks_of(tensor: Any) -> list[dict[int, Any]]:
+class GradientHooks:
+    """The backward hooks that a tensor and its autograd node have when this object is made."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor
+        self._saved = {id(hooks): dict(hooks) for hooks in _gradient_hooks_of(tensor)}
+
+    def restore(self) -> None:
+        for hooks in _gradient_hooks_of(self._tensor):
+            if hooks != (saved := self._saved.get(id(hooks), {})):
+                hooks.clear()
+                hooks.update(saved)
+
+
+def _gradient_hooks_of(tensor: Any) -> list[dict[int, Any]]:
     """Return the dicts that hold the backward hooks of `tensor` and of its autograd node, keyed by handle id."""
     found = [tensor._backward_hooks, tensor._post_accumulate_grad_hooks]
     node = None
