@@ -357,6 +357,18 @@ def test_a_version_check_that_cannot_be_followed_gives_no_error(expect, conditio
     """)
 
 
+@pytest.mark.parametrize("refusal", ["raise ImportError", "os.exit(1)"])
+def test_a_package_that_refuses_old_releases_guards_all_its_modules(expect, refusal):
+    expect(
+        "nn.Buffer  # missing-name 2.4",
+        modern__in____init__=f"import os\nif torch.__version__ < '2.5':\n    {refusal}\nimport os",
+        modern__in__never_imported="nn.Buffer\ntorch.accelerator  # missing-name 2.5",
+        modern__in__inner__in__deep="nn.Buffer",
+        moved__in____init__=f"import os\n{refusal}",
+        moved__in__layers="nn.Buffer  # missing-name 2.4",
+    )
+
+
 def test_a_module_whose_import_has_a_guard_that_cannot_be_followed(expect):
     source = """
         from typing import TYPE_CHECKING

@@ -88,7 +88,9 @@ class Callers:
         reached, possible, inherited = cache[key]
         for doubt in passage.doubts:
             reached &= ~doubt.points
-        unchecked = possible & ~reached
+        if possible and self._across_files:
+            possible &= ~self._reach.refused_by_packages(route.scope.module.path)
+        reached, unchecked = reached & possible, possible & ~reached
         reasons = (doubt.reason for doubt in (*reversed(passage.doubts), *inherited) if doubt.points & unchecked)
         return Verdict(reached, unchecked, next(reasons, ""))
 

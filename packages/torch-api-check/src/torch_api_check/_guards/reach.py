@@ -7,6 +7,7 @@ A *point* is one version of torch, and a set of points is an integer with one bi
 import ast
 import bisect
 import re
+from pathlib import Path
 from typing import NamedTuple, cast
 
 from .._data.api import COMPANIONS, PACKAGES
@@ -96,6 +97,7 @@ class Reach:
         self._exits = ExitFinder(conditions)
         self._markers = Markers(conditions.world)
         self._gated = GatedTests(self._resolver.project.root, conditions.timeline)
+        self._refused: dict[Path, int] = {}
 
     def route(self, module: Module, target: ast.stmt | ast.expr) -> Route:
         route, position, body = Route(module.scope, self._timeline.everything), start(target), module.scope.node.body
@@ -160,6 +162,22 @@ class Reach:
                 refused = answers.true if answers.traits & READ_VERSION else 0
             totals.append(totals[-1] | refused)
         return totals[index]
+
+    def refused_by_packages(self, path: Path) -> int:
+        """Return the torch versions on which a package around the module `path` raises or exits when it is imported.
+
+        Python runs a package's __init__.py before any of its modules, whoever imports them.
+        """
+        project = self._resolver.project
+        folder = path.parent.parent if path.stem == "__init__" else path.parent
+        if folder not in self._refused:
+            marker, refused = folder / "__init__.py", 0
+            if project.top_package(folder):
+                refused = self.refused_by_packages(marker)
+                if marker.is_file() and (package := project.load(marker)):
+                    refused |= self._raising(package.scope).proved
+            self._refused[folder] = refused
+        return self._refused[folder]
 
     def _past_imports(self, route: Route, body: list[ast.stmt], index: int) -> Route:
         """Inside a ``try``, remove from `route` the torch versions on which an import before ``body[index]`` fails."""

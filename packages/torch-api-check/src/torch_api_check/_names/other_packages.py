@@ -37,7 +37,8 @@ NOT_TORCH = "parrots"
 # The values of transformers' setting `_attn_implementation` that it refuses on old releases, with those releases.
 _REFUSED_BY_TRANSFORMERS = {"sdpa": "<2.1", "flex_attention": "<2.5"}
 _IMPORTS_LAZILY = re.compile(r"(?i)lazy_?(loader|module|import)(\.load)?$|\.(try_import|import_optional_dependency)$")
-EXITING = frozenset({"sys.exit", "exit", "quit", "os._exit"})
+# There is no `os.exit`, but a program that calls it by mistake ends all the same.
+EXITING = frozenset({"sys.exit", "exit", "quit", "os._exit", "os.exit"})
 #: The functions that end the program or the test.
 LEAVING = EXITING | {"pytest.skip", "pytest.xfail", "pytest.fail", "pytest.exit"}
 

@@ -160,7 +160,8 @@ class Resolver:
                 return TorchName(preferred.name)
         # If another definition sets the variable to None, only a torch name is still resolved, for the same reason.
         only = found.pop() if len(found) == 1 else variable
-        return only if isinstance(only, TorchName) or len(definitions) == 1 else variable
+        is_sure = len(definitions) == 1 or all(isinstance(node, Import) for node in definitions)
+        return only if is_sure or isinstance(only, TorchName) else variable
 
     def _bound_by(self, node: Import, name: str, module: Module) -> Meaning:
         aliases = dict(zip(own_bindings(node), node.names, strict=True))
