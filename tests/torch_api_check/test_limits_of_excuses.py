@@ -336,3 +336,10 @@ def test_a_setting_beside_a_version_check_may_have_either_value(expect):
             nn.Buffer
             torch.jit.trace  # missing-name 2.16
     """)
+
+
+def test_a_wrapper_around_a_function_of_torch_does_not_add_it(expect):
+    expect(
+        "torch.jit.trace  # missing-name 2.16",
+        patches="def logged(original): ...\ntorch.jit.trace = logged(torch.jit.trace)  # missing-name 2.16",
+    )

@@ -138,11 +138,12 @@ class Patches:
         return self._resolver.expression(node, module.scope_at(start(node))) == wanted
 
     def _module_adds(self, module: Module, name: Name) -> bool:
-        # Code that first saves the original, to wrap or restore it, does not add the name: it needs torch to have the
-        # name already.
-        saved = (node.value for node in module.nodes_near(name[-1]) if isinstance(node, ast.Assign))
+        # Code that saves the original or passes it to a wrapper, as in `torch.f = logged(torch.f)`, does not add the
+        # name: it needs torch to have the name already.
+        values = (node.value for node in module.nodes_near(name[-1]) if isinstance(node, ast.Assign))
+        originals = (part for value in values for part in (value.args if isinstance(value, ast.Call) else [value]))
         return self._module_assigns(module, name) and not any(
-            isinstance(value, ast.Attribute) and self._means(value, module, TorchName(name)) for value in saved
+            isinstance(part, ast.Attribute) and self._means(part, module, TorchName(name)) for part in originals
         )
 
     def _module_assigns(self, module: Module, name: Name) -> bool:
