@@ -146,3 +146,19 @@ def test_the_standard_in_a_build_script(project, expect):
 def test_the_standard_is_free_where_no_source_includes_a_main_header(project, expect):
     project({"op.cpp": "#include <torch/csrc/stable/library.h>  // torch-api: ignore"})
     expect(build_script("flags = ['-std=c++17']"))
+
+
+@pytest.mark.parametrize(
+    ("test", "may_choose"),
+    [
+        ("torch.__version__ >= '2.6'", True),
+        ("torch.__version__ < '2.5'", True),
+        ("torch.__version__ >= '2.4'", False),
+        ("torch.cuda.is_available()", False),
+    ],
+)
+def test_a_build_that_may_choose_its_files_by_the_version(project, verdict, test, may_choose):
+    project({"build.py": f"import torch.utils.cpp_extension\nsources = first() if {test} else second()"})
+    errors, unchecked = verdict(f"{NEW}\n#include <THC/THC.h>")
+    assert (("2.4",) in errors, unchecked) == ((False, [("2.4",)]) if may_choose else (True, []))
+    assert any("2.16" in versions for versions in errors)

@@ -27,12 +27,13 @@ COMPANIONS = ("torchvision", "torchaudio")
 """The libraries that are released together with torch. The database files each under the matching torch release."""
 PACKAGES = ("torch", *COMPANIONS)
 
-_DEVICE_WORDS = "npu|hpu|mlu|neuron|musa|xla|tpu|sdaa|supa|gcu|maca|ipu|dml|xpu|hccl|cncl|mccl|privateuseone"
+_DEVICE_WORDS = "npu|hpu|mlu|neuron|musa|xla|tpu|sdaa|supa|gcu|maca|ipu|dml|txda|xpu|hccl|cncl|mccl|privateuseone"
 _ADDED_BY_A_VENDOR = re.compile(rf"(?i:(?:^|[._]|(?<=Group))(?:{_DEVICE_WORDS})(?:$|[._]))|^torch\.(?:_C|version)\.")
 # These folders of torch hold no Python module, so the database lacks them. Python can still import them.
 _DATA_FOLDERS = {("torch", name) for name in ("bin", "include", "lib", "share")}
 _DEVICE_FUNCTIONS = {
     "is_available", "device_count", "current_device", "set_device", "synchronize", "empty_cache", "manual_seed_all",
+    "get_device_properties", "get_device_capability", "get_device_name",
 }  # fmt: skip
 # Before torch supported these devices itself, the vendor's package added modules such as `torch.xpu` to torch.
 _ONCE_A_VENDORS = {"xpu", "mtia", "hpu"}

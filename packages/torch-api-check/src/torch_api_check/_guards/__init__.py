@@ -11,6 +11,7 @@ instead of being reported.
 - `markers` finds the markers and fixtures of a test. `availability` finds the classes that decline some versions.
 - `own_calls` finds the public code that the project itself calls only behind guards.
 - `declared` reads a minimum torch version from a class attribute. `gated` reads torch-test-utils' registry of gates.
+- `builds` finds the version checks that may choose which C++ files are compiled.
 
 Guards are evaluated only on demand, so this package does no work for code that works on every release.
 """

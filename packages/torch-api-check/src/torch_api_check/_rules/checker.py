@@ -14,6 +14,7 @@ from .._evaluation.evaluation import World
 from .._findings import Finding, Place, Unchecked
 from .._fixes.edits import Fix
 from .._fixes.imports import left_unused
+from .._guards.builds import Builds
 from .._guards.callers import Callers
 from .._guards.conditions import Conditions
 from .._guards.own_calls import BackendCalls, ConditionalCalls, OwnCalls
@@ -56,6 +57,7 @@ class Checker:
         resolver = Resolver(self._project)
         self._world = World(api, resolver, Dependence(resolver))
         conditions = Conditions(self._world)
+        self._builds = Builds(conditions)
         reach = Reach(conditions)
         callers = Callers(conditions, reach, across_files=True)
         for_minimum = Callers(conditions, reach, across_files=False) if only_files else callers
@@ -103,7 +105,8 @@ class Checker:
         outcome = Outcome()
         try:
             if path.suffix in CPP_SUFFIXES:
-                return cpp_files.check(path, self._project.root, self._world.api, self._cpp, supported, rules)
+                root, api = self._project.root, self._world.api
+                return cpp_files.check(path, root, api, self._cpp, self._builds, supported, rules)
             for module, walk in self.walks(path, outcome):
                 sheet = Sheet(self._analysis, module, supported, rules)
                 for use in walk.uses:

@@ -12,6 +12,7 @@ from .._cpp.names import Mention
 from .._cpp.project import CppProject
 from .._data.api import Api
 from .._findings import Finding, Need, Place, Unchecked
+from .._guards.builds import Builds
 from .._source.text import Unreadable, read_bytes
 from .outcome import Outcome
 from .wording import lifetime, remedy
@@ -20,14 +21,16 @@ _MAX_BYTES = 100 * 2**20
 _IGNORE = re.compile(r"(?://|/\*)\s*torch-api\s*:\s*ignore\b(?:\s*\[([^\]]*))?", re.IGNORECASE)
 
 
-def check(path: Path, root: Path, api: Api, project: CppProject, supported: int, rules: Collection[str]) -> Outcome:
+def check(
+    path: Path, root: Path, api: Api, project: CppProject, builds: Builds, supported: int, rules: Collection[str]
+) -> Outcome:
     """Check the C++ or CUDA file at `path`. Raises `Unreadable` if the file cannot be read."""
     content = read_bytes(path, _MAX_BYTES)
     if content.startswith((b"\xff\xfe", b"\xfe\xff")):
         raise Unreadable("it is saved as UTF-16. Save it as UTF-8")
     if not names.MENTIONS_TORCH.search(content):
         return Outcome()
-    file = _File(path, content, api, supported, rules)
+    file = _File(path, content, api, builds, supported, rules)
     # If the path names another kind of device, the file is compiled against that device's build of torch, which has
     # headers and names that the database lacks.
     is_for_another_build = names.OF_ANOTHER_BUILD.search(Path(os.path.relpath(path, root)).as_posix())
@@ -45,7 +48,10 @@ def check(path: Path, root: Path, api: Api, project: CppProject, supported: int,
 
 
 class _File:
-    def __init__(self, path: Path, content: bytes, api: Api, supported: int, rules: Collection[str]) -> None:
+    def __init__(
+        self, path: Path, content: bytes, api: Api, builds: Builds, supported: int, rules: Collection[str]
+    ) -> None:
+        self._builds = builds
         self._path, self._api, self._supported, self._rules = path, api, supported, rules
         source = re.sub(r"\r\n?", "\n", content.decode("utf-8-sig", errors="replace"))
         self._lines, self._starts = source.split("\n"), [0, *(match.end() for match in re.finditer("\n", source))]
@@ -66,6 +72,8 @@ class _File:
         failing = self._reached(mention) & self._supported
         message = f"{noun}`{mention.text}` {lifetime(self._api, mention.has, failing)}"
         advice = remedy(self._api.timeline, failing, mention.has) if mention.has else "Replace it, or remove it."
+        if failing and not doubt:
+            doubt = self._builds.excuse(failing, mention.has)
         self.add(mention, "missing-name", message, advice, doubt)
 
     def _region(self, mention: Mention) -> Region:
