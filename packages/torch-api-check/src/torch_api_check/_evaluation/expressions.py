@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from .._data.api import PACKAGES, Name
+from .._data.api import Name
 from .._data.releases import numbers
 from .._names.meanings import Foreign, OwnClass, OwnModule, TorchName
 from .._names.other_packages import NOT_TORCH
@@ -285,12 +285,8 @@ def _torch_classes_near(ev: Evaluation, scope: Scope) -> list[Name]:
     """
     top, resolver = scope.module.scope, ev.resolver
     imports = (node for node in statements_in(top.node.body) if isinstance(node, ast.ImportFrom) and not node.level)
-    names = [
-        (*node.module.split("."), alias.name)
-        for node in imports
-        for alias in node.names
-        if node.module and node.module.partition(".")[0] in PACKAGES
-    ]
+    sources = ((resolver.module(top.module.path, node.module or ""), node.names) for node in imports)
+    names = [(*each.name, alias.name) for each, aliases in sources if isinstance(each, TorchName) for alias in aliases]
     if scope.parent and isinstance(scope.node, Function):
         parts = (part for part in ast.walk(scope.node.args) if isinstance(part, ast.Attribute))
         meanings = [resolver.expression(part, top) for part in parts if last_name(part.value)]

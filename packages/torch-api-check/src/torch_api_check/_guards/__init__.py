@@ -7,7 +7,8 @@ instead of being reported.
 
 - `conditions` evaluates a guard for every version. `doubts` decides which uses an unevaluated guard may protect.
 - `exits` finds the statements that leave a block early. `options` relates their conditions to later conditions.
-- `reach` applies the guards between the top of a file and a place. `callers` adds those of callers and importers.
+- `reach` collects the guards between the top of a file and a place, into the record that `route` defines.
+- `callers` adds the guards of callers and importers.
 - `markers` finds the markers and fixtures of a test. `availability` finds the classes that decline some versions.
 - `own_calls` finds the public code that the project itself calls only behind guards.
 - `declared` reads a minimum torch version from a class attribute. `gated` reads torch-test-utils' registry of gates.

@@ -18,11 +18,13 @@ from typing import NamedTuple
 from .._names.exceptions import CATCH_ALL, catches, singles_out
 from .._names.importers import importers, is_inside
 from .._names.meanings import Foreign, TorchName, Variable
+from .._source.parents import parents_of
 from .._source.project import has_word, is_a_test_file
 from .._source.scopes import DEFINITIONS, Function, Module, Scope, is_main_test, last_name, start
 from .conditions import Conditions
 from .doubts import Doubt, Lack, Question
-from .reach import Passage, Reach, Route, parents_of
+from .reach import Reach
+from .route import Passage, Route
 
 # Limits on the search: the length of a chain of unguarded callers, the same for importers, and the number of references
 # to one function or module. Code that exceeds a limit counts as reachable on every release.

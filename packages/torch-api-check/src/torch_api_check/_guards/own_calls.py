@@ -16,12 +16,14 @@ from pathlib import Path
 from .._names.exceptions import CATCH_ALL
 from .._names.meanings import OwnClass, OwnModule, Variable
 from .._names.other_packages import refused_elsewhere
+from .._source.parents import parents_of
 from .._source.scopes import DEFINITIONS, Function, Module, Scope, last_name, start
 from .availability import Availability
 from .callers import Callers, Target, WayIn, is_a_namesake, is_kept, refers_to
 from .conditions import Conditions
 from .doubts import Doubt, Lack, Question
-from .reach import Passage, Reach, Route, parents_of
+from .reach import Reach
+from .route import Passage, Route
 
 _MAX_FILES = 20
 """If more files than this mention a name, the search cannot tell which mentions refer to a given definition."""

@@ -8,13 +8,14 @@ import ast
 import bisect
 import re
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import cast
 
 from .._data.api import COMPANIONS, PACKAGES
 from .._evaluation.evaluation import READ_VERSION
 from .._names.exceptions import Caught, catches, caught_by, caught_in, only_looks_up, singles_out
 from .._names.meanings import Foreign
 from .._names.other_packages import EXITING, RUNS_IF
+from .._source.parents import steps_in
 from .._source.scopes import (
     DEFINITIONS,
     Definition,
@@ -35,59 +36,9 @@ from .exits import NEVER, ExitFinder, Exits
 from .gated import GatedTests
 from .markers import GATES, Markers
 from .options import Refusal, option_of
+from .route import MAX_TESTS, Passage, Route
 
 _ABOUT_A_VERSION = re.compile(r"\d\.\d|version|upgrade|newer|nightly", re.IGNORECASE)
-_MAX_TESTS = 60
-
-
-class Route(NamedTuple):
-    """The guards between the top of a file and a place in it."""
-
-    scope: Scope
-    points: int
-    """The bit set of torch versions that may reach the place, because no guard is proved to stop them."""
-    doubts: tuple[Doubt, ...] = ()
-    refusals: tuple[Refusal, ...] = ()
-    branches: tuple[tuple[ast.expr, bool, Scope], ...] = ()
-    """The conditions of the branches around the place, each with the truth value that it has in that branch."""
-    passed: tuple[tuple[ast.expr, Scope], ...] = ()
-    """The conditions of the early exits before the place."""
-    caught: Caught = frozenset()
-    """The exceptions that are caught around the place, within its function."""
-    supplied: frozenset[str] = frozenset()
-    """The names that a ``mock.patch(..., create=True)`` around the place creates."""
-    tolerated: tuple[tuple[Caught, int], ...] = ()
-    """The exceptions that each ``xfail(raises=...)`` marker expects, with the versions on which it may apply."""
-    only_for_typing: bool = False
-    """True if the place is under ``if TYPE_CHECKING``."""
-
-    def tests(self) -> list[tuple[ast.expr, bool, Scope]]:
-        """Return the conditions of branches and early exits on the way, each with its needed value and its scope."""
-        return [*self.branches, *((test, False, scope) for test, scope in self.passed)]
-
-    def after(self, exits: Exits) -> "Route":
-        if exits == NEVER:
-            return self
-        return self._replace(
-            points=self.points & ~exits.proved,
-            doubts=self.doubts + exits.doubts,
-            refusals=self.refusals + exits.refusals,
-            passed=(self.passed + exits.tests)[-_MAX_TESTS:],
-        )
-
-    def where(self, answers: Answers, node: ast.expr | ast.stmt, covers: Lack) -> "Route":
-        """Extend the route into code that runs only if the condition `node` is true. `answers` holds its results."""
-        doubts = (doubt_at(node, self.scope, answers.unsure, covers),) if answers.unsure else ()
-        return self._replace(points=self.points & ~answers.false, doubts=self.doubts + doubts)
-
-
-class Passage(NamedTuple):
-    """The result of applying the guards of a `Route` to one particular use of torch."""
-
-    points: int
-    """The torch versions that may reach the use, and on which its exception is not caught."""
-    doubts: list[Doubt]
-    """The guards that could not be evaluated, but may be protecting this use."""
 
 
 class Reach:
@@ -192,7 +143,7 @@ class Reach:
         return route._replace(
             points=route.points & ~self._conditions.of(test, scope).given(holds).false,
             doubts=(*route.doubts, *doubts_of(test, holds, scope, self._conditions, Lack.NEVER_THERE)),
-            branches=(*route.branches, (test, holds, scope))[-_MAX_TESTS:],
+            branches=(*route.branches, (test, holds, scope))[-MAX_TESTS:],
         )
 
     def _into_block(self, route: Route, node: ast.stmt, block: list[ast.stmt]) -> Route:
@@ -336,7 +287,7 @@ class Reach:
     def _into_expression(self, route: Route, statement: ast.stmt, target: ast.AST) -> Route:
         if target is statement:
             return route
-        cache, steps = route.scope.module.cache, _steps(statement, route.scope.module)
+        cache, steps = route.scope.module.cache, steps_in(statement, route.scope.module)
         path, node = [], target
         while node in steps and (Route, node) not in cache:
             path.append(node)
@@ -402,27 +353,3 @@ def _is_a_second_try(body: list[ast.stmt], handler: list[ast.stmt]) -> bool:
     modules = [getattr(node, "module", None) or "" for node in (*body, *handler) if isinstance(node, ast.ImportFrom)]
     first, *others = [module.partition(".")[0] for module in modules] or [""]
     return len(body) == 1 and isinstance(body[0], ast.ImportFrom) and first in COMPANIONS and first in others
-
-
-def parents_of(node: ast.AST, statement: ast.stmt, module: Module) -> list[ast.AST]:
-    """Return the ancestors of the expression `node`, from its parent up to `statement`."""
-    steps, found = _steps(statement, module), []
-    while node in steps:
-        found.append(node := steps[node][1])
-    return found
-
-
-def _steps(statement: ast.stmt, module: Module) -> dict[ast.AST, tuple[ast.AST, ast.AST]]:
-    """Map each expression in `statement` to its `earlier` node and its parent, as `Reach._step` takes them."""
-    if ("steps", statement) not in module.cache:
-        found = module.cache["steps", statement] = {}
-        pending: list[ast.AST] = [statement]
-        while pending:
-            earlier = parent = pending.pop()
-            for child in parent.values if isinstance(parent, ast.BoolOp) else ast.iter_child_nodes(parent):
-                if not isinstance(child, (ast.stmt, ast.expr_context)):
-                    found[child] = earlier, parent
-                    earlier = child if isinstance(parent, ast.BoolOp) else parent
-                    pending.append(child)
-    steps: dict[ast.AST, tuple[ast.AST, ast.AST]] = module.cache["steps", statement]
-    return steps

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 
 from .._cpp.project import INCLUDES_A_MAIN_HEADER, CppProject
 from .._guards.doubts import Lack, Question
-from .._guards.reach import parents_of
 from .._names.meanings import Foreign, OwnClass
 from .._source.files import CPP_SUFFIXES
+from .._source.parents import parents_of
 from .._source.scopes import last_name, own_bindings, start
 from .._uses.records import Use
 from .sheet import Sheet

@@ -16,7 +16,8 @@ from .._fixes.edits import Draft, Fix, NoFix
 from .._guards.callers import Callers, Verdict
 from .._guards.conditions import Conditions
 from .._guards.doubts import Lack, Question
-from .._guards.reach import Reach, Route
+from .._guards.reach import Reach
+from .._guards.route import Route
 from .._names.patches import Patches
 from .._source.scopes import Module
 from .._uses.records import Use
