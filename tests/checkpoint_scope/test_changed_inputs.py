@@ -257,3 +257,19 @@ def test_small_unseen_change_of_a_large_input(change):
         return finish(y, c)
 
     check_refused_if_new(program, "differs from the forward pass")
+
+
+def test_an_offloaded_input_that_a_kernel_writes_between_two_reads():
+    def gradients(is_on):
+        torch.manual_seed(0)
+        a, b = leaves(2, (4, 4))
+        shift = torch.randn(4, 4)
+        offload = torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda copy: copy)
+        with offload, gradient_checkpoint_scope(enabled=is_on):
+            before = (a + shift).sin()
+            poke(shift)
+            after = (b + shift).sin()
+        return torch.autograd.grad((before + after).sum(), (a, b))
+
+    for _ in range(5):
+        torch.testing.assert_close(gradients(True), gradients(False), rtol=0, atol=0)

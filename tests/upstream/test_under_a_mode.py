@@ -35,6 +35,14 @@ def test_singular_values_are_computed_without_the_vectors():
     assert torch.equal(values, torch.linalg.svdvals(x)), "other last bits"
 
 
+@pytest.mark.upstream("mode-promotes-linear")
+def test_linear_keeps_the_dtype_of_its_input():
+    arguments = torch.ones(4).bfloat16()[::2], torch.ones(2, 2).bfloat16(), torch.ones(2)
+    with OpLog():
+        under_mode = torch.nn.functional.linear(*arguments)
+    assert under_mode.dtype == torch.nn.functional.linear(*arguments).dtype, "another dtype"
+
+
 @pytest.mark.upstream("mode-skips-foreach-versions")
 def test_a_foreach_op_advances_versions():
     x = torch.ones(3)

@@ -23,6 +23,7 @@ from .. import _reasons, _tensors
 from .._errors import Site
 from .._graph.inputs import Input
 from .._graph.recipes import Value, inputs_of
+from .._history import Turn
 from .._torch.dynamo import hidden_from_dynamo
 from .._torch.nodes import next_node_number
 from .._torch.tensors import identity_of, is_lazy_zero, revive, root_of, stream_of
@@ -104,8 +105,19 @@ class Region:
         #: another stream is stored, so that backward recomputes on one stream only.
         self._streams: dict[int, int] = {}
 
-    def input_for(self, tensor: Tensor, storage: UntypedStorage) -> Input | None:
-        """Return an `Input` for the current contents of `tensor`, or None if recomputation cannot use such a tensor."""
+    def input_for(
+        self,
+        tensor: Tensor,
+        storage: UntypedStorage,
+        turn: Turn | None = None,
+        place: Hashable = None,
+        needs_copy: bool = False,
+    ) -> Input | None:
+        """Return an `Input` for the current contents of `tensor`, or None if recomputation cannot use such a tensor.
+
+        `turn` and `place` identify the op and the argument that read it. If `needs_copy` is true, the `Input` holds a
+        copy of its own.
+        """
         if tensor.is_nested:
             return None
         geometry = _tensors.geometry_of(tensor)
@@ -114,10 +126,13 @@ class Region:
         reference = self._inputs.get(key)
         held = None if reference is None else reference()
         if held is not None:
-            if held.still_is(tensor, storage):
+            if not needs_copy and held.still_is(tensor, storage):
                 return held
-            # The tensor has changed, so a new `Input` will replace this one. Keep the old one under another key,
-            # because `_loosen` must still find it.
+            # Only a careful run notices such a write. Later runs would give this op the offloaded, older contents.
+            if turn is not None and held.is_offloaded and held.has_unseen_write(tensor, storage):
+                turn[0].input_changed(*turn[1:], place)
+            # A new `Input` will replace this one. Keep the old one under another key, because `_loosen` must
+            # still find it.
             self._inputs[key, id(held)] = weakref.ref(held)
         if not _tensors.is_ordinary(tensor) or tensor.is_inference() or is_lazy_zero(tensor):
             return None
@@ -128,6 +143,8 @@ class Region:
             observer.input_read(tensor, storage)
             if not observer.needs_backward:
                 held.loosen()
+        if needs_copy:
+            held.preserve(storage)
         return held
 
     def saved_values(self) -> list[tuple[Dropped, Value]]:

@@ -102,11 +102,9 @@ class ValueMaker:
                 buffer.store(storage, reason or _reasons.CHANGED)
             if self.gathered and id(storage) in self.gathered:
                 raise Unrecordable(_reasons.GATHERED)
-            held = region.input_for(tensor, storage)
+            held = region.input_for(tensor, storage, self.turn, place, place in self.to_copy)
             if held is None:
                 raise Unrecordable(_reasons.NOT_PLAIN)
-            if place in self.to_copy:
-                held.preserve(storage)
             sources.append((place, held, None))
         return Value(op, gapped, kwargs, sources, current(op.flags), self.site, self.turn, target)
 

@@ -97,6 +97,10 @@ class Input:
         is_same = self.storage() is storage and self._version == version_of(tensor)
         return is_same and (self._spare is None or self._matches_spare(storage))
 
+    def has_unseen_write(self, tensor: Tensor, storage: UntypedStorage) -> bool:
+        """Return whether `tensor` differs from `_spare` although its version counter shows no write."""
+        return self.storage() is storage and self._version == version_of(tensor) and not self._matches_spare(storage)
+
     def loosen(self) -> None:
         """Stop keeping the tensor alive."""
         if self._held is not None:
