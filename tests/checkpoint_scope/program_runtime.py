@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
+from checkpoint_scope._engine.tracker import this_thread
 from tests.checkpoint_scope.oracle import hooks_are_on
 
 FILENAME = "<random program>"
@@ -274,6 +275,8 @@ def run(source, scope, number=0, around=contextlib.nullcontext):
             warnings.simplefilter("ignore")
             return World(scope, number).execute(code, threaded="in_thread(backward" in source)
     finally:
+        for region in list(this_thread().regions.values()):  # a scope whose result has leaked
+            region.end_recipes()
         # Remove leftover hooks, which `execute` has already reported, so that they do not affect the next run. Check
         # twice, because the first check can itself make a scope remove its hooks.
         while hooks_are_on() and hooks_are_on():

@@ -140,11 +140,11 @@ def judge_run(source, scope, number):
         return Verdict("same error")
     if different := [name for name in want.state if want.state[name] != got.state[name]]:
         return Verdict("different value", f"{', '.join(different)}: value or gradient differs")
+    # Plain torch sometimes leaks a graph, as after `view.addmm_(a, view)`. With a scope, that graph also keeps the
+    # inputs for recomputation alive and the hooks on, which is not the scope's fault.
+    if want.leaked and (got.leaked > want.leaked or got.hooks_left):
+        return Verdict("leaked by torch too")
     if got.leaked > want.leaked:
-        # Plain torch sometimes leaks a graph, as after `view.addmm_(a, view)`. With a scope, that graph also keeps the
-        # inputs for recomputation alive, which is not the scope's fault.
-        if want.leaked:
-            return Verdict("leaked by torch too")
         return Verdict("leak", f"{got.leaked - want.leaked} more storages outlive the program")
     if got.hooks_left:
         return Verdict("hooks left", "saved-tensor hooks are still on after the program")
