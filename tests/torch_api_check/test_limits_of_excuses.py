@@ -343,3 +343,35 @@ def test_a_wrapper_around_a_function_of_torch_does_not_add_it(expect):
         "torch.jit.trace  # missing-name 2.16",
         patches="def logged(original): ...\ntorch.jit.trace = logged(torch.jit.trace)  # missing-name 2.16",
     )
+
+
+def test_an_attribute_that_changes_during_an_objects_life(expect):
+    expect("""
+        from another_project import Kernel
+        class Checker(Kernel):
+            def __init__(self):
+                self.issues = []
+            def scan(self, model):
+                try:
+                    model(torch.float32)
+                except AttributeError:
+                    self.issues.append(model)
+                if hasattr(torch.nn, "Buffer") and model.is_large:
+                    self.persistent = False
+            def report(self):
+                if self.issues:
+                    torch.jit.trace  # missing-name 2.16
+                if self.persistent:
+                    torch.jit.trace  # missing-name 2.16
+    """)
+
+
+@pytest.mark.parametrize("tried", ["yield", "yield torch.float32", "from typing import Self"])
+def test_a_handler_runs_unless_its_body_only_looks_up_names_of_torch(expect, tried):
+    expect(f"""
+        def manage():
+            try:
+                {tried}
+            except Exception:
+                nn.Buffer  # missing-name 2.4
+    """)

@@ -26,6 +26,7 @@ NO_GUARDS = {
         "try:\n    y = Base.stub(torch.float32)\nexcept Exception:\n    return\nif y is None: return"
     ),
     "whether torchvision is installed": "if not HAS_VISION: return",
+    "a test of a type's name": "if str(x.dtype).startswith('torch.float8'): return",
     "a logger": "logger.error('failed')",
     "data that passed by a version check": "size = len(load(x, new=torch.__version__ >= '2.5'))\nassert size > 0",
 }

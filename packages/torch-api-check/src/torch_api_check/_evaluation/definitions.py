@@ -112,6 +112,8 @@ def _member(ev: Evaluation, owner: OwnClass, name: str) -> Any:
         if not (values := [value for value in values if value is not NOT_KNOWN]):
             continue
         value, from_version = join_all(values), bool(ev.traits & READ_VERSION)
+        if _is_only_one_state(value, name, scope):
+            return Unknown(from_version)
         if not isinstance(value, OwnFunction) or setters:
             if len(values) > 1 and from_version and isinstance(value, Unknown) and all(map(is_plain, values)):
                 return UNSURE
@@ -123,6 +125,21 @@ def _member(ev: Evaluation, owner: OwnClass, name: str) -> Any:
         takes_owner = "classmethod" in decorators or (owner.is_instance and "staticmethod" not in decorators)
         return dataclasses.replace(value, arguments=(owner,)) if takes_owner else value
     return UNKNOWN
+
+
+def _is_only_one_state(value: Any, name: str, cls: Scope) -> bool:
+    """Return whether the attribute `name` of the class `cls` has other values than `value` during an object's life.
+
+    An empty container is there to be filled. An attribute that is assigned only inside branches of ordinary methods
+    gets its first value elsewhere, such as in a base class.
+    """
+    if isinstance(value, (list, dict, set)) and not value:
+        return True
+    return name not in cls.binders and all(
+        getattr(method.node, "name", "") != "__init__"
+        and all(isinstance(node, ast.If) for node in method.binders[f"{method.receiver}.{name}"])
+        for method in cls.setters[name]
+    )
 
 
 def _may_be_a_default(value: Any, *, of_instance: bool) -> bool:

@@ -48,6 +48,7 @@ CALLED = "<called>"
 _BUILD = Unknown()
 """The result of a test such as ``"+cu" in torch.__version__``, which depends on the build and not on the release."""
 _TESTS_AN_ATTRIBUTE = (Foreign("hasattr"), Foreign("getattr"))
+_SEARCHES_TEXT = {"startswith", "endswith", "find"}
 _MARKS_A_NIGHTLY = re.compile(r"[.+]?(dev\d*|a0?|b|rc|git|nightly)\+?")
 
 
@@ -269,6 +270,8 @@ def _call(ev: Evaluation, node: ast.Call, frame: Frame) -> Any:
     arguments = values[: len(node.args)]
     if any(isinstance(argument, ast.Starred) for argument in node.args) and isinstance(function, OwnFunction):
         return Unknown(unsure or is_unsure(call(ev, function, [UNKNOWN] * len(function.scope.parameters), {})))
+    if function == UNKNOWN and last_name(node.func) in _SEARCHES_TEXT:  # as in `name.startswith("torch.float8")`
+        arguments = [UNKNOWN]
     result = call(ev, function, arguments, keywords)
     if result == UNKNOWN and function in _TESTS_AN_ATTRIBUTE and len(values) >= 2 and isinstance(values[1], str):
         return ev.any_object_has(values[1], _torch_classes_near(ev, frame.scope))

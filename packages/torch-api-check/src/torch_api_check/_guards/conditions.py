@@ -172,9 +172,9 @@ class Conditions:
                 is_known = ev.traits & READ_VERSION or (ev.traits & USED_TORCH and not raised.on_purpose)
                 return bool(is_known and catches(caught, raised.name)) or UNKNOWN
             # The evaluation misses many causes of exceptions. Conclude that the body does not raise only if it checks
-            # torch's version or does nothing but look up names. An attribute of the user's own object may be missing.
-            reads_attribute = any(isinstance(part, ast.Attribute) for node in body for part in ast.walk(node))
-            is_lookup = all(map(only_looks_up, body)) and (ev.traits & USED_TORCH or not reads_attribute)
+            # torch's version or does nothing but look up torch's names. Any other name may be missing.
+            uses_torch = ev.traits & USED_TORCH or any(ev.dependence.uses_torch(node, scope) for node in body)
+            is_lookup = uses_torch and all(map(only_looks_up, body))
             if not ev.traits & MAY_RAISE and (ev.traits & READ_VERSION or is_lookup):
                 return False if ev.traits & READ_VERSION or is_probe(caught) else UNKNOWN
             is_a_test = is_aimed(caught, body) or (is_probe(caught) and ev.traits & USED_CHANGED)

@@ -169,15 +169,16 @@ class Dependence:
         found.leaves |= last_name(node.func) == "skipTest"
         if node.args and isinstance(callee := self._resolver.expression(node.func, scope), Foreign):
             found.version |= other_packages.asks_about_torch(callee.name, _strings(node))
-            found.features |= callee.name.partition(".")[0] in _LOOKS_INSIDE and self._uses_torch(node.args[0], scope)
+            found.features |= callee.name.partition(".")[0] in _LOOKS_INSIDE and self.uses_torch(node.args[0], scope)
 
     def tries_torch(self, node: ast.Try, scope: Scope) -> bool:
         """Return whether the body of `node` itself uses torch, under a handler that may be there for a missing name."""
         handled = (caught_by(handler.type, scope, self._resolver) for handler in node.handlers)
         is_a_test = any(is_aimed(caught, node.body) for caught in handled)
-        return is_a_test and any(self._uses_torch(statement, scope) for statement in node.body)
+        return is_a_test and any(self.uses_torch(statement, scope) for statement in node.body)
 
-    def _uses_torch(self, root: ast.AST, scope: Scope) -> bool:
+    def uses_torch(self, root: ast.AST, scope: Scope) -> bool:
+        """Return whether the code under `root` itself imports or names something of torch."""
         for node in ast.walk(root):
             if isinstance(node, Import):
                 names = [node.module or ""] if isinstance(node, ast.ImportFrom) else [a.name for a in node.names]

@@ -12,6 +12,7 @@ Caught = frozenset[str]
 CATCH_ALL = frozenset({"Exception", "BaseException"})
 _MAX_TRIED = 2
 """The most statements that may do real work under ``except Exception``, if it is to count as a test of torch."""
+_MAY_FAIL = (ast.Call, ast.Subscript, ast.BinOp, ast.Yield, ast.YieldFrom, ast.Await)
 _PARENTS = {
     "ModuleNotFoundError": "ImportError",
     "InvalidVersion": "ValueError",
@@ -53,7 +54,7 @@ def only_looks_up(node: ast.AST) -> bool:
         return all(map(only_looks_up, (*node.decorator_list, *node.args.defaults)))
     if isinstance(node, ast.ClassDef):
         return all(map(only_looks_up, (*node.decorator_list, *node.bases, *node.body)))
-    return not any(isinstance(part, (ast.Call, ast.Subscript, ast.BinOp)) for part in ast.walk(node))
+    return not any(isinstance(part, _MAY_FAIL) for part in ast.walk(node))
 
 
 def is_aimed(caught: Caught, body: list[ast.stmt]) -> bool:
