@@ -279,6 +279,7 @@ class Freezing(Block):
 
 class DrawingGlobally(Block):
     def middle(self, x):
+        np.random.seed(0)
         return super().middle(x * random.random() * np.random.rand())
 
 

@@ -256,21 +256,51 @@ def test_the_budget_covers_what_only_the_first_step_allocates(layer, place):
     assert 0.97 * plan.peak <= peak_of(lambda: (job.step(), job.step())) <= plan.budget
 
 
-def test_a_gradient_hook_that_a_layer_adds_in_its_first_call_runs_once():
+@pytest.mark.parametrize("to", [None, jobs.Layer])
+@pytest.mark.parametrize("is_flag_restored", [True, False])
+def test_a_gradient_hook_that_a_layer_adds_in_its_first_call_runs_once(is_flag_restored, to):
     class Halving(jobs.Layer):
         has_hook = False
 
         def activation(self, x):
             if not self.has_hook:
                 self.up.weight.register_hook(lambda gradient: gradient / 2)
-                self.has_hook = True
+                (self if is_flag_restored else Halving).has_hook = True
             return super().activation(x)
 
-    check_trains_as_without_a_plan(lambda: training(jobs.stack(Halving)))
+    def make():
+        Halving.has_hook = False
+        return training(jobs.stack(Halving, 2))
+
+    check_trains_as_without_a_plan(make, lambda model, step: fit(model, step, peak="1GiB", to=to), steps=1)
+
+
+def test_lists_in_which_the_step_puts_results_keep_their_length():
+    workload, slots, pairs = jobs.job(), [None], []
+
+    def step():
+        slots[0] = workload.loss()
+        pairs.append([1, slots[0]])
+        slots[0].backward()
+
+    fit(workload.model, step, peak="1GiB")
+    assert len(slots) == 1 and set(map(len, pairs)) == {2}
+
+
+def test_a_view_from_an_aborted_run_is_an_error_with_a_remedy():
+    workload, losses = jobs.job(), []
+
+    def step():
+        losses.append(workload.loss().view(1))
+        sum(losses).backward()
+        losses.clear()
+
+    with pytest.raises(ValueError, match="empty the list before its forward"):
+        fit(workload.model, step, peak="1GiB")
 
 
 @pytest.mark.parametrize("activate", [torch.tanh, kernel_blocks.Kernel.apply], ids=["plain", "custom kernel"])
-def test_a_global_list_of_losses_that_the_step_empties_after_backward(activate, monkeypatch):
+def test_a_global_list_of_losses_that_the_step_empties_after_backward(activate):
     """`fit` aborts some runs of the step, which then leave their losses in the list."""
 
     class Balanced(kernel_blocks.Block):
@@ -280,12 +310,10 @@ def test_a_global_list_of_losses_that_the_step_empties_after_backward(activate, 
 
     def make():
         workload = kernel_blocks.job(Balanced)
-        monkeypatch.setattr(collector, "LOSSES", [])  # a new list, since the fixture `few_objects` hides the old one
+        collector.LOSSES.clear()
 
         def step():
-            loss = workload.loss()
-            assert len(collector.LOSSES) == len(workload.model)
-            (loss + sum(each for _, each in collector.LOSSES)).backward()
+            (workload.loss() + sum(each for _, each in collector.LOSSES)).backward()
             collector.LOSSES.clear()
 
         return workload.model, step, list

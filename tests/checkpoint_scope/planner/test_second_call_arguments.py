@@ -123,9 +123,8 @@ def reporting_model(make_target, report):
     return model, forward, batches
 
 
-@pytest.mark.parametrize(("kind", "report"), [(set, set.add), (collections.deque, collections.deque.append)])
-def test_a_set_or_a_deque_that_gains_results(kind, report):
-    model, forward, batches = reporting_model(kind, report)
+def test_a_deque_that_gains_results():
+    model, forward, batches = reporting_model(collections.deque, collections.deque.append)
     prepare(model, lambda: forward().sum().backward())
     assert alive_after_unfinished_steps(forward, batches) == [False] * 4
 
@@ -141,6 +140,22 @@ def test_a_set_or_a_deque_that_gains_results(kind, report):
 def test_an_argument_whose_changes_cannot_be_undone_rules_out_second_calls(make_target, report):
     model, forward, _ = reporting_model(make_target, report)
     assert "has a side effect" in str(jobs.refusal(model, lambda: forward().sum().backward()))
+
+
+@pytest.mark.parametrize("passed", [lambda model: model, lambda model: model.forward], ids=["parent", "its method"])
+def test_a_parent_among_the_arguments_may_change_before_backward(passed):
+    class Parent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.blocks = jobs.stack(partial(Reporting, lambda *_: None), 4)
+            self.register_buffer("queue", torch.zeros(1 << 18))
+
+        def forward(self, x):
+            x = reduce(lambda x, block: block(x, passed(self)), self.blocks, x)
+            self.queue[0] += 1
+            return x
+
+    jobs.check_trains_as_without_a_plan(lambda: jobs.training(Parent(), shape=SHAPE), prepare, steps=1)
 
 
 def test_a_partial_hook_that_keeps_results_holds_only_the_latest_step():

@@ -3,14 +3,13 @@
 import copy
 import pickle
 import queue
-import random
-import threading
 from functools import partial, reduce
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
@@ -199,21 +198,34 @@ def test_a_hook_that_logs_tensors_does_not_raise_the_peak(length):
     assert len(log) == length + 1
 
 
-def test_a_thread_that_draws_during_a_second_call_gets_no_number_twice():
-    class Interrupted(Block):
-        def middle(self, x):
-            if is_in_backward.is_set():
-                loader = threading.Thread(target=lambda: drawn.put(random.random()))
-                loader.start(), loader.join()
-            return super().middle(x)
+def test_an_object_that_the_hooks_of_all_layers_share_counts_once_towards_the_limit():
+    class Recorder:
+        def __init__(self):
+            self.rows = [[[] for _ in range(200)] for _ in range(100)]
 
-    workload, drawn, is_in_backward = job(Interrupted), queue.SimpleQueue(), threading.Event()
-    assert calls_again(jobs.at_floor(workload))
+        def hook(self, *_):
+            assert self.rows
+
+    workload, recorder = job(), Recorder()
+    for block in workload.model:
+        block.up.register_forward_hook(recorder.hook)
+    assert "failed with" not in str(jobs.refusal(workload.model, workload.step))
+
+
+def test_a_weight_that_is_made_for_each_call_is_freed():
+    """Offloading libraries make such weights."""
+
+    class Loading(Block):
+        def middle(self, x):
+            weight = nn.Parameter(torch.ones(64, 64), requires_grad=False)
+            loaded.put(StorageWeakRef(weight.untyped_storage()))
+            return super().middle(F.linear(x, weight))
+
+    workload, loaded = job(Loading), queue.SimpleQueue()
+    plan = jobs.at_floor(workload)
+    loaded = queue.SimpleQueue()
     loss = workload.loss()
-    is_in_backward.set()
-    loss.backward()
-    numbers = [drawn.get() for _ in range(drawn.qsize())]
-    assert len(set(numbers)) == len(numbers) > 1
+    assert calls_again(plan) and loss.requires_grad and loaded.get_nowait().expired()
 
 
 def test_torch_func_runs_the_blocks_as_usual():

@@ -15,7 +15,8 @@ from ._snapshot import ATOMS, MOST_MEMBERS, holds_resource, is_record, read_slot
 
 #: Objects that are nested more deeply than this are shared instead of copied.
 _DEEPEST = 32
-_CONTAINERS = (OrderedDict, dict, list, set, deque)
+#: Sets are shared instead of copied, because a copy may list its members in another order.
+_CONTAINERS = (OrderedDict, dict, list, deque)
 
 
 class Contents(NamedTuple):
@@ -25,7 +26,7 @@ class Contents(NamedTuple):
     members: list[Any]
     attributes: dict[str, Any]
     slots: list[Any]
-    #: The keys of a dict, or the members of a set. They are never copied, since that could change their hashes.
+    #: The keys of a dict. They are never copied, since that could change their hashes.
     keys: list[Any]
     maxlen: int | None
 
@@ -33,9 +34,8 @@ class Contents(NamedTuple):
     def of(cls, found: Any) -> "Contents":
         kind: Any = type(found)
         base = _base_of(kind)
-        keys = [*base.__iter__(found)] if issubclass(base, (dict, set)) else []
-        members = [*base.__iter__(found)] if base in (list, deque) else []
-        members += base.values(found) if issubclass(base, dict) else ()
+        keys = [*base.keys(found)] if isinstance(found, dict) else []
+        members = [*base.values(found)] if keys else [*base.__iter__(found)] if base in (list, deque) else []
         attributes = {**vars(found)} if kind.__dictoffset__ else {}
         slots = [read_slot(slot, found) for slot in _slots_in(kind)]
         return cls(members, attributes, slots, keys, found.maxlen if base is deque else None)
@@ -47,8 +47,6 @@ class Contents(NamedTuple):
             list.__init__(target, self.members)
         elif base is deque:
             deque.__init__(target, self.members, self.maxlen)
-        elif base is set:
-            set.__init__(target, self.keys)
         elif issubclass(base, dict):
             base.clear(target)
             for key, member in zip(self.keys, self.members, strict=True):

@@ -95,6 +95,7 @@ class Call(WholeCallHooks):
         #: The storage ids of the block's arguments, parameters and buffers. We never free a saved tensor that is on one
         #: of these storages, since the storage would stay alive anyway.
         self._outside = {id(storage_of(tensor)) for tensor in state.tensors}
+        self._is_sharded = state.is_sharded
         #: The saved tensors that we have yet to free. Maps each storage to the positions in `_saved` of the tensors on
         #: it. Tensors without an ordinary storage, such as sparse ones, are listed under None.
         self._to_drop: dict[UntypedStorage | None, list[int]] = {}
@@ -113,7 +114,7 @@ class Call(WholeCallHooks):
             has_new_data = any(storage_of(tensor) is not storage for tensor, storage in self._originals)
         finally:
             self._originals = []
-        state.note_return()
+        state.forget_logs()
         has_changed_input = state.changed_tensor() is not None
         if self._watcher.is_strict and (has_new_data or has_changed_input):
             raise self._error("it modifies an argument, or assigns to the .data of a tensor that it has saved")
@@ -146,7 +147,7 @@ class Call(WholeCallHooks):
                     self._drop(earlier)
         storage = storage_of(tensor) if is_plain(tensor) else None
         # A weight that FSDP has gathered during the call is not in `_outside`. FSDP frees it and gathers it again.
-        is_outside = id(storage) in self._outside or isinstance(root_of(tensor), nn.Parameter)
+        is_outside = id(storage) in self._outside or (self._is_sharded and isinstance(root_of(tensor), nn.Parameter))
         if storage is None or (not is_outside and storage.nbytes() >= _TINY):
             self._to_drop.setdefault(storage, []).append(len(self._saved))
             self._bits.largest = max(self._bits.largest, 0 if storage is None else storage.nbytes())

@@ -18,14 +18,13 @@ import torch
 from torch import Tensor, nn
 
 from ._copies import Contents, Copier
-from ._generators import RandomStates
 from ._graph import settings
 from ._rerun_checks import is_plain
-from ._snapshot import Snapshot, is_record
+from ._snapshot import Snapshot, is_record, random_states
 from ._tensors import geometry_of
 from ._torch.dynamo import autocast_like_now
 from ._torch.flags import attention_settings
-from ._torch.modules import forward_hooks_of, sharded_parameters
+from ._torch.modules import forward_hooks_of, is_sharded, sharded_parameters
 from ._torch.nodes import GradientHooks
 from ._torch.tensors import is_leaf, keeping_version, version_of
 from ._variables import Variable, entries, reach_of
@@ -33,9 +32,9 @@ from ._variables import Variable, entries, reach_of
 #: A block's buffers and other tensors below this many bytes, such as batch norm statistics, are copied before each
 #: forward call, so that the second call in backward can start from the same values.
 _SMALL = 1 << 20
-#: A longer list is likely a log. It is restored for the second call, but the tensors in it are not, since finding them
-#: before each call would take longer with every step.
-_LONGEST_LIST = 128
+#: A list with more members than this is likely a log, and searching it before each call would take longer with every
+#: step. The second call gets the list with the same members, but changes within those members are not undone.
+_LONGEST_LIST = 512
 _SETTINGS = [*settings.ALL, *attention_settings()]
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -56,6 +55,7 @@ class _OldArguments:
         self._originals = {id(made): weakref.ref(found) for found, made in pairs if type(found).__weakrefoffset__}
         #: The tensors among the arguments, and the state of the objects that could not be copied.
         self.uncopied = Snapshot((), copier.shared)
+        self.modules = _modules_among(copier.shared)
 
     def for_call(self, stack: contextlib.ExitStack) -> _Arguments:
         """Return the arguments for one more call. `stack` undoes what that call changes in the program's objects."""
@@ -73,10 +73,15 @@ class ForwardState:
 
     def __init__(self, module: nn.Module, arguments: _Arguments) -> None:
         self._module, self._arguments = module, _OldArguments(arguments)
-        self._own, self._variables = _saved_state([module, *_modules_in(self._arguments.uncopied)])
+        # The call may update a module among its arguments, such as a shared batch norm. But leave out the module's own
+        # ancestors, since saving the whole model for each block would be slow.
+        borrowed = [each for each in self._arguments.modules if module not in each.modules()]
+        self._own, self._variables = _saved_state([module, *borrowed])
+        #: True if FSDP gathers the weights of the module or of a part of it.
+        self.is_sharded = any(map(is_sharded, module.modules()))
         #: The module's parameters, buffers and other tensors, and the tensors among the arguments.
         self.tensors = [*self._own.tensors, *self._arguments.uncopied.tensors]
-        self._generators = RandomStates()
+        self._rewind_generators = random_states()
         self._settings = [read() for read, _ in _SETTINGS]
         devices = {"cpu", *(tensor.device.type for tensor in self.tensors)} - {"meta"}
         self._autocasts = [autocast_like_now(device) for device in devices]
@@ -87,19 +92,22 @@ class ForwardState:
             for tensor in self.tensors
             if is_plain(tensor)
         ]
-        read = (each for each in self.tensors if id(each) not in self._copied and not each.is_inference())
+        # The call may not read the tensors of a borrowed module at all, so a change to them is no error by itself.
+        unwatched = self._copied.union(*(map(id, [*each.parameters(), *each.buffers()]) for each in borrowed))
+        read = (each for each in self.tensors if id(each) not in unwatched and not each.is_inference())
         self._versions = [(tensor, version_of(tensor)) for tensor in read]
         self._trained = [(each, each.requires_grad) for each in self.tensors if isinstance(each, nn.Parameter)]
 
-    def note_return(self) -> None:
-        """Drop the saved state that the first call, which has just returned, has shown to be needless."""
-        self._generators.forget_unused()
-        # Do not keep copies of the entries of a log, or each step would need more memory than the one before. But keep
-        # those of buffers, and of tensors that have ever been written in place.
+    def forget_logs(self) -> None:
+        """Free the copies of the tensors in a list that the first call has added to. Call this when it has returned.
+
+        Otherwise each step would need more memory than the one before. Buffers, and tensors that have been written in
+        place, keep their copies, since the second call may write to them.
+        """
         if logs := self._own.logs():
-            logged = {id(each) for each in _snapshot_of((), logs).tensors if id(each) in self._copied}
-            logged -= {id(buffer) for buffer in self._module.buffers()}
-            self._data = [(each, data) for each, data in self._data if id(each) not in logged or version_of(each)]
+            logged = (each for each in _snapshot_of((), logs).tensors if id(each) in self._copied)
+            unwritten = {id(each) for each in logged if version_of(each) == 0} - set(map(id, self._module.buffers()))
+            self._data = [(tensor, data) for tensor, data in self._data if id(tensor) not in unwritten]
 
     def changed_tensor(self) -> Tensor | None:
         """Return a tensor that has been modified in place since the state was saved, and of which there is no copy."""
@@ -113,8 +121,8 @@ class ForwardState:
         may write to the saved copies of buffers.
         """
         with contextlib.ExitStack() as stack:
-            stack.callback(self._generators.again().rewind)
-            self._generators.rewind()
+            stack.callback(random_states())
+            self._rewind_generators()
             stack.callback(_write_settings, [read() for read, _ in _SETTINGS])
             _write_settings(self._settings)
             _restore_for_now(self._own, stack)
@@ -146,9 +154,9 @@ def _saved_state(modules: list[nn.Module]) -> tuple[Snapshot, list[Variable]]:
     variables = [variable for _, found in reaches for variable in found]
     # A hook's object may hold a metric, which is a module that the hook updates. It may also hold the whole model,
     # which would be slow to save for each block. So take only those of its modules that have no weights.
-    held = _modules_in(Snapshot((), named, longest_list=_LONGEST_LIST))
-    metrics = [each for each in held if any(each is other for other in named) or not list(each.parameters())]
-    parts = _parts_of([*modules, *metrics])
+    held = _modules_among(_snapshot_of((), named).not_entered)
+    updated = [each for each in held if any(each is other for other in named) or not list(each.parameters())]
+    parts = _parts_of([*modules, *updated])
     snapshot = _snapshot_of(parts, named)
     return _without_graphs(parts, named, variables) if _has_graph(snapshot) else (snapshot, variables)
 
@@ -156,9 +164,10 @@ def _saved_state(modules: list[nn.Module]) -> tuple[Snapshot, list[Variable]]:
 def _without_graphs(
     parts: list[nn.Module], named: list[object], variables: list[Variable]
 ) -> tuple[Snapshot, list[Variable]]:
-    """Do the work of `_saved_state` if an attribute or a variable holds a result, perhaps one of the previous step.
+    """Return a snapshot of `parts` and `named`, and the values of `variables`, with every tensor detached.
 
-    Such a value is replaced by a copy with detached tensors just while the state is saved, and then put back.
+    An attribute or a variable may hold a result, perhaps one of the previous step. We assign a detached copy to it
+    just while the snapshot is taken, and then put the original back.
     """
     owners = [*parts, *(each for each in named if is_record(each) and type(each).__dictoffset__)]
     places = [*variables, *(entry for owner in owners for entry in entries(vars(owner)))]
@@ -171,9 +180,8 @@ def _without_graphs(
         now = [variable._replace(value=variable.read()) for variable in variables]
         copies = {id(old.value): new.value for old, new in zip(variables, now, strict=True)}
         snapshot = _snapshot_of(parts, [copies.get(id(each), each) for each in named])
-    snapshot.replace_tensors(
-        _detached
-    )  # for the containers that cannot be replaced, such as an argument of a `partial`
+    # Some containers are in no attribute or variable to which we could assign, such as the arguments of a `partial`.
+    snapshot.replace_tensors(_detached)
     return snapshot, now
 
 
@@ -185,8 +193,8 @@ def _parts_of(modules: Iterable[nn.Module]) -> list[nn.Module]:
     return list(dict.fromkeys(part for module in modules for part in module.modules()))
 
 
-def _modules_in(snapshot: Snapshot) -> list[nn.Module]:
-    return [each for each in snapshot.not_entered if issubclass(type(each), nn.Module)]
+def _modules_among(objects: Iterable[Any]) -> list[nn.Module]:
+    return [each for each in objects if issubclass(type(each), nn.Module)]
 
 
 def _has_graph(snapshot: Snapshot) -> bool:

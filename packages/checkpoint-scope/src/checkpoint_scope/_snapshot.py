@@ -15,6 +15,7 @@ A snapshot does not look inside these objects, unless they are roots:
 
 import functools
 import io
+import pickle
 import random
 import sys
 from collections import OrderedDict, deque
@@ -29,7 +30,6 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 from torch.utils.data import Dataset
 
-from ._generators import are_equal
 from ._variables import is_library
 
 #: A container with more members than this is likely a data set. It is restored, but its members are not searched for
@@ -58,7 +58,7 @@ class Snapshot:
         roots: Objects whose state is always saved.
         others: Objects whose state is saved unless they are of a kind that this module's docstring excludes.
         left_out: Objects whose state is never saved, even if another object holds them.
-        longest_list: The members of a longer list are not searched for further state.
+        longest_list: The members of a longer list or deque are not searched for further state.
     """
 
     def __init__(
@@ -88,8 +88,8 @@ class Snapshot:
             if type(found) not in ATOMS and id(found) not in seen:
                 seen.add(id(found))
                 pending += self._visit(found)
-        #: The number of objects that the snapshot met.
-        self.size = len(seen)
+        #: The ids of the objects that the snapshot met or was told to leave out.
+        self.met = seen
 
     def restore(self, *, logs: bool = True) -> None:
         """Restore the saved state. With `logs=False`, lists and deques keep their current contents.
@@ -158,7 +158,7 @@ class Snapshot:
             self.tensors.append(found)
             return [vars(found)] if kind in (Tensor, nn.Parameter) else ()
         elif kind is MethodType:
-            self.not_entered.append(found)
+            self.not_entered.append(found)  # the method's function is not searched, although its object is
             return [found.__self__]
         elif (access := _access_to_state(found)) is not None:
             self._states.append((*access, access[0]()))
@@ -184,6 +184,29 @@ def holds_resource(found: object) -> bool:
     return any(map(_is_resource, map(type, vars(found).values()))) if type(found).__dictoffset__ else False
 
 
+def random_states() -> Callable[[], None]:
+    """Save the states of the global generators of torch, Python and numpy, and return a function that restores them."""
+    rewinds: list[Callable[[], object]] = [
+        partial(torch.set_rng_state, torch.get_rng_state()),
+        partial(random.setstate, random.getstate()),
+    ]
+    if (numpy := sys.modules.get("numpy")) is not None:
+        rewinds.append(partial(numpy.random.set_state, numpy.random.get_state()))
+    for name in ("cuda", "xpu", torch._C._get_privateuse1_backend_name()):
+        backend: Any = getattr(torch, name, None)
+        if hasattr(backend, "get_rng_state") and getattr(backend, "is_initialized", lambda: True)():
+            states = ((index, backend.get_rng_state(index)) for index in range(backend.device_count()))
+            rewinds += [partial(backend.set_rng_state, state, index) for index, state in states]
+    if torch.backends.mps.is_available():
+        rewinds.append(partial(torch.mps.set_rng_state, torch.mps.get_rng_state()))
+
+    def rewind() -> None:
+        for each in rewinds:
+            each()
+
+    return rewind
+
+
 def _members(container: Any) -> list[Any]:
     if not isinstance(container, dict):
         return [*container]
@@ -202,7 +225,11 @@ def _are_same(members: list[Any], others: list[Any]) -> bool:
 
 
 def _is_same_state(read: Callable[[], Any], state: object) -> bool:
-    return read() is state if getattr(read, "func", None) is read_slot else are_equal(read(), state)
+    now = read()
+    if getattr(read, "func", None) is read_slot:
+        return now is state
+    # The state of a numpy generator is a dict with arrays in it, which `==` cannot compare.
+    return torch.equal(now, state) if isinstance(state, Tensor) else pickle.dumps(now) == pickle.dumps(state)
 
 
 def _refill(container: Any, members: list[Any]) -> None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .._generators import RandomStates
+from .._snapshot import random_states
 
 #: A collate function may pick the size of a batch at random. So each candidate list of rows is collated this many
 #: times, and the largest result counts.
@@ -34,7 +34,7 @@ def costliest_batch(rows: Iterable[Any], collate: Callable[[list[Any]], Any], si
     """
     longest: list[_Row] = []
     longest_in: dict[object, tuple[int, _Row]] = {}
-    shortest, same_draws = None, RandomStates().rewind
+    shortest, same_draws = None, random_states()
     for number, row in enumerate(rows):
         fields = _fields_of(row, collate, size, same_draws)
         mask = fields.get(("attention_mask",))
@@ -61,7 +61,7 @@ def _fields_of(
     `same_draws` resets the random generators, so that `collate` gets the same random numbers for each row. Otherwise
     chance would decide which row is largest.
     """
-    resume = RandomStates().rewind
+    resume = random_states()
     same_draws()
     try:
         batch = collate([row])

@@ -1,13 +1,14 @@
-"""Removing the results that an aborted run of the training step has left in the user's program.
+"""Making the results of an aborted run of the training step harmless to the next run.
 
 A step may collect auxiliary losses in a global list, and empty that list after backward. If `fit` aborts the step
-earlier, the list keeps those losses. The next run would then add them to its own, and its backward would fail on them.
+earlier, the list keeps those losses. The next run then adds them to its own, and its backward must not enter the
+aborted run's graph, which has kept nothing for it.
 """
 
 import contextlib
 import gc
 import weakref
-from collections import deque
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
@@ -16,26 +17,27 @@ from .._torch.tensors import is_leaf
 
 
 def recent_results() -> dict[int, weakref.ref[Tensor]]:
-    """Return, by id, the tensors with an autograd graph that were made since the garbage collector last ran."""
+    """Return, by id, the tensors with an autograd graph that are in the garbage collector's youngest generation.
+
+    `Trials` runs the collector only between two runs of the step. So these are the results of the current run, except
+    in a Python without generations, where they include older results too.
+    """
     tensors: list[Any] = [each for each in gc.get_objects(0) if issubclass(type(each), Tensor)]
     return {id(each): weakref.ref(each) for each in tensors if not is_leaf(each)}
 
 
-def discard(results: list[weakref.ref[Tensor]]) -> None:
-    """Remove those of `results` that are still alive from every list and deque, and cut them off their graphs."""
-    alive = tuple(tensor for reference in results if (tensor := reference()) is not None)
-    if not alive:
-        return
-    objects = gc.get_objects()
-    stale = set(map(id, alive))
-    # A list's entry may also be a tuple that contains a result.
-    tuples = (each for each in objects if issubclass(type(each), tuple))
-    stale |= {id(each) for each in tuples if not stale.isdisjoint(map(id, tuple.__iter__(each)))}
-    for each in objects:
-        if type(each) in (list, deque) and not stale.isdisjoint(map(id, each)):
-            kept = [member for member in each if id(member) not in stale]
-            each.clear()
-            each.extend(kept)
-    for tensor in alive:
-        with contextlib.suppress(RuntimeError):  # a view cannot be detached in place
-            tensor.detach_()
+def detach(results: Iterable[weakref.ref[Tensor]]) -> None:
+    """Cut those of `results` that are still alive off their graphs."""
+    for reference in results:
+        if (tensor := reference()) is not None:
+            with contextlib.suppress(RuntimeError):  # a view cannot be detached in place
+                tensor.detach_()
+
+
+def unusable() -> ValueError:
+    """Return the error for a backward pass that has reached a result which `detach` could not cut off."""
+    return ValueError(
+        "the step's backward pass used a result from an earlier run of the step, which fit had stopped before "
+        "backward. If the step collects losses in a list, have it empty the list before its forward pass. Or pass "
+        "`to=` to fit, which then stops no run"
+    )

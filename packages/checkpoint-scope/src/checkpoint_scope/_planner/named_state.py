@@ -17,9 +17,9 @@ from .._variables import Variable, is_library, names_in, parts_of_callable, vari
 
 #: The methods that code can call without naming them.
 _IMPLICIT = ("forward", "__call__", "__enter__", "__exit__", "__getattr__", "__getitem__", "__setitem__", "__iadd__")
-#: The search gives up after this many visits to objects outside the modules. A layer of transformers needs under a
-#: tenth of that. Code that needs more can often reach every object in the process, which would take minutes to watch.
-_MOST_VISITS = 100_000
+#: The search gives up once it has seen this many objects outside the modules. A layer of transformers reaches under a
+#: tenth of that. Code that reaches more can often reach every object in the process, which would take minutes to watch.
+_MOST_OBJECTS = 100_000
 
 
 class NamedState:
@@ -36,7 +36,8 @@ class NamedState:
         self._names = set(_IMPLICIT)
         #: Each object that the search has met, by its id.
         self._met: dict[int, Any] = {}
-        self._visits = 0
+        #: The ids of the objects in `_met`, and of everything that they hold.
+        self._seen: set[int] = set()
         #: A snapshot of the objects in `_met`, or None if the search has met more since it was taken.
         self._snapshot: Snapshot | None = None
 
@@ -56,8 +57,8 @@ class NamedState:
         while new := {id(each): each for each in [*pending, *self._named_members()] if id(each) not in self._met}:
             self._met.update(new)
             self._snapshot, held = None, Snapshot((), new.values())
-            self._visits += held.size
-            if self._visits > _MOST_VISITS:
+            self._seen |= held.met
+            if len(self._seen) > _MOST_OBJECTS:
                 raise RecomputeError("the layers' code can reach too many objects to check that it changes none")
             pending = [*self._inside(held), *(found for each in new.values() for found in self._used(each))]
 

@@ -84,7 +84,7 @@ class Search:
         """Return the plans of `curve` that may be chosen.
 
         Each rank of a distributed job chooses its own plan. So if a second call runs a collective, every plan must make
-        that call, or the ranks would get out of step.
+        that call, or the ranks would get out of step. The plan `traced` always qualifies: it recomputes everything.
         """
         needed = self.trials.facts.communicating
         return [point for point in self.curve if needed <= point.rules.keys()] or [self.traced]
@@ -120,7 +120,8 @@ class Search:
             fitting = [point for point in candidates if point.peak + error <= budget and self._is_new(point)]
             if not fitting:
                 break
-            # Storing more brings a plan closer to the budget, so risk that only in the first attempt.
+            # Storing more brings a plan closer to the budget, so risk that only in the first attempt. It could also
+            # drop a second call that every rank must make.
             is_first = not self.measured and fitting[-1] is not self.traced and not self.trials.facts.communicating
             yield self.solver.with_cheap_results_stored(fitting[-1], budget) if is_first else fitting[-1]
         is_last_attempt = len(self.measured) == _ATTEMPTS - 1

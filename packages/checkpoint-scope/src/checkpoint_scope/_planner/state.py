@@ -12,8 +12,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-from .._generators import RandomStates
-from .._snapshot import Snapshot
+from .._snapshot import Snapshot, random_states
 from .._tensors import PLAIN_TYPES
 from .._torch import modules
 from .._torch.tensors import identity_of
@@ -68,7 +67,7 @@ class State:
             if snapshot.holds_numbers()
         ]
         self._written: set[TensorState] = set()
-        self._generators: list[Callable[[], object]] = [RandomStates().rewind]
+        self._generators: list[Callable[[], object]] = [random_states()]
         self._private_generators: set[int] = set()
 
     def is_changed(self) -> bool:
@@ -76,9 +75,8 @@ class State:
         return bool(self._written) or self._snapshot.is_changed()
 
     def watch(self) -> Callable[[], bool]:
-        """Return a function that says whether a backed-up attribute or a global generator has changed since now."""
-        snapshot, generators = self._snapshot.again(), RandomStates()
-        return lambda: snapshot.differs() or generators.is_changed()
+        """Return a function that says whether an attribute of a backed-up object has changed since this call."""
+        return self._snapshot.again().differs
 
     def new_storages(self) -> dict[int, UntypedStorage]:
         """Return, by id, the storages that the model's modules have acquired since the backup, such as caches."""
@@ -125,7 +123,12 @@ class State:
                 raise changes_parameters(f"it wrote to {name}, which could not be undone")
 
     def rewind(self) -> None:
-        """Restore everything except the gradients. It is safe to call this again after an interruption."""
+        """Restore everything except the gradients and their hooks, before a further run of the step."""
+        for state in self._tensors.by_id.values():
+            state.note_rewind()
+        self._rewind()
+
+    def _rewind(self) -> None:
         libraries.reshard(self._model)
         for snapshot, tensors in self._holders:
             # Restore an object's lists only if the step also changed one of its tensors, as in a metric. Otherwise
@@ -137,12 +140,15 @@ class State:
         self._snapshot.restore()
         for state in self._tensors.by_id.values():
             state.restore_contents()
-            state.restore_hooks()
         self.rewind_generators()
 
     def restore(self) -> None:
         """Restore everything, including the gradients. It is safe to call this again after an interruption."""
-        self.rewind()
+        snapshots = (self._snapshot, *(snapshot for snapshot, _ in self._holders))
+        has_changed_attributes = any(snapshot.is_changed() for snapshot in snapshots)
+        for state in self._tensors.by_id.values():
+            state.restore_hooks(if_untested=has_changed_attributes)
+        self._rewind()
         for state in self._tensors.by_id.values():
             state.restore_gradient()
 

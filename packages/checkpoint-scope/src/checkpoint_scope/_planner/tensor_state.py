@@ -24,6 +24,8 @@ class TensorState:
             self._requires_grad, self._is_leaf = tensor.requires_grad, is_leaf(tensor)
             self.gradient = tensor.grad if self._is_leaf else None
             self._hooks = GradientHooks(tensor) if self._is_leaf else None
+        #: The hooks at the first `note_rewind` before which the step had changed them, or None.
+        self._hooks_at_rewind: GradientHooks | None = None
         self._version = self.version()
         self._copy: Tensor | None = None
         #: The size and hash of the storage, if `note_hash` was called.
@@ -82,9 +84,21 @@ class TensorState:
             if not (now.is_cpu and torch.equal(now, copy)):
                 now.copy_(copy)
 
-    def restore_hooks(self) -> None:
+    def note_rewind(self) -> None:
+        """Note that the program's attributes are about to be restored, and that the step will then run again."""
         with no_torch_function():
-            if self._hooks is not None and is_leaf(self.tensor):
+            if self._hooks_at_rewind is None and self._hooks is not None and self._hooks.is_changed():
+                self._hooks_at_rewind = GradientHooks(self.tensor)
+
+    def restore_hooks(self, *, if_untested: bool) -> None:
+        """Remove the gradient hooks that the step has added, provided that training will add them again.
+
+        A program that adds a hook only once remembers that in a flag, which `fit` may or may not restore. We know that
+        it does if the step added the hook again after a rewind. Without a rewind, `if_untested` decides.
+        """
+        with no_torch_function():
+            since = self._hooks_at_rewind
+            if self._hooks is not None and (if_untested if since is None else since.is_changed()):
                 self._hooks.restore()
 
     def restore_gradient(self) -> None:

@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset
 
-from .._generators import RandomStates
-from .._snapshot import Snapshot
+from .._snapshot import Snapshot, random_states
 from .batches import costliest_batch, tensors_of
 from .budget import bytes_in
 from .fit import To, make_plan
@@ -52,7 +51,7 @@ def fit_trainer(trainer: Any, *, peak: int | float | str, to: To = None, rows: I
     caching: list[Any] = [each for each in configs if getattr(each, "use_cache", False) is True]
     try:
         with contextlib.ExitStack() as stack:
-            stack.callback(RandomStates().rewind)
+            stack.callback(random_states())
             stack.callback(Snapshot([trainer]).restore)
             for each in caching:
                 each.use_cache = False

@@ -257,7 +257,7 @@ class Trials:
         tracer: Tracer | None = None,
     ) -> None:
         self._end_trial()  # the previous run may have ended in an error
-        leftovers.discard(self._leftovers)
+        leftovers.detach(self._leftovers)
         self._leftovers, earlier = [], leftovers.recent_results()
         undo, guard = self._undo, watcher if isinstance(watcher, Guard) else None
         self.gradients.free(self.without_gradients)
@@ -281,8 +281,10 @@ class Trials:
         try:
             for _ in range(self.steps_per_trial):
                 self._step()
-        except (BackwardReached, Exception):
+        except (BackwardReached, Exception) as error:
             self._leftovers = [each for key, each in leftovers.recent_results().items() if key not in earlier]
+            if isinstance(error, BackwardReached) and all(each.needs_backward for each in observers):
+                raise leftovers.unusable() from None
             raise
         self._end_trial()
         if guard is not None and (update := guard.update_after_backward()):

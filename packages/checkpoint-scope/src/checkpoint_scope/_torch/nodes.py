@@ -77,6 +77,9 @@ class GradientHooks:
         self._tensor = tensor
         self._saved = {id(hooks): dict(hooks) for hooks in _gradient_hooks_of(tensor)}
 
+    def is_changed(self) -> bool:
+        return any(hooks != self._saved.get(id(hooks), {}) for hooks in _gradient_hooks_of(self._tensor))
+
     def restore(self) -> None:
         for hooks in _gradient_hooks_of(self._tensor):
             if hooks != (saved := self._saved.get(id(hooks), {})):
