@@ -14,6 +14,7 @@ from tests.torch_api_check.guard_helpers import HELPERS
         "torch.__version__ >= (2, 5)",
         'not torch.__version__.startswith("2.4.")',
         "PARTS > (2, 4)",
+        "tuple(PARTS[index] for index in range(2)) > (2, 4)",
         "MAJOR > 2 or (MAJOR == 2 and MINOR >= 5)",
         "TORCH.major * 100 + TORCH.minor >= 205",
         'is_torch_version(">=", "2.5")',

@@ -538,3 +538,10 @@ def test_an_attribute_of_a_function_that_hides_a_module(expect):
         from torch.distributed._composable import replicate
         replicate.state  # unchecked
     """)
+
+
+def test_a_release_that_is_recognised_by_its_commit(expect):
+    expect("""
+        if torch.version.git_version == "a8d6afb511a69687bbb2b7e88a3cf67917e1697e":
+            nn.Buffer  # unchecked
+    """)

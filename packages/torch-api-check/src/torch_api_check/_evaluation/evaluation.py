@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from .._data.api import INSTANCE, Api, Name
-from .._names.dependence import Dependence
+from .._names.dependence import COMMIT, Dependence
 from .._names.meanings import TorchName
 from .._names.resolver import Resolver
 from .._source.scopes import Module
@@ -249,7 +249,7 @@ class Evaluation:
             return self.version()
         if name[0] != "torch" and name[1:] in (("__version__",), ("version", "__version__")):
             return self.version_of(name[0])
-        if name[-1] in _DESCRIPTIONS or (name[0] != "torch" and "__version__" in name):
+        if name[-1] in _DESCRIPTIONS or name[1:] == COMMIT or (name[0] != "torch" and "__version__" in name):
             return UNSURE
         if name[0] != "torch" and exception == "ModuleNotFoundError":
             self.traits |= MAY_RAISE  # torchvision or torchaudio may not be installed.

@@ -41,6 +41,8 @@ _CONSTRUCTORS: list[tuple[str, Callable[[str], Any]]] = [
 ]
 _TYPES = {"str": str, "int": int, "float": float, "tuple": tuple, "list": list, "dict": dict, "Version": Version}
 _LOOKS_INSIDE = re.compile(r"inspect\..*|dataclasses\.fields|typing\.get_type_hints|dir|vars")
+_MAX_RANGE = 8
+"""The largest bound of a ``range`` that is evaluated. A version has few parts, and longer loops would be slow."""
 _TORCH_MODULE = re.compile(r"torch(\.\w+)*")
 
 
@@ -179,6 +181,8 @@ def _builtin(ev: Evaluation, name: str, arguments: list[Any], keywords: dict[str
             return dataclasses.replace(function, arguments=(*function.arguments, *given))
         case ["typing", "cast"], [_, value]:
             return value
+        case ["range"], _ if all(isinstance(each, int) and abs(each) <= _MAX_RANGE for each in arguments):
+            return operations.run(lambda: list(range(*arguments)))
         case ["bool"], [value]:
             return negated(negated(value))
         case ["callable"], [value] if value is None or isinstance(value, TorchName):

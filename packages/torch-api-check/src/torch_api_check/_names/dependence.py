@@ -16,6 +16,8 @@ from .exceptions import caught_by, is_aimed
 from .meanings import Foreign, Meaning, TorchName, Variable
 from .resolver import Import, Resolver
 
+COMMIT = ("version", "git_version")
+"""The name in torch that holds the commit it was built from, by which some projects tell releases apart."""
 _MAX_HELPER_LINES = 60
 """A longer function is assumed not to be a version check, and is not searched."""
 _MAX_STEPS = 7
@@ -226,7 +228,7 @@ def _add(meaning: Meaning, found: Inputs) -> None:
     if isinstance(meaning, Variable):
         found.variables.add(meaning)
     elif isinstance(meaning, TorchName):
-        found.version |= "__version__" in meaning.name or meaning.name[1:] == ("__name__",)
+        found.version |= "__version__" in meaning.name or meaning.name[1:] in (("__name__",), COMMIT)
         found.features |= (
             meaning.name[-1].startswith("__") and meaning.name[-1] != "__version__"
         )  # The code may be testing for a name, as in `"x" in torch.nn.__dict__`.

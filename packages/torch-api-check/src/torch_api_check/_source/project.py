@@ -13,6 +13,9 @@ from .text import Unreadable, decode_python, read_bytes, read_python
 
 # The most source code whose syntax trees are cached. A tree takes about 30 times the memory of its source.
 _MAX_KEPT_SOURCE = 12 * 2**20
+# If the cache overflows after fewer files than this, the same trees are being parsed over and over, so its limit grows
+# by `_MAX_KEPT_SOURCE`, at most twice.
+_FILES_PER_OVERFLOW = 50
 # Build a word index after this many searches. Building it costs about as much as 30 searches of every file.
 _SEARCHES_BEFORE_INDEX = 30
 _NEAR_BYTES = 250
@@ -30,6 +33,7 @@ class Project:
         self._modules: dict[Path, Module | None] = {}
         self._imported: set[Path] = set()
         self._imported_size = 0
+        self._kept_limit, self._closed_since_overflow = _MAX_KEPT_SOURCE, _FILES_PER_OVERFLOW
         self._found: dict[tuple[Path, str, int], Path | None] = {}
         self._top_packages: dict[Path, Path | None] = {}
         self._contents = dict(self.edited)
@@ -64,7 +68,11 @@ class Project:
         """Drop the module `path` from the cache unless another imports it. Empty the cache if it is too large."""
         if path not in self._imported and (module := self._modules.pop(path, None)):
             module.release()
-        if self._imported_size > _MAX_KEPT_SOURCE:
+        self._closed_since_overflow += 1
+        if self._imported_size > self._kept_limit:
+            if self._closed_since_overflow < _FILES_PER_OVERFLOW:
+                self._kept_limit = min(self._kept_limit + _MAX_KEPT_SOURCE, 3 * _MAX_KEPT_SOURCE)
+            self._closed_since_overflow = 0
             self.release()
 
     def release(self) -> None:
