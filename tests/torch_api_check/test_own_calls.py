@@ -163,3 +163,13 @@ def test_a_registry_key_that_is_refused_by_a_check_that_cannot_be_followed(expec
             if backend is Backend.flex and is_torch_version("<", "2.5"):
                 raise ValueError
     """)
+
+
+def test_functions_of_the_same_name_in_packages_for_different_releases(expect):
+    expect(
+        "if torch.__version__ >= '2.5':\n    from . import new\nelse:\n    from . import old",
+        new__in____init__="from ._setup import prepare\nprepare()",
+        new__in___setup="def prepare(): nn.Buffer",
+        old__in____init__="from ._setup import prepare\nprepare()",
+        old__in___setup="def prepare(): torch.jit.trace",
+    )

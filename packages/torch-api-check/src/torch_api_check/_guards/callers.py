@@ -17,7 +17,8 @@ from typing import NamedTuple
 
 from .._names.exceptions import CATCH_ALL, catches, singles_out
 from .._names.importers import importers, is_inside
-from .._names.meanings import Foreign, TorchName, Variable
+from .._names.meanings import Foreign, OwnModule, TorchName, Variable
+from .._names.outline import Definition
 from .._source.parents import parents_of
 from .._source.project import has_word, is_a_test_file
 from .._source.scopes import DEFINITIONS, Function, Module, Scope, is_main_test, last_name, start
@@ -269,11 +270,32 @@ class Callers:
                 if module is home and node.lineno <= reference.lineno <= (node.end_lineno or 0):
                     continue
                 is_named = refers_to(reference, node.name, exports=module.path.stem == "__init__")
-                if is_named and not is_a_namesake(reference, module, scope.parent):
+                if is_named and not self._is_a_namesake(reference, module, scope.parent):
                     route = self._route_to_a_reference(reference, module)
                     if not route.only_for_typing:
                         can_guard = not self._is_dead_code(route) and self._can_guard(module.path, home.path)
                         yield WayIn(route, can_guard, is_kept=is_kept(reference, module))
+
+    def _is_a_namesake(self, node: ast.stmt | ast.expr, module: Module, outer: Scope) -> bool:
+        """Return whether `node` only shares its name with a definition in the scope `outer`, and means something else.
+
+        Examples are a local variable of another function, a function that `module` imports from another file, and
+        ``self.name`` where the definition is not a method.
+        """
+        if isinstance(node, ast.ImportFrom):
+            source = self._resolver.module(module.path, node.module or "", node.level)
+            names = (alias.name for alias in node.names if alias.name in outer.binders)
+            origins = [self._resolver.origin(source, name) for name in names] if isinstance(source, OwnModule) else []
+            return bool(origins) and all(_is_elsewhere(each, outer) for each in origins)
+        scope = module.scope_at(start(node))
+        if isinstance(node, ast.Attribute):
+            return not isinstance(outer.node, ast.ClassDef) and getattr(node.value, "id", "") == scope.receiver
+        if not isinstance(node, ast.Name) or (holder := scope.holder(node.id)) in (None, outer):
+            return False
+        assert holder is not None
+        if any(isinstance(each, ast.ImportFrom) for each in holder.definitions(node.id)):
+            return not holder.parent and _is_elsewhere(self._resolver.imported_definition(node, module), outer)
+        return not any(isinstance(each, ast.Global) for each in holder.node.body)
 
     def _is_dead_code(self, route: Route) -> bool:
         """Return whether `route` leads to code that cannot run whatever torch's version is, as after a ``return``.
@@ -374,16 +396,6 @@ def is_kept(node: ast.stmt | ast.expr, module: Module) -> bool:
     return False
 
 
-def is_a_namesake(node: ast.stmt | ast.expr, module: Module, outer: Scope) -> bool:
-    """Return whether `node` only shares its name with a definition in the scope `outer`, and means something else.
-
-    Examples are a local variable of another function, and ``self.name`` where the definition is not a method.
-    """
-    scope = module.scope_at(start(node))
-    if isinstance(node, ast.Attribute):
-        return not isinstance(outer.node, ast.ClassDef) and getattr(node.value, "id", "") == scope.receiver
-    if not isinstance(node, ast.Name) or (holder := scope.holder(node.id)) in (None, outer):
-        return False
-    assert holder is not None
-    is_imported = any(isinstance(each, ast.ImportFrom) for each in holder.definitions(node.id))
-    return not is_imported and not any(isinstance(each, ast.Global) for each in holder.node.body)
+def _is_elsewhere(found: TorchName | Definition | None, outer: Scope) -> bool:
+    """Return whether `found`, the result of following an import, is a definition in another file than `outer`."""
+    return isinstance(found, Definition) and found.module.path != outer.module.path

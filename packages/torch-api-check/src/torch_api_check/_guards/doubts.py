@@ -176,9 +176,8 @@ def _direction(part: ast.expr, scope: Scope, conditions: Conditions, steps: int 
             )
     if inputs.features and not inputs.version:
         return -1 if isinstance(part, ast.Compare) and isinstance(part.ops[0], (ast.NotIn, ast.Is)) else 1
-    if (
-        isinstance(meaning, Variable) and steps
-    ):  # A flag or a helper has the direction of the checks that give its value.
+    # A flag or a helper has the direction of the checks that give its value.
+    if isinstance(meaning, Variable) and steps:
         directions = {
             _direction(inner, home, conditions, steps - 1) * (1 if truth else -1)
             for value, home in _values_of(meaning)

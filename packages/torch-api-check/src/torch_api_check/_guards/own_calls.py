@@ -19,7 +19,7 @@ from .._names.other_packages import refused_elsewhere
 from .._source.parents import parents_of
 from .._source.scopes import DEFINITIONS, Function, Module, Scope, last_name, start
 from .availability import Availability
-from .callers import Callers, Target, WayIn, is_a_namesake, is_kept, refers_to
+from .callers import Callers, Target, WayIn, is_kept, refers_to
 from .conditions import Conditions
 from .doubts import Doubt, Lack, Question
 from .reach import Reach
@@ -93,7 +93,7 @@ class OwnCalls(Callers):
                 if (
                     not is_inside
                     and refers_to(node, name, exports=self._is_top(module))
-                    and not is_a_namesake(node, module, outer)
+                    and not self._is_a_namesake(node, module, outer)
                 ):
                     yield from self._way_through(node, module, home)
         if isinstance(target, Scope):
