@@ -359,12 +359,15 @@ def test_a_version_check_that_cannot_be_followed_gives_no_error(expect, conditio
 
 
 @pytest.mark.parametrize("refusal", ["raise ImportError", "os.exit(1)"])
-def test_a_package_that_refuses_old_releases_guards_all_its_modules(expect, refusal):
+def test_a_package_that_refuses_old_releases_leaves_its_modules_unchecked(expect, refusal):
     expect(
         "nn.Buffer  # missing-name 2.4",
-        modern__in____init__=f"import os\nif torch.__version__ < '2.5':\n    {refusal}\nimport os",
-        modern__in__never_imported="nn.Buffer\ntorch.accelerator  # missing-name 2.5",
-        modern__in__inner__in__deep="nn.Buffer",
+        modern__in____init__=f"import os\nfrom . import early\nif torch.__version__ < '2.5':\n    {refusal}\n"
+        "from . import late",
+        modern__in__early="nn.Buffer  # unchecked 2.4",
+        modern__in__late="nn.Buffer",
+        modern__in__never_imported="nn.Buffer  # unchecked\ntorch.accelerator  # missing-name 2.5, unchecked 2.4",
+        modern__in__inner__in__script="if __name__ == '__main__':\n    nn.Buffer  # unchecked",
         moved__in____init__=f"import os\n{refusal}",
         moved__in__layers="nn.Buffer  # missing-name 2.4",
     )

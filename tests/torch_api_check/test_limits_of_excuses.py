@@ -366,10 +366,12 @@ def test_an_attribute_that_changes_during_an_objects_life(expect):
     """)
 
 
-@pytest.mark.parametrize("tried", ["yield", "yield torch.float32", "from typing import Self"])
+@pytest.mark.parametrize(
+    "tried", ["yield", "yield torch.float32", "from typing import Self", "x = config.dtype or torch.float32"]
+)
 def test_a_handler_runs_unless_its_body_only_looks_up_names_of_torch(expect, tried):
     expect(f"""
-        def manage():
+        def manage(config):
             try:
                 {tried}
             except Exception:

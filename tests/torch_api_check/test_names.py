@@ -309,3 +309,24 @@ def test_a_star_import_replaces_an_earlier_import_from_torch(expect):
         """,
         ours="class ReLU(nn.ReLU):\n    def __init__(self, channels): ...",
     )
+
+
+def test_a_star_import_brings_no_private_name(expect):
+    expect(
+        "from torch.nn import ReLU as _ReLU\nfrom .ours import *\n_ReLU(channels=1)  # missing-argument",
+        ours="def _ReLU(channels): ...",
+    )
+
+
+@pytest.mark.parametrize(
+    "exports",
+    [
+        "__all__ = ['x']\ndef export(f):\n    __all__.append(f.__name__)\n    return f",
+        "from lib import export\n__all__ = []",
+    ],
+)
+def test_a_star_import_of_names_that_a_decorator_adds_to_all(expect, exports):
+    expect(
+        "from .compat import *\nif is_new():\n    nn.Buffer",
+        compat=f"{exports}\n@export\ndef is_new(): return torch.__version__ >= '2.5'",
+    )

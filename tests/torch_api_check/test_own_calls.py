@@ -173,3 +173,11 @@ def test_functions_of_the_same_name_in_packages_for_different_releases(expect):
         old__in____init__="from ._setup import prepare\nprepare()",
         old__in___setup="def prepare(): torch.jit.trace",
     )
+
+
+def test_a_call_of_a_default_that_an_import_replaces_is_a_caller(expect):
+    expect(
+        "from . import fast\nfrom .choice import _run\n_run()",
+        choice="def _run(): ...\ntry:\n    from .fast import _run\nexcept ImportError:\n    pass",
+        fast="def _run(): nn.Buffer  # missing-name 2.4\nif torch.__version__ >= '2.5': _run()",
+    )

@@ -545,3 +545,66 @@ def test_a_release_that_is_recognised_by_its_commit(expect):
         if torch.version.git_version == "a8d6afb511a69687bbb2b7e88a3cf67917e1697e":
             nn.Buffer  # unchecked
     """)
+
+
+def test_a_name_that_the_file_adds_and_then_passes_to_a_function(expect):
+    expect("""
+        if not hasattr(nn, "Buffer"):
+            nn.Buffer = torch.Tensor
+        def is_buffer(x):
+            answer = isinstance(x, nn.Buffer)  # unchecked
+    """)
+
+
+def test_a_flag_from_a_module_that_the_version_picks(expect):
+    expect(
+        """
+        if torch.__version__ >= "2.5":
+            from .new import HAS_BUFFER
+        else:
+            from .old import HAS_BUFFER
+        HAS_BUFFER and nn.Buffer  # unchecked
+        """,
+        new="HAS_BUFFER = True",
+        old="HAS_BUFFER = False",
+    )
+
+
+def test_a_long_try_that_reports_whether_it_worked(expect):
+    expect("""
+        def can_hash():
+            try:
+                x = torch.ones(1)
+                x = x.float()
+                x.hash_tensor()
+                return True
+            except Exception:
+                return False
+        def digest(x: torch.Tensor):
+            return can_hash() and x.hash_tensor()  # unchecked
+    """)
+
+
+@pytest.mark.parametrize(
+    ("call", "error"),
+    [("nn.Buffer(x)", "AttributeError"), ("F.scaled_dot_product_attention(x, enable_gqa=x)", "TypeError")],
+)
+def test_the_fallback_for_a_helper_that_needs_a_new_release(expect, call, error):
+    expect(f"""
+        def _new(x):
+            return {call}
+        def run(x):
+            try:
+                return _new(x)
+            except {error}:
+                return torch.jit.trace(x)  # unchecked
+    """)
+
+
+def test_the_fallback_for_a_private_function_that_the_database_omits(expect):
+    expect("""
+        try:
+            torch._C._export_graph()  # unchecked
+        except AttributeError:
+            torch.jit.trace  # unchecked
+    """)

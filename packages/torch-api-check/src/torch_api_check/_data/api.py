@@ -187,8 +187,8 @@ class Api:
         for module, points in self._modules(name, hidden & ~found.present):
             found.entries[f"m{module}"] = found.entries.get(f"m{module}", 0) | points
         found.missing &= ~found.present
-        # Attributes are read from a constructor's source, where some ways of setting one go unnoticed. One that seems
-        # to vanish and come back is more likely to have been there all along.
+        # The recorder finds attributes in a constructor's source, and overlooks some ways of setting them. So an
+        # attribute does not count as missing between two releases that both have it.
         if found.is_set_on_objects:
             found.missing &= ~(self.timeline.from_oldest(found.present) & self.timeline.before_last(found.present))
         # The database omits dunder names that every module or object has, such as __file__ and __init__. So do not

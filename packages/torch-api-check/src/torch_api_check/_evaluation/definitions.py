@@ -36,7 +36,7 @@ from .values import (
     join_all,
 )
 
-_MAX_CALL_DEPTH = 12
+_MAX_IMPORT_DEPTH = 3
 _MAX_FUNCTION_LINES = 150
 _MAX_WRITERS = 10
 _ALWAYS_IMPORTABLE = sys.stdlib_module_names | {"packaging"}
@@ -58,7 +58,7 @@ def run_import(ev: Evaluation, node: ast.Import | ast.ImportFrom, frame: Frame) 
             elif alias.name != "*":
                 value = expressions.attribute(ev, value, alias.name)
                 if isinstance(value, OwnModule) and frame.depth_of_try:
-                    import_torch_for(ev, value.path)
+                    import_torch_for(ev, value.path, frame.import_depth + 1)
         variables.store(ev, bound, value, frame)
 
 
@@ -67,14 +67,14 @@ def _module(ev: Evaluation, importer: Path, name: str, level: int, frame: Frame)
     if isinstance(found, TorchName):
         return ev.torch_name(found.name, "ModuleNotFoundError")
     if isinstance(found, OwnModule) and frame.depth_of_try:
-        import_torch_for(ev, found.path)
+        import_torch_for(ev, found.path, frame.import_depth + 1)
     elif isinstance(found, Foreign) and name.partition(".")[0] not in _ALWAYS_IMPORTABLE:
         ev.traits |= MAY_RAISE
     return found
 
 
-def import_torch_for(ev: Evaluation, path: Path) -> None:
-    """Run the top-level imports of the project's module at `path`.
+def import_torch_for(ev: Evaluation, path: Path, depth: int = 1) -> None:
+    """Run the top-level imports of the project's module at `path`, which a chain of `depth` imports led to.
 
     Raises `Raised` if the module imports a name that the assumed torch version lacks.
     """
@@ -83,14 +83,11 @@ def import_torch_for(ev: Evaluation, path: Path) -> None:
         assert module is not None
         for node in module.scope.node.body:
             if isinstance(node, (ast.Import, ast.ImportFrom)):
-                run_import(ev, node, Frame(module.scope, start(node), depth_of_try=int(ev.call_depth < 3)))
+                frame = Frame(module.scope, start(node), depth_of_try=depth < _MAX_IMPORT_DEPTH, import_depth=depth)
+                run_import(ev, node, frame)
 
     if module := ev.resolver.project.load(path):
-        ev.call_depth += 1
-        try:
-            ev.remembered(module, "imports", run)
-        finally:
-            ev.call_depth -= 1
+        ev.remembered(module, ("imports", depth), run)
 
 
 def own_attribute(ev: Evaluation, owner: OwnModule | OwnClass, name: str) -> Any:
@@ -112,7 +109,7 @@ def _member(ev: Evaluation, owner: OwnClass, name: str) -> Any:
         if not (values := [value for value in values if value is not NOT_KNOWN]):
             continue
         value, from_version = join_all(values), bool(ev.traits & READ_VERSION)
-        if _is_only_one_state(value, name, scope):
+        if _may_change(value, name, scope):
             return Unknown(from_version)
         if not isinstance(value, OwnFunction) or setters:
             if len(values) > 1 and from_version and isinstance(value, Unknown) and all(map(is_plain, values)):
@@ -127,11 +124,11 @@ def _member(ev: Evaluation, owner: OwnClass, name: str) -> Any:
     return UNKNOWN
 
 
-def _is_only_one_state(value: Any, name: str, cls: Scope) -> bool:
-    """Return whether the attribute `name` of the class `cls` has other values than `value` during an object's life.
+def _may_change(value: Any, name: str, cls: Scope) -> bool:
+    """Return whether the attribute `name` of the class `cls` may have other values besides `value`.
 
-    An empty container is there to be filled. An attribute that is assigned only inside branches of ordinary methods
-    gets its first value elsewhere, such as in a base class.
+    That is assumed for an empty container, which other code is going to fill. It is also assumed for an attribute that
+    is set only under an ``if`` outside ``__init__``, since its first value may come from a base class.
     """
     if isinstance(value, (list, dict, set)) and not value:
         return True
@@ -172,12 +169,24 @@ def set_elsewhere(ev: Evaluation, module: Module, attribute: str) -> Unknown:
     return found
 
 
+@dataclasses.dataclass(frozen=True, slots=True)
+class _Call:
+    """The key under which the result of a call is cached."""
+
+    function: ast.AST
+    text: str
+    """The ``repr`` of the arguments. It shows a class or a closure by its address in memory."""
+    traits: int
+    arguments: object = dataclasses.field(compare=False)
+    """The arguments are kept alive, so that no other object can get one of the addresses in `text`."""
+
+
 def call_own(ev: Evaluation, function: OwnFunction, arguments: list[Any], keywords: dict[str, Any]) -> Any:
     scope, arguments = function.scope, [*function.arguments, *arguments]
     node = function.lambda_ or scope.node
     assert isinstance(node, (ast.Lambda, ast.FunctionDef, ast.AsyncFunctionDef))
-    is_too_much = ev.call_depth >= _MAX_CALL_DEPTH or (node.end_lineno or 0) - node.lineno > _MAX_FUNCTION_LINES
-    if is_too_much or (not function.lambda_ and _is_a_stub(scope)):
+    is_too_long = (node.end_lineno or 0) - node.lineno > _MAX_FUNCTION_LINES
+    if is_too_long or (not function.lambda_ and _is_a_stub(scope)) or not ev.may_call():
         ev.traits |= MAY_RAISE | ACTS * ev.strict
         return Unknown(is_unsure(arguments))
     if ev.strict and not function.lambda_ and strict.is_wrapped(scope, ev.resolver):
@@ -206,16 +215,16 @@ def call_own(ev: Evaluation, function: OwnFunction, arguments: list[Any], keywor
             ev.traits &= ~READ_NIGHTLY
         return join_all(frame.returned, frame.returns_unsure) if frame.returned else UNKNOWN
 
-    key = (scope, repr(arguments), repr(keywords), inherited)
+    key = _Call(node, repr((arguments, keywords)), inherited, (arguments, keywords))
     ev.call_depth += 1
     try:
-        return run(ev) if function.outer else ev.remembered(scope.module, key, run)
+        return run(ev) if function.outer else ev.remembered(scope.module, key, run, is_call=True)
     finally:
         ev.call_depth -= 1
 
 
 def _is_a_stub(function: Scope) -> bool:
-    """Return whether `function` is an abstract or empty method, in whose place another one runs."""
+    """Return whether `function` is an abstract or empty method, which a subclass is expected to override."""
     *others, last = function.node.body
     raised = getattr(last, "exc", None)
     is_abstract = last_name(getattr(raised, "func", raised)) == "NotImplementedError"

@@ -45,12 +45,13 @@ READ_LOADED = 2048
 READ_COMPANION = 4096
 """The evaluated code read the version of torchvision or torchaudio. Ordinary evaluations set this bit too."""
 USED_CHANGED = 8192
-"""The evaluated code looked up a name that some releases have and others lack."""
+"""The evaluated code used a name or keyword that some releases have and others lack."""
 USED_FOREIGN = 16384
 """The evaluated code looked up a name that no release has but that other code may add, such as ``torch.ops.fbgemm``."""
 RAISING = MAY_RAISE | UNSURE_RAISE | UNSURE_EXIT
 
 _MAX_STEPS = 20_000
+_MAX_CALL_DEPTH = 12
 _COMMON_CLASSES: list[Name] = [("torch", "Tensor"), ("torch", "nn", "Module"), ("torch", "optim", "Optimizer")]
 # Attributes that describe a torch object's contents, so their values differ between releases.
 _DESCRIPTIONS = {"__doc__", "__dict__", "__code__", "__all__", "__members__", "__dataclass_fields__", "__annotations__"}
@@ -71,6 +72,19 @@ class Result(NamedTuple):
     traits: int
 
 
+class _Run(NamedTuple):
+    """The results of a computation on all torch versions, and how much of the limits it used."""
+
+    results: list[Result]
+    steps: int
+    depth: int
+    """The length of the longest chain of calls. A run that needed its own result counts as too deep."""
+
+
+_Unfinished = dict[object, _Run | None]
+"""The runs that were cut short while one question was being answered. None marks a run that is still going on."""
+
+
 class World(NamedTuple):
     """The database and the project's analyses, which all evaluations share."""
 
@@ -81,9 +95,7 @@ class World(NamedTuple):
     """If true, evaluations also look for side effects and reassigned variables, as ``--fix`` needs. See `strict`."""
 
 
-def at_every_point(
-    world: World, compute: "Computation", *, meant: bool = False, outer: "Evaluation | None" = None
-) -> list[Result]:
+def at_every_point(world: World, compute: "Computation", *, meant: bool = False) -> list[Result]:
     """Run `compute` for all torch versions, and return one `Result` for each group of versions that agree.
 
     If the evaluated code raises, the result's value is the `Raised` exception.
@@ -91,28 +103,30 @@ def at_every_point(
     Grouping saves work. ``is_torch_version(">=", "2.5")`` runs once for each version, but gives two groups. The much
     larger code that calls it then runs only twice.
     """
+    return _run(world, compute, meant, 0, {}).results
+
+
+def _run(world: World, compute: "Computation", meant: bool, call_depth: int, unfinished: _Unfinished) -> _Run:
     groups: dict[object, Result] = {}
-    steps, depth = (outer.steps, outer.call_depth) if outer else (0, 0)
-    remaining = world.api.timeline.everything
+    remaining, steps, deepest = world.api.timeline.everything, 0, call_depth
     while remaining:
-        ev = Evaluation(*world, remaining.bit_length() - 1, remaining, meant, steps, depth)
+        ev = Evaluation(*world, remaining.bit_length() - 1, remaining, meant, unfinished, call_depth)
         try:
             value = compute(ev)
         except Raised as raised:
             value = raised.with_traceback(None)
         remaining &= ~ev.alike
-        if outer:
-            outer.steps = max(outer.steps, ev.steps)
+        steps, deepest = max(steps, ev.steps), max(deepest, ev.deepest)
         key = (repr(value), ev.traits) if remaining or groups else None
         groups[key] = Result(ev.alike | (groups[key].points if key in groups else 0), value, ev.traits)
-    return list(groups.values())
+    return _Run(list(groups.values()), steps, deepest - call_depth)
 
 
 @dataclass(slots=True)
 class Evaluation:
     """One run of a computation, on one assumed version of torch.
 
-    Only `at_every_point` creates evaluations. It then copies `alike` and `traits` into a `Result`.
+    Only `_run` creates evaluations. It then copies `alike` and `traits` into a `Result`.
     """
 
     api: Api
@@ -125,14 +139,22 @@ class Evaluation:
     """The bit set of torch versions on which the evaluation would have gone the same way so far, and need not rerun."""
     meant: bool
     """If true, version strings behave as their author meant: ``"2.10" < "2.5"`` is false, though Python says true."""
-    steps: int
+    unfinished: _Unfinished
     call_depth: int
+    deepest: int = 0
+    """The greatest `call_depth` that this evaluation has needed, counting the cached results that it used."""
+    steps: int = 0
     traits: int = 0
 
-    def step(self) -> None:
-        self.steps += 1
+    def step(self, count: int = 1) -> None:
+        self.steps += count
         if self.steps > _MAX_STEPS:
             raise OutOfSteps
+
+    def may_call(self) -> bool:
+        """Return whether the limit on nested calls allows another one, and record that it was needed."""
+        self.deepest = max(self.deepest, self.call_depth + 1)
+        return self.call_depth < _MAX_CALL_DEPTH
 
     def traced(self, compute: Callable[[], Any]) -> tuple[Any, int]:
         """Run `compute`, and return its result with the `traits` bits that this call alone set."""
@@ -142,23 +164,35 @@ class Evaluation:
         finally:
             self.traits |= before
 
-    def remembered(self, module: Module, key: object, compute: "Computation") -> Any:
+    def remembered(self, module: Module, key: object, compute: "Computation", *, is_call: bool = False) -> Any:
         """Return the result of `compute` for the assumed torch version, caching it in `module` under `key`.
 
-        A computation that depends on its own result sees that result as `UNKNOWN`.
+        The result must not depend on what the cache already holds, or a verdict would depend on which files were
+        checked earlier. A run is *cut short* if it nests calls too deeply, or if it needs the result of a run that is
+        still going on, which it then sees as `UNKNOWN`. Where that happens depends on the question being answered, so
+        such a run is kept in `unfinished`, for this question only.
+
+        The steps of a call count as the caller's, even if the call is cached. A variable has its own limit of steps.
         """
         cache, key = module.cache, ("strict", key) if self.strict else key
-        results = cache.get(key) or cache.get((key, self.meant))
-        if results is None:
-            cache[key] = [Result(self.api.timeline.everything, UNKNOWN, 0)]
-            try:
-                results = at_every_point(
-                    World(self.api, self.resolver, self.dependence, self.strict), compute, meant=self.meant, outer=self
-                )
-            finally:
-                del cache[key]
-            cache[(key, self.meant) if any(result.traits & AS_TEXT for result in results) else key] = results
-        points, value, traits = next(result for result in results if result.points >> self.point & 1)
+        run = cache.get(key) or cache.get((key, self.meant))
+        if run and self.call_depth + run.depth <= _MAX_CALL_DEPTH:
+            self.step(run.steps * is_call)
+        elif (module, key) in self.unfinished:
+            self.deepest = self.call_depth + _MAX_CALL_DEPTH + 1
+            return UNKNOWN
+        elif not (run := self.unfinished.get((module, key, self.call_depth))):
+            world = World(self.api, self.resolver, self.dependence, self.strict)
+            self.unfinished[module, key] = None
+            run = _run(world, compute, self.meant, self.call_depth, self.unfinished)
+            del self.unfinished[module, key]
+            if is_cut_short := self.call_depth + run.depth > _MAX_CALL_DEPTH:
+                self.unfinished[module, key, self.call_depth] = run
+            else:
+                cache[(key, self.meant) if any(result.traits & AS_TEXT for result in run.results) else key] = run
+            self.step(run.steps * (is_call or is_cut_short))
+        self.deepest = max(self.deepest, self.call_depth + run.depth)
+        points, value, traits = next(result for result in run.results if result.points >> self.point & 1)
         self.alike &= points
         self.traits |= traits
         if isinstance(value, Raised):
@@ -215,7 +249,7 @@ class Evaluation:
         is_foreign = self.api.is_foreign(name)
         if found.present:
             self.traits |= USED_CHANGED if found.missing else 0
-        elif is_foreign or not found.missing:
+        elif (is_foreign or not found.missing) and "_C" not in name:  # The database omits parts of torch's own `_C`.
             self.traits |= USED_FOREIGN
         if is_foreign:
             return UNKNOWN
@@ -268,8 +302,10 @@ class Evaluation:
 
     def check_keywords(self, name: Name, keywords: dict[str, Any]) -> None:
         for keyword in keywords:
-            if (rejects := self.api.keyword(name, keyword)[1]) and self._is_among(self.api.timeline.extended(rejects)):
-                raise Raised("TypeError")
+            if rejects := self.api.keyword(name, keyword)[1]:
+                self.traits |= USED_CHANGED
+                if self._is_among(self.api.timeline.extended(rejects)):
+                    raise Raised("TypeError")
 
     def any_object_has(self, member: str, classes: Sequence[Name] = _COMMON_CLASSES) -> Any:
         """Return the result of ``hasattr(obj, member)`` for an object of unknown type.

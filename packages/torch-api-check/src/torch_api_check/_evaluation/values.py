@@ -46,6 +46,8 @@ class Frame:
     is_call: bool = False
     """True if the whole function is being run, so that `variables` holds all of its local variables."""
     depth_of_try: int = 0
+    import_depth: int = 0
+    """How many imports were followed to get to this module, in a search for an import that fails."""
     returned: list[Any] = field(default_factory=list)
     """The return value of each path through the function that has returned so far."""
     returns_unsure: bool = False

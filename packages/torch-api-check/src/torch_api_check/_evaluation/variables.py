@@ -88,7 +88,7 @@ def _global(ev: Evaluation, scope: Scope, name: str, value: Any, reader: Scope |
     if not writers:
         if isinstance(value, bool) and _is_a_setting(scope, name):
             return UNKNOWN
-        return UNSURE if value == UNKNOWN and _compares_the_version(ev, scope, name) else value
+        return UNSURE if value == UNKNOWN and _is_a_version_flag(ev, scope, name) else value
     written, traits = ev.traced(lambda: [bound(ev, function, name, None) for function in writers])
     return Unknown(bool(traits & READ_VERSION) or is_unsure([value, written]))
 
@@ -101,13 +101,16 @@ def _is_a_setting(scope: Scope, name: str) -> bool:
     return False
 
 
-def _compares_the_version(ev: Evaluation, scope: Scope, name: str) -> bool:
-    """Return whether the global `name` is set to a comparison that depends on torch's version.
+def _is_a_version_flag(ev: Evaluation, scope: Scope, name: str) -> bool:
+    """Return whether the global `name` compares torch's version, or comes from a module that the version picks.
 
     Such a flag may be a guard even if its value came out as plainly unknown. That happens when the version passes
     through code that is not evaluated, such as a lookup in another package's dictionary.
     """
-    values = (getattr(node, "value", None) for node in scope.definitions(name))
+    definitions = scope.definitions(name)
+    if sum(isinstance(node, ast.ImportFrom) for node in definitions) > 1:
+        return ev.dependence.nearby(ast.Name(name, ast.Load()), scope).depends_on_torch
+    values = (getattr(node, "value", None) for node in definitions)
     # A test such as `find_spec("torchvision") is not None` names a package, but does not compare its version.
     compared = (
         each for each in values if isinstance(each, ast.Compare) and type(each.ops[0]) in operations.COMPARISONS

@@ -59,7 +59,10 @@ class Availability:
         return [doubt for doubt in doubts if doubt.excused(question)]
 
     def _speaks_for_its_class(self, method: Scope) -> bool:
-        """Return whether `method` can be asked before an object exists, and may implement a base class's interface."""
+        """Return whether `method` is a static or class method that may override a base class's.
+
+        The answer of such a method is taken to apply to all the other methods of its class.
+        """
         if not method.parent or {"staticmethod", "classmethod"}.isdisjoint(decorator_names(method.node)):
             return False
         packages = (

@@ -19,8 +19,8 @@ class Builds:
     def excuse(self, failing: int, working: int) -> str:
         """Return why the build may leave out a file on the old torch versions `failing`, or "" if it cannot.
 
-        `working` is the versions on which the file compiles. A check must send all of `failing` into one branch, and
-        only versions of `working` into the other.
+        `working` is the versions on which the file compiles. A check counts if all of `failing` take the branch for
+        older releases, and the file compiles on every version that takes the other branch.
         """
         for older in self._checks:
             newer = self._timeline.recorded & ~older.points

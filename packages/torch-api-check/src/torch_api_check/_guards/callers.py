@@ -20,7 +20,7 @@ from .._names.importers import importers, is_inside
 from .._names.meanings import Foreign, OwnModule, TorchName, Variable
 from .._names.outline import Definition
 from .._source.parents import parents_of
-from .._source.project import has_word, is_a_test_file
+from .._source.project import has_word, is_a_test_file, package_around
 from .._source.scopes import DEFINITIONS, Function, Module, Scope, is_main_test, last_name, start
 from .conditions import Conditions
 from .doubts import Doubt, Lack, Question
@@ -89,11 +89,12 @@ class Callers:
             certain = self._search(entrance, wanted, question, doubts)
             cache[key] = certain, self._search(entrance, wanted, question, None) if doubts else certain, doubts
         reached, possible, inherited = cache[key]
+        if reached and self._across_files:
+            inherited = [*inherited, refusal := self._reach.refusal_by_packages(route.scope.module.path)]
+            reached &= ~refusal.points
         for doubt in passage.doubts:
             reached &= ~doubt.points
-        if possible and self._across_files:
-            possible &= ~self._reach.refused_by_packages(route.scope.module.path)
-        reached, unchecked = reached & possible, possible & ~reached
+        unchecked = possible & ~reached
         reasons = (doubt.reason for doubt in (*reversed(passage.doubts), *inherited) if doubt.points & unchecked)
         return Verdict(reached, unchecked, next(reasons, ""))
 
@@ -215,34 +216,39 @@ class Callers:
             return self._entrance(target.scope, "", target.scope)
         if isinstance(target, Scope):
             return self._entrance(target.parent, "", target)._replace(exception="")
-        folder = target.parent.parent if target.stem == "__init__" else target.parent
-        return Entrance(folder / "__init__.py", "")
+        return Entrance(package_around(target), "")
 
-    def _is_freely_imported(self, target: Target, modules: int, passed: tuple[Path, ...] = ()) -> bool:
+    def _is_freely_imported(self, target: Target, modules: int) -> bool:
         """Return whether a chain of unconditional imports leads to the module `target` from code that a user can run.
 
         That is true of most modules, and holds for every use of torch in them, so this test avoids most full searches.
-        `modules` counts the imports followed so far. `passed` lists the modules in the chain, to detect import cycles.
+        `modules` counts the imports followed so far.
         """
-        if target in passed:
-            return False
-        if modules > _MAX_IMPORTERS or self._is_open(target):
-            return True
-        if not isinstance(target, Path):
-            return False
-        known = self._project.freely_imported
-        if (target, modules) not in known:
-            known[target, modules] = self._has_a_free_import(target, modules, (*passed, target))
-        return known[target, modules]
+        known, passed = self._project.free_importers, set()
+        while modules <= _MAX_IMPORTERS and not self._is_open(target):
+            if not isinstance(target, Path):
+                return False
+            passed.add(target)
+            if target not in known:
+                known[target] = self._free_importer(target)
+            importer, imports = known[target]
+            if importer is None or importer in passed:
+                return False
+            target, modules = importer, modules + imports
+        return True
 
-    def _has_a_free_import(self, path: Path, modules: int, passed: tuple[Path, ...]) -> bool:
+    def _free_importer(self, path: Path) -> tuple[Path | None, int]:
+        """Return the module that imports `path` unconditionally, or None, and the number of imports between the two.
+
+        If no module imports `path`, the result is its package, with no import between them.
+        """
         # Try only the nearest import. The full search also starts with that one, and often needs no other, so trying
         # more here would parse extra files.
         if (way := next(self._imports(path), None)) is None:
-            return self._is_freely_imported(self._around(path).target, modules, passed)
+            return package_around(path), 0
         scope = way.route.scope
         is_plain = not scope.parent and way.route == Route(scope, self._conditions.timeline.everything)
-        return is_plain and self._is_freely_imported(scope.module.path, modules + 1, passed)
+        return scope.module.path if is_plain else None, 1
 
     def _is_open(self, target: Target) -> bool:
         """Return whether a user can run or import `target` directly, bypassing any guards on the project's imports."""
@@ -286,7 +292,7 @@ class Callers:
             source = self._resolver.module(module.path, node.module or "", node.level)
             names = (alias.name for alias in node.names if alias.name in outer.binders)
             origins = [self._resolver.origin(source, name) for name in names] if isinstance(source, OwnModule) else []
-            return bool(origins) and all(_is_elsewhere(each, outer) for each in origins)
+            return bool(origins) and all(self._is_elsewhere(each, outer) for each in origins)
         scope = module.scope_at(start(node))
         if isinstance(node, ast.Attribute):
             return not isinstance(outer.node, ast.ClassDef) and getattr(node.value, "id", "") == scope.receiver
@@ -294,8 +300,18 @@ class Callers:
             return False
         assert holder is not None
         if any(isinstance(each, ast.ImportFrom) for each in holder.definitions(node.id)):
-            return not holder.parent and _is_elsewhere(self._resolver.imported_definition(node, module), outer)
+            return not holder.parent and self._is_elsewhere(self._resolver.imported_definition(node, module), outer)
         return not any(isinstance(each, ast.Global) for each in holder.node.body)
+
+    def _is_elsewhere(self, found: TorchName | Definition | None, outer: Scope) -> bool:
+        """Return whether `found`, the result of following an import, is defined in another file than `outer`.
+
+        That file must bind the name only once, since a later import there could replace the definition.
+        """
+        if not isinstance(found, Definition) or found.module.path == outer.module.path:
+            return False
+        module = self._project.load(found.module.path)
+        return module is not None and len(module.scope.definitions(found.name)) == 1
 
     def _is_dead_code(self, route: Route) -> bool:
         """Return whether `route` leads to code that cannot run whatever torch's version is, as after a ``return``.
@@ -394,8 +410,3 @@ def is_kept(node: ast.stmt | ast.expr, module: Module) -> bool:
         case ast.Return(value=value) | ast.Assign(targets=[ast.Attribute() | ast.Subscript()], value=value):
             return value is node or (isinstance(node, ast.Name) and _is_handed_on(node, module))
     return False
-
-
-def _is_elsewhere(found: TorchName | Definition | None, outer: Scope) -> bool:
-    """Return whether `found`, the result of following an import, is a definition in another file than `outer`."""
-    return isinstance(found, Definition) and found.module.path != outer.module.path

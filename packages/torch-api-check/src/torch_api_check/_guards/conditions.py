@@ -39,7 +39,7 @@ from .._evaluation.values import (
 )
 from .._names.exceptions import catches, caught_by, is_aimed, is_probe, only_looks_up
 from .._names.meanings import Foreign, TorchName
-from .._source.scopes import Scope, last_name, start
+from .._source.scopes import Scope, last_name, start, statements_in
 
 # Matches a decorator such as `@RunIf(min_torch="2.5")`, which may skip the test even if its code cannot be evaluated.
 _NAMES_A_TORCH_VERSION = re.compile(r"""torch\w*[ =(,"']*[<>=!]* *["'(]?\d+[.,] ?\d""", re.IGNORECASE)
@@ -175,12 +175,20 @@ class Conditions:
             # torch's version or does nothing but look up torch's names. Any other name may be missing.
             uses_torch = ev.traits & USED_TORCH or any(ev.dependence.uses_torch(node, scope) for node in body)
             is_lookup = uses_torch and all(map(only_looks_up, body))
+            if is_lookup and not ev.traits & USED_CHANGED and catches(caught, "AttributeError"):
+                is_lookup = not self._reads_other_attributes(body, scope)
             if not ev.traits & MAY_RAISE and (ev.traits & READ_VERSION or is_lookup):
                 return False if ev.traits & READ_VERSION or is_probe(caught) else UNKNOWN
             is_a_test = is_aimed(caught, body) or (is_probe(caught) and ev.traits & USED_CHANGED)
             return Unknown(bool(ev.traits & UNSURE_EXIT or (is_a_test and ev.traits & UNSURE_RAISE)))
 
         return self._ask(body[0], scope, handler, compute)
+
+    def _reads_other_attributes(self, body: list[ast.stmt], scope: Scope) -> bool:
+        """Return whether `body` reads an attribute of something other than torch, such as ``config.dtype``."""
+        values = filter(None, (getattr(node, "value", None) for node in statements_in(body)))
+        attributes = (part for value in values for part in ast.walk(value) if isinstance(part, ast.Attribute))
+        return not all(isinstance(self.world.resolver.expression(each, scope), TorchName) for each in attributes)
 
     def import_fails(self, node: ast.stmt, scope: Scope, path: Path | None = None) -> int:
         """Return the torch versions on which the import statement `node` fails because a torch name is missing.

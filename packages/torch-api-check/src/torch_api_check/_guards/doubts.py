@@ -10,8 +10,9 @@ import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .._evaluation.evaluation import READ_VERSION, UNSURE_EXIT, USED_FOREIGN
+from .._evaluation.evaluation import READ_VERSION, UNSURE_EXIT, USED_CHANGED, USED_FOREIGN
 from .._names import other_packages
+from .._names.exceptions import CATCH_ALL, caught_by, is_probe
 from .._names.meanings import Foreign, Variable
 from .._source.scopes import Function, Scope, statements_in
 from .conditions import Answers, Conditions
@@ -129,10 +130,15 @@ def doubts_of(test: ast.expr, holds: bool, scope: Scope, conditions: Conditions,
 def covered_by(node: ast.Try, fails: Answers, scope: Scope, conditions: Conditions) -> Lack:
     """Return the highest `Lack` against which `node` may protect its fallback. `fails` says when its body raises.
 
-    The fallback can be meant for older releases only if the body checks the version, or itself tries torch's own names.
+    The fallback can be for older releases only if the body checks the version or tries torch's own names. A name
+    in a function that the body calls counts too, if some releases lack it and a handler is specific, as
+    ``except AttributeError`` is.
     """
-    tries_torch = not fails.traits & USED_FOREIGN and conditions.world.dependence.tries_torch(node, scope)
-    return Lack.NEVER_THERE if tries_torch or fails.traits & UNSURE_EXIT else Lack.TOO_OLD
+    world = conditions.world
+    caught = (caught_by(handler.type, scope, world.resolver) - CATCH_ALL for handler in node.handlers)
+    tries_a_change = fails.traits & USED_CHANGED and any(map(is_probe, caught))
+    tries_torch = not fails.traits & USED_FOREIGN and world.dependence.tries_torch(node, scope)
+    return Lack.NEVER_THERE if tries_torch or tries_a_change or fails.traits & UNSURE_EXIT else Lack.TOO_OLD
 
 
 def _is_inherited_from_outside(part: ast.expr, scope: Scope, conditions: Conditions) -> bool:

@@ -16,6 +16,7 @@ from .._names.exceptions import Caught, catches, caught_by, caught_in, only_look
 from .._names.meanings import Foreign
 from .._names.other_packages import EXITING, RUNS_IF
 from .._source.parents import steps_in
+from .._source.project import package_around
 from .._source.scopes import (
     DEFINITIONS,
     Definition,
@@ -114,21 +115,22 @@ class Reach:
             totals.append(totals[-1] | refused)
         return totals[index]
 
-    def refused_by_packages(self, path: Path) -> int:
-        """Return the torch versions on which a package around the module `path` raises or exits when it is imported.
+    def refusal_by_packages(self, path: Path) -> Doubt:
+        """Return a `Doubt` for the torch versions on which a package around the module `path` raises or exits.
 
-        Python runs a package's __init__.py before any of its modules, whoever imports them.
+        Python runs a package's __init__.py before it imports any of its modules. That is no proof, because the module
+        may be run as a script, or the __init__.py may import it before checking the version.
         """
-        project = self._resolver.project
-        folder = path.parent.parent if path.stem == "__init__" else path.parent
-        if folder not in self._refused:
-            marker, refused = folder / "__init__.py", 0
-            if project.top_package(folder):
-                refused = self.refused_by_packages(marker)
+        project, marker = self._resolver.project, package_around(path)
+        if marker not in self._refused:
+            refused = 0
+            if project.top_package(marker.parent):
+                refused = self.refusal_by_packages(marker).points
                 if marker.is_file() and (package := project.load(marker)):
                     refused |= self._raising(package.scope).proved
-            self._refused[folder] = refused
-        return self._refused[folder]
+            self._refused[marker] = refused
+        reason = "the __init__.py of a package around it refuses that release, but the file may run before that check"
+        return Doubt(self._refused[marker], Lack.NEVER_THERE, reason)
 
     def _past_imports(self, route: Route, body: list[ast.stmt], index: int) -> Route:
         """Inside a ``try``, remove from `route` the torch versions on which an import before ``body[index]`` fails."""

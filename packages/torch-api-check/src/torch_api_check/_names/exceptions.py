@@ -11,7 +11,7 @@ Caught = frozenset[str]
 
 CATCH_ALL = frozenset({"Exception", "BaseException"})
 _MAX_TRIED = 2
-"""The most statements that may do real work under ``except Exception``, if it is to count as a test of torch."""
+"""A ``try`` with ``except Exception`` counts as a test of torch if at most this many statements compute anything."""
 _MAY_FAIL = (ast.Call, ast.Subscript, ast.BinOp, ast.Yield, ast.YieldFrom, ast.Await)
 _PARENTS = {
     "ModuleNotFoundError": "ImportError",
@@ -61,10 +61,14 @@ def is_aimed(caught: Caught, body: list[ast.stmt]) -> bool:
     """Return whether a handler of `caught` around `body` may have been written to find out if torch has something.
 
     Programs put ``except Exception`` around long stretches of work to survive any failure, whatever torch's version.
-    Such a handler therefore counts only if `body` does little besides looking up names.
+    Such a handler therefore counts only if `body` does little besides looking up names, or ends by recording that it
+    worked, as with ``return True``.
     """
     if CATCH_ALL.isdisjoint(caught) or is_probe(caught - CATCH_ALL):
         return is_probe(caught)
+    match body[-1]:
+        case ast.Return(value=ast.Constant(value=True)) | ast.Assign(value=ast.Constant(value=True)):
+            return True
     return sum(not (any(blocks(node)) or only_looks_up(node)) for node in statements_in(body)) <= _MAX_TRIED
 
 

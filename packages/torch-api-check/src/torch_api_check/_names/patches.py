@@ -138,12 +138,13 @@ class Patches:
         return self._resolver.expression(node, module.scope_at(start(node))) == wanted
 
     def _module_adds(self, module: Module, name: Name) -> bool:
-        # Code that saves the original or passes it to a wrapper, as in `torch.f = logged(torch.f)`, does not add the
-        # name: it needs torch to have the name already.
-        values = (node.value for node in module.nodes_near(name[-1]) if isinstance(node, ast.Assign))
-        originals = (part for value in values for part in (value.args if isinstance(value, ast.Call) else [value]))
+        # Code that saves the original, or replaces it as in `torch.f = logged(torch.f)`, does not add the name: it
+        # needs torch to have the name already.
+        saved = [node.value for node in module.nodes_near(name[-1]) if isinstance(node, ast.Assign)]
+        calls = (value for value in self._assigned_values(module, name) if isinstance(value, ast.Call))
+        wrapped = [argument for call in calls for argument in call.args]
         return self._module_assigns(module, name) and not any(
-            isinstance(part, ast.Attribute) and self._means(part, module, TorchName(name)) for part in originals
+            isinstance(part, ast.Attribute) and self._means(part, module, TorchName(name)) for part in saved + wrapped
         )
 
     def _module_assigns(self, module: Module, name: Name) -> bool:

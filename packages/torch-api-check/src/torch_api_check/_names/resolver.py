@@ -184,13 +184,12 @@ class Resolver:
         return TorchName(first.name, imports[0]) if is_tried else None
 
     def star_source(self, module: Module, name: str) -> OwnModule | None:
-        """Return the project's module from which an ``import *`` in `module` brings `name`, or None."""
+        """Return the project's module that defines `name`, if a chain of ``import *`` brings it into `module`."""
         if "*" not in module.scope.binders:
             return None
         key = ("*", name)
         if key not in module.cache:
-            module.cache[key] = None
-            module.cache[key] = next((each for each in self._starred(module) if self.offers(each, name)), None)
+            module.cache[key] = self.star_definer(self._starred(module), name, {module.path})
         source: OwnModule | None = module.cache[key]
         return source
 
@@ -198,7 +197,9 @@ class Resolver:
         if "*" not in module.cache:
             # Skip the imports under TYPE_CHECKING: they never run, and may gather every module of a large library.
             running = [
-                each for each in module.scope.binders["*"] if last_name(getattr(each, "test", None)) != "TYPE_CHECKING"
+                each
+                for each in module.scope.binders.get("*", ())
+                if last_name(getattr(each, "test", None)) != "TYPE_CHECKING"
             ]
             imports = (node for node in statements_in(running) if isinstance(node, ast.ImportFrom))
             nodes = reversed([node for node in imports if node.names[0].name == "*"])
@@ -207,15 +208,23 @@ class Resolver:
         starred: list[OwnModule] = module.cache["*"]
         return starred
 
-    def offers(self, source: OwnModule, name: str) -> bool:
-        """Return whether ``from source import *`` binds `name`."""
-        content = self.project.content(source.path)
-        if hasattr(builtins, name) or not (has_word(content, name.encode()) or _STAR_IMPORT.search(content)):
-            return False
-        module = self.project.load(source.path)
-        if module is None or (module.exported is not None and name not in module.exported):
-            return False
-        return name in module.scope.binders or bool(self.star_source(module, name))
+    def star_definer(self, sources: Iterable[OwnModule], name: str, seen: set[Path]) -> OwnModule | None:
+        """Return the module that defines `name`, following ``import *`` from the first of `sources` that offers it.
+
+        `seen` collects the modules that were searched, since modules may import each other.
+        """
+        for source in () if hasattr(builtins, name) else sources:
+            content, is_new = self.project.content(source.path), source.path not in seen
+            seen.add(source.path)
+            may_offer = is_new and (has_word(content, name.encode()) or _STAR_IMPORT.search(content))
+            module = self.project.load(source.path) if may_offer else None
+            if module is None or not module.may_export(name):
+                continue
+            if name in module.scope.binders:
+                return source
+            if definer := self.star_definer(self._starred(module), name, seen):
+                return source if self.submodule(source, name) else definer
+        return None
 
     def origin(self, source: OwnModule, name: str) -> TorchName | Definition | None:
         """Follow `name` in the project's module `source` through re-exports, to a torch name or to its definition.

@@ -13,8 +13,8 @@ from .text import Unreadable, decode_python, read_bytes, read_python
 
 # The most source code whose syntax trees are cached. A tree takes about 30 times the memory of its source.
 _MAX_KEPT_SOURCE = 12 * 2**20
-# If the cache overflows after fewer files than this, the same trees are being parsed over and over, so its limit grows
-# by `_MAX_KEPT_SOURCE`, at most twice.
+# If the cache fills up again within this many checked files, the same trees are being parsed over and over. Its limit
+# then grows, up to three times `_MAX_KEPT_SOURCE`.
 _FILES_PER_OVERFLOW = 50
 # Build a word index after this many searches. Building it costs about as much as 30 searches of every file.
 _SEARCHES_BEFORE_INDEX = 30
@@ -28,8 +28,8 @@ class Project:
         self.root, self.edited = root, edited or {}
         self.possible_importers: dict[Path, dict[Path, None]] = {}
         """Maps a module to the files that may import it. `_names.importers` removes those that turn out not to."""
-        self.freely_imported: dict[tuple[Path, int], bool] = {}
-        """Cached results of `Callers._is_freely_imported`. They stay valid after `release` drops the modules."""
+        self.free_importers: dict[Path, tuple[Path | None, int]] = {}
+        """Cached results of `Callers._free_importer`. They stay valid after `release` drops the modules."""
         self._modules: dict[Path, Module | None] = {}
         self._imported: set[Path] = set()
         self._imported_size = 0
@@ -188,6 +188,12 @@ class Project:
                 hits = (spaced in words for words in self._vocabularies)
             self._searches[word] = [path for path, is_hit in zip(self._files, hits, strict=True) if is_hit]
         return self._searches[word]
+
+
+def package_around(module: Path) -> Path:
+    """Return the path of the __init__.py of the package that contains `module`. That file may not exist."""
+    folder = module.parent.parent if module.stem == "__init__" else module.parent
+    return folder / "__init__.py"
 
 
 def is_a_test_file(path: Path) -> bool:

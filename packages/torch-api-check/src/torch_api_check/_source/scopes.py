@@ -359,16 +359,23 @@ class Module:
             self._calls[name] = [(call, self.scope_at(start(call))) for call in calls if last_name(call.func) == name]
         return self._calls[name]
 
+    def may_export(self, name: str) -> bool:
+        """Return whether ``import *`` from this module may bring its variable `name`."""
+        if "__all__" not in self.scope.binders:
+            return not name.startswith("_")
+        return self._exported is None or name in self._exported
+
     @cached_property
-    def exported(self) -> set[object] | None:
-        """The names in ``__all__``. None if the module has no such list, or computes it."""
+    def _exported(self) -> set[object] | None:
+        """The names in ``__all__``. None if the list is computed, or may be filled by a decorator."""
         names: set[object] = set()
-        for node in self.scope.definitions("__all__"):
+        definitions = self.scope.definitions("__all__")
+        for node in definitions:
             items = getattr(getattr(node, "value", None), "elts", None)
             if items is None or not all(isinstance(item, ast.Constant) for item in items):
                 return None
             names.update(item.value for item in items)
-        return names if "__all__" in self.scope.binders else None
+        return names if names and len(self._lines_with("__all__")) == len(definitions) else None
 
     @cached_property
     def reassigned_globals(self) -> dict[str, list[Scope]]:

@@ -77,7 +77,7 @@ class Lookups:
     def replaced_by(self, source: OwnModule, names: Iterable[str]) -> dict[str, Value]:
         """Return those of the variables `names` that ``from source import *`` binds to the project's own code."""
         own = (name for name in names if isinstance(self._resolver.origin(source, name), Definition))
-        return {name: IMPORTED for name in own if self._resolver.offers(source, name)}
+        return {name: IMPORTED for name in own if self._resolver.star_definer([source], name, set())}
 
     def global_from_torch(self, name: str) -> TorchName | None:
         meaning = self._resolver.name(name, self._module.scope)
