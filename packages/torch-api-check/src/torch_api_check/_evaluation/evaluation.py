@@ -52,6 +52,8 @@ RAISING = MAY_RAISE | UNSURE_RAISE | UNSURE_EXIT
 
 _MAX_STEPS = 20_000
 _MAX_CALL_DEPTH = 12
+_MAX_UNFINISHED = 20
+"""Once a question has this many unfinished runs, a further run is given up as soon as it would be cut short."""
 _COMMON_CLASSES: list[Name] = [("torch", "Tensor"), ("torch", "nn", "Module"), ("torch", "optim", "Optimizer")]
 # Attributes that describe a torch object's contents, so their values differ between releases.
 _DESCRIPTIONS = {"__doc__", "__dict__", "__code__", "__all__", "__members__", "__dataclass_fields__", "__annotations__"}
@@ -62,6 +64,10 @@ _OF_THE_BUILD = {("version",), ("cuda", "nccl"), ("backends", "cudnn"), ("backen
 
 class OutOfSteps(Exception):
     """Raised when an evaluation exceeds `_MAX_STEPS`, as it would in an endless loop."""
+
+
+class _GivenUp(Exception):
+    """Ends a run that would be cut short, in an evaluation that accepts only complete runs."""
 
 
 class Result(NamedTuple):
@@ -106,11 +112,18 @@ def at_every_point(world: World, compute: "Computation", *, meant: bool = False)
     return _run(world, compute, meant, 0, {}).results
 
 
-def _run(world: World, compute: "Computation", meant: bool, call_depth: int, unfinished: _Unfinished) -> _Run:
+def _run(
+    world: World,
+    compute: "Computation",
+    meant: bool,
+    call_depth: int,
+    unfinished: _Unfinished,
+    only_complete: bool = False,
+) -> _Run:
     groups: dict[object, Result] = {}
     remaining, steps, deepest = world.api.timeline.everything, 0, call_depth
     while remaining:
-        ev = Evaluation(*world, remaining.bit_length() - 1, remaining, meant, unfinished, call_depth)
+        ev = Evaluation(*world, remaining.bit_length() - 1, remaining, meant, unfinished, only_complete, call_depth)
         try:
             value = compute(ev)
         except Raised as raised:
@@ -140,6 +153,8 @@ class Evaluation:
     meant: bool
     """If true, version strings behave as their author meant: ``"2.10" < "2.5"`` is false, though Python says true."""
     unfinished: _Unfinished
+    only_complete: bool
+    """If true, the evaluation raises `_GivenUp` where it would be cut short. See `_MAX_UNFINISHED`."""
     call_depth: int
     deepest: int = 0
     """The greatest `call_depth` that this evaluation has needed, counting the cached results that it used."""
@@ -153,8 +168,27 @@ class Evaluation:
 
     def may_call(self) -> bool:
         """Return whether the limit on nested calls allows another one, and record that it was needed."""
-        self.deepest = max(self.deepest, self.call_depth + 1)
+        self._needs_depth(1)
         return self.call_depth < _MAX_CALL_DEPTH
+
+    def _needs_depth(self, depth: int) -> None:
+        self.deepest = max(self.deepest, self.call_depth + depth)
+        if self.only_complete and self.deepest > _MAX_CALL_DEPTH:
+            raise _GivenUp
+
+    def _run_anew(self, key: object, compute: "Computation") -> _Run:
+        world = World(self.api, self.resolver, self.dependence, self.strict)
+        only_complete = self.only_complete or len(self.unfinished) >= _MAX_UNFINISHED
+        self.unfinished[key] = None
+        try:
+            return _run(world, compute, self.meant, self.call_depth, self.unfinished, only_complete)
+        except _GivenUp:
+            if self.only_complete:
+                raise
+            unknown = Result(self.api.timeline.everything, UNKNOWN, MAY_RAISE | ACTS * self.strict)
+            return _Run([unknown], 0, _MAX_CALL_DEPTH + 1)
+        finally:
+            del self.unfinished[key]
 
     def traced(self, compute: Callable[[], Any]) -> tuple[Any, int]:
         """Run `compute`, and return its result with the `traits` bits that this call alone set."""
@@ -179,19 +213,16 @@ class Evaluation:
         if run and self.call_depth + run.depth <= _MAX_CALL_DEPTH:
             self.step(run.steps * is_call)
         elif (module, key) in self.unfinished:
-            self.deepest = self.call_depth + _MAX_CALL_DEPTH + 1
+            self._needs_depth(_MAX_CALL_DEPTH + 1)
             return UNKNOWN
         elif not (run := self.unfinished.get((module, key, self.call_depth))):
-            world = World(self.api, self.resolver, self.dependence, self.strict)
-            self.unfinished[module, key] = None
-            run = _run(world, compute, self.meant, self.call_depth, self.unfinished)
-            del self.unfinished[module, key]
+            run = self._run_anew((module, key), compute)
             if is_cut_short := self.call_depth + run.depth > _MAX_CALL_DEPTH:
                 self.unfinished[module, key, self.call_depth] = run
             else:
                 cache[(key, self.meant) if any(result.traits & AS_TEXT for result in run.results) else key] = run
             self.step(run.steps * (is_call or is_cut_short))
-        self.deepest = max(self.deepest, self.call_depth + run.depth)
+        self._needs_depth(run.depth)
         points, value, traits = next(result for result in run.results if result.points >> self.point & 1)
         self.alike &= points
         self.traits |= traits
