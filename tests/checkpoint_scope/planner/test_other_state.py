@@ -275,6 +275,22 @@ def test_a_gradient_hook_that_a_layer_adds_in_its_first_call_runs_once(is_flag_r
     check_trains_as_without_a_plan(make, lambda model, step: fit(model, step, peak="1GiB", to=to), steps=1)
 
 
+def test_a_gradient_hook_that_the_step_removes_after_backward():
+    """A run that `fit` aborts does not get to remove its hook."""
+
+    def make():
+        workload = jobs.job(jobs.stack(depth=2))
+
+        def step():
+            handle = workload.model[0].up.weight.register_hook(lambda gradient: gradient / 2)
+            workload.step()
+            handle.remove()
+
+        return workload.model, step, list
+
+    check_trains_as_without_a_plan(make, lambda model, step: fit(model, step, peak="1GiB"), steps=1)
+
+
 def test_lists_in_which_the_step_puts_results_keep_their_length():
     workload, slots, pairs = jobs.job(), [None], []
 

@@ -130,6 +130,7 @@ class Guard(DispatchMode):
         self._facts.differentiates_backward |= torch.is_grad_enabled() and not second_call.is_running
         if backward != self._backward:
             self._backward, self._at_backward = backward, self._trained()
+            self._state.note_backward()
 
     def _note_result(self, result: Any) -> None:
         for tensor in tensors_in(result):

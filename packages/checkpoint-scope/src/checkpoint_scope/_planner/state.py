@@ -83,6 +83,10 @@ class State:
         held = storages_in(Snapshot(self._model.modules()).tensors)
         return {id(storage): storage for storage in held if not self._tensors.on(storage)}
 
+    def note_backward(self) -> None:
+        for state in self._tensors.by_id.values():
+            state.note_backward()
+
     def before_write(self, storage: UntypedStorage) -> None:
         for state in self._tensors.on(storage):
             state.protect()

@@ -26,6 +26,8 @@ class TensorState:
             self._hooks = GradientHooks(tensor) if self._is_leaf else None
         #: The hooks at the first `note_rewind` before which the step had changed them, or None.
         self._hooks_at_rewind: GradientHooks | None = None
+        #: True once a backward pass has begun with other hooks than `_hooks_at_rewind`.
+        self._is_hooked_again = False
         self._version = self.version()
         self._copy: Tensor | None = None
         #: The size and hash of the storage, if `note_hash` was called.
@@ -90,6 +92,12 @@ class TensorState:
             if self._hooks_at_rewind is None and self._hooks is not None and self._hooks.is_changed():
                 self._hooks_at_rewind = GradientHooks(self.tensor)
 
+    def note_backward(self) -> None:
+        """Note that a backward pass begins. The step may have added a hook that it will remove after that pass."""
+        if self._hooks_at_rewind is not None:
+            with no_torch_function():
+                self._is_hooked_again |= self._hooks_at_rewind.is_changed()
+
     def restore_hooks(self, *, if_untested: bool) -> None:
         """Remove the gradient hooks that the step has added, provided that training will add them again.
 
@@ -98,7 +106,8 @@ class TensorState:
         """
         with no_torch_function():
             since = self._hooks_at_rewind
-            if self._hooks is not None and (if_untested if since is None else since.is_changed()):
+            is_added_again = if_untested if since is None else self._is_hooked_again or since.is_changed()
+            if self._hooks is not None and is_added_again:
                 self._hooks.restore()
 
     def restore_gradient(self) -> None:
