@@ -232,9 +232,10 @@ def fsdp():
     return public if hasattr(public, "fully_shard") else importlib.import_module("torch.distributed._composable.fsdp")
 
 
-def shard(model, **options):
+def shard(model, parts=(), **options):
+    """Make an FSDP unit of each of `parts`, of each block and of the model, in that order."""
     mesh = importlib.import_module("torch.distributed.device_mesh").init_device_mesh("cpu", (2,))
-    for module in [*model, model]:
+    for module in [*parts, *model, model]:
         fsdp().fully_shard(module, mesh=mesh, **options)
     return model
 
@@ -401,9 +402,7 @@ def fsdp_unit_within_a_block_that_is_called_again(trial):
     model = jobs.stack(kernel_blocks.Block, 3)
     if trial.enabled:
         checkpoint_scope.Plan.load(Path(sys.argv[2], "second-calls.json"), model)
-    mesh = importlib.import_module("torch.distributed.device_mesh").init_device_mesh("cpu", (2,))
-    for module in [*(block.up for block in model), *model, model]:
-        fsdp().fully_shard(module, mesh=mesh)
+    shard(model, [block.up for block in model])
     trial.backward(model(torch.randn(kernel_blocks.SHAPE)))
     trial.note(*(parameter.grad for parameter in model.parameters()), *model.buffers())
 

@@ -38,8 +38,8 @@ class Facts:
     differentiates_backward: bool = False
     #: Set when a submodule's second call in backward writes to a tensor that the forward pass has written to as well.
     repeats_a_write: bool = False
-    #: The number of collective ops that ran within second calls.
-    repeated_collectives: int = 0
+    #: Set when a submodule's second call in backward runs a collective op.
+    repeats_a_collective: bool = False
     #: The names of the submodules whose second call ran a collective op.
     communicating: set[str] = field(default_factory=set)
     forward_flops: int = 0
@@ -97,7 +97,7 @@ class Guard(DispatchMode):
         op, kwargs, backward = describe(func), kwargs or {}, backward_id()
         if backward != NO_BACKWARD:
             self._note_backward(backward)
-            self._facts.repeated_collectives += second_call.is_running and op.is_collective
+            self._facts.repeats_a_collective |= second_call.is_running and op.is_collective
         else:
             for tensor in tensors_in(args):
                 if tensor.requires_grad and root_of(tensor) is tensor and tensor.is_leaf:

@@ -34,14 +34,13 @@ class CallFollower(Watcher):
 
     def __init__(self, facts: Facts, flops: dict[str, int], block: str) -> None:
         self._facts, self._before, self._flops, self._block = facts, facts.forward_flops, flops, block
-        self._collectives = 0
 
     def returned(self) -> None:
         self._flops[self._block] = self._facts.forward_flops - self._before
 
     def rerun_began(self) -> None:
-        self._collectives = self._facts.repeated_collectives
+        self._facts.repeats_a_write = self._facts.repeats_a_collective = False
 
     def rerun_ended(self) -> None:
-        if self._facts.repeated_collectives > self._collectives:
+        if self._facts.repeats_a_collective:
             self._facts.communicating.add(self._block)

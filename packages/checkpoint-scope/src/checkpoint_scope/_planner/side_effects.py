@@ -31,7 +31,6 @@ class SideEffectCheck(CallFollower):
 
     def rerun_began(self) -> None:
         super().rerun_began()
-        self._facts.repeats_a_write = False
         self._watches = [self._state.watch(), self._named.watch()]
 
     def rerun_ended(self) -> None:

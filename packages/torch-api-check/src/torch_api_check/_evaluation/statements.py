@@ -204,6 +204,11 @@ def _either(ev: Evaluation, branches: Sequence[Callable[[], bool]], unsure: bool
     return bool(states)
 
 
+def may_test_torch(caught: Caught, body: list[ast.stmt], traits: int) -> bool:
+    """Return whether a ``try`` that catches `caught` may be a test of torch. `traits` come from evaluating `body`."""
+    return is_aimed(caught, body) or bool(is_probe(caught) and traits & USED_CHANGED)
+
+
 def _try(
     ev: Evaluation,
     body: list[ast.stmt],
@@ -223,7 +228,7 @@ def _try(
         frame.depth_of_try -= 1
     traits, ev.traits = ev.traits, ev.traits & ~RAISING | earlier
     probes = any(is_probe(caught) for caught, _ in handlers)
-    is_a_test = (probes and traits & USED_CHANGED) or any(is_aimed(caught, body) for caught, _ in handlers)
+    is_a_test = any(may_test_torch(caught, body, traits) for caught, _ in handlers)
     if is_a_test and traits & USED_TORCH:
         # A `try` that catches a missing torch name is a version check, even if all known releases have the name.
         ev.traits |= READ_VERSION

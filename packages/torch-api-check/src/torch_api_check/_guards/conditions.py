@@ -37,7 +37,7 @@ from .._evaluation.values import (
     negated,
     truth,
 )
-from .._names.exceptions import catches, caught_by, is_aimed, is_probe, only_looks_up
+from .._names.exceptions import catches, caught_by, is_probe, only_looks_up
 from .._names.meanings import Foreign, TorchName
 from .._source.scopes import Scope, last_name, start, statements_in
 
@@ -179,7 +179,7 @@ class Conditions:
                 is_lookup = not self._reads_other_attributes(body, scope)
             if not ev.traits & MAY_RAISE and (ev.traits & READ_VERSION or is_lookup):
                 return False if ev.traits & READ_VERSION or is_probe(caught) else UNKNOWN
-            is_a_test = is_aimed(caught, body) or (is_probe(caught) and ev.traits & USED_CHANGED)
+            is_a_test = statements.may_test_torch(caught, body, ev.traits)
             return Unknown(bool(ev.traits & UNSURE_EXIT or (is_a_test and ev.traits & UNSURE_RAISE)))
 
         return self._ask(body[0], scope, handler, compute)
